@@ -1,0 +1,1 @@
+"""Adequate multimodels of generalised linear models."""

@@ -1,0 +1,33 @@
+"""Everything that mmstats raises or warns."""
+
+
+class MMStatsError(Exception):
+    """The parent of every error that mmstats raises."""
+
+
+class OptionError(MMStatsError, ValueError):
+    """An argument has a value that makes no sense, alone or beside another."""
+
+
+class FormulaError(MMStatsError, ValueError):
+    """The formula cannot be parsed or evaluated."""
+
+
+class DataError(MMStatsError, ValueError):
+    """The data cannot be used as they stand."""
+
+
+class LimitError(MMStatsError, ValueError):
+    """The input is past one of the stated limits."""
+
+
+class ModelFileError(MMStatsError, ValueError):
+    """A saved model is damaged, too new, or asks for code to be run."""
+
+
+class UnavailableError(MMStatsError):
+    """This result cannot give a true answer to the question."""
+
+
+class MMStatsWarning(UserWarning):
+    """The parent of every warning that mmstats gives."""

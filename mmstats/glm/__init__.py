@@ -1,0 +1,1 @@
+"""One model, on arrays: families, row blocks, Newton, evidence and collinear sets."""

@@ -1,0 +1,1 @@
+"""Many models, on arrays: partial pooling, tests, merging and mixtures."""
