@@ -1,0 +1,1 @@
+"""Plain tables, and their rendering as text, HTML, LaTeX and Markdown."""

@@ -1,0 +1,98 @@
+"""Fitting a table to a page of fixed width.
+
+Each column has a natural width, at which nothing wraps, and a least width, at which it is still readable.
+Columns are dealt into panels at their least widths; each panel then shares out the room that it has left.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from mmstats.display.blocks import Table
+from mmstats.display.characters import display_width, printable, wrap
+
+GAP = 2
+_LEAST_TEXT = 28
+_LEAST_HEADING = 14
+_STUB_SHARE = 0.65
+
+Line = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Some of a table's columns. A row with a wrapped cell takes several lines."""
+
+    header: list[Line]
+    body: list[Line]
+    widths: list[int]
+    align: str
+
+
+def cut_into_panels(table: Table, width: int) -> list[Panel]:
+    """Lay `table` out as panels of at most `width` columns, with `GAP` between cells."""
+    cells = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
+    sizes = [[display_width(cell) for cell in column] for column in zip(*cells, strict=True)]
+    natural = [max(column) for column in sizes]
+    least = [_least_width(column, align) for column, align in zip(sizes, table.align, strict=True)]
+
+    stub = table.stub
+    while _span(least[:stub]) > _STUB_SHARE * width:
+        stub -= 1
+    room = width - _span(least[:stub]) - GAP
+    least[stub:] = [min(size, room) for size in least[stub:]]
+
+    panels = []
+    for dealt in _deal(cells[0], least, stub, room):
+        columns = [*range(stub), *dealt]
+        widths = _widen([least[j] for j in columns], [natural[j] for j in columns], width)
+        header, *rows = (_lines([row[j] for j in columns], widths) for row in cells)
+        body = [line for row in rows for line in row]
+        panels.append(Panel(header, body, widths, "".join(table.align[j] for j in columns)))
+    return panels
+
+
+def _span(widths: Sequence[int]) -> int:
+    return sum(widths) + GAP * (len(widths) - 1)
+
+
+def _least_width(sizes: list[int], align: str) -> int:
+    heading, body = sizes[0], max(sizes[1:], default=0)
+    # A number broken across lines would read as two numbers.
+    return max(min(heading, _LEAST_HEADING), body if align == "r" else min(body, _LEAST_TEXT))
+
+
+def _deal(header: list[str], least: list[int], stub: int, room: int) -> list[list[int]]:
+    """The columns of each panel, stub aside."""
+
+    def fit(columns: list[int]) -> bool:
+        return _span([least[j] for j in columns]) <= room
+
+    units: list[list[int]] = []
+    for j in range(stub, len(header)):
+        if units and not header[j] and fit([*units[-1], j]):
+            units[-1].append(j)
+        else:
+            units.append([j])
+    panels: list[list[int]] = [[]]
+    for unit in units:
+        if fit(panels[-1] + unit):
+            panels[-1] += unit
+        else:
+            panels.append(unit)
+    return panels
+
+
+def _widen(least: list[int], natural: list[int], width: int) -> list[int]:
+    """Share out the spare room evenly; what one column does not need goes to the others."""
+    widths = list(least)
+    short = sorted(range(len(widths)), key=lambda j: natural[j] - least[j])
+    for done, j in enumerate(short):
+        share = (width - _span(widths)) // (len(short) - done)
+        widths[j] = min(natural[j], widths[j] + share)
+    return widths
+
+
+def _lines(row: list[str], widths: list[int]) -> list[Line]:
+    wrapped = (wrap(cell, width) for cell, width in zip(row, widths, strict=True))
+    return list(zip_longest(*wrapped, fillvalue=""))
