@@ -1,0 +1,187 @@
+"""A Gaussian belief about named coefficients, and how far apart two of them lie."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mmstats.errors import DataError, OptionError
+from mmstats.glm.arrays import Floats
+
+_EPSILON = np.finfo(float).eps
+# How far, on the scale of correlations, a computed covariance may be from symmetric and semi-definite.
+_SLACK = 1e-6
+# Means that agree to this relative error are the same number, computed twice.
+_ROUNDING = 1e-12
+
+Names = tuple[Hashable, ...]
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Gaussian:
+    """N(mean, cov).
+
+    `cov` is a matrix, a variance for each coefficient, or one variance for all. It may be singular. A
+    variance of 0 says that a coefficient is known exactly, and an infinite one that nothing is known of it.
+    pandas inputs are matched by label, and their labels are the names unless `names` gives others.
+
+    >>> Gaussian([1.0, 2.0], [0.5, 4.0], names=["age", "income"]).marginal(["income"])
+    Gaussian(mean=array([2.]), cov=array([[4.]]), names=('income',))
+    """
+
+    mean: Floats
+    cov: Floats
+    names: Names | None
+
+    def __init__(self, mean: ArrayLike, cov: ArrayLike, names: Iterable[Hashable] | None = None) -> None:
+        labels, cov = _match_labels(mean, cov)
+        centre = np.atleast_1d(_floats(mean, "mean"))
+        if centre.ndim != 1:
+            raise DataError(f"The mean has shape {centre.shape}. Give a number or a vector.")
+        labels = labels if names is None else _distinct(names)
+        if labels is not None and len(labels) != len(centre):
+            raise DataError(f"There are {len(labels)} names for {len(centre)} coefficients. Give one each.")
+        matrix = _covariance(_floats(cov, "covariance"), len(centre))
+        if not np.isfinite(centre[np.isfinite(np.diag(matrix))]).all():
+            raise DataError(
+                "The mean has a missing or infinite value. Leave that coefficient out, or give it an "
+                "infinite variance."
+            )
+        centre.flags.writeable = matrix.flags.writeable = False
+        object.__setattr__(self, "mean", centre)
+        object.__setattr__(self, "cov", matrix)
+        object.__setattr__(self, "names", labels)
+
+    def marginal(self, names: Iterable[Hashable]) -> "Gaussian":
+        """Some of the coefficients, in the order given. Positions serve if there are no names."""
+        wanted = _distinct(names)
+        positions = {name: j for j, name in enumerate(self.names or range(len(self.mean)))}
+        if missing := [name for name in wanted if name not in positions]:
+            raise OptionError(f"There is no coefficient {missing[0]!r}. Choose among {list(positions)}.")
+        kept = [positions[name] for name in wanted]
+        return Gaussian(self.mean[kept], self.cov[np.ix_(kept, kept)], wanted if self.names else None)
+
+
+@dataclass(frozen=True)
+class Separation:
+    """Q = dᵀ(Σ₁ + Σ₂)⁺d for the difference d of two means, and the number of directions that it sums over."""
+
+    statistic: float
+    df: int
+
+
+def separation(a: Gaussian, b: Gaussian) -> Separation:
+    """Compare two Gaussians on the coefficients that both know something of.
+
+    A direction that both know exactly adds no degree of freedom. If they disagree on it, Q is infinite.
+
+    >>> separation(Gaussian([0, 7], 0.5, ["x", "y"]), Gaussian([9, 2], 0.5, ["z", "x"]))
+    Separation(statistic=4.0, df=1)
+    """
+    a, b = shared_marginals(a, b)
+    known = np.isfinite(np.diag(a.cov)) & np.isfinite(np.diag(b.cov))
+    first, second, cov = a.mean[known], b.mean[known], (a.cov + b.cov)[np.ix_(known, known)]
+    difference, rounding = first - second, _ROUNDING * np.maximum(np.abs(first), np.abs(second))
+
+    # Working in standard deviations keeps the rank independent of each coefficient's units.
+    sd = np.sqrt(np.diag(cov))
+    free = sd > 0
+    z = difference[free] / sd[free]
+    variances, directions = np.linalg.eigh(cov[np.ix_(free, free)] / sd[free] / sd[free, None])
+    floor = 10 * _EPSILON * len(z) * variances.max(initial=0.0)
+    # A negative variance is pure error, and so shows how large the error in the others may be.
+    floor = max(floor, -2 * variances.min(initial=0.0))
+    varies = variances > floor
+    along = z @ directions
+
+    # A variance below the floor may not be quite 0, so allow for a difference that it could explain.
+    explained = np.sqrt(floor) * (10 + np.linalg.norm(z)) + np.linalg.norm(rounding[free] / sd[free])
+    contradict = np.any(np.abs(difference) > rounding, where=~free) or np.any(
+        np.abs(along[~varies]) > explained
+    )
+    statistic = np.inf if contradict else np.sum(along[varies] ** 2 / variances[varies])
+    return Separation(float(statistic), int(varies.sum()))
+
+
+def shared_marginals(a: Gaussian, b: Gaussian) -> tuple[Gaussian, Gaussian]:
+    """Both on their shared coefficients, in one order: by name if both have names, else by position."""
+    for given in (a, b):
+        if not isinstance(given, Gaussian):
+            raise OptionError(f"Expected a Gaussian, not {type(given).__name__}. Use Gaussian(mean, cov).")
+    if a.names is None or b.names is None or a.names == b.names:
+        if len(a.mean) != len(b.mean):
+            raise DataError(
+                f"One Gaussian has {len(a.mean)} coefficients and the other {len(b.mean)}. Give both names, "
+                "so that the shared ones can be found."
+            )
+        return a, b
+    others = set(b.names)
+    shared = [name for name in a.names if name in others]
+    return a.marginal(shared), b.marginal(shared)
+
+
+def _floats(values: ArrayLike, what: str) -> Floats:
+    try:
+        return np.array(values, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"The {what} is not an array of numbers ({error}). Give numbers only.") from error
+
+
+def _distinct(names: Iterable[Hashable]) -> Names:
+    listed = (names,) if isinstance(names, str) else tuple(names)
+    if repeated := [name for name, count in Counter(listed).items() if count > 1]:
+        raise DataError(f"The name {repeated[0]!r} is repeated. Give each coefficient its own.")
+    return listed
+
+
+def _match_labels(mean: Any, cov: Any) -> tuple[Names | None, ArrayLike]:
+    """The labels of pandas inputs, if there are any, and the covariance in their order."""
+    cov_axes = [_distinct(axis) for axis in getattr(cov, "axes", ())]
+    axes = [_distinct(axis) for axis in getattr(mean, "axes", ())[:1]] + cov_axes
+    if not axes:
+        return None, cov
+    labels = axes[0]
+    for axis in cov_axes:
+        if odd := sorted(map(repr, set(axis) ^ set(labels))):
+            raise DataError(f"The mean and covariance disagree on the label {odd[0]}. Label them alike.")
+    if all(axis == labels for axis in cov_axes):
+        return labels, cov
+    return labels, _floats(cov, "covariance")[np.ix_(*([*map(axis.index, labels)] for axis in cov_axes))]
+
+
+def _covariance(cov: Floats, size: int) -> Floats:
+    """A valid, exactly symmetric matrix, in which an unknown coefficient is correlated with nothing."""
+    if cov.shape not in ((), (size,), (size, size)):
+        raise DataError(
+            f"The covariance has shape {cov.shape}, but the mean has {size} coefficients. Give a square "
+            "matrix, a variance for each, or one variance."
+        )
+    matrix = cov if cov.ndim == 2 else np.diag(np.broadcast_to(cov, size))
+    variances = np.diag(matrix)
+    if len(bad := np.flatnonzero(~(variances >= 0))):
+        raise DataError(
+            f"The variance at position {bad[0]} is {variances[bad[0]]}. Give 0 or more, or infinity for a "
+            "coefficient that is unknown."
+        )
+    known = np.isfinite(variances)
+    matrix = np.where(np.outer(known, known), matrix, np.diag(variances))
+    _check_correlations(matrix[np.ix_(known, known)])
+    return matrix / 2 + matrix.T / 2
+
+
+def _check_correlations(cov: Floats) -> None:
+    if not np.isfinite(cov).all():
+        raise DataError("The covariance has a missing or infinite value off its diagonal. Give a number.")
+    exact = np.diag(cov) == 0
+    sd = np.where(exact, 1.0, np.sqrt(np.diag(cov)))
+    correlation = cov / sd / sd[:, None]
+    if np.any(np.abs(correlation - correlation.T) > _SLACK):
+        raise DataError("The covariance is not symmetric. Check the order of its rows and columns.")
+    if cov[exact].any() or np.any(np.linalg.eigvalsh(correlation) < -_SLACK * len(cov)):
+        raise DataError(
+            "The covariance is not positive semi-definite: it gives some combination of the coefficients a "
+            "negative variance. Check how it was computed, and do not round it."
+        )

@@ -1,0 +1,145 @@
+"""The distribution of the s-score when two independent samples have the same true coefficients.
+
+The score is exp(−Q/2). In large samples Q is χ²(df). For linear models that share one estimated variance,
+Q/df is exactly F(df, df_resid). A small score is a large Q, so the p-value of a score is its `cdf`.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy import integrate, special, stats
+
+from mmstats.glm.arrays import Floats
+from mmstats.similarity.checks import require_positive, require_probability
+from mmstats.similarity.overlap import Frozen
+from mmstats.similarity.tails import chi2_logsf, f_logsf
+
+
+def s_score_null(df: float, df_resid: float | None = None) -> Frozen:
+    """The null distribution of the s-score, as a frozen SciPy distribution on (0, 1].
+
+    `df` counts the directions compared. For linear models with a pooled variance, `df_resid` is the sum of
+    their residual degrees of freedom. A score below 1e-308 is not a float: pass Q to `chi2_logsf` or Q/df to
+    `f_logsf` instead.
+
+    >>> s_score_null(2).cdf(0.05).round(6)  # with two degrees of freedom the score is its own p-value
+    np.float64(0.05)
+    """
+    family, shapes = _family(df, df_resid)
+    return family(*shapes)
+
+
+def critical_s_score(df: float, alpha: float = 0.05, df_resid: float | None = None) -> float:
+    """The score at or below which two models differ at level `alpha`.
+
+    >>> round(critical_s_score(1), 4)
+    0.1465
+    """
+    return math.exp(-critical_statistic(df, alpha, df_resid) / 2)
+
+
+def critical_statistic(df: float, alpha: float = 0.05, df_resid: float | None = None) -> float:
+    """The same threshold as Q = −2 ln s, which does not underflow when `df` is in the thousands."""
+    require_probability("alpha", alpha)
+    family, shapes = _family(df, df_resid)
+    return float(family.statistic_above(alpha, *shapes))
+
+
+class _Null(stats.rv_continuous):
+    """The law of exp(−Q/2). A subclass gives the law of Q, and the moments."""
+
+    def _logpdf(self, s: Floats, *shapes: Floats) -> Floats:
+        log_s = np.log(np.where(s > 0, s, 0.5))
+        return np.where(s > 0, self.statistic_logpdf(-2 * log_s, *shapes) + math.log(2) - log_s, -np.inf)
+
+    def _pdf(self, s: Floats, *shapes: Floats) -> Floats:
+        return np.exp(self._logpdf(s, *shapes))
+
+    def _logcdf(self, s: Floats, *shapes: Floats) -> Floats:
+        return self.statistic_logsf(-2 * np.log(s), *shapes)
+
+    def _cdf(self, s: Floats, *shapes: Floats) -> Floats:
+        return np.exp(self._logcdf(s, *shapes))
+
+    def _sf(self, s: Floats, *shapes: Floats) -> Floats:
+        return -np.expm1(self._logcdf(s, *shapes))
+
+    def _ppf(self, p: Floats, *shapes: Floats) -> Floats:
+        return np.exp(-self.statistic_above(p, *shapes) / 2)
+
+    def _isf(self, p: Floats, *shapes: Floats) -> Floats:
+        return np.exp(-self.statistic_below(p, *shapes) / 2)
+
+    def _rvs(self, *shapes: Floats, size: Any, random_state: Any) -> Floats:
+        # A score too small for a float is still not 0.
+        scores = self._ppf(random_state.uniform(size=size), *shapes)
+        return np.maximum(scores, np.finfo(float).smallest_subnormal)
+
+
+class _ChiSquaredNull(_Null):
+    def statistic_logpdf(self, q: Floats, df: Floats) -> Floats:
+        return stats.chi2.logpdf(q, df)
+
+    def statistic_logsf(self, q: Floats, df: Floats) -> Floats:
+        return chi2_logsf(q, df)
+
+    def statistic_above(self, p: Floats, df: Floats) -> Floats:
+        return 2 * special.gammainccinv(df / 2, p)
+
+    def statistic_below(self, p: Floats, df: Floats) -> Floats:
+        return 2 * special.gammaincinv(df / 2, p)
+
+    def _munp(self, n: int, df: Floats) -> Floats:
+        return (1.0 + n) ** (-df / 2)
+
+
+class _FNull(_Null):
+    """Q = df_resid · B / (1 − B) for B ~ Beta(df/2, df_resid/2).
+
+    B and 1 − B are inverted separately, because either may be too near 1 to give the other.
+    """
+
+    def statistic_logpdf(self, q: Floats, df: Floats, df_resid: Floats) -> Floats:
+        return stats.betaprime.logpdf(q, df / 2, df_resid / 2, scale=df_resid)
+
+    def statistic_logsf(self, q: Floats, df: Floats, df_resid: Floats) -> Floats:
+        return f_logsf(q / df, df, df_resid)
+
+    def statistic_above(self, p: Floats, df: Floats, df_resid: Floats) -> Floats:
+        a, b = df / 2, df_resid / 2
+        with np.errstate(divide="ignore", over="ignore"):
+            return df_resid * special.betainccinv(a, b, p) / special.betaincinv(b, a, p)
+
+    def statistic_below(self, p: Floats, df: Floats, df_resid: Floats) -> Floats:
+        a, b = df / 2, df_resid / 2
+        return df_resid * special.betaincinv(a, b, p) / special.betainccinv(b, a, p)
+
+    def _munp(self, n: int, df: Floats, df_resid: Floats) -> Floats:
+        # Given the ratio V of estimated to true variance, the moment is that of χ²: (1 + n/V)^(−df/2).
+        area = np.vectorize(_variance_integral)
+        return area(n, df / 2, df_resid / 2) / area(0, df / 2, df_resid / 2)
+
+
+def _variance_integral(n: float, a: float, b: float) -> float:
+    """∫(1 + n/V)⁻ᵃ Vᵇ exp(b − bV) d ln V, taken about its one peak, which is narrow when b is large."""
+    peak = (1 - n + math.sqrt((1 + n) ** 2 + 4 * a * n / b)) / 2
+    width = (b * peak + a * n * peak / (peak + n) ** 2) ** -0.5
+
+    def integrand(t: float) -> float:
+        log_v = min(max(math.log(peak) + width * t, -600), 600)
+        return math.exp(b * (log_v - math.expm1(log_v)) - a * math.log1p(n * math.exp(-log_v)))
+
+    return width * integrate.quad(integrand, -np.inf, np.inf, epsabs=0, epsrel=1e-10)[0]
+
+
+_CHI_SQUARED = _ChiSquaredNull(a=0.0, b=1.0, name="s_score_null", shapes="df")
+_F = _FNull(a=0.0, b=1.0, name="s_score_null", shapes="df, df_resid")
+
+
+def _family(df: float, df_resid: float | None) -> tuple[_Null, tuple[float, ...]]:
+    require_positive("df", df)
+    if df_resid is None or df_resid == math.inf:
+        return _CHI_SQUARED, (df,)
+    require_positive("df_resid", df_resid)
+    return _F, (df, df_resid)
