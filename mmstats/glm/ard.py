@@ -1,0 +1,165 @@
+"""Automatic relevance determination: choose the variances on the sums, refresh the sums, and repeat."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.evidence import Evidence, Noise, Posterior
+from mmstats.glm.problem import Problem
+from mmstats.glm.rows import Block, Parts
+from mmstats.glm.selection import Prior, generous_variances, select, select_forward
+from mmstats.glm.sums import Sums, expand_some
+
+Chooser = Callable[[Evidence, Prior, Floats], Posterior]
+
+
+@dataclass(frozen=True)
+class ArdFit:
+    """The last posterior, and the evidence (with its sums) that it came from.
+    ``bounds`` holds the variational bound after each pass, less the constant of the likelihood."""
+
+    posterior: Posterior
+    evidence: Evidence
+    converged: bool
+    passes: int
+    bounds: tuple[float, ...] = ()
+
+    @property
+    def occam(self) -> float:
+        """ln evidence − ln likelihood at the mode. An unpenalised working column has a prior density of 1."""
+        point = self.posterior
+        flat = np.count_nonzero(point.common.precision == 0)
+        return (
+            flat * np.log(2 * np.pi * point.dispersion) - point.penalty / point.dispersion - point.log_det
+        ) / 2
+
+    def log_evidence(self, llf: float, count: float, has_constant: bool) -> float:
+        """ln evidence, given the log-likelihood at the mode.
+
+        A flat prior would make it arbitrary, so unpenalised terms other than the intercept are charged as if
+        their prior held the information of one row.
+        """
+        common, dispersion = self.posterior.common, self.posterior.dispersion
+        flat = common.active[(common.precision == 0) & (common.active >= has_constant)]
+        variance = (
+            dispersion
+            * count
+            / max(self.evidence.sums.information.sum(axis=0).trace() / len(common.mean), 1e-100)
+        )
+        charge = len(flat) * np.log(2 * np.pi * variance) + (common.mean[flat] ** 2).sum() / variance
+        return float(llf + self.occam - charge / 2)
+
+
+def fit_ard(
+    problem: Problem, units: Ints, sums: Sums, prior: Prior, objective: type[Evidence] = Evidence
+) -> ArdFit:
+    """Fit the units under one prior, starting from ``sums``, their expansion at any reasonable point.
+
+    This is Laplace's approximation with the information held still while the variances move. It stops when
+    the coefficients would move by less than √tolerance, squared and in standard errors, for each thousand rows.
+    """
+    count, terms = float(problem.count(units).sum()), problem.basis.terms
+    noise = Noise()
+    if problem.family.has_dispersion:
+        least = float(problem.least_pearson(units).sum())
+        # A fixed precision is in the user's units, so the dispersion cannot be maximised out beside it.
+        noise = Noise(
+            (sums.pearson.sum() + least) / count, None if (prior.precision > 0).any() else count, least
+        )
+    evidence = objective(sums, terms, noise)
+    choose: Chooser = select
+    variances = generous_variances(evidence, noise.dispersion)
+    if problem.basis.width > count and objective is Evidence:
+        # Among so many terms, noise alone would fit the rows exactly. Expect about √rows of them to matter.
+        demand = max(prior.min_log_bayes_factor, np.log(len(terms) / np.sqrt(count)))
+        choose, variances = select_forward, np.zeros(len(terms))
+        prior = replace(prior, min_log_bayes_factor=demand)
+    limit = np.sqrt(problem.control.tolerance) * max(count / 1000, 1)
+    if prior.method == "variational":
+        return _variational(
+            problem, units, evidence, choose(evidence, prior, variances), prior, choose, limit
+        )
+
+    damping, last_change, last_step = 1.0, np.inf, np.zeros_like(sums.at)
+    for passes in range(problem.control.max_iterations):
+        # A term on the edge of being dropped can make the search circle. Then the variances stay as they are.
+        settled = damping < 0.05 or passes > 40
+        point = evidence.at(variances) if settled else choose(evidence, prior, variances)
+        variances, step = point.variances, point.coefs - sums.at
+        push = np.matvec(sums.information, step)
+        change = np.vdot(step, push) / point.dispersion
+        if problem.family.has_dispersion and noise.count is None:
+            spare = max(count - evidence.degrees_of_freedom(point).sum(), 1)
+            dispersion = (max((sums.pearson + 2 * sums.rise(point.coefs)).sum(), 0) + noise.least) / spare
+            change += count * np.log(dispersion / noise.dispersion) ** 2
+            noise = replace(noise, dispersion=dispersion)
+        if change <= limit:
+            return ArdFit(point, evidence, True, passes)
+        if np.vdot(last_step, push) < 0 and change > last_change / 4:
+            damping /= 2
+        last_change, last_step = change, step
+        sums = _advance(problem, units, sums, step * (max(damping, 0.5) if settled else damping))
+        evidence = objective(sums, terms, noise)
+    return ArdFit(evidence.at(variances), evidence, False, problem.control.max_iterations)
+
+
+def _advance(problem: Problem, units: Ints, sums: Sums, step: Floats) -> Sums:
+    """Move each unit's expansion along its step, but only as far as the expansion holds."""
+    pending = np.ones(len(step), dtype=bool)
+    for length in 3.0 ** -np.arange(20):
+        trial, before = sums.at + length * step, sums.take(pending)
+        tried = expand_some(problem.rows, problem.family, units, trial, pending)
+        taken = length * step[pending]
+        with np.errstate(all="ignore"):
+            surprise = tried.loss - before.loss - before.rise(tried.at)
+            allowed = np.vecdot(taken, np.matvec(before.information, taken)) / 2 + 1e-12 * np.abs(before.loss)
+            allowed += 0.01 * (
+                sums.pearson.sum() / problem.totals.count.sum() if problem.family.has_dispersion else 1
+            )
+            good = (surprise <= allowed) & np.isfinite(tried.information).all(axis=(1, 2))
+        accepted = np.zeros_like(pending)
+        accepted[np.flatnonzero(pending)[good]] = True
+        sums, pending = sums.where(accepted, tried.take(good)), pending & ~accepted
+        if not pending.any():
+            break
+    return sums
+
+
+def _variational(
+    problem: Problem,
+    units: Ints,
+    evidence: Evidence,
+    point: Posterior,
+    prior: Prior,
+    choose: Chooser,
+    limit: float,
+) -> ArdFit:
+    """Alternate between the tightest Gaussian bound on the logistic likelihood and the best variances under it."""
+    bounds: list[float] = []
+    for passes in range(1, 10 * problem.control.max_iterations + 1):
+        parts = problem.rows.total(partial(_bound, point.coefs, evidence.unit_covs(point)), units)
+        evidence = type(evidence)(Sums(point.coefs, *parts), evidence.terms, evidence.noise)
+        point = choose(evidence, prior, point.variances)
+        fit = ArdFit(point, evidence, False, passes)
+        bounds.append(fit.occam - float((evidence.sums.loss + evidence.sums.rise(point.coefs)).sum()))
+        if passes > 1 and abs(bounds[-1] - bounds[-2]) <= limit / 100:
+            return replace(fit, converged=True, bounds=tuple(bounds))
+    return replace(fit, bounds=tuple(bounds))
+
+
+def _bound(means: Floats, covs: Floats, block: Block) -> Parts:
+    """Jaakkola and Jordan's bound, which touches the likelihood at ±ξ, ξ² = E η²."""
+    eta = block.predictor(means)
+    xi = np.sqrt(eta**2 + np.maximum(block.quadratic(covs), 1e-20))
+    bend = np.tanh(xi / 2) / (4 * xi)
+    loss = np.logaddexp(0, -xi) + xi / 2 - (block.y - 0.5) * eta + bend * (eta**2 - xi**2)
+    score = block.moment(block.weight * (block.y - 0.5 - 2 * bend * eta))
+    return (
+        block.sum(block.weight * loss),
+        score,
+        block.gram(2 * block.weight * bend),
+        np.zeros(len(block.units)),
+    )

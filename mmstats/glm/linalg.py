@@ -1,0 +1,43 @@
+"""Linear algebra on stacks of symmetric matrices that may be singular."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mmstats.glm.arrays import Floats, Ints
+
+
+class Root(NamedTuple):
+    """``inverse @ inverse.mT`` is the pseudo-inverse; the non-zero columns of ``null`` span what it misses."""
+
+    inverse: Floats
+    null: Floats
+    rank: Ints
+
+    @property
+    def pseudo_inverse(self) -> Floats:
+        return self.inverse @ self.inverse.mT
+
+
+def inverse_root(matrices: Floats, tolerance: float = 1e-13) -> Root:
+    """Factor each matrix, taking eigenvalues below ``tolerance`` times the largest for zero."""
+    values, vectors = np.linalg.eigh(matrices)
+    seen = values > np.maximum(tolerance * values[..., -1:], 1e-280)
+    scale = seen / np.sqrt(np.where(seen, values, 1))
+    return Root(vectors * scale[..., None, :], vectors * ~seen[..., None, :], seen.sum(axis=-1))
+
+
+def solve(matrices: Floats, vectors: Floats) -> Floats:
+    """The shortest solution of each system."""
+    root = inverse_root(matrices).inverse
+    return np.matvec(root, np.vecmat(vectors, root))
+
+
+def add_by(owner: Ints, values: Floats, size: int) -> Floats:
+    """The sum of the rows of ``values`` for each owner in ``range(size)``."""
+    total = np.zeros((size, *values.shape[1:]))
+    if len(owner):
+        order = np.argsort(owner, kind="stable")
+        starts = np.flatnonzero(np.diff(owner[order], prepend=-1))
+        total[owner[order[starts]]] = np.add.reduceat(values[order], starts)
+    return total

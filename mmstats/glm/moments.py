@@ -1,0 +1,71 @@
+"""The first look at the rows: means and covariances of the columns, and totals by group."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmstats.glm.arrays import Bools, Floats
+from mmstats.glm.rows import Block, Parts, Rows
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Weighted moments of the columns. A constant column has a variance of exactly zero."""
+
+    mean: Floats
+    cov: Floats
+    two_valued: Bools
+
+
+@dataclass(frozen=True)
+class Totals:
+    """By group: lines of data, rows (with frequency weights), trials, and the response summed over them;
+    then weighted sums of 1, y, y², the offset and exp(offset)."""
+
+    lines: Floats
+    rows: Floats
+    count: Floats
+    response: Floats
+    weight: Floats
+    weighted_response: Floats
+    weighted_square: Floats
+    offset: Floats
+    exposure: Floats
+
+
+def column_moments(rows: Rows) -> Moments:
+    """One pass. Blocks are centred before they are squared, so a large mean costs no accuracy."""
+    weights, means, grams, lows, highs = map(
+        np.array, zip(*rows.collect(_moments, rows.together), strict=True)
+    )
+    mean = weights @ means / weights.sum()
+    spread = means - mean
+    cov = (grams.sum(axis=0) + (spread.T * weights) @ spread) / weights.sum()
+    low, high = lows.min(axis=0), highs.max(axis=0)
+    varies = high - low > 1e-14 * np.maximum(np.abs(low), np.abs(high))
+    mean = np.where(varies, mean, high)
+    # A variance reaches (high − mean)(mean − low) only when every value is at one of the ends.
+    two_valued = np.diag(cov) >= (1 - 1e-9) * (high - mean) * (mean - low)
+    return Moments(mean, cov * np.outer(varies, varies), two_valued)
+
+
+def group_totals(rows: Rows) -> Totals:
+    """One pass that does not read the columns."""
+    return Totals(*rows.total(_totals, rows.apart))
+
+
+def _moments(block: Block) -> tuple[float, Floats, Floats, Floats, Floats]:
+    weight = np.ascontiguousarray(block.weight)
+    mean = weight @ block.x / weight.sum()
+    centred = block.x - mean
+    if (weight != 1).any():
+        centred *= np.sqrt(weight)[:, None]
+    return weight.sum(), mean, centred.T @ centred, block.x.min(axis=0), block.x.max(axis=0)
+
+
+def _totals(block: Block) -> Parts:
+    rows = block.count if block.trials is None else block.count / block.trials
+    weight, y = block.weight, block.y
+    values = (rows, block.count, block.count * y, weight, weight * y, weight * y**2, weight * block.offset)
+    exposure = weight * np.exp(block.offset)
+    return (np.diff(block.edges).astype(float), *map(block.sum, values), block.sum(exposure))

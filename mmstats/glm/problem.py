@@ -1,0 +1,82 @@
+"""Rows in working coordinates, with all that a fit needs to know about them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmstats.control import Control
+from mmstats.errors import DataError
+from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.basis import Basis, learn_basis
+from mmstats.glm.families import Family
+from mmstats.glm.moments import Moments, Totals, column_moments, group_totals
+from mmstats.glm.rows import Rows
+from mmstats.glm.terms import Term
+
+
+@dataclass(frozen=True)
+class Problem:
+    """``rows`` are in the coordinates of ``basis``; ``moments`` describe the user's columns."""
+
+    rows: Rows
+    family: Family
+    basis: Basis
+    totals: Totals
+    moments: Moments
+    control: Control
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether there are more columns than rows, so that maximum likelihood means nothing."""
+        return len(self.basis.centre) > self.totals.count.sum()
+
+    def count(self, units: Ints) -> Floats:
+        """The rows of each unit, counting frequency weights and trials."""
+        return by_unit(self.totals.count, units)
+
+    def least_pearson(self, units: Ints) -> Floats:
+        """A χ² that only rounding could produce. Adding it keeps a perfect fit finite."""
+        weight, total, square = (
+            by_unit(values, units)
+            for values in (self.totals.weight, self.totals.weighted_response, self.totals.weighted_square)
+        )
+        scatter = 1e-14 * np.maximum(square - total**2 / weight, 0) + 1e-26 * square + 1e-100
+        return scatter / np.maximum(self.family.variance(np.abs(total / weight)), 1e-100)
+
+
+def by_unit(values: Floats, units: Ints) -> Floats:
+    """Add up one number a group into one a unit."""
+    return np.bincount(units + 1, values)[1:]
+
+
+def prepare(
+    rows: Rows,
+    family: Family,
+    terms: Sequence[Term],
+    control: Control,
+    threshold: float | None = None,
+    apart: Collection[int] = (),
+) -> Problem:
+    """Learn one basis from all the rows, and move them into it. ``rows`` must not be used afterwards."""
+    totals, moments = group_totals(rows), column_moments(rows)
+    if not (np.isfinite(moments.cov).all() and np.isfinite(totals.weighted_square).all()):
+        raise DataError("The data hold numbers so large that their squares overflow. Rescale them.")
+    basis = learn_basis(moments, terms, totals.count.sum(), _null_predictor(family, totals), threshold, apart)
+    if not basis.width:
+        raise DataError("Every column of the model is zero in these rows, so there is nothing to estimate.")
+    return Problem(rows.transform(basis.rebase), family, basis, totals, moments, control)
+
+
+def _null_predictor(family: Family, totals: Totals) -> float:
+    """Nearly the intercept of the model without features."""
+    weight, response = totals.weight.sum(), totals.weighted_response.sum()
+    if family.name == "binomial":
+        response = np.clip(
+            response, weight / (2 * totals.count.sum() + 2), weight * (1 - 0.5 / (totals.count.sum() + 1))
+        )
+    elif response <= 0 and family.link != "identity":
+        response = 0.5 * weight / totals.count.sum()
+    if family.link == "log" and 0 < totals.exposure.sum() < np.inf:
+        return float(np.log(response / totals.exposure.sum()))
+    return float(family.statsmodels_link()(response / weight) - totals.offset.sum() / weight)

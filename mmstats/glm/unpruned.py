@@ -1,0 +1,107 @@
+"""The fit that intervals and tests come from: maximum likelihood, or a weak prior under separation."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.linalg import inverse_root
+from mmstats.glm.newton import newton
+from mmstats.glm.problem import Problem
+from mmstats.glm.rows import Block, Parts, only
+from mmstats.glm.sandwich import sandwiches
+from mmstats.glm.sums import Sums
+
+# A standard deviation of 2.5 in η for each standard deviation of a term, and of 10 for the intercept.
+WEAK_PRECISION = 1 / 2.5**2
+WEAK_INTERCEPT_PRECISION = 1 / 10**2
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One unit's unpruned fit, in working coordinates.
+
+    ``cov`` includes the dispersion, and is NaN where the data cannot estimate that. The columns of ``null``
+    are the directions that the unit's rows cannot see. ``df_tests`` is None when tests use the normal law.
+    """
+
+    coefs: Floats
+    cov: Floats
+    null: Floats
+    rank: int
+    dispersion: float
+    df_tests: float | None
+    cov_type: str
+    separated: bool
+    converged: bool
+    passes: int
+
+
+def weak_precision(problem: Problem) -> Floats:
+    """The weak prior's precision for each working column."""
+    is_constant = np.arange(problem.basis.width) < problem.basis.has_constant
+    return np.where(is_constant, WEAK_INTERCEPT_PRECISION, WEAK_PRECISION)
+
+
+def fit_unpruned(
+    problem: Problem, units: Ints, start: Floats | None = None, cov_type: str = "nonrobust"
+) -> tuple[list[Estimate], Sums]:
+    """Each unit's estimate, and its sums there. ``cov_type`` is "nonrobust", "HC0" or "cluster"."""
+    count, control, width = problem.count(units), problem.control, problem.basis.width
+    zeros = np.zeros((len(count), width))
+    solver = partial(
+        newton,
+        problem.rows,
+        problem.family,
+        tolerance=control.tolerance,
+        max_iterations=control.max_iterations,
+    )
+    fit = solver(units, zeros if start is None else start, count)
+    coefs, sums, converged, separated = fit.coefs.copy(), fit.sums, fit.converged.copy(), fit.runaway.copy()
+    root = inverse_root(sums.information)
+    if (suspect := root.rank < width).any():
+        # Separation can also show as a direction whose information has vanished on the way.
+        flat = problem.rows.total(_plain_gram, units)[0]
+        root = inverse_root(flat)
+        separated |= suspect & (inverse_root(sums.information).rank < root.rank)
+    separated &= problem.family.name != "gaussian"
+    if separated.any():
+        weak = solver(
+            only(units, separated), zeros[separated], count[separated], precision=weak_precision(problem)
+        )
+        coefs[separated], converged[separated] = weak.coefs, weak.converged
+        sums = sums.where(separated, weak.sums)
+
+    penalty = separated[:, None, None] * np.diag(weak_precision(problem))
+    spare = count - root.rank
+    dispersion = np.ones(len(count))
+    if problem.family.has_dispersion:
+        dispersion = np.where(spare > 1e-9, sums.pearson / np.maximum(spare, 1e-9), np.nan)
+    covs = inverse_root(sums.information + penalty).pseudo_inverse * dispersion[:, None, None]
+    df_tests = spare if problem.family.has_dispersion else None
+    if cov_type != "nonrobust":
+        robust, clusters = sandwiches(problem, units, coefs, penalty, root.rank, cov_type == "cluster")
+        # Separated rows have no residuals, so a sandwich would call their coefficients certain.
+        covs = np.where(separated[:, None, None], robust + covs, robust)
+        df_tests = df_tests if clusters is None else clusters - 1
+    estimates = [
+        Estimate(
+            coefs=coefs[u],
+            cov=covs[u],
+            null=root.null[u][:, : width - root.rank[u]],
+            rank=int(root.rank[u]),
+            dispersion=float(dispersion[u]),
+            df_tests=None if df_tests is None else float(df_tests[u]),
+            cov_type=cov_type,
+            separated=bool(separated[u]),
+            converged=bool(converged[u]),
+            passes=fit.passes,
+        )
+        for u in range(len(count))
+    ]
+    return estimates, sums
+
+
+def _plain_gram(block: Block) -> Parts:
+    return (block.gram(block.weight),)

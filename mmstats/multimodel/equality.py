@@ -1,0 +1,205 @@
+"""Tests of "these sets of groups share one model", many to a pass."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.linalg import solve
+from mmstats.glm.newton import newton
+from mmstats.glm.problem import Problem
+from mmstats.glm.rows import Block, MemoryRows, Rows
+from mmstats.glm.sums import Sums, expand
+from mmstats.multimodel.copies import COPY_CELLS, gather, shuffles, stack
+from mmstats.multimodel.robust import Contrast, robust_log_p
+from mmstats.similarity.tails import chi2_logsf, f_logsf
+
+Groups = tuple[int, ...]
+Hypothesis = Sequence[Groups]
+
+# The share of the level that is spent on a shift of the intercept alone.
+LEVEL_SHARE = 0.2
+# A permutation test stops once this many shuffles have matched the data (Besag and Clifford's rule).
+_ENOUGH_EXCEEDANCES = 20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The s-score is exp(−statistic/2). ``log_p`` is NaN when there is too little data to judge."""
+
+    statistic: float
+    df: int
+    log_p: float
+
+    def rejects(self, level: float) -> bool:
+        return bool(self.log_p <= np.log(level))
+
+
+class EqualityTests:
+    """Runs tests on the rows and remembers them. ``sums`` holds each group's expansion near its own fit."""
+
+    def __init__(self, problem: Problem, sums: Sums, null: str, seed: int) -> None:
+        self.problem, self.sums, self.null, self.seed = problem, sums, null, seed
+        self.known: dict[frozenset[Groups], Outcome] = {}
+        self._target = sums.target
+
+    def run(self, hypotheses: Sequence[Hypothesis]) -> list[Outcome]:
+        """The outcome of each hypothesis. Its parts must be sorted, and must not overlap each other."""
+        new = list({frozenset(h): h for h in hypotheses if frozenset(h) not in self.known}.values())
+        for batch, rows, units in self._batches(new):
+            self.known.update(zip(map(frozenset, batch), self._test(batch, rows, units), strict=True))
+        return [self.known[frozenset(hypothesis)] for hypothesis in hypotheses]
+
+    def add(self, values: Floats, parts: Sequence[Groups]) -> Floats:
+        """Add up one value a group into one a part."""
+        return np.add.reduceat(values[np.concatenate(parts)], np.cumsum([0, *map(len, parts[:-1])]))
+
+    @cached_property
+    def too_small(self) -> Ints:
+        """The groups that no test can tell from any other."""
+        return np.flatnonzero(self.problem.totals.count <= self.problem.basis.width)
+
+    def _batches(self, hypotheses: list[Hypothesis]) -> Iterator[tuple[list[Hypothesis], Rows, Ints]]:
+        """Hypotheses that can share their passes, with the rows and units for those."""
+        problem, n_groups = self.problem, self.problem.rows.n_groups
+        batches: list[tuple[list[Hypothesis], set[int]]] = []
+        lines, width = problem.totals.lines, problem.basis.width
+        if (
+            len(hypotheses) > 2
+            and isinstance(problem.rows, MemoryRows)
+            and lines.sum() * width < COPY_CELLS / 4
+        ):
+            # On small data the passes' overhead is the whole cost, so overlapping tests get copies of the rows.
+            edges = self._everything.edges
+            cells = np.cumsum(
+                [(lines[np.concatenate(h)].sum() + len(h) * 8 * width) * width for h in hypotheses]
+            )
+            for chunk in np.unique(cells // COPY_CELLS):
+                batch = [hypotheses[i] for i in np.flatnonzero(cells // COPY_CELLS == chunk)]
+                picks = [
+                    np.concatenate([np.arange(edges[g], edges[g + 1]) for g in part])
+                    for h in batch
+                    for part in h
+                ]
+                yield batch, stack(self._everything, picks), np.arange(len(picks))
+            return
+        for hypothesis in hypotheses:
+            groups = {group for part in hypothesis for group in part}
+            home = next((batch for batch in batches if batch[1].isdisjoint(groups)), None)
+            if home is None:
+                batches.append(home := ([], set()))
+            home[0].append(hypothesis)
+            home[1].update(groups)
+        for batch, _ in batches:
+            parts = [part for hypothesis in batch for part in hypothesis]
+            units = np.full(n_groups, -1)
+            units[np.concatenate(parts)] = np.repeat(np.arange(len(parts)), list(map(len, parts)))
+            yield batch, problem.rows, units
+
+    @cached_property
+    def _everything(self) -> Block:
+        return gather(self.problem.rows, self.problem.rows.apart)
+
+    def _test(self, batch: list[Hypothesis], rows: Rows, units: Ints) -> list[Outcome]:
+        problem, family = self.problem, self.problem.family
+        parts = [part for hypothesis in batch for part in hypothesis]
+        owner = np.repeat(np.arange(len(batch)), list(map(len, batch)))
+        count = self.add(problem.totals.count, parts)
+        total = np.bincount(owner, count)
+        sums = newton(
+            rows,
+            family,
+            units,
+            self._pooled_guess([sum(hypothesis, ()) for hypothesis in batch]),
+            total,
+            owner=owner,
+            tolerance=np.sqrt(problem.control.tolerance),
+            max_iterations=problem.control.max_iterations,
+        ).sums
+        contrast = Contrast.of(sums.score, sums.information, owner)
+        statistic, df, spare = contrast.statistic, contrast.df, total - contrast.rank
+        if family.has_dispersion:
+            least = self.add(problem.least_pearson(problem.rows.apart), [sum(h, ()) for h in batch])
+            unexplained = np.maximum(np.bincount(owner, sums.pearson) - statistic, 0) + least
+            statistic = statistic / unexplained * np.maximum(spare, 1)
+        if self.null == "chi2":
+            degrees = np.maximum(df, 1)
+            log_p = (
+                f_logsf(statistic / degrees, degrees, np.maximum(spare, 1))
+                if family.has_dispersion
+                else chi2_logsf(statistic, degrees)
+            )
+            log_p = np.where(spare > 0, log_p, np.nan)
+        else:
+            log_p = self._robust(rows, units, sums, count, contrast)
+        # Many small groups can show that they differ, though no two of them could.
+        sizes = np.bincount(owner)
+        judged = (df > 0) & ((sizes > 2) | (np.bincount(owner, count > problem.basis.width) == 2))
+        # Differences at the level of rounding, as in a perfect fit, are no evidence.
+        log_p = np.where(judged, np.where(statistic < 1e-6, 0, log_p), np.nan)
+        if self.null == "permutation":
+            for i in np.flatnonzero(~np.isnan(log_p)):
+                log_p[i] = self._permute(batch[i], sums.at[owner == i][0], log_p[i])
+        return [Outcome(float(q), int(d), float(p)) for q, d, p in zip(statistic, df, log_p, strict=True)]
+
+    def _pooled_guess(self, unions: list[Groups]) -> Floats:
+        """Where the groups' expansions put the pooled fit, moving from their mean only where they can see."""
+        centre = self.add(self.sums.at, unions) / np.array([[len(union)] for union in unions])
+        information = self.add(self.sums.information, unions)
+        return centre + solve(information, self.add(self._target, unions) - np.matvec(information, centre))
+
+    def _robust(self, rows: Rows, units: Ints, sums: Sums, count: Floats, contrast: Contrast) -> Floats:
+        """Groups most often differ in level alone, which a test of many coefficients at once can miss.
+        So the intercept is also tested by itself, and the two are joined by a weighted Bonferroni rule."""
+        contrasts = [contrast]
+        if self.problem.basis.has_constant and self.problem.basis.width > 1 and LEVEL_SHARE:
+            contrasts.append(Contrast.of(sums.score[:, :1], sums.information[:, :1, :1], contrast.owner))
+        whole, *level = robust_log_p(rows, self.problem.family, units, sums, count, contrasts)
+        if not level:
+            return whole
+        return np.minimum(np.fmin(whole - np.log(1 - LEVEL_SHARE), level[0] - np.log(LEVEL_SHARE)), 0)
+
+    def _permute(self, hypothesis: Hypothesis, coefs: Floats, observed: float) -> float:
+        """ln p from shuffling the rows between the parts, with the robust p-value as the statistic."""
+        problem, units = self.problem, np.full(self.problem.rows.n_groups, -1)
+        for unit, part in enumerate(hypothesis):
+            units[list(part)] = unit
+        done = matched = 0
+        limit = problem.control.permutations
+        for rows, count in shuffles(
+            gather(problem.rows, units), coefs, limit, np.random.default_rng(self.seed)
+        ):
+            owner = rows.apart // len(hypothesis)
+            sums = expand(rows, problem.family, rows.apart, np.tile(coefs, (len(owner), 1)))
+            log_p = self._robust(
+                rows, rows.apart, sums, count, Contrast.of(sums.score, sums.information, owner)
+            )
+            running = matched + np.cumsum(~(log_p > observed + 1e-6))
+            if running[-1] >= _ENOUGH_EXCEEDANCES:
+                return float(
+                    np.log(_ENOUGH_EXCEEDANCES / (done + np.argmax(running >= _ENOUGH_EXCEEDANCES) + 1))
+                )
+            done, matched = done + len(log_p), running[-1]
+        return float(np.log((matched + 1) / (done + 1)))
+
+
+def rough_statistics(tests: EqualityTests, parts: Sequence[Groups]) -> Floats:
+    """The statistic of every pair of parts from the sums alone, at the larger of the two dispersions.
+
+    It only ranks pairs and spares the tests of those that are far apart. It is never reported.
+    """
+    problem, sums = tests.problem, tests.sums
+    information, target = tests.add(sums.information, parts), tests.add(sums.target, parts)
+    dispersion = tests.add(sums.pearson, parts) / tests.add(problem.totals.count, parts)
+    dispersion = np.maximum(dispersion, 1e-100 if problem.family.has_dispersion else 1)
+    ridge = 1e-9 * np.einsum("gjj->g", information)[:, None, None] + 1e-100
+    covs = np.linalg.inv(information + ridge * np.eye(target.shape[1]))
+    means = np.matvec(covs, target)
+    statistics = np.zeros((len(parts), len(parts)))
+    for i in range(1, len(parts)):
+        gaps = means[:i] - means[i]
+        solved = np.linalg.solve(covs[:i] + covs[i], gaps[:, :, None])[:, :, 0]
+        statistics[i, :i] = np.vecdot(gaps, solved) / np.maximum(dispersion[:i], dispersion[i])
+    return statistics + statistics.T

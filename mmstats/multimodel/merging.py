@@ -1,0 +1,130 @@
+"""Three ways to reach an adequate multimodel: one in which every pair of models differs at level α."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import combinations
+
+import numpy as np
+from scipy import special
+
+from mmstats.glm.arrays import Floats
+from mmstats.multimodel.cliques import largest_clique
+from mmstats.multimodel.equality import EqualityTests, Groups, Outcome, rough_statistics
+from mmstats.multimodel.tree import Tree
+
+# With more models than this, pairs that are far apart are not tested unless they are asked for.
+_MOST_MODELS_TESTED_IN_FULL = 7
+
+
+@dataclass(frozen=True)
+class Step:
+    """``action`` is "split" or "keep" for the test of a tree's node, and "merge" for a merge. A clique's
+    outcome is that of its least similar pair."""
+
+    action: str
+    parts: tuple[Groups, ...]
+    outcome: Outcome
+    log_p_adjusted: float = np.nan
+    node: int | None = None
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The groups of each model, and how they were found. ``exact`` is false if a clique search was cut short."""
+
+    parts: list[Groups]
+    steps: list[Step] = field(default_factory=list)
+    tree: Tree | None = None
+    exact: bool = True
+
+
+def merge_by_tree(tests: EqualityTests, tree: Tree, alpha: float, tick: Callable[[], object]) -> Partition:
+    """From the root down, split a node of k groups out of K only if they differ at level α·k/K.
+
+    The test compares all the node's groups, not its two branches: those were built to look different.
+    """
+    parts: list[Groups] = []
+    steps: list[Step] = []
+    level = {tree.root: -np.inf}
+    while level:
+        parts += [(node,) for node in level if node < tree.n_groups]
+        nodes = {node: tree.leaves(node) for node in level if node >= tree.n_groups}
+        outcomes = tests.run([[(group,) for group in groups] for groups in nodes.values()])
+        below = {}
+        for (node, groups), outcome in zip(nodes.items(), outcomes, strict=True):
+            adjusted = float(np.clip(outcome.log_p + np.log(tree.n_groups / len(groups)), level[node], 0))
+            split = adjusted <= np.log(alpha)
+            steps.append(
+                Step(
+                    "split" if split else "keep",
+                    tuple(map(tree.leaves, tree.split(node))),
+                    outcome,
+                    adjusted,
+                    node,
+                )
+            )
+            if split:
+                below.update(dict.fromkeys(tree.split(node), adjusted))
+            else:
+                parts.append(groups)
+        level = below
+        tick()
+    closing = merge_pairwise(tests, parts, alpha, tick)
+    return Partition(closing.parts, steps + closing.steps, tree)
+
+
+def merge_pairwise(
+    tests: EqualityTests, parts: list[Groups], alpha: float, tick: Callable[[], object]
+) -> Partition:
+    """Merge the pair with the largest p-value, refit, and repeat until none exceeds α."""
+    steps = []
+    while True:
+        log_p, statistic = _pair_table(tests, parts, alpha)
+        alike = np.triu(~(log_p <= np.log(alpha)), 1)
+        if not alike.any():
+            return Partition(parts, steps)
+        # A part too small to test joins the one with the highest s-score, once no tested pair is left to merge.
+        first, second = np.nonzero(alike)
+        best = np.lexsort((statistic[alike], -np.nan_to_num(log_p[alike], nan=-np.inf).round(9)))[0]
+        pair = (parts[first[best]], parts[second[best]])
+        steps.append(Step("merge", pair, tests.run([pair])[0]))
+        parts = _merged(parts, pair)
+        tick()
+
+
+def merge_cliques(
+    tests: EqualityTests, parts: list[Groups], alpha: float, tick: Callable[[], object]
+) -> Partition:
+    """Merge the largest set of models of which no two differ, refit, and repeat. Among sets of one size,
+    the thesis takes the smallest sum of p-values."""
+    steps, exact = [], True
+    while True:
+        log_p = np.nan_to_num(_pair_table(tests, parts, alpha)[0], neginf=-np.inf)
+        members, complete = largest_clique(np.exp(log_p), alpha)
+        exact &= complete
+        if len(members) < 2:
+            return Partition(parts, steps, exact=exact)
+        clique = tuple(parts[i] for i in members)
+        i, j = min(combinations(members, 2), key=lambda pair: log_p[pair])
+        steps.append(Step("merge", clique, tests.run([(parts[i], parts[j])])[0]))
+        parts = _merged(parts, clique)
+        tick()
+
+
+def _merged(parts: list[Groups], chosen: tuple[Groups, ...]) -> list[Groups]:
+    return [part for part in parts if part not in chosen] + [tuple(sorted(sum(chosen, ())))]
+
+
+def _pair_table(tests: EqualityTests, parts: list[Groups], alpha: float) -> tuple[Floats, Floats]:
+    """ln p and the statistic of every pair. A pair that is spared its test has ln p = −∞."""
+    size, width = len(parts), tests.problem.basis.width
+    needed = np.triu(np.ones((size, size), dtype=bool), 1)
+    if size > _MOST_MODELS_TESTED_IN_FULL and not tests.problem.rows.has_clusters:
+        large = tests.add(tests.problem.totals.count, parts) >= 15 * width
+        far = rough_statistics(tests, parts) > 4 * special.chdtri(width, alpha) + 20
+        needed &= ~(far & np.outer(large, large))
+    outcomes = tests.run([(parts[i], parts[j]) for i, j in zip(*np.nonzero(needed), strict=True)])
+    log_p, statistic = np.full((size, size), -np.inf), np.full((size, size), np.inf)
+    log_p[needed] = log_p.T[needed] = [outcome.log_p for outcome in outcomes]
+    statistic[needed] = statistic.T[needed] = [outcome.statistic for outcome in outcomes]
+    return log_p, statistic

@@ -1,0 +1,225 @@
+"""Known groups from start to end: pool, test, merge, and give each merged model its coefficients."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from mmstats.errors import DataError, LimitError
+from mmstats.glm.ard import ArdFit
+from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.families import Family
+from mmstats.glm.kernels import row_terms
+from mmstats.glm.likelihood import best_shape, goodness, reported_llf
+from mmstats.glm.linalg import add_by, inverse_root
+from mmstats.glm.newton import newton
+from mmstats.glm.problem import Problem
+from mmstats.glm.rows import Block, Parts
+from mmstats.glm.selection import Prior
+from mmstats.glm.single import ModelFit, bounded, fit_selected, fit_single
+from mmstats.glm.unpruned import WEAK_PRECISION, Estimate, fit_unpruned
+from mmstats.multimodel.equality import EqualityTests, Outcome
+from mmstats.multimodel.merging import Partition, merge_by_tree, merge_cliques, merge_pairwise
+from mmstats.multimodel.pooling import fit_pooling, group_posteriors, project
+from mmstats.multimodel.robust import unit_dispersions
+from mmstats.multimodel.tree import grow_tree
+from mmstats.progress import progress_bar
+
+# Each group has several matrices of columns × columns.
+MAX_GROUP_CELLS = 50_000_000
+# The thesis's methods test every pair.
+MAX_PAIRWISE_GROUPS = 500
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The options of `fit` that concern groups."""
+
+    merge: str | None = "tree"
+    shrink: bool = True
+    alpha: float = 0.05
+    null: str = "robust"
+    cov_type: str = "nonrobust"
+    estimate_shape: bool = False
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class MultilevelFit:
+    """``assignment`` gives each group's model; the largest model comes first. ``overall`` tests all groups at
+    once. ``spread`` is each working term's variance between groups, and ``unseen`` serves a new group.
+
+    ``means`` and ``covs`` are for prediction intervals: a row a group, then one for a new group.
+    ``estimates`` holds the models' unpruned fits if they were needed on the way.
+    """
+
+    problem: Problem
+    partition: Partition
+    assignment: Ints
+    models: list[ModelFit]
+    estimates: list[Estimate] | None
+    overall: Outcome | None
+    tests: EqualityTests
+    spread: Floats
+    unseen: Floats
+    means: Floats
+    covs: Floats
+    log_evidence: float
+    separated: bool
+
+
+def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> MultilevelFit:
+    """Find which groups need their own model."""
+    _check_size(problem, plan)
+    with progress_bar(problem.control, "Comparing groups") as bar:
+        problem, pooling, separated = _pool(problem, prior, plan)
+        bar.update()
+        tests = EqualityTests(problem, pooling.evidence.sums, plan.null, plan.seed)
+        groups = [(group,) for group in range(problem.rows.n_groups)]
+        overall = tests.run([groups])[0] if len(groups) > 1 else None
+        if plan.merge == "tree":
+            partition = merge_by_tree(tests, grow_tree(pooling), plan.alpha, bar.update)
+        elif plan.merge is None:
+            partition = Partition(groups)
+        else:
+            partition = (merge_pairwise if plan.merge == "pairwise" else merge_cliques)(
+                tests, groups, plan.alpha, bar.update
+            )
+    partition, assignment = _largest_first(problem, partition)
+
+    point, n_terms = pooling.posterior, len(problem.basis.terms)
+    estimates, unseen = None, point.common.mean
+    if plan.shrink:
+        models = _projected(problem, pooling, assignment)
+        llf = goodness(
+            problem, problem.rows.apart, point.coefs, np.full(len(groups), point.dispersion)
+        ).llf.sum()
+        log_evidence = pooling.log_evidence(llf, problem.totals.count.sum(), problem.basis.has_constant)
+    else:
+        estimates, sums = fit_unpruned(problem, assignment, cov_type=plan.cov_type)
+        models = [
+            fit_selected(
+                problem, np.where(assignment == m, 0, -1), prior, sums.take(slice(m, m + 1)), estimate
+            )
+            for m, estimate in enumerate(estimates)
+        ]
+        log_evidence = sum(model.log_evidence for model in models)
+        unseen = fit_single(problem, problem.rows.together, prior)[0].coefs
+    precision = np.full(n_terms, WEAK_PRECISION * separated)
+    means, covs = group_posteriors(pooling, precision, _group_dispersions(problem, pooling))
+    spread = point.variances[n_terms:] * point.dispersion
+    return MultilevelFit(
+        problem,
+        partition,
+        assignment,
+        models,
+        estimates,
+        overall,
+        tests,
+        spread,
+        unseen,
+        means,
+        covs,
+        log_evidence,
+        separated,
+    )
+
+
+def _check_size(problem: Problem, plan: Plan) -> None:
+    n_groups, width = problem.rows.n_groups, problem.basis.width
+    if problem.is_wide:
+        raise DataError(
+            f"The formula makes {len(problem.basis.centre):,} columns, more than there are rows, so groups cannot "
+            "be compared. Fit it without groups to select features, then compare the groups on those."
+        )
+    if n_groups * width**2 > MAX_GROUP_CELLS:
+        raise LimitError(
+            f"{n_groups:,} groups with {width:,} columns are too many: groups × columns² may be at most "
+            f"{MAX_GROUP_CELLS:,}. Use fewer terms or coarser groups."
+        )
+    if plan.merge in ("pairwise", "clique") and n_groups > MAX_PAIRWISE_GROUPS:
+        raise LimitError(
+            f"merge={plan.merge!r} tests every pair, and takes at most {MAX_PAIRWISE_GROUPS} groups, not "
+            f"{n_groups:,}. Use merge='tree'."
+        )
+
+
+def _pool(problem: Problem, prior: Prior, plan: Plan) -> tuple[Problem, ArdFit, bool]:
+    """The partial pooling, and whether the whole sample is separated."""
+    units, zeros = problem.rows.together, np.zeros((1, problem.basis.width))
+    separated = False
+    # A rough pooled fit is start enough. Only if it is slow to settle is separation worth looking for.
+    rough = newton(
+        problem.rows, problem.family, units, zeros, problem.count(units), tolerance=1e-4, max_iterations=7
+    )
+    start = rough.coefs[0]
+    if not rough.converged[0] or rough.runaway[0]:
+        estimate = fit_unpruned(problem, units, rough.coefs)[0][0]
+        start, separated = estimate.coefs, estimate.separated
+    prior = bounded(problem, units, prior, separated)
+    if prior.method == "diagonal":
+        prior = replace(prior, method="laplace")
+    pooling = fit_pooling(problem, prior, start)
+    if plan.estimate_shape:
+        # Differences between the groups were counted as overdispersion until now.
+        shape = best_shape(problem, problem.rows.apart, pooling.posterior.coefs)
+        problem = replace(problem, family=replace(problem.family, shape=shape))
+        pooling = fit_pooling(problem, prior, start)
+    return problem, pooling, separated
+
+
+def _largest_first(problem: Problem, partition: Partition) -> tuple[Partition, Ints]:
+    count, response = problem.totals.count, problem.totals.response
+    parts = sorted(
+        partition.parts, key=lambda p: (-count[list(p)].sum(), float(f"{response[list(p)].sum():.9g}"), p)
+    )
+    assignment = np.zeros(problem.rows.n_groups, dtype=np.intp)
+    assignment[np.concatenate(parts)] = np.repeat(np.arange(len(parts)), list(map(len, parts)))
+    return replace(partition, parts=parts), assignment
+
+
+def _projected(problem: Problem, pooling: ArdFit, assignment: Ints) -> list[ModelFit]:
+    point, evidence = pooling.posterior, pooling.evidence
+    coefs, hats = project(pooling, assignment)
+    leverage = hats @ inverse_root(add_by(assignment, evidence.sums.information, len(coefs))).pseudo_inverse
+    good = goodness(problem, assignment, coefs, np.full(len(coefs), point.dispersion))
+    llf = reported_llf(problem.family, good, problem.count(assignment), point.dispersion)
+    variances = point.variances.reshape(2, -1).sum(axis=0) * point.dispersion
+    factors = evidence.log_bayes_factors(point)
+    return [
+        ModelFit(
+            coefs=coefs[m],
+            variances=variances,
+            edf=evidence.by_term(np.diag(hats[m])),
+            log_bayes_factors=factors,
+            leverage=leverage[m],
+            dispersion=float(point.dispersion),
+            llf=float(llf[m]),
+            deviance=float(good.deviance[m]),
+            pearson=float(good.pearson[m]),
+            log_evidence=np.nan,
+            converged=pooling.converged,
+            passes=pooling.passes,
+        )
+        for m in range(len(coefs))
+    ]
+
+
+def _group_dispersions(problem: Problem, pooling: ArdFit) -> Floats:
+    point, family, count = pooling.posterior, problem.family, problem.totals.count
+    if family.name == "binomial":
+        return np.ones(len(count))
+    squares, fourths = problem.rows.total(partial(_pearson_powers, family, point.coefs), problem.rows.apart)
+    dispersions = unit_dispersions(family, squares, fourths, count, problem.rows.together)
+    # The fit has shrunk the residuals, so an estimated dispersion only takes its proportions from them.
+    return (
+        dispersions * point.dispersion / np.average(dispersions, weights=count)
+        if family.has_dispersion
+        else dispersions
+    )
+
+
+def _pearson_powers(family: Family, coefs: Floats, block: Block) -> Parts:
+    terms = row_terms(family, block.predictor(coefs), block.y)
+    square = block.weight / block.count * terms.score**2 / (terms.weight + 1e-300)
+    return block.sum(block.count * square), block.sum(block.count * square**2)

@@ -1,0 +1,164 @@
+"""Partial pooling: group g has coefficients μ + δ_g, with δ_g ~ N(0, T) and one variance a term in T.
+
+Integrating δ_g out turns the group's sums (H, h) into (RH, Rh), R = (I + HT)⁻¹. Their totals are an ordinary
+evidence problem for μ, and δ_g = T(Rh − RHμ). Every step costs O(Kp³), whatever the number of rows.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmstats.glm.ard import ArdFit, fit_ard
+from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.evidence import ColumnSlopes, Evidence, Marginal, Noise, Posterior
+from mmstats.glm.linalg import add_by
+from mmstats.glm.problem import Problem
+from mmstats.glm.selection import Prior
+from mmstats.glm.sums import Sums, expand
+from mmstats.glm.terms import Term
+
+
+@dataclass(frozen=True)
+class PooledPosterior(Posterior):
+    """``spread`` is T's diagonal. For each group, ``damping`` is R, ``damped`` RH and ``residual`` Rh − RHμ."""
+
+    spread: Floats
+    damping: Floats
+    damped: Floats
+    residual: Floats
+
+
+class PooledEvidence(Evidence):
+    """The evidence in the variances of μ's terms, followed by those of δ's."""
+
+    def __init__(self, sums: Sums, terms: tuple[Term, ...], noise: Noise) -> None:
+        super().__init__(sums, terms, noise)
+        self.sizes = np.tile(self.sizes, 2)
+
+    def at(self, variances: Floats) -> PooledPosterior:
+        shared, spread = np.split(np.repeat(variances, self.sizes), 2)
+        information = self.sums.information
+        damping, log_det = _damping(information, spread)
+        damped, target = damping @ information, np.matvec(damping, self.target)
+        common = Marginal.solve(damped.sum(axis=0), target.sum(axis=0), shared)
+        residual = target - damped @ common.mean
+        coefs = common.mean + spread * residual
+        penalty, log_det = common.penalty + (residual**2 @ spread).sum(), log_det + common.log_det
+        value, dispersion = self._value(coefs, common, penalty, log_det)
+        return PooledPosterior(
+            variances, value, coefs, common, dispersion, penalty, log_det, spread, damping, damped, residual
+        )
+
+    def degrees_of_freedom(self, point: Posterior) -> Floats:
+        assert isinstance(point, PooledPosterior)
+        explained = np.vecdot(point.damped @ point.common.full_cov(), point.damped)
+        own = point.spread * (np.einsum("gjj->j", point.damped) - explained.sum(axis=0))
+        return np.append(super().degrees_of_freedom(point), self.by_term(own))
+
+    def unit_covs(self, point: Posterior) -> Floats:
+        assert isinstance(point, PooledPosterior)
+        return (
+            point.spread[:, None] * point.damping + point.damping.mT @ point.common.full_cov() @ point.damping
+        )
+
+    def _column_slopes(self, point: Posterior) -> ColumnSlopes:
+        """Between groups g and k, P is [g = k]·D_g − D_g Σ D_k, where D = RH. For μ it is summed over both."""
+        assert isinstance(point, PooledPosterior)
+        common, damped, residual = point.common, point.damped, point.residual
+        shared = super()._column_slopes(point)
+        half = damped[:, :, common.active] @ common.root
+        own = half @ half.mT
+        cross = damped - half.sum(axis=0) @ half.mT
+        pulls = np.einsum("gj,gjk->jk", residual, half)
+        products = (damped * (damped - 2 * own)).sum(axis=0) + _cross_products(half)
+        weighted = np.einsum("gj,gjk,gk->jk", residual, damped, residual) - pulls @ pulls.T
+        mixed = (cross**2).sum(axis=0)
+        mixed_weighted = common.residual()[:, None] * np.einsum("gjk,gk->jk", cross, residual)
+        return ColumnSlopes(
+            np.append(shared.squares, (residual**2).sum(axis=0)),
+            np.append(shared.traces, np.einsum("gjj->j", damped - own)),
+            _quarters(shared.products, mixed, products),
+            _quarters(shared.weighted, mixed_weighted, weighted),
+        )
+
+
+def fit_pooling(problem: Problem, prior: Prior, start: Floats) -> ArdFit:
+    """Choose all the variances, starting with every group at the coefficients ``start``."""
+    units = problem.rows.apart
+    sums = expand(problem.rows, problem.family, units, np.tile(start, (len(units), 1)))
+    return fit_ard(problem, units, sums, prior, PooledEvidence)
+
+
+def project(pooling: ArdFit, assignment: Ints) -> tuple[Floats, Floats]:
+    """Each merged model's coefficients, and their derivative in its true coefficients (the hat matrix).
+
+    Shared terms keep their value. The others minimise Σ (w − w_g)ᵀH_g(w − w_g) over the model's groups:
+    refitting on the merged rows would learn the very noise that chose the partition.
+    """
+    point, size = pooling.posterior, int(assignment.max()) + 1
+    assert isinstance(point, PooledPosterior)
+    varies = point.spread > 0
+    information = pooling.evidence.sums.information
+    # A trace of ridge settles directions that none of the model's rows can see.
+    ridge = 1e-9 * np.einsum("gjj->g", information)[:, None, None] + 1e-100
+    metric = (information + ridge * np.eye(len(varies)))[:, varies][:, :, varies]
+    shares = np.zeros_like(information)
+    shares[np.ix_(np.arange(len(shares)), varies, varies)] = np.linalg.solve(
+        add_by(assignment, metric, size)[assignment], metric
+    )
+    coefs = point.common.mean + add_by(assignment, np.matvec(shares, point.spread * point.residual), size)
+    own = add_by(assignment, shares * point.spread @ point.damped, size)
+    shared = point.common.full_cov() @ add_by(assignment, point.damped, size)
+    return coefs, own + shared - own @ shared
+
+
+def group_posteriors(pooling: ArdFit, precision: Floats, dispersions: Floats) -> tuple[Floats, Floats]:
+    """Means and covariances for prediction intervals: a row for each group, then one for a new group.
+
+    No term is pruned: μ has only the given precision a term. Each group keeps its own dispersion. Each
+    spread is raised by its standard error, because an estimate of zero does not prove that a term is shared.
+    """
+    point, evidence = pooling.posterior, pooling.evidence
+    n_terms, sums = len(evidence.terms), evidence.sums
+    curvature = np.diag(evidence.slopes(point).expected)[n_terms:]
+    # A term that only one group can see has no curvature, and there the data say nothing about its spread.
+    doubt = 1 / np.sqrt(np.maximum(curvature, 1e-12 * curvature.max() + 1e-100))
+    scale = point.dispersion / dispersions
+    rescaled = replace(
+        sums, score=sums.score * scale[:, None], information=sums.information * scale[:, None, None]
+    )
+    wider = PooledEvidence(rescaled, evidence.terms, Noise(point.dispersion))
+    with np.errstate(divide="ignore"):
+        unpruned = wider.at(np.append(1 / precision, point.variances[n_terms:] + doubt))
+    new_group = unpruned.common.full_cov() + np.diag(unpruned.spread)
+    covs = np.concatenate([wider.unit_covs(unpruned), [new_group]])
+    return np.vstack([unpruned.coefs, unpruned.common.mean]), covs * point.dispersion
+
+
+def _damping(information: Floats, spread: Floats) -> tuple[Floats, float]:
+    """(I + HT)⁻¹ for each group, and the sum of ln|I + HT|. Only the columns that vary need solving."""
+    varies = np.flatnonzero(spread)
+    damping = np.tile(np.eye(len(spread)), (len(information), 1, 1))
+    if not len(varies):
+        return damping, 0.0
+    pull = information[:, :, varies] * spread[varies]
+    inner = pull[:, varies] + np.eye(len(varies))
+    inverse = np.linalg.inv(inner)
+    columns = -pull @ inverse
+    columns[:, varies] = inverse
+    damping[:, :, varies] = columns
+    return damping, float(np.linalg.slogdet(inner)[1].sum())
+
+
+def _cross_products(half: Floats) -> Floats:
+    """Σ over all pairs of groups of (C_g C_kᵀ)², entry by entry, by the cheaper of two orders of summation."""
+    n_groups, width, depth = half.shape
+    if n_groups > depth and width * depth**2 < 2**24:
+        columns = half.transpose(1, 0, 2)
+        grams = (columns.mT @ columns).reshape(width, -1)
+        return grams @ grams.T
+    return sum((((one @ half.mT) ** 2).sum(axis=0) for one in half), start=np.zeros((width, width)))
+
+
+def _quarters(first: Floats, mixed: Floats, second: Floats) -> Floats:
+    return np.vstack([np.hstack([first, mixed]), np.hstack([mixed.T, second])])

@@ -1,0 +1,114 @@
+"""A binary tree of the groups, from the s-scores of their posteriors under the pooled prior."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mmstats.glm.ard import ArdFit
+from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.selection import generous_variances
+from mmstats.multimodel.pooling import PooledPosterior
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Nodes 0 to K − 1 are the groups. Node K + i joins ``children[i]``, whose s-score was exp(−heights[i]/2)."""
+
+    children: Ints
+    heights: Floats
+
+    @property
+    def n_groups(self) -> int:
+        return len(self.children) + 1
+
+    @property
+    def root(self) -> int:
+        return 2 * len(self.children)
+
+    def split(self, node: int) -> list[int]:
+        """The node's two children."""
+        return self.children[node - self.n_groups].tolist()
+
+    def leaves(self, node: int) -> tuple[int, ...]:
+        """The groups under the node, sorted."""
+        order, starts, sizes = self._layout
+        return tuple(np.sort(order[starts[node] : starts[node] + sizes[node]]).tolist())
+
+    def ancestor(self, groups: tuple[int, ...]) -> int:
+        """The lowest node above all these groups."""
+        _, starts, sizes = self._layout
+        places = starts[list(groups)]
+        return int(np.argmax((starts <= places.min()) & (starts + sizes > places.max())))
+
+    @cached_property
+    def _layout(self) -> tuple[Ints, Ints, Ints]:
+        """An order of the groups in which each node's are adjacent, and each node's start and size in it."""
+        sizes, starts = [1] * self.n_groups, [0] * (self.root + 1)
+        for left, right in self.children.tolist():
+            sizes.append(sizes[left] + sizes[right])
+        for node in range(self.root, self.n_groups - 1, -1):
+            left, right = self.split(node)
+            starts[left], starts[right] = starts[node], starts[node] + sizes[left]
+        return np.argsort(starts[: self.n_groups]), np.array(starts), np.array(sizes)
+
+
+def grow_tree(pooling: ArdFit) -> Tree:
+    """Join the two most similar posteriors, add up their sums, and repeat.
+
+    The posteriors are taken on axes where the prior and the average information are both diagonal, and each
+    keeps only its diagonal there. That makes a comparison cost O(p), so thousands of groups are quick.
+    """
+    data, target = _diagonal_sums(pooling)
+    n_groups = data.shape[1]
+    variance = 1 / (1 + data)
+    mean, gone = target * variance, np.zeros(n_groups)
+
+    def distances(i: int) -> Floats:
+        gaps = mean - mean[:, i, None]
+        found = (gaps * gaps / (variance + variance[:, i, None])).sum(axis=0) + gone
+        found[i] = np.inf
+        return found
+
+    nearest, gap = np.zeros(n_groups, dtype=np.intp), np.zeros(n_groups)
+    stale = np.ones(n_groups, dtype=bool)
+    node, children, heights = np.arange(n_groups), [], []
+    while len(children) < n_groups - 1:
+        i = int(np.argmin(gap))
+        if stale[i]:
+            # Losing its nearest neighbour can only push a cluster further away, so the search can wait.
+            found = distances(i)
+            nearest[i], gap[i], stale[i] = np.argmin(found), found.min(), False
+            continue
+        j = int(nearest[i])
+        children.append((node[i], node[j]))
+        heights.append(gap[i])
+        data[:, i] += data[:, j]
+        target[:, i] += target[:, j]
+        variance[:, i] = 1 / (1 + data[:, i])
+        mean[:, i] = target[:, i] * variance[:, i]
+        node[i], gone[j], gap[j] = n_groups + len(children) - 1, np.inf, np.inf
+        found = distances(i)
+        closer = (found < gap) & (gone == 0)
+        stale = (stale | (nearest == i) | (nearest == j)) & ~closer
+        nearest[closer], gap[closer] = i, found[closer]
+        nearest[i], gap[i], stale[i] = np.argmin(found), found.min(), False
+    return Tree(np.array(children, dtype=np.intp).reshape(-1, 2), np.array(heights))
+
+
+def _diagonal_sums(pooling: ArdFit) -> tuple[Floats, Floats]:
+    """Each group's information and target (a column a group) for δ, on axes where δ's prior is N(0, I)."""
+    point, evidence = pooling.posterior, pooling.evidence
+    n_terms = len(evidence.terms)
+    if not point.variances[n_terms:].any():
+        # The evidence sees no spread, yet a test may. Then every term gets an equal say.
+        spread = generous_variances(evidence, point.dispersion)[n_terms:]
+        point = evidence.at(np.append(point.variances[:n_terms], spread))
+    assert isinstance(point, PooledPosterior)
+    varies = np.flatnonzero(point.spread)
+    root = np.sqrt(point.spread[varies])
+    scaled = evidence.sums.information[:, varies][:, :, varies] * np.outer(root, root)
+    axes = np.linalg.eigh(scaled.sum(axis=0))[1]
+    data = np.maximum(np.einsum("gjk,jk->kg", scaled @ axes, axes), 0)
+    mean = (point.residual[:, varies] * root @ axes).T / np.sqrt(point.dispersion)
+    return np.ascontiguousarray(data), np.ascontiguousarray(mean * (1 + data))
