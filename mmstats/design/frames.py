@@ -1,0 +1,91 @@
+"""What the caller hands over: a table, arrays beside it, and the names in scope."""
+
+import difflib
+import sys
+from collections import ChainMap
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.errors import DataError
+
+
+def as_frame(data: Any) -> pd.DataFrame:
+    """A pandas frame with text column names that shares the memory of ``data`` but cannot change it.
+
+    >>> as_frame({"x": [1, 2], 7: [3, 4]}).columns.tolist()
+    ['x', '7']
+    """
+    if isinstance(data, pd.DataFrame):
+        frame = data.copy(deep=False)
+    elif isinstance(data, np.ndarray) and data.dtype.names:
+        frame = _from_columns({name: data[name] for name in data.dtype.names})
+    elif isinstance(data, Mapping):
+        frame = _from_columns(data)
+    elif (
+        type(data).__module__.startswith("polars") and hasattr(data, "to_pandas") and hasattr(data, "columns")
+    ):
+        frame = data.to_pandas(use_pyarrow_extension_array=True)
+    else:
+        raise DataError(
+            "The data must be a pandas or polars DataFrame, a dict of arrays or a record array, "
+            f"not {type(data).__name__}."
+        )
+    if frame.columns.inferred_type != "string" or frame.columns.hasnans:
+        frame.columns = pd.Index([str(name) for name in frame.columns])
+    return frame
+
+
+def _from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:
+    try:
+        return pd.DataFrame(dict(columns), copy=False)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"The data must be one-dimensional columns of one length: {error}.") from error
+
+
+def caller_namespace(depth: int) -> Mapping[str, Any]:
+    """The locals and globals ``depth`` frames above the function that calls this; 1 is its caller."""
+    frame = sys._getframe(1)
+    for _ in range(depth):
+        frame = frame.f_back or frame
+    return ChainMap(dict(frame.f_locals), frame.f_globals)
+
+
+def no_such_column(name: str, columns: Collection[str]) -> str:
+    """The message for a column that is not there, with the nearest name that is."""
+    folded = {column.casefold(): column for column in columns}
+    nearest = difflib.get_close_matches(name.casefold()[:200], folded, n=1)
+    if nearest:
+        return f"The data have no column {name!r}. Did you mean {folded[nearest[0]]!r}?"
+    shown = ", ".join(repr(column) for column in list(columns)[:8]) or "none"
+    return f"The data have no column {name!r}. Their columns are {shown}{', ...' * (len(columns) > 8)}."
+
+
+def beside(values: Any, frame: pd.DataFrame, argument: str) -> pd.Series:
+    """An array argument as one more column of ``frame``, taken by position."""
+    try:
+        if not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray | list | tuple):
+            values = np.asarray(values)
+            values = values[:, 0] if values.shape[1:] == (1,) else values
+        column = pd.Series(values, copy=True)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{argument} must be a column name or a one-dimensional array.") from error
+    if len(column) != len(frame):
+        raise DataError(
+            f"{argument} has {len(column):,} values but the data have {len(frame):,} rows. "
+            "Give one value a row, or a column name."
+        )
+    if isinstance(values, pd.Series) and _reordered(values.index, frame.index):
+        raise DataError(
+            f"{argument} is a Series with the data's index in another order. Pass series.reindex(data.index) "
+            "to match rows by label, or series.to_numpy() to match them by position."
+        )
+    return column
+
+
+def _reordered(one: pd.Index, other: pd.Index) -> bool:
+    if one.nlevels != other.nlevels or one.equals(other):
+        return False
+    return bool(one.isin(other).all() and other.isin(one).all())

@@ -1,0 +1,279 @@
+"""Learn a design in passes over partitions, each of which sends back only a small summary.
+
+A pandas frame is the case of one partition, whose mask is then worked out only once.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from mmstats.design.arguments import Arguments
+from mmstats.design.design import Design
+from mmstats.design.expressions import Expression
+from mmstats.design.factors import checked_values, settle, survey
+from mmstats.design.frames import as_frame
+from mmstats.design.grouping import Grouping, numbered_clusters, settle_groups, survey_groups
+from mmstats.design.kmeans import Segments, find_segments
+from mmstats.design.labels import count_rows
+from mmstats.design.layout import Layout, lay_out
+from mmstats.design.names import Feature
+from mmstats.design.planning import Plan, make_plan
+from mmstats.design.response import Response, settle_response, survey_response
+from mmstats.design.rows import Inputs, RowCounts, Rows, merge_counts, read_role
+from mmstats.design.sample import Recipe, Sample
+from mmstats.design.table import ColumnType, Table, merge_types
+from mmstats.errors import DataError, OptionError
+from mmstats.glm.arrays import Floats
+
+T = TypeVar("T")
+# Runs a function on the rows used of each partition that has any.
+Pass = Callable[[Callable[[Table], Any]], list[Any]]
+Weigh = Callable[[Table], Floats]
+
+
+class Partitions(Protocol):
+    """Rows that are held as several frames with the same columns."""
+
+    def map(self, fn: Callable[[pd.DataFrame], T]) -> list[T]:
+        """``fn(frame)`` for each partition. ``fn`` pickles if the formula's own functions do."""
+
+
+def learn(
+    formula: str,
+    data: Any,
+    *,
+    family: Any = None,
+    groups: Any = None,
+    freq_weights: Any = None,
+    var_weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    clusters: Any = None,
+    gating: Any = None,
+    namespace: Mapping[str, Any] | None = None,
+    random_state: int = 0,
+) -> tuple[Design, Sample]:
+    """Learn the encoding of a formula from a frame, and find the rows to fit.
+
+    >>> design, sample = learn("sold ~ log(price)", {"sold": ["no", "yes", "no"], "price": [1, 2, None]})
+    >>> design.event, design.columns, design.counts.dropped
+    ('sold = yes', ('Intercept', 'log(price)'), {'missing price': 1})
+    >>> sample.matrix().round(2)
+    array([[1.  , 0.  ],
+           [1.  , 0.69]])
+    """
+    frame = as_frame(data)
+    arguments = Arguments(dict.fromkeys(frame.columns.tolist()), frame)
+    roles = _roles(freq_weights, var_weights, offset, exposure, clusters)
+    plan = make_plan(
+        formula,
+        arguments,
+        roles,
+        family=family,
+        groups=groups,
+        gating=gating,
+        namespace=namespace,
+        random_state=random_state,
+    )
+    table = Table(frame, columns=arguments.arrays)
+    inputs = _inputs(plan, _column_types(_typed_columns(plan), table))
+    rows = inputs.select(replace(table, types=inputs.types))
+    design = _learn(plan, inputs.types, rows.counts, lambda fn: [fn(rows.table)])
+    return design, design.sample_of(rows, numbered_clusters)
+
+
+def learn_partitions(
+    formula: str,
+    partitions: Partitions,
+    *,
+    family: Any = None,
+    groups: Any = None,
+    freq_weights: str | None = None,
+    var_weights: str | None = None,
+    offset: str | None = None,
+    exposure: str | None = None,
+    clusters: str | None = None,
+    gating: Any = None,
+    namespace: Mapping[str, Any] | None = None,
+    random_state: int = 0,
+) -> Design:
+    """Learn the design that ``learn`` would from all the rows. ``design.sample`` then reads a partition."""
+    headers = partitions.map(_header)
+    if not headers:
+        raise DataError("The data have no partitions.")
+    roles = _roles(freq_weights, var_weights, offset, exposure, clusters)
+    arguments = Arguments(dict.fromkeys(headers[0]), None)
+    plan = make_plan(
+        formula,
+        arguments,
+        roles,
+        family=family,
+        groups=groups,
+        gating=gating,
+        namespace=namespace,
+        random_state=random_state,
+    )
+    if plan.kmeans and len(headers) > 1:
+        raise OptionError("KMeans needs all rows in one partition. Compute the segments first, as a column.")
+    found = partitions.map(partial(_types_in, _typed_columns(plan)))
+    inputs = _inputs(plan, {name: merge_types([part[name] for part in found]) for name in found[0]})
+    counts = merge_counts(partitions.map(partial(_counts_in, inputs)))
+
+    def over(fn: Callable[[Table], Any]) -> list[Any]:
+        return [result for part in partitions.map(partial(_on_rows, inputs, fn)) for result in part]
+
+    return _learn(plan, inputs.types, counts, over)
+
+
+def _roles(*values: Any) -> dict[str, Any]:
+    return dict(zip(("freq_weights", "var_weights", "offset", "exposure", "clusters"), values, strict=True))
+
+
+def _header(frame: pd.DataFrame) -> list[str]:
+    return list(as_frame(frame).columns)
+
+
+def _typed_columns(plan: Plan) -> dict[str, bool]:
+    """The columns that expressions read, and whether any computes with them and so needs their categories."""
+    computed: dict[str, bool] = {}
+    for item in (*plan.responses, *plan.offsets, *(feature.expression for feature in plan.features.values())):
+        for name in item.columns:
+            computed[name] = computed.get(name, False) or item.column is None
+    return computed
+
+
+def _column_types(columns: Mapping[str, bool], table: Table) -> dict[str, ColumnType]:
+    return {name: table.column_type(name, computed) for name, computed in columns.items()}
+
+
+def _types_in(columns: Mapping[str, bool], frame: pd.DataFrame) -> dict[str, ColumnType]:
+    return _column_types(columns, Table(as_frame(frame)))
+
+
+def _inputs(plan: Plan, types: Mapping[str, ColumnType]) -> Inputs:
+    features = (feature.expression for feature in plan.features.values())
+    return Inputs(types, plan.responses, (*features, *plan.offsets), plan.roles, plan.group_columns)
+
+
+def _select(inputs: Inputs, frame: pd.DataFrame) -> Rows:
+    return inputs.select(Table(as_frame(frame), inputs.types))
+
+
+def _counts_in(inputs: Inputs, frame: pd.DataFrame) -> RowCounts:
+    return _select(inputs, frame).counts
+
+
+def _on_rows(inputs: Inputs, fn: Callable[[Table], T], frame: pd.DataFrame) -> list[T]:
+    table = _select(inputs, frame).table
+    return [fn(table)] if len(table) else []
+
+
+def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over: Pass) -> Design:
+    _require_rows(counts)
+    responses = _learn_steps(plan.responses, over, partial(_weights, plan.roles, None))
+    surveys = over(partial(survey_response, responses))
+    outcome = settle_response(
+        plan.response_name, responses, surveys, plan.family, "var_weights" in plan.roles
+    )
+    if "exposure" in plan.roles and outcome.family.link not in ("log", "cloglog"):
+        raise OptionError(
+            f"exposure needs a log link, but this is a {outcome.family.name} model with the "
+            f"{outcome.family.link} link. Pass family='poisson', or use offset= instead."
+        )
+    weigh = partial(_weights, plan.roles, outcome)
+    expressions = [*plan.offsets, *(feature.expression for feature in plan.features.values())]
+    learned = _learn_steps(expressions, over, weigh)
+    offsets = learned[: len(plan.offsets)]
+    features = {
+        code: replace(feature, expression=expression) if expression.steps else feature
+        for (code, feature), expression in zip(plan.features.items(), learned[len(offsets) :], strict=True)
+    }
+    portable = [replace(item, contrast=None) if item.categorical else item for item in features.values()]
+    sizes, groups, found = zip(
+        *over(partial(_survey, portable, offsets, plan.group_columns, weigh)), strict=True
+    )
+    observations = max(sum(sizes), counts.used)
+    factors = {
+        code: settle(feature, [part[at] for part in found], observations)
+        for at, (code, feature) in enumerate(features.items())
+    }
+    layouts = {purpose: lay_out(terms, features, factors) for purpose, terms in plan.terms.items()}
+    grouping = (
+        Grouping(plan.group_names, settle_groups(groups), plan.group_columns) if plan.group_columns else None
+    )
+    if plan.kmeans is not None:
+        space, k = layouts.get("segments"), int(plan.kmeans.k)
+        (segments,) = over(partial(_segments, space or layouts["model"], weigh, k, plan.random_state))
+        grouping = Grouping(("segment",), tuple(range(k)), segments=segments, layout=space)
+    return Design(
+        plan.formula,
+        counts,
+        types,
+        outcome,
+        layouts["model"],
+        offsets,
+        plan.roles,
+        grouping,
+        layouts.get("gating"),
+    )
+
+
+def _require_rows(counts: RowCounts) -> None:
+    if not counts.total:
+        raise DataError("The data have no rows.")
+    if not counts.used:
+        worst = sorted(counts.dropped.items(), key=lambda item: -item[1])[:5]
+        reasons = ", ".join(f"{reason} ({count_rows(count)})" for reason, count in worst)
+        raise DataError(f"No rows are left to fit: {reasons}. Fill in those values, or leave the column out.")
+
+
+def _weights(roles: Mapping[str, str], outcome: Response | None, table: Table) -> Floats:
+    """How many rows each row stands for: its frequency weight times its trials."""
+    weights = read_role(table, roles, "freq_weights")
+    trials = None
+    if outcome is not None and outcome.proportion:
+        trials = read_role(table, roles, "var_weights")
+    elif outcome is not None and len(outcome.parts) == 2:
+        trials = outcome.read(table)[1]
+    weights = np.ones(len(table)) if weights is None else weights
+    return weights if trials is None else weights * trials
+
+
+def _learn_steps(expressions: Sequence[Expression], over: Pass, weigh: Weigh) -> tuple[Expression, ...]:
+    """Each pass teaches every expression its next step, from the inside out."""
+    learned = list(expressions)
+    for done in range(max((len(item.steps) for item in learned), default=0)):
+        waiting = {at: item for at, item in enumerate(learned) if len(item.steps) > done}
+        parts = over(partial(_summarise, waiting, weigh))
+        for at, item in waiting.items():
+            if summaries := [part[at] for part in parts if part[at] is not None]:
+                learned[at] = item.learned(summaries[0][0], [summary for _, summary in summaries])
+    return tuple(learned)
+
+
+def _summarise(expressions: Mapping[int, Expression], weigh: Weigh, table: Table) -> dict[int, Any]:
+    weights = weigh(table)
+    return {at: item.summarise(table, weights) for at, item in expressions.items()}
+
+
+def _survey(
+    features: Sequence[Feature],
+    offsets: Sequence[Expression],
+    groups: Sequence[str],
+    weigh: Weigh,
+    table: Table,
+) -> tuple[float, Any, list[Any]]:
+    for offset in offsets:
+        checked_values(offset, table, as_labels=False)
+    found = [survey(feature, table) for feature in features]
+    return float(weigh(table).sum()), survey_groups(groups, table) if groups else None, found
+
+
+def _segments(layout: Layout, weigh: Weigh, k: int, random_state: int, table: Table) -> Segments:
+    kept = np.arange(len(table)) if table.rows is None else table.rows
+    matrix = Recipe.prepare(layout, table).build(table.frame, kept, None)
+    return find_segments(matrix, weigh(table), k, random_state)

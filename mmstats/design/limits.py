@@ -1,0 +1,23 @@
+"""The largest inputs that are accepted. Each is checked before the work that it would make."""
+
+from mmstats.errors import LimitError
+
+MAX_COLUMNS = 5_000
+MAX_LEVELS = 1_000
+MAX_GROUPS = 100_000
+MAX_FORMULA_LENGTH = 250_000
+MAX_EXPRESSION_LENGTH = 5_000
+MAX_NESTING = 50
+MAX_INTERACTION = 8
+MAX_DEGREE = 20
+# Terms made on the way to the final list, repeats included.
+MAX_EXPANSION = 200_000
+
+
+def check_columns(count: float, source: str) -> None:
+    """Refuse a term or a formula that would make too many columns."""
+    if count > MAX_COLUMNS:
+        raise LimitError(
+            f"{source} would make more than {MAX_COLUMNS:,} columns, which is the limit. "
+            "Use fewer terms, interactions, levels or degrees of freedom."
+        )
