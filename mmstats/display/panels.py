@@ -14,6 +14,8 @@ from mmstats.display.characters import display_width, printable, wrap
 GAP = 2
 _LEAST_TEXT = 28
 _LEAST_HEADING = 14
+_LONGEST_WHOLE_WORD = 46
+_LEAST_STUB = 6
 _STUB_SHARE = 0.65
 
 Line = tuple[str, ...]
@@ -32,13 +34,16 @@ class Panel:
 def cut_into_panels(table: Table, width: int) -> list[Panel]:
     """Lay `table` out as panels of at most `width` columns, with `GAP` between cells."""
     cells = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
-    sizes = [[display_width(cell) for cell in column] for column in zip(*cells, strict=True)]
-    natural = [max(column) for column in sizes]
-    least = [_least_width(column, align) for column, align in zip(sizes, table.align, strict=True)]
+    by_column = list(zip(*cells, strict=True))
+    natural = [max(map(display_width, column)) for column in by_column]
+    least = list(map(_least_width, by_column, table.align))
 
-    stub = table.stub
-    while _span(least[:stub]) > _STUB_SHARE * width:
+    # The stub must leave room for something else: it is narrowed, or failing that less of it is repeated.
+    stub, stub_room = table.stub, int(_STUB_SHARE * width)
+    narrowest = [min(size, _LEAST_STUB) for size in least]
+    while _span(narrowest[:stub]) > stub_room:
         stub -= 1
+    least[:stub] = _widen(narrowest[:stub], least[:stub], stub_room)
     room = width - _span(least[:stub]) - GAP
     least[stub:] = [min(size, room) for size in least[stub:]]
 
@@ -56,10 +61,12 @@ def _span(widths: Sequence[int]) -> int:
     return sum(widths) + GAP * (len(widths) - 1)
 
 
-def _least_width(sizes: list[int], align: str) -> int:
-    heading, body = sizes[0], max(sizes[1:], default=0)
+def _least_width(column: Sequence[str], align: str) -> int:
+    heading, body = display_width(column[0]), max(map(display_width, column[1:]), default=0)
+    word = max(display_width(word) for cell in column for word in cell.split(" "))
     # A number broken across lines would read as two numbers.
-    return max(min(heading, _LEAST_HEADING), body if align == "r" else min(body, _LEAST_TEXT))
+    cell = body if align == "r" else min(body, _LEAST_TEXT)
+    return max(min(heading, _LEAST_HEADING), cell, min(word, _LONGEST_WHOLE_WORD))
 
 
 def _deal(header: list[str], least: list[int], stub: int, room: int) -> list[list[int]]:
