@@ -38,8 +38,8 @@ def model_count_bounds(
     of each coefficient, and one of `threshold` (models differ when s is at most this) and `alpha` (they
     differ at this level). If even opposite means are too close, the answer is (1, 1).
 
-    A count too large for a float to fix its last digit is right to about 11 digits in 1,000 dimensions, and
-    is rounded outwards. `dim` may be at most 100,000.
+    A count too large for a float to fix its last digit is rounded outwards: in 1,000 dimensions, about ten
+    digits are right. `dim` may be at most 100,000.
 
     `approximate=True` gives the thesis's small-angle forms, which are estimates and no longer bounds:
     1/cap(φ) ≈ 2√π Γ((d + 1)/2) / (Γ(d/2) φᵈ⁻¹), with θ ≈ 2σ√(−ln C) / r if no angle is given. They need

@@ -28,7 +28,10 @@ def s_score(a: Gaussian | Frozen, b: Gaussian | Frozen) -> float:
 
 
 def log_s_score(a: Gaussian | Frozen, b: Gaussian | Frozen) -> float:
-    """The natural logarithm of `s_score`, which stays accurate where the score underflows."""
+    """The natural logarithm of `s_score`, which stays accurate where the score underflows.
+
+    For a SciPy distribution, that holds as far out as its own `logpdf` does.
+    """
     a, b = _recognise(a), _recognise(b)
     if isinstance(a, Gaussian):
         return 0.0 - separation(a, b).statistic / 2 if isinstance(b, Gaussian) else _mixed(a, b)

@@ -15,6 +15,7 @@ from scipy import special
 from mmstats.errors import OptionError
 from mmstats.glm.arrays import Floats
 
+_NUMBER = (float, int, np.integer)
 _FAR_TAIL = 1e-200
 # A far tail starts some 30 standard deviations out, where each term of a fraction gains two digits or more.
 _TERMS = 12
@@ -49,7 +50,7 @@ def f_logsf(x: ArrayLike, df: ArrayLike, df_resid: ArrayLike) -> float | Floats:
     >>> round(math.exp(f_logsf(3.0, 2, 2)), 6)
     0.25
     """
-    if isinstance(df_resid, int | float):
+    if isinstance(df_resid, _NUMBER):
         capped: ArrayLike = min(df_resid, _ENDLESS_DF)
     else:
         capped = np.minimum(df_resid, _ENDLESS_DF)
@@ -60,7 +61,7 @@ def _log_tail(
     sf: np.ufunc, cdf: np.ufunc, far: Callable[..., Any], x: ArrayLike, *dfs: Any
 ) -> float | Floats:
     """The logarithm of `sf(*dfs, x)`, from whichever of the three functions is accurate at x."""
-    if isinstance(x, int | float) and 0 <= x < math.inf and all(map(_is_positive_number, dfs)):
+    if isinstance(x, _NUMBER) and 0 <= x < math.inf and all(map(_is_positive_number, dfs)):
         p = sf(*dfs, x)
         if p < _FAR_TAIL:
             return float(far(*dfs, x))
@@ -81,7 +82,7 @@ def _log_tail(
 
 
 def _is_positive_number(value: object) -> bool:
-    return isinstance(value, int | float) and value > 0
+    return isinstance(value, _NUMBER) and bool(value > 0)
 
 
 def _far_chi2(df: Floats, x: Floats) -> Floats:
