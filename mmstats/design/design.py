@@ -141,7 +141,7 @@ class Design:
             space = Recipe.prepare(self.grouping.layout, table) if self.grouping.layout else features
             groups = self.grouping.segments.assign(space.build(table.frame, kept, None))
         elif self.grouping is not None:
-            groups, _ = self.grouping.codes(table, self.grouping.columns, np.ones(len(table), dtype=bool))
+            groups = self.grouping.codes(table, self.grouping.columns, np.ones(len(table), dtype=bool))
         return Sample(
             frame=table.frame,
             kept=kept,
@@ -236,7 +236,7 @@ class Design:
             raise OptionError(
                 f"groups must have {len(grouping.names)} columns, as at the fit, not {len(columns)}."
             )
-        return grouping.codes(table, columns, complete & (unseen == "error"))[0]
+        return grouping.codes(table, columns, complete & (unseen == "error"))
 
     def _with_response(self, encoded: Encoded, table: Table) -> Encoded:
         mask = defined_rows(self.outcome.parts, table)

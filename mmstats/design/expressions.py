@@ -6,7 +6,6 @@ new data can never be mistaken for a variable of the caller's, or the other way 
 """
 
 import ast
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -24,12 +23,14 @@ from mmstats.design.vocabulary import COLUMN, FUNCTIONS, GIVEN, MODULES, STEP, V
 from mmstats.errors import FormulaError, MMStatsError
 from mmstats.glm.arrays import Bools, Floats
 
+# NumPy's C code imports through the builtins of whoever calls it. A saved expression cannot name __import__.
 _ENVIRONMENT = {"__builtins__": {"__import__": __import__}, **FUNCTIONS, **VALUES, **MODULES}
 _ARITHMETIC = (
     *(ast.Expression, ast.Constant, ast.Name, ast.Load, ast.Call, ast.keyword),
-    *(ast.BinOp, ast.UnaryOp, ast.Compare, ast.operator, ast.unaryop, ast.cmpop),
+    *(ast.BinOp, ast.UnaryOp, ast.Compare, ast.unaryop, ast.cmpop),
+    *(ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow, ast.BitAnd, ast.BitOr),
 )
-_NOT_FINITE = "Correct those rows or change the expression; np.log1p(x), for one, allows zeros."
+NOT_FINITE = "Correct those rows or change the expression; np.log1p(x), for one, allows zeros."
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,9 @@ class Step:
 
 class _Unlearned(Exception):
     """Stops an evaluation at the first step that has yet to learn, and carries that step's arguments."""
+
+    def __str__(self) -> str:
+        return "it has no values to learn from"
 
 
 @lru_cache(maxsize=1024)
@@ -68,14 +72,14 @@ def _rowwise(code: str) -> bool:
             function = getattr(np, node.attr, None) if ast.unparse(node.value) == "np" else None
             if not isinstance(function, np.ufunc) or function.signature:
                 return False
-        elif not isinstance(node, _ARITHMETIC) or isinstance(node, ast.MatMult) or (isinstance(node, ast.Name) and node.id in ("c", "str")):
+        elif not isinstance(node, _ARITHMETIC) or getattr(node, "id", "") in ("c", "str"):
             return False
     return True
 
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """``column`` is set if it is just that column. ``handles_missing`` is true for the likes of x.fillna(0)."""
+    """``column`` is set if it is just that column. ``may_lack`` has the x of x.fillna(0) and the like."""
 
     name: str
     code: str
@@ -84,7 +88,7 @@ class Expression:
     constants: Mapping[str, Any] = field(default_factory=dict)
     functions: Mapping[str, Any] = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
-    handles_missing: bool = False
+    may_lack: tuple[str, ...] = ()
 
     def __deepcopy__(self, memo: Any) -> "Expression":
         # Nothing here changes, and the caller's objects may not allow copying.
@@ -115,7 +119,7 @@ class Expression:
         values = self.values(table, as_labels=False) if len(table) else np.empty(0)
         assert isinstance(values, np.ndarray)
         if self.column is None and not all_finite(values):
-            table.refuse(np.isinf(values), f"{self.name} is infinite", _NOT_FINITE)
+            table.refuse(np.isinf(values), f"{self.name} is infinite", NOT_FINITE)
         return values
 
     def vector(self, table: Table) -> Floats:
@@ -138,8 +142,10 @@ class Expression:
     def undefined(self, table: Table) -> Bools:
         """The rows where it has no value, such as the log of a negative, whatever its steps may learn."""
         found = np.zeros(len(table), dtype=bool)
+        if not len(table) or (self.may_lack and self.steps):
+            return found
         with self._explained(table):
-            for code in _fixed_parts(self.code) if len(table) else ():
+            for code in _fixed_parts(self.code):
                 result = self._rows(self.run(table, code), len(table))
                 found |= np.asarray(pd.isna(result)).reshape(len(table), -1).any(axis=1)
         return found
@@ -151,10 +157,18 @@ class Expression:
                 self.run(table)
             except _Unlearned as stop:
                 at, args, options = stop.args
-                values = np.asarray(args[0])
+                kind, values = self.steps[at].kind, np.asarray(args[0])
                 if values.dtype.kind == "f":
-                    problem = f"The input of {self.steps[at].kind}() in {self.name} is not finite"
-                    table.refuse(~np.isfinite(values), problem, _NOT_FINITE)
+                    # In x.fillna(x.median()), the median is that of the values that are there.
+                    skipped = np.isnan(values) & bool(self.may_lack and values.ndim == 1)
+                    problem = f"The input of {kind}() in {self.name} is not finite"
+                    table.refuse(~np.isfinite(values) & ~skipped, problem, NOT_FINITE)
+                    if skipped.all():
+                        return None
+                    if skipped.any():
+                        args, weights = (values[~skipped], *args[1:]), weights[~skipped]
+                elif values.dtype.kind not in "iub" and kind not in ("min", "max", *self.functions):
+                    raise TypeError(f"{kind}() takes numbers") from None
                 return at, self._transform(at).summarise(weights, *args, **options)
         return None
 
@@ -196,14 +210,14 @@ class Expression:
     def _explained(self, table: Table | None) -> Iterator[None]:
         """Turn whatever the user's code raises into an error that names the expression."""
         try:
-            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            with np.errstate(all="ignore"):
                 yield
         except MMStatsError:
             raise
         except Exception as error:
             text = [name for name in self.columns if table and table.types[name].kind == "label"]
-            for name in text if table else ():
-                refuse_spoilt_numbers(table.labels(name).seen(), name)  # type: ignore[union-attr]
+            if table and text:
+                refuse_spoilt_numbers(table.labels(text[0]).seen(), text[0])
             advice = f" Note that column {text[0]!r} holds labels, not numbers." if text else ""
             for name, value in self.constants.items():
                 if (

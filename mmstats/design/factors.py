@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.design.expressions import Expression
+from mmstats.design.expressions import NOT_FINITE, Expression
 from mmstats.design.labels import Labels, Seen, in_order, merge_seen, plain, refuse_spoilt_numbers
 from mmstats.design.limits import MAX_LEVELS, check_columns
 from mmstats.design.names import Feature
@@ -79,8 +79,10 @@ def checked_values(expression: Expression, table: Table, as_labels: bool | None 
     if expression.column is None:
         if isinstance(values, Labels) or not all_finite(values):
             bad = values.codes < 0 if isinstance(values, Labels) else ~np.isfinite(values)
-            remedy = "Correct those rows or change the expression; np.log1p(x), for one, allows zeros."
-            table.refuse(bad, f"{expression.name} is infinite or undefined", remedy)
+            if bad.any() and not expression.steps and expression.undefined(table).any():
+                # The mask found a value for these rows, so the loss of other rows has changed it.
+                raise _dependence(expression)
+            table.refuse(bad, f"{expression.name} is infinite or undefined", NOT_FINITE)
         if not expression.rowwise:
             _refuse_dependence(expression, table, values)
     return values
@@ -102,13 +104,17 @@ def _refuse_dependence(expression: Expression, table: Table, values: Floats | La
         except MMStatsError:
             same = False
         if not same:
-            outside = [name for name, value in expression.constants.items() if np.iterable(value)]
-            raise FormulaError(
-                f"{expression.name} gives a row a value that depends on the other rows, so it could not be "
-                "repeated on new data. Use center(x), standardize(x) or bs(x, df=4), write the numbers out, "
-                "as in pd.cut(x, [0, 10, 20]), or compute it as a column of the data first."
-                + "".join(f" If {name!r} has a value for each row, make it a column." for name in outside[:1])
-            )
+            raise _dependence(expression)
+
+
+def _dependence(expression: Expression) -> FormulaError:
+    outside = [name for name, value in expression.constants.items() if np.iterable(value)]
+    return FormulaError(
+        f"{expression.name} gives a row a value that depends on the other rows, so it could not be "
+        "repeated on new data. Use center(x), standardize(x) or bs(x, df=4), write the numbers out, "
+        "as in pd.cut(x, [0, 10, 20]), or compute it as a column of the data first."
+        + "".join(f" If {name!r} has a value for each row, make it a column." for name in outside[:1])
+    )
 
 
 def _same(whole: Floats | Labels, rows: Ints, part: Floats | Labels) -> bool:
@@ -137,8 +143,8 @@ def settle(feature: Feature, parts: Sequence[int | Seen], observations: float) -
     if count > MAX_LEVELS or len(seen.values) > max(_ID_LEVELS, 0.9 * observations):
         raise LimitError(
             f"{subject(expression)} has {count:,} different values, and as a factor would make a column for "
-            f"each (the limit is {MAX_LEVELS:,}, and fewer than the rows). If it is an identifier, leave it out, "
-            f"as in y ~ . - {expression.columns[0]}, or pass it as groups= or clusters=."
+            f"each. The limit is {MAX_LEVELS:,} levels, and well under one a row. If it is an identifier, "
+            f"leave it out, as in y ~ . - {expression.columns[0]}, or pass it as groups= or clusters=."
         )
     if feature.levels is not None:
         return Factor(expression, levels=tuple(map(plain, feature.levels)))

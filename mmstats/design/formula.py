@@ -31,7 +31,8 @@ from mmstats.errors import FormulaError, LimitError
 _PRECEDENCE = {"+": 100, "-": 100, "*": 200, "/": 200, ":": 300, "**": 500}
 _OPERATORS = [Operator(symbol, 2, rank) for symbol, rank in _PRECEDENCE.items()]
 _OPERATORS += [Operator("+", 1, 100), Operator("-", 1, 100)]
-_ATOMS = ["expression", "number", "dot"]
+# "nothing" stands where an offset() was taken out.
+_ATOMS = ["expression", "number", "dot", "nothing"]
 _BRACKETS = {"(": Token.LPAREN, ")": Token.RPAREN}
 
 # A term is the codes of its factors, in the order typed. The intercept has none.
@@ -110,7 +111,7 @@ def _take_offsets(
 def expand(formula: Formula, columns: Collection[str], dot: Sequence[str]) -> Side:
     """The terms on the right of a formula, where ``.`` stands for the columns ``dot``."""
     try:
-        tree = infix_parse(_tokens(formula, columns), _OPERATORS, [*_ATOMS, "nothing"])
+        tree = infix_parse(_tokens(formula, columns), _OPERATORS, _ATOMS)
     except PatsyError as error:
         message = "The formula is broken here: a term or an operator is missing."
         raise point_at(formula.text, error.origin.start, error.origin.end, message) from None
@@ -162,7 +163,7 @@ class _Terms:
 class _Expansion:
     def __init__(self, formula: str, dot: Sequence[str]) -> None:
         self.formula = formula
-        self.dot = dot
+        self.dot = [Source.of_column(column) for column in dot]
         self.sources: dict[str, Source] = {}
         self.made = 0
 
@@ -188,7 +189,7 @@ class _Expansion:
             return _Terms({}, node.token.extra == "1")
         if node.type == "dot":
             check_columns(len(self.dot), "The formula")
-            sources = [Source.of_column(column) for column in self.dot]
+            sources = self.dot
         else:
             sources = [node.token.extra] if node.type == "expression" else []
         for source in sources:

@@ -37,18 +37,18 @@ class Grouping:
             return pd.MultiIndex.from_tuples(self.values, names=self.names)
         return pd.Index(list(self.values), name=self.names[0], tupleize_cols=False)
 
-    def codes(self, table: Table, columns: Sequence[str], must_know: Bools) -> tuple[Ints, Bools]:
-        """Each row's group, or -1, and which rows have none. An unseen group in ``must_know`` is an error."""
+    def codes(self, table: Table, columns: Sequence[str], must_know: Bools) -> Ints:
+        """Each row's group, or -1. An unseen group in ``must_know`` is an error."""
         labels = joint_labels(table, columns)
-        codes, missing = labels.positions(self.values), labels.codes < 0
-        if (unseen := (codes < 0) & ~missing & must_know).any():
+        codes = labels.positions(self.values)
+        if (unseen := (codes < 0) & (labels.codes >= 0) & must_know).any():
             titles = ", ".join(map(repr, self.names))
             subject = f"Column {titles} has" if len(self.names) == 1 else f"Columns {titles} have"
             raise DataError(
                 f"{subject} {labels.describe(unseen)}, which the fit never saw. "
                 "Correct it, or pass unseen='pooled'."
             )
-        return codes, missing
+        return codes
 
 
 def joint_labels(table: Table, columns: Sequence[str]) -> Labels:

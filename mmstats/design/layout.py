@@ -24,6 +24,9 @@ from mmstats.errors import DataError, FormulaError, MMStatsWarning
 from mmstats.glm.arrays import Floats
 from mmstats.glm.terms import Term
 
+# Factors kept for later blocks. Keeping them all could double the memory.
+_HELD = 8
+
 
 @dataclass(frozen=True, eq=False)
 class Block:
@@ -68,10 +71,6 @@ class Layout:
             uses.subtract(block.factors)
             held = {code: values for code, values in held.items() if uses[code] and len(held) <= _HELD}
         return matrix
-
-
-# Factors kept for later blocks. Keeping them all could double the memory.
-_HELD = 8
 
 
 def _fill(column: Floats, block: Block, values: Mapping[str, Any], picks: Sequence[int]) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from patsy.tokens import pretty_untokenize
 
-from mmstats.design.limits import MAX_EXPRESSION_LENGTH, MAX_FORMULA_LENGTH, MAX_NESTING
+from mmstats.design.limits import MAX_EXPRESSION_LENGTH, MAX_FORMULA_LENGTH, MAX_NESTING, MAX_SYMBOLS
 from mmstats.errors import FormulaError, LimitError
 
 OPERATORS = ("~", "+", "-", "*", "/", ":", "**")
@@ -88,6 +88,8 @@ def read_words(formula: str, columns: Collection[str]) -> list[Word]:
         elif word.kind == "symbol":
             _match_brackets(word, opened, formula)
         words.append(word)
+        if len(words) > MAX_SYMBOLS:
+            raise LimitError(f"The formula has over {MAX_SYMBOLS:,} names and symbols. Use y ~ . instead.")
     if opened:
         raise point_at(formula, opened[-1].start, opened[-1].end, "This bracket is never closed.")
     return words
@@ -146,8 +148,8 @@ def pieces(words: Sequence[Word], formula: str) -> Iterator[Word | list[Word]]:
     for word in words:
         if depth == 0 and is_symbol(word, "|"):
             message = (
-                "Random-effect terms such as (1|g) are not written in the formula. Leave the term out and pass "
-                "groups='g', which lets every coefficient vary by group. For a logical or, write I(a | b)."
+                "Random-effect terms such as (1|g) are not written in the formula. Leave the term out and "
+                "pass groups='g', which lets every coefficient vary by group. For 'or', write I(a | b)."
             )
             raise point_at(formula, word.start, word.end, message)
         if depth == 0 and (is_symbol(word, *OPERATORS, ")") or (is_symbol(word, "(") and not run)):

@@ -6,12 +6,13 @@ MAX_COLUMNS = 5_000
 MAX_LEVELS = 1_000
 MAX_GROUPS = 100_000
 MAX_FORMULA_LENGTH = 250_000
+MAX_SYMBOLS = 40_000
 MAX_EXPRESSION_LENGTH = 5_000
 MAX_NESTING = 50
 MAX_INTERACTION = 8
 MAX_DEGREE = 20
 # Terms made on the way to the final list, repeats included.
-MAX_EXPANSION = 200_000
+MAX_EXPANSION = 100_000
 
 
 def check_columns(count: float, source: str) -> None:

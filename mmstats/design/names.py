@@ -171,6 +171,7 @@ class _Resolver(ast.NodeTransformer):
         self.source = source
         self.local: set[str] = set()
         self.columns: list[str] = []
+        self.may_lack: list[str] = []
         self.constants: dict[str, Any] = {}
         self.functions: dict[str, Any] = {}
         self.steps: list[Step] = []
@@ -181,13 +182,19 @@ class _Resolver(ast.NodeTransformer):
         self.local |= {
             node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
         }
-        aware = any(isinstance(node, ast.Attribute) and node.attr in _MISSING_AWARE for node in nodes)
         code = ast.unparse(self.visit(tree))
         columns = tuple(dict.fromkeys(self.columns))
         column = columns[0] if columns and code == Source.of_column(columns[0]).code else None
         steps = tuple(self.steps)
         return Expression(
-            self.source.name, code, columns, column, self.constants, self.functions, steps, aware
+            self.source.name,
+            code,
+            columns,
+            column,
+            self.constants,
+            self.functions,
+            steps,
+            tuple(dict.fromkeys(self.may_lack)),
         )
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
@@ -204,7 +211,10 @@ class _Resolver(ast.NodeTransformer):
         before = len(self.columns)
         function = self.resolve(name, called=True) if name else self.visit(node.func)
         method_of_rows = len(self.columns) > before
+        owners = self.columns[before:]
         args = [self.visit(arg) for arg in node.args]
+        if isinstance(function, ast.Attribute) and function.attr in _MISSING_AWARE:
+            self.may_lack += owners or self.columns[before:]
         keywords = [self.visit(item) for item in node.keywords]
         kind = _dotted(function) or ""
         statistic = (name or "").rpartition(".")[2]

@@ -57,7 +57,7 @@ class Mask:
 
     def drop_missing(self, expressions: Iterable[Expression]) -> None:
         """Drop the rows that lack a column. Judging by the result would take NaN > 0 for False."""
-        names = (name for item in expressions if not item.handles_missing for name in item.columns)
+        names = (name for item in expressions for name in item.columns if name not in item.may_lack)
         for name in dict.fromkeys(names):
             self.drop(f"missing {name}", self.table.missing(name, self.table.types[name].numeric))
 
@@ -81,7 +81,7 @@ class Rows:
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """Everything that a row needs. ``roles`` gives the column of the weights, offset, exposure and clusters."""
+    """Everything that a row needs. ``roles`` has the columns of the weights, offset and the like."""
 
     types: Mapping[str, ColumnType]
     responses: tuple[Expression, ...]

@@ -7,7 +7,7 @@ class, and it checks every expression against the allow-list without running it.
 import dataclasses
 import math
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -22,11 +22,7 @@ from mmstats.design.vocabulary import check_allowed
 from mmstats.errors import ModelFileError
 
 VERSION = 1
-
-
-@cache
-def _fields(record: type) -> dict[str, Any]:
-    return get_type_hints(record)
+_fields: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def _required(hint: Any) -> Any:
@@ -134,7 +130,7 @@ def _check_design(design: Any) -> None:
     for item in (*features, *design.offsets, *design.outcome.parts):
         _expect(all(name in design.types for name in item.columns), f"the types of {item.name}")
         _expect(item.column is None or item.columns == (item.column,), f"the column of {item.name}")
-    _expect(len(design.outcome.parts) in (1, 2) and len(design.outcome.levels or "ab") == 2, "a response")
+    _expect(len(design.outcome.parts) in (1, 2) and len(design.outcome.levels or (0, 1)) == 2, "a response")
     if grouping is not None:
         _expect(grouping.index.is_unique, "different groups")
         _expect(

@@ -74,8 +74,9 @@ def to_numbers(column: pd.Series, name: str) -> Floats:
     if not numeric[labels.codes].all():
         words = pd.to_numeric(labels.values.astype(str), errors="coerce").isna()
         worst = np.append(words, False)[labels.codes]
+        found = labels.describe(worst if worst.any() else ~numeric[labels.codes])
         raise DataError(
-            f"{name!r} must hold numbers, but has {labels.describe(worst if worst.any() else ~numeric[labels.codes])}. "
+            f"{name!r} must hold numbers, but has {found}. "
             "Correct it, or convert the column with pd.to_numeric(..., errors='coerce')."
         )
     numbers = [float(value) if usable else np.nan for value, usable in zip(values, numeric, strict=False)]
@@ -164,9 +165,10 @@ class Table:
         labels = self.labels(name)
         values = labels.values.tolist()
         if column_type.categories is None:
-            dates = column_type.kind == "time" and labels.values.dtype.kind != "m"
             known = pd.Index(values, tupleize_cols=False)
-            known = pd.to_datetime(known) if dates and known.dtype.kind != "m" else known
+            if column_type.kind == "time":
+                # One unit, whatever the frame's, in case the expression makes a number of it.
+                known = (known if known.dtype.kind == "m" else pd.to_datetime(known)).as_unit("us")
             return pd.Series(known.array.take(labels.codes, allow_fill=True), name=name)
         categories = list(dict.fromkeys([*column_type.categories, *values]))
         index = pd.Index(categories, tupleize_cols=False)

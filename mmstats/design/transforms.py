@@ -5,6 +5,7 @@ and ``learn`` turns the summaries into a state of plain values. ``apply`` then t
 A row of weight 2 counts as two rows throughout.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -76,15 +77,19 @@ def _from_column(learn: Callable[..., State], apply: Callable[[State, Floats], A
     )
 
 
-def _quantile(share: float) -> Transform:
-    return _from_column(
-        lambda x, weights: {"value": float(splines.quantiles(x, weights, np.array([share]))[0])},
-        lambda state, _: state["value"],
+def _median(x: Floats, weights: Floats) -> State:
+    return {"value": float(splines.quantiles(x, weights, np.array([0.5]))[0])}
+
+
+def _extreme(of_parts: Callable[..., Any], of_rows: Callable[..., Any]) -> Transform:
+    """The least or the greatest value, which may be a date."""
+    return Transform(
+        lambda _, x: of_rows(x), lambda parts: {"value": of_parts(parts)}, lambda state, _: state["value"]
     )
 
 
 def _tensor_mean(weights: Floats, *bases: Any, constraints: Any = None) -> tuple[float, Any]:
-    check_columns(np.prod([np.size(basis) / len(weights) for basis in bases]), "te()")
+    check_columns(math.prod(np.size(basis) // len(weights) for basis in bases), "te()")
     if isinstance(constraints, str) and constraints == "center":
         return weights.sum(), np.average(patsy.te(*bases), axis=0, weights=weights)
     return weights.sum(), constraints
@@ -96,7 +101,7 @@ def _tensor_constraints(parts: Sequence[tuple[float, Any]]) -> State:
 
 
 def own_transform(function: Any) -> Transform:
-    """The caller's own ``patsy.stateful_transform``. Its protocol has no weights, so it sees each row once."""
+    """The caller's own ``patsy.stateful_transform``, whose protocol has no weights."""
     kind = function.__patsy_stateful_transform__
 
     def learn(parts: Sequence[Any]) -> State:
@@ -129,7 +134,7 @@ STATISTICS = {
     "mean": Transform(_moments, _merge_moments, lambda state, _: state["mean"]),
     "var": Transform(_moments, _merge_moments, _variance),
     "std": Transform(_moments, _merge_moments, lambda state, _, ddof=0: np.sqrt(_variance(state, ddof=ddof))),
-    "min": _quantile(0.0),
-    "median": _quantile(0.5),
-    "max": _quantile(1.0),
+    "min": _extreme(min, np.min),
+    "median": _from_column(_median, lambda state, _: state["value"]),
+    "max": _extreme(max, np.max),
 }

@@ -92,7 +92,8 @@ def to_json(value: Any) -> Any:
         if isinstance(value, kind):
             return {name: to_json(parts(value))}
     raise ModelFileError(
-        f"The value {value!r:.60} is a {type(value).__name__}, which cannot be saved. Use numbers, text or dates."
+        f"The value {value!r:.60} is a {type(value).__name__}, which cannot be saved. "
+        "Use numbers, text or dates."
     )
 
 
