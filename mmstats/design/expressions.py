@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.design.labels import Labels, refuse_spoilt_numbers
-from mmstats.design.table import Table, all_finite, kind_of, to_numbers
+from mmstats.design.table import Table, all_finite, infinite, kind_of, to_numbers
 from mmstats.design.transforms import STATISTICS, TRANSFORMS, State, Transform, own_transform
 from mmstats.design.vocabulary import COLUMN, FUNCTIONS, GIVEN, MODULES, STEP, VALUES
 from mmstats.errors import FormulaError, MMStatsError
@@ -119,7 +119,7 @@ class Expression:
         values = self.values(table, as_labels=False) if len(table) else np.empty(0)
         assert isinstance(values, np.ndarray)
         if self.column is None and not all_finite(values):
-            table.refuse(np.isinf(values), f"{self.name} is infinite", NOT_FINITE)
+            table.refuse(infinite(values), f"{self.name} is infinite or huge", NOT_FINITE)
         return values
 
     def vector(self, table: Table) -> Floats:

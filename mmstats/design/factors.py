@@ -11,7 +11,7 @@ from mmstats.design.expressions import NOT_FINITE, Expression
 from mmstats.design.labels import Labels, Seen, in_order, merge_seen, plain, refuse_spoilt_numbers
 from mmstats.design.limits import MAX_LEVELS, check_columns
 from mmstats.design.names import Feature
-from mmstats.design.table import Table, all_finite
+from mmstats.design.table import Table, all_finite, infinite
 from mmstats.errors import DataError, FormulaError, LimitError, MMStatsError
 from mmstats.glm.arrays import Floats, Ints
 
@@ -78,11 +78,11 @@ def checked_values(expression: Expression, table: Table, as_labels: bool | None 
     values = expression.values(table, as_labels)
     if expression.column is None:
         if isinstance(values, Labels) or not all_finite(values):
-            bad = values.codes < 0 if isinstance(values, Labels) else ~np.isfinite(values)
+            bad = values.codes < 0 if isinstance(values, Labels) else np.isnan(values) | infinite(values)
             if bad.any() and not expression.steps and expression.undefined(table).any():
                 # The mask found a value for these rows, so the loss of other rows has changed it.
                 raise _dependence(expression)
-            table.refuse(bad, f"{expression.name} is infinite or undefined", NOT_FINITE)
+            table.refuse(bad, f"{expression.name} is infinite, huge or undefined", NOT_FINITE)
         if not expression.rowwise:
             _refuse_dependence(expression, table, values)
     return values

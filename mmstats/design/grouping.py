@@ -1,6 +1,6 @@
 """Groups and clusters, as codes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -33,9 +33,12 @@ class Grouping:
     @cached_property
     def index(self) -> pd.Index:
         """The group values, in the order of their codes."""
-        if len(self.names) > 1:
-            return pd.MultiIndex.from_tuples(self.values, names=self.names)
-        return pd.Index(list(self.values), name=self.names[0], tupleize_cols=False)
+        if len(self.names) == 1:
+            return _flat(self.values).rename(self.names[0])
+        columns = [_flat(column) for column in zip(*self.values, strict=True)]
+        levels = [_flat(in_order(Seen(column.unique(), None))) for column in columns]
+        codes = [level.get_indexer_for(column) for level, column in zip(levels, columns, strict=True)]
+        return pd.MultiIndex(levels, codes, names=self.names)
 
     def codes(self, table: Table, columns: Sequence[str], must_know: Bools) -> Ints:
         """Each row's group, or -1. An unseen group in ``must_know`` is an error."""
@@ -64,7 +67,13 @@ def joint_labels(table: Table, columns: Sequence[str]) -> Labels:
     example[joint] = present
     codes = np.full(len(table), -1, dtype=np.intp)
     codes[present] = joint
-    return Labels(codes, pd.MultiIndex.from_arrays([part.values[part.codes[example]] for part in parts]))
+    tuples = zip(*(part.values[part.codes[example]].tolist() for part in parts), strict=True)
+    return Labels(codes, _flat(tuples))
+
+
+def _flat(values: Iterable[Any]) -> pd.Index:
+    """An index that keeps tuples as they are. Making a MultiIndex warns if their types differ."""
+    return pd.Index(list(values), tupleize_cols=False)
 
 
 def _check_count(count: int) -> None:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 from scipy.spatial.distance import cdist
 
+from mmstats.design.limits import MAX_MAGNITUDE, MAX_SEGMENTS
 from mmstats.errors import DataError, LimitError, OptionError
 from mmstats.glm.arrays import Floats, Ints
 
-MAX_SEGMENTS = 1_000
 _STARTS = 10
 _ITERATIONS = 100
 # The starts are compared on at most this many points; the best is then polished on all of them.
@@ -65,11 +65,9 @@ def find_segments(matrix: Floats, weights: Floats, k: int, random_state: int) ->
     if not len(columns):
         raise DataError("KMeans needs a feature that varies. Name some, as in KMeans(3, features=['x']).")
     mean = np.array([np.average(matrix[:, at], weights=weights) for at in columns])
-    squares = [
-        np.average((matrix[:, at] - centre) ** 2, weights=weights)
-        for at, centre in zip(columns, mean, strict=True)
-    ]
-    spread = np.sqrt(squares)
+    # BLAS's norm scales first, so the squares of tiny values do not vanish.
+    roots = np.sqrt(weights / weights.sum())
+    spread = np.array([linalg.norm(roots * (matrix[:, at] - mean[i])) for i, at in enumerate(columns)])
     rng = np.random.default_rng(random_state)
     points, mass = _distinct(_standardised(matrix, columns, mean, spread), weights, rng)
     if len(points) < k:
@@ -87,7 +85,7 @@ def _standardised(matrix: Floats, columns: Ints, mean: Floats, spread: Floats) -
     with np.errstate(all="ignore"):
         points -= mean
         points /= spread
-        return points.round(_DECIMALS, out=points)
+        return points.clip(-MAX_MAGNITUDE, MAX_MAGNITUDE, out=points).round(_DECIMALS, out=points)
 
 
 def _distinct(points: Floats, weights: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:

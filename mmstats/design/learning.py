@@ -69,16 +69,7 @@ def learn(
     frame = as_frame(data)
     arguments = Arguments(dict.fromkeys(frame.columns.tolist()), frame)
     roles = _roles(freq_weights, var_weights, offset, exposure, clusters)
-    plan = make_plan(
-        formula,
-        arguments,
-        roles,
-        family=family,
-        groups=groups,
-        gating=gating,
-        namespace=namespace,
-        random_state=random_state,
-    )
+    plan = make_plan(formula, arguments, roles, family, groups, gating, namespace, random_state)
     table = Table(frame, columns=arguments.arrays)
     inputs = _inputs(plan, _column_types(_typed_columns(plan), table))
     rows = inputs.select(replace(table, types=inputs.types))
@@ -107,16 +98,7 @@ def learn_partitions(
         raise DataError("The data have no partitions.")
     roles = _roles(freq_weights, var_weights, offset, exposure, clusters)
     arguments = Arguments(dict.fromkeys(headers[0]), None)
-    plan = make_plan(
-        formula,
-        arguments,
-        roles,
-        family=family,
-        groups=groups,
-        gating=gating,
-        namespace=namespace,
-        random_state=random_state,
-    )
+    plan = make_plan(formula, arguments, roles, family, groups, gating, namespace, random_state)
     if plan.kmeans and len(headers) > 1:
         raise OptionError("KMeans needs all rows in one partition. Compute the segments first, as a column.")
     found = partitions.map(partial(_types_in, _typed_columns(plan)))

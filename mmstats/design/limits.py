@@ -5,6 +5,9 @@ from mmstats.errors import LimitError
 MAX_COLUMNS = 5_000
 MAX_LEVELS = 1_000
 MAX_GROUPS = 100_000
+MAX_SEGMENTS = 1_000
+# Past this a value counts as infinite, since weighted sums of its square would overflow.
+MAX_MAGNITUDE = 1e100
 MAX_FORMULA_LENGTH = 250_000
 MAX_SYMBOLS = 40_000
 MAX_EXPRESSION_LENGTH = 5_000

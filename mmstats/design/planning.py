@@ -38,7 +38,6 @@ def make_plan(
     formula: str,
     arguments: Arguments,
     roles: Mapping[str, Any],
-    *,
     family: Any,
     groups: Any,
     gating: Any,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmstats.design.expressions import Expression
-from mmstats.design.table import ColumnType, Table
+from mmstats.design.table import ColumnType, Table, infinite
 from mmstats.glm.arrays import Bools, Floats
 
 NUMERIC_ROLES = ("freq_weights", "var_weights", "offset", "exposure")
@@ -119,7 +119,7 @@ def read_role(table: Table, roles: Mapping[str, str], role: str) -> Floats | Non
     name = roles[role]
     values = table.numbers(name)
     title = f"{role} (column {name!r})" if name in table.frame.columns else role
-    table.refuse(np.isinf(values), f"{title} is infinite", "Correct or remove those rows.")
+    table.refuse(infinite(values), f"{title} is infinite or huge", "Correct or remove those rows.")
     if role != "offset":
         table.refuse(values < 0, f"{title} is negative", "It must be zero or more.")
     return values.copy()

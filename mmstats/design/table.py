@@ -11,6 +11,7 @@ import pandas as pd
 
 from mmstats.design.frames import no_such_column
 from mmstats.design.labels import Labels, count_rows, is_ordered_dictionary, plain
+from mmstats.design.limits import MAX_MAGNITUDE
 from mmstats.errors import DataError
 from mmstats.glm.arrays import Bools, Floats, Ints
 
@@ -83,11 +84,16 @@ def to_numbers(column: pd.Series, name: str) -> Floats:
     return np.array([*numbers, np.nan])[labels.codes]
 
 
+def infinite(values: Floats) -> Bools:
+    """Which values are infinite, or too large to compute with."""
+    return np.abs(values) > MAX_MAGNITUDE
+
+
 def all_finite(values: Floats) -> bool:
-    """Whether there is no NaN or infinity, usually in one pass that allocates nothing."""
+    """Whether nothing is NaN or ``infinite``, usually in one pass that allocates nothing."""
     flat = values.ravel("K")
     with np.errstate(all="ignore"):
-        return bool(np.isfinite(flat @ flat) or np.isfinite(flat).all())
+        return bool(flat @ flat < MAX_MAGNITUDE**2 or (np.abs(flat) <= MAX_MAGNITUDE).all())
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,7 +198,9 @@ class Table:
         """Raise if any of these numeric columns has an infinity."""
         for name in names:
             if name not in self._finite:
-                self.refuse(np.isinf(self.numbers(name)), f"{name!r} is infinite", "Correct or remove them.")
+                self.refuse(
+                    infinite(self.numbers(name)), f"{name!r} is infinite or huge", "Correct or remove them."
+                )
 
     def refuse(self, bad: Bools, problem: str, remedy: str) -> None:
         """Raise if any row is marked, saying how many are and where the first is."""

@@ -158,6 +158,7 @@ def spoilt(frame):
         ("y ~ x", {}, {"offset": pd.Series(range(120))[::-1]}, "another order"),
         ("k ~ x", {}, {"family": "poisson", "exposure": np.arange(120)}, "exposure is zero but k is not"),
         ("y ~ x", {"x": np.inf}, {}, "'x' is infinite"),
+        ("y ~ x", {"x": 1e200}, {}, "huge"),
         ("y ~ log(k - 1)", {}, {}, "infinite"),
         ("y ~ bs(log(k - 1), df=3)", {}, {}, "not finite"),
         ("y ~ log(center(x))", {}, {}, "undefined"),
@@ -195,7 +196,8 @@ def test_partitions_learn_what_one_frame_does(frame):
     data = frame.sort_values(["a", "g"]).assign(c=lambda d: d.k * 7)
     data.iloc[:5, 1] = np.nan
     parts = [data[:0], data[:5], data[5:30].astype({"c": float}), data[30:31], data[31:]]
-    formula = "flag ~ a*standardize(x) + bs(center(z), df=5) + C(k) + te(cr(x, df=3), cr(z, df=3), constraints='center')"
+    formula = "flag ~ a*standardize(x) + bs(center(z), df=5) + C(k)"
+    formula += " + te(cr(x, df=3), cr(z, df=3), constraints='center')"
     options = {"groups": ["g", "b"], "freq_weights": "k", "offset": "y", "clusters": "c", "gating": "z"}
     whole, sample = learn(formula, data, **options)
     for frames in (parts, [part.astype({"a": "category"}) for part in parts]):
