@@ -1,1 +1,46 @@
-"""Adequate multimodels of generalised linear models."""
+"""Do my segments need their own models, which can share one, and which features matter?"""
+
+from mmstats import datasets
+from mmstats._version import __version__
+from mmstats.api import fit
+from mmstats.control import Control
+from mmstats.design import KMeans
+from mmstats.errors import MMStatsError, MMStatsWarning
+from mmstats.results.model import ModelResult
+from mmstats.results.multilevel import MultilevelResult
+from mmstats.similarity import (
+    Gaussian,
+    bhattacharyya,
+    critical_s_score,
+    hellinger,
+    jensen_shannon,
+    kl_divergence,
+    model_count_bounds,
+    power,
+    rows_needed,
+    s_score,
+    s_score_null,
+)
+
+__all__ = [
+    "Control",
+    "Gaussian",
+    "KMeans",
+    "MMStatsError",
+    "MMStatsWarning",
+    "ModelResult",
+    "MultilevelResult",
+    "__version__",
+    "bhattacharyya",
+    "critical_s_score",
+    "datasets",
+    "fit",
+    "hellinger",
+    "jensen_shannon",
+    "kl_divergence",
+    "model_count_bounds",
+    "power",
+    "rows_needed",
+    "s_score",
+    "s_score_null",
+]

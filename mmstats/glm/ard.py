@@ -59,7 +59,8 @@ def fit_ard(
     """Fit the units under one prior, starting from ``sums``, their expansion at any reasonable point.
 
     This is Laplace's approximation with the information held still while the variances move. It stops when
-    the coefficients would move by less than √tolerance, squared and in standard errors, for each thousand rows.
+    the coefficients would move by less than √tolerance, squared and in standard errors, for each thousand
+    rows.
     """
     count, terms = float(problem.count(units).sum()), problem.basis.terms
     noise = Noise()
@@ -137,7 +138,8 @@ def _variational(
     choose: Chooser,
     limit: float,
 ) -> ArdFit:
-    """Alternate between the tightest Gaussian bound on the logistic likelihood and the best variances under it."""
+    """Alternate between the tightest Gaussian bound on the logistic likelihood and the best variances
+    under it."""
     bounds: list[float] = []
     for passes in range(1, 10 * problem.control.max_iterations + 1):
         parts = problem.rows.total(partial(_bound, point.coefs, evidence.unit_covs(point)), units)

@@ -50,7 +50,7 @@ def ascend(objective: Objective[P], start: Floats, floor: Floats, free: Bools, m
         for curvature in (observed, expected, None)[not near :]:
             matrix = np.eye(len(moving)) if curvature is None else curvature[block] / units
             step = _bounded_step(matrix, slope, room * scale)
-            if step is None or (promise := slope @ step) < 0:
+            if step is None or (promise := float(slope @ step)) < 0:
                 continue
             if promise < 1e-11:
                 return point

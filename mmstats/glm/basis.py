@@ -83,7 +83,8 @@ def learn_basis(
     threshold: float | None = None,
     apart: Collection[int] = (),
 ) -> Basis:
-    """Build the working coordinates. Terms correlated above ``threshold`` are combined, except those ``apart``."""
+    """Build the working coordinates. Terms correlated above ``threshold`` are combined, except those
+    ``apart``."""
     width = len(moments.mean)
     wide = width > count
     centre, cov = moments.mean, moments.cov
@@ -184,7 +185,8 @@ def _combinable(
     moments: Moments,
     apart: Collection[int],
 ) -> list[int]:
-    """Columns that could be noisy copies. Dummies, bases and functions of one variable are related by design."""
+    """Columns that could be noisy copies. Dummies, bases and functions of one variable are related by
+    design."""
     uses = Counter(variable for term in terms for variable in term.variables)
     barred = set(apart).union(*parents)
     return [

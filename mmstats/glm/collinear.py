@@ -8,8 +8,6 @@ from scipy.spatial.distance import squareform
 
 from mmstats.glm.arrays import Floats
 
-DEFAULT_THRESHOLD = 0.7
-
 
 @dataclass(frozen=True)
 class CollinearSet:
@@ -50,7 +48,8 @@ def variance_inflation(corr: Floats) -> Floats:
 
 
 def _weights(corr: Floats, count: float) -> Floats:
-    """Inverse noise variances with aligned signs, pulled together as far as sampling explains their spread."""
+    """Inverse noise variances with aligned signs, pulled together as far as sampling explains their
+    spread."""
     size = len(corr)
     log_precision = np.log(np.minimum(variance_inflation(corr), 1e12))
     deviation = log_precision - log_precision.mean()

@@ -33,7 +33,8 @@ class Noise:
 
 
 class Marginal(NamedTuple):
-    """A Gaussian likelihood (H, h) under independent priors. ``cov`` = root·rootᵀ covers the ``active`` columns."""
+    """A Gaussian likelihood (H, h) under independent priors. ``cov`` = root·rootᵀ covers the ``active``
+    columns."""
 
     information: Floats
     target: Floats
@@ -182,7 +183,7 @@ class Evidence:
         return -(spare * np.log(squares) + log_det) / 2, squares / spare
 
     def _spare_rows(self, common: Marginal) -> float:
-        return max((self.noise.count or 0) - np.count_nonzero(common.precision == 0), 1)
+        return max((self.noise.count or 0) - int(np.count_nonzero(common.precision == 0)), 1)
 
 
 def _inverse_factor(matrix: Floats) -> tuple[Floats, float]:

@@ -105,7 +105,10 @@ class Family:
 
     def to_statsmodels(self) -> Any:
         """A new statsmodels family. Never share one: a binomial remembers the trials of its last model."""
-        shape = {"tweedie": {"var_power": self.shape}, "negative_binomial": {"alpha": self.shape or 1.0}}
+        shape: dict[str, Any] = {
+            "tweedie": {"var_power": self.shape},
+            "negative_binomial": {"alpha": self.shape or 1.0},
+        }
         with warnings.catch_warnings(action="ignore"):
             return _FAMILIES[self.name][0](_LINKS[self.link](), check_link=False, **shape.get(self.name, {}))
 

@@ -9,8 +9,9 @@ from scipy import optimize, special
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.families import Family
 from mmstats.glm.kernels import row_terms
+from mmstats.glm.newton import newton
 from mmstats.glm.problem import Problem
-from mmstats.glm.rows import Block, Parts
+from mmstats.glm.rows import Block, MappedRows, Parts
 
 _LOG_ALPHA_RANGE = (np.log(1e-6), np.log(1e4))
 
@@ -82,3 +83,15 @@ def _goodness(family: Family, coefs: Floats, dispersion: Floats, block: Block) -
     llf = row_log_likelihood(family, block, eta, dispersion[block.unit_of_row()])
     pearson = terms.score**2 / (terms.weight + 1e-300)
     return block.sum(llf), block.sum(block.weight * deviance), block.sum(block.weight * pearson)
+
+
+def null_goodness(problem: Problem, units: Ints, dispersion: float) -> tuple[float, float, float]:
+    """The intercept, log-likelihood and deviance of unit 0's model without features."""
+    rows = MappedRows(problem.rows, _featureless)
+    fit = newton(rows, problem.family, units, np.zeros((1, 1)), problem.count(units))
+    good = goodness(replace(problem, rows=rows), units, fit.coefs, np.array([dispersion]))
+    return float(fit.coefs[0, 0]) + problem.basis.base, float(good.llf[0]), float(good.deviance[0])
+
+
+def _featureless(block: Block) -> Block:
+    return replace(block, x=np.ones((len(block.y), 1)))

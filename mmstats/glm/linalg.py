@@ -8,7 +8,8 @@ from mmstats.glm.arrays import Floats, Ints
 
 
 class Root(NamedTuple):
-    """``inverse @ inverse.mT`` is the pseudo-inverse; the non-zero columns of ``null`` span what it misses."""
+    """``inverse @ inverse.mT`` is the pseudo-inverse; the non-zero columns of ``null`` span what it
+    misses."""
 
     inverse: Floats
     null: Floats
@@ -35,6 +36,8 @@ def solve(matrices: Floats, vectors: Floats) -> Floats:
 
 def add_by(owner: Ints, values: Floats, size: int) -> Floats:
     """The sum of the rows of ``values`` for each owner in ``range(size)``."""
+    if values.ndim == 1:
+        return np.bincount(owner, values, size).astype(float, copy=False)
     total = np.zeros((size, *values.shape[1:]))
     if len(owner):
         order = np.argsort(owner, kind="stable")

@@ -38,9 +38,10 @@ def newton(
 ) -> NewtonFit:
     """Minimise each set's loss + ½ Σ precision·w², from its row of ``start``.
 
-    Unit ``u`` belongs to set ``owner[u]`` (to its own, by default), and a set has ``count`` rows. The curvature
-    is the expected information. A set stops once its next step, squared and in standard errors, is below
-    ``tolerance`` for each thousand rows. Directions that its rows cannot see keep their starting values.
+    Unit ``u`` belongs to set ``owner[u]`` (to its own, by default), and a set has ``count`` rows. The
+    curvature is the expected information. A set stops once its next step, squared and in standard errors,
+    is below ``tolerance`` for each thousand rows. Directions that its rows cannot see keep their starting
+    values.
     """
     n_sets, width = start.shape
     owner = np.arange(n_sets) if owner is None else owner

@@ -10,6 +10,7 @@ from mmstats.errors import DataError
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.basis import Basis, learn_basis
 from mmstats.glm.families import Family
+from mmstats.glm.linalg import add_by
 from mmstats.glm.moments import Moments, Totals, column_moments, group_totals
 from mmstats.glm.rows import Rows
 from mmstats.glm.terms import Term
@@ -47,7 +48,7 @@ class Problem:
 
 def by_unit(values: Floats, units: Ints) -> Floats:
     """Add up one number a group into one a unit."""
-    return np.bincount(units + 1, values)[1:]
+    return add_by(units + 1, values, int(units.max()) + 2)[1:]
 
 
 def prepare(

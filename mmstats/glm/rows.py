@@ -172,6 +172,27 @@ class MemoryRows(Rows):
             yield from pool.map(function, self.blocks)
 
 
+class MappedRows(Rows):
+    """A view of other rows, which changes each block as a pass reaches it."""
+
+    def __init__(self, rows: Rows, change: Callable[[Block], Block]) -> None:
+        self.rows, self.change = rows, change
+        self.n_groups, self.has_clusters = rows.n_groups, rows.has_clusters
+
+    def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
+        return self.rows.collect(partial(_after, self.change, function), units)
+
+    def total(self, function: Callable[[Block], Parts], units: Ints) -> Parts:
+        return self.rows.total(partial(_after, self.change, function), units)
+
+    def transform(self, function: Callable[[Block], Block]) -> "MappedRows":
+        return MappedRows(self, function)
+
+
+def _after(first: Callable[[Block], Block], second: Callable[[Block], T], block: Block) -> T:
+    return second(first(block))
+
+
 def only(units: Ints, chosen: Bools) -> Ints:
     """Units for a pass over the chosen units alone, renumbered from 0."""
     return np.append(np.where(chosen, np.cumsum(chosen) - 1, -1), -1)[units]

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.arrays import Bools, Floats, Ints
 from mmstats.glm.linalg import inverse_root
 from mmstats.glm.newton import newton
 from mmstats.glm.problem import Problem
@@ -24,6 +24,7 @@ class Estimate:
 
     ``cov`` includes the dispersion, and is NaN where the data cannot estimate that. The columns of ``null``
     are the directions that the unit's rows cannot see. ``df_tests`` is None when tests use the normal law.
+    Under separation, ``escape`` is the direction in which the likelihood keeps rising.
     """
 
     coefs: Floats
@@ -34,8 +35,18 @@ class Estimate:
     df_tests: float | None
     cov_type: str
     separated: bool
+    escape: Floats
     converged: bool
     passes: int
+
+    def sees(self, directions: Floats) -> Bools:
+        """Whether the unit's rows determine each of these combinations of the coefficients."""
+        return estimable(directions, self.null)
+
+
+def estimable(directions: Floats, null: Floats) -> Bools:
+    """Whether each direction is free of the null space, or of each of a stack of them."""
+    return ((directions @ null) ** 2).sum(axis=-1) <= 1e-12 * (directions**2).sum(axis=-1)
 
 
 def weak_precision(problem: Problem) -> Floats:
@@ -73,7 +84,7 @@ def fit_unpruned(
         coefs[separated], converged[separated] = weak.coefs, weak.converged
         sums = sums.where(separated, weak.sums)
 
-    penalty = separated[:, None, None] * np.diag(weak_precision(problem))
+    penalty = np.where(separated[:, None, None], np.diag(weak_precision(problem)), 0.0)
     spare = count - root.rank
     dispersion = np.ones(len(count))
     if problem.family.has_dispersion:
@@ -95,6 +106,7 @@ def fit_unpruned(
             df_tests=None if df_tests is None else float(df_tests[u]),
             cov_type=cov_type,
             separated=bool(separated[u]),
+            escape=fit.coefs[u] - coefs[u],
             converged=bool(converged[u]),
             passes=fit.passes,
         )

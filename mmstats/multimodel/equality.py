@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.linalg import solve
+from mmstats.glm.linalg import add_by, solve
 from mmstats.glm.newton import newton
 from mmstats.glm.problem import Problem
 from mmstats.glm.rows import Block, MemoryRows, Rows
@@ -56,11 +56,6 @@ class EqualityTests:
         """Add up one value a group into one a part."""
         return np.add.reduceat(values[np.concatenate(parts)], np.cumsum([0, *map(len, parts[:-1])]))
 
-    @cached_property
-    def too_small(self) -> Ints:
-        """The groups that no test can tell from any other."""
-        return np.flatnonzero(self.problem.totals.count <= self.problem.basis.width)
-
     def _batches(self, hypotheses: list[Hypothesis]) -> Iterator[tuple[list[Hypothesis], Rows, Ints]]:
         """Hypotheses that can share their passes, with the rows and units for those."""
         problem, n_groups = self.problem, self.problem.rows.n_groups
@@ -71,7 +66,8 @@ class EqualityTests:
             and isinstance(problem.rows, MemoryRows)
             and lines.sum() * width < COPY_CELLS / 4
         ):
-            # On small data the passes' overhead is the whole cost, so overlapping tests get copies of the rows.
+            # On small data the passes' overhead is the whole cost, so overlapping tests get copies of the
+            # rows.
             edges = self._everything.edges
             cells = np.cumsum(
                 [(lines[np.concatenate(h)].sum() + len(h) * 8 * width) * width for h in hypotheses]
@@ -107,12 +103,12 @@ class EqualityTests:
         parts = [part for hypothesis in batch for part in hypothesis]
         owner = np.repeat(np.arange(len(batch)), list(map(len, batch)))
         count = self.add(problem.totals.count, parts)
-        total = np.bincount(owner, count)
+        total = add_by(owner, count, len(batch))
         sums = newton(
             rows,
             family,
             units,
-            self._pooled_guess([sum(hypothesis, ()) for hypothesis in batch]),
+            self.pooled_guess([sum(hypothesis, ()) for hypothesis in batch]),
             total,
             owner=owner,
             tolerance=np.sqrt(problem.control.tolerance),
@@ -144,7 +140,7 @@ class EqualityTests:
                 log_p[i] = self._permute(batch[i], sums.at[owner == i][0], log_p[i])
         return [Outcome(float(q), int(d), float(p)) for q, d, p in zip(statistic, df, log_p, strict=True)]
 
-    def _pooled_guess(self, unions: list[Groups]) -> Floats:
+    def pooled_guess(self, unions: list[Groups]) -> Floats:
         """Where the groups' expansions put the pooled fit, moving from their mean only where they can see."""
         centre = self.add(self.sums.at, unions) / np.array([[len(union)] for union in unions])
         information = self.add(self.sums.information, unions)
@@ -154,7 +150,7 @@ class EqualityTests:
         """Groups most often differ in level alone, which a test of many coefficients at once can miss.
         So the intercept is also tested by itself, and the two are joined by a weighted Bonferroni rule."""
         contrasts = [contrast]
-        if self.problem.basis.has_constant and self.problem.basis.width > 1 and LEVEL_SHARE:
+        if self.problem.basis.has_constant and self.problem.basis.width > 1:
             contrasts.append(Contrast.of(sums.score[:, :1], sums.information[:, :1, :1], contrast.owner))
         whole, *level = robust_log_p(rows, self.problem.family, units, sums, count, contrasts)
         if not level:

@@ -30,7 +30,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Partition:
-    """The groups of each model, and how they were found. ``exact`` is false if a clique search was cut short."""
+    """The groups of each model, and how they were found. ``exact`` is false if a clique search was cut
+    short."""
 
     parts: list[Groups]
     steps: list[Step] = field(default_factory=list)
@@ -77,13 +78,14 @@ def merge_pairwise(
     tests: EqualityTests, parts: list[Groups], alpha: float, tick: Callable[[], object]
 ) -> Partition:
     """Merge the pair with the largest p-value, refit, and repeat until none exceeds α."""
-    steps = []
+    steps: list[Step] = []
     while True:
         log_p, statistic = _pair_table(tests, parts, alpha)
         alike = np.triu(~(log_p <= np.log(alpha)), 1)
         if not alike.any():
             return Partition(parts, steps)
-        # A part too small to test joins the one with the highest s-score, once no tested pair is left to merge.
+        # A part too small to test joins the one with the highest s-score, once no tested pair is left to
+        # merge.
         first, second = np.nonzero(alike)
         best = np.lexsort((statistic[alike], -np.nan_to_num(log_p[alike], nan=-np.inf).round(9)))[0]
         pair = (parts[first[best]], parts[second[best]])
@@ -97,7 +99,8 @@ def merge_cliques(
 ) -> Partition:
     """Merge the largest set of models of which no two differ, refit, and repeat. Among sets of one size,
     the thesis takes the smallest sum of p-values."""
-    steps, exact = [], True
+    steps: list[Step] = []
+    exact = True
     while True:
         log_p = np.nan_to_num(_pair_table(tests, parts, alpha)[0], neginf=-np.inf)
         members, complete = largest_clique(np.exp(log_p), alpha)

@@ -1,27 +1,23 @@
 """Known groups from start to end: pool, test, merge, and give each merged model its coefficients."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from mmstats.errors import DataError, LimitError
 from mmstats.glm.ard import ArdFit
-from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.families import Family
-from mmstats.glm.kernels import row_terms
+from mmstats.glm.arrays import Bools, Floats, Ints
 from mmstats.glm.likelihood import best_shape, goodness, reported_llf
 from mmstats.glm.linalg import add_by, inverse_root
 from mmstats.glm.newton import newton
 from mmstats.glm.problem import Problem
-from mmstats.glm.rows import Block, Parts
 from mmstats.glm.selection import Prior
 from mmstats.glm.single import ModelFit, bounded, fit_selected, fit_single
-from mmstats.glm.unpruned import WEAK_PRECISION, Estimate, fit_unpruned
-from mmstats.multimodel.equality import EqualityTests, Outcome
+from mmstats.glm.unpruned import Estimate, estimable, fit_unpruned
+from mmstats.multimodel.equality import EqualityTests, Groups, Outcome
+from mmstats.multimodel.intervals import GroupIntervals, group_intervals
 from mmstats.multimodel.merging import Partition, merge_by_tree, merge_cliques, merge_pairwise
-from mmstats.multimodel.pooling import fit_pooling, group_posteriors, project
-from mmstats.multimodel.robust import unit_dispersions
+from mmstats.multimodel.pooling import fit_pooling, project
 from mmstats.multimodel.tree import grow_tree
 from mmstats.progress import progress_bar
 
@@ -46,57 +42,52 @@ class Plan:
 
 @dataclass(frozen=True)
 class MultilevelFit:
-    """``assignment`` gives each group's model; the largest model comes first. ``overall`` tests all groups at
-    once. ``spread`` is each working term's variance between groups, and ``unseen`` serves a new group.
+    """``assignment`` gives each group's model, the largest first, and ``estimates`` each model's unpruned
+    fit.
 
-    ``means`` and ``covs`` are for prediction intervals: a row a group, then one for a new group.
-    ``estimates`` holds the models' unpruned fits if they were needed on the way.
+    ``overall`` tests all groups at once. ``spread`` is each working term's variance between groups, and
+    ``unseen`` serves a new group. ``blind`` marks, for each group, the user's columns that its rows alone
+    cannot estimate.
     """
 
-    problem: Problem
     partition: Partition
     assignment: Ints
     models: list[ModelFit]
-    estimates: list[Estimate] | None
+    estimates: list[Estimate]
     overall: Outcome | None
-    tests: EqualityTests
     spread: Floats
     unseen: Floats
-    means: Floats
-    covs: Floats
+    intervals: GroupIntervals
+    blind: Bools
     log_evidence: float
-    separated: bool
 
 
-def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> MultilevelFit:
-    """Find which groups need their own model."""
+def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> tuple[MultilevelFit, EqualityTests]:
+    """Find which groups need their own model. The tests that come back can compare further pairs."""
     _check_size(problem, plan)
     with progress_bar(problem.control, "Comparing groups") as bar:
         problem, pooling, separated = _pool(problem, prior, plan)
         bar.update()
         tests = EqualityTests(problem, pooling.evidence.sums, plan.null, plan.seed)
-        groups = [(group,) for group in range(problem.rows.n_groups)]
+        groups: list[Groups] = [(group,) for group in range(problem.rows.n_groups)]
         overall = tests.run([groups])[0] if len(groups) > 1 else None
+        partition = Partition(groups)
         if plan.merge == "tree":
             partition = merge_by_tree(tests, grow_tree(pooling), plan.alpha, bar.update)
-        elif plan.merge is None:
-            partition = Partition(groups)
-        else:
-            partition = (merge_pairwise if plan.merge == "pairwise" else merge_cliques)(
-                tests, groups, plan.alpha, bar.update
-            )
+        elif plan.merge is not None:
+            merge = merge_pairwise if plan.merge == "pairwise" else merge_cliques
+            partition = merge(tests, groups, plan.alpha, bar.update)
     partition, assignment = _largest_first(problem, partition)
 
     point, n_terms = pooling.posterior, len(problem.basis.terms)
-    estimates, unseen = None, point.common.mean
+    start = tests.pooled_guess(partition.parts)
+    estimates, sums = fit_unpruned(problem, assignment, start, plan.cov_type)
     if plan.shrink:
-        models = _projected(problem, pooling, assignment)
-        llf = goodness(
-            problem, problem.rows.apart, point.coefs, np.full(len(groups), point.dispersion)
-        ).llf.sum()
+        models, unseen = _projected(problem, pooling, assignment), point.common.mean
+        dispersion = np.full(len(groups), point.dispersion)
+        llf = goodness(problem, problem.rows.apart, point.coefs, dispersion).llf.sum()
         log_evidence = pooling.log_evidence(llf, problem.totals.count.sum(), problem.basis.has_constant)
     else:
-        estimates, sums = fit_unpruned(problem, assignment, cov_type=plan.cov_type)
         models = [
             fit_selected(
                 problem, np.where(assignment == m, 0, -1), prior, sums.take(slice(m, m + 1)), estimate
@@ -105,32 +96,27 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> MultilevelFit:
         ]
         log_evidence = sum(model.log_evidence for model in models)
         unseen = fit_single(problem, problem.rows.together, prior)[0].coefs
-    precision = np.full(n_terms, WEAK_PRECISION * separated)
-    means, covs = group_posteriors(pooling, precision, _group_dispersions(problem, pooling))
-    spread = point.variances[n_terms:] * point.dispersion
-    return MultilevelFit(
-        problem,
-        partition,
-        assignment,
-        models,
-        estimates,
-        overall,
-        tests,
-        spread,
-        unseen,
-        means,
-        covs,
-        log_evidence,
-        separated,
+    fit = MultilevelFit(
+        partition=partition,
+        assignment=assignment,
+        models=models,
+        estimates=estimates,
+        overall=overall,
+        spread=point.variances[n_terms:] * point.dispersion,
+        unseen=unseen,
+        intervals=group_intervals(problem, pooling, separated),
+        blind=~estimable(problem.basis.to_user, inverse_root(pooling.evidence.sums.information).null),
+        log_evidence=log_evidence,
     )
+    return fit, tests
 
 
 def _check_size(problem: Problem, plan: Plan) -> None:
     n_groups, width = problem.rows.n_groups, problem.basis.width
     if problem.is_wide:
         raise DataError(
-            f"The formula makes {len(problem.basis.centre):,} columns, more than there are rows, so groups cannot "
-            "be compared. Fit it without groups to select features, then compare the groups on those."
+            f"The formula makes {len(problem.basis.centre):,} columns, more than there are rows, so groups "
+            "cannot be compared. Fit it without groups to select features, then compare the groups on those."
         )
     if n_groups * width**2 > MAX_GROUP_CELLS:
         raise LimitError(
@@ -203,23 +189,3 @@ def _projected(problem: Problem, pooling: ArdFit, assignment: Ints) -> list[Mode
         )
         for m in range(len(coefs))
     ]
-
-
-def _group_dispersions(problem: Problem, pooling: ArdFit) -> Floats:
-    point, family, count = pooling.posterior, problem.family, problem.totals.count
-    if family.name == "binomial":
-        return np.ones(len(count))
-    squares, fourths = problem.rows.total(partial(_pearson_powers, family, point.coefs), problem.rows.apart)
-    dispersions = unit_dispersions(family, squares, fourths, count, problem.rows.together)
-    # The fit has shrunk the residuals, so an estimated dispersion only takes its proportions from them.
-    return (
-        dispersions * point.dispersion / np.average(dispersions, weights=count)
-        if family.has_dispersion
-        else dispersions
-    )
-
-
-def _pearson_powers(family: Family, coefs: Floats, block: Block) -> Parts:
-    terms = row_terms(family, block.predictor(coefs), block.y)
-    square = block.weight / block.count * terms.score**2 / (terms.weight + 1e-300)
-    return block.sum(block.count * square), block.sum(block.count * square**2)

@@ -4,7 +4,7 @@ Integrating δ_g out turns the group's sums (H, h) into (RH, Rh), R = (I + HT)�
 evidence problem for μ, and δ_g = T(Rh − RHμ). Every step costs O(Kp³), whatever the number of rows.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from mmstats.glm.terms import Term
 
 @dataclass(frozen=True)
 class PooledPosterior(Posterior):
-    """``spread`` is T's diagonal. For each group, ``damping`` is R, ``damped`` RH and ``residual`` Rh − RHμ."""
+    """``spread`` is T's diagonal. For each group, ``damping`` is R, ``damped`` RH and ``residual`` Rh −
+    RHμ."""
 
     spread: Floats
     damping: Floats
@@ -62,7 +63,8 @@ class PooledEvidence(Evidence):
         )
 
     def _column_slopes(self, point: Posterior) -> ColumnSlopes:
-        """Between groups g and k, P is [g = k]·D_g − D_g Σ D_k, where D = RH. For μ it is summed over both."""
+        """Between groups g and k, P is [g = k]·D_g − D_g Σ D_k, where D = RH. For μ it is summed over
+        both."""
         assert isinstance(point, PooledPosterior)
         common, damped, residual = point.common, point.damped, point.residual
         shared = super()._column_slopes(point)
@@ -112,29 +114,6 @@ def project(pooling: ArdFit, assignment: Ints) -> tuple[Floats, Floats]:
     return coefs, own + shared - own @ shared
 
 
-def group_posteriors(pooling: ArdFit, precision: Floats, dispersions: Floats) -> tuple[Floats, Floats]:
-    """Means and covariances for prediction intervals: a row for each group, then one for a new group.
-
-    No term is pruned: μ has only the given precision a term. Each group keeps its own dispersion. Each
-    spread is raised by its standard error, because an estimate of zero does not prove that a term is shared.
-    """
-    point, evidence = pooling.posterior, pooling.evidence
-    n_terms, sums = len(evidence.terms), evidence.sums
-    curvature = np.diag(evidence.slopes(point).expected)[n_terms:]
-    # A term that only one group can see has no curvature, and there the data say nothing about its spread.
-    doubt = 1 / np.sqrt(np.maximum(curvature, 1e-12 * curvature.max() + 1e-100))
-    scale = point.dispersion / dispersions
-    rescaled = replace(
-        sums, score=sums.score * scale[:, None], information=sums.information * scale[:, None, None]
-    )
-    wider = PooledEvidence(rescaled, evidence.terms, Noise(point.dispersion))
-    with np.errstate(divide="ignore"):
-        unpruned = wider.at(np.append(1 / precision, point.variances[n_terms:] + doubt))
-    new_group = unpruned.common.full_cov() + np.diag(unpruned.spread)
-    covs = np.concatenate([wider.unit_covs(unpruned), [new_group]])
-    return np.vstack([unpruned.coefs, unpruned.common.mean]), covs * point.dispersion
-
-
 def _damping(information: Floats, spread: Floats) -> tuple[Floats, float]:
     """(I + HT)⁻¹ for each group, and the sum of ln|I + HT|. Only the columns that vary need solving."""
     varies = np.flatnonzero(spread)
@@ -151,7 +130,8 @@ def _damping(information: Floats, spread: Floats) -> tuple[Floats, float]:
 
 
 def _cross_products(half: Floats) -> Floats:
-    """Σ over all pairs of groups of (C_g C_kᵀ)², entry by entry, by the cheaper of two orders of summation."""
+    """Σ over all pairs of groups of (C_g C_kᵀ)², entry by entry, by the cheaper of two orders of
+    summation."""
     n_groups, width, depth = half.shape
     if n_groups > depth and width * depth**2 < 2**24:
         columns = half.transpose(1, 0, 2)

@@ -27,14 +27,14 @@ from mmstats.glm.sandwich import Cells, cluster_scores
 from mmstats.glm.sums import Sums
 from mmstats.similarity.tails import chi2_logsf
 
-# A unit's own dispersion outweighs the pooled one once it has this many rows for each unit of kurtosis.
+# A unit's own dispersion outweighs the pooled one at this many rows for each unit of excess kurtosis.
 _ROWS_PER_KURTOSIS = 10
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """Several tests at once: unit ``u`` is in test ``owner[u]``. ``own`` is each unit's H_g⁺ (with a root) and
-    ``pooled`` each test's H⁺. ``statistic`` is Q at unit dispersion."""
+    """Several tests at once: unit ``u`` is in test ``owner[u]``. ``own`` is each unit's H_g⁺ (with a root)
+    and ``pooled`` each test's H⁺. ``statistic`` is Q at unit dispersion."""
 
     owner: Ints
     own_root: Floats
@@ -55,7 +55,7 @@ class Contrast:
         root = frame @ part.inverse
         apart = np.bincount(owner, (np.vecmat(score, root) ** 2).sum(axis=1))
         together = (np.vecmat(add_by(owner, score, size), whole.inverse) ** 2).sum(axis=1)
-        rank = np.bincount(owner, part.rank)
+        rank = add_by(owner, part.rank.astype(float), size)
         statistic = np.maximum(apart - together, 0)
         return cls(
             owner,
@@ -127,7 +127,8 @@ def unit_dispersions(family: Family, squares: Floats, fourths: Floats, count: Fl
     """
     total = np.bincount(owner, count)
     pooled = np.bincount(owner, squares) / total + 1e-150
-    prior_rows = (_ROWS_PER_KURTOSIS * np.bincount(owner, fourths) / total / pooled**2)[owner]
+    excess = np.bincount(owner, fourths) / total / pooled**2 - 3
+    prior_rows = _ROWS_PER_KURTOSIS * np.maximum(excess, 0.1)[owner]
     dispersion = (squares + prior_rows * pooled[owner]) / (count + prior_rows)
     return dispersion if family.has_dispersion else np.maximum(dispersion, 1)
 

@@ -13,7 +13,8 @@ from mmstats.multimodel.pooling import PooledPosterior
 
 @dataclass(frozen=True)
 class Tree:
-    """Nodes 0 to K − 1 are the groups. Node K + i joins ``children[i]``, whose s-score was exp(−heights[i]/2)."""
+    """Nodes 0 to K − 1 are the groups. Node K + i joins ``children[i]``, whose s-score was
+    exp(−heights[i]/2)."""
 
     children: Ints
     heights: Floats
@@ -72,7 +73,8 @@ def grow_tree(pooling: ArdFit) -> Tree:
 
     nearest, gap = np.zeros(n_groups, dtype=np.intp), np.zeros(n_groups)
     stale = np.ones(n_groups, dtype=bool)
-    node, children, heights = np.arange(n_groups), [], []
+    node, heights = np.arange(n_groups), []
+    children: list[tuple[int, int]] = []
     while len(children) < n_groups - 1:
         i = int(np.argmin(gap))
         if stale[i]:

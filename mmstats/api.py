@@ -1,0 +1,150 @@
+"""`fit`: the whole pipeline."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mmstats.control import Control
+from mmstats.design import Design, Sample, caller_namespace, learn
+from mmstats.errors import MMStatsWarning
+from mmstats.glm.rows import Rows
+from mmstats.glm.single import fit_single
+from mmstats.multimodel.multilevel import fit_multilevel
+from mmstats.options import Options
+from mmstats.pipeline import blas_threads, memory_rows, multilevel_plan, pose
+from mmstats.results.base import Result
+from mmstats.results.context import Context, Training
+from mmstats.results.model import ModelResult
+from mmstats.results.model_record import ModelRecord
+from mmstats.results.multilevel import MultilevelRecord, MultilevelResult
+
+
+def fit(
+    formula: str,
+    data: Any,
+    groups: Any = None,
+    *,
+    family: Any = None,
+    freq_weights: Any = None,
+    var_weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    clusters: Any = None,
+    select: str | bool = "laplace",
+    combine: bool | float = True,
+    keep: str | Iterable[str] = (),
+    precision: Mapping[str, float] | None = None,
+    min_log_bayes_factor: float = 0.0,
+    cov_type: str | None = None,
+    merge: str | bool = "tree",
+    shrink: bool = True,
+    alpha: float = 0.05,
+    null: str = "robust",
+    random_state: int = 0,
+    control: Control | None = None,
+    namespace: Mapping[str, Any] | None = None,
+) -> Any:
+    """Fit a generalised linear model, select its features, and find which groups need their own.
+
+    Parameters
+    ----------
+    formula
+        A patsy formula. ``y ~ .`` takes every column not otherwise used.
+    data
+        A pandas or polars frame, or a dict of columns. It is never changed.
+    groups
+        The segments: a column, a list of columns, an array, or ``KMeans(k)``.
+    family
+        "binomial", "gaussian", "poisson", "gamma", "negative_binomial", "tweedie" or "inverse_gaussian", with
+        a link if need be ("binomial(probit)"), or a statsmodels family. Left out, it is binomial for a
+        two-valued or two-column response, and else Gaussian. By name, the negative binomial's alpha is
+        estimated and the Tweedie power is 1.5.
+    freq_weights, var_weights, offset, exposure, clusters
+        Each a column name or an array. Rows of one cluster may be dependent; tests and intervals allow for
+        it.
+    select
+        How the evidence is computed: "laplace", "variational" (logistic models) or "diagonal". False gives
+        plain maximum likelihood, with no combining.
+    combine
+        Whether to combine collinear features, or the correlation above which to do so (0.7 for True).
+    keep
+        Terms that stay, unpenalised, whatever the evidence says.
+    precision
+        Fixed prior precisions by term, for the term standardised.
+    min_log_bayes_factor
+        The log evidence that a term must earn to stay. Raise it for a sparser model.
+    cov_type
+        "nonrobust" (the default), "sandwich", or "cluster" (the default with ``clusters``).
+    merge
+        "tree", the thesis's "pairwise" or "clique", or False for one model a group.
+    shrink
+        Whether groups borrow strength from each other. False fits each model by itself.
+    alpha
+        The level at which models must differ.
+    null
+        Where the groups' p-values come from: "robust", "chi2" or "permutation".
+    random_state
+        The seed of k-means and permutations.
+    control
+        Tolerances, limits, threads and progress bars.
+    namespace
+        Where the formula finds functions and constants. By default, where `fit` is called.
+
+    Returns
+    -------
+    ModelResult, or MultilevelResult if there are groups
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> result = mmstats.fit("bad ~ duration_months + age", credit, groups="checking_status")
+    >>> result.assignment["no_account"] == result.assignment["below_0"]
+    False
+    """
+    options = Options.read(
+        grouped=groups is not None,
+        clustered=clusters is not None,
+        select=select,
+        combine=combine,
+        keep=keep,
+        precision=precision,
+        min_log_bayes_factor=min_log_bayes_factor,
+        cov_type=cov_type,
+        merge=merge,
+        shrink=shrink,
+        alpha=alpha,
+        null=null,
+        random_state=random_state,
+        control=control,
+    )
+    design, sample = learn(
+        formula,
+        data,
+        family=family,
+        groups=groups,
+        freq_weights=freq_weights,
+        var_weights=var_weights,
+        offset=offset,
+        exposure=exposure,
+        clusters=clusters,
+        namespace=caller_namespace(1) if namespace is None else namespace,
+        random_state=options.random_state,
+    )
+    result = fit_rows(design, memory_rows(design, sample, options.control), options, sample)
+    if result.warnings:
+        warnings.warn(" ".join(result.warnings), MMStatsWarning, stacklevel=2)
+    return result
+
+
+def fit_rows(design: Design, rows: Rows, options: Options, sample: Sample | None) -> Result:
+    """Fit rows that are already encoded, wherever they are held."""
+    with blas_threads(design):
+        problem, prior = pose(design, rows, options)
+        if design.group_labels is None:
+            model, estimate = fit_single(problem, problem.rows.together, prior, options.cov_type)
+            record = ModelRecord(Context.of(design, options, problem), model, estimate)
+            return ModelResult(record, Training(problem, sample))
+        found, tests = fit_multilevel(problem, prior, multilevel_plan(design, options))
+        context = Context.of(design, options, tests.problem)
+        return MultilevelResult(MultilevelRecord(context, found), Training(tests.problem, sample), tests)

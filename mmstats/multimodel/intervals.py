@@ -1,0 +1,73 @@
+"""How uncertain each group's coefficients are under partial pooling, for prediction intervals."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from mmstats.glm.ard import ArdFit
+from mmstats.glm.arrays import Floats
+from mmstats.glm.evidence import Noise
+from mmstats.glm.families import Family
+from mmstats.glm.kernels import row_terms
+from mmstats.glm.problem import Problem
+from mmstats.glm.rows import Block, Parts
+from mmstats.glm.unpruned import WEAK_PRECISION
+from mmstats.multimodel.pooling import PooledEvidence
+from mmstats.multimodel.robust import unit_dispersions
+
+
+@dataclass(frozen=True)
+class GroupIntervals:
+    """A row for each group, then one for a group that the fit never saw."""
+
+    means: Floats
+    covs: Floats
+    dispersions: Floats
+
+
+def group_intervals(problem: Problem, pooling: ArdFit, separated: bool) -> GroupIntervals:
+    """The posterior of each group's coefficients, with no term pruned and each group's own dispersion.
+
+    Each spread is raised by its standard error, because an estimate of zero does not prove a term shared.
+    """
+    point, evidence = pooling.posterior, pooling.evidence
+    n_terms, sums = len(evidence.terms), evidence.sums
+    curvature = np.diag(evidence.slopes(point).expected)[n_terms:]
+    # A term that only one group can see has no curvature: the data say nothing about its spread.
+    typical = np.einsum("gjj->", sums.information) / sums.score.size
+    doubt = 1 / np.sqrt(np.maximum(curvature, 1e-8 * typical**2 + 1e-100))
+    dispersions = _group_dispersions(problem, pooling)
+    scale = point.dispersion / dispersions
+    rescaled = replace(
+        sums, score=sums.score * scale[:, None], information=sums.information * scale[:, None, None]
+    )
+    wider = PooledEvidence(rescaled, evidence.terms, Noise(point.dispersion))
+    common = np.full(n_terms, 1 / WEAK_PRECISION if separated else np.inf)
+    unpruned = wider.at(np.append(common, point.variances[n_terms:] + doubt))
+    new_group = unpruned.common.full_cov() + np.diag(unpruned.spread)
+    return GroupIntervals(
+        np.vstack([unpruned.coefs, unpruned.common.mean]),
+        np.concatenate([wider.unit_covs(unpruned), [new_group]]) * point.dispersion,
+        np.append(dispersions, point.dispersion),
+    )
+
+
+def _group_dispersions(problem: Problem, pooling: ArdFit) -> Floats:
+    point, family, count = pooling.posterior, problem.family, problem.totals.count
+    if family.name == "binomial":
+        return np.ones(len(count))
+    squares, fourths = problem.rows.total(partial(_pearson_powers, family, point.coefs), problem.rows.apart)
+    dispersions = unit_dispersions(family, squares, fourths, count, problem.rows.together)
+    # The fit has shrunk the residuals, so an estimated dispersion only takes its proportions from them.
+    return (
+        dispersions * point.dispersion / np.average(dispersions, weights=count)
+        if family.has_dispersion
+        else dispersions
+    )
+
+
+def _pearson_powers(family: Family, coefs: Floats, block: Block) -> Parts:
+    terms = row_terms(family, block.predictor(coefs), block.y)
+    square = block.weight / block.count * terms.score**2 / (terms.weight + 1e-300)
+    return block.sum(block.count * square), block.sum(block.count * square**2)

@@ -1,0 +1,116 @@
+"""The options of `fit`, checked before any work is done."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from mmstats.control import Control
+from mmstats.errors import OptionError
+
+DEFAULT_THRESHOLD = 0.7
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "select": ("laplace", "variational", "diagonal", False),
+    "merge": ("tree", "pairwise", "clique", False),
+    "null": ("robust", "chi2", "permutation"),
+    "shrink": (True, False),
+    "cov_type": ("nonrobust", "HC0", "cluster"),
+}
+_SYNONYMS = {"model": "nonrobust", "sandwich": "HC0", "robust": "HC0", "hc0": "HC0"}
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `fit` was asked to do, apart from the data and the formula. See `mmstats.fit` for each one."""
+
+    select: str | bool = "laplace"
+    combine: bool | float = True
+    merge: str | bool = "tree"
+    shrink: bool = True
+    alpha: float = 0.05
+    null: str = "robust"
+    cov_type: str = "nonrobust"
+    keep: tuple[str, ...] = ()
+    precision: Mapping[str, float] = field(default_factory=dict)
+    min_log_bayes_factor: float = 0.0
+    random_state: int = 0
+    control: Control = field(default_factory=Control)
+
+    @classmethod
+    def read(cls, *, grouped: bool, clustered: bool, **given: Any) -> "Options":
+        """Take the arguments of `fit` in any of their spellings, and check them against each other."""
+        given = {
+            name: value for name, value in given.items() if value is not None or name in ("select", "merge")
+        }
+        for name, default in (("select", "laplace"), ("merge", "tree")):
+            if given[name] is True or given[name] is None:
+                given[name] = given[name] is True and default
+        cov_type = str(given.get("cov_type", "cluster" if clustered else "nonrobust"))
+        given["cov_type"] = _SYNONYMS.get(cov_type.lower(), cov_type)
+        try:
+            keep = given.get("keep", ())
+            given["keep"] = (keep,) if isinstance(keep, str) else tuple(keep)
+            given["precision"] = dict(given.get("precision", {}))
+            if isinstance(given.get("control"), Mapping):
+                given["control"] = Control(**given["control"])
+        except (TypeError, ValueError) as error:
+            raise OptionError(
+                "keep takes term names, precision a dict from term to number, and control a Control "
+                f"({error})."
+            ) from None
+        options = cls(**given)
+        options._check_against(grouped, clustered)
+        return options
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if getattr(value, "ndim", 0) or value not in choices:
+                raise OptionError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        if not _between(self.alpha, 0, 1):
+            raise OptionError(f"alpha must lie between 0 and 1, not {self.alpha!r}.")
+        if not isinstance(self.combine, bool) and not _between(self.combine, 0, 1):
+            raise OptionError(
+                f"combine must be True, False or a correlation between 0 and 1, not {self.combine!r}."
+            )
+        if not _between(self.min_log_bayes_factor, -1e-300, float("inf")):
+            raise OptionError(f"min_log_bayes_factor must be 0 or more, not {self.min_log_bayes_factor!r}.")
+        for term, value in self.precision.items():
+            if not _between(value, -1e-300, float("inf")):
+                raise OptionError(f"The precision of {term!r} must be finite, and 0 or more, not {value!r}.")
+        if not isinstance(self.random_state, Integral) or self.random_state < 0:
+            raise OptionError(f"random_state must be a whole number, 0 or more, not {self.random_state!r}.")
+        if not isinstance(self.control, Control):
+            raise OptionError(f"control must be an mmstats.Control, not {type(self.control).__name__}.")
+
+    def _check_against(self, grouped: bool, clustered: bool) -> None:
+        if self.cov_type == "cluster" and not clustered:
+            raise OptionError(
+                "cov_type='cluster' needs clusters=, the column that says which rows go together."
+            )
+        if clustered and self.cov_type != "cluster":
+            raise OptionError(f"cov_type={self.cov_type!r} would ignore clusters=. Leave one of them out.")
+        if clustered and grouped and self.null != "robust":
+            raise OptionError(
+                f"null={self.null!r} takes the rows for independent. With clusters=, use null='robust'."
+            )
+        if grouped and self.shrink and self.select == "diagonal":
+            raise OptionError(
+                "select='diagonal' fits each model by itself. With groups=, also pass shrink=False."
+            )
+        if not self.select and (self.precision or self.min_log_bayes_factor):
+            raise OptionError(
+                "precision and min_log_bayes_factor steer the selection, which select=False turns off."
+            )
+
+    @property
+    def threshold(self) -> float | None:
+        """The correlation above which features are combined, or None if they are not."""
+        if not self.select or self.combine is False:
+            return None
+        return DEFAULT_THRESHOLD if self.combine is True else float(self.combine)
+
+
+def _between(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, Real) and low < float(value) < high

@@ -1,0 +1,105 @@
+"""The steps between a user's arguments and the numeric code."""
+
+import difflib
+import os
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from mmstats.control import Control
+from mmstats.design import Design, Sample
+from mmstats.errors import OptionError
+from mmstats.glm.problem import Problem, prepare
+from mmstats.glm.rows import Block, MemoryRows, Rows, make_blocks
+from mmstats.glm.selection import Prior
+from mmstats.glm.single import with_shape
+from mmstats.multimodel.multilevel import Plan
+from mmstats.options import Options
+from mmstats.results.context import total_offset
+
+# Below this many columns, BLAS's own threads cost more than they save.
+_FEWEST_COLUMNS_FOR_BLAS_THREADS = 200
+
+
+def sample_blocks(sample: Sample) -> list[Block]:
+    """The rows used, sorted by group and cut into blocks."""
+    order = None
+    if sample.groups is not None:
+        # NumPy sorts small integers in linear time.
+        order = np.argsort(
+            sample.groups.astype(np.min_scalar_type(sample.groups.max(initial=0))), kind="stable"
+        )
+    names = ("y", "groups", "freq_weights", "var_weights", "trials", "clusters")
+    vectors = {name: getattr(sample, name) for name in names} | {"offset": total_offset(sample)}
+    given: dict[str, Any] = {
+        name: value if order is None else value[order] for name, value in vectors.items() if value is not None
+    }
+    return make_blocks(sample.matrix(order), gating=sample.gating_matrix(order), position=order, **given)
+
+
+def memory_rows(design: Design, sample: Sample, control: Control) -> MemoryRows:
+    """Blocks for data that are in this process."""
+    n_groups = 1 if design.group_labels is None else len(design.group_labels)
+    return MemoryRows(sample_blocks(sample), n_groups, control.threads or min(os.cpu_count() or 1, 8))
+
+
+def pose(design: Design, rows: Rows, options: Options) -> tuple[Problem, Prior]:
+    """Move the rows into working coordinates, and say what is known of each term beforehand."""
+    family = design.family
+    if options.select == "variational" and family.link != "logit":
+        raise OptionError(
+            f"select='variational' is for logistic models, not {family.name} ones. Use 'laplace'."
+        )
+    given = dict.fromkeys(options.keep, 0.0) | dict(options.precision)
+    fixed = {_find_term(design, name): value for name, value in given.items()}
+    problem = prepare(rows, family, design.terms, options.control, options.threshold, fixed)
+    if problem.is_wide and not options.select:
+        raise OptionError("There are more columns than rows, so select=False has no answer. Leave select on.")
+    if family.name == "negative_binomial" and family.shape is None:
+        problem = with_shape(problem)
+    precision = np.array(
+        [fixed.get(sources[0], np.nan) if options.select else 0 for sources in problem.basis.sources], float
+    )
+    precision[: problem.basis.has_constant] = 0
+    return problem, Prior(precision, str(options.select or "laplace"), options.min_log_bayes_factor)
+
+
+def multilevel_plan(design: Design, options: Options) -> Plan:
+    """The options that concern groups."""
+    return Plan(
+        merge=str(options.merge) if options.merge else None,
+        shrink=options.shrink,
+        alpha=options.alpha,
+        null=options.null,
+        cov_type=options.cov_type,
+        estimate_shape=design.family.name == "negative_binomial" and design.family.shape is None,
+        seed=options.random_state,
+    )
+
+
+def blas_threads(design: Design) -> AbstractContextManager:
+    """Keep BLAS to one thread while the passes share the blocks among ours."""
+    if len(design.columns) >= _FEWEST_COLUMNS_FOR_BLAS_THREADS:
+        return nullcontext()
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _find_term(design: Design, name: object) -> int:
+    names = [term.name for term in design.terms]
+    squeezed = ["".join(term.split()) for term in names]
+    wanted = "".join(str(name).split())
+    if wanted == "Intercept":
+        raise OptionError("The intercept is never penalised or dropped. Leave it out of keep and precision.")
+    if wanted not in squeezed:
+        close = difflib.get_close_matches(str(name), names, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(names[:10])}."
+        raise OptionError(f"The formula has no term {name!r}. {hint}")
+    return squeezed.index(wanted)

@@ -1,0 +1,196 @@
+"""The methods of ``GLMResults`` that look at single rows: residuals, influence, margins and their plots."""
+
+import warnings
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.genmod.generalized_linear_model import GLM, GLMResults
+from statsmodels.stats.outliers_influence import GLMInfluence
+
+from mmstats.design import Encoded
+from mmstats.errors import UnavailableError
+from mmstats.glm.arrays import Floats
+from mmstats.glm.kernels import observed_weight, row_terms
+from mmstats.results.base import Result
+from mmstats.results.context import encode_sample
+
+
+class RowMethods(Result, GLMResults):
+    """statsmodels does the work where it is right, on a plain ``GLMResults`` with our coefficients."""
+
+    @property
+    @abstractmethod
+    def unpruned(self) -> "RowMethods":
+        """The fit that tests come from."""
+
+    @property
+    @abstractmethod
+    def _null(self) -> tuple[float, float, float]:
+        """The intercept, log-likelihood and deviance of the model without features."""
+
+    @cached_property
+    def model(self) -> GLM:
+        """A statsmodels GLM of this model's rows. Its offset includes the log of the exposure."""
+        rows: Any = self._rows
+        endog: Any = pd.Series(rows.y, rows.index, name=self.design.response)
+        if rows.trials is not None:
+            endog = pd.DataFrame(
+                {"successes": rows.y * rows.trials, "failures": (1 - rows.y) * rows.trials}, rows.index
+            )
+        exog = pd.DataFrame(rows.x, rows.index, self.params.index, copy=False)
+        weights = {"freq_weights": rows.freq_weights, "var_weights": rows.var_weights}
+        # The fit has already accepted the link, so statsmodels need not doubt it again.
+        with warnings.catch_warnings(action="ignore"):
+            model = GLM(
+                endog, exog, self.family, offset=rows.offset if rows.offset.any() else None, **weights
+            )
+        model.df_model, model.df_resid = self.df_model, self.df_resid
+        return model
+
+    @property
+    def fittedvalues(self) -> pd.Series:
+        """The expected response of the rows used."""
+        return self._series(self.mu)
+
+    @cached_property
+    def mu(self) -> Floats:
+        return self.context.family.mean(self._eta(self._rows))
+
+    @property
+    def null(self) -> Floats:
+        """The fitted values of the model without features."""
+        return self.context.family.mean(self._null[0] + self._rows.offset)
+
+    @property
+    def resid_response(self) -> pd.Series:
+        return self._series(self._plain.resid_response)
+
+    @property
+    def resid_pearson(self) -> pd.Series:
+        return self._series(self._plain.resid_pearson)
+
+    @property
+    def resid_deviance(self) -> pd.Series:
+        return self._series(self._plain.resid_deviance)
+
+    @property
+    def resid_anscombe_scaled(self) -> pd.Series:
+        return self._series(self._plain.resid_anscombe_scaled)
+
+    @property
+    def resid_anscombe_unscaled(self) -> pd.Series:
+        return self._series(self._plain.resid_anscombe_unscaled)
+
+    @property
+    def resid_working(self) -> pd.Series:
+        """On the scale of the linear predictor. (statsmodels multiplies it by the trials, twice.)"""
+        return self._series((self.model.endog - self.mu) * self.family.link.deriv(self.mu))
+
+    def llf_scaled(self, scale: float | None = None) -> float:
+        """The log-likelihood at another dispersion."""
+        return self.llf if scale is None else self._plain.llf_scaled(scale)
+
+    def get_hat_matrix_diag(self, observed: bool = True) -> Floats:
+        """Each row's leverage. The prior is allowed for, so they add up to the effective degrees of
+        freedom."""
+        return self._leverage(observed)[0]
+
+    def get_influence(self, observed: bool = True) -> GLMInfluence:
+        """What leaving out each line of data would do to ``params``, in one step and with the prior held."""
+        rows: Any = self._rows
+        hat, gain = self._leverage(observed)
+        score = self._weight * row_terms(self.context.family, self._eta(rows), rows.y).score
+        residual = self._plain.resid_pearson * np.sqrt(self.model.freq_weights / self.scale)
+        influence = GLMInfluence(self._plain, resid=residual, hat_matrix_diag=hat)
+        influence.k_vars = max(self.df_model + 1, 1e-9)
+        change = gain @ self.context.basis.to_user.T * (score / np.maximum(1 - hat, 1e-12))[:, None]
+        influence._cache = {"d_params": change}
+        return influence
+
+    def get_margeff(self, *args: Any, **kwargs: Any) -> Any:
+        """Marginal effects of the unpruned fit's columns, with statsmodels' arguments."""
+        if self._rows.offset.any():
+            raise UnavailableError(
+                "statsmodels' margins ignore an offset or exposure. Compare predictions instead."
+            )
+        return self._textbook("Margins").get_margeff(*args, **kwargs)
+
+    def score_test(self, *args: Any, **kwargs: Any) -> Any:
+        """statsmodels' score test, at the unpruned fit."""
+        if self.cov_type != "nonrobust":
+            raise UnavailableError("The score test would ignore the robust covariance. Use wald_test.")
+        return self._textbook("The score test").score_test(*args, **kwargs)
+
+    def plot_added_variable(self, *args: Any, **kwargs: Any) -> Any:
+        """statsmodels' plot, for the unpruned fit."""
+        return self._textbook("This plot").plot_added_variable(*args, **kwargs)
+
+    def plot_partial_residuals(self, *args: Any, **kwargs: Any) -> Any:
+        """statsmodels' plot, for the unpruned fit."""
+        return self._textbook("This plot").plot_partial_residuals(*args, **kwargs)
+
+    def plot_ceres_residuals(self, *args: Any, **kwargs: Any) -> Any:
+        """statsmodels' plot, for the unpruned fit."""
+        return self._textbook("This plot").plot_ceres_residuals(*args, **kwargs)
+
+    def get_distribution(
+        self,
+        new: Any = None,
+        exposure: Any = None,
+        offset: Any = None,
+        var_weights: Any = 1.0,
+        n_trials: Any = 1.0,
+    ) -> Any:
+        """The frozen SciPy distribution of each row's response, at ``params``."""
+        if self.context.family.name == "tweedie":
+            raise UnavailableError("SciPy has no Tweedie distribution.")
+        mean = self.predict(new, offset=offset, exposure=exposure).to_numpy()
+        trials = {"n_trials": n_trials} if self.context.family.name == "binomial" else {}
+        return self.family.get_distribution(mean, self.scale, var_weights=var_weights, **trials)
+
+    @cached_property
+    def _rows(self) -> Encoded:
+        return encode_sample(self._sample("This method"), self._own_rows())
+
+    @property
+    def _weight(self) -> Floats:
+        return self.model.iweights * self.model.n_trials
+
+    @cached_property
+    def _plain(self) -> GLMResults:
+        width = len(self.params)
+        cov = (
+            np.full((width, width), np.nan) if self.record.estimate is None else self.cov_params().to_numpy()
+        )
+        return GLMResults(self.model, self.params.to_numpy(), cov / self.scale, self.scale, use_t=self.use_t)
+
+    def _textbook(self, what: str) -> GLMResults:
+        """The unpruned fit as statsmodels would hold it, for the methods that are right only in plain
+        cases."""
+        if (self._weight != 1).any():
+            raise UnavailableError(
+                f"{what} in statsmodels would mistreat weights or trials. Fit one row a case."
+            )
+        if self.bse.isna().any() or self.record.estimate.separated:
+            raise UnavailableError(
+                f"{what} needs a maximum-likelihood estimate of every coefficient: see warnings."
+            )
+        return self.unpruned._plain
+
+    def _leverage(self, observed: bool) -> tuple[Floats, Floats]:
+        """The hat values, and how each row's score moves the working coefficients."""
+        rows: Any = self._rows
+        family, matrix = self.context.family, self.record.fit.leverage
+        z, eta = self.context.basis.columns(rows.x), self._eta(rows)
+        expected = weight = self._weight * row_terms(family, eta, rows.y).weight
+        if observed:
+            weight = self._weight * observed_weight(family, eta, rows.y)
+            matrix = np.linalg.solve(np.eye(len(matrix)) + matrix @ (z.T * (weight - expected)) @ z, matrix)
+        gain = z @ matrix.T
+        return weight * np.vecdot(gain, z), gain
+
+    def _series(self, values: Floats) -> pd.Series:
+        return pd.Series(np.asarray(values), self._rows.index)

@@ -1,0 +1,292 @@
+"""The result of a fit with groups."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.design import Encoded
+from mmstats.display.document import Summary
+from mmstats.display.numbers import count_of
+from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.unpruned import Estimate
+from mmstats.multimodel.equality import EqualityTests, Outcome
+from mmstats.multimodel.merging import Step
+from mmstats.multimodel.multilevel import MultilevelFit
+from mmstats.results import comparisons, terms, troubles
+from mmstats.results.base import Result
+from mmstats.results.comparisons import Comparison
+from mmstats.results.context import Context, Training, needs_rows
+from mmstats.results.model import ModelResult
+from mmstats.results.model_record import ModelRecord
+from mmstats.results.prediction import Band, band_of
+from mmstats.results.summary_multilevel import summarise_multilevel
+from mmstats.similarity import model_count_bounds
+
+# A result that leaves its rows keeps the tests of all pairs up to this many models.
+_MOST_MODELS_KEPT_IN_FULL = 30
+
+
+@dataclass(frozen=True)
+class MultilevelRecord:
+    """The last three are computed from the rows on demand: the pairs in the summary, all pairs, and each
+    model's completed record."""
+
+    context: Context
+    fit: MultilevelFit
+    shown: list[Comparison] | None = None
+    pairs: list[Comparison] | None = None
+    models: list[ModelRecord] | None = None
+
+
+class MultilevelResult(Result):
+    """Groups sorted into the fewest models that the data can tell apart.
+
+    The models are labelled M1, M2, ..., the largest first.
+    """
+
+    _reads_groups = True
+    record: MultilevelRecord
+
+    def __init__(
+        self, record: MultilevelRecord, training: Training | None = None, tests: EqualityTests | None = None
+    ) -> None:
+        self.record, self.training, self._tests = record, training, tests
+        fit = record.fit
+        self.n_models = len(fit.models)
+        self.labels = [f"M{number}" for number in range(1, self.n_models + 1)]
+        self.nobs = int(record.context.totals.lines.sum())
+        self.llf = sum(model.llf for model in fit.models)
+        self.deviance = sum(model.deviance for model in fit.models)
+        self.log_evidence = fit.log_evidence
+        self.converged = all(model.converged for model in fit.models)
+
+    def __repr__(self) -> str:
+        groups = count_of(len(self.record.fit.assignment), "group")
+        return f"<MultilevelResult {self.design.formula!r}: {groups}, {count_of(self.n_models, 'model')}>"
+
+    @cached_property
+    def models(self) -> dict[str, ModelResult]:
+        """Each model as a result of its own, by label."""
+        fit = self.record.fit
+        records = self.record.models or [
+            ModelRecord(self.context, *parts)
+            for parts in zip(fit.models, fit.estimates, fit.partition.parts, strict=True)
+        ]
+        return {
+            label: ModelResult(record, self.training)
+            for label, record in zip(self.labels, records, strict=True)
+        }
+
+    @property
+    def assignment(self) -> pd.Series:
+        """The label of each group's model."""
+        return pd.Series(
+            np.array(self.labels)[self.record.fit.assignment], self.design.group_labels, name="model"
+        )
+
+    @property
+    def params(self) -> pd.DataFrame:
+        """The coefficients that predict: a row a column of the design, and a column a model."""
+        return pd.DataFrame(self._coefs[:-1].T, self.design.columns, self.labels)
+
+    @property
+    def pooled_params(self) -> pd.Series:
+        """The coefficients for a group that the fit never saw."""
+        return pd.Series(self._coefs[-1], self.design.columns)
+
+    @cached_property
+    def comparisons(self) -> pd.DataFrame:
+        """A row for each pair of models, tested when first asked for.
+
+        After merging, a pair's own ``pvalue`` is optimistic, since its groups were chosen to differ: report
+        ``pvalue_adjusted``. Both are NaN where there is too little data to judge.
+        """
+        return comparisons.comparison_table(self._pairs, self.labels)
+
+    @property
+    def overall(self) -> pd.Series:
+        """The test of "all the groups share one model"."""
+        outcome = self.record.fit.overall or Outcome(0.0, 0, np.nan)
+        columns = comparisons.outcome_columns([outcome], [outcome.log_p])
+        return pd.Series({name: values[0] for name, values in columns.items() if "adjusted" not in name})
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row a step, with the ``parts`` (tuples of groups) that it concerns.
+
+        The tree first "join"s groups by s-score, untested, then tests nodes from the root down, to "split" or
+        "keep" each. A "merge" unites models that cannot be told apart.
+        """
+        partition, labels = self.record.fit.partition, self.assignment.index
+        steps = partition.steps
+        if (tree := partition.tree) is not None:
+            joins = zip(tree.children.tolist(), tree.heights, strict=True)
+            steps = [
+                Step("join", tuple(map(tree.leaves, pair)), Outcome(q, 0, np.nan)) for pair, q in joins
+            ] + steps
+        values = labels.tolist()
+        columns = {
+            "action": [step.action for step in steps],
+            "parts": [tuple(tuple(values[group] for group in part) for part in step.parts) for step in steps],
+            "n_groups": [sum(map(len, step.parts)) for step in steps],
+        }
+        tests = comparisons.outcome_columns(
+            [step.outcome for step in steps], [step.log_p_adjusted for step in steps]
+        )
+        return pd.DataFrame(columns | tests, pd.RangeIndex(1, len(steps) + 1, name="step"))
+
+    @property
+    def heterogeneity(self) -> pd.DataFrame:
+        """A row a term. ``status`` says whether its coefficients are "shared" by all models, "varies" between
+        them, or is "dropped". ``sd`` is how much its part of the linear predictor varies between groups."""
+        context, coefs = self.context, self._coefs[:-1]
+        starts = [term.start for term in self.design.terms]
+        varies = np.logical_or.reduceat((coefs != coefs[0]).any(axis=0), starts)
+        status = np.select(
+            [varies, terms.kept_terms(context, self._variances)], ["varies", "shared"], "dropped"
+        )
+        sizes = np.array([term.stop - term.start for term in context.basis.terms])
+        sd = np.sqrt(terms.share_out(context, self.record.fit.spread * sizes))
+        return pd.DataFrame({"status": status, "sd": sd}, terms.term_index(context))
+
+    @property
+    def combinations(self) -> pd.DataFrame:
+        """The collinear sets, which are the same for all models."""
+        return terms.combination_table(self.context, self._variances)
+
+    def collinearity(self) -> terms.Collinearity:
+        """Variance inflation factors, the condition number, and the columns that others determine."""
+        return terms.collinearity(self.context)
+
+    @property
+    def warnings(self) -> list[str]:
+        return troubles.of_multilevel(self.context, self.record.fit, self.labels)
+
+    def bounds(self, alpha: float | None = None) -> tuple[int, int]:
+        """Lower and upper bounds on how many models of this size and precision could all be told apart.
+
+        The thesis's bounds are for coefficients of one length with one variance. So this is an approximation:
+        it takes the longest model's standardised coefficients, and the models' average precision.
+        """
+        fit, width = self.record.fit, self.context.basis.width
+        norm = max(float(np.linalg.norm(model.coefs)) for model in fit.models)
+        precisions = [
+            _mean_precision(estimate) for estimate in fit.estimates if not np.isnan(estimate.cov).any()
+        ]
+        if not (norm > 0 and sum(precisions) > 0):
+            return 1, 1
+        level = self.options.alpha if alpha is None else alpha
+        return model_count_bounds(width, norm=norm, variance=1 / float(np.mean(precisions)), alpha=level)
+
+    def complete(self) -> MultilevelRecord:
+        if self.training is None:
+            return self.record
+        pairs = (
+            self._pairs if self.n_models <= _MOST_MODELS_KEPT_IN_FULL or "_pairs" in self.__dict__ else None
+        )
+        models = [model.complete() for model in self.models.values()]
+        return replace(self.record, shown=self._shown, pairs=pairs, models=models)
+
+    def summary(self) -> Summary:
+        return summarise_multilevel(
+            self.context,
+            self.record.fit,
+            self.params,
+            self.heterogeneity,
+            self.combinations,
+            self._shown,
+            self.bounds(),
+        )
+
+    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+        """A row for each coefficient of each model. The tests take the models' groups as given."""
+        tables = pd.concat(
+            {label: model.tidy(alpha) for label, model in self.models.items()}, names=["model"]
+        )
+        return tables.reset_index("model").reset_index(drop=True)
+
+    def glance(self) -> pd.DataFrame:
+        """One row. ``statistic``, ``df`` and ``pvalue`` test "all the groups share one model"."""
+        row = {"n_models": self.n_models, "n_groups": len(self.record.fit.assignment)}
+        row |= {
+            name: getattr(self, name) for name in ("nobs", "llf", "deviance", "log_evidence", "converged")
+        }
+        row["edf"] = sum(model.edf.sum() for model in self.record.fit.models)
+        return pd.DataFrame([row | self.overall[["statistic", "df", "pvalue"]].to_dict()])
+
+    @cached_property
+    def _coefs(self) -> Floats:
+        """A row a model, then one for unseen groups. One product a row keeps shared values exactly equal."""
+        fit = self.record.fit
+        return np.array(
+            [self.context.basis.user_coefs(w) for w in (*(model.coefs for model in fit.models), fit.unseen)]
+        )
+
+    @property
+    def _variances(self) -> Floats:
+        return np.max([model.variances for model in self.record.fit.models], axis=0)
+
+    @cached_property
+    def _pairs(self) -> list[Comparison]:
+        if self.record.pairs is not None:
+            return self.record.pairs
+        if self._tests is None:
+            raise needs_rows(f"Testing all pairs of {self.n_models} models")
+        fit = self.record.fit
+        return comparisons.compare_pairs(
+            fit, self._tests, comparisons.all_pairs(fit), bool(self.options.merge)
+        )
+
+    @cached_property
+    def _shown(self) -> list[Comparison]:
+        if self._tests is None:
+            return self.record.shown or []
+        fit, merged = self.record.fit, bool(self.options.merge)
+        return comparisons.compare_pairs(
+            fit, self._tests, comparisons.pairs_to_show(fit, self._tests, merged), merged
+        )
+
+    def _model_of(self, encoded: Encoded) -> Ints:
+        """Each row's model. An unseen group has the code −1, and so gets the entry after the last model."""
+        return np.append(self.record.fit.assignment, self.n_models)[encoded.groups]
+
+    def _predictor(self, encoded: Encoded) -> Floats:
+        model, eta = self._model_of(encoded), np.zeros(len(encoded.x))
+        for column, coefs in zip(encoded.x.T, self._coefs.T, strict=True):
+            eta += column * coefs[model]
+        return eta
+
+    def _band(self, encoded: Encoded) -> Band:
+        fit, options, totals = self.record.fit, self.options, self.context.totals
+        z, band = self.context.basis.columns(encoded.x), np.empty((4, len(encoded.x)))
+        spare = (
+            max(totals.count.sum() - z.shape[1] * self.n_models, 1)
+            if self.context.family.has_dispersion
+            else None
+        )
+        for group, rows in pd.Series(encoded.groups).groupby(encoded.groups).indices.items():
+            estimate = fit.estimates[fit.assignment[group]]
+            # The pooled posterior trusts the family's variance, so a robust covariance keeps to the model's
+            # own.
+            if group < 0 or (options.shrink and options.cov_type == "nonrobust"):
+                estimate = replace(
+                    estimate,
+                    coefs=fit.intervals.means[group],
+                    cov=fit.intervals.covs[group],
+                    null=estimate.null[:, :0],
+                    dispersion=fit.intervals.dispersions[group],
+                    df_tests=spare if group >= 0 else max(len(fit.assignment) - 1, 1),
+                )
+            band[:, rows] = band_of(estimate, z[rows])
+        return Band(*band)
+
+    def _row_labels(self, encoded: Encoded) -> dict[str, Any]:
+        labels = np.array([*self.labels, "pooled"], dtype=object)[self._model_of(encoded)]
+        return {".model": np.where(encoded.complete, labels, np.nan)}
+
+
+def _mean_precision(estimate: Estimate) -> float:
+    return float(np.linalg.pinv(estimate.cov, hermitian=True).trace()) / len(estimate.cov)

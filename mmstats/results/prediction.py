@@ -1,0 +1,104 @@
+"""Predictions with intervals."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from mmstats.errors import OptionError, UnavailableError
+from mmstats.glm.arrays import Floats
+from mmstats.glm.families import ETA_LIMIT, Family
+from mmstats.glm.unpruned import Estimate
+
+
+class Band(NamedTuple):
+    """For each row: the unpruned linear predictor, its standard error, the degrees of freedom of the t law
+    (infinite for the normal), and the dispersion."""
+
+    centre: Floats
+    se: Floats
+    df: Floats
+    dispersion: Floats
+
+
+def band_of(estimate: Estimate, z: Floats) -> Band:
+    """The band of rows in working coordinates. It is infinite where the model's rows say nothing."""
+    se = np.sqrt(np.maximum(np.vecdot(z @ estimate.cov, z), 0))
+    se = np.where(estimate.sees(z) & ~np.isnan(se), se, np.inf)
+    return Band(
+        z @ estimate.coefs,
+        se,
+        np.full(len(z), estimate.df_tests or np.inf),
+        np.full(len(z), estimate.dispersion),
+    )
+
+
+def quantile(alpha: float, df: Floats | float) -> Floats:
+    """The multiple of a standard error that gives a two-sided interval at level 1 − alpha."""
+    if not 0 < alpha < 1:
+        raise OptionError(f"alpha must lie between 0 and 1, not {alpha!r}.")
+    values, places = np.unique(df, return_inverse=True)
+    return stats.t.isf(alpha / 2, values)[places]
+
+
+@dataclass(frozen=True, repr=False)
+class Prediction:
+    """Predicted means with intervals, a row for each row given.
+
+    An interval around shrunken coefficients would be too short. So each is the interval of the unpruned fit,
+    stretched if need be to hold the prediction.
+    """
+
+    family: Family
+    index: pd.Index
+    eta: Floats
+    band: Band
+
+    @property
+    def predicted_mean(self) -> Floats:
+        """The same numbers as ``predict``."""
+        return self.family.mean(self.eta)
+
+    @property
+    def se_mean(self) -> Floats:
+        """The standard error of the unpruned mean, by the delta method."""
+        with np.errstate(all="ignore"):
+            slope = self.family.statsmodels_link().inverse_deriv(
+                np.clip(self.band.centre, -ETA_LIMIT, ETA_LIMIT)
+            )
+            return np.where(self.eta == -np.inf, 0, np.abs(slope) * self.band.se)
+
+    predicted = predicted_mean
+    se = se_mean
+
+    def conf_int(self, alpha: float = 0.05, obs: bool = False) -> Floats:
+        """Lower and upper limits for the mean, or with ``obs=True`` for a new value of a linear model."""
+        centre, se, df, dispersion = self.band
+        if obs and not self._is_linear:
+            raise UnavailableError("Only a linear model has intervals for new values. Use get_distribution.")
+        reach = quantile(alpha, df) * (np.sqrt(se**2 + dispersion) if obs else se)
+        with np.errstate(invalid="ignore"):
+            ends = np.column_stack(
+                [np.minimum(centre - reach, self.eta), np.maximum(centre + reach, self.eta)]
+            )
+        ends[self.eta == -np.inf] = -np.inf
+        if self.family.link in ("inverse", "inverse_squared", "sqrt"):
+            # These links have means only where the linear predictor is positive.
+            ends = np.maximum(ends, 0)
+        return np.sort(self.family.mean(ends), axis=1)
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The means, standard errors and limits, under statsmodels' names."""
+        columns = {"mean": self.predicted_mean, "mean_se": self.se_mean}
+        for name, obs in (("mean", False), ("obs", True))[: 1 + self._is_linear]:
+            columns[f"{name}_ci_lower"], columns[f"{name}_ci_upper"] = self.conf_int(alpha, obs).T
+        return pd.DataFrame(columns, index=self.index)
+
+    def __repr__(self) -> str:
+        return repr(self.summary_frame())
+
+    @property
+    def _is_linear(self) -> bool:
+        return (self.family.name, self.family.link) == ("gaussian", "identity")

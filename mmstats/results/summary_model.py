@@ -1,0 +1,136 @@
+"""The summary of one model."""
+
+import numpy as np
+
+from mmstats.display.document import Block, Fields, Paragraph, Summary, Table
+from mmstats.display.numbers import (
+    STAR_LEGEND,
+    count_of,
+    format_number,
+    format_probability,
+    list_names,
+    stars,
+)
+from mmstats.display.text import WIDTH
+from mmstats.results import terms, troubles
+from mmstats.results.inference import Inference
+from mmstats.results.model_record import ModelRecord
+from mmstats.results.summary_parts import COVARIANCES, combination_blocks, header, trouble_blocks
+from mmstats.similarity import chi2_logsf
+
+
+def summarise_model(
+    record: ModelRecord,
+    inference: Inference | None,
+    null_deviance: float | None,
+    aic: float,
+    alpha: float | None,
+) -> Summary:
+    context, fit = record.context, record.fit
+    extra = []
+    if record.groups is not None:
+        rows = count_of(record.total(context.totals.count), "row")
+        extra.append(("This model", f"{rows} of {list_names(context.group_names(record.groups))}"))
+    blocks: list[Block] = [header(context, *extra)]
+    if not record.is_unpruned:
+        blocks.append(_verdict(record))
+    blocks.append(_coefficients(record, inference, alpha))
+    blocks += combination_blocks(terms.combination_table(context, fit.variances))
+    deviance = (
+        f"{format_number(fit.deviance, 6)} with {format_number(fit.edf.sum(), 3)} effective coefficients"
+    )
+    items = [
+        (
+            "Deviance",
+            deviance + ("" if null_deviance is None else f"; null {format_number(null_deviance, 6)}"),
+        )
+    ]
+    if context.family.has_dispersion:
+        items.append(("Dispersion", format_number(fit.dispersion)))
+    items += [("Log-likelihood", format_number(fit.llf, 6)), ("AIC", format_number(aic, 6))]
+    if not np.isnan(fit.log_evidence):
+        items.append(("Log evidence", format_number(fit.log_evidence, 6)))
+    blocks += [Fields(items), *_overdispersion(record), *trouble_blocks(troubles.of_model(record))]
+    return Summary("Generalised linear model", blocks)
+
+
+def _verdict(record: ModelRecord) -> Paragraph:
+    names = terms.term_index(record.context)
+    features = names != "Intercept"
+    kept = terms.kept_terms(record.context, record.fit.variances)
+    if not kept[features].any():
+        return Paragraph("The evidence keeps no term: no feature helps to predict.", strong=True)
+    text = f"The evidence keeps {kept[features].sum():,} of {count_of(int(features.sum()), 'term')}"
+    return Paragraph(
+        text + (f", and drops {list_names(names[~kept], 6)}." if not kept.all() else "."), strong=True
+    )
+
+
+def _coefficients(record: ModelRecord, inference: Inference | None, alpha: float | None) -> Table:
+    context = record.context
+    params = context.basis.user_coefs(record.fit.coefs)
+    status = terms.per_column(context, terms.relevance_table(context, record.fit)["status"])
+    estimates = [
+        format_number(value) if state == "kept" else state
+        for value, state in zip(params, status, strict=True)
+    ]
+    columns = [("", list(context.design.columns)), ("Estimate", estimates)]
+    if inference is None:
+        rows = [[context.design.columns[j], estimates[j]] for j in np.flatnonzero(status == "kept")]
+        return Table("Coefficients of the terms kept", ["", "Estimate"], rows, "lr")
+    letter = "z" if inference.estimate.df_tests is None else "t"
+    log_p = inference.log_pvalues
+    if not record.is_unpruned:
+        columns.append(("Unpruned", _numbers(inference.params)))
+    columns += [
+        ("Std. Error", _numbers(inference.bse)),
+        (f"{letter} value", [_statistic(t) for t in inference.tvalues]),
+    ]
+    if alpha is not None:
+        ends = inference.conf_int(alpha).T
+        columns += [
+            (f"{100 * alpha / 2:g} %", _numbers(ends[0])),
+            (f"{100 - 100 * alpha / 2:g} %", _numbers(ends[1])),
+        ]
+    columns += [(f"Pr(>|{letter}|)", list(map(format_probability, log_p))), ("", list(map(stars, log_p)))]
+    if sum(max(map(len, [title, *cells])) + 2 for title, cells in columns) > WIDTH + 2:
+        # Better to lose the one column that follows from the others than to cut the table in two.
+        columns = [column for column in columns if column[0] != f"{letter} value"]
+    align = "l" + "r" * (len(columns) - 2) + "l"
+    notes = [STAR_LEGEND, f"Standard errors are {COVARIANCES[inference.estimate.cov_type]}."]
+    if not record.is_unpruned:
+        notes[1] = (
+            f"Estimate is shrunken, and predicts. The {COVARIANCES[inference.estimate.cov_type]} standard "
+            "errors and the tests are those of Unpruned. Kept does not mean significant: the evidence "
+            "keeps about one useless column in three, strongly shrunken."
+        )
+    if record.groups is not None and context.options.merge:
+        notes.append("The tests take this model's groups as given, though the same data chose them.")
+    rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
+    return Table("Coefficients", [title for title, _ in columns], rows, align, notes)
+
+
+def _overdispersion(record: ModelRecord) -> list[Block]:
+    context, fit = record.context, record.fit
+    totals = context.totals
+    counts = context.family.name == "poisson" or record.total(totals.count) > record.total(totals.rows)
+    spare = record.total(totals.rows) - fit.edf.sum()
+    if not counts or context.options.cov_type != "nonrobust" or spare < 1:
+        return []
+    if fit.pearson < 1.2 * spare or chi2_logsf(fit.pearson, spare) > np.log(0.01):
+        return []
+    return [
+        Paragraph(
+            f"The response varies {format_number(fit.pearson / spare, 3)} times as much as this family "
+            "allows, so these standard errors are too small. Refit with cov_type='sandwich'.",
+            strong=True,
+        )
+    ]
+
+
+def _numbers(values: np.ndarray) -> list[str]:
+    return [format_number(value) for value in values]
+
+
+def _statistic(value: float) -> str:
+    return f"{value:.2f}" if abs(value) < 1e6 else format_number(value)

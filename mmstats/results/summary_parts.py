@@ -1,0 +1,81 @@
+"""The pieces that all summaries share."""
+
+from dataclasses import fields
+
+import pandas as pd
+
+from mmstats.display.document import Block, Fields, Paragraph, Table
+from mmstats.display.numbers import format_count, format_number
+from mmstats.options import Options
+from mmstats.results.context import Context
+
+COVARIANCES = {"nonrobust": "model-based", "HC0": "sandwich (HC0)", "cluster": "cluster-robust"}
+
+
+def header(context: Context, *extra: tuple[str, str]) -> Fields:
+    """The call, the family, the event, and the rows used and dropped."""
+    design, counts = context.design, context.design.counts
+    items = [("Call", _call(context)), ("Family", _family(context))]
+    if design.event is not None:
+        items.append(("Event", design.event))
+    rows = f"{format_count(counts.used)} used"
+    if (total := context.totals.count.sum()) != counts.used:
+        rows += f", standing for {format_count(total)}"
+    reasons = ", ".join(f"{reason}: {format_count(count)}" for reason, count in counts.dropped.items())
+    rows += (
+        f"; {format_count(counts.total - counts.used)} dropped ({reasons})" if reasons else "; none dropped"
+    )
+    return Fields([*items, ("Rows", rows), *extra])
+
+
+def combination_blocks(table: pd.DataFrame) -> list[Block]:
+    """The collinear sets, if there are any."""
+    if table.empty:
+        return []
+    rows = [
+        [
+            " ".join(
+                f"{'+' if sign > 0 else '-'} {weight:.2f} {term}"
+                for term, weight, sign in members[["term", "weight", "sign"]].to_numpy()
+            ).removeprefix("+ "),
+            f"{members['correlation'].iloc[0]:.2f}",
+            "yes" if members["enough"].iloc[0] else "no",
+        ]
+        for _, members in table.groupby("set")
+    ]
+    note = (
+        "Weights apply to the standardised features. Where the combination was not enough, their "
+        "differences stay."
+    )
+    return [Table("Collinear features", ["Combination", "Least |corr|", "Enough alone"], rows, "lrl", [note])]
+
+
+def trouble_blocks(warnings: list[str]) -> list[Block]:
+    return [Paragraph(f"Warning: {text}") for text in warnings]
+
+
+def has_events(context: Context) -> bool:
+    """Whether the response counts events, so that its total is worth showing."""
+    return context.family.name in ("binomial", "poisson", "negative_binomial")
+
+
+def _call(context: Context) -> str:
+    design, defaults = context.design, Options()
+    arguments = [f'"{design.formula}"']
+    if design.group_name is not None:
+        arguments.append(f"groups={design.group_name}")
+    arguments += [f"{role}={column}" for role, column in design.roles.items()]
+    for field in fields(Options):
+        value = getattr(context.options, field.name)
+        if field.name != "control" and value != getattr(defaults, field.name) and value != "cluster":
+            arguments.append(f"{field.name}={value!r}")
+    return f"fit({', '.join(arguments)})"
+
+
+def _family(context: Context) -> str:
+    family, design = context.family, context.design
+    text = f"{family.name.replace('_', ' ')}, {family.link} link"
+    if family.shape is not None:
+        text += f", {'power' if family.name == 'tweedie' else 'alpha'} {format_number(family.shape)}"
+        text += " (estimated)" * (design.family.shape is None)
+    return text + " (chosen from the response)" * design.family_guessed

@@ -1,0 +1,125 @@
+"""What went wrong in a fit, in sentences with names. `fit` warns of these once, and summaries repeat them."""
+
+import numpy as np
+
+from mmstats.display.numbers import count_of, list_names
+from mmstats.glm.arrays import Ints
+from mmstats.multimodel.multilevel import MultilevelFit
+from mmstats.results.context import Context
+from mmstats.results.model_record import ModelRecord
+from mmstats.results.terms import per_column, term_index
+
+_WEAK_PRIOR = (
+    "so maximum likelihood has no finite answer. The unpruned fit has a weak prior, and its tests are rough."
+)
+_NOT_CONVERGED = "The fit did not converge, so its numbers may be off. Raise Control(max_iterations=...)."
+
+
+def of_model(record: ModelRecord) -> list[str]:
+    """The trouble of one model."""
+    context, estimate = record.context, record.estimate
+    found = of_design(context)
+    if estimate is None:
+        found.append(
+            "There are more columns than rows. Terms were added one at a time, each against odds that "
+            "allow for their number, and there are no standard errors or p-values."
+        )
+    elif estimate.separated:
+        found.append(f"The response is separated{_separators(record)}, {_WEAK_PRIOR}")
+    elif np.isnan(estimate.cov).any():
+        found.append(
+            "There are too few rows or clusters for so many columns, so there are no standard errors."
+        )
+    elif _is_perfect(context, record.fit.deviance, record.total(context.totals.weighted_square)):
+        found.append("The fit is perfect: the residuals are only rounding, so the tests mean nothing.")
+    if estimate is not None and (blind := ~estimate.sees(context.basis.to_user)).any():
+        found.append(
+            f"These rows alone cannot determine {list_names(np.array(context.design.columns)[blind])}."
+        )
+    return found + [_NOT_CONVERGED] * (not record.fit.converged)
+
+
+def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> list[str]:
+    """The trouble of a fit with groups."""
+    found, totals = of_design(context), context.totals
+    if len(totals.count) == 1:
+        found.append(
+            f"There is a single group, {context.group_names([0])[0]}, so there is nothing to compare."
+        )
+    elif len(small := too_small(context)):
+        found.append(
+            f"Too little data to judge {_groups(context, small)}: a group needs more rows than the "
+            f"{count_of(context.basis.width, 'coefficient')}. Sharing a model does not show that it is the "
+            "same."
+        )
+    if context.family.name in ("binomial", "poisson", "negative_binomial", "tweedie"):
+        if (none := totals.response <= 0).any():
+            found.append(f"There are no events in {_groups(context, np.flatnonzero(none))}.")
+        if context.family.name == "binomial" and (only := totals.response >= totals.count).any():
+            found.append(f"There are only events in {_groups(context, np.flatnonzero(only))}.")
+    if separated := [m for m, estimate in enumerate(fit.estimates) if estimate.separated]:
+        names = [
+            f"{labels[m]} ({list_names(context.group_names(fit.partition.parts[m]), 3)})" for m in separated
+        ]
+        found.append(f"The response is separated in {list_names(names, 5)}, {_WEAK_PRIOR}")
+    if _is_perfect(context, sum(model.deviance for model in fit.models), totals.weighted_square.sum()):
+        found.append("The fit is perfect: the residuals are only rounding, so the tests mean nothing.")
+    converged = all(part.converged for parts in (fit.models, fit.estimates) for part in parts)
+    return found + [_NOT_CONVERGED] * (not converged)
+
+
+def of_design(context: Context) -> list[str]:
+    """The trouble of the columns themselves."""
+    if not context.basis.aliased:
+        return []
+    names = list_names(context.design.columns[column] for column in context.basis.aliased)
+    return [f"Left out, being constant or an exact combination of earlier columns: {names}."]
+
+
+def unseen_terms(context: Context, fit: MultilevelFit) -> list[str]:
+    """Notes on the terms that a group of fair size cannot estimate by itself."""
+    blind = fit.blind.copy()
+    blind[too_small(context)] = False
+    term_of = per_column(context, term_index(context))
+    by_term = {
+        term: blind[:, term_of == term].any(axis=1) for term in dict.fromkeys(term_of[blind.any(axis=0)])
+    }
+    cases = [
+        f"{term} in "
+        + ("every group" if groups.all() else list_names(context.group_names(np.flatnonzero(groups)), 3))
+        for term, groups in by_term.items()
+        if term != "Intercept"
+    ]
+    if not cases:
+        return []
+    listed = "; ".join(cases[:5]) + (f"; and {len(cases) - 5} more" if len(cases) > 5 else "")
+    return [
+        f"A level is absent, or a feature is constant, so the tests leave out what cannot be seen: {listed}."
+    ]
+
+
+def too_small(context: Context) -> Ints:
+    """The groups that have no more rows than coefficients."""
+    return np.flatnonzero(context.totals.count <= context.basis.width)
+
+
+def _groups(context: Context, groups: Ints) -> str:
+    return f"{'group' if len(groups) == 1 else 'groups'} {list_names(context.group_names(groups))}"
+
+
+def _is_perfect(context: Context, deviance: float, size: float) -> bool:
+    if context.family.name != "gaussian":
+        return context.family.has_dispersion and deviance <= 1e-13 * context.totals.weight.sum()
+    totals = context.totals
+    scatter = totals.weighted_square.sum() - totals.weighted_response.sum() ** 2 / totals.weight.sum()
+    return deviance <= 1e-20 * max(scatter, 0) + 1e-28 * size
+
+
+def _separators(record: ModelRecord) -> str:
+    """The columns along which the likelihood keeps rising."""
+    assert record.estimate is not None
+    context = record.context
+    moved = np.abs(context.basis.to_user @ record.estimate.escape) * np.sqrt(np.diag(context.moments.cov))
+    if moved.max() <= 1e-3 * np.abs(record.estimate.escape).max():
+        return ""
+    return f" by {list_names(np.array(context.design.columns)[moved > 0.1 * moved.max()], 5)}"
