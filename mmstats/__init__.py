@@ -6,6 +6,7 @@ from mmstats.api import fit
 from mmstats.control import Control
 from mmstats.design import KMeans
 from mmstats.errors import MMStatsError, MMStatsWarning
+from mmstats.results.loading import load
 from mmstats.results.model import ModelResult
 from mmstats.results.multilevel import MultilevelResult
 from mmstats.similarity import (
@@ -38,6 +39,7 @@ __all__ = [
     "hellinger",
     "jensen_shannon",
     "kl_divergence",
+    "load",
     "model_count_bounds",
     "power",
     "rows_needed",

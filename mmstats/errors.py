@@ -25,6 +25,10 @@ class ModelFileError(MMStatsError, ValueError):
     """A saved model is damaged, too new, or asks for code to be run."""
 
 
+class FileAccessError(ModelFileError, OSError):
+    """A model's file cannot be read or written at all."""
+
+
 class UnavailableError(MMStatsError):
     """This result cannot give a true answer to the question."""
 

@@ -4,9 +4,11 @@ JSON's own values and lists stand for themselves. Anything else is an object wit
 ``{"tuple": [1, {"date": "2024-02-29"}]}``.
 """
 
+import base64
 import datetime
 import math
 import uuid
+import zlib
 import zoneinfo
 from collections.abc import Callable
 from decimal import Decimal
@@ -18,7 +20,9 @@ import pandas as pd
 from mmstats.design.labels import plain
 from mmstats.errors import ModelFileError
 
-_ARRAY_TYPES = {"f": float, "i": np.intp, "u": np.intp, "b": bool, "U": str, "O": object}
+_ARRAY_TYPES = {"f": "<f8", "i": "<i8", "b": "?", "U": "U", "O": "O"}
+# A longer array is compressed, which makes nothing of the zeros in a large matrix.
+_MOST_ITEMS_LISTED = 100
 
 
 def _timestamp(value: datetime.datetime) -> list[Any]:
@@ -33,17 +37,25 @@ def _from_timestamp(text: str, unit: str, zone: str | None) -> pd.Timestamp:
 
 
 def _array(value: np.ndarray) -> list[Any]:
-    if value.dtype.kind not in _ARRAY_TYPES:
-        return ["O", list(value.shape), [plain(item) for item in value.ravel()]]
-    return [
-        value.dtype.kind,
-        list(value.shape),
-        (value.astype(float) if value.dtype.kind == "f" else value).ravel().tolist(),
-    ]
+    """The order in memory is kept, because it decides how products are rounded."""
+    order: Any = "F" if value.ndim > 1 and value.strides[0] < value.strides[-1] else "C"
+    kind, flat = value.dtype.kind.replace("u", "i"), value.ravel(order)
+    if kind not in _ARRAY_TYPES:
+        return ["O", list(value.shape), order, [plain(item) for item in flat]]
+    flat = flat.astype(_ARRAY_TYPES[kind], copy=False)
+    if kind in "fib" and value.size > _MOST_ITEMS_LISTED:
+        return [kind, list(value.shape), order, base64.b64encode(zlib.compress(flat.tobytes(), 1)).decode()]
+    return [kind, list(value.shape), order, flat.tolist()]
 
 
-def _from_array(kind: str, shape: list[int], items: list[Any]) -> np.ndarray:
-    return np.asarray(np.array(items, dtype=_ARRAY_TYPES[kind]).reshape(shape), order="F")
+def _from_array(kind: str, shape: list[int], order: Any, items: list[Any] | str) -> np.ndarray:
+    dtype = np.dtype(_ARRAY_TYPES[kind])
+    if isinstance(items, str):
+        packed, size = base64.b64decode(items, validate=True), math.prod(shape) * dtype.itemsize
+        flat = np.frombuffer(zlib.decompressobj().decompress(packed, max(size, 1)), dtype).copy()
+    else:
+        flat = np.array(items, dtype)
+    return flat.reshape(shape, order=order)
 
 
 # Each type's name, class, its parts, and its maker from those parts. A subclass comes before its parent.

@@ -1,6 +1,8 @@
 """What every result can do."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +13,7 @@ from mmstats.display.document import Summary
 from mmstats.errors import OptionError
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.options import Options
+from mmstats.results import saving
 from mmstats.results.context import Context, Training, encode_sample, needs_rows
 from mmstats.results.prediction import Band, Prediction
 
@@ -123,6 +126,20 @@ class Result(ABC):
         if encoded.y is not None:
             added[".resid"] = encoded.y - added[".fitted"]
         return frame.assign(**added, **self._row_labels(encoded))
+
+    def save(self, path: saving.FilePath) -> None:
+        """Write the model to a JSON file, without its rows. `mmstats.load` reads it."""
+        saving.write(self.complete(), path)
+
+    @classmethod
+    def load(cls, path: saving.FilePath, functions: Mapping[str, Any] | None = None) -> Any:
+        """Like `mmstats.load`, for a file that must hold this kind of result."""
+        return saving.read(path, [cls], functions)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What was cached can be computed again, and may be large or, like statsmodels' models, copy badly.
+        cached = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in cached}
 
     def remove_data(self) -> None:
         """Let go of the training rows. The result still predicts, tests and prints."""

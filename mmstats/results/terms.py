@@ -8,7 +8,7 @@ import pandas as pd
 from mmstats.glm.arrays import Bools, Floats
 from mmstats.glm.collinear import variance_inflation
 from mmstats.glm.single import ModelFit
-from mmstats.results.context import Context
+from mmstats.results.context import Context, needs_rows
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,6 +102,8 @@ def combination_table(context: Context, variances: Floats) -> pd.DataFrame:
 def collinearity(context: Context) -> Collinearity:
     """Diagnostics of the columns that vary."""
     cov, names = context.moments.cov, np.array(context.design.columns)
+    if np.isnan(cov).any():
+        raise needs_rows(f"Measuring the collinearity of {len(names):,} columns")
     varies = np.diag(cov) > 0
     sd = np.sqrt(np.diag(cov)[varies])
     corr = cov[np.ix_(varies, varies)] / np.outer(sd, sd)

@@ -153,7 +153,7 @@ def test_what_could_not_be_loaded_is_not_saved(frame):
         design.to_dict()
 
 
-def test_damaged_and_newer_files(frame):
+def test_damaged_designs(frame):
     saved = learn("y ~ bs(x, df=4) + a", frame, groups="g")[0].to_dict()
     damaged = [{key: value for key, value in saved.items() if key != lost} for lost in saved]
     damaged += [
@@ -162,5 +162,3 @@ def test_damaged_and_newer_files(frame):
     for bad in (*damaged, {**saved, "formula": 3}, [], None):
         with pytest.raises(ModelFileError, match="damaged"):
             Design.from_dict(bad)
-    with pytest.raises(ModelFileError, match="Upgrade"):
-        Design.from_dict({**saved, "version": 2})

@@ -1,0 +1,25 @@
+"""`load`: a saved model of any kind."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmstats.results import saving
+from mmstats.results.model import ModelResult
+from mmstats.results.multilevel import MultilevelResult
+
+RESULTS = (ModelResult, MultilevelResult)
+
+
+def load(path: saving.FilePath, functions: Mapping[str, Any] | None = None) -> Any:
+    """Read a model that ``result.save(path)`` wrote. No code from the file is run.
+
+    The result predicts, tests and prints as it did. What needs the training rows raises an error.
+
+    Parameters
+    ----------
+    path
+        The JSON file.
+    functions
+        Your own functions that the formula calls, by their names there, as in ``{"floored": floored}``.
+    """
+    return saving.read(path, RESULTS, functions)

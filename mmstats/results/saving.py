@@ -1,0 +1,145 @@
+"""A result's record as a JSON file, and back. docs/saving.md describes the format."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import numpy as np
+
+from mmstats._version import __version__
+from mmstats.design import Design
+from mmstats.design.records import Reader, Writer, expect, reading
+from mmstats.errors import FileAccessError, ModelFileError, OptionError
+from mmstats.glm.single import ModelFit
+from mmstats.results.context import Context
+from mmstats.results.shapes import ShapeChecker
+
+FilePath = str | os.PathLike[str]
+
+FORMAT = "mmstats-model"
+# Raise it whenever a record's fields change, and make `read` bring each older document up to date.
+VERSION = 1
+# With more columns than this, square matrices that only diagnostics read are left out.
+_MOST_COLUMNS_KEPT_IN_FULL = 500
+
+
+def write(record: Any, path: FilePath) -> None:
+    """Replace the file in one step, so that a reader finds the old model or the new, and never a part."""
+    with _accessing(path, "written") as target:
+        if target.exists() and not target.is_file():
+            raise OSError("it is not a regular file")
+        document = {
+            "format": FORMAT,
+            "version": VERSION,
+            "written_by": f"mmstats {__version__}",
+            "kind": kind_of(type(record)),
+            "formula": record.context.design.formula,
+            "record": Writer(_prepared).write(record, type(record)),
+        }
+        text = _compact(document | {"sha256": checksum(document)})
+        temporary = target.with_name(f".mmstats-{uuid.uuid4().hex}.tmp")
+        try:
+            with temporary.open("x", encoding="ascii") as file:
+                print(text, file=file, flush=True)
+                if target.exists():
+                    shutil.copymode(target, temporary)
+                os.fsync(file.fileno())
+            os.replace(temporary, target)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def read(path: FilePath, results: Sequence[type], functions: Mapping[str, Any] | None) -> Any:
+    """The saved model, as one of these classes of result."""
+    if not isinstance(functions, Mapping | None):
+        raise OptionError(
+            "functions must be a dict from each function's name in the formula to the function."
+        )
+    with _accessing(path, "read") as source:
+        content = source.read_bytes()
+    subject = f"The model file {os.fspath(path)!r}"
+    with reading(subject):
+        document = json.loads(content)
+        _check_envelope(document, subject)
+        kinds = {kind_of(record_type(result)): result for result in results}
+        if document["kind"] not in kinds:
+            raise ModelFileError(
+                f"{subject} is of the kind {document['kind']!r:.40}, not {' or '.join(map(repr, kinds))}. "
+                "Use mmstats.load, in the release that wrote it or a later one."
+            )
+        result = kinds[document["kind"]]
+        reader = Reader(ShapeChecker(), {Design: partial(Design.from_dict, functions=functions)})
+        record = reader.read(document["record"], record_type(result))
+        expect(document["formula"] == record.context.design.formula, "one formula")
+        return result(record)
+
+
+def record_type(result: Any) -> type:
+    """The class of a result's record."""
+    return get_type_hints(result.__init__)["record"]
+
+
+def kind_of(record: type) -> str:
+    """What a file calls this class of record."""
+    return record.__name__.removesuffix("Record").lower()
+
+
+def checksum(document: Mapping[str, Any]) -> str:
+    """A digest of the values, so that indenting the file or sorting its keys does no harm."""
+    values = {name: value for name, value in document.items() if name != "sha256"}
+    return hashlib.sha256(_compact(values, sort_keys=True).encode()).hexdigest()
+
+
+def _compact(document: Any, sort_keys: bool = False) -> str:
+    return json.dumps(document, allow_nan=False, separators=(",", ":"), sort_keys=sort_keys)
+
+
+def _check_envelope(document: Any, subject: str) -> None:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ModelFileError(f"{subject} is not a saved mmstats model. Write one with result.save(path).")
+    version = document["version"]
+    expect(type(version) is int and version >= 1, "a format version")
+    if version > VERSION:
+        raise ModelFileError(
+            f"{subject} has the newer format version {version}, and mmstats {__version__} reads up to "
+            f"version {VERSION}. Upgrade mmstats."
+        )
+    if document["sha256"] != checksum(document):
+        raise ModelFileError(
+            f"{subject} was altered or damaged after it was saved: its checksum is wrong. Save the model "
+            "again."
+        )
+
+
+def _prepared(record: Any) -> Any:
+    if isinstance(record, Design):
+        return record.to_dict()
+    if isinstance(record, ModelFit) and len(record.coefs) > _MOST_COLUMNS_KEPT_IN_FULL:
+        return replace(record, leverage=np.empty((0, 0)))
+    if isinstance(record, Context):
+        cov = record.moments.cov
+        # With more columns than rows, the covariance would also say much about single rows.
+        if len(cov) > min(_MOST_COLUMNS_KEPT_IN_FULL, record.totals.count.sum()):
+            variances = np.where(np.eye(len(cov), dtype=bool), cov, np.nan)
+            return replace(record, moments=replace(record.moments, cov=variances))
+    return record
+
+
+@contextmanager
+def _accessing(path: FilePath, verb: str) -> Iterator[Path]:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"path must be a file's name or a Path, not {type(path).__name__}.")
+    try:
+        yield Path(os.path.realpath(os.path.expanduser(path)))
+    except OSError as error:
+        raise FileAccessError(
+            f"The model file {os.fspath(path)!r} cannot be {verb}: {error.strerror or error}. Check the path."
+        ) from error

@@ -1,0 +1,79 @@
+"""The checks that the arrays of a loaded record fit each other, and its design."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from mmstats.design.records import expect
+from mmstats.glm.single import ModelFit
+from mmstats.glm.unpruned import Estimate
+from mmstats.multimodel.multilevel import MultilevelFit
+from mmstats.results.context import Context
+from mmstats.results.model_record import ModelRecord
+
+
+class ShapeChecker:
+    """Call it on each record as it is completed. The context comes first, and gives the sizes."""
+
+    def __call__(self, record: Any) -> Any:
+        if isinstance(record, Context):
+            self.columns, self.width = len(record.design.columns), record.basis.width
+            self.terms, self.groups = len(record.basis.terms), len(record.totals.count)
+            self._context(record)
+        elif isinstance(record, ModelFit):
+            _shaped(record, (self.width,), "coefs")
+            _shaped(record, (self.terms,), "variances", "edf", "log_bayes_factors")
+            expect(np.isfinite(record.coefs).all(), "finite coefficients")
+        elif isinstance(record, Estimate):
+            _shaped(record, (self.width,), "coefs", "escape")
+            _shaped(record, (self.width, self.width), "cov")
+            _shaped(record, (self.width, record.null.shape[-1]), "null")
+        elif isinstance(record, ModelRecord):
+            _within(record.groups or (), self.groups, "groups")
+        elif isinstance(record, MultilevelFit):
+            self._multilevel(record)
+        return record
+
+    def _context(self, context: Context) -> None:
+        basis, labels = context.basis, context.design.group_labels
+        _shaped(basis, (self.columns,), "centre", "origin")
+        _shaped(basis, (self.columns, self.width), "matrix", "to_user")
+        _shaped(context.moments, (self.columns,), "mean", "two_valued")
+        _shaped(context.moments, (self.columns, self.columns), "cov")
+        groups = 1 if labels is None else len(labels)
+        _shaped(context.totals, (groups,), *(field.name for field in fields(context.totals)))
+        edges = [0, *(term.stop for term in basis.terms)]
+        expect([term.start for term in basis.terms] + [self.width] == edges, "working terms in order")
+        expect(len(basis.sources) == self.terms, "a source for each working term")
+        _within([term for terms in basis.sources for term in terms], len(context.design.terms), "terms")
+        _within(
+            [*basis.aliased, *(j for found in basis.sets for j in found.columns)], self.columns, "columns"
+        )
+
+    def _multilevel(self, fit: MultilevelFit) -> None:
+        parts = fit.partition.parts
+        expect(len(fit.models) == len(fit.estimates) == len(parts), "an estimate and groups for each model")
+        _shaped(fit, (self.groups,), "assignment")
+        _shaped(fit, (self.terms,), "spread")
+        _shaped(fit, (self.width,), "unseen")
+        _shaped(fit, (self.groups, self.columns), "blind")
+        _shaped(fit.intervals, (self.groups + 1,), "dispersions")
+        _shaped(fit.intervals, (self.groups + 1, self.width), "means")
+        _shaped(fit.intervals, (self.groups + 1, self.width, self.width), "covs")
+        members = sorted((group, model) for model, part in enumerate(parts) for group in part)
+        expect(members == list(enumerate(fit.assignment.tolist())), "each group in one model")
+        if (tree := fit.partition.tree) is not None:
+            _shaped(tree, (self.groups - 1,), "heights")
+            _shaped(tree, (self.groups - 1, 2), "children")
+            earlier = tree.children.max(axis=1, initial=0) < np.arange(self.groups, tree.root + 1)
+            expect(earlier.all() and sorted(tree.children.flat) == list(range(tree.root)), "a tree")
+
+
+def _shaped(record: Any, shape: tuple[int, ...], *names: str) -> None:
+    for name in names:
+        expect(getattr(record, name).shape == shape, f"{type(record).__name__}.{name} of the shape {shape}")
+
+
+def _within(positions: Any, size: int, what: str) -> None:
+    expect(all(0 <= position < size for position in positions), f"known {what}")
