@@ -70,10 +70,15 @@ def learn(
     arguments = Arguments(dict.fromkeys(frame.columns.tolist()), frame)
     roles = _roles(freq_weights, var_weights, offset, exposure, clusters)
     plan = make_plan(formula, arguments, roles, family, groups, gating, namespace, random_state)
-    table = Table(frame, columns=arguments.arrays)
-    inputs = _inputs(plan, _column_types(_typed_columns(plan), table))
-    rows = inputs.select(replace(table, types=inputs.types))
-    design = _learn(plan, inputs.types, rows.counts, lambda fn: [fn(rows.table)])
+    table = Table(frame, columns=dict(arguments.arrays))
+    design, sample = learn_table(plan, replace(table, types=_column_types(_typed_columns(plan), table)))
+    return design, replace(sample, plan=plan, arrays=arguments.arrays)
+
+
+def learn_table(plan: Plan, table: Table) -> tuple[Design, Sample]:
+    """The second half of ``learn``, for a table whose column types are known."""
+    rows = _inputs(plan, table.types).select(table)
+    design = _learn(plan, table.types, rows.counts, lambda fn: [fn(rows.table)])
     return design, design.sample_of(rows, numbered_clusters)
 
 

@@ -5,7 +5,7 @@ import builtins
 import copy
 import datetime
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
 
@@ -53,6 +53,19 @@ class Feature:
     categorical: bool = False
     contrast: Any = None
     levels: tuple[Any, ...] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # patsy's contrasts refuse to be pickled, though they hold only plain values.
+        kind = type(self.contrast)
+        if not kind.__module__.startswith("patsy"):
+            return Feature, tuple(vars(self).values())
+        return _with_contrast, (replace(self, contrast=None), kind, vars(self.contrast))
+
+
+def _with_contrast(feature: Feature, kind: type, state: Mapping[str, Any]) -> Feature:
+    contrast: Any = object.__new__(kind)
+    vars(contrast).update(state)
+    return replace(feature, contrast=contrast)
 
 
 @dataclass(frozen=True)

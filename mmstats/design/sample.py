@@ -1,13 +1,14 @@
 """The rows that a fit uses."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mmstats.design.layout import Layout
+from mmstats.design.planning import Plan
 from mmstats.design.table import ColumnType, Table
 from mmstats.glm.arrays import Floats, Ints
 
@@ -59,7 +60,8 @@ class Sample:
     """The rows at the positions ``kept`` of ``frame``, which is the caller's whole table.
 
     Every array has a value for each row used. A binomial ``y`` is a proportion, of ``trials`` if that is
-    given. ``offset`` does not include the exposure.
+    given. ``offset`` does not include the exposure. ``plan`` and ``arrays``, the arguments that were not
+    columns, are what it takes to learn the design again from other rows.
     """
 
     frame: pd.DataFrame
@@ -74,6 +76,8 @@ class Sample:
     clusters: Ints | None
     features: Recipe
     gating: Recipe | None
+    plan: Plan | None = None
+    arrays: Mapping[str, pd.Series] = field(default_factory=dict)
 
     @property
     def index(self) -> pd.Index:

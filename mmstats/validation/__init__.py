@@ -1,0 +1,1 @@
+"""Judging a fit by repeating it on other rows."""

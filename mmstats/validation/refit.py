@@ -1,0 +1,128 @@
+"""Repeat a whole fit on some of its rows.
+
+Splines, centring, k-means, combination, selection and merging are all learned afresh. Only what says nothing
+of the response is carried over: the family, what ``.`` stood for, the caller's functions, and each factor's
+levels. So every repeat has the same columns, and a level that its rows lack has a coefficient of 0.
+"""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.api import fit_rows
+from mmstats.design import Design, Sample
+from mmstats.design.learning import learn_table
+from mmstats.design.planning import Plan
+from mmstats.design.table import ColumnType, Table
+from mmstats.errors import MMStatsWarning, OptionError
+from mmstats.glm.arrays import Ints
+from mmstats.options import Options
+from mmstats.pipeline import memory_rows
+from mmstats.results.base import Result
+from mmstats.results.context import needs_rows
+
+
+@dataclass(frozen=True, eq=False)
+class Procedure:
+    """All that a fit did, ready to be done again. It is small enough to send to a worker.
+
+    ``frame`` has the rows used and the columns read, with each array argument as one more column. Everywhere,
+    ``rows`` are positions in it, and may repeat.
+
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> procedure = Procedure.of(mmstats.fit("bad ~ center(age)", credit, groups="checking_status"))
+    >>> half = procedure.fit(np.arange(500), merge=False)
+    >>> half.nobs, half.n_models, len(procedure.predict(half, np.arange(500, 1000)))
+    (500, 4, 500)
+    """
+
+    plan: Plan
+    types: Mapping[str, ColumnType]
+    frame: pd.DataFrame
+    options: Options
+
+    @classmethod
+    def of(cls, result: Result, what: str = "Fitting again") -> "Procedure":
+        """The procedure that gave a result. ``what`` names the caller, for the error if there are no rows."""
+        sample = result._sample(what)
+        if sample.plan is None:
+            raise needs_rows(what)
+        if result.design.grouping is not None and not result._reads_groups:
+            raise OptionError(f"{what} takes the whole result, not one of its models.")
+        return cls.learned(result.design, sample, result.options)
+
+    @classmethod
+    def learned(cls, design: Design, sample: Sample, options: Options) -> "Procedure":
+        """The procedure of a design, which need not have been fitted."""
+        plan = sample.plan
+        assert plan is not None
+        layouts = (design.layout, design.gating_layout, design.grouping and design.grouping.layout)
+        features = dict(plan.features)
+        for code, factor in (item for layout in layouts if layout for item in layout.factors.items()):
+            if factor.levels is not None and not factor.expression.steps:
+                features[code] = replace(features[code], categorical=True, levels=factor.levels)
+        names = dict.fromkeys((*design.types, *plan.roles.values(), *plan.group_columns))
+        columns = {name: sample.arrays.get(name, sample.frame.get(name)) for name in names}
+        frame = pd.DataFrame({name: column.array[sample.kept] for name, column in columns.items()})
+        quiet = replace(options, control=replace(options.control, progress=False))
+        return cls(replace(plan, features=features, family=design.family), design.types, frame, quiet)
+
+    @property
+    def grouped(self) -> bool:
+        """Whether it has groups, known or found by k-means."""
+        return bool(self.plan.group_columns or self.plan.kmeans)
+
+    def changed(self, **changes: Any) -> "Procedure":
+        """The same with other values for fields of `Options`."""
+        return replace(self, options=replace(self.options, **changes))
+
+    def pooled(self) -> "Procedure":
+        """The same formula and options for one model of all the rows."""
+        plan = replace(
+            self.plan,
+            terms={"model": self.plan.terms["model"]},
+            group_columns=(),
+            group_names=(),
+            kmeans=None,
+        )
+        return replace(self, plan=plan)
+
+    def fit(self, rows: Ints, *, clusters: Any = None, freq_weights: Any = None, **changes: Any) -> Any:
+        """Fit these rows, without warning: the trouble is in the result's ``warnings``.
+
+        ``clusters`` and ``freq_weights`` have a value for each of ``rows``, and replace the fit's own, as a
+        bootstrap needs. ``changes`` are fields of `Options`.
+        """
+        options = self.changed(**changes).options
+        given = {"clusters": clusters, "freq_weights": freq_weights}
+        roles = {role: f"<{role}>" for role, values in given.items() if values is not None}
+        frame = self.frame.take(rows).assign(
+            **{name: np.asarray(given[role]) for role, name in roles.items()}
+        )
+        plan = replace(self.plan, roles={**self.plan.roles, **roles}, random_state=options.random_state)
+        with warnings.catch_warnings(action="ignore", category=MMStatsWarning):
+            design, sample = learn_table(plan, Table(frame, self.types))
+        sample = replace(sample, plan=plan)
+        return fit_rows(design, memory_rows(design, sample, options.control), options, sample)
+
+    def predict(self, result: Result, rows: Ints) -> Any:
+        """The means that a repeat gives some rows. A group that it lacked gets the common coefficients."""
+        return result.predict(self.frame.take(rows), "pooled", **self.arguments(result)).to_numpy()
+
+    def arguments(self, result: Result) -> dict[str, Any]:
+        """What a repeat's ``predict`` needs, beside rows of ``frame``, to find the array arguments there."""
+        roles, grouping = result.design.role_columns, result.design.grouping
+        named: dict[str, Any] = {role: roles[role] for role in ("offset", "exposure") if role in roles}
+        if grouping is not None and grouping.columns:
+            named["groups"] = list(grouping.columns)
+        return named
+
+
+def refit(result: Result, rows: Ints, **changes: Any) -> Any:
+    """Repeat a fit on the positions ``rows`` among its rows used. For many repeats, keep one `Procedure`."""
+    return Procedure.of(result).fit(rows, **changes)

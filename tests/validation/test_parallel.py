@@ -1,0 +1,34 @@
+import os
+import threading
+
+import pytest
+
+from mmstats import Control, MMStatsError
+from mmstats.validation.parallel import parallel_map
+
+
+def test_processes_keep_the_order_and_take_lambdas():
+    answers = parallel_map(lambda x: (x * x, os.getpid()), range(6), n_jobs=2)
+    assert [square for square, _ in answers] == [0, 1, 4, 9, 16, 25]
+    assert os.getpid() not in {pid for _, pid in answers}
+
+
+def test_an_active_client_does_the_work():
+    distributed = pytest.importorskip("distributed")
+    with distributed.Client(processes=False, n_workers=1, threads_per_worker=1, dashboard_address=None):
+        answers = parallel_map(lambda x: (x, threading.current_thread().name), [(1, 2), (1, 2), "a"])
+        here = parallel_map(lambda _: threading.current_thread().name, [0], n_jobs=1)
+    assert [item for item, _ in answers] == [(1, 2), (1, 2), "a"]
+    assert all("Dask" in name for _, name in answers)
+    assert here == [threading.current_thread().name]
+
+
+def test_the_bar_is_shown_when_asked_for(capsys):
+    parallel_map(abs, [1, 2], control=Control(progress=True), description="Folds")
+    assert "Folds" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("n_jobs", [0, 1.5, "2", True])
+def test_bad_n_jobs(n_jobs):
+    with pytest.raises(MMStatsError, match="n_jobs must be"):
+        parallel_map(abs, [1], n_jobs=n_jobs)
