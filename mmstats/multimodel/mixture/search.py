@@ -1,0 +1,116 @@
+"""The best fit found for each number of components, and a record of how each start fared."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmstats.glm.arrays import Bools, Floats
+from mmstats.glm.selection import Prior
+from mmstats.multimodel.mixture.climb import Climb, climb, collapsed
+from mmstats.multimodel.mixture.objective import Objective, evaluate
+from mmstats.multimodel.mixture.parameters import Mixture
+from mmstats.multimodel.mixture.sample import Sample
+from mmstats.multimodel.mixture.starts import scattered
+from mmstats.multimodel.mixture.unpruned import Unpruned, fit_unpruned_mixture
+from mmstats.multimodel.mixture.variational import fit_variational
+
+_STARTS, _SPARSE_STARTS = 8, 2
+# Below this concentration exp E ln π takes rows from a component, so that small ones empty.
+_SPARSE = 0.5
+
+
+@dataclass(frozen=True)
+class Start:
+    """One start: how many components it began and ended with, and the objective after each step."""
+
+    components: int
+    kept: int
+    objective: float
+    llf: float
+    steps: int
+    converged: bool
+    trace: Floats
+
+
+class Search:
+    """Climbs under the weak prior, and remembers the best mode of each size."""
+
+    def __init__(
+        self, sample: Sample, prior: Prior, concentration: float, seed: int, tick: Callable[[], object]
+    ) -> None:
+        self.sample, self.prior, self.concentration = sample, prior, concentration
+        self.seed, self.tick = seed, tick
+        self.objective = Objective.weak(sample, max(concentration, 1.0))
+        self.tolerance = 1000 * float(np.sqrt(sample.problem.control.tolerance))
+        self.best: dict[int, Climb] = {}
+        self.starts: list[Start] = []
+        self.met_collapse = False
+        self._unpruned: dict[int, Unpruned] = {}
+        self.offer(sample.pooled)
+
+    def rng(self, *purpose: int) -> np.random.Generator:
+        """A stream of its own for each purpose, so that more starts do not change the tests' draws."""
+        return np.random.default_rng([self.seed, *purpose])
+
+    def offer(self, start: Mixture) -> Climb:
+        """Climb from here, and keep the mode if it is the best of its size."""
+        steps = 3 * self.sample.problem.control.max_iterations
+        found = climb(self.sample, self.objective, start, self.tolerance, steps)
+        self.tick()
+        if not found.point.is_finite:
+            return found
+        if (propped := self._propped_up(found)).any():
+            self.met_collapse = True
+            return self.offer(found.mixture.take(~propped))
+        found = _in_order(self.sample, self.objective, found)
+        known = self.best.get(size := found.mixture.size)
+        if known is None or found.point.value > known.point.value + self.tolerance:
+            self.best[size] = found
+            self._unpruned.pop(size, None)
+        return found
+
+    def restart(self, size: int) -> int:
+        """Run the starts with this many components, and return how many the best of them kept."""
+        sparse = self.concentration < _SPARSE
+        results = []
+        for number in range(self.sample.problem.control.restarts or (_SPARSE_STARTS if sparse else _STARTS)):
+            # ARD would prune every slope of many small components that began nearly alike.
+            start = scattered(self.sample, size, 0 if sparse else number, self.rng(0, size, number))
+            if sparse:
+                objective = replace(self.objective, concentration=self.concentration)
+                start = climb(self.sample, self.objective, start, self.tolerance, 3, drop=False).mixture
+                found = fit_variational(self.sample, objective, self.prior, start, self.tolerance).climb
+                kept = self.offer(replace(found.mixture, covs=None)).mixture.size
+            else:
+                found = self.offer(start)
+                kept = found.mixture.size
+            point, trace = found.point, np.array(found.trace)
+            self.starts.append(
+                Start(size, kept, point.value, point.expectation.llf, found.steps, found.converged, trace)
+            )
+            if point.is_finite and kept in self.best:
+                results.append((point.value, kept))
+        return max(results, default=(0.0, 1))[1]
+
+    def unpruned(self, size: int) -> Unpruned:
+        """The maximum likelihood fit from the best mode of this size."""
+        if size not in self._unpruned:
+            self._unpruned[size] = fit_unpruned_mixture(self.sample, self.objective, self.best[size])
+        return self._unpruned[size]
+
+    def _propped_up(self, found: Climb) -> Bools:
+        """The components that would collapse, say onto tied responses, if the prior let go of them."""
+        mixture, expectation = found.mixture, found.point.expectation
+        # Rows that are fitted exactly pull their log dispersion down by a half each.
+        pull = expectation.gradient[:, mixture.coefs.shape[1] : mixture.first_gate].sum(axis=1)
+        if (pull < -0.05 * expectation.rows).any():
+            free = replace(self.objective, tie=0.0)
+            mixture = climb(self.sample, free, mixture, self.tolerance, 40, drop=False).mixture
+        return collapsed(mixture)
+
+
+def _in_order(sample: Sample, objective: Objective, found: Climb) -> Climb:
+    """The largest component first, so that nothing later depends on the labels of a start."""
+    order = np.lexsort((found.mixture.coefs[:, 0], -found.point.expectation.members.round(6)))
+    return replace(found, point=evaluate(sample, objective, found.mixture.take(order)))
