@@ -9,11 +9,13 @@ from mmstats.design import Design, Sample, caller_namespace, learn
 from mmstats.errors import MMStatsWarning
 from mmstats.glm.rows import Rows
 from mmstats.glm.single import fit_single
+from mmstats.multimodel.mixture.fit import fit_mixture
 from mmstats.multimodel.multilevel import fit_multilevel
 from mmstats.options import Options
-from mmstats.pipeline import blas_threads, memory_rows, multilevel_plan, pose
+from mmstats.pipeline import blas_threads, memory_rows, mixture_plan, multilevel_plan, pose
 from mmstats.results.base import Result
 from mmstats.results.context import Context, Training
+from mmstats.results.mixture import MixtureRecord, MixtureResult
 from mmstats.results.model import ModelResult
 from mmstats.results.model_record import ModelRecord
 from mmstats.results.multilevel import MultilevelRecord, MultilevelResult
@@ -40,6 +42,9 @@ def fit(
     shrink: bool = True,
     alpha: float = 0.05,
     null: str = "robust",
+    components: int | str | None = None,
+    gating: str | list[str] | None = None,
+    concentration: float = 1.0,
     random_state: int = 0,
     control: Control | None = None,
     namespace: Mapping[str, Any] | None = None,
@@ -66,7 +71,8 @@ def fit(
         How the evidence is computed: "laplace", "variational" (logistic models) or "diagonal". False gives
         plain maximum likelihood, with no combining.
     combine
-        Whether to combine collinear features, or the correlation above which to do so (0.7 for True).
+        Whether to combine collinear features, or the correlation above which to do so. True combines
+        those above 0.7, and looser sets of four or more that behave as noisy copies of one quantity.
     keep
         Terms that stay, unpenalised, whatever the evidence says.
     precision
@@ -83,8 +89,15 @@ def fit(
         The level at which models must differ.
     null
         Where the groups' p-values come from: "robust", "chi2" or "permutation".
+    components
+        Fit a mixture, for when the segments are not known: the most models to keep, or "auto". With
+        ``groups``, a whole group belongs to one. For a mixture, ``merge="tree"`` means pairwise.
+    gating
+        A one-sided formula, such as "~ z1 + z2", on which a mixture's membership depends.
+    concentration
+        The Dirichlet prior on a mixture's proportions. At 1e-6, surplus components empty themselves.
     random_state
-        The seed of k-means and permutations.
+        The seed of k-means, permutations, and a mixture's starts and tests.
     control
         Tolerances, limits, threads and progress bars.
     namespace
@@ -92,7 +105,7 @@ def fit(
 
     Returns
     -------
-    ModelResult, or MultilevelResult if there are groups
+    ModelResult; MixtureResult if there are components, or else MultilevelResult if there are groups
 
     Examples
     --------
@@ -115,6 +128,9 @@ def fit(
         shrink=shrink,
         alpha=alpha,
         null=null,
+        components=components,
+        gating=gating,
+        concentration=concentration,
         random_state=random_state,
         control=control,
     )
@@ -128,6 +144,7 @@ def fit(
         offset=offset,
         exposure=exposure,
         clusters=clusters,
+        gating=gating,
         namespace=caller_namespace(1) if namespace is None else namespace,
         random_state=options.random_state,
     )
@@ -141,6 +158,10 @@ def fit_rows(design: Design, rows: Rows, options: Options, sample: Sample | None
     """Fit rows that are already encoded, wherever they are held."""
     with blas_threads(design):
         problem, prior = pose(design, rows, options)
+        if options.components is not None:
+            mixture = fit_mixture(problem, prior, mixture_plan(design, options))
+            context = Context.of(design, options, problem)
+            return MixtureResult(MixtureRecord(context, mixture), Training(problem, sample))
         if design.group_labels is None:
             model, estimate = fit_single(problem, problem.rows.together, prior, options.cov_type)
             record = ModelRecord(Context.of(design, options, problem), model, estimate)

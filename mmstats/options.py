@@ -8,8 +8,6 @@ from typing import Any
 from mmstats.control import Control
 from mmstats.errors import OptionError
 
-DEFAULT_THRESHOLD = 0.7
-
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "select": ("laplace", "variational", "diagonal", False),
     "merge": ("tree", "pairwise", "clique", False),
@@ -30,6 +28,9 @@ class Options:
     shrink: bool = True
     alpha: float = 0.05
     null: str = "robust"
+    components: int | str | None = None
+    gating: str | tuple[str, ...] | None = None
+    concentration: float = 1.0
     cov_type: str = "nonrobust"
     keep: tuple[str, ...] = ()
     precision: Mapping[str, float] = field(default_factory=dict)
@@ -48,6 +49,10 @@ class Options:
                 given[name] = given[name] is True and default
         cov_type = str(given.get("cov_type", "cluster" if clustered else "nonrobust"))
         given["cov_type"] = _SYNONYMS.get(cov_type.lower(), cov_type)
+        if isinstance(given.get("gating"), list):
+            given["gating"] = tuple(given["gating"])
+        if isinstance(given.get("components"), Integral) and not isinstance(given["components"], bool):
+            given["components"] = int(given["components"])
         try:
             keep = given.get("keep", ())
             given["keep"] = (keep,) if isinstance(keep, str) else tuple(keep)
@@ -60,7 +65,8 @@ class Options:
                 f"({error})."
             ) from None
         options = cls(**given)
-        options._check_against(grouped, clustered)
+        options._check_mixture(clustered)
+        options._check_against(grouped and options.components is None, clustered)
         return options
 
     def __post_init__(self) -> None:
@@ -84,6 +90,24 @@ class Options:
         if not isinstance(self.control, Control):
             raise OptionError(f"control must be an mmstats.Control, not {type(self.control).__name__}.")
 
+    def _check_mixture(self, clustered: bool) -> None:
+        size = self.components
+        if not _between(self.concentration, 1e-100, 1e6):
+            raise OptionError(f"concentration must lie between 1e-100 and 1e6, not {self.concentration!r}.")
+        if size is None:
+            if self.gating is not None or self.concentration != 1:
+                raise OptionError("gating and concentration describe a mixture. Pass components= too.")
+            return
+        if not ((type(size) is int and size >= 1) or (isinstance(size, str) and size == "auto")):
+            raise OptionError(f"components must be a whole number, 1 or more, or 'auto', not {size!r}.")
+        if clustered:
+            raise OptionError(
+                "A mixture cannot allow for clusters. Pass them as groups=, so that each has one component."
+            )
+        for name in ("null", "shrink", "cov_type"):
+            if (value := getattr(self, name)) != getattr(Options, name):
+                raise OptionError(f"{name}={value!r} does not apply to a mixture. Leave it out.")
+
     def _check_against(self, grouped: bool, clustered: bool) -> None:
         if self.cov_type == "cluster" and not clustered:
             raise OptionError(
@@ -105,11 +129,11 @@ class Options:
             )
 
     @property
-    def threshold(self) -> float | None:
-        """The correlation above which features are combined, or None if they are not."""
+    def threshold(self) -> float | bool | None:
+        """The correlation above which features are combined, True to leave it to the fit, or None."""
         if not self.select or self.combine is False:
             return None
-        return DEFAULT_THRESHOLD if self.combine is True else float(self.combine)
+        return True if self.combine is True else float(self.combine)
 
 
 def _between(value: Any, low: float, high: float) -> bool:

@@ -9,14 +9,14 @@ A collinear set becomes two working terms: its combination, and the remainder un
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg
 
 from mmstats.glm.arrays import Floats
-from mmstats.glm.collinear import CollinearSet, collinear_sets
+from mmstats.glm.collinear import CollinearSet, collinear_sets, remainder_directions
 from mmstats.glm.linalg import inverse_root
 from mmstats.glm.moments import Moments
 from mmstats.glm.rows import Block
@@ -80,11 +80,12 @@ def learn_basis(
     terms: Sequence[Term],
     count: float,
     base: float,
-    threshold: float | None = None,
+    threshold: float | bool | None = None,
     apart: Collection[int] = (),
+    response: Callable[[], Floats] | None = None,
 ) -> Basis:
     """Build the working coordinates. Terms correlated above ``threshold`` are combined, except those
-    ``apart``."""
+    ``apart``. See `collinear_sets` for ``response``, and for a threshold of True."""
     width = len(moments.mean)
     wide = width > count
     centre, cov = moments.mean, moments.cov
@@ -108,7 +109,7 @@ def learn_basis(
     sets: list[CollinearSet] = []
     if threshold is not None:
         candidates = _combinable(terms, own, parents, moments, apart)
-        sets = collinear_sets(corr, candidates, count, threshold)
+        sets = collinear_sets(corr, candidates, count, threshold, response)
     pieces = _pieces(terms, own, parents, corr, sets, term_of.tolist())
     if constant is not None:
         source = tuple(dict.fromkeys(term_of[constant[1] != 0].tolist()))
@@ -227,11 +228,11 @@ def _pieces(
                 directions = np.vstack([directions, -slopes])
             pieces.append(piece(term.name, (t,), own[t] + earlier, directions))
         elif own[t] and term.start == set_of[term.start].columns[0]:
-            columns, weights = list(set_of[term.start].columns), np.array(set_of[term.start].weights)[:, None]
+            columns, weights = list(set_of[term.start].columns), np.array(set_of[term.start].weights)
             sources = tuple(term_of[j] for j in columns)
-            rest = linalg.null_space(weights.T @ corr[np.ix_(columns, columns)])
+            rest = remainder_directions(corr[np.ix_(columns, columns)], weights)
             pieces += [
-                piece("combination", sources, columns, weights),
+                piece("combination", sources, columns, weights[:, None]),
                 piece("remainder", sources, columns, rest),
             ]
     return [piece for piece in pieces if piece.matrix.shape[1]]

@@ -1,12 +1,21 @@
 """Sets of features that look like noisy copies of one quantity, and how to combine them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import linalg, special
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
 from mmstats.glm.arrays import Floats
+from mmstats.glm.linalg import solve
+
+DEFAULT_THRESHOLD = 0.7
+# A loose set's least and mean correlation, and the share of its average's variance that is not noise.
+_LOOSEST_PAIR = 0.2
+_LOOSEST_MEAN = 0.35
+_LEAST_RELIABILITY = 0.8
 
 
 @dataclass(frozen=True)
@@ -19,25 +28,50 @@ class CollinearSet:
     correlation: float
 
 
-def collinear_sets(corr: Floats, columns: list[int], count: float, threshold: float) -> list[CollinearSet]:
-    """Sets, among the given columns, whose pairwise |correlations| all exceed the threshold."""
+def collinear_sets(
+    corr: Floats,
+    columns: list[int],
+    count: float,
+    threshold: float | bool,
+    response: Callable[[], Floats] | None = None,
+) -> list[CollinearSet]:
+    """Sets, among the given columns, whose pairwise |correlations| all exceed the threshold.
+
+    A threshold of True means 0.7, and also admits looser sets that behave as copies of one quantity: the
+    noisier the copies, the more their average gains. ``response`` gives each column's correlation with the
+    response. A loose set whose members it tells apart is left to be selected one by one.
+    """
+    tight = DEFAULT_THRESHOLD if threshold is True else threshold
+    loosest = _LOOSEST_PAIR if threshold is True else threshold
     # Few rows make large correlations by chance, so pull them towards zero.
     strength = np.minimum(np.abs(corr[np.ix_(columns, columns)]), 1) * count / (count + 3)
     np.fill_diagonal(strength, 0)
-    linked = np.flatnonzero((strength > threshold).any(axis=1))
+    linked = np.flatnonzero((strength > max(loosest, min(tight, _LOOSEST_MEAN))).any(axis=1))
     if not len(linked):
         return []
-    distance = squareform(1 - strength[np.ix_(linked, linked)], checks=False)
-    labels = hierarchy.fcluster(hierarchy.linkage(distance, "complete"), 1 - threshold, "distance")
-    members = (np.array(columns)[linked[labels == label]] for label in dict.fromkeys(labels))
-    return [
-        CollinearSet(
-            tuple(chosen.tolist()), tuple(_weights(within, count).tolist()), float(np.abs(within).min())
-        )
-        for chosen in members
-        if len(chosen) > 1
-        for within in [corr[np.ix_(chosen, chosen)]]
-    ]
+    tree = hierarchy.linkage(squareform(1 - strength[np.ix_(linked, linked)], checks=False), "complete")
+    found, pending = [], [hierarchy.to_tree(tree)]
+    while pending:
+        node = pending.pop()
+        if node.is_leaf():
+            continue
+        if 1 - node.dist > loosest:
+            chosen = np.sort(np.array(columns)[linked[node.pre_order()]])
+            within = corr[np.ix_(chosen, chosen)]
+            if 1 - node.dist > tight or (
+                _are_copies(within, count)
+                and (response is None or _act_as_one(within, response()[chosen], count))
+            ):
+                weights = tuple(_weights(within, count).tolist())
+                found.append(CollinearSet(tuple(chosen.tolist()), weights, float(np.abs(within).min())))
+                continue
+        pending += [node.left, node.right]
+    return sorted(found, key=lambda one: one.columns)
+
+
+def remainder_directions(corr: Floats, weights: Floats) -> Floats:
+    """Columns that span what is uncorrelated with a set's combination."""
+    return linalg.null_space((corr @ weights)[None])
 
 
 def variance_inflation(corr: Floats) -> Floats:
@@ -58,3 +92,30 @@ def _weights(corr: Floats, count: float) -> Floats:
     weights = np.exp(kept * deviation)
     leading = np.linalg.eigh(corr)[1][:, -1]
     return np.where(leading * leading[0] < 0, -1, 1) * weights / weights.sum()
+
+
+def _are_copies(corr: Floats, count: float) -> bool:
+    """Whether one common factor explains the correlations, and the set's average measures it well."""
+    size = len(corr)
+    mean = (np.abs(corr).sum() - size) / (size * (size - 1))
+    # One factor fits any three features, so it takes four to show it.
+    if not 4 <= size <= count / 2 or mean < _LOOSEST_MEAN:
+        return False
+    if size * mean / (1 + (size - 1) * mean) < _LEAST_RELIABILITY:
+        return False
+    between, loadings = corr - np.eye(size), np.sign(corr[0]) * np.sqrt(mean)
+    for _ in range(30):
+        loadings = (loadings + between @ loadings / (loadings @ loadings - loadings**2)) / 2
+    noise = np.sqrt(np.maximum(1 - loadings**2, 0.01))
+    misfit = ((corr - np.outer(loadings, loadings)) / np.outer(noise, noise))[np.triu_indices(size, 1)]
+    # Sampling alone gives these partial correlations a spread of less than 1/√rows.
+    return bool(np.sqrt(np.mean(misfit**2)) <= 1.5 / np.sqrt(count) + 0.03)
+
+
+def _act_as_one(corr: Floats, response: Floats, count: float) -> bool:
+    """Whether a linear fit on the whole set is no better than one on its combination, by an F test."""
+    size, weights = len(corr), _weights(corr, count)
+    whole = response @ solve(corr, response)
+    gain = whole - (weights @ response) ** 2 / (weights @ corr @ weights)
+    spare = count - size - 1
+    return bool(gain / (size - 1) <= special.fdtri(size - 1, spare, 0.999) * (1 - whole) / spare)

@@ -1,6 +1,7 @@
 """The first look at the rows: means and covariances of the columns, and totals by group."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -52,6 +53,20 @@ def column_moments(rows: Rows) -> Moments:
 def group_totals(rows: Rows) -> Totals:
     """One pass that does not read the columns."""
     return Totals(*rows.total(_totals, rows.apart))
+
+
+def response_correlations(rows: Rows, moments: Moments, totals: Totals) -> Floats:
+    """One pass: each column's correlation with the response, or 0 where either is constant."""
+    weight = totals.weight.sum()
+    level = totals.weighted_response.sum() / weight
+    cross, square = rows.total(partial(_with_response, moments.mean, level), rows.together)
+    scale = np.sqrt(np.diag(moments.cov) * weight * square[0])
+    return cross[0] / np.where(scale > 0, scale, np.inf)
+
+
+def _with_response(mean: Floats, level: float, block: Block) -> Parts:
+    pull = block.weight * (block.y - level)
+    return block.moment(pull) - np.outer(block.sum(pull), mean), block.sum(pull * (block.y - level))
 
 
 def _moments(block: Block) -> tuple[float, Floats, Floats, Floats, Floats]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.basis import Basis, learn_basis
 from mmstats.glm.families import Family
 from mmstats.glm.linalg import add_by
-from mmstats.glm.moments import Moments, Totals, column_moments, group_totals
+from mmstats.glm.moments import Moments, Totals, column_moments, group_totals, response_correlations
 from mmstats.glm.rows import Rows
 from mmstats.glm.terms import Term
 
@@ -56,14 +57,16 @@ def prepare(
     family: Family,
     terms: Sequence[Term],
     control: Control,
-    threshold: float | None = None,
+    threshold: float | bool | None = None,
     apart: Collection[int] = (),
 ) -> Problem:
     """Learn one basis from all the rows, and move them into it. ``rows`` must not be used afterwards."""
     totals, moments = group_totals(rows), column_moments(rows)
     if not (np.isfinite(moments.cov).all() and np.isfinite(totals.weighted_square).all()):
         raise DataError("The data hold numbers so large that their squares overflow. Rescale them.")
-    basis = learn_basis(moments, terms, totals.count.sum(), _null_predictor(family, totals), threshold, apart)
+    response = cache(partial(response_correlations, rows, moments, totals))
+    base = _null_predictor(family, totals)
+    basis = learn_basis(moments, terms, totals.count.sum(), base, threshold, apart, response)
     if not basis.width:
         raise DataError("Every column of the model is zero in these rows, so there is nothing to estimate.")
     return Problem(rows.transform(basis.rebase), family, basis, totals, moments, control)
