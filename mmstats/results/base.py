@@ -13,7 +13,7 @@ from mmstats.display.document import Summary
 from mmstats.errors import OptionError
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.options import Options
-from mmstats.results import saving
+from mmstats.results import plotting, saving
 from mmstats.results.context import Context, Training, encode_sample, needs_rows
 from mmstats.results.prediction import Band, Prediction
 
@@ -23,6 +23,14 @@ class Result(ABC):
 
     record: Any
     training: Training | None
+    plot_kinds: ClassVar[tuple[str, ...]] = (
+        "coefficients",
+        "relevance",
+        "calibration",
+        "roc",
+        "lift",
+        "residuals",
+    )
     _reads_groups: ClassVar[bool] = False
 
     @property
@@ -140,6 +148,13 @@ class Result(ABC):
         # What was cached can be computed again, and may be large or, like statsmodels' models, copy badly.
         cached = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
         return {name: value for name, value in vars(self).items() if name not in cached}
+
+    def plot(self, kind: str | None = None, ax: Any = None, **options: Any) -> Any:
+        """Draw one of `plot_kinds`, by default the first, and return its matplotlib axes.
+
+        docs/plots.md lists the options of each kind.
+        """
+        return plotting.draw(self, kind, ax=ax, **options)
 
     def remove_data(self) -> None:
         """Let go of the training rows. The result still predicts, tests and prints."""

@@ -47,6 +47,7 @@ class MultilevelResult(Result):
     The models are labelled M1, M2, ..., the largest first.
     """
 
+    plot_kinds = ("tree", "heatmap", "null", *Result.plot_kinds)
     _reads_groups = True
     record: MultilevelRecord
 

@@ -1,0 +1,142 @@
+"""Predictions against outcomes: calibration, ROC, lift and residuals."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from mmstats.display.plots.canvas import COLOURS, DASHES, GREY, Target, add_legend, new_axes, style
+from mmstats.errors import UnavailableError
+from mmstats.glm.arrays import Floats, Ints
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_VERTICES = 1000
+_MOST_POINTS = 10_000
+
+
+class Scored(NamedTuple):
+    """Each row's outcome (a proportion, for a binomial), prediction and weight."""
+
+    observed: Floats
+    predicted: Floats
+    weight: Floats
+
+
+def equal_bins(rows: Scored, bins: int) -> Ints:
+    """Bins of about equal weight in the order of the predictions. Tied predictions share a bin."""
+    _, tie = np.unique(rows.predicted, return_inverse=True)
+    weight = np.bincount(tie, rows.weight)
+    middle = (np.cumsum(weight) - weight / 2) / weight.sum()
+    return np.unique(np.minimum((middle * bins).astype(np.intp), bins - 1)[tie], return_inverse=True)[1]
+
+
+def binned_means(rows: Scored, bins: int) -> tuple[Floats, Floats]:
+    """The mean prediction and the mean outcome of each bin."""
+    which = equal_bins(rows, bins)
+    weight = np.bincount(which, rows.weight)
+    predicted, observed = (
+        np.bincount(which, rows.weight * v) / weight for v in (rows.predicted, rows.observed)
+    )
+    return predicted, observed
+
+
+def shares_from_top(predicted: Floats, across: Floats, up: Floats) -> tuple[Floats, Floats]:
+    """The shares of two amounts that lie at or above each prediction, from (0, 0) to (1, 1).
+
+    >>> shares_from_top(np.array([0.1, 0.9, 0.9]), np.array([1, 1, 0]), np.array([0, 0, 1]))
+    (array([0. , 0.5, 1. ]), array([0., 1., 1.]))
+    """
+    if not (across.sum() > 0 and up.sum() > 0):
+        raise UnavailableError("These rows all have the same outcome, so there is no curve. Pass more rows.")
+    _, tie = np.unique(-predicted, return_inverse=True)
+    x, y = (np.append(0, np.cumsum(np.bincount(tie, amount))) / amount.sum() for amount in (across, up))
+    return x, y
+
+
+def calibration(series: Mapping[str, Scored], title: str, bins: int = 10, ax: Target = None) -> "Axes":
+    """Observed against predicted means, in bins of equal weight."""
+    axes = new_axes(ax, title, 4.2, 4.8)
+    handles: list[Any] = []
+    for number, rows in enumerate(series.values()):
+        dash = DASHES[number % len(DASHES)]
+        handles += axes.plot(
+            *binned_means(rows, bins), linestyle=dash, linewidth=1, markersize=4, **style(number)
+        )
+    ends = [*axes.get_xlim(), *axes.get_ylim()]
+    span = (min(ends), max(ends))
+    axes.plot(span, span, color=GREY, linewidth=0.8, zorder=1)
+    axes.set(xlim=span, ylim=span, xlabel="Mean prediction", ylabel="Mean outcome")
+    if len(series) > 1:
+        add_legend(axes, handles, list(series), loc="upper left")
+    return axes
+
+
+def roc(series: Mapping[str, Scored], title: str, ax: Target = None) -> "Axes":
+    """The ROC curve of each series, with the area under it."""
+    curves = {}
+    for name, (observed, predicted, weight) in series.items():
+        x, y = shares_from_top(predicted, weight * (1 - observed), weight * observed)
+        curves[f"{name}, AUC {np.trapezoid(y, x):.3f}"] = x, y
+    axes = _curves(curves, title, ax, lambda x: x, "lower right")
+    axes.set(ylim=(0, 1.01), xlabel="False positive rate", ylabel="True positive rate")
+    return axes
+
+
+def lift(series: Mapping[str, Scored], title: str, ax: Target = None) -> "Axes":
+    """The mean outcome among the highest predictions, as a multiple of the mean of all."""
+    share, curves = np.linspace(0.02, 1, 99), {}
+    for name, (observed, predicted, weight) in series.items():
+        if (observed < 0).any():
+            raise UnavailableError(
+                "Lift needs a response that is never negative. Plot 'calibration' instead."
+            )
+        curves[name] = share, np.interp(share, *shares_from_top(predicted, weight, weight * observed)) / share
+    axes = _curves(curves, title, ax, np.ones_like, "upper right")
+    axes.set(xlabel="Share of rows, highest predictions first", ylabel="Lift")
+    return axes
+
+
+def _curves(
+    curves: Mapping[str, tuple[Floats, Floats]],
+    title: str,
+    ax: Target,
+    chance: Callable[[Floats], Floats],
+    corner: str,
+) -> "Axes":
+    axes = new_axes(ax, title, 4.2, 4.8)
+    handles: list[Any] = []
+    for number, (x, y) in enumerate(curves.values()):
+        at = np.unique(np.linspace(0, len(x) - 1, _MOST_VERTICES).round().astype(np.intp))
+        handles += axes.plot(x[at], y[at], DASHES[number % len(DASHES)], color=style(number)["color"])
+    ends = np.array([0.0, 1.0])
+    axes.plot(ends, chance(ends), color=GREY, linewidth=0.8, zorder=1)
+    axes.set_xlim(0, 1)
+    add_legend(axes, handles, list(curves), loc=corner)
+    return axes
+
+
+def residuals(predicted: Floats, residual: Floats, weight: Floats, title: str, ax: Target = None) -> "Axes":
+    """Pearson residuals against predictions. The binned means show a trend that 0/1 outcomes hide."""
+    axes = new_axes(ax, title)
+    shown = np.arange(len(residual))
+    if len(shown) > _MOST_POINTS:
+        # Evenly spaced ranks keep both extremes.
+        shown = np.argsort(residual)[np.linspace(0, len(shown) - 1, _MOST_POINTS).astype(np.intp)]
+    faint = float(np.clip(20 / np.sqrt(len(shown)) - 0.1, 0.15, 0.7))
+    dots = axes.plot(
+        predicted[shown],
+        residual[shown],
+        ".",
+        color=COLOURS[0],
+        alpha=faint,
+        markeredgewidth=0,
+        rasterized=True,
+    )
+    bins = int(np.clip(np.sqrt(len(residual)) / 2, 2, 30))
+    means = axes.plot(*binned_means(Scored(residual, predicted, weight), bins), markersize=3.5, **style(1))
+    axes.axhline(0, color=GREY, linewidth=0.8)
+    axes.set(xlabel="Prediction", ylabel="Pearson residual")
+    add_legend(axes, [*dots, *means], ["rows" if len(shown) == len(residual) else "some rows", "binned mean"])
+    return axes
