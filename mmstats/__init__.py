@@ -7,6 +7,7 @@ from mmstats.control import Control
 from mmstats.design import KMeans
 from mmstats.errors import MMStatsError, MMStatsWarning
 from mmstats.results.loading import load
+from mmstats.results.mixture import MixtureResult
 from mmstats.results.model import ModelResult
 from mmstats.results.multilevel import MultilevelResult
 from mmstats.similarity import (
@@ -29,6 +30,7 @@ __all__ = [
     "KMeans",
     "MMStatsError",
     "MMStatsWarning",
+    "MixtureResult",
     "ModelResult",
     "MultilevelResult",
     "__version__",

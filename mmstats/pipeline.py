@@ -16,6 +16,7 @@ from mmstats.glm.problem import Problem, prepare
 from mmstats.glm.rows import Block, MemoryRows, Rows, make_blocks
 from mmstats.glm.selection import Prior
 from mmstats.glm.single import with_shape
+from mmstats.multimodel.mixture.fit import MixturePlan
 from mmstats.multimodel.multilevel import Plan
 from mmstats.options import Options
 from mmstats.results.context import total_offset
@@ -76,6 +77,18 @@ def multilevel_plan(design: Design, options: Options) -> Plan:
         null=options.null,
         cov_type=options.cov_type,
         estimate_shape=design.family.name == "negative_binomial" and design.family.shape is None,
+        seed=options.random_state,
+    )
+
+
+def mixture_plan(design: Design, options: Options) -> MixturePlan:
+    """The options that concern components."""
+    return MixturePlan(
+        components=options.components if isinstance(options.components, int) else None,
+        merge=str(options.merge) if options.merge else None,
+        alpha=options.alpha,
+        concentration=options.concentration,
+        grouped=design.group_labels is not None,
         seed=options.random_state,
     )
 

@@ -188,11 +188,6 @@ def _check(problem: Problem, plan: MixturePlan) -> None:
         raise OptionError(
             f"A mixture cannot have the {problem.family.name} family. Choose from {', '.join(FAMILIES)}."
         )
-    if problem.rows.has_clusters:
-        raise OptionError(
-            "A mixture cannot allow for clusters. Pass them as groups instead, so that each cluster belongs "
-            "to one component."
-        )
     if (plan.components or 0) > MAX_COMPONENTS:
         raise LimitError(f"components may be at most {MAX_COMPONENTS}, not {plan.components:,}.")
     if problem.basis.width >= problem.totals.count.sum():

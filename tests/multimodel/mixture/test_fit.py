@@ -202,7 +202,6 @@ def test_the_bound_is_just_below_the_integral(simulate, fit):
     ("family", "components", "rows", "error", "message"),
     [
         ("tweedie", 2, {}, OptionError, "cannot have the tweedie family"),
-        ("poisson", 2, {"clusters": np.arange(40) // 4}, OptionError, "Pass them as groups"),
         ("poisson", 10**9, {}, LimitError, "at most 500"),
         ("poisson", 2, {"groups": np.arange(40) % 4, "gating": np.arange(40.0)[:, None]}, DataError, "vary"),
     ],
