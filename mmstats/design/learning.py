@@ -3,7 +3,7 @@
 A pandas frame is the case of one partition, whose mask is then worked out only once.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -17,7 +17,7 @@ from mmstats.design.expressions import Expression
 from mmstats.design.factors import checked_values, settle, survey
 from mmstats.design.frames import as_frame
 from mmstats.design.grouping import Grouping, numbered_clusters, settle_groups, survey_groups
-from mmstats.design.kmeans import Segments, find_segments
+from mmstats.design.kmeans import Pieces, find_segments
 from mmstats.design.labels import count_rows
 from mmstats.design.layout import Layout, lay_out
 from mmstats.design.names import Feature
@@ -37,6 +37,11 @@ Weigh = Callable[[Table], Floats]
 
 class Partitions(Protocol):
     """Rows that are held as several frames with the same columns."""
+
+    columns: list[str]
+
+    def open(self, columns: Collection[str]) -> None:
+        """Called once, before any pass, with the only columns that the frames need have."""
 
     def map(self, fn: Callable[[pd.DataFrame], T]) -> list[T]:
         """``fn(frame)`` for each partition. ``fn`` pickles if the formula's own functions do."""
@@ -72,7 +77,7 @@ def learn(
     plan = make_plan(formula, arguments, roles, family, groups, gating, namespace, random_state)
     table = Table(frame, columns=dict(arguments.arrays))
     design, sample = learn_table(plan, replace(table, types=_column_types(_typed_columns(plan), table)))
-    return design, replace(sample, plan=plan, arrays=arguments.arrays)
+    return design, replace(sample, plan=plan.with_functions({}), arrays=arguments.arrays)
 
 
 def learn_table(plan: Plan, table: Table) -> tuple[Design, Sample]:
@@ -98,14 +103,10 @@ def learn_partitions(
     random_state: int = 0,
 ) -> Design:
     """Learn the design that ``learn`` would from all the rows. ``design.sample`` then reads a partition."""
-    headers = partitions.map(_header)
-    if not headers:
-        raise DataError("The data have no partitions.")
     roles = _roles(freq_weights, var_weights, offset, exposure, clusters)
-    arguments = Arguments(dict.fromkeys(headers[0]), None)
+    arguments = Arguments(dict.fromkeys(partitions.columns), None)
     plan = make_plan(formula, arguments, roles, family, groups, gating, namespace, random_state)
-    if plan.kmeans and len(headers) > 1:
-        raise OptionError("KMeans needs all rows in one partition. Compute the segments first, as a column.")
+    partitions.open({*_typed_columns(plan), *plan.roles.values(), *plan.group_columns})
     found = partitions.map(partial(_types_in, _typed_columns(plan)))
     inputs = _inputs(plan, {name: merge_types([part[name] for part in found]) for name in found[0]})
     counts = merge_counts(partitions.map(partial(_counts_in, inputs)))
@@ -118,10 +119,6 @@ def learn_partitions(
 
 def _roles(*values: Any) -> dict[str, Any]:
     return dict(zip(("freq_weights", "var_weights", "offset", "exposure", "clusters"), values, strict=True))
-
-
-def _header(frame: pd.DataFrame) -> list[str]:
-    return list(as_frame(frame).columns)
 
 
 def _typed_columns(plan: Plan) -> dict[str, bool]:
@@ -194,7 +191,9 @@ def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over:
     )
     if plan.kmeans is not None:
         space, k = layouts.get("segments"), int(plan.kmeans.k)
-        (segments,) = over(partial(_segments, space or layouts["model"], weigh, k, plan.random_state))
+        read = partial(_weighted_matrix, space or layouts["model"], weigh)
+        matrices = Pieces(over, single=len(sizes) == 1).then(read)
+        segments = find_segments(matrices, k, plan.random_state)
         grouping = Grouping(("segment",), tuple(range(k)), segments=segments, layout=space)
     return Design(
         plan.formula,
@@ -260,7 +259,6 @@ def _survey(
     return float(weigh(table).sum()), survey_groups(groups, table) if groups else None, found
 
 
-def _segments(layout: Layout, weigh: Weigh, k: int, random_state: int, table: Table) -> Segments:
+def _weighted_matrix(layout: Layout, weigh: Weigh, table: Table) -> tuple[Floats, Floats]:
     kept = np.arange(len(table)) if table.rows is None else table.rows
-    matrix = Recipe.prepare(layout, table).build(table.frame, kept, None)
-    return find_segments(matrix, weigh(table), k, random_state)
+    return Recipe.prepare(layout, table).build(table.frame, kept, None), weigh(table)

@@ -1,7 +1,7 @@
 """Everything that can be settled from the arguments and the column names, before a row is read."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -32,6 +32,21 @@ class Plan:
     group_names: tuple[str, ...]
     kmeans: KMeans | None
     random_state: int
+
+    def with_functions(self, functions: Mapping[str, Any]) -> "Plan":
+        """The plan with these for the caller's own functions. Without them it pickles, whatever they are."""
+
+        def swap(item: Expression) -> Expression:
+            return replace(item, functions={name: functions.get(name) for name in item.functions})
+
+        return replace(
+            self,
+            responses=tuple(map(swap, self.responses)),
+            offsets=tuple(map(swap, self.offsets)),
+            features={
+                code: replace(item, expression=swap(item.expression)) for code, item in self.features.items()
+            },
+        )
 
 
 def make_plan(

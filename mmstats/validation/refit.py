@@ -15,6 +15,7 @@ import pandas as pd
 
 from mmstats.api import fit_rows
 from mmstats.design import Design, Sample
+from mmstats.design.factors import Factor
 from mmstats.design.learning import learn_table
 from mmstats.design.planning import Plan
 from mmstats.design.table import ColumnType, Table
@@ -59,18 +60,16 @@ class Procedure:
     @classmethod
     def learned(cls, design: Design, sample: Sample, options: Options) -> "Procedure":
         """The procedure of a design, which need not have been fitted."""
-        plan = sample.plan
-        assert plan is not None
-        layouts = (design.layout, design.gating_layout, design.grouping and design.grouping.layout)
+        plan = plan_of(design, sample)
         features = dict(plan.features)
-        for code, factor in (item for layout in layouts if layout for item in layout.factors.items()):
+        for code, factor in _factors(design).items():
             if factor.levels is not None and not factor.expression.steps:
                 features[code] = replace(features[code], categorical=True, levels=factor.levels)
         names = dict.fromkeys((*design.types, *plan.roles.values(), *plan.group_columns))
         columns = {name: sample.arrays.get(name, sample.frame.get(name)) for name in names}
         frame = pd.DataFrame({name: column.array[sample.kept] for name, column in columns.items()})
         quiet = replace(options, control=replace(options.control, progress=False))
-        return cls(replace(plan, features=features, family=design.family), design.types, frame, quiet)
+        return cls(replace(plan, features=features), design.types, frame, quiet)
 
     @property
     def grouped(self) -> bool:
@@ -107,7 +106,7 @@ class Procedure:
         plan = replace(self.plan, roles={**self.plan.roles, **roles}, random_state=options.random_state)
         with warnings.catch_warnings(action="ignore", category=MMStatsWarning):
             design, sample = learn_table(plan, Table(frame, self.types))
-        sample = replace(sample, plan=plan)
+        sample = replace(sample, plan=plan.with_functions({}))
         return fit_rows(design, memory_rows(design, sample, options.control), options, sample)
 
     def predict(self, result: Result, rows: Ints) -> Any:
@@ -121,6 +120,20 @@ class Procedure:
         if grouping is not None and grouping.columns:
             named["groups"] = list(grouping.columns)
         return named
+
+
+def plan_of(design: Design, sample: Sample) -> Plan:
+    """The plan that a design was learned from, with its family settled and the caller's functions back in."""
+    assert sample.plan is not None
+    features = (factor.expression for factor in _factors(design).values())
+    expressions = (*design.outcome.parts, *design.offsets, *features)
+    functions = {name: function for item in expressions for name, function in item.functions.items()}
+    return replace(sample.plan.with_functions(functions), family=design.family)
+
+
+def _factors(design: Design) -> dict[str, Factor]:
+    layouts = (design.layout, design.gating_layout, design.grouping and design.grouping.layout)
+    return {code: factor for layout in layouts if layout for code, factor in layout.factors.items()}
 
 
 def refit(result: Result, rows: Ints, **changes: Any) -> Any:
