@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mmstats.control import Control
-from mmstats.design import Design, Sample, caller_namespace, learn
+from mmstats.design import Design, Sample, caller_namespace, is_dask_frame, learn
 from mmstats.errors import MMStatsWarning
 from mmstats.glm.rows import Rows
 from mmstats.glm.single import fit_single
@@ -56,7 +56,7 @@ def fit(
     formula
         A patsy formula. ``y ~ .`` takes every column not otherwise used.
     data
-        A pandas or polars frame, or a dict of columns. It is never changed.
+        A pandas, polars or Dask frame, or a dict of columns. It is never changed.
     groups
         The segments: a column, a list of columns, an array, or ``KMeans(k)``.
     family
@@ -134,23 +134,35 @@ def fit(
         random_state=random_state,
         control=control,
     )
-    design, sample = learn(
-        formula,
-        data,
-        family=family,
-        groups=groups,
-        freq_weights=freq_weights,
-        var_weights=var_weights,
-        offset=offset,
-        exposure=exposure,
-        clusters=clusters,
-        gating=gating,
-        namespace=caller_namespace(1) if namespace is None else namespace,
-        random_state=options.random_state,
-    )
-    result = fit_rows(design, memory_rows(design, sample, options.control), options, sample)
+    reading = {
+        "family": family,
+        "groups": groups,
+        "freq_weights": freq_weights,
+        "var_weights": var_weights,
+        "offset": offset,
+        "exposure": exposure,
+        "clusters": clusters,
+        "gating": gating,
+        "namespace": caller_namespace(1) if namespace is None else namespace,
+        "random_state": options.random_state,
+    }
+    result = (_fit_partitions if is_dask_frame(data) else _fit_frame)(formula, data, options, reading)
     if result.warnings:
         warnings.warn(" ".join(result.warnings), MMStatsWarning, stacklevel=2)
+    return result
+
+
+def _fit_frame(formula: str, data: Any, options: Options, reading: Mapping[str, Any]) -> Result:
+    design, sample = learn(formula, data, **reading)
+    return fit_rows(design, memory_rows(design, sample, options.control), options, sample)
+
+
+def _fit_partitions(formula: str, data: Any, options: Options, reading: Mapping[str, Any]) -> Result:
+    from mmstats.partitioned import encode_partitions  # noqa: PLC0415
+
+    with encode_partitions(formula, data, options, **reading) as (design, rows):
+        result = fit_rows(design, rows, options, None)
+        result.remove_data()
     return result
 
 

@@ -2,7 +2,7 @@
 
 from mmstats.design.design import Design
 from mmstats.design.encoding import Encoded
-from mmstats.design.frames import as_frame, caller_namespace
+from mmstats.design.frames import as_frame, caller_namespace, is_dask_frame
 from mmstats.design.kmeans import KMeans
 from mmstats.design.learning import Partitions, learn, learn_partitions
 from mmstats.design.limits import MAX_COLUMNS, MAX_FORMULA_LENGTH, MAX_GROUPS, MAX_INTERACTION, MAX_LEVELS
@@ -23,6 +23,7 @@ __all__ = [
     "Sample",
     "as_frame",
     "caller_namespace",
+    "is_dask_frame",
     "learn",
     "learn_partitions",
 ]

@@ -28,6 +28,11 @@ def as_frame(data: Any) -> pd.DataFrame:
         type(data).__module__.startswith("polars") and hasattr(data, "to_pandas") and hasattr(data, "columns")
     ):
         frame = data.to_pandas(use_pyarrow_extension_array=True)
+    elif is_dask_frame(data):
+        raise DataError(
+            "Only fit and predict take a Dask frame. Bring the rows here with .compute(), after .sample() if "
+            "they are too many."
+        )
     else:
         raise DataError(
             "The data must be a pandas or polars DataFrame, a dict of arrays or a record array, "
@@ -36,6 +41,11 @@ def as_frame(data: Any) -> pd.DataFrame:
     if frame.columns.inferred_type != "string" or frame.columns.hasnans:
         frame.columns = pd.Index([str(name) for name in frame.columns])
     return frame
+
+
+def is_dask_frame(data: Any) -> bool:
+    """Whoever has such a frame has imported Dask, so there is no need to import it here."""
+    return isinstance(data, getattr(sys.modules.get("dask.dataframe"), "DataFrame", ()))
 
 
 def _from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:

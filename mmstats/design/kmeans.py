@@ -1,8 +1,10 @@
 """Segments found by k-means, for data that have no groups of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
@@ -11,6 +13,8 @@ from scipy.spatial.distance import cdist
 from mmstats.design.limits import MAX_MAGNITUDE, MAX_SEGMENTS
 from mmstats.errors import DataError, LimitError, OptionError
 from mmstats.glm.arrays import Floats, Ints
+
+Weighted = tuple[Floats, Floats]
 
 _STARTS = 10
 _ITERATIONS = 100
@@ -25,7 +29,8 @@ _DECIMALS = 8
 class KMeans:
     """Pass as ``groups=`` to cut the rows into ``k`` segments, labelled 0 to k - 1.
 
-    Distances are measured on the standardised columns of the design, or of the columns ``features``.
+    Distances are measured on the formula's features, or on the columns ``features``. Numbers are
+    standardised, and a factor counts as much as one number for each level but one, however it is coded.
     """
 
     k: int
@@ -59,25 +64,76 @@ class Segments:
         return _nearest(_standardised(matrix, self.columns, self.mean, self.spread), self.centres)[0]
 
 
-def find_segments(matrix: Floats, weights: Floats, k: int, random_state: int) -> Segments:
+@dataclass(frozen=True)
+class Pieces:
+    """A matrix and its rows' weights in each partition. ``over(fn)`` lists ``fn`` of each such pair.
+
+    A ``single`` piece is kept in this process. Several are made again in each pass, wherever they lie.
+    """
+
+    over: Callable[[Callable[[Any], Any]], list[Any]]
+    single: bool
+
+    def then(self, make: Callable[[Any], Weighted]) -> "Pieces":
+        """The pieces that ``make`` makes of these."""
+        if self.single:
+            (piece,) = self.over(make)
+            return Pieces(lambda fn: [fn(piece)], True)
+        return Pieces(lambda fn: self.over(partial(_made, make, fn)), False)
+
+
+def find_segments(matrices: Pieces, k: int, random_state: int) -> Segments:
     """Minimise the weighted sum of squared distances to k centres, from several k-means++ starts."""
-    columns = np.flatnonzero(matrix.max(axis=0) > matrix.min(axis=0))
+    columns, mean, spread = _scales(matrices)
+    points = matrices.then(partial(_points, columns, mean, spread))
+    rng = np.random.default_rng(random_state)
+    direction = rng.normal(size=len(columns))
+    # The different points, known by their keys, in an order that ignores that of the rows.
+    keys, mass = _distinct(*_joined(points.over(partial(_keyed, direction))))
+    if len(keys) < k:
+        raise DataError(f"KMeans cannot make {k} segments from {len(keys)} different rows. Ask for fewer.")
+    chosen, share = _thinned(keys, mass / mass.sum(), k)
+    found, rows = _joined(points.over(partial(_find, direction, chosen)))
+    some = rows[np.unique(found, return_index=True)[1]]
+    sample = Pieces(lambda fn: [fn((some, share))], True)
+    runs = [_lloyd(sample, _seed(some, share, k, rng), _ITERATIONS) for _ in range(_STARTS)]
+    centres = min(runs, key=lambda run: float(f"{run[1]:.9g}"))[0]
+    if len(some) < len(keys):
+        centres = _lloyd(points, centres, _POLISH)[0]
+    return Segments(columns, mean, spread, centres[np.lexsort(centres.round(6).T[::-1])])
+
+
+def _made(make: Callable[[Any], Weighted], fn: Callable[[Weighted], Any], source: Any) -> Any:
+    return fn(make(source))
+
+
+def _joined(parts: list[tuple[Floats, Floats]]) -> list[Floats]:
+    return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+
+
+def _scales(matrices: Pieces) -> tuple[Ints, Floats, Floats]:
+    """The columns that vary, with their means and standard deviations."""
+    weights, lows, highs, means, spreads = map(np.array, zip(*matrices.over(_describe), strict=True))
+    columns = np.flatnonzero(highs.max(axis=0) > lows.min(axis=0))
     if not len(columns):
         raise DataError("KMeans needs a feature that varies. Name some, as in KMeans(3, features=['x']).")
-    mean = np.array([np.average(matrix[:, at], weights=weights) for at in columns])
+    shares = weights / weights.sum()
+    mean = shares @ means
+    spread = np.hypot.reduce(np.sqrt(shares)[:, None] * np.hypot(spreads, means - mean))
+    return columns, mean[columns], spread[columns]
+
+
+def _describe(piece: Weighted) -> tuple[float, Floats, Floats, Floats, Floats]:
+    matrix, weights = piece
+    mean = np.array([np.average(column, weights=weights) for column in matrix.T])
     # BLAS's norm scales first, so the squares of tiny values do not vanish.
     roots = np.sqrt(weights / weights.sum())
-    spread = np.array([linalg.norm(roots * (matrix[:, at] - mean[i])) for i, at in enumerate(columns)])
-    rng = np.random.default_rng(random_state)
-    points, mass = _distinct(_standardised(matrix, columns, mean, spread), weights, rng)
-    if len(points) < k:
-        raise DataError(f"KMeans cannot make {k} segments from {len(points)} different rows. Ask for fewer.")
-    some, share = _thinned(points, mass, k)
-    runs = [_lloyd(some, share, _seed(some, share, k, rng), _ITERATIONS) for _ in range(_STARTS)]
-    centres = min(runs, key=lambda run: float(f"{run[1]:.9g}"))[0]
-    if len(some) < len(points):
-        centres = _lloyd(points, mass, centres, _POLISH)[0]
-    return Segments(columns, mean, spread, centres[np.lexsort(centres.round(6).T[::-1])])
+    spread = np.array([linalg.norm(roots * (column - mean[at])) for at, column in enumerate(matrix.T)])
+    return weights.sum(), matrix.min(axis=0), matrix.max(axis=0), mean, spread
+
+
+def _points(columns: Ints, mean: Floats, spread: Floats, piece: Weighted) -> Weighted:
+    return _standardised(piece[0], columns, mean, spread), piece[1]
 
 
 def _standardised(matrix: Floats, columns: Ints, mean: Floats, spread: Floats) -> Floats:
@@ -88,11 +144,22 @@ def _standardised(matrix: Floats, columns: Ints, mean: Floats, spread: Floats) -
         return points.clip(-MAX_MAGNITUDE, MAX_MAGNITUDE, out=points).round(_DECIMALS, out=points)
 
 
-def _distinct(points: Floats, weights: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
-    """The different points and their shares of the weight, in an order that ignores that of the rows."""
-    key = np.einsum("ij,j->i", points, rng.normal(size=points.shape[1]))
-    _, first, which = np.unique(key, return_index=True, return_inverse=True)
-    return points[first], np.bincount(which, weights) / weights.sum()
+def _keyed(direction: Floats, piece: Weighted) -> tuple[Floats, Floats]:
+    # Unlike BLAS, einsum gives equal rows equal keys wherever they stand.
+    return np.einsum("ij,j->i", piece[0], direction), piece[1]
+
+
+def _distinct(keys: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    keys, which = np.unique(keys, return_inverse=True)
+    return keys, np.asarray(np.bincount(which, weights), float)
+
+
+def _find(direction: Floats, chosen: Floats, piece: Weighted) -> tuple[Floats, Floats]:
+    """The chosen keys that this piece has, and their points."""
+    keys = _keyed(direction, piece)[0]
+    rows = np.flatnonzero(chosen.take(np.searchsorted(chosen, keys), mode="clip") == keys)
+    found, first = np.unique(keys[rows], return_index=True)
+    return found, piece[0][rows[first]]
 
 
 def _draw(mass: Floats, shares: Floats | float) -> Ints:
@@ -100,14 +167,14 @@ def _draw(mass: Floats, shares: Floats | float) -> Ints:
     return np.minimum(np.searchsorted(ends, shares * ends[-1], side="right"), len(mass) - 1)
 
 
-def _thinned(points: Floats, mass: Floats, k: int) -> tuple[Floats, Floats]:
-    if len(points) > _SEARCH_POINTS:
+def _thinned(keys: Floats, mass: Floats, k: int) -> tuple[Floats, Floats]:
+    if len(keys) > _SEARCH_POINTS:
         # An irrational offset keeps the draws off the boundaries between equal weights.
         shares = (np.arange(_SEARCH_POINTS) + np.sqrt(0.2)) / _SEARCH_POINTS
         chosen, times = np.unique(_draw(mass, shares), return_counts=True)
         if len(chosen) >= k:
-            return points[chosen], times / _SEARCH_POINTS
-    return points, mass
+            return keys[chosen], times / _SEARCH_POINTS
+    return keys, mass
 
 
 def _seed(points: Floats, mass: Floats, k: int, rng: np.random.Generator) -> Floats:
@@ -129,19 +196,27 @@ def _nearest(points: Floats, centres: Floats) -> tuple[Ints, Floats]:
     return labels, distance
 
 
-def _lloyd(points: Floats, mass: Floats, centres: Floats, iterations: int) -> tuple[Floats, float]:
-    """Stops when no point moves, or before a step that would leave a segment empty."""
-    k = len(centres)
-    labels, distance = _nearest(points, centres)
+def _lloyd(points: Pieces, centres: Floats, iterations: int) -> tuple[Floats, float]:
+    """Stops when no centre moves, or before a step that would leave a segment empty."""
+
+    def assign(centres: Floats) -> tuple[Floats, ...]:
+        return tuple(np.sum(sums, axis=0) for sums in zip(*points.over(partial(_sums, centres)), strict=True))
+
+    mass, moment, cost = assign(centres)
     for _ in range(iterations):
-        members = sparse.csr_array((mass, (labels, np.arange(len(points)))), shape=(k, len(points)))
-        totals = members.sum(axis=1)[:, None]
-        moved = np.divide(members @ points, totals, out=centres.copy(), where=totals > 0)
-        new_labels, new_distance = _nearest(points, moved)
-        if not np.bincount(new_labels, minlength=k).all():
+        moved = np.divide(moment, mass[:, None], out=centres.copy(), where=mass[:, None] > 0)
+        if np.array_equal(moved, centres):
             break
-        settled = np.array_equal(labels, new_labels)
-        centres, labels, distance = moved, new_labels, new_distance
-        if settled:
+        mass, moment, new_cost = assign(moved)
+        if not mass.all():
             break
-    return centres, float(mass @ distance)
+        centres, cost = moved, new_cost
+    return centres, float(cost)
+
+
+def _sums(centres: Floats, piece: Weighted) -> tuple[Floats, Floats, float]:
+    """The weight and the weighted sum of the points nearest each centre, and the sum to be minimised."""
+    points, mass = piece
+    labels, distance = _nearest(points, centres)
+    members = sparse.csr_array((mass, (labels, np.arange(len(points)))), shape=(len(centres), len(points)))
+    return members.sum(axis=1), members @ points, float(mass @ distance)

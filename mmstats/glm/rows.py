@@ -131,6 +131,10 @@ class Rows(ABC):
     def transform(self, function: Callable[[Block], Block]) -> "Rows":
         """Rows made of the function's blocks. It may write over ``x``: these rows are not used again."""
 
+    def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
+        """``combine`` of what `collect` gives. It may be applied in stages, near the rows."""
+        return combine(self.collect(function, units))
+
     @property
     def together(self) -> Ints:
         """Units for a pass over the whole sample."""

@@ -24,8 +24,7 @@ class Cells(NamedTuple):
 
 def cluster_scores(rows: Rows, family: Family, units: Ints, coefs: Floats) -> Cells:
     """One pass. A cluster may span blocks and units."""
-    parts = rows.collect(partial(_block_cells, family, coefs), units)
-    return _add_cells(*map(np.concatenate, zip(*parts, strict=True)))
+    return rows.fold(partial(_block_cells, family, coefs), _join_cells, units)
 
 
 def sandwiches(
@@ -62,6 +61,10 @@ def _block_cells(family: Family, coefs: Floats, block: Block) -> Cells:
     return _add_cells(
         block.unit_of_row(), block.clusters, block.x * score, np.hstack([block.x * weight, weight])
     )
+
+
+def _join_cells(parts: list[Cells]) -> Cells:
+    return _add_cells(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _add_cells(unit: Ints, cluster: Ints, score: Floats, mass: Floats) -> Cells:

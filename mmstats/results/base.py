@@ -2,19 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from mmstats.design import Design, Encoded, Sample, as_frame
+from mmstats.design import Design, Encoded, Sample, as_frame, is_dask_frame
 from mmstats.display.document import Summary
 from mmstats.errors import OptionError
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.options import Options
 from mmstats.results import plotting, saving
 from mmstats.results.context import Context, Training, encode_sample, needs_rows
+from mmstats.results.lazy import predict_partitions
 from mmstats.results.prediction import Band, Prediction
 
 
@@ -91,10 +92,16 @@ class Result(ABC):
         A row with a missing value gets NaN. A group that the fit never saw is an error, gets the coefficients
         common to all groups (``unseen="pooled"``), or gets NaN (``unseen="nan"``, as does an unseen level).
         An offset, exposure or group that was a column at the fit is read from ``new``, unless it is passed.
-        ``which="linear"`` gives the linear predictor.
+        ``which="linear"`` gives the linear predictor. A Dask frame gives a lazy Dask Series.
         """
         if which not in ("mean", "linear"):
             raise OptionError(f"which must be 'mean' or 'linear', not {which!r}.")
+        if is_dask_frame(new):
+            rowless = type(self)(self.record)  # type: ignore[call-arg]
+            given = {"offset": offset, "exposure": exposure, "groups": groups}
+            return predict_partitions(
+                partial(rowless.predict, unseen=unseen, which=which), self.design, new, given
+            )
         encoded = self._encode(new, unseen=unseen, offset=offset, exposure=exposure, groups=groups)
         eta = self._eta(encoded)
         return pd.Series(eta if which == "linear" else self.context.family.mean(eta), encoded.index)

@@ -185,7 +185,10 @@ def test_options_that_do_not_fit_the_family(frame):
 
 class Parts:
     def __init__(self, frames):
-        self.frames = frames
+        self.frames, self.columns = frames, list(frames[0].columns)
+
+    def open(self, columns):
+        self.frames = [frame[list(columns)] for frame in self.frames]
 
     def map(self, fn):
         fn = pickle.loads(pickle.dumps(fn))
@@ -212,9 +215,22 @@ def test_partitions_learn_what_one_frame_does(frame):
             )
         clusters = np.hstack([s.clusters for s in samples])
         np.testing.assert_array_equal(pd.factorize(clusters)[0], pd.factorize(sample.clusters)[0])
-    for option in ({"groups": KMeans(2)}, {"offset": np.ones(120)}):
-        with pytest.raises(OptionError, match="partition"):
-            learn_partitions("y ~ x", Parts(parts), **option)
+    with pytest.raises(OptionError, match="partition"):
+        learn_partitions("y ~ x", Parts(parts), offset=np.ones(120))
+
+
+@pytest.mark.parametrize("rows", [300, 15_000])
+def test_partitions_find_the_segments_of_one_frame(rows):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(rows, 3)).round(2), columns=["u", "v", "y"]).sort_values("u")
+    data = data.assign(w=rng.integers(1, 4, rows), late=np.arange(rows) > 100)
+    options = {"groups": KMeans(5), "freq_weights": "w"}
+    whole, sample = learn("y ~ u + v + late", data, **options)
+    design = learn_partitions(
+        "y ~ u + v + late", Parts([data[:0], data[:1], data[1:90], data[90:]]), **options
+    )
+    np.testing.assert_allclose(design.grouping.segments.centres, whole.grouping.segments.centres, atol=1e-8)
+    np.testing.assert_array_equal(design.sample(data).groups, sample.groups)
 
 
 POOLS = [

@@ -1,0 +1,173 @@
+"""The partitions of one fit, and the tasks that visit them.
+
+A fit reads its data many times, so it keeps as many partitions in memory as there is room for, and computes
+the others again in each pass. It keeps frames while the design is learned, and blocks in their place after.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+from uuid import uuid4
+
+import numpy as np
+import pandas as pd
+from dask.task_spec import Task, TaskRef
+from dask.typing import Key
+
+from mmstats.errors import DataError
+from mmstats.glm.arrays import Floats
+from mmstats.partitioned.scheduler import Scheduler
+
+T = TypeVar("T")
+Step = Callable[[Any], Any]
+
+# How many results one task combines. It fixes the order of the sums, so it must not depend on the cluster.
+_FAN_IN = 16
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A partition's rows, and the place of the first among all rows."""
+
+    frame: pd.DataFrame
+    start: int
+
+    def __sizeof__(self) -> int:
+        # Dask places and spills data by this.
+        return int(self.frame.memory_usage(deep=True).sum())
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """Enough to tell whether a partition came out as before, whatever the order of its rows."""
+
+    rows: int
+    squares: Floats
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame) -> "_Outline":
+        columns = (
+            values.to_numpy(float, na_value=np.nan)
+            for _, values in frame.items()
+            if values.dtype.kind in "iufb"
+        )
+        with np.errstate(all="ignore"):
+            return cls(len(frame), np.array([column @ column for column in columns]))
+
+    def matches(self, other: "_Outline") -> bool:
+        same_shape = (self.rows, len(self.squares)) == (other.rows, len(other.squares))
+        return same_shape and np.allclose(self.squares, other.squares, 1e-9, 0, equal_nan=True)
+
+
+class Store:
+    """Serves `learn_partitions` with frames, and then passes with whatever `keep` is told to make of them."""
+
+    def __init__(self, frame: Any, threads: int | None) -> None:
+        self.columns = [str(name) for name in frame.columns]
+        self._frame, self._scheduler = frame, Scheduler(frame, threads)
+        self._graph: dict[Key, Any] = {}
+        self._sources: list[Key] = []
+        self._steps: tuple[Step, ...] = ()
+        self._kept: dict[int, Key] = {}
+        self._held: dict[Key, Any] = {}
+
+    def open(self, columns: Collection[str]) -> None:
+        """Measure the partitions. Dask is asked for these columns alone, so that it reads no others."""
+        wanted = dict.fromkeys(name for name in self._frame.columns if str(name) in columns)
+        frame = self._frame[list(wanted)].optimize()
+        self._graph, self._sources = dict(frame.__dask_graph__()), frame.__dask_keys__()
+        tasks = _tasks("measure", [(_measure, key) for key in self._sources])
+        self._outlines, sizes = zip(*self._scheduler.compute(self._graph | tasks, list(tasks)), strict=True)
+        self.lengths = np.array([outline.rows for outline in self._outlines])
+        self._starts = (np.cumsum(self.lengths) - self.lengths).tolist()
+        self._room = self._scheduler.room()
+        self.keep((), np.array(sizes))
+
+    def keep(self, steps: Sequence[Step], sizes: Floats) -> None:
+        """Keep what the steps make of each partition, in place of what was kept. ``sizes`` are its bytes.
+
+        The steps start from a frame, never from kept blocks. So they may write over the blocks that they
+        make: no other task, and no retry of this one, can see those.
+        """
+        if self._steps:
+            self.close()
+        chosen = np.flatnonzero(np.cumsum(sizes) <= self._room).tolist()
+        tasks = _tasks("keep", [self._work(number, steps) for number in chosen])
+        self._held = self._scheduler.persist(self._graph | self._held | tasks, list(tasks)) if tasks else {}
+        self._steps, self._kept = tuple(steps), dict(zip(chosen, tasks, strict=True))
+
+    def map(self, fn: Callable[[pd.DataFrame], T]) -> list[T]:
+        """``fn(frame)`` for each partition."""
+        tasks = self._visits([partial(_on_frame, fn)])
+        return self._scheduler.compute(self._graph | self._held | tasks, list(tasks))
+
+    def fold(self, steps: Sequence[Step], combine: Callable[[list[T]], T]) -> T:
+        """One computation: take each partition through the steps, and combine the results in order."""
+        level = self._visits(steps)
+        graph = self._graph | self._held | level
+        while len(level) > _FAN_IN:
+            keys, name = list(level), _name("combine")
+            level = {
+                (name, at): Task(
+                    (name, at), partial(_combine, combine), *map(TaskRef, keys[at : at + _FAN_IN])
+                )
+                for at in range(0, len(keys), _FAN_IN)
+            }
+            graph |= level
+        return combine(self._scheduler.compute(graph, list(level)))
+
+    def close(self) -> None:
+        """Let go of all that is kept, even if a traceback still refers to this store."""
+        self._held.clear()
+        self._kept.clear()
+
+    def _visits(self, steps: Sequence[Step]) -> dict[Key, Task]:
+        return _tasks("pass", [self._work(number, steps) for number in range(len(self._sources))])
+
+    def _work(self, number: int, steps: Sequence[Step]) -> tuple[Step, Key]:
+        """A function, and the key to call it on, that take one partition through the steps."""
+        done = len(self._steps)
+        if number in self._kept and tuple(steps[:done]) == self._steps:
+            return partial(_run, number, steps[done:]), self._kept[number]
+        read = partial(_read, self._outlines[number], self._starts[number])
+        return partial(_run, number, (read, *steps)), self._sources[number]
+
+
+def _name(purpose: str) -> str:
+    return f"mmstats-{purpose}-{uuid4().hex}"
+
+
+def _tasks(purpose: str, work: Sequence[tuple[Step, Key]]) -> dict[Key, Task]:
+    name = _name(purpose)
+    return {(name, at): Task((name, at), step, TaskRef(key)) for at, (step, key) in enumerate(work)}
+
+
+def _measure(frame: pd.DataFrame) -> tuple[_Outline, int]:
+    return _Outline.of(frame), Partition(frame, 0).__sizeof__()
+
+
+def _read(outline: _Outline, start: int, frame: pd.DataFrame) -> Partition:
+    if not outline.matches(_Outline.of(frame)):
+        raise DataError(
+            "The Dask frame gave other rows when it was computed again. Seed its random numbers, leave its "
+            "files alone during the fit, or call .persist() on it first."
+        )
+    return Partition(frame, start)
+
+
+def _on_frame(fn: Callable[[pd.DataFrame], T], partition: Partition) -> T:
+    return fn(partition.frame)
+
+
+def _run(number: int, steps: Sequence[Step], value: Any) -> Any:
+    try:
+        for step in steps:
+            value = step(value)
+    except DataError as error:
+        raise DataError(f"{error} (This describes partition {number} alone.)") from None
+    return value
+
+
+def _combine(combine: Callable[[list[T]], T], *parts: T) -> T:
+    return combine(list(parts))

@@ -1,0 +1,32 @@
+"""Predictions for a Dask frame, through its own methods, so that Dask need not be imported."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import pandas as pd
+
+from mmstats.design import Design
+from mmstats.errors import OptionError
+
+
+def predict_partitions(
+    predict: Callable[..., pd.Series], design: Design, frame: Any, given: Mapping[str, Any]
+) -> Any:
+    """A lazy Series of ``predict(partition, **given)``. ``given`` has the offset, exposure and groups."""
+    needed = {
+        *design.types,
+        *design.role_columns.values(),
+        *(design.grouping.columns if design.grouping else ()),
+    }
+    for argument, value in given.items():
+        names = value if argument == "groups" and isinstance(value, list | tuple) else [value]
+        if not all(name is None or isinstance(name, str | Real) for name in names):
+            raise OptionError(f"With a Dask frame, {argument} must be the name of a column.")
+        needed.update(map(str, names))
+    each = partial(predict, **given)
+    # A frame with no rows shows a missing column or a bad option now, and not at compute().
+    meta = each(frame._meta)
+    columns = dict.fromkeys(name for name in frame.columns if str(name) in needed)
+    return frame[list(columns)].map_partitions(each, meta=meta)
