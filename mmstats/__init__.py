@@ -8,6 +8,7 @@ from mmstats.design import KMeans
 from mmstats.errors import MMStatsError, MMStatsWarning
 from mmstats.results.loading import load
 from mmstats.results.mixture import MixtureResult
+from mmstats.results.compare import compare, power, rows_needed, s_score
 from mmstats.results.model import ModelResult
 from mmstats.results.multilevel import MultilevelResult
 from mmstats.similarity import (
@@ -18,9 +19,6 @@ from mmstats.similarity import (
     jensen_shannon,
     kl_divergence,
     model_count_bounds,
-    power,
-    rows_needed,
-    s_score,
     s_score_null,
 )
 
@@ -35,6 +33,7 @@ __all__ = [
     "MultilevelResult",
     "__version__",
     "bhattacharyya",
+    "compare",
     "critical_s_score",
     "datasets",
     "fit",

@@ -19,6 +19,8 @@ from mmstats.results import comparisons, terms, troubles
 from mmstats.results.base import Result
 from mmstats.results.comparisons import Comparison
 from mmstats.results.context import Context, Training, needs_rows
+from mmstats.results.detectable import detectable_table
+from mmstats.results.differences import compare_on, difference_table
 from mmstats.results.model import ModelResult
 from mmstats.results.model_record import ModelRecord
 from mmstats.results.prediction import Band, band_of
@@ -106,6 +108,31 @@ class MultilevelResult(Result):
         ``pvalue_adjusted``. Both are NaN where there is too little data to judge.
         """
         return comparisons.comparison_table(self._pairs, self.labels)
+
+    def compare(self, terms: Any = None) -> pd.DataFrame:
+        """Like ``comparisons``, for some terms or columns alone, while the others are free to differ.
+
+        "Intercept" stands for the level: the linear predictor of the average row.
+        """
+        if terms is None:
+            return self.comparisons.copy()
+        return compare_on(self.context, self.record.fit, self._tests, self.labels, terms)
+
+    @cached_property
+    def differences(self) -> pd.DataFrame:
+        """A row for each pair of models and each term. ``pvalue_adjusted`` allows for the whole table, and
+        for the merging."""
+        return difference_table(self.context, self.record.fit, self._tests, self.labels)
+
+    def power(self, difference: float | None = None, power: float = 0.8) -> pd.DataFrame:
+        """A row for each group that was not told from others: how far it alone would have had to differ from
+        them to be seen with this power, on the scale of the linear predictor.
+
+        ``level`` is a shift of all its rows, and ``slopes`` a change in the slope of a standardised feature.
+        Given a ``difference`` in level, ``power`` is the chance of seeing it, and ``rows_needed`` the rows
+        that the group would need if all groups grew alike.
+        """
+        return detectable_table(self.context, self.record.fit, self.labels, power, difference)
 
     @property
     def overall(self) -> pd.Series:

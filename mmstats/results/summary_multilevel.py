@@ -18,6 +18,7 @@ from mmstats.multimodel.multilevel import MultilevelFit
 from mmstats.results import terms, troubles
 from mmstats.results.comparisons import Comparison
 from mmstats.results.context import Context
+from mmstats.results.detectable import power_line
 from mmstats.results.summary_parts import combination_blocks, has_events, header, trouble_blocks
 
 _MOST_MODELS_SHOWN = 24
@@ -43,6 +44,7 @@ def summarise_multilevel(
 ) -> Summary:
     labels = list(params.columns)
     blocks: list[Block] = [header(context), Paragraph(verdict(context, fit), strong=True)]
+    blocks += map(Paragraph, power_line(context, fit))
     blocks += [_models(context, fit, labels), _coefficients(context, params, heterogeneity)]
     blocks += combination_blocks(combinations)
     if fit.overall is not None:
