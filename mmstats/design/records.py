@@ -18,8 +18,6 @@ from mmstats.design.values import from_json, to_json
 from mmstats.errors import ModelFileError
 
 _AGAIN = "="
-# What JSON may hold for each plain annotation. Options keep a whole number or a truth value as it was given.
-_SCALARS = {str: (str,), int: (int,), bool: (bool,), float: (int, float), types.NoneType: (types.NoneType,)}
 
 
 @cache
@@ -136,6 +134,6 @@ def _checked(value: Any, hint: Any) -> Any:
         kind = np.dtype(get_args(get_args(hint)[1])[0]).kind
         expect(isinstance(value, np.ndarray) and value.dtype.kind == kind, f"an array of the kind {kind!r}")
     elif hint is not Any:
-        allowed = [kind for option in get_args(hint) or (hint,) for kind in _SCALARS[option]]
-        expect(isinstance(value, tuple(allowed)), f"{allowed[-1].__name__}, not {type(value).__name__}")
+        allowed = tuple(get_origin(option) or option for option in get_args(hint) or (hint,))
+        expect(isinstance(value, allowed + (int,) * (float in allowed)), f"{hint}, not {type(value)}")
     return value

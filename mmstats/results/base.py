@@ -144,7 +144,7 @@ class Result(ABC):
 
     def save(self, path: saving.FilePath) -> None:
         """Write the model to a JSON file, without its rows. `mmstats.load` reads it."""
-        saving.write(self.complete(), path)
+        saving.write(self, path)
 
     @classmethod
     def load(cls, path: saving.FilePath, functions: Mapping[str, Any] | None = None) -> Any:

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmstats.results import saving
+from mmstats.results.mixture import MixtureResult
+from mmstats.results.mixture_component import ComponentResult
 from mmstats.results.model import ModelResult
 from mmstats.results.multilevel import MultilevelResult
 
-RESULTS = (ModelResult, MultilevelResult)
+RESULTS = (ModelResult, MultilevelResult, MixtureResult, ComponentResult)
 
 
 def load(path: saving.FilePath, functions: Mapping[str, Any] | None = None) -> Any:

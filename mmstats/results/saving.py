@@ -31,16 +31,17 @@ VERSION = 1
 _MOST_COLUMNS_KEPT_IN_FULL = 500
 
 
-def write(record: Any, path: FilePath) -> None:
+def write(result: Any, path: FilePath) -> None:
     """Replace the file in one step, so that a reader finds the old model or the new, and never a part."""
     with _accessing(path, "written") as target:
         if target.exists() and not target.is_file():
             raise OSError("it is not a regular file")
+        record = result.complete()
         document = {
             "format": FORMAT,
             "version": VERSION,
             "written_by": f"mmstats {__version__}",
-            "kind": kind_of(type(record)),
+            "kind": kind_of(type(result)),
             "formula": record.context.design.formula,
             "record": Writer(_prepared).write(record, type(record)),
         }
@@ -69,7 +70,7 @@ def read(path: FilePath, results: Sequence[type], functions: Mapping[str, Any] |
     with reading(subject):
         document = json.loads(content)
         _check_envelope(document, subject)
-        kinds = {kind_of(record_type(result)): result for result in results}
+        kinds = {kind_of(result): result for result in results}
         if document["kind"] not in kinds:
             raise ModelFileError(
                 f"{subject} is of the kind {document['kind']!r:.40}, not {' or '.join(map(repr, kinds))}. "
@@ -87,9 +88,9 @@ def record_type(result: Any) -> type:
     return get_type_hints(result.__init__)["record"]
 
 
-def kind_of(record: type) -> str:
-    """What a file calls this class of record."""
-    return record.__name__.removesuffix("Record").lower()
+def kind_of(result: type) -> str:
+    """What a file calls this class of result."""
+    return result.__name__.removesuffix("Result").lower()
 
 
 def checksum(document: Mapping[str, Any]) -> str:

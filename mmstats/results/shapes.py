@@ -8,6 +8,7 @@ import numpy as np
 from mmstats.design.records import expect
 from mmstats.glm.single import ModelFit
 from mmstats.glm.unpruned import Estimate
+from mmstats.multimodel.mixture.fit import MixtureFit
 from mmstats.multimodel.multilevel import MultilevelFit
 from mmstats.results.context import Context
 from mmstats.results.model_record import ModelRecord
@@ -33,6 +34,8 @@ class ShapeChecker:
             _within(record.groups or (), self.groups, "groups")
         elif isinstance(record, MultilevelFit):
             self._multilevel(record)
+        elif isinstance(record, MixtureFit):
+            self._mixture(record)
         return record
 
     def _context(self, context: Context) -> None:
@@ -41,8 +44,9 @@ class ShapeChecker:
         _shaped(basis, (self.columns, self.width), "matrix", "to_user")
         _shaped(context.moments, (self.columns,), "mean", "two_valued")
         _shaped(context.moments, (self.columns, self.columns), "cov")
-        groups = 1 if labels is None else len(labels)
-        _shaped(context.totals, (groups,), *(field.name for field in fields(context.totals)))
+        # A mixture's component has one total, whatever the groups.
+        expect(self.groups == 1 or (labels is not None and self.groups == len(labels)), "totals by group")
+        _shaped(context.totals, (self.groups,), *(field.name for field in fields(context.totals)))
         edges = [0, *(term.stop for term in basis.terms)]
         expect([term.start for term in basis.terms] + [self.width] == edges, "working terms in order")
         expect(len(basis.sources) == self.terms, "a source for each working term")
@@ -68,6 +72,17 @@ class ShapeChecker:
             _shaped(tree, (self.groups - 1, 2), "children")
             earlier = tree.children.max(axis=1, initial=0) < np.arange(self.groups, tree.root + 1)
             expect(earlier.all() and sorted(tree.children.flat) == list(range(tree.root)), "a tree")
+
+    def _mixture(self, fit: MixtureFit) -> None:
+        size = len(fit.components)
+        _shaped(fit.gating, (len(fit.gating.centre), fit.gating.width - 1), "matrix")
+        for mixture in (fit.mixture, fit.unpruned):
+            _shaped(mixture, (size, self.width), "coefs")
+            _shaped(mixture, (size, fit.gating.width), "gate")
+            expect(mixture.log_dispersion.shape in ((size, 0), (size, 1)), "a dispersion for each component")
+        _shaped(fit, (fit.unpruned.table.size,) * 2, "cov")
+        if fit.of_groups is not None:
+            _shaped(fit, (size, self.groups), "of_groups")
 
 
 def _shaped(record: Any, shape: tuple[int, ...], *names: str) -> None:
