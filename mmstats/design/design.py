@@ -134,11 +134,10 @@ class Design:
         offset = read_role(table, roles, "offset")
         for expression in self.offsets:
             offset = expression.vector(table) + (0.0 if offset is None else offset)
-        features = Recipe.prepare(self.layout, table)
         kept = np.arange(len(table)) if table.rows is None else table.rows
         groups = None
-        if self.grouping is not None and self.grouping.segments is not None:
-            space = Recipe.prepare(self.grouping.layout, table) if self.grouping.layout else features
+        if self.grouping is not None and self.grouping.segments and self.grouping.layout:
+            space = Recipe.prepare(self.grouping.layout, table)
             groups = self.grouping.segments.assign(space.build(table.frame, kept, None))
         elif self.grouping is not None:
             groups = self.grouping.codes(table, self.grouping.columns, np.ones(len(table), dtype=bool))
@@ -153,7 +152,7 @@ class Design:
             exposure=read_role(table, roles, "exposure"),
             groups=groups,
             clusters=code_clusters(table.labels(roles["clusters"])) if "clusters" in roles else None,
-            features=features,
+            features=Recipe.prepare(self.layout, table),
             gating=None if self.gating_layout is None else Recipe.prepare(self.gating_layout, table),
         )
 
@@ -185,7 +184,7 @@ class Design:
         if self.gating_layout is not None:
             gating, complete = encode_matrix(self.gating_layout, table, complete, unseen == "nan")
         if with_groups and self.grouping is not None:
-            codes = self._groups(self.grouping, table, arguments, groups, x, complete, unseen)
+            codes = self._groups(self.grouping, table, arguments, groups, complete, unseen)
             complete = complete if unseen == "pooled" else complete & (codes >= 0)
         elif with_groups and groups is not None:
             raise OptionError("groups was passed, but the model was fitted without groups. Leave it out.")
@@ -220,13 +219,11 @@ class Design:
         table: Table,
         arguments: Arguments,
         given: Any,
-        x: Floats,
         complete: Bools,
         unseen: str,
     ) -> Ints:
-        if given is None and grouping.segments is not None:
-            if grouping.layout is not None:
-                x, complete = encode_matrix(grouping.layout, table, complete, unseen != "error")
+        if given is None and grouping.segments and grouping.layout:
+            x, complete = encode_matrix(grouping.layout, table, complete, unseen != "error")
             return np.where(complete, grouping.segments.assign(x), -1)
         if given is None:
             columns = tuple(_fitted_column(name, "groups", table) for name in grouping.columns)

@@ -74,7 +74,7 @@ def no_such_column(name: str, columns: Collection[str]) -> str:
 
 
 def beside(values: Any, frame: pd.DataFrame, argument: str) -> pd.Series:
-    """An array argument as one more column of ``frame``, taken by position."""
+    """An array argument as one more column of ``frame``: by position, unless it has the frame's labels."""
     try:
         if not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray | list | tuple):
             values = np.asarray(values)
@@ -88,10 +88,12 @@ def beside(values: Any, frame: pd.DataFrame, argument: str) -> pd.Series:
             "Give one value a row, or a column name."
         )
     if isinstance(values, pd.Series) and _reordered(values.index, frame.index):
-        raise DataError(
-            f"{argument} is a Series with the data's index in another order. Pass series.reindex(data.index) "
-            "to match rows by label, or series.to_numpy() to match them by position."
-        )
+        if not values.index.is_unique:
+            raise DataError(
+                f"{argument} is a Series with the data's index in another order, and its labels repeat. "
+                "Make it a column, or pass series.to_numpy() to match rows by position."
+            )
+        return column.reindex(frame.index)
     return column
 
 

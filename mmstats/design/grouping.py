@@ -21,7 +21,7 @@ from mmstats.glm.arrays import Bools, Ints
 class Grouping:
     """Groups read from ``columns``, which have the titles ``names``, or else k-means ``segments``.
 
-    The segments lie in the columns of ``layout``, or of the model's own design if that is None.
+    The segments lie in the columns of ``layout``.
     """
 
     names: tuple[str, ...]

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 from mmstats.design.limits import MAX_MAGNITUDE, MAX_SEGMENTS
 from mmstats.errors import DataError, LimitError, OptionError
-from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.arrays import Bools, Floats, Ints
 
 Weighted = tuple[Floats, Floats]
 
@@ -82,9 +82,19 @@ class Pieces:
         return Pieces(lambda fn: self.over(partial(_made, make, fn)), False)
 
 
-def find_segments(matrices: Pieces, k: int, random_state: int) -> Segments:
-    """Minimise the weighted sum of squared distances to k centres, from several k-means++ starts."""
+def find_segments(matrices: Pieces, is_level: Bools, k: int, random_state: int) -> Segments:
+    """Minimise the weighted sum of squared distances to k centres, from several k-means++ starts.
+
+    ``is_level`` marks the columns that indicate a factor's level.
+    """
     columns, mean, spread = _scales(matrices)
+    if (levels := is_level[columns]).any():
+        # Dividing by the root of its share whitens a factor's indicators, and favours no level.
+        spread[levels] = np.sqrt(mean[levels])
+        # The levels go in an order that their rows decide, so that the starts ignore their names.
+        signature = np.sum(matrices.over(partial(_signature, columns, mean, spread)), axis=0)
+        order = np.lexsort(((signature[1:] / signature[0]).round(_DECIMALS - 2) * levels, levels))
+        columns, mean, spread = columns[order], mean[order], spread[order]
     points = matrices.then(partial(_points, columns, mean, spread))
     rng = np.random.default_rng(random_state)
     direction = rng.normal(size=len(columns))
@@ -130,6 +140,12 @@ def _describe(piece: Weighted) -> tuple[float, Floats, Floats, Floats, Floats]:
     roots = np.sqrt(weights / weights.sum())
     spread = np.array([linalg.norm(roots * (column - mean[at])) for at, column in enumerate(matrix.T)])
     return weights.sum(), matrix.min(axis=0), matrix.max(axis=0), mean, spread
+
+
+def _signature(columns: Ints, mean: Floats, spread: Floats, piece: Weighted) -> Floats:
+    """The total weight, then each column's weighted sum against a number that ignores the columns' order."""
+    points, weights = _points(columns, mean, spread, piece)
+    return np.append(weights.sum(), weights * np.log1p(np.vecdot(points, points)) @ points)
 
 
 def _points(columns: Ints, mean: Floats, spread: Floats, piece: Weighted) -> Weighted:

@@ -6,7 +6,6 @@ column is then a product of numeric columns and of contrast columns looked up by
 
 import itertools
 import math
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from mmstats.design.formula import TermCodes
 from mmstats.design.limits import check_columns
 from mmstats.design.names import Feature
 from mmstats.design.table import all_finite
-from mmstats.errors import DataError, FormulaError, MMStatsWarning
+from mmstats.errors import DataError, FormulaError
 from mmstats.glm.arrays import Floats
 from mmstats.glm.terms import Term
 
@@ -133,17 +132,23 @@ def lay_out(
         for subterm in subterms
     ]
     spans = {tuple(item.code for item in term.factors): span for term, span in info.term_slices.items()}
-    for code, stand_in in stand_ins.items():
-        if len(levels := factors[code].levels or ()) == 1:
-            message = (
-                f"{stand_in.name()} is {levels[0]!r} in every row used, so its effect cannot be estimated."
-            )
-            warnings.warn(message, MMStatsWarning, stacklevel=2)
     spans = {term: span for term, span in spans.items() if span.stop > span.start}
     if not spans:
         raise FormulaError("The formula makes no columns. Write y ~ 1 for a model with only an intercept.")
     used = {code: factors[code] for code in stand_ins}
     return Layout(tuple(info.column_names), _describe(spans, features, used), used, tuple(blocks))
+
+
+def each_factor(layout: Layout) -> Layout:
+    """Each expression once, without interactions, and with a column for every level of a factor."""
+    columns: list[str] = []
+    terms, blocks = [], []
+    for code, factor in layout.factors.items():
+        name, start, levels = factor.expression.name, len(columns), factor.levels
+        columns += [f"{name}[{label}]" for label in levels or range(factor.width)]
+        terms.append(Term(name, start, len(columns), (), factor.expression.columns, levels is None))
+        blocks.append(Block((code,), (None if levels is None else np.eye(len(levels), order="F"),)))
+    return Layout(tuple(columns), tuple(terms), layout.factors, tuple(blocks))
 
 
 def _matrix(contrast: Any) -> Floats | None:

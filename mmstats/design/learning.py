@@ -19,7 +19,7 @@ from mmstats.design.frames import as_frame
 from mmstats.design.grouping import Grouping, numbered_clusters, settle_groups, survey_groups
 from mmstats.design.kmeans import Pieces, find_segments
 from mmstats.design.labels import count_rows
-from mmstats.design.layout import Layout, lay_out
+from mmstats.design.layout import Layout, each_factor, lay_out
 from mmstats.design.names import Feature
 from mmstats.design.planning import Plan, make_plan
 from mmstats.design.response import Response, settle_response, survey_response
@@ -190,10 +190,11 @@ def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over:
         Grouping(plan.group_names, settle_groups(groups), plan.group_columns) if plan.group_columns else None
     )
     if plan.kmeans is not None:
-        space, k = layouts.get("segments"), int(plan.kmeans.k)
-        read = partial(_weighted_matrix, space or layouts["model"], weigh)
+        space, k = each_factor(layouts.get("segments", layouts["model"])), int(plan.kmeans.k)
+        read = partial(_weighted_matrix, space, weigh)
         matrices = Pieces(over, single=len(sizes) == 1).then(read)
-        segments = find_segments(matrices, k, plan.random_state)
+        is_level = np.array([not term.numeric for term in space.terms for _ in range(term.start, term.stop)])
+        segments = find_segments(matrices, is_level, k, plan.random_state)
         grouping = Grouping(("segment",), tuple(range(k)), segments=segments, layout=space)
     return Design(
         plan.formula,

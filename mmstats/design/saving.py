@@ -69,7 +69,7 @@ def _check_design(design: Any) -> None:
         expect(grouping.segments is not None or len(grouping.columns) == len(grouping.names), "group columns")
     if grouping is not None and grouping.segments is not None:
         segments = grouping.segments
-        used = np.arange(len((grouping.layout or design.layout).columns))[segments.columns]
+        used = np.arange(len(grouping.layout.columns) if grouping.layout else 0)[segments.columns]
         expect(segments.centres.shape == (len(grouping.values), len(used)), "a centre for each segment")
         expect(segments.mean.shape == segments.spread.shape == used.shape, "a scale for each column")
 

@@ -70,10 +70,18 @@ def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> li
 
 def of_design(context: Context) -> list[str]:
     """The trouble of the columns themselves."""
-    if not context.basis.aliased:
-        return []
-    names = list_names(context.design.columns[column] for column in context.basis.aliased)
-    return [f"Left out, being constant or an exact combination of earlier columns: {names}."]
+    design, found = context.design, []
+    for layout in filter(None, (design.layout, design.gating_layout)):
+        found += [
+            f"{factor.expression.name} is {factor.levels[0]!r} in every row used, so it has no effect to "
+            "estimate."
+            for factor in layout.factors.values()
+            if factor.levels is not None and len(factor.levels) == 1
+        ]
+    if context.basis.aliased:
+        names = list_names(design.columns[column] for column in context.basis.aliased)
+        found.append(f"Left out, being constant or an exact combination of earlier columns: {names}.")
+    return list(dict.fromkeys(found))
 
 
 def unseen_terms(context: Context, fit: MultilevelFit) -> list[str]:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmstats.design import Design, learn
-from mmstats.errors import FormulaError, MMStatsWarning
+from mmstats.errors import FormulaError
 
 KNOTS = [2.0, 3.0]
 FORMULAS = [
@@ -103,9 +103,8 @@ def test_matrix_is_new_fortran_and_follows_the_order(frame):
     assert sample.matrix()[:, 3].all()
 
 
-def test_a_factor_with_one_level_is_named_and_makes_no_term(frame):
-    with pytest.warns(MMStatsWarning, match="b is 'u' in every row"):
-        design, _ = learn("y ~ b + x", frame.assign(b="u"))
+def test_a_factor_with_one_level_makes_no_term(frame):
+    design, _ = learn("y ~ b + x", frame.assign(b="u"))
     assert [term.name for term in design.terms] == ["Intercept", "x"]
 
 

@@ -155,7 +155,6 @@ def spoilt(frame):
         ("y ~ x", {}, {"groups": "gg"}, "Did you mean 'g'"),
         ("y ~ x", {}, {"groups": ["g", "bb"]}, "Did you mean 'b'"),
         ("y ~ x", {}, {"offset": np.ones(3)}, "3 values but the data have 120 rows"),
-        ("y ~ x", {}, {"offset": pd.Series(range(120))[::-1]}, "another order"),
         ("k ~ x", {}, {"family": "poisson", "exposure": np.arange(120)}, "exposure is zero but k is not"),
         ("y ~ x", {"x": np.inf}, {}, "'x' is infinite"),
         ("y ~ x", {"x": 1e200}, {}, "huge"),
