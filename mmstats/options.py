@@ -29,7 +29,7 @@ class Options:
     alpha: float = 0.05
     null: str = "robust"
     components: int | str | None = None
-    gating: str | tuple[str, ...] | None = None
+    gating: str | None = None
     concentration: float = 1.0
     cov_type: str = "nonrobust"
     keep: tuple[str, ...] = ()
@@ -49,8 +49,8 @@ class Options:
                 given[name] = given[name] is True and default
         cov_type = str(given.get("cov_type", "cluster" if clustered else "nonrobust"))
         given["cov_type"] = _SYNONYMS.get(cov_type.lower(), cov_type)
-        if isinstance(given.get("gating"), list):
-            given["gating"] = tuple(given["gating"])
+        if isinstance(given.get("gating"), list | tuple):
+            given["gating"] = "~ " + " + ".join(map(str, given["gating"]))
         if isinstance(given.get("components"), Integral) and not isinstance(given["components"], bool):
             given["components"] = int(given["components"])
         try:
