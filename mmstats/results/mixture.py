@@ -37,6 +37,7 @@ class MixtureResult(Result):
     membership.
     """
 
+    plot_kinds = ("responsibilities", "convergence", *Result.plot_kinds)
     _reads_groups = True
     record: MixtureRecord
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from mmstats.design import Encoded
 from mmstats.display.numbers import count_of, format_probability, list_names
-from mmstats.display.plots import intervals, performance, scores, tree
+from mmstats.display.plots import intervals, mixture, performance, scores, tree
 from mmstats.display.plots.canvas import MOST_LABELS, Target
 from mmstats.errors import LimitError, OptionError, UnavailableError
 from mmstats.glm.arrays import Floats
@@ -47,14 +47,11 @@ def draw(result: Any, kind: str | None, **options: Any) -> Any:
     return choose({name: _PLOTS[name] for name in result.plot_kinds}, result, kind, **options)
 
 
-def column_scales(context: Context) -> Floats:
+def _column_scales(context: Context) -> Floats:
     """A step of each column: one for an indicator, and else its standard deviation."""
-    sd = np.sqrt(np.diag(context.moments.cov))
-    return np.where(context.moments.two_valued & np.isclose(sd**2, _indicator_variance(context)), 1.0, sd)
-
-
-def _indicator_variance(context: Context) -> Floats:
-    return context.moments.mean * (1 - context.moments.mean)
+    mean, variance = context.moments.mean, np.diag(context.moments.cov)
+    indicator = (variance > 0) & np.isclose(variance, mean * (1 - mean), atol=0)
+    return np.where(indicator, 1.0, np.sqrt(variance))
 
 
 def _coefficients(
@@ -62,7 +59,7 @@ def _coefficients(
 ) -> Any:
     context, table = result.context, result.tidy(alpha)
     columns = pd.Index(context.design.columns)
-    scale = pd.Series(column_scales(context), columns)
+    scale = pd.Series(_column_scales(context), columns)
     owner = term_tables.per_column(context, term_tables.term_index(context))
     title = f"Unpruned coefficients with {100 - 100 * alpha:g}% intervals"
     if terms is None:
@@ -80,15 +77,27 @@ def _coefficients(
     step = scale.replace(0, 1)[table["term"]].to_numpy() if len(shown) > 1 else 1.0
     names = {"unpruned": "centre", "conf_low": "low", "conf_high": "high", "estimate": "shrunken"}
     values = table[list(names)].rename(columns=names).mul(step, axis=0)
+    # A coefficient that the rows cannot determine has an arbitrary value.
+    values["centre"] = values["centre"].where(values["low"].notna())
     if np.allclose(values["centre"], values["shrunken"]):
         values = values.drop(columns="shrunken")
     values = values.assign(row=table["term"], series=table.get("model", "unpruned"))
-    xlabel = "Change in the linear predictor for one standard deviation, or for a level"
+    xlabel = "Effect of one standard deviation, or of a level"
     if len(shown) == 1:
         xlabel = f"Coefficient of {shown[0]}"
         if "model" in table:
-            values = values.assign(row=table["model"], series="unpruned").sort_values("centre")
+            values = values.assign(row=table["model"].map(_model_names(result)), series="unpruned")
+            values = values.sort_values("centre")
     return intervals.interval_rows(values, title, xlabel, ax)
+
+
+def _model_names(result: Any) -> dict[str, str]:
+    if not hasattr(result, "assignment"):
+        return {label: label for label in result.models}
+    groups = map(result.context.group_names, result.record.fit.partition.parts)
+    return {
+        label: f"{list_names(names, 2)}  {label}" for label, names in zip(result.labels, groups, strict=True)
+    }
 
 
 def _relevance(result: Any, ax: Target) -> Any:
@@ -101,7 +110,8 @@ def _relevance(result: Any, ax: Target) -> Any:
             "The formula has no terms but the intercept, so there is no relevance to plot."
         )
     best = tables.groupby("term", sort=False)[["log_bayes_factor", "kept"]].max().fillna(0)
-    title = "Relevance of each term" + ", in the model that needs it most" * (len(models) > 1)
+    differs = bool((tables.groupby("term")["log_bayes_factor"].nunique() > 1).any())
+    title = "Relevance of each term" + ", in the model that needs it most" * differs
     if len(best) > _MOST_TERMS:
         title += f": the top {_MOST_TERMS} of {len(best):,}"
         best = best.nlargest(_MOST_TERMS, "log_bayes_factor")
@@ -147,16 +157,15 @@ def _merge_nodes(fit: MultilevelFit) -> list[tree.Node]:
 def _heat_map(result: Any, ax: Target, value: str = "pvalue_adjusted", between: str = "models") -> Any:
     if value not in tuple(_HEAT):
         raise OptionError(f"value must be one of {', '.join(map(repr, _HEAT))}, not {value!r}.")
-    choices = ("models", "groups") if result.design.grouping else ("models",)
-    if between not in choices:
-        raise OptionError(f"between must be {' or '.join(map(repr, choices))}, not {between!r}.")
+    if between not in ("models", "groups"):
+        raise OptionError(f"between must be 'models' or 'groups', not {between!r}.")
     names, blocks = list(result.models), []
     if between == "groups":
         parts = result.record.fit.partition.parts
         order, blocks = list(sum(parts, ())), list(map(len, parts))
         names = result.context.group_names(order)
     if len(names) < 2:
-        advice = " Pass between='groups'." * (between == "models" and len(choices) > 1)
+        advice = " Pass between='groups'." * (between == "models")
         raise UnavailableError(f"There is only one {between[:-1]}, so there are no pairs to show.{advice}")
     if len(names) > MOST_LABELS:
         raise LimitError(
@@ -190,7 +199,7 @@ def _null(result: Any, ax: Target) -> Any:
     spare = context.totals.count.sum() - outcome.df - context.basis.width
     title = f"One model for all groups: p = {format_probability(outcome.log_p)}"
     if result.options.null != "chi2":
-        title += f" by the {result.options.null} null, which the curve approximates"
+        title += f"\nThe p-value is from the {result.options.null} null, which this curve approximates"
     df_resid = max(spare, 1) if context.family.has_dispersion else None
     return scores.null_density(outcome.statistic, outcome.df, df_resid, result.options.alpha, title, ax)
 
@@ -249,10 +258,36 @@ def _residuals(result: Any, ax: Target, data: Any = None) -> Any:
     return performance.residuals(predicted, pearson, repeats, f"Residuals {_where(data)}", ax)
 
 
+def _responsibilities(result: Any, ax: Target) -> Any:
+    if result.design.grouping is None:
+        return mixture.responsibilities(result.responsibilities.to_numpy(), result.labels, None, ax)
+    shares = result.group_responsibilities.to_numpy()
+    return mixture.responsibilities(
+        shares, result.labels, result.context.group_names(np.arange(len(shares))), ax
+    )
+
+
+def _convergence(result: Any, ax: Target) -> Any:
+    starts = [
+        start for start in result.record.fit.starts if len(start.trace) and np.isfinite(start.trace).all()
+    ]
+    if not starts:
+        if result.trace.empty:
+            raise UnavailableError("This mixture took no steps, so there is no convergence to plot.")
+        return mixture.convergence([result.trace.to_numpy()], "Convergence of the fit", ax)
+    size = min({start.components for start in starts}, key=lambda size: abs(size - result.n_models))
+    traces = [np.asarray(start.trace) for start in starts if start.components == size]
+    return mixture.convergence(
+        traces, f"Convergence of {count_of(len(traces), 'start')} with {size:,} components", ax
+    )
+
+
 _PLOTS: dict[str, Callable[..., Any]] = {
     "tree": _tree,
     "heatmap": _heat_map,
     "null": _null,
+    "responsibilities": _responsibilities,
+    "convergence": _convergence,
     "coefficients": _coefficients,
     "relevance": _relevance,
     "calibration": _calibration,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from mmstats.display.numbers import format_number
 from mmstats.display.plots.canvas import (
     COLOURS,
     GREY,
@@ -38,7 +39,7 @@ def interval_rows(table: pd.DataFrame, title: str, xlabel: str, ax: Target = Non
         axes.axhspan(shaded - 0.5, shaded + 0.5, color="#f2f2f2", linewidth=0, zorder=0)
     axes.axvline(0, color=GREY, linewidth=0.8)
     handles, names = [], []
-    for number, name in enumerate([f"{len(series):,}, sorted"] if crowded else series):
+    for number, name in enumerate([f"{len(series):,} models"] if crowded else series):
         chosen = np.full(len(table), True) if crowded else member == number
         part, look = table[chosen], style(number)
         axes.hlines(y[chosen], part["low"], part["high"], look["color"], linewidth=0.4 if crowded else 1.3)
@@ -78,19 +79,14 @@ def kept_bars(
     """A bar a term, the largest first: solid if the term was kept, and hollow if it was dropped."""
     order = np.argsort(-values, kind="stable")
     axes = new_axes(ax, title, rows_height(len(names)))
-    handles, labels = [], []
-    for label, rows, face in (("kept", kept[order], COLOURS[0]), ("dropped", ~kept[order], "white")):
-        if rows.any():
-            edge = COLOURS[0] if label == "kept" else COLOURS[1]
-            handles.append(
-                axes.barh(np.flatnonzero(rows), values[order][rows], 0.7, color=face, edgecolor=edge)
-            )
-            labels.append(label)
-    for row in np.flatnonzero(~kept[order] & ~(np.abs(values[order]) > 0)):
+    faces = np.where(kept[order], COLOURS[0], "white")
+    axes.barh(np.arange(len(order)), values[order], 0.7, color=faces, edgecolor=COLOURS[0])
+    for row, at in enumerate(order):
+        text = format_number(round(values[at], 2), 3) + ", dropped" * (not kept[at])
         axes.annotate(
-            "dropped", (0, row), (4, 0), textcoords="offset points", va="center", fontsize=7, color=GREY
+            text, (max(values[at], 0), row), (4, 0), textcoords="offset points", va="center", fontsize=8
         )
-    add_legend(axes, handles, labels)
+    axes.margins(x=0.12)
     name_rows(axes, [names[at] for at in order])
     axes.set_xlabel(xlabel)
     return axes

@@ -43,7 +43,7 @@ def heat_map(
     side = min(3.6 + 0.25 * size, WIDTH + 0.5)
     axes = new_axes(ax, title, side, max(side + 1, WIDTH))
     log10 = np.maximum(log_values / math.log(10), -1e6)
-    colours = matplotlib.colormaps["viridis"].with_extremes(bad="#dddddd")
+    colours = matplotlib.colormaps["Blues_r"].with_extremes(bad="#bbbbbb")
     if alpha is None:
         least = min(float(np.min(log10, initial=0, where=~np.isnan(log10))), -1)
         norm = optional_module("matplotlib.colors").SymLogNorm(1, vmin=least, vmax=0)
@@ -57,7 +57,7 @@ def heat_map(
     bar.minorticks_off()
     if size <= _MOST_CELLS_WRITTEN:
         for row, column in np.argwhere(~np.isnan(log10)):
-            light = sum(image.cmap(image.norm(log10[row, column]))[:2]) > 0.85
+            light = sum(image.cmap(image.norm(log10[row, column]))[:2]) > 1
             text = format_probability(log_values[row, column])
             colour = "black" if light else "white"
             axes.text(column, row, text, ha="center", va="center", color=colour, fontsize=9 - size / 2.7)
@@ -65,7 +65,9 @@ def heat_map(
         low, high = start, start + length
         axes.plot([low, high, high, low, low], [low, low, high, high, low], color=COLOURS[1], linewidth=1.5)
     font = min(label_size(size), 330 / size)
-    name_ticks(axes.xaxis, names, rotation=90, fontsize=max(font, 4))
+    name_ticks(
+        axes.xaxis, names, rotation=90 * (size > 12 or max(map(len, names)) > 4), fontsize=max(font, 4)
+    )
     name_ticks(axes.yaxis, names, fontsize=max(font, 4))
     axes.set(xlim=(-0.5, size - 0.5), ylim=(size - 0.5, -0.5))
     axes.spines[:].set_visible(False)
@@ -91,7 +93,7 @@ def null_density(
     axes.fill_between(tail, law.pdf(tail), color=COLOURS[0], alpha=0.3, label=f"Its top {100 * alpha:g}%")
     label = f"Observed: s = {format_probability(-statistic / 2)}"
     if statistic <= end:
-        axes.axvline(statistic, color=COLOURS[1], linewidth=2, label=label)
+        axes.axvline(statistic, ymax=0.68, color=COLOURS[1], linewidth=2, label=label)
     else:
         label += f", off the scale at {statistic:,.0f}"
         axes.plot([end], [0], ">", color=COLOURS[1], markersize=10, clip_on=False, label=label)

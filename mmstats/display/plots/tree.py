@@ -72,8 +72,8 @@ def merge_tree(
         x[at] = cut + 2 * level[at] - 1.5 if node.split else level[at] * step
         rows = [y[child] for child in node.children]
         y[at] = (min(rows) + max(rows)) / 2
-        line = {"linewidth": 1.1, "colors": GREY if node.split else style(model[at])["color"]}
-        axes.vlines(x[at], min(rows), max(rows), **line)
+        colour = GREY if node.split else style(model[at])["color"]
+        axes.vlines(x[at], min(rows), max(rows), colors=colour, linewidth=1.1)
         for child in node.children:
             colour = GREY if every[child].split else style(model[child])["color"]
             axes.hlines(y[child], x[child], x[at], colors=colour, linewidth=1.1)
