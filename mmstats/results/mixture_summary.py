@@ -70,8 +70,8 @@ def trouble(context: Context, fit: MixtureFit) -> list[str]:
     found, known = troubles.of_design(context), fit.identification
     if known.held:
         found.append(
-            "Maximum likelihood has no single finite answer, as when a component separates its rows or has "
-            "no events. The unpruned fit has a weak prior, and its standard errors are rough."
+            "Maximum likelihood has no single finite answer, as when a component has no events, or it or the "
+            "gate separates the rows. The unpruned fit has a weak prior, and its standard errors are rough."
         )
     if known.weak:
         found.append(

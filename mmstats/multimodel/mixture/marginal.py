@@ -6,6 +6,8 @@ it. By Markov's inequality, highest likelihood / marginal likelihood is then a v
 size.
 """
 
+from itertools import product
+
 import numpy as np
 from scipy import special, stats
 
@@ -17,6 +19,10 @@ from mmstats.multimodel.mixture.sample import Sample
 _PAIRS_OF_DRAWS = 12
 # Prior standard deviations of a log dispersion, about the pooled one, and of a gate's coefficient.
 _DISPERSION_SD, _GATE_SD = 3.0, 1.5
+# The coefficients' prior is an equal mixture of the weak prior narrowed by these factors, for the first
+# column
+# and for the rest. One wide prior would charge many small coefficients far too much.
+_NARROWINGS = tuple(product((1, 1 / 5), (1, 1 / 3, 1 / 10, 1 / 30)))
 
 
 def log_marginal(sample: Sample, point: Point, rng: np.random.Generator) -> float:
@@ -37,7 +43,10 @@ def log_marginal(sample: Sample, point: Point, rng: np.random.Generator) -> floa
     steps = (normal @ root.T).reshape(-1, *sd.shape)
     with np.errstate(all="ignore"):
         llf = np.array([log_likelihood(sample, mixture.moved(step)) for step in steps])
-    log_prior = stats.norm.logpdf(mixture.table + steps, centre, sd).sum(axis=(1, 2))
+    factors = np.ones((len(_NARROWINGS), 1, 1, sd.shape[1]))
+    factors[:, 0, 0, :width] = np.repeat(_NARROWINGS, [1, width - 1], axis=1)
+    by_prior = stats.norm.logpdf(mixture.table + steps, centre, sd * factors).sum(axis=(2, 3))
+    log_prior = special.logsumexp(by_prior, axis=0) - np.log(len(factors))
     log_proposal = stats.norm.logpdf(normal).sum(axis=1) - np.linalg.slogdet(root)[1]
     ratios = np.where(np.isfinite(llf), llf, -np.inf) + log_prior - log_proposal
     return float(special.logsumexp(ratios) - np.log(len(steps)))

@@ -15,7 +15,7 @@ from mmstats.multimodel.mixture.starts import scattered
 from mmstats.multimodel.mixture.unpruned import Unpruned, fit_unpruned_mixture
 from mmstats.multimodel.mixture.variational import fit_variational
 
-_STARTS, _SPARSE_STARTS = 8, 2
+_STARTS, _SPARSE_STARTS = 12, 2
 # Below this concentration exp E ln π takes rows from a component, so that small ones empty.
 _SPARSE = 0.5
 

@@ -41,24 +41,28 @@ def fit_unpruned_mixture(sample: Sample, weak: Objective, found: Climb) -> Unpru
     objective = Objective(np.zeros_like(weak.precision), 0.0, 0.0, weak.tie * few)
     reached = climb(sample, objective, mixture, tolerance, control.max_iterations, drop=False)
     highest = reached.point.expectation.llf
-    cov, retained, error = _uncertainty(sample, reached.point)
-    held = not (reached.converged and error < _RUNAWAY_ERROR and survivors(sample, reached.point).all())
+    cov, retained, errors = _uncertainty(sample, reached.point)
+    held = not (
+        reached.converged and errors.max() < _RUNAWAY_ERROR and survivors(sample, reached.point).all()
+    )
     if held:
         objective = weak
         reached = climb(sample, objective, mixture, tolerance, 5 * control.max_iterations, drop=False)
-        cov, retained, error = _uncertainty(sample, reached.point)
-    vague = mixture.size > 1 and retained < _LITTLE_RETAINED and error > _VAGUE_ERROR
+        cov, retained, errors = _uncertainty(sample, reached.point)
+    # A sharp gate has large errors, yet leaves no doubt about the components.
+    error = errors[:, : mixture.first_gate + (mixture.gate.shape[1] == 1)].max()
+    vague = bool(mixture.size > 1 and retained < _LITTLE_RETAINED and error > _VAGUE_ERROR)
     highest = float(np.fmax(highest, reached.point.expectation.llf))
     return Unpruned(reached, objective, cov, retained, held, vague, highest)
 
 
-def _uncertainty(sample: Sample, point: Point) -> tuple[Floats, float, float]:
-    """The covariance, the least share of information retained, and the largest standard error without
+def _uncertainty(sample: Sample, point: Point) -> tuple[Floats, float, Floats]:
+    """The covariance, the least share of information retained, and the standard errors without
     units."""
     mixture = point.mixture
     size, width = point.gradient.shape
     if point.observed is None or not point.is_finite:
-        return np.full((size * width, size * width), np.nan), np.nan, np.inf
+        return np.full((size * width, size * width), np.nan), np.nan, np.full((size, width), np.inf)
     spectrum = _identified(point.observed, point)
     root = spectrum.directions / np.sqrt(np.maximum(spectrum.retained, 1e-9))
     # Only differences between the gates mean anything, so report those from their mean.
@@ -67,7 +71,7 @@ def _uncertainty(sample: Sample, point: Point) -> tuple[Floats, float, float]:
     errors = np.linalg.norm(table, axis=2)
     errors[:, : mixture.coefs.shape[1]] /= sample.scale
     root = table.reshape(size * width, -1)
-    return root @ root.T, float(np.clip(spectrum.retained[0], 0, 1)), float(errors.max())
+    return root @ root.T, float(np.clip(spectrum.retained[0], 0, 1)), errors
 
 
 def _identified(observed: Floats, point: Point) -> Spectrum:

@@ -74,7 +74,7 @@ def test_marginal_likelihood_matches_quadrature(simulate, fit):
     share = special.expit(odds)[:, None, None, None]
     first, second = (stats.poisson.pmf(y, np.exp(level)[:, None]) for level in (high, low))
     log = np.log(share * first[:, None] + (1 - share) * second).sum(axis=-1)
-    log += stats.norm.logpdf(high, base, 10)[:, None] + stats.norm.logpdf(low, base, 10)
+    log += np.log(sum(np.outer(*(stats.norm.pdf(w, base, sd) for w in (high, low))) / 2 for sd in (10, 2)))
     log += stats.norm.logpdf(odds, 0, 1.5 * np.sqrt(2))[:, None, None]
     integral = special.logsumexp(log) + np.log((1 / 59) * (1.6 / 59) * (3 / 39))
     assert found.log_evidence - np.log(2) == pytest.approx(integral, abs=0.1)

@@ -9,7 +9,9 @@ from scipy import optimize, special, stats
 from statsmodels.tools.numdiff import approx_hess
 
 from mmstats.errors import DataError, LimitError, OptionError
+from mmstats.glm.selection import Prior
 from mmstats.multimodel.mixture.climb import climb
+from mmstats.multimodel.mixture.fit import MixturePlan, fit_mixture
 from mmstats.multimodel.mixture.objective import Objective
 from mmstats.multimodel.mixture.sample import describe
 
@@ -185,10 +187,10 @@ def test_a_true_bound_never_falls(simulate, fit, seed, family, size, concentrati
     assert np.diff(values).min() > -1e-7
 
 
-def test_the_bound_is_just_below_the_integral(simulate, fit):
+def test_the_bound_is_just_below_the_integral(simulate, problem):
     x, y, _ = simulate(0, "poisson", [[2.5], [0.5]], 120)
-    found = fit(x, y, "poisson", 2)
-    base = found.problem.basis.base
+    posed = problem(x, y, "poisson", restarts=2)
+    found, base = fit_mixture(posed, Prior(np.array([0.01])), MixturePlan(2)), posed.basis.base
     high, low = np.linspace(2, 3, 60), np.linspace(-0.3, 1.3, 60)
     share = np.linspace(0.2, 0.8, 40)[:, None, None, None]
     first, second = (stats.poisson.pmf(y, np.exp(level)[:, None]) for level in (high, low))
