@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from mmstats.glm.arrays import Bools, Floats, Ints
+from mmstats.glm.kernels import is_canonical
 from mmstats.glm.linalg import inverse_root
 from mmstats.glm.newton import newton
 from mmstats.glm.problem import Problem
@@ -61,11 +62,13 @@ def fit_unpruned(
     """Each unit's estimate, and its sums there. ``cov_type`` is "nonrobust", "HC0" or "cluster"."""
     count, control, width = problem.count(units), problem.control, problem.basis.width
     zeros = np.zeros((len(count), width))
+    # Under other links the steps shrink only by a factor each, so the last one leaves more behind.
+    tolerance = control.tolerance * (1 if is_canonical(problem.family) else 1e-5)
     solver = partial(
         newton,
         problem.rows,
         problem.family,
-        tolerance=control.tolerance,
+        tolerance=tolerance,
         max_iterations=control.max_iterations,
     )
     fit = solver(units, zeros if start is None else start, count)

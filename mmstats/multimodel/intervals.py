@@ -57,8 +57,12 @@ def _group_dispersions(problem: Problem, pooling: ArdFit) -> Floats:
     point, family, count = pooling.posterior, problem.family, problem.totals.count
     if family.name == "binomial":
         return np.ones(len(count))
-    squares, fourths = problem.rows.total(partial(_pearson_powers, family, point.coefs), problem.rows.apart)
-    dispersions = unit_dispersions(family, squares, fourths, count, problem.rows.together)
+    weight, squares, fourths = problem.rows.total(
+        partial(_pearson_powers, family, point.coefs), problem.rows.apart
+    )
+    dispersions = unit_dispersions(
+        family, squares / weight * count, fourths / weight * count, count, problem.rows.together
+    )
     # The fit has shrunk the residuals, so an estimated dispersion only takes its proportions from them.
     return (
         dispersions * point.dispersion / np.average(dispersions, weights=count)
@@ -68,6 +72,8 @@ def _group_dispersions(problem: Problem, pooling: ArdFit) -> Floats:
 
 
 def _pearson_powers(family: Family, coefs: Floats, block: Block) -> Parts:
+    """Rows count by their information: overdispersion grows with the mean, and so does a row's influence."""
     terms = row_terms(family, block.predictor(coefs), block.y)
     square = block.weight / block.count * terms.score**2 / (terms.weight + 1e-300)
-    return block.sum(block.count * square), block.sum(block.count * square**2)
+    weight = block.weight * terms.weight + 1e-300
+    return block.sum(weight), block.sum(weight * square), block.sum(weight * square**2)

@@ -131,6 +131,11 @@ class ModelResult(TestMethods, RowMethods):
     def bic_deviance(self) -> float:
         return self.deviance - self.df_resid * np.log(self.record.total(self.context.totals.rows))
 
+    def info_criteria(self, crit: str, scale: float | None = None, dk_params: float = 0) -> float:
+        """One of "aic", "bic" or "qaic". An estimated negative binomial alpha counts as a parameter."""
+        estimated_shape = self.context.family.shape != self.design.family.shape
+        return super().info_criteria(crit, scale, dk_params + estimated_shape)
+
     def pseudo_rsquared(self, kind: str = "cs") -> float:
         """McFadden's ("mcf") or Cox and Snell's ("cs") measure. Frequency weights count as repeated rows."""
         value = super().pseudo_rsquared(kind)

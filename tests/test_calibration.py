@@ -1,0 +1,56 @@
+"""Quick, seeded versions of benchmarks/calibration.py and benchmarks/accuracy.py."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from benchmarks import calibration
+from benchmarks.accuracy import compare_with_peers
+from benchmarks.real_sets import peer_losses, real_sets
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data sets are not beside the checkout")
+
+
+def test_intervals_cover_large_small_zero_and_pruned_effects():
+    assert min(calibration.coverage("logistic", 300, runs=600)) >= 0.93
+
+
+def test_intervals_of_groups_cover_their_true_means():
+    assert calibration.prediction_coverage("linear", [20] * 30, 0.3, runs=30) >= 0.93
+
+
+@pytest.mark.parametrize("case", calibration.IDENTICAL)
+def test_identical_groups_rarely_split(case):
+    split, *_, far_tail = calibration.false_splits(
+        partial(calibration.identical_groups, *calibration.IDENTICAL[case]), 100
+    )
+    assert split <= 0.08
+    assert far_tail <= 0.01
+
+
+def test_three_kinds_of_group_are_recovered():
+    assert calibration.recovery(runs=30) >= 0.9
+
+
+def test_a_small_outlying_group_gets_its_own_model():
+    assert calibration.outlier_found(runs=15) == 1
+
+
+@needs_data
+@pytest.mark.parametrize("name", ["contraception", "sleepstudy", "cbpp"])
+def test_shuffled_labels_rarely_split(name):
+    (real,) = real_sets(DATA, [name])
+    assert calibration.false_splits(partial(calibration.shuffled_labels, real), 50)[0] <= 0.08
+
+
+@needs_data
+@pytest.mark.parametrize(
+    "name", ["contraception", "exam", "sleepstudy", "heart_hospitals", "autoclaims", "lending_club"]
+)
+def test_held_out_loss_beside_lme4_and_a_pooled_glm(name):
+    (real,) = real_sets(DATA, [name])
+    unmerged, _, against_pooled, _ = compare_with_peers(real, peer_losses(DATA))
+    assert unmerged <= 0.3
+    assert against_pooled <= 0.3
