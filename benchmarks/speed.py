@@ -1,0 +1,237 @@
+"""Time from the data frame to the summary, as a ratio to a peer run beside it on the same data and threads.
+
+python -m benchmarks.speed [--data FOLDER] [large] [many] [small] [real] [scaling]
+
+`large` needs glum. `real` needs the data folder, and R with lme4 and partykit.
+"""
+
+import argparse
+import subprocess
+import tempfile
+import time
+import tracemalloc
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import patsy
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from scipy.special import expit
+
+import mmstats
+from benchmarks.markdown import print_table
+from benchmarks.real_sets import real_sets
+
+KINDS = {"identical": 0, "of 3 kinds": 3, "all different": None}
+
+
+def simulate(rows, columns, groups=1, kinds=0, conditioning="well", text=False):
+    """Logistic data, and their formula. Half the features matter, and two of those differ between kinds.
+
+    Badly conditioned columns have correlation 0.95 with their neighbours, and scales from 1e-3 to 1e3.
+    """
+    rng = np.random.default_rng(0)
+    x, g = rng.normal(size=(columns, rows)), rng.integers(0, groups, rows)
+    if conditioning == "badly":
+        for j in range(1, columns):
+            x[j] = 0.95 * x[j - 1] + np.sqrt(1 - 0.95**2) * x[j]
+    slopes = np.where(np.arange(columns) % 2, 0, rng.normal(0, 0.3, columns))
+    shifts = rng.normal(0, 0.5, (2, kinds or groups))[:, np.arange(groups) % (kinds or groups)] * (kinds != 0)
+    eta = slopes @ x + shifts[0, g] + shifts[1, g] * x[0] - 0.5
+    if conditioning == "badly":
+        x = (x + 3) * np.logspace(-3, 3, columns)[:, None]
+    data = pd.DataFrame({f"x{j}": x[j] for j in range(columns)})
+    if text:
+        data = data.assign(
+            **{f"f{j}": pd.Series(rng.choice(list("abcd"), rows), dtype="str") for j in range(3)}
+        )
+    return data.assign(y=rng.binomial(1, expit(eta)), g=g), "y ~ " + " + ".join(data.columns)
+
+
+def seconds(work, repeats=3):
+    """The best of a few runs."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def analyse(formula, data, groups=None, **options):
+    result = mmstats.fit(formula, data, groups, **options)
+    str(result.summary())
+    return result
+
+
+def one_glm(formula, data):
+    return smf.glm(formula, data, family=sm.families.Binomial()).fit()
+
+
+def one_pass(rows, columns):
+    """Seconds for one X'WX in cache-sized blocks."""
+    x, root = np.random.default_rng(0).random((2, rows, columns))
+
+    def gram():
+        for start in range(0, rows, 2048):
+            block = x[start : start + 2048] * root[start : start + 2048, :1]
+            block.T @ block
+
+    return seconds(gram)
+
+
+def large(rows=1_000_000, columns=30):
+    import glum  # noqa: PLC0415 (only this part needs it)
+
+    unit = one_pass(rows, columns)
+    for conditioning in ("well", "badly"):
+        data, formula = simulate(rows, columns, conditioning=conditioning)
+        ours, peer = seconds(partial(analyse, formula, data)), seconds(partial(one_glm, formula, data), 2)
+        rival = seconds(
+            partial(glum.GeneralizedLinearRegressor(family="binomial", alpha=0, formula=formula).fit, data)
+        )
+        yield (
+            f"One model, {conditioning} conditioned",
+            1,
+            f"{ours:.2f}",
+            f"{ours / peer:.3f}",
+            f"{ours / rival:.2f}",
+            f"{ours / unit:.0f}",
+        )
+        for name, kinds in KINDS.items():
+            data, formula = simulate(rows, columns, 50, kinds, conditioning)
+            work = partial(analyse, formula, data, "g")
+            ours, peer = seconds(work, 2), seconds(partial(one_glm, formula, data), 1)
+            case = f"50 groups, {name}, {conditioning} conditioned"
+            yield case, work().n_models, f"{ours:.2f}", f"{ours / peer:.3f}", "", f"{ours / unit:.0f}"
+    data, formula = simulate(rows, columns - 9, text=True)
+    ours, peer = seconds(partial(analyse, formula, data)), seconds(partial(one_glm, formula, data), 1)
+    yield (
+        "One model, with three text columns",
+        1,
+        f"{ours:.2f}",
+        f"{ours / peer:.3f}",
+        "",
+        f"{ours / unit:.0f}",
+    )
+
+
+def glm_loop(data):
+    """The quickest plain loop: arrays, with no formula to parse for each group."""
+    x, y = sm.add_constant(data.filter(like="x").to_numpy()), data["y"].to_numpy()
+    for rows in data.groupby("g").indices.values():
+        sm.GLM(y[rows], x[rows], family=sm.families.Binomial()).fit()
+
+
+def many():
+    for conditioning in ("well", "badly"):
+        for name, kinds in KINDS.items():
+            data, formula = simulate(400_000, 10, 2000, kinds, conditioning)
+            work = partial(analyse, formula, data, "g")
+            ours, peer = seconds(work, 2), seconds(partial(glm_loop, data), 2)
+            loop = seconds(lambda: [one_glm(formula, rows) for _, rows in data.groupby("g")], 1)  # noqa: B023
+            yield (
+                f"{name}, {conditioning} conditioned",
+                work().n_models,
+                f"{ours:.2f}",
+                f"{ours / loop:.3f}",
+                f"{ours / peer:.2f}",
+            )
+
+
+def small():
+    for conditioning in ("well", "badly"):
+        for name, kinds in KINDS.items():
+            data, formula = simulate(2400, 5, 20, kinds, conditioning)
+            work = partial(analyse, formula, data, "g")
+            ours, peer = seconds(work, 20), seconds(partial(one_glm, formula, data), 20)
+            yield (
+                f"{name}, {conditioning} conditioned",
+                work().n_models,
+                f"{1000 * ours:.0f}",
+                f"{ours / peer:.1f}",
+            )
+
+
+def r_seconds(real):
+    """The R peers get the design matrix ready-made and standardised."""
+    y, x = patsy.dmatrices(real.formula, real.data, return_type="dataframe")
+    x = x.iloc[:, 1:].set_axis([f"x{j}" for j in range(1, x.shape[1])], axis=1)
+    offset = np.log(real.data[real.exposure]) if real.exposure else 0
+    groups = "g" + real.data[real.groups].astype(str)
+    table = ((x - x.mean()) / x.std()).assign(y=y.iloc[:, 0], g=groups, off=offset)
+    with tempfile.TemporaryDirectory() as folder:
+        table.to_csv(path := Path(folder) / "rows.csv", index=False)
+        command = ["Rscript", Path(__file__).with_name("peers.R"), path, real.family]
+        return map(float, subprocess.run(command, check=True, capture_output=True, text=True).stdout.split())
+
+
+def real(folder):
+    for found in real_sets(folder):
+        if len(found.data) >= 30_000:
+            one_thread = mmstats.Control(threads=1)
+            ours = seconds(
+                partial(analyse, found.formula, found.data, **found.options, control=one_thread), 5
+            )
+            yield found.name, f"{ours:.3f}", *(f"{peer / ours:.0f}" for peer in r_seconds(found))
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def scaling(columns=30):
+    for name, groups in (("One model", None), ("50 groups of 3 kinds", "g")):
+        found = []
+        for rows in (100_000, 1_000_000):
+            data, formula = simulate(rows, columns, 50, 3)
+            work = partial(analyse, formula, data, groups)
+            found.append((seconds(work), peak_bytes(work)))
+        one_thread = seconds(partial(work, control=mmstats.Control(threads=1)))
+        growth, (elapsed, peak) = np.divide(found[1], found[0]), found[1]
+        yield (
+            name,
+            f"{peak / (8 * rows * (columns + 1)):.2f}",
+            *(f"{v:.1f}" for v in growth),
+            f"{one_thread / elapsed:.2f}",
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["large", "many", "small", "real", "scaling"])
+    parser.add_argument("--data")
+    arguments = parser.parse_args()
+    tables = {
+        "large": (["1,000,000 × 30", "Models", "Seconds", "÷ statsmodels", "÷ glum", "÷ one X'WX"], large()),
+        "many": (["2,000 groups × 200 × 10", "Models", "Seconds", "÷ formula loop", "÷ array loop"], many()),
+        "small": (["2,400 × 5 in 20 groups", "Models", "Milliseconds", "÷ statsmodels"], small()),
+        "real": (
+            ["Data", "Seconds", "lme4 ÷ ours", "glmtree ÷ ours"],
+            real(arguments.data) if arguments.data else [],
+        ),
+        "scaling": (
+            [
+                "1,000,000 × 30",
+                "Peak ÷ design matrix",
+                "Time ÷ a tenth's",
+                "Peak ÷ a tenth's",
+                "Gain from threads",
+            ],
+            scaling(),
+        ),
+    }
+    warnings.simplefilter("ignore")
+    for part in arguments.parts:
+        print_table(*tables[part])
+
+
+if __name__ == "__main__":
+    main()
