@@ -6,9 +6,9 @@ from mmstats.api import fit
 from mmstats.control import Control
 from mmstats.design import KMeans
 from mmstats.errors import MMStatsError, MMStatsWarning
+from mmstats.results.compare import compare, power, rows_needed, s_score
 from mmstats.results.loading import load
 from mmstats.results.mixture import MixtureResult
-from mmstats.results.compare import compare, power, rows_needed, s_score
 from mmstats.results.model import ModelResult
 from mmstats.results.multilevel import MultilevelResult
 from mmstats.similarity import (
@@ -21,9 +21,12 @@ from mmstats.similarity import (
     model_count_bounds,
     s_score_null,
 )
+from mmstats.validation.cross import cross_validate
+from mmstats.validation.result import CrossValidation
 
 __all__ = [
     "Control",
+    "CrossValidation",
     "Gaussian",
     "KMeans",
     "MMStatsError",
@@ -35,6 +38,7 @@ __all__ = [
     "bhattacharyya",
     "compare",
     "critical_s_score",
+    "cross_validate",
     "datasets",
     "fit",
     "hellinger",

@@ -1,0 +1,239 @@
+"""`cross_validate`: the whole procedure, repeated in each fold beside its rivals."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.api import fit
+from mmstats.design import Design, Sample, caller_namespace
+from mmstats.display.numbers import count_of
+from mmstats.errors import DataError, OptionError
+from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.families import Family
+from mmstats.results.base import Result
+from mmstats.results.context import total_offset
+from mmstats.validation.holdout import hold_out
+from mmstats.validation.methods import TITLES, Forecast, forecast_split, rivals
+from mmstats.validation.metrics import Held
+from mmstats.validation.parallel import parallel_map
+from mmstats.validation.refit import Procedure
+from mmstats.validation.result import CrossValidation, Scored
+from mmstats.validation.splits import Scheme, make_scheme, row_values
+
+
+def cross_validate(
+    model: Result | str,
+    data: Any = None,
+    groups: Any = None,
+    *,
+    cv: Any = None,
+    repeats: int | None = None,
+    test_size: float | None = None,
+    holdout: Any = None,
+    split_by: Any = None,
+    min_gain: float = 0.005,
+    level: float = 0.95,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+    random_state: int | None = None,
+    **options: Any,
+) -> CrossValidation:
+    """Score a fit on rows that it never saw, beside simpler methods, and say whether segmenting pays.
+
+    Everything is learned again in each fold: transforms, k-means, combination, selection and merging.
+
+    Parameters
+    ----------
+    model
+        A result that still has its rows, or a formula.
+    data, groups, **options
+        With a formula, the arguments of `fit`.
+    cv
+        A number of folds (5 by default); "random" for repeated random splits; "groups" to leave out one group
+        at a time; a column or array of fold labels; a scikit-learn splitter; or (train, test) positions.
+    repeats
+        How often to draw the folds (once), or the random splits (50 times).
+    test_size
+        The share that a random split holds out (0.3).
+    holdout
+        Instead of ``cv``: a table of new rows, or a column or array that is true for the rows to hold out.
+    split_by
+        A column or array of labels, such as hospitals, whose rows are held out together. A splitter gets it
+        as ``groups``. Left out, the fit's clusters stay together.
+    min_gain
+        The share of one pooled model's deviance that segmenting must save to be worth it.
+    level
+        The confidence level of the intervals.
+    n_jobs
+        Processes; -1 means one a core. Unless it is 1, an active Dask client does the work.
+    progress
+        Whether to show a progress bar. By default, as the fit's ``control`` says.
+    random_state
+        The seed of the splits and, with a formula, of the fit. By default, the fit's.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> found = mmstats.cross_validate("bad ~ duration_months + age", credit, groups="checking_status")
+    >>> found.methods
+    ['pooled', 'separate', 'partial', 'multimodel']
+    >>> found.verdict.segment
+    True
+    """
+    _check(min_gain, level, holdout, cv=cv, repeats=repeats, test_size=test_size, split_by=split_by)
+    if isinstance(model, str):
+        options["random_state"] = random_state
+        if options.get("namespace") is None:
+            options["namespace"] = caller_namespace(1)
+        model = fit(model, data, groups, **options)
+    elif not isinstance(model, Result):
+        raise OptionError(f"cross_validate takes a result of fit, or a formula, not {type(model).__name__}.")
+    elif data is not None or groups is not None or options:
+        name = "data" if data is not None else "groups" if groups is not None else next(iter(options))
+        raise OptionError(
+            f"A result is validated as it was fitted, so {name} does not apply. Pass new rows as holdout=, "
+            "or pass the formula instead of the result."
+        )
+    procedure = Procedure.of(model, "Cross-validation")
+    design, sample = model.design, model._sample("Cross-validation")
+    if holdout is not None:
+        design, sample, scheme = hold_out(design, sample, holdout)
+        procedure = Procedure.learned(design, sample, model.options)
+    else:
+        settings = (
+            procedure.options
+            if random_state is None
+            else procedure.changed(random_state=random_state).options
+        )
+        events = _events(design.family, sample)
+        scheme = make_scheme(
+            sample, events, 5 if cv is None else cv, repeats, test_size, split_by, settings.random_state
+        )
+    n = len(sample.y)
+    methods = rivals(procedure, min(len(split.train(n)) for split in scheme.splits) > len(design.columns))
+    control = model.options.control
+    forecasts = parallel_map(
+        partial(forecast_split, methods),
+        enumerate(scheme.splits, 1),
+        n_jobs=n_jobs,
+        control=control if progress is None else replace(control, progress=progress),
+        description="Cross-validating",
+        unit="split",
+    )
+    scored = _gather(model.context.family, design, sample, scheme, split_by, forecasts)
+    n_models = getattr(model, "n_models", 1)
+    return CrossValidation(
+        design.formula, scheme.description, n_models, 1 - level, min_gain, _notes(scored), scored
+    )
+
+
+def _check(min_gain: Any, level: Any, holdout: Any, **splitting: Any) -> None:
+    if not (isinstance(min_gain, Real) and 0 <= float(min_gain) < 1):
+        raise OptionError(f"min_gain is a share of the deviance, from 0 to below 1, not {min_gain!r}.")
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        raise OptionError(f"level must lie between 0 and 1, not {level!r}.")
+    for name, value in splitting.items():
+        if holdout is not None and value is not None:
+            raise OptionError(f"holdout is the only split, so {name} does not apply. Leave one of them out.")
+
+
+def _product(sample: Sample, *names: str) -> Floats:
+    factors = (getattr(sample, name) for name in names)
+    return np.prod([np.ones(len(sample.y)), *(factor for factor in factors if factor is not None)], axis=0)
+
+
+def _events(family: Family, sample: Sample) -> Floats | None:
+    """What the folds should share evenly: events, or the positive values of a response with many zeros."""
+    if family.name in ("binomial", "poisson", "negative_binomial"):
+        return sample.y * _product(sample, "freq_weights", "trials", "var_weights")
+    return (sample.y > 0).astype(float) if family.name == "tweedie" else None
+
+
+def _gather(
+    family: Family,
+    design: Design,
+    sample: Sample,
+    scheme: Scheme,
+    split_by: Any,
+    forecasts: Sequence[Mapping[str, Forecast]],
+) -> Scored:
+    """Put the splits end to end. A row that any method could not predict is left out for all."""
+
+    def joined(method: str, field: str) -> Any:
+        return np.concatenate([getattr(forecast[method], field) for forecast in forecasts])
+
+    methods, splits, n = list(forecasts[0]), scheme.splits, len(sample.y)
+    predictors = {method: joined(method, "predictor") for method in methods}
+    good = np.isfinite(list(predictors.values())).all(axis=0)
+    if not good.any():
+        raise DataError("No held-out row could be predicted. Check that the formula is defined for new rows.")
+    rows = np.concatenate([split.test for split in splits])[good]
+    fold = np.repeat(np.arange(len(splits)), [len(split.test) for split in splits])[good]
+    offset = total_offset(sample)
+    held = Held(
+        family=family,
+        y=sample.y[rows],
+        weight=_product(sample, "freq_weights", "trials", "var_weights")[rows],
+        count=_product(sample, "freq_weights", "trials")[rows],
+        repeats=_product(sample, "freq_weights")[rows],
+        offset=np.zeros(len(rows)) if offset is None else offset[rows],
+        fold=fold,
+        sets=np.zeros(len(rows), dtype=np.intp),
+        size=1,
+    )
+    groups, labels = sample.groups, design.group_labels
+    if groups is None and split_by is not None:
+        groups, labels = pd.factorize(row_values(sample, split_by, "split_by"), sort=True)
+    clusters = np.arange(n) if sample.clusters is None else sample.clusters
+    unseen = joined(methods[-1], "unseen")[good]
+    with_density = forecasts[0][methods[0]].log_density is not None
+    return Scored(
+        held=held,
+        index=sample.index,
+        positions=rows,
+        groups=None if groups is None else groups[rows],
+        group_labels=labels,
+        clusters=clusters[rows],
+        units=_units(scheme, sample.groups if unseen.all() else None, clusters)[rows],
+        unseen=unseen,
+        predictors={method: values[good] for method, values in predictors.items()},
+        log_densities={method: joined(method, "log_density")[good] for method in methods if with_density},
+        splits=_split_table(scheme, n, forecasts),
+    )
+
+
+def _units(scheme: Scheme, new_groups: Ints | None, clusters: Ints) -> Ints:
+    """Where whole groups or blocks are held out, the question is about new ones, and they are the units."""
+    blocks = new_groups if scheme.together is None else scheme.together
+    return clusters if blocks is None or len(scheme.splits) == 1 else blocks
+
+
+def _split_table(scheme: Scheme, n: int, forecasts: Sequence[Mapping[str, Forecast]]) -> pd.DataFrame:
+    rows = [
+        (number, method, split.repeat + 1, len(split.train(n)), len(split.test), one.n_models, one.converged)
+        for number, (split, forecast) in enumerate(zip(scheme.splits, forecasts, strict=True), 1)
+        for method, one in forecast.items()
+    ]
+    names = ["fold", "method", "repeat", "n_train", "n_test", "n_models", "converged"]
+    return pd.DataFrame(rows, columns=names).set_index(["fold", "method"])
+
+
+def _notes(scored: Scored) -> tuple[str, ...]:
+    notes = []
+    if scored.unseen.any() and not scored.unseen.all():
+        rows = count_of(len(np.unique(scored.positions[scored.unseen])), "row")
+        notes.append(f"For {rows}, the training rows lacked the group, so the common coefficients were used.")
+    if lost := int(scored.splits["n_test"].groupby("fold").first().sum()) - len(scored.positions):
+        notes.append(f"Some method had no prediction for {count_of(lost, 'held-out row')}, left out for all.")
+    failures = (~scored.splits["converged"]).groupby("method", sort=False).sum()
+    notes += [
+        f"The fit of {TITLES[str(method)]} did not converge in {count_of(count, 'split')}."
+        for method, count in failures[failures > 0].items()
+    ]
+    return tuple(notes)

@@ -1,0 +1,70 @@
+"""One split that the caller chose, such as a later period."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.design import Design, Sample, as_frame
+from mmstats.design.frames import no_such_column
+from mmstats.design.learning import learn_table
+from mmstats.design.table import Table, kind_of
+from mmstats.display.numbers import count_of
+from mmstats.errors import DataError, OptionError
+from mmstats.validation.refit import plan_of
+from mmstats.validation.splits import Scheme, Split, row_values
+
+
+def hold_out(design: Design, sample: Sample, holdout: Any) -> tuple[Design, Sample, Scheme]:
+    """``holdout`` marks rows of the data, or is a table of new ones. Those are put after the fit's own, so
+    that their new levels and groups are treated as in any fold."""
+    if isinstance(holdout, dict) or hasattr(holdout, "columns"):
+        total = len(sample.frame)
+        design, sample = _extended(design, sample, as_frame(holdout))
+        held = sample.kept >= total
+    else:
+        marks = row_values(sample, holdout, "holdout")
+        if kind_of(marks) not in ("bool", "integer", "number") or not marks.isin([0, 1]).all():
+            raise OptionError("holdout must be a table of new rows, or True for each row to hold out.")
+        held = marks.to_numpy(bool)
+    if held.all() or not held.any():
+        raise DataError(f"The holdout leaves no usable rows to {'fit' if held.any() else 'score'}.")
+    return (
+        design,
+        sample,
+        Scheme([Split(np.flatnonzero(held))], f"a holdout of {count_of(held.sum(), 'row')}"),
+    )
+
+
+def _extended(design: Design, sample: Sample, new: pd.DataFrame) -> tuple[Design, Sample]:
+    if sample.arrays:
+        role = next(iter(sample.arrays)).strip("<>").split()[0]
+        raise OptionError(f"{role} was an array, which says nothing of the holdout's rows. Make it a column.")
+    plan = plan_of(design, sample)
+    names = list(dict.fromkeys((*design.types, *plan.roles.values(), *plan.group_columns)))
+    for name in names:
+        if name not in new.columns:
+            raise DataError(f"holdout: {no_such_column(name, new.columns)}")
+    frame = pd.DataFrame({name: _joined(sample.frame[name], new[name]) for name in names})
+    frame.index = sample.frame.index.append(new.index)
+    joint_design, joint = learn_table(plan, Table(frame, design.types))
+    if joint_design.response_levels != design.response_levels:
+        raise DataError(f"In the holdout, {design.response} must have the values {design.response_levels}.")
+    if plan.kmeans is not None:
+        # Report by the fit's own segments. Only a row with a new level has none, and keeps the joint one.
+        own = design.encode(frame.iloc[joint.kept], unseen="nan").groups
+        assert own is not None
+        assert joint.groups is not None
+        joint = replace(joint, groups=np.where(own >= 0, own, joint.groups))
+    return joint_design, replace(joint, plan=sample.plan)
+
+
+def _joined(old: pd.Series, new: pd.Series) -> pd.Series:
+    """One column after the other. Declared categories keep their order, which decides the reference level."""
+    if isinstance(old.dtype, pd.CategoricalDtype):
+        old = old.cat.add_categories(
+            [value for value in new.dropna().unique() if value not in old.cat.categories]
+        )
+        new = new.astype(object).astype(old.dtype)
+    return pd.concat([old, new], ignore_index=True)

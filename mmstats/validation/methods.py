@@ -1,0 +1,114 @@
+"""The procedures that are set side by side, and what each predicts for one split."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from mmstats.design import Encoded
+from mmstats.design.rows import read_role
+from mmstats.design.table import Table
+from mmstats.errors import MMStatsError
+from mmstats.glm.arrays import Bools, Floats
+from mmstats.glm.likelihood import row_log_likelihood
+from mmstats.glm.rows import make_blocks
+from mmstats.results.mixture import MixtureResult
+from mmstats.results.mixture_prediction import chances
+from mmstats.validation.refit import Procedure
+from mmstats.validation.splits import Split
+
+TITLES = {
+    "null": "intercept only",
+    "unpruned": "all terms, unpruned",
+    "model": "this model",
+    "pooled": "one pooled model",
+    "separate": "separate models",
+    "partial": "partial pooling",
+    "multimodel": "adequate multimodel",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """One fit's predictions of held-out rows. ``predictor`` is linear and has no offset; it is NaN where
+    there is none. ``unseen`` marks rows whose group the fit lacked."""
+
+    predictor: Floats
+    unseen: Bools
+    log_density: Floats | None
+    n_models: int
+    converged: bool
+
+
+def rivals(procedure: Procedure, unprunable: bool) -> dict[str, Procedure]:
+    """The methods by name: the baseline first, and the caller's own last."""
+    options = procedure.options
+    if options.components is not None:
+        pooled = procedure.pooled().changed(components=None, gating=None, concentration=1.0)
+        return {"pooled": pooled, "multimodel": procedure}
+    if procedure.grouped:
+        methods = {"pooled": procedure.pooled()}
+        for name, shrink in (("separate", False), ("partial", True)):
+            same = not options.merge and options.shrink == shrink
+            methods[name] = procedure if same else procedure.changed(merge=False, shrink=shrink)
+        return methods | {"multimodel": procedure}
+    plain = procedure.changed(select=False, keep=(), precision={}, min_log_bayes_factor=0.0)
+    methods = {"null": replace(plain, plan=replace(plain.plan, terms={"model": ((),)}, features={}))}
+    if options.select and unprunable:
+        methods["unpruned"] = plain
+    return methods | {"model": procedure}
+
+
+def forecast_split(methods: Mapping[str, Procedure], numbered: tuple[int, Split]) -> dict[str, Forecast]:
+    """Fit each method to a split's training rows, and predict its test rows."""
+    number, split = numbered
+    with_density = any(procedure.options.components is not None for procedure in methods.values())
+    done: dict[Procedure, Forecast] = {}
+    for name, procedure in methods.items():
+        if procedure not in done:
+            try:
+                done[procedure] = _forecast(procedure, split, with_density)
+            except MMStatsError as error:
+                raise type(error)(f"Split {number}, {TITLES[name]}: {error}") from error
+    return {name: done[procedure] for name, procedure in methods.items()}
+
+
+def _forecast(procedure: Procedure, split: Split, with_density: bool) -> Forecast:
+    result = procedure.fit(split.train(len(procedure.frame)))
+    rows = procedure.frame.take(split.test)
+    encoded = result.design.encode(
+        rows, unseen="pooled", response=with_density, **procedure.arguments(result)
+    )
+    return Forecast(
+        predictor=np.where(encoded.complete, result._predictor(encoded), np.nan),
+        unseen=np.zeros(len(rows), dtype=bool) if encoded.groups is None else encoded.groups < 0,
+        log_density=_log_density(result, encoded, rows) if with_density else None,
+        n_models=getattr(result, "n_models", 1),
+        converged=bool(result.converged),
+    )
+
+
+def _log_density(result: Any, encoded: Encoded, rows: pd.DataFrame) -> Floats:
+    """The log density that a mixture or one model gives each response, before it has seen any of them."""
+    assert encoded.y is not None
+    if isinstance(result, MixtureResult):
+        fit = result.record.fit
+        shares, dispersions = chances(fit, fit.mixture, encoded), fit.mixture.dispersion
+    else:
+        shares, dispersions = np.ones((1, 1)), np.array([result.scale])
+    # Variance weights that were an array are not encoded. On a proportion, they are its trials.
+    weights = read_role(Table(rows), result.design.role_columns, "var_weights")
+    trials, weights = (weights, None) if result.design.outcome.proportion else (encoded.trials, weights)
+    blocks = make_blocks(encoded.x, encoded.y, offset=encoded.offset, trials=trials, var_weights=weights)
+    coefs = result.params.to_numpy().reshape(encoded.x.shape[1], -1).T
+    with np.errstate(all="ignore"):
+        logs = [
+            np.concatenate(
+                [row_log_likelihood(result.context.family, b, b.x @ w + b.offset, scale) for b in blocks]
+            )
+            for w, scale in zip(coefs, np.broadcast_to(dispersions, len(coefs)), strict=True)
+        ]
+        return special.logsumexp(np.array(logs) + np.log(shares), axis=0)

@@ -1,0 +1,209 @@
+"""Measures of held-out predictions, for many sets of rows at once.
+
+Each comes with its influence values: what each row adds to the measure's error, to first order. Intervals,
+for one method or for a difference, are made from those. A binomial row counts as its trials one by one, so
+that pooling rows into counts changes nothing.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from mmstats.errors import DataError
+from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.families import Family
+from mmstats.glm.kernels import row_terms
+from mmstats.glm.newton import newton
+from mmstats.glm.rows import MemoryRows, make_blocks
+
+_EPS = float(np.finfo(float).eps)
+
+
+class Score(NamedTuple):
+    """A value for each set, and an influence for each row."""
+
+    value: Floats
+    influence: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """Held-out rows, one for each time that a row was scored, sorted into ``size`` sets by ``sets``.
+
+    ``count`` is frequency weight × trials, and ``weight`` is that times the variance weight.
+    """
+
+    family: Family
+    y: Floats
+    weight: Floats
+    count: Floats
+    repeats: Floats
+    offset: Floats
+    fold: Ints
+    sets: Ints
+    size: int
+
+    def total(self, values: Floats) -> Floats:
+        """Sums by set."""
+        return np.bincount(self.sets, values, self.size).astype(float)
+
+    def ratio(self, top: Floats, bottom: Floats) -> Score:
+        """Σ top / Σ bottom."""
+        below = self.total(bottom)
+        value = self.total(top) / np.where(below > 0, below, np.nan)
+        return Score(value, (top - value[self.sets] * bottom) / below[self.sets])
+
+    def average(self, values: Floats) -> Score:
+        """The weighted mean."""
+        return self.ratio(self.weight * values, self.weight)
+
+    @cached_property
+    def cells(self) -> tuple[Ints, Ints]:
+        """A code for the rows of one set in one fold, and each such cell's set."""
+        folds = int(self.fold.max()) + 1
+        codes, keys = pd.factorize(self.sets * folds + self.fold)
+        return codes, keys // folds
+
+
+def measure(held: Held, predictor: Floats, log_density: Floats | None = None) -> dict[str, Score]:
+    """The measures that suit the family. ``predictor`` is linear, and has no offset."""
+    family, y, w = held.family, held.y, held.weight
+    with np.errstate(all="ignore"):
+        mean = family.mean(predictor + held.offset)
+        deviance = unit_deviance(family, y, mean)
+        scores = {"deviance": held.average(deviance)}
+        if log_density is not None:
+            scores["log_loss"] = held.ratio(-held.repeats * log_density, held.count)
+        if family.name == "binomial":
+            scores["auc"] = concordance(held, mean, w * y, w * (1 - y))
+            scores["gini"] = _gini(scores["auc"])
+            scores["ks"] = _largest_gap(held, mean, w * y, w * (1 - y))
+            scores["brier"] = held.average(y * (1 - mean) ** 2 + (1 - y) * mean**2)
+        else:
+            squared = held.average((y - mean) ** 2)
+            root = np.sqrt(squared.value)
+            scores["rmse"] = Score(root, squared.influence / (2 * root[held.sets]))
+            scores["mae"] = held.average(np.abs(y - mean))
+        if family.name == "gaussian":
+            left = held.ratio(w * deviance, w * (y - held.average(y).value[held.sets]) ** 2)
+            scores["r2"] = Score(1 - left.value, -left.influence)
+        elif family.name != "binomial":
+            # Under a log link the offset is a log exposure, and it is the rates that are ranked.
+            rates, exposure = (predictor, np.exp(held.offset)) if family.link == "log" else (mean, 1)
+            scores["gini"] = _gini(concordance(held, rates, w * y, w * exposure))
+        scores["calibration_slope"] = _slope(held, predictor)
+        if family.name == "gaussian":
+            return scores | {"mean_error": held.average(y - mean)}
+        return scores | {"observed_expected": held.ratio(w * y, w * mean)}
+
+
+def unit_deviance(family: Family, y: Floats, mean: Floats) -> Floats:
+    """Each row's deviance at unit weight. A mean out of range is moved just inside it."""
+    if family.name == "binomial":
+        mean = np.clip(mean, _EPS, 1 - _EPS)
+        return -2 * (special.xlogy(y, mean) + special.xlog1py(1 - y, -mean))
+    if family.name == "gaussian":
+        return (y - mean) ** 2
+    mean = np.maximum(mean, _EPS * (y.mean() or 1.0))
+    if family.name == "negative_binomial":
+        size = 1 / (family.shape or 1.0)
+        return 2 * (special.xlogy(y, y / mean) - (y + size) * np.log1p((y - mean) / (mean + size)))
+    if (power := family.power) == 1:
+        return 2 * special.kl_div(y, mean)
+    if power == 2:
+        return 2 * (y / mean - 1 - np.log(y / mean))
+    one, two = 1 - power, 2 - power
+    return 2 * (y**two / (one * two) - y * mean**one / one + mean**two / two)
+
+
+def concordance(held: Held, rank: Floats, events: Floats, others: Floats) -> Score:
+    """The chance that an event outranks one of the others, with ties halved: the AUC.
+
+    Only rows of one fold are compared, and the folds are then averaged. Across folds, a fold with more events
+    leaves fewer to learn from and so gets lower predictions, which pulls the AUC of noise below a half.
+    """
+    cells, owner = held.cells
+    events_under, events_tied = _shares_below(cells, rank, events)
+    others_under, others_tied = _shares_below(cells, rank, others)
+    beats, loses = others_under + others_tied / 2, 1 - events_under - events_tied / 2
+    events, others = _shares(cells, events), _shares(cells, others)
+    areas = np.bincount(cells, events * beats)
+    sizes = np.where(np.isnan(areas), 0, np.bincount(cells, held.weight))
+    sizes = sizes / np.bincount(owner, sizes, held.size)[owner]
+    value = np.bincount(owner, sizes * np.nan_to_num(areas), held.size).astype(float)
+    value[np.bincount(owner, minlength=held.size) == 0] = np.nan
+    # This centre makes a fold's influences add up to its own distance from the average.
+    centre = (areas + value[owner])[cells] / 2
+    influence = sizes[cells] * (events * (beats - centre) + others * (loses - centre))
+    return Score(value, np.nan_to_num(influence))
+
+
+def _gini(area: Score) -> Score:
+    return Score(2 * area.value - 1, 2 * area.influence)
+
+
+def _shares(codes: Ints, weights: Floats) -> Floats:
+    return weights / np.bincount(codes, weights)[codes]
+
+
+def _shares_below(codes: Ints, rank: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """For each row, the share of its code's weight that ranks below it, and that ties with it."""
+    order = np.lexsort((rank, codes))
+    sorted_codes, sorted_ranks = codes[order], rank[order]
+    starts = np.append(
+        True, (sorted_codes[1:] != sorted_codes[:-1]) | (sorted_ranks[1:] != sorted_ranks[:-1])
+    )
+    ties = np.empty(len(order), dtype=np.intp)
+    ties[order] = np.cumsum(starts) - 1
+    tied = np.bincount(ties, _shares(codes, weights)).astype(float)
+    under = pd.Series(tied).groupby(sorted_codes[starts]).cumsum().to_numpy() - tied
+    return under[ties], tied[ties]
+
+
+def _largest_gap(held: Held, rank: Floats, events: Floats, others: Floats) -> Score:
+    """Kolmogorov and Smirnov's statistic: the most by which the ROC curve rises above the diagonal."""
+    gaps = np.add(*_shares_below(held.sets, rank, others)) - np.add(*_shares_below(held.sets, rank, events))
+    order = np.lexsort((gaps, held.sets))
+    widest = order[np.append(np.diff(held.sets[order]) != 0, True)]
+    cut = np.full(held.size, np.nan)
+    cut[held.sets[widest]] = rank[widest]
+    above = rank > cut[held.sets]
+    hits, alarms = held.ratio(events * above, events), held.ratio(others * above, others)
+    return Score(hits.value - alarms.value, hits.influence - alarms.influence)
+
+
+def _slope(held: Held, predictor: Floats) -> Score:
+    """The coefficient of the linear predictor in a GLM of the held-out responses. 1 is right, and less means
+    that the predictions are too extreme."""
+    cells, owner = held.cells
+    by_cell = pd.Series(predictor).groupby(cells)
+    ranges = (by_cell.max() - by_cell.min()).to_numpy()
+    # Predictions that differ only between folds have a slope that is an artefact of the folds.
+    varies = np.bincount(owner, ranges > 1e-9 * np.abs(predictor).max(), held.size) > 0
+    nothing = Score(np.full(held.size, np.nan), np.zeros(len(predictor)))
+    if not varies.any():
+        return nothing
+    centre = held.average(predictor).value
+    spread = np.where(varies, np.sqrt(held.average((predictor - centre[held.sets]) ** 2).value), np.inf)
+    x = np.column_stack([np.ones(len(predictor)), (predictor - centre[held.sets]) / spread[held.sets]])
+    order = np.argsort(held.sets, kind="stable")
+    blocks = make_blocks(
+        x[order],
+        held.y[order],
+        groups=held.sets[order],
+        var_weights=held.weight[order],
+        offset=held.offset[order],
+    )
+    rows, start = MemoryRows(blocks, held.size), np.nan_to_num(np.column_stack([centre, 0 * centre]))
+    try:
+        fit = newton(rows, held.family, rows.apart, start, np.maximum(held.total(np.ones(len(x))), 1))
+    except DataError:
+        return nothing
+    terms = row_terms(held.family, np.vecdot(x, fit.coefs[held.sets]) + held.offset, held.y)
+    pull = np.vecdot(x, np.linalg.pinv(fit.sums.information, hermitian=True)[held.sets, 1])
+    value = np.where(varies & fit.converged & ~fit.runaway, fit.coefs[:, 1] / spread, np.nan)
+    return Score(value, held.weight * terms.score * pull / spread[held.sets])

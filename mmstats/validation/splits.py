@@ -1,0 +1,249 @@
+"""Which rows each fit learns from, and which it is scored on."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.design import Sample
+from mmstats.design.arguments import Arguments
+from mmstats.display.numbers import count_of
+from mmstats.errors import DataError, LimitError, OptionError
+from mmstats.glm.arrays import Floats, Ints
+
+MAX_SPLITS = 10_000
+# Each fold is drawn this many times, to find the one that shares out the events most evenly.
+_DRAWS = 20
+_CHOICES = "a number of folds, 'random', 'groups', a column or array of fold labels, or a splitter"
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Positions among the rows used. ``learned`` is None when the fit takes all but the ``test`` rows."""
+
+    test: Ints
+    learned: Ints | None = None
+    repeat: int = 0
+
+    def train(self, n: int) -> Ints:
+        """The rows to fit, of ``n`` in all."""
+        return np.delete(np.arange(n), self.test) if self.learned is None else self.learned
+
+
+@dataclass(frozen=True, eq=False)
+class Scheme:
+    """The splits, and the same in words. ``together`` has a code for each row, if rows were held out in
+    blocks other than the fit's clusters."""
+
+    splits: list[Split]
+    description: str
+    together: Ints | None = None
+
+
+def make_scheme(
+    sample: Sample, events: Floats | None, cv: Any, repeats: Any, test_size: Any, split_by: Any, seed: int
+) -> Scheme:
+    """Read the arguments of `cross_validate`. ``events`` has each row's, if the response counts any."""
+    keyword = cv if isinstance(cv, str) and cv in ("random", "groups") else None
+    drawn = keyword == "random" or isinstance(cv, Integral)
+    if repeats is not None and not drawn:
+        raise OptionError("repeats is for a number of folds or cv='random'. Leave it out.")
+    if test_size is not None and keyword != "random":
+        raise OptionError("test_size is for cv='random'. Pass that too, or leave it out.")
+    blocks = None if split_by is None else pd.factorize(row_values(sample, split_by, "split_by"))[0]
+    if drawn:
+        scheme = _drawn(sample, events, blocks, cv, repeats, test_size, np.random.default_rng(seed))
+    elif keyword == "groups":
+        blocks = sample.groups if blocks is None else blocks
+        if blocks is None:
+            raise OptionError(
+                "cv='groups' leaves out one group at a time. Fit with groups=, or pass split_by=."
+            )
+        scheme = Scheme(_by_label(blocks, "groups"), "each group left out in turn")
+    elif hasattr(cv, "split") and not isinstance(cv, str):
+        scheme = Scheme(_from_splitter(sample, cv, blocks), f"splits made by {type(cv).__name__}")
+    else:
+        scheme = _given(sample, cv)
+    splits = scheme.splits
+    if blocks is not None and (drawn or keyword):
+        splits = [_without_shared_clusters(split, sample.clusters) for split in splits]
+    elif sample.clusters is not None:
+        _refuse_cut_clusters(splits, sample.clusters)
+    for number, split in enumerate(splits, 1):
+        if not len(split.test) or not len(split.train(len(sample.y))):
+            raise DataError(f"Split {number} leaves no usable rows to fit or to score. Use other splits.")
+    return replace(scheme, splits=splits, together=blocks)
+
+
+def row_values(sample: Sample, value: Any, argument: str) -> pd.Series:
+    """A column, or an array with a value for each row of the data, cut down to the rows used."""
+    arguments = Arguments(sample.frame.columns, sample.frame)
+    name = arguments.column(argument, value)
+    values = (arguments.arrays[name] if name in arguments.arrays else sample.frame[name]).iloc[sample.kept]
+    if missing := int(values.isna().sum()):
+        raise DataError(
+            f"{argument} is missing in {count_of(missing, 'row')}. Fill it in, or drop those rows."
+        )
+    return values
+
+
+def _drawn(
+    sample: Sample,
+    events: Floats | None,
+    blocks: Ints | None,
+    cv: Any,
+    repeats: Any,
+    test_size: Any,
+    rng: np.random.Generator,
+) -> Scheme:
+    """K folds or random splits, which deal out each group's rows evenly.
+
+    The events are balanced over the whole sample, never within a group. That would make a group's event rate
+    in the training rows foretell its rate in the test rows, and separate models would seem to work on noise.
+    """
+    random = isinstance(cv, str)
+    repeats = (50 if random else 1) if repeats is None else repeats
+    share = 0.3 if test_size is None else test_size
+    if isinstance(repeats, bool) or not isinstance(repeats, Integral) or int(repeats) < 1:
+        raise OptionError(f"repeats must be a whole number, 1 or more, not {repeats!r}.")
+    if not (isinstance(share, Real) and 0 < float(share) < 1):
+        raise OptionError(f"test_size must lie between 0 and 1, not {share!r}.")
+    repeats, share = int(repeats), float(share)
+    whole = sample.clusters if blocks is None else blocks
+    n = len(sample.y)
+    units = np.arange(n) if whole is None else whole
+    count, noun = int(units.max()) + 1, "row" if whole is None else "cluster"
+    if not random and not 2 <= cv <= count:
+        raise OptionError(f"cv must be from 2 to the number of {noun}s, {count:,}, not {cv!r}.")
+    _check_count(repeats * (1 if random else int(cv)))
+    strata = np.zeros(count)
+    if sample.groups is not None:
+        strata[units] = sample.groups
+    loads = [np.bincount(units, load) for load in (np.ones(n), events) if load is not None]
+    if sample.groups is None and whole is None and events is not None:
+        strata = events
+    shares = np.array([share, 1 - share]) if random else np.full(cv, 1 / cv)
+
+    def deal() -> Ints:
+        # Shuffling the strata too keeps the same small groups from always sharing a fold.
+        order = rng.permutation(count)
+        order = order[np.argsort(pd.factorize(strata[order])[0], kind="stable")]
+        labels = np.empty(count, dtype=np.intp)
+        places = np.arange(count) + rng.integers(count)
+        labels[order] = (places * share) % 1 >= share if random else places % cv
+        return labels
+
+    def imbalance(labels: Ints) -> float:
+        gaps = (np.bincount(labels, load, len(shares)) / (load.sum() or 1) - shares for load in loads)
+        return sum(float(gap @ gap) for gap in gaps)
+
+    # With many rows, any draw is even enough.
+    draws = int(np.clip(2_000_000 // count, 1, _DRAWS)) if len(loads) > 1 or whole is not None else 1
+    splits = []
+    for repeat in range(repeats):
+        labels = min((deal() for _ in range(draws)), key=imbalance)[units]
+        splits += [Split(np.flatnonzero(labels == fold), None, repeat) for fold in range(1 if random else cv)]
+    if random:
+        text = f"{count_of(repeats, 'random split')}, holding out {share:.0%}"
+    else:
+        text = f"{cv} folds" + f", repeated {repeats} times" * (repeats > 1)
+    return Scheme(splits, text + ", keeping clusters whole" * (whole is not None))
+
+
+def _by_label(codes: Ints, noun: str) -> list[Split]:
+    if codes.max() < 1:
+        raise DataError(f"Leaving out one at a time takes at least two {noun}, but there is only one.")
+    _check_count(int(codes.max()) + 1)
+    return [Split(np.flatnonzero(codes == code)) for code in np.unique(codes)]
+
+
+def _given(sample: Sample, cv: Any) -> Scheme:
+    """Fold labels, or pairs of training and test positions."""
+    if isinstance(cv, str) and cv not in sample.frame.columns:
+        raise OptionError(f"cv must be {_CHOICES}. The data have no column {cv!r}.")
+    if not isinstance(cv, Iterable):
+        raise OptionError(f"cv must be {_CHOICES}, not {cv!r}.")
+    if isinstance(cv, Iterator) or (isinstance(cv, list | tuple) and not all(map(np.isscalar, cv[:1]))):
+        splits = _from_pairs(cv, sample.kept, len(sample.frame))
+        return Scheme(splits, count_of(len(splits), "given split"))
+    splits = _by_label(pd.factorize(row_values(sample, cv, "cv"), sort=True)[0], "folds")
+    return Scheme(splits, f"{len(splits)} given folds")
+
+
+def _from_splitter(sample: Sample, splitter: Any, blocks: Ints | None) -> list[Split]:
+    if hasattr(splitter, "test_fold"):
+        # A PredefinedSplit counts all the rows of the data.
+        return _from_pairs(splitter.split(), sample.kept, len(sample.frame))
+    n = len(sample.y)
+    groups = next((codes for codes in (blocks, sample.clusters, sample.groups) if codes is not None), None)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The groups parameter is ignored")
+        try:
+            return _from_pairs(
+                splitter.split(sample.frame.iloc[sample.kept], sample.y, groups), np.arange(n), n
+            )
+        except (OptionError, LimitError):
+            raise
+        except (ValueError, TypeError) as error:
+            hint = " To give it groups, pass split_by=." * (groups is None)
+            raise OptionError(f"{type(splitter).__name__} cannot split these rows: {error}{hint}") from error
+
+
+def _from_pairs(pairs: Iterable[Any], kept: Ints, total: int) -> list[Split]:
+    """Positions among ``total`` rows become positions among those ``kept``. A repeat ends when a row is
+    held out again."""
+    place = np.full(total, -1)
+    place[kept] = np.arange(len(kept))
+    splits: list[Split] = []
+    held, repeat = np.zeros(len(kept), dtype=bool), 0
+    for pair in pairs:
+        _check_count(len(splits) + 1)
+        try:
+            train, test = (rows[rows >= 0] for rows in (place[np.asarray(part)] for part in pair))
+        except (IndexError, TypeError, ValueError):
+            raise OptionError(
+                f"Split {len(splits) + 1} must be a pair of training and test positions below {total:,}."
+            ) from None
+        if np.isin(test, train).any():
+            raise OptionError(f"Split {len(splits) + 1} would score rows that it fits. Keep the two apart.")
+        if held[test].any():
+            held[:], repeat = False, repeat + 1
+        held[test] = True
+        splits.append(
+            Split(
+                test,
+                None if len(np.union1d(train, test)) == len(train) + len(test) == len(kept) else train,
+                repeat,
+            )
+        )
+    if not splits:
+        raise OptionError("cv gave no splits.")
+    return splits
+
+
+def _without_shared_clusters(split: Split, clusters: Ints | None) -> Split:
+    if clusters is None:
+        return split
+    return replace(split, learned=np.flatnonzero(~np.isin(clusters, clusters[split.test])))
+
+
+def _refuse_cut_clusters(splits: list[Split], clusters: Ints) -> None:
+    """Only a forecast may meet a cluster again: all its test rows come after its training rows."""
+    pairs = [(split.train(len(clusters)), split.test) for split in splits]
+    if all(train.max(initial=-1) < test.min(initial=len(clusters)) for train, test in pairs):
+        return
+    for number, (train, test) in enumerate(pairs, 1):
+        if np.isin(clusters[test], clusters[train]).any():
+            raise OptionError(
+                f"Split {number} has rows of one cluster on both sides, which flatters flexible models. "
+                "Use a number of folds, a splitter such as GroupKFold, or holdout= for a later period."
+            )
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_SPLITS:
+        raise LimitError(f"There may be at most {MAX_SPLITS:,} splits. Use fewer folds or repeats.")
