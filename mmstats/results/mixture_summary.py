@@ -54,6 +54,8 @@ def verdict(context: Context, fit: MixtureFit) -> str:
     if test is None:
         if beyond is None or beyond.rejects(alpha):
             return "There is 1 model, and no more were kept."
+        if np.isnan(beyond.statistic):
+            return f"The {members} share 1 model: a second always emptied or collapsed."
         return f"There is no evidence of a mixture (p {_stated(beyond)}): the {members} share 1 model."
     if not test.rejects(alpha):
         return f"merge=False leaves {size:,} models, but fewer may well do (p {_stated(test)})."
@@ -62,6 +64,8 @@ def verdict(context: Context, fit: MixtureFit) -> str:
         return f"{text}. More were not tested."
     if beyond.rejects(alpha):
         return f"{text}. A further one emptied when its terms were selected."
+    if np.isnan(beyond.statistic):
+        return f"{text}, and a further one always emptied or collapsed."
     return f"{text}, and there is no evidence of more (p {_stated(beyond)})."
 
 
@@ -78,6 +82,8 @@ def trouble(context: Context, fit: MixtureFit) -> list[str]:
             f"The mixture is weakly identified: in its worst direction the data hold {known.retained:.1%} of "
             "the information that known labels would give. Quite different components may fit nearly as well."
         )
+    if known.perfect:
+        found.append("The fit is perfect: the residuals are only rounding, so the tests mean nothing.")
     if fit.met_collapse:
         found.append(
             "A component shrank onto rows that it fits exactly, and was removed. If the response has few "
@@ -92,6 +98,12 @@ def trouble(context: Context, fit: MixtureFit) -> list[str]:
 
 def _stated(test: SizeTest) -> str:
     return f"{'=' if test.replicates else '<='} {format_probability(test.log_p_adjusted)}"
+
+
+def _null(test: SizeTest) -> str:
+    if test.replicates:
+        return f"bootstrap of {test.replicates:,}"
+    return "no such fit" if np.isnan(test.statistic) else "bound"
 
 
 def _models(context: Context, fit: MixtureFit, labels: list[str]) -> Table:
@@ -168,7 +180,7 @@ def _tests(context: Context, fit: MixtureFit) -> Table:
         [
             f"{test.size} against {test.size - 1}",
             format_number(test.statistic),
-            f"bootstrap of {test.replicates:,}" if test.replicates else "bound",
+            _null(test),
             format_probability(test.log_p),
             format_probability(test.log_p_adjusted),
             stars(test.log_p_adjusted),
@@ -181,7 +193,7 @@ def _tests(context: Context, fit: MixtureFit) -> Table:
             "Bootstrap: a parametric bootstrap of the smaller mixture, which stops once the answer is plain. "
             "With n samples, p cannot be below 1/(n + 1)."
         )
-    if not all(test.replicates for test in fit.tests):
+    if "bound" in map(_null, fit.tests):
         notes.append("Bound: the true p-value is at most this, by the larger mixture's marginal likelihood.")
     notes.append(
         f"The tests trust the formula and the {context.family.name} family. A missing curve, outliers or "

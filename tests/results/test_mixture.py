@@ -154,6 +154,14 @@ def test_one_model_is_a_result_too(data):
     assert (result.responsibilities["M1"] == 1).all()
 
 
+def test_two_exact_lines_are_found_with_a_warning(data):
+    exact = data.assign(y=np.where(data["second"], 1 - data["x"], 2 * data["x"]))
+    with pytest.warns(mmstats.MMStatsWarning, match="perfect"):
+        result = mmstats.fit("y ~ x", exact, components=3, control=QUICK)
+    np.testing.assert_allclose(result.params, [[0, 1], [2, -1]], atol=1e-6)
+    assert "always emptied" in " ".join(str(result.summary()).split())
+
+
 def test_weak_identification_warns_once(data):
     with pytest.warns(mmstats.MMStatsWarning, match="weakly identified") as caught:
         result = mmstats.fit("second ~ x", data, components=2, merge=False, control=QUICK)

@@ -40,7 +40,8 @@ class Merge:
 
 @dataclass(frozen=True)
 class SizeTest:
-    """``size`` components against one fewer. ``statistic`` is twice the gain in log-likelihood.
+    """``size`` components against one fewer. ``statistic`` is twice the gain in log-likelihood, or NaN if
+    no mixture of one of the sizes kept all its components.
 
     ``log_p`` is from a bootstrap of ``replicates`` samples or, if there were none, is an upper bound.
     ``log_p_adjusted`` is the largest among this test and those of smaller sizes.
@@ -99,7 +100,7 @@ def _test(search: Search, size: int, alpha: float, simulate: bool) -> tuple[floa
     if simulate and size - 1 in search.best:
         search.offer(splits(sample, objective, search.best[size - 1].mixture)[1].mixture)
     if size not in search.best:
-        return 0.0, 0.0, 0
+        return np.nan, 0.0, 0
     if simulate and size > 2:
         # A poor fit of the smaller mixture would flatter the larger, so try each component's nearest merge.
         point = search.best[size].point

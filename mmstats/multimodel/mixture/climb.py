@@ -99,9 +99,12 @@ def decompose(observed: Floats, metric: Floats) -> Spectrum:
 
 
 def survivors(sample: Sample, point: Point) -> Bools:
-    """The components that have neither emptied nor collapsed."""
+    """The components that have neither emptied nor collapsed, and the larger half of those short of rows."""
     found = point.expectation
-    alive = (found.rows >= sample.fewest_rows) & (found.members >= 0.5) & ~collapsed(point.mixture)
+    alive = (found.members >= 0.5) & ~collapsed(point.mixture)
+    # When many are short at once, the rows of some may be enough to save the others.
+    short = np.flatnonzero(alive & (found.rows < sample.fewest_rows))
+    alive[short[np.argsort(found.rows[short])[: (len(short) + 1) // 2]]] = False
     if not alive.any():
         alive[np.argmax(found.rows)] = True
     return alive

@@ -58,11 +58,13 @@ class Component:
 
 @dataclass(frozen=True)
 class Identification:
-    """How well the data pin the mixture down. See `Unpruned` for each."""
+    """How well the data pin the mixture down. A ``perfect`` fit leaves only rounding; see `Unpruned` for the
+    rest."""
 
     retained: float
     held: bool
     weak: bool
+    perfect: bool
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,9 @@ def _assemble(
     parts = (models(sample, final), estimates(sample, unpruned), models(sample, unpruned))
     components = list(map(Component, *parts, shares.tolist(), found.rows.tolist()))
 
+    perfect = sample.problem.family.has_dispersion and bool(
+        mixture.dispersion @ found.rows < 10 * sample.least_squares
+    )
     order = np.lexsort((mixture.coefs[:, 0], -shares.round(6)))
     places = np.arange(mixture.table.size).reshape(mixture.size, -1)[order].ravel()
     return MixtureFit(
@@ -132,7 +137,7 @@ def _assemble(
         mixture=mixture.take(order),
         unpruned=unpruned.climb.mixture.take(order),
         cov=unpruned.cov[np.ix_(places, places)],
-        identification=Identification(unpruned.retained, unpruned.held, unpruned.weakly_identified),
+        identification=Identification(unpruned.retained, unpruned.held, unpruned.weakly_identified, perfect),
         of_groups=None if sample.group_gates is None else group_membership(sample, mixture)[0][order],
         llf=log_likelihood(sample, mixture),
         # Each order of the components is a mode of its own.

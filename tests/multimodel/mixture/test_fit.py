@@ -116,6 +116,13 @@ def test_two_hundred_components_empty_themselves(simulate, fit):
     assert (found.mixture.size, found.emptied) == (2, 198)
 
 
+def test_more_components_than_the_rows_can_fill(simulate, fit):
+    x, y, _ = simulate(7, "gaussian", [[3, 1], [-3, 1]], 100)
+    found = fit(x, y, "gaussian", 40, merge=None, restarts=1)
+    assert 2 <= found.mixture.size == 40 - found.emptied
+    assert found.rows.min() >= 6
+
+
 def test_a_climb_leaves_the_pooled_saddle_point(simulate, problem):
     x, y, _ = simulate(8, "gaussian", [[0, 2], [0, -2]])
     sample = describe(problem(x, y, "gaussian"), False)
