@@ -1,5 +1,8 @@
 """Do my segments need their own models, which can share one, and which features matter?"""
 
+from importlib import import_module
+from types import ModuleType
+
 from mmstats import datasets
 from mmstats._version import __version__
 from mmstats.api import fit
@@ -51,3 +54,10 @@ __all__ = [
     "s_score",
     "s_score_null",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # scikit-learn is optional and slow to import, so mmstats.sklearn is loaded when it is first used.
+    if name == "sklearn":
+        return import_module("mmstats.sklearn")
+    raise AttributeError(f"module 'mmstats' has no attribute {name!r}")
