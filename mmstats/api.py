@@ -72,7 +72,7 @@ def fit(
         plain maximum likelihood, with no combining.
     combine
         Whether to combine collinear features, or the correlation above which to do so. True combines
-        those above 0.7, and looser sets of four or more that behave as noisy copies of one quantity.
+        those above 0.7, and looser sets of five or more that behave as noisy copies of one quantity.
     keep
         Terms that stay, unpenalised, whatever the evidence says.
     precision

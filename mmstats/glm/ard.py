@@ -7,11 +7,12 @@ from functools import partial
 import numpy as np
 
 from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.crowded import is_crowded, select_forward, size_cost
 from mmstats.glm.evidence import Evidence, Noise, Posterior
 from mmstats.glm.problem import Problem
 from mmstats.glm.rows import Block, Parts
-from mmstats.glm.selection import Prior, generous_variances, select, select_forward
-from mmstats.glm.sums import Sums, expand_some
+from mmstats.glm.selection import Prior, generous_variances, select
+from mmstats.glm.sums import Sums, expand, expand_some
 
 Chooser = Callable[[Evidence, Prior, Floats], Posterior]
 
@@ -71,13 +72,36 @@ def fit_ard(
             (sums.pearson.sum() + least) / count, None if (prior.precision > 0).any() else count, least
         )
     evidence = objective(sums, terms, noise)
-    choose: Chooser = select
-    variances = generous_variances(evidence, noise.dispersion)
-    if problem.basis.width > count and objective is Evidence:
-        # Among so many terms, noise alone would fit the rows exactly. Expect about √rows of them to matter.
-        demand = max(prior.min_log_bayes_factor, np.log(len(terms) / np.sqrt(count)))
-        choose, variances = select_forward, np.zeros(len(terms))
-        prior = replace(prior, min_log_bayes_factor=demand)
+    generous = generous_variances(evidence, noise.dispersion)
+    if objective is not Evidence or not is_crowded(problem, units):
+        return _iterate(problem, units, evidence, prior, generous, select)
+    # From the empty model a search misses terms that only show together. From the full one it keeps noise.
+    empty = expand(problem.rows, problem.family, units, np.zeros_like(sums.at)) if sums.at.any() else sums
+    starts = [(Evidence(empty, terms, noise), np.zeros(len(terms)))]
+    if problem.basis.width <= count:
+        starts.append((evidence, generous))
+    choose = partial(select_forward, count=count)
+    fits = [_iterate(problem, units, first, prior, variances, choose) for first, variances in starts]
+    return max(
+        fits, key=lambda fit: _merit(problem, fit, count) - size_cost(prior, fit.posterior.variances, count)
+    )
+
+
+def _merit(problem: Problem, fit: ArdFit, count: float) -> float:
+    """The log evidence, less a constant that does not depend on where the likelihood was expanded."""
+    point, sums = fit.posterior, fit.evidence.sums
+    loss = float((sums.loss + sums.rise(point.coefs)).sum())
+    if not problem.family.has_dispersion:
+        return fit.occam - loss
+    misfit = float((sums.pearson + 2 * sums.rise(point.coefs)).sum())
+    return fit.occam - (misfit / point.dispersion + count * np.log(point.dispersion)) / 2
+
+
+def _iterate(
+    problem: Problem, units: Ints, evidence: Evidence, prior: Prior, variances: Floats, choose: Chooser
+) -> ArdFit:
+    """Choose the variances, starting from these, and refresh the sums, until neither moves."""
+    count, sums, noise = float(problem.count(units).sum()), evidence.sums, evidence.noise
     limit = np.sqrt(problem.control.tolerance) * max(count / 1000, 1)
     if prior.method == "variational":
         return _variational(
@@ -85,11 +109,14 @@ def fit_ard(
         )
 
     damping, last_change, last_step = 1.0, np.inf, np.zeros_like(sums.at)
+    supports: list[bytes] = []
     for passes in range(problem.control.max_iterations):
         # A term on the edge of being dropped can make the search circle. Then the variances stay as they are.
-        settled = damping < 0.05 or passes > 40
+        settled = damping < 0.05 or passes > 40 or len(supports) > len(set(supports)) + 2
         point = evidence.at(variances) if settled else choose(evidence, prior, variances)
         variances, step = point.variances, point.coefs - sums.at
+        if supports[-1:] != [support := (variances > 0).tobytes()]:
+            supports.append(support)
         push = np.matvec(sums.information, step)
         change = np.vdot(step, push) / point.dispersion
         if problem.family.has_dispersion and noise.count is None:
@@ -103,7 +130,7 @@ def fit_ard(
             damping /= 2
         last_change, last_step = change, step
         sums = _advance(problem, units, sums, step * (max(damping, 0.5) if settled else damping))
-        evidence = objective(sums, terms, noise)
+        evidence = type(evidence)(sums, evidence.terms, noise)
     return ArdFit(evidence.at(variances), evidence, False, problem.control.max_iterations)
 
 

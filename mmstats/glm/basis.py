@@ -16,7 +16,7 @@ import numpy as np
 from scipy import linalg
 
 from mmstats.glm.arrays import Floats
-from mmstats.glm.collinear import CollinearSet, collinear_sets, remainder_directions
+from mmstats.glm.collinear import REMAINDER, CollinearSet, collinear_sets, remainder_directions, screen
 from mmstats.glm.linalg import inverse_root
 from mmstats.glm.moments import Moments
 from mmstats.glm.rows import Block
@@ -85,7 +85,8 @@ def learn_basis(
     response: Callable[[], Floats] | None = None,
 ) -> Basis:
     """Build the working coordinates. Terms correlated above ``threshold`` are combined, except those
-    ``apart``. See `collinear_sets` for ``response``, and for a threshold of True."""
+    ``apart``. ``response`` gives each column's correlation with the response, and is called only
+    if there are sets to screen."""
     width = len(moments.mean)
     wide = width > count
     centre, cov = moments.mean, moments.cov
@@ -109,7 +110,9 @@ def learn_basis(
     sets: list[CollinearSet] = []
     if threshold is not None:
         candidates = _combinable(terms, own, parents, moments, apart)
-        sets = collinear_sets(corr, candidates, count, threshold, response)
+        sets = collinear_sets(corr, candidates, count, threshold)
+    if sets and response is not None:
+        sets = screen(sets, corr, response(), count)
     pieces = _pieces(terms, own, parents, corr, sets, term_of.tolist())
     if constant is not None:
         source = tuple(dict.fromkeys(term_of[constant[1] != 0].tolist()))
@@ -215,7 +218,7 @@ def _pieces(
         matrix[columns] = directions @ root.inverse[:, len(within) - root.rank :]
         return _Piece(name, sources, parents[sources[0]], matrix)
 
-    set_of = {column: found for found in sets for column in found.columns}
+    set_of = {column: found for found in sets if found.combined for column in found.columns}
     pieces = []
     for t, term in enumerate(terms):
         if term.start not in set_of and own[t]:
@@ -233,7 +236,7 @@ def _pieces(
             rest = remainder_directions(corr[np.ix_(columns, columns)], weights)
             pieces += [
                 piece("combination", sources, columns, weights[:, None]),
-                piece("remainder", sources, columns, rest),
+                piece(REMAINDER, sources, columns, rest),
             ]
     return [piece for piece in pieces if piece.matrix.shape[1]]
 

@@ -1,7 +1,6 @@
 """Sets of features that look like noisy copies of one quantity, and how to combine them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg, special
@@ -9,9 +8,11 @@ from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
 from mmstats.glm.arrays import Floats
-from mmstats.glm.linalg import solve
+from mmstats.glm.linalg import inverse_root
 
 DEFAULT_THRESHOLD = 0.7
+# The name of a set's second working term. No term of a formula can be spelt so.
+REMAINDER = "<remainder>"
 # A loose set's least and mean correlation, and the share of its average's variance that is not noise.
 _LOOSEST_PAIR = 0.2
 _LOOSEST_MEAN = 0.35
@@ -21,25 +22,22 @@ _LEAST_RELIABILITY = 0.8
 @dataclass(frozen=True)
 class CollinearSet:
     """``weights`` carry the signs, apply to the standardised ``columns``, and sum to 1 in absolute value.
-    ``correlation`` is that of the set's least correlated pair."""
+    ``correlation`` is that of the set's least correlated pair. A set is not ``combined`` if the response
+    clearly tells its members apart."""
 
     columns: tuple[int, ...]
     weights: tuple[float, ...]
     correlation: float
+    combined: bool = True
 
 
 def collinear_sets(
-    corr: Floats,
-    columns: list[int],
-    count: float,
-    threshold: float | bool,
-    response: Callable[[], Floats] | None = None,
+    corr: Floats, columns: list[int], count: float, threshold: float | bool
 ) -> list[CollinearSet]:
     """Sets, among the given columns, whose pairwise |correlations| all exceed the threshold.
 
     A threshold of True means 0.7, and also admits looser sets that behave as copies of one quantity: the
-    noisier the copies, the more their average gains. ``response`` gives each column's correlation with the
-    response. A loose set whose members it tells apart is left to be selected one by one.
+    noisier the copies, the more their average gains.
     """
     tight = DEFAULT_THRESHOLD if threshold is True else threshold
     loosest = _LOOSEST_PAIR if threshold is True else threshold
@@ -58,15 +56,39 @@ def collinear_sets(
         if 1 - node.dist > loosest:
             chosen = np.sort(np.array(columns)[linked[node.pre_order()]])
             within = corr[np.ix_(chosen, chosen)]
-            if 1 - node.dist > tight or (
-                _are_copies(within, count)
-                and (response is None or _act_as_one(within, response()[chosen], count))
-            ):
+            if 1 - node.dist > tight or _are_copies(within, count):
                 weights = tuple(_weights(within, count).tolist())
                 found.append(CollinearSet(tuple(chosen.tolist()), weights, float(np.abs(within).min())))
                 continue
         pending += [node.left, node.right]
     return sorted(found, key=lambda one: one.columns)
+
+
+def screen(sets: list[CollinearSet], corr: Floats, response: Floats, count: float) -> list[CollinearSet]:
+    """The sets, with those whose members clearly have effects of their own marked as not combined.
+
+    Where one member matters and its neighbours do not, only selecting them one by one can say so. The check
+    is an F test of the remainder in a linear fit; ``response`` is each column's correlation with the
+    response. It allows for the other columns if there are rows enough. Fainter differences are left to the
+    evidence.
+    """
+    whole = inverse_root(corr).inverse if len(corr) <= count / 2 else None
+    screened = []
+    for found in sets:
+        columns = list(found.columns)
+        within = corr[np.ix_(columns, columns)]
+        root = inverse_root(within).inverse if whole is None else whole
+        effects = (response[columns] if whole is None else response) @ root
+        # These contrasts of the coefficients are zero when the coefficients follow the weights.
+        contrasts = linalg.null_space([found.weights]).T @ (root if whole is None else root[columns])
+        differences = effects @ linalg.orth(contrasts.T)
+        df, spare = len(differences), count - np.count_nonzero(root.any(axis=0)) - 1
+        # The larger the set, the more is lost by parting it wrongly.
+        critical = special.fdtri(df, spare, 1 - 0.1 / df**2) if df and spare >= 1 else np.inf
+        noise = max(1 - float(effects @ effects), 1e-12)
+        differ = differences @ differences * spare / max(df, 1) > critical * noise
+        screened.append(replace(found, combined=not differ))
+    return screened
 
 
 def remainder_directions(corr: Floats, weights: Floats) -> Floats:
@@ -98,8 +120,8 @@ def _are_copies(corr: Floats, count: float) -> bool:
     """Whether one common factor explains the correlations, and the set's average measures it well."""
     size = len(corr)
     mean = (np.abs(corr).sum() - size) / (size * (size - 1))
-    # One factor fits any three features, so it takes four to show it.
-    if not 4 <= size <= count / 2 or mean < _LOOSEST_MEAN:
+    # One factor fits any three features, and too often four.
+    if not 5 <= size <= count / 2 or mean < _LOOSEST_MEAN:
         return False
     if size * mean / (1 + (size - 1) * mean) < _LEAST_RELIABILITY:
         return False
@@ -110,12 +132,3 @@ def _are_copies(corr: Floats, count: float) -> bool:
     misfit = ((corr - np.outer(loadings, loadings)) / np.outer(noise, noise))[np.triu_indices(size, 1)]
     # Sampling alone gives these partial correlations a spread of less than 1/√rows.
     return bool(np.sqrt(np.mean(misfit**2)) <= 1.5 / np.sqrt(count) + 0.03)
-
-
-def _act_as_one(corr: Floats, response: Floats, count: float) -> bool:
-    """Whether a linear fit on the whole set is no better than one on its combination, by an F test."""
-    size, weights = len(corr), _weights(corr, count)
-    whole = response @ solve(corr, response)
-    gain = whole - (weights @ response) ** 2 / (weights @ corr @ weights)
-    spare = count - size - 1
-    return bool(gain / (size - 1) <= special.fdtri(size - 1, spare, 0.999) * (1 - whole) / spare)

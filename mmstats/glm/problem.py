@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -64,7 +64,7 @@ def prepare(
     totals, moments = group_totals(rows), column_moments(rows)
     if not (np.isfinite(moments.cov).all() and np.isfinite(totals.weighted_square).all()):
         raise DataError("The data hold numbers so large that their squares overflow. Rescale them.")
-    response = cache(partial(response_correlations, rows, moments, totals))
+    response = partial(response_correlations, rows, moments, totals)
     base = _null_predictor(family, totals)
     basis = learn_basis(moments, terms, totals.count.sum(), base, threshold, apart, response)
     if not basis.width:

@@ -1,14 +1,17 @@
 """Choosing the prior variances, and so the terms, on the sums alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from mmstats.glm.arrays import Bools, Floats
 from mmstats.glm.ascent import ascend
+from mmstats.glm.collinear import REMAINDER
 from mmstats.glm.evidence import Evidence, Posterior
-from mmstats.glm.sums import Sums
 from mmstats.glm.terms import Term
+
+# With nothing demanded, chance alone would keep the remainder of two sets of true copies in five.
+_REMAINDER_DEMAND = 1.0
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,11 @@ class Prior:
     @property
     def learned(self) -> Bools:
         return np.isnan(self.precision)
+
+    def demands(self, terms: tuple[Term, ...]) -> Floats:
+        """The log Bayes factor that each term must earn."""
+        least = [_REMAINDER_DEMAND * (term.name == REMAINDER) for term in terms]
+        return np.maximum(least, self.min_log_bayes_factor)
 
     def pin(self, variances: Floats, dispersion: float) -> Floats:
         """These variances, with those that are not learned put in place."""
@@ -53,120 +61,88 @@ def select(evidence: Evidence, prior: Prior, start: Floats) -> Posterior:
     A term stays while one of its interactions does. The search finds a local maximum; a term that is worth
     less there than the prior demands is then dropped, the weakest first.
     """
-    n_terms = len(evidence.terms)
+    n_terms, demands = len(evidence.terms), prior.demands(evidence.terms)
     variances = prior.pin(start, evidence.noise.dispersion)
     free = np.append(prior.learned, np.ones(len(start) - n_terms, dtype=bool))
-    if prior.method == "diagonal":
-        return _diagonal(evidence, variances, free)
     held = np.zeros(n_terms, dtype=bool)
     # The least variance that counts as staying: a tenth of the term's sampling variance.
-    least = 0.1 / np.maximum(_mean_information(evidence), 1e-100)
+    least = 0.1 / np.maximum(mean_information(evidence), 1e-100)
     while True:
-        floor = np.append(least * held, np.zeros(len(start) - n_terms))
-        point = ascend(evidence, variances, floor, free)
+        if prior.method == "diagonal":
+            point = _diagonal(evidence, variances, free, least)
+        else:
+            point = ascend(evidence, variances, np.append(least * held, np.zeros(len(start) - n_terms)), free)
         variances = point.variances.copy()
-        needed = _needed(evidence.terms, variances) & prior.learned
+        needed = needed_terms(evidence.terms, variances) & prior.learned
         if (needed & ~held & (variances[:n_terms] < least)).any():
             held |= needed
             continue
         # For one column the evidence has one peak, so only several columns can hide a better drop.
         doubtful = free[:n_terms] & ~needed & (variances[:n_terms] > 0)
-        doubtful &= held | (evidence.sizes[:n_terms] > 1) | (prior.min_log_bayes_factor > 0)
-        if not doubtful.any():
+        doubtful &= held | (evidence.sizes[:n_terms] > 1)
+        judged = prior.learned & ~needed & _present(variances, n_terms) & (demands > 0)
+        if not (doubtful | judged).any():
             return point
-        worth = np.where(doubtful, evidence.log_bayes_factors(point), np.inf)
-        weakest = int(np.argmin(worth))
-        if worth[weakest] >= prior.min_log_bayes_factor:
+        margin = np.where(doubtful | judged, worth(evidence, point, judged) - demands, np.inf)
+        weakest = int(np.argmin(margin))
+        if margin[weakest] >= 0:
             return point
-        variances[weakest], free[weakest] = 0, False
+        dropped = slice(weakest, None, n_terms) if judged[weakest] else weakest
+        variances[dropped], free[dropped] = 0, False
 
 
-def select_forward(evidence: Evidence, prior: Prior, start: Floats) -> Posterior:
-    """The same for more columns than rows: add the most promising term, and search among those in play."""
-    terms, sums = evidence.terms, evidence.sums
-    variances = prior.pin(start, evidence.noise.dispersion)
-    tried = np.zeros(len(terms), dtype=bool)
-    while True:
-        chosen = (variances > 0) | _needed(terms, variances)
-        if chosen.any():
-            part = Evidence(*_restrict(sums, terms, chosen), evidence.noise)
-            variances[chosen] = select(
-                part, replace(prior, precision=prior.precision[chosen]), variances[chosen]
-            ).variances
-        point = evidence.at(variances)
-        gain, best = _gains(evidence, point)
-        gain[tried | (variances > 0) | ~prior.learned] = -np.inf
-        term = int(np.argmax(gain))
-        if gain[term] <= prior.min_log_bayes_factor:
-            return point
-        variances[term], tried[term] = best[term], True
+def worth(evidence: Evidence, point: Posterior, whole: Bools | bool = True) -> Floats:
+    """The log evidence lost by dropping each term. Under pooling, the terms marked ``whole`` lose their
+    spread over the groups too."""
+    n_terms, lost = len(evidence.terms), evidence.log_bayes_factors(point)
+    spread = point.variances.reshape(-1, n_terms)[1:].any(axis=0)
+    for term in np.flatnonzero(spread & whole & ~np.isnan(lost)):
+        without = point.variances.copy()
+        without[term::n_terms] = 0
+        lost[term] = point.value - evidence.at(without).value
+    return lost
 
 
-def _needed(terms: tuple[Term, ...], variances: Floats) -> Bools:
-    present = (variances.reshape(-1, len(terms)) > 0).any(axis=0)
+def needed_terms(terms: tuple[Term, ...], variances: Floats) -> Bools:
+    """Whether each term is marginal to one that is in the model."""
     needed = np.zeros(len(terms), dtype=bool)
-    needed[[parent for t in np.flatnonzero(present) for parent in terms[t].parents]] = True
+    needed[
+        [parent for t in np.flatnonzero(_present(variances, len(terms))) for parent in terms[t].parents]
+    ] = True
     return needed
 
 
-def _term_means(evidence: Evidence, values: Floats) -> Floats:
+def term_means(evidence: Evidence, values: Floats) -> Floats:
+    """Average one number a column into one a term."""
     return evidence.by_term(values) / evidence.sizes[: len(evidence.terms)]
 
 
-def _mean_information(evidence: Evidence) -> Floats:
-    return _term_means(evidence, np.einsum("gjj->j", evidence.sums.information))
+def mean_information(evidence: Evidence) -> Floats:
+    """The information that all the rows hold about a typical column of each term."""
+    return term_means(evidence, np.einsum("gjj->j", evidence.sums.information))
 
 
-def _restrict(sums: Sums, terms: tuple[Term, ...], chosen: Bools) -> tuple[Sums, tuple[Term, ...]]:
-    """The expansion with the other terms' coefficients at zero."""
-    sizes = np.array([term.stop - term.start for term in terms])
-    columns = np.repeat(chosen, sizes)
-    at = sums.at * columns
-    rise, score = sums.rise(at), sums.score - np.matvec(sums.information, at - sums.at)
-    information = sums.information[:, columns][:, :, columns]
-    place, stops = np.cumsum(chosen) - 1, np.cumsum(sizes * chosen)
-    kept = tuple(
-        Term(
-            terms[t].name,
-            stops[t] - sizes[t],
-            stops[t],
-            tuple(place[p] for p in terms[t].parents if chosen[p]),
-        )
-        for t in np.flatnonzero(chosen)
-    )
-    return Sums(
-        at[:, columns], sums.loss + rise, score[:, columns], information, sums.pearson + 2 * rise
-    ), kept
+def _present(variances: Floats, n_terms: int) -> Bools:
+    return variances.reshape(-1, n_terms).max(axis=0) > 0
 
 
-def _gains(evidence: Evidence, point: Posterior) -> tuple[Floats, Floats]:
-    """What adding each absent term would gain, and at which variance; exact for one column."""
-    common = point.common
-    cross = common.information[:, common.active]
-    sparsity = _term_means(evidence, np.diag(common.information) - np.vecdot(cross @ common.cov, cross))
-    sparsity = np.maximum(sparsity, 1e-12 * _mean_information(evidence) + 1e-100)
-    ratio = np.maximum(_term_means(evidence, common.residual() ** 2) / point.dispersion / sparsity, 1)
-    return evidence.sizes * (ratio - 1 - np.log(ratio)) / 2, (ratio - 1) / sparsity
-
-
-def _diagonal(evidence: Evidence, variances: Floats, free: Bools) -> Posterior:
+def _diagonal(evidence: Evidence, variances: Floats, free: Bools, least: Floats) -> Posterior:
     """The note's update, α = ½λ(√(1 + 4/(w²λ)) − 1), which takes the information for diagonal.
 
     The update only creeps towards α = ∞. Its limit is known, though: there is no finite fixed point when
     q² ≤ λ, where q is the term's score with its own coefficients at zero.
     """
     information = evidence.sums.information[0]
-    strength = np.maximum(_mean_information(evidence), 1e-100)
-    least = 0.1 / strength
+    strength = np.maximum(mean_information(evidence), 1e-100)
     for _ in range(2000):
         point = evidence.at(variances)
         mean = point.common.mean
         alone = point.common.residual() + np.diag(information) * mean
-        ratio = _term_means(evidence, alone**2) / point.dispersion / strength
-        signal = _term_means(evidence, mean**2) / point.dispersion
+        ratio = term_means(evidence, alone**2) / point.dispersion / strength
+        signal = term_means(evidence, mean**2) / point.dispersion
         update = (signal + np.sqrt(signal**2 + 4 * signal / strength)) / 2
         update = np.where(variances > 0, update, (ratio - 1) / strength) * (ratio > 1)
-        update = np.where(free, np.maximum(update, least * _needed(evidence.terms, update)), variances)
+        update = np.where(free, np.maximum(update, least * needed_terms(evidence.terms, update)), variances)
         if np.allclose(update[free], variances[free], rtol=1e-8, atol=0):
             break
         variances = update

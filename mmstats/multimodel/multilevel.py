@@ -11,7 +11,7 @@ from mmstats.glm.likelihood import best_shape, goodness, reported_llf
 from mmstats.glm.linalg import add_by, inverse_root
 from mmstats.glm.newton import newton
 from mmstats.glm.problem import Problem
-from mmstats.glm.selection import Prior
+from mmstats.glm.selection import Prior, worth
 from mmstats.glm.single import ModelFit, bounded, fit_selected, fit_single
 from mmstats.glm.unpruned import Estimate, estimable, fit_unpruned
 from mmstats.multimodel.equality import EqualityTests, Groups, Outcome
@@ -171,7 +171,7 @@ def _projected(problem: Problem, pooling: ArdFit, assignment: Ints) -> list[Mode
     good = goodness(problem, assignment, coefs, np.full(len(coefs), point.dispersion))
     llf = reported_llf(problem.family, good, problem.count(assignment), point.dispersion)
     variances = point.variances.reshape(2, -1).sum(axis=0) * point.dispersion
-    factors = evidence.log_bayes_factors(point)
+    factors = worth(evidence, point)
     return [
         ModelFit(
             coefs=coefs[m],

@@ -124,6 +124,18 @@ class MixtureResult(Result):
         return pd.Series(self.record.fit.trace, name="objective").rename_axis("step")
 
     @property
+    def relevance(self) -> pd.DataFrame:
+        """A row a term: its lowest ``precision`` in any model, with ``edf`` and ``log_bayes_factor`` summed
+        over the models. The last takes the responsibilities as given."""
+        fits = [component.model for component in self.record.fit.components]
+        return terms.joint_relevance(self.context, fits, one_prior=False)
+
+    @property
+    def selected(self) -> list[str]:
+        """The terms that any model keeps, the intercept aside."""
+        return terms.selected(self.relevance)
+
+    @property
     def combinations(self) -> pd.DataFrame:
         """The collinear sets, which are the same for all models."""
         variances = [component.model.variances for component in self.record.fit.components]

@@ -89,8 +89,7 @@ class ModelResult(TestMethods, RowMethods):
     @property
     def selected(self) -> list[str]:
         """The terms that were kept, the intercept aside."""
-        kept = terms.term_index(self.context)[terms.kept_terms(self.context, self.record.fit.variances)]
-        return [name for name in kept if name != "Intercept"]
+        return terms.selected(self.relevance)
 
     @property
     def combinations(self) -> pd.DataFrame:

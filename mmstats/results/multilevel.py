@@ -181,6 +181,17 @@ class MultilevelResult(Result):
         return pd.DataFrame({"status": status, "sd": sd}, terms.term_index(context))
 
     @property
+    def relevance(self) -> pd.DataFrame:
+        """A row a term, as for one model. ``precision`` is that of one group's coefficients, ``edf`` is
+        summed over the models, and ``log_bayes_factor`` is what dropping the term from all would lose."""
+        return terms.joint_relevance(self.context, self.record.fit.models, self.options.shrink)
+
+    @property
+    def selected(self) -> list[str]:
+        """The terms that any model keeps, the intercept aside."""
+        return terms.selected(self.relevance)
+
+    @property
     def combinations(self) -> pd.DataFrame:
         """The collinear sets, which are the same for all models."""
         return terms.combination_table(self.context, self._variances)

@@ -1,12 +1,13 @@
 """Tables about the formula's terms: which matter, which were combined, and how collinear they are."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from mmstats.glm.arrays import Bools, Floats
-from mmstats.glm.collinear import variance_inflation
+from mmstats.glm.collinear import REMAINDER, variance_inflation
 from mmstats.glm.single import ModelFit
 from mmstats.results.context import Context, needs_rows
 
@@ -76,26 +77,39 @@ def relevance_table(context: Context, fit: ModelFit) -> pd.DataFrame:
     return pd.DataFrame(columns, index=term_index(context))
 
 
+def joint_relevance(context: Context, fits: Sequence[ModelFit], one_prior: bool) -> pd.DataFrame:
+    """The same for several models. Unless they have ``one_prior``, a term shows its lowest precision, and
+    the evidence that all of them would lose."""
+    factors = [fit.log_bayes_factors for fit in fits]
+    joint = replace(
+        fits[0],
+        variances=np.max([fit.variances for fit in fits], axis=0),
+        edf=np.sum([fit.edf for fit in fits], axis=0),
+        log_bayes_factors=factors[0] if one_prior else np.sum(factors, axis=0),
+    )
+    return relevance_table(context, joint)
+
+
+def selected(relevance: pd.DataFrame) -> list[str]:
+    """The terms that were kept, the intercept aside."""
+    return [name for name in relevance.index[relevance["kept"]] if name != "Intercept"]
+
+
 def combination_table(context: Context, variances: Floats) -> pd.DataFrame:
-    """A row for each feature of each collinear set. ``enough`` says that the evidence dropped the
-    remainder."""
-    basis, rows = context.basis, []
-    remainders = [
-        t for t, term in enumerate(basis.terms) if term.name == "remainder" and len(basis.sources[t]) > 1
+    """A row for each feature of each collinear set. ``enough`` says that the set was combined, and that the
+    evidence dropped the remainder."""
+    basis, terms = context.basis, context.design.terms
+    differing = {
+        terms[sources[0]].start
+        for term, sources, variance in zip(basis.terms, basis.sources, variances, strict=True)
+        if term.name == REMAINDER and variance > 0
+    }
+    rows = [
+        (number, context.design.columns[column], abs(weight), int(np.sign(weight)), found.correlation, enough)
+        for number, found in enumerate(basis.sets, 1)
+        for enough in [found.combined and found.columns[0] not in differing]
+        for column, weight in zip(found.columns, found.weights, strict=True)
     ]
-    for number, (found, remainder) in enumerate(zip(basis.sets, remainders, strict=True), 1):
-        for column, weight in zip(found.columns, found.weights, strict=True):
-            name = context.design.columns[column]
-            rows.append(
-                (
-                    number,
-                    name,
-                    abs(weight),
-                    int(np.sign(weight)),
-                    found.correlation,
-                    variances[remainder] == 0,
-                )
-            )
     return pd.DataFrame(rows, columns=["set", "term", "weight", "sign", "correlation", "enough"])
 
 

@@ -1,0 +1,113 @@
+"""Selection among so many terms that noise alone could fit the rows.
+
+The evidence keeps about one useless column in three. With 190 of them and 200 rows, those spoil every
+prediction. So here a model also pays for its number of terms: the next one must beat the odds against a term
+mattering, which are learned from how many are in. If most terms matter, that costs nothing.
+"""
+
+import numpy as np
+
+from mmstats.glm.arrays import Bools, Floats, Ints
+from mmstats.glm.evidence import Evidence, Posterior
+from mmstats.glm.problem import Problem, by_unit
+from mmstats.glm.selection import Prior, mean_information, needed_terms, select, term_means, worth
+from mmstats.glm.sums import Sums
+from mmstats.glm.terms import Term
+
+_FEWEST_TERMS = 25
+_ROWS_FOR_EACH_COLUMN = 4
+
+
+def is_crowded(problem: Problem, units: Ints) -> bool:
+    """Whether the columns outnumber the rows, or there are many terms and few rows for each column.
+    A binomial response has twice its rarer outcome's count in place of the rows."""
+    count = rows = problem.count(units).sum()
+    if problem.family.name == "binomial":
+        events = by_unit(problem.totals.response, units).sum()
+        rows = 2 * min(events, count - events)
+    many = len(problem.basis.terms) > _FEWEST_TERMS
+    return problem.basis.width > count or (many and _ROWS_FOR_EACH_COLUMN * problem.basis.width > rows)
+
+
+def size_cost(prior: Prior, variances: Floats, count: float) -> float:
+    """What a model with these variances has paid for its terms."""
+    return sum(_demand(prior, size, count) for size in range(_size(prior, variances)))
+
+
+def select_forward(evidence: Evidence, prior: Prior, start: Floats, count: float) -> Posterior:
+    """Add the most promising terms, search among those in play, and repeat. ``count`` is the number of rows.
+
+    Only the terms in play are ever factorised, so the cost hardly depends on the others.
+    """
+    variances = prior.pin(start, evidence.noise.dispersion)
+    tried = np.zeros(len(variances), dtype=bool)
+    while True:
+        variances, demand = _prune(evidence, prior, variances, count)
+        point = evidence.at(variances)
+        gain, best = _gains(evidence, point)
+        gain[tried | (variances > 0) | ~prior.learned] = -np.inf
+        # A large model grows by several terms at once, which keeps the rounds few.
+        added = np.argsort(-gain, kind="stable")[: 1 + np.count_nonzero(variances) // 8]
+        added = added[gain[added] > demand]
+        if not len(added):
+            return point
+        variances = variances.copy()
+        variances[added], tried[added] = best[added], True
+
+
+def _size(prior: Prior, variances: Floats) -> int:
+    return int(np.count_nonzero(variances[prior.learned]))
+
+
+def _demand(prior: Prior, kept: int, count: float) -> float:
+    """The log odds against one more term. However few are in, about √rows are expected to matter."""
+    odds = (np.count_nonzero(prior.learned) - kept) / max(kept, np.sqrt(count))
+    return float(max(np.log(max(odds, 1)), prior.min_log_bayes_factor))
+
+
+def _prune(evidence: Evidence, prior: Prior, variances: Floats, count: float) -> tuple[Floats, float]:
+    """The best variances for the terms in play, less those that do not meet the demand; and that demand."""
+    terms, variances = evidence.terms, variances.copy()
+    while (chosen := (variances > 0) | needed_terms(terms, variances)).any():
+        part = Evidence(*_restrict(evidence.sums, terms, chosen), evidence.noise)
+        point = select(part, Prior(prior.precision[chosen], prior.method), variances[chosen])
+        variances[chosen] = point.variances
+        demand = _demand(prior, _size(prior, variances) - 1, count)
+        judged = prior.learned[chosen] & (point.variances > 0) & ~needed_terms(part.terms, point.variances)
+        earned = np.where(judged, worth(part, point), np.inf)
+        if not (failing := np.count_nonzero(earned < demand)):
+            break
+        variances[np.flatnonzero(chosen)[np.argsort(earned, kind="stable")[: 1 + failing // 3]]] = 0
+    return variances, _demand(prior, _size(prior, variances), count)
+
+
+def _restrict(sums: Sums, terms: tuple[Term, ...], chosen: Bools) -> tuple[Sums, tuple[Term, ...]]:
+    """The expansion with the other terms' coefficients at zero."""
+    sizes = np.array([term.stop - term.start for term in terms])
+    columns = np.repeat(chosen, sizes)
+    at = sums.at * columns
+    rise, score = sums.rise(at), sums.score - np.matvec(sums.information, at - sums.at)
+    information = sums.information[:, columns][:, :, columns]
+    place, stops = np.cumsum(chosen) - 1, np.cumsum(sizes * chosen)
+    kept = tuple(
+        Term(
+            terms[t].name,
+            stops[t] - sizes[t],
+            stops[t],
+            tuple(place[p] for p in terms[t].parents if chosen[p]),
+        )
+        for t in np.flatnonzero(chosen)
+    )
+    return Sums(
+        at[:, columns], sums.loss + rise, score[:, columns], information, sums.pearson + 2 * rise
+    ), kept
+
+
+def _gains(evidence: Evidence, point: Posterior) -> tuple[Floats, Floats]:
+    """What adding each absent term would gain, and at which variance; exact for one column."""
+    common = point.common
+    cross = common.information[:, common.active]
+    sparsity = term_means(evidence, np.diag(common.information) - np.vecdot(cross @ common.cov, cross))
+    sparsity = np.maximum(sparsity, 1e-12 * mean_information(evidence) + 1e-100)
+    ratio = np.maximum(term_means(evidence, common.residual() ** 2) / point.dispersion / sparsity, 1)
+    return evidence.sizes * (ratio - 1 - np.log(ratio)) / 2, (ratio - 1) / sparsity
