@@ -9,7 +9,9 @@ from mmstats.api import fit
 from mmstats.control import Control
 from mmstats.design import KMeans
 from mmstats.errors import MMStatsError, MMStatsWarning
+from mmstats.features import FeatureCombination, combine_features
 from mmstats.results.compare import compare, power, rows_needed, s_score
+from mmstats.results.full_prior import FullCovariancePrior, full_covariance_prior
 from mmstats.results.loading import load
 from mmstats.results.mixture import MixtureResult
 from mmstats.results.model import ModelResult
@@ -26,10 +28,14 @@ from mmstats.similarity import (
 )
 from mmstats.validation.cross import cross_validate
 from mmstats.validation.result import CrossValidation
+from mmstats.validation.stability import stability
+from mmstats.validation.stability_result import Stability
 
 __all__ = [
     "Control",
     "CrossValidation",
+    "FeatureCombination",
+    "FullCovariancePrior",
     "Gaussian",
     "KMeans",
     "MMStatsError",
@@ -37,13 +43,16 @@ __all__ = [
     "MixtureResult",
     "ModelResult",
     "MultilevelResult",
+    "Stability",
     "__version__",
     "bhattacharyya",
+    "combine_features",
     "compare",
     "critical_s_score",
     "cross_validate",
     "datasets",
     "fit",
+    "full_covariance_prior",
     "hellinger",
     "jensen_shannon",
     "kl_divergence",
@@ -53,6 +62,7 @@ __all__ = [
     "rows_needed",
     "s_score",
     "s_score_null",
+    "stability",
 ]
 
 

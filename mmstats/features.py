@@ -1,0 +1,169 @@
+"""The combination of collinear features, as a transform for any model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.design import MAX_COLUMNS, as_frame
+from mmstats.design.frames import no_such_column
+from mmstats.display.numbers import count_of
+from mmstats.errors import DataError, LimitError, OptionError
+from mmstats.glm.arrays import Floats
+from mmstats.glm.collinear import CollinearSet, collinear_sets
+from mmstats.options import Options
+
+# With missing values, two columns that meet in fewer rows than this are taken for unrelated.
+_FEWEST_SHARED_ROWS = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FeatureCombination:
+    """What `combine_features` learned. It holds no rows, and pickles.
+
+    Attributes
+    ----------
+    combinations
+        A row for each combined feature: its ``set``, its ``weight`` and ``sign`` once standardised by its
+        ``mean`` and ``sd``, and the set's least ``correlation``.
+    loadings
+        For each set, the matrix that turns its standardised features (rows) into the new columns.
+    """
+
+    combinations: pd.DataFrame
+    loadings: tuple[pd.DataFrame, ...]
+
+    def __repr__(self) -> str:
+        table = f"\n{self.combinations.to_string(index=False)}" if self.loadings else ""
+        return f"<FeatureCombination: {count_of(len(self.loadings), 'set')}>{table}"
+
+    @property
+    def sets(self) -> dict[str, list[str]]:
+        """The features behind each combination."""
+        return {matrix.columns[0]: matrix.index.tolist() for matrix in self.loadings}
+
+    def transform(self, new: Any) -> pd.DataFrame:
+        """``new``, with the sets' features replaced by new columns at its end.
+
+        A row that lacks one of a set's features gets NaN in that set's columns.
+        """
+        frame, known = as_frame(new), self.combinations.set_index("term")
+        values = (_numbers(frame, known.index.tolist()) - known["mean"]) / known["sd"]
+        others = frame.drop(columns=known.index)
+        made = [values[matrix.index] @ matrix for matrix in self.loadings]
+        if taken := [name for part in made for name in part.columns if name in others.columns]:
+            raise DataError(f"The data already have a column {taken[0]!r}, which this would add. Rename it.")
+        return pd.concat([others, *made], axis=1)
+
+
+def combine_features(
+    frame: Any, threshold: float | None = None, *, exclude: str | Iterable[str] = (), remainder: bool = True
+) -> FeatureCombination:
+    """Find the sets of columns that are noisy copies of one quantity, and how to combine each.
+
+    These are the sets and weights of `fit`. Text, dates and two-valued columns are left alone.
+
+    Parameters
+    ----------
+    frame
+        The features. Leave the response out, or name it in ``exclude``.
+    threshold
+        The correlation that every pair in a set must exceed. By default 0.7, and also looser sets of five or
+        more that behave as copies.
+    exclude
+        Columns to leave as they are.
+    remainder
+        Whether to keep what the combination misses of each feature but one, as ``<feature>_rest``. Without a
+        response nothing can show that those are only noise, so by default no information is thrown away.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> wine = mmstats.datasets.load("wine_white")[["density", "residual_sugar", "alcohol", "quality"]]
+    >>> combination = mmstats.combine_features(wine, exclude="quality")
+    >>> combination.sets
+    {'combined_1': ['density', 'residual_sugar']}
+    >>> combination.transform(wine).columns.tolist()
+    ['alcohol', 'quality', 'combined_1', 'residual_sugar_rest']
+    """
+    try:
+        level = Options(combine=True if threshold is None else threshold).threshold
+    except OptionError:
+        level = None
+    if level is None:
+        raise OptionError(f"threshold must be a correlation between 0 and 1, not {threshold!r}.")
+    values = _candidates(as_frame(frame), exclude)
+    mean, sd = values.mean(), values.std(ddof=0)
+    if not np.isfinite(sd).all():
+        raise DataError(f"Column {sd.index[~np.isfinite(sd)][0]!r} is too large to square. Rescale it.")
+    standard = (values - mean) / sd
+    if standard.isna().any(axis=None):
+        corr = standard.corr(min_periods=_FEWEST_SHARED_ROWS).fillna(0).to_numpy()
+    else:
+        corr = standard.to_numpy().T @ standard.to_numpy() / max(len(standard), 1)
+    count = float(values.count().median()) if len(corr) else 0.0
+    sets = collinear_sets(corr, list(range(len(corr))), count, level)
+    rows = [
+        (number, name, abs(weight), int(np.sign(weight)), found.correlation, mean[name], sd[name])
+        for number, found in enumerate(sets, 1)
+        for name, weight in zip(values.columns[list(found.columns)], found.weights, strict=True)
+    ]
+    table = pd.DataFrame(rows, columns=["set", "term", "weight", "sign", "correlation", "mean", "sd"])
+    loadings = (
+        _loadings(found, corr, values.columns, f"combined_{number}", remainder)
+        for number, found in enumerate(sets, 1)
+    )
+    return FeatureCombination(table, tuple(loadings))
+
+
+def _candidates(frame: pd.DataFrame, exclude: str | Iterable[str]) -> pd.DataFrame:
+    """The numeric columns that have more than two values."""
+    left_out = list(map(str, exclude)) if pd.api.types.is_list_like(exclude) else [str(exclude)]
+    _require(frame, left_out)
+    names = [name for name, dtype in frame.dtypes.items() if _is_number(dtype) and name not in left_out]
+    if len(names) > MAX_COLUMNS:
+        raise LimitError(f"There are {len(names):,} numeric columns, and the limit is {MAX_COLUMNS:,}.")
+    values = _numbers(frame, names)
+    return values.loc[:, ((values > values.min()) & (values < values.max())).any().to_numpy(bool)]
+
+
+def _loadings(
+    found: CollinearSet, corr: Floats, names: pd.Index, label: str, remainder: bool
+) -> pd.DataFrame:
+    columns, weights = list(found.columns), np.array(found.weights)
+    within, names = corr[np.ix_(columns, columns)], names[columns]
+    made = {label: weights}
+    if remainder:
+        rest = np.eye(len(columns)) - np.outer(weights, within @ weights) / (weights @ within @ weights)
+        # The weighted remainders add up to zero, so one is redundant. Exact duplicates leave nothing at all.
+        useful = np.einsum("ij,ij->j", rest, within @ rest) > 1e-12
+        useful[np.argmax(np.abs(weights).round(9))] = False
+        made |= {f"{names[j]}_rest": rest[:, j] for j in np.flatnonzero(useful)}
+    return pd.DataFrame(made, names)
+
+
+def _is_number(dtype: Any) -> bool:
+    return pd.api.types.is_any_real_numeric_dtype(dtype)
+
+
+def _require(frame: pd.DataFrame, names: list[str]) -> None:
+    repeated = set(frame.columns[frame.columns.duplicated()])
+    for name in names:
+        if name not in frame.columns:
+            raise DataError(no_such_column(name, frame.columns))
+        if name in repeated:
+            raise DataError(f"The data have several columns named {name!r}. Rename all but one.")
+
+
+def _numbers(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    _require(frame, names)
+    chosen = frame[names]
+    for name, dtype in chosen.dtypes.items():
+        if not _is_number(dtype) and chosen[name].notna().any():
+            raise DataError(f"Column {name!r} must hold numbers, not {dtype}. Convert it first.")
+    values = chosen.to_numpy(float, na_value=np.nan)
+    if (infinite := np.isinf(values).any(axis=0)).any():
+        raise DataError(f"Column {names[infinite.argmax()]!r} has infinite values. Replace them with NaN.")
+    return pd.DataFrame(values, frame.index, names)

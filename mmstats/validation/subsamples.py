@@ -1,0 +1,60 @@
+"""Random subsamples that respect groups, clusters and frequency weights."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmstats.errors import DataError
+from mmstats.glm.arrays import Floats, Ints
+
+
+@dataclass(frozen=True)
+class Subsampler:
+    """Draws whole *pieces*, which are clusters or else rows, from within each stratum.
+
+    ``piece`` is each row's piece, and ``stratum`` each piece's stratum. With ``repeats``, a row stands for so
+    many rows, and those are drawn instead.
+    """
+
+    fraction: float
+    piece: Ints
+    stratum: Ints
+    repeats: Ints | None
+
+    @classmethod
+    def of(
+        cls,
+        size: int,
+        fraction: float,
+        groups: Ints | None,
+        clusters: Ints | None,
+        freq_weights: Floats | None,
+    ) -> "Subsampler":
+        """Groups are the strata, unless clusters run across them or each group is one cluster."""
+        piece = np.arange(size) if clusters is None else np.unique(clusters, return_inverse=True)[1]
+        stratum = np.zeros(piece.max() + 1, dtype=np.intp)
+        repeats = None
+        if clusters is None and freq_weights is not None and (freq_weights % 1 == 0).all():
+            repeats = freq_weights.astype(np.intp) if freq_weights.max() > 1 else None
+        if groups is not None:
+            stratum[piece] = groups
+            if (stratum[piece] != groups).any() or (repeats is None and np.bincount(stratum).max() == 1):
+                stratum[:] = 0
+        if len(stratum) == 1 and repeats is None:
+            raise DataError("There is a single row or cluster, so every subsample would be the same.")
+        return cls(fraction, piece, stratum, repeats)
+
+    def draw(self, rng: np.random.Generator) -> tuple[Ints, Ints | None]:
+        """The positions of the rows drawn, and their new frequency weights if those change.
+        Every stratum keeps something."""
+        sizes = np.bincount(self.stratum)
+        order = np.lexsort((rng.random(len(self.stratum)), self.stratum))
+        rank = np.empty_like(order)
+        rank[order] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        if self.repeats is not None:
+            weights = rng.binomial(self.repeats, self.fraction)
+            weights += (rank == 0) & (np.bincount(self.stratum, weights) == 0)[self.stratum]
+            return np.flatnonzero(weights), weights[weights > 0]
+        # Rounding at random keeps the share right in small strata.
+        wanted = np.maximum(np.floor(self.fraction * sizes + rng.random(len(sizes))), 1)
+        return np.flatnonzero((rank < wanted[self.stratum])[self.piece]), None
