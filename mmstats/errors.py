@@ -26,7 +26,7 @@ class ModelFileError(MMStatsError, ValueError):
 
 
 class FileAccessError(ModelFileError, OSError):
-    """A model's file cannot be read or written at all."""
+    """A model, data or report file cannot be read or written at all."""
 
 
 class UnavailableError(MMStatsError):

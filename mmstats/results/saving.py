@@ -3,13 +3,9 @@
 import hashlib
 import json
 import os
-import shutil
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, get_type_hints
 
 import numpy as np
@@ -17,12 +13,11 @@ import numpy as np
 from mmstats._version import __version__
 from mmstats.design import Design
 from mmstats.design.records import Reader, Writer, expect, reading
-from mmstats.errors import FileAccessError, ModelFileError, OptionError
+from mmstats.errors import ModelFileError, OptionError
+from mmstats.files import FilePath, accessing, check_writable, replacing
 from mmstats.glm.single import ModelFit
 from mmstats.results.context import Context
 from mmstats.results.shapes import ShapeChecker
-
-FilePath = str | os.PathLike[str]
 
 FORMAT = "mmstats-model"
 # Raise it whenever a record's fields change, and make `read` bring each older document up to date.
@@ -33,29 +28,19 @@ _MOST_COLUMNS_KEPT_IN_FULL = 500
 
 def write(result: Any, path: FilePath) -> None:
     """Replace the file in one step, so that a reader finds the old model or the new, and never a part."""
-    with _accessing(path, "written") as target:
-        if target.exists() and not target.is_file():
-            raise OSError("it is not a regular file")
-        record = result.complete()
-        document = {
-            "format": FORMAT,
-            "version": VERSION,
-            "written_by": f"mmstats {__version__}",
-            "kind": kind_of(type(result)),
-            "formula": record.context.design.formula,
-            "record": Writer(_prepared).write(record, type(record)),
-        }
-        text = _compact(document | {"sha256": checksum(document)})
-        temporary = target.with_name(f".mmstats-{uuid.uuid4().hex}.tmp")
-        try:
-            with temporary.open("x", encoding="ascii") as file:
-                print(text, file=file, flush=True)
-                if target.exists():
-                    shutil.copymode(target, temporary)
-                os.fsync(file.fileno())
-            os.replace(temporary, target)
-        finally:
-            temporary.unlink(missing_ok=True)
+    check_writable(path, "model file")
+    record = result.complete()
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": f"mmstats {__version__}",
+        "kind": kind_of(type(result)),
+        "formula": record.context.design.formula,
+        "record": Writer(_prepared).write(record, type(record)),
+    }
+    text = _compact(document | {"sha256": checksum(document)})
+    with replacing(path, "model file") as file:
+        file.write(f"{text}\n".encode("ascii"))
 
 
 def read(path: FilePath, results: Sequence[type], functions: Mapping[str, Any] | None) -> Any:
@@ -64,7 +49,7 @@ def read(path: FilePath, results: Sequence[type], functions: Mapping[str, Any] |
         raise OptionError(
             "functions must be a dict from each function's name in the formula to the function."
         )
-    with _accessing(path, "read") as source:
+    with accessing(path, "model file", "read") as source:
         content = source.read_bytes()
     subject = f"The model file {os.fspath(path)!r}"
     with reading(subject):
@@ -132,15 +117,3 @@ def _prepared(record: Any) -> Any:
             variances = np.where(np.eye(len(cov), dtype=bool), cov, np.nan)
             return replace(record, moments=replace(record.moments, cov=variances))
     return record
-
-
-@contextmanager
-def _accessing(path: FilePath, verb: str) -> Iterator[Path]:
-    if not isinstance(path, str | os.PathLike):
-        raise OptionError(f"path must be a file's name or a Path, not {type(path).__name__}.")
-    try:
-        yield Path(os.path.realpath(os.path.expanduser(path)))
-    except OSError as error:
-        raise FileAccessError(
-            f"The model file {os.fspath(path)!r} cannot be {verb}: {error.strerror or error}. Check the path."
-        ) from error
