@@ -9,3 +9,4 @@ result = mmstats.fit(
     groups="checking_status",
 )
 print(result.summary())
+print(f"\nThe full report is in {mmstats.report(result, 'report.html')}.")

@@ -10,6 +10,7 @@ from mmstats.control import Control
 from mmstats.design import KMeans
 from mmstats.errors import MMStatsError, MMStatsWarning
 from mmstats.features import FeatureCombination, combine_features
+from mmstats.report.writing import report
 from mmstats.results.compare import compare, power, rows_needed, s_score
 from mmstats.results.full_prior import FullCovariancePrior, full_covariance_prior
 from mmstats.results.loading import load
@@ -59,6 +60,7 @@ __all__ = [
     "load",
     "model_count_bounds",
     "power",
+    "report",
     "rows_needed",
     "s_score",
     "s_score_null",

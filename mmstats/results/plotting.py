@@ -15,13 +15,16 @@ from mmstats.display.plots import intervals, mixture, performance, scores, tree
 from mmstats.display.plots.canvas import MOST_LABELS, Target
 from mmstats.errors import LimitError, OptionError, UnavailableError
 from mmstats.glm.arrays import Floats
+from mmstats.glm.families import Family
 from mmstats.multimodel.multilevel import MultilevelFit
 from mmstats.results import terms as term_tables
 from mmstats.results.comparisons import outcome_columns
 from mmstats.results.context import Context, needs_rows
 from mmstats.similarity import holm
 
-_MOST_TERMS = 40
+Plots = Mapping[str, Callable[..., Any]]
+
+MOST_TERMS = 40
 _HEAT = {
     "pvalue_adjusted": "adjusted p-values",
     "pvalue": "p-values, not adjusted",
@@ -29,7 +32,7 @@ _HEAT = {
 }
 
 
-def choose(plots: Mapping[str, Callable[..., Any]], subject: Any, kind: str | None, **options: Any) -> Any:
+def choose(plots: Plots, subject: Any, kind: str | None, **options: Any) -> Any:
     """Draw the plot of this kind, or the first if none is named."""
     kind = next(iter(plots)) if kind is None else kind
     if not isinstance(kind, str) or kind not in plots:
@@ -64,10 +67,10 @@ def _coefficients(
     title = f"Unpruned coefficients with {100 - 100 * alpha:g}% intervals"
     if terms is None:
         shown = columns[scale > 0] if (scale > 0).any() else columns
-        if len(shown) > _MOST_TERMS:
+        if len(shown) > MOST_TERMS:
             effect = table["estimate"].abs().groupby(table["term"]).max() * scale
-            title += f": the {_MOST_TERMS} largest of {len(shown):,}"
-            shown = shown[shown.isin(effect[shown].nlargest(_MOST_TERMS).index)]
+            title += f": the {MOST_TERMS} largest of {len(shown):,}"
+            shown = shown[shown.isin(effect[shown].nlargest(MOST_TERMS).index)]
     else:
         wanted = [terms] if isinstance(terms, str) else list(terms)
         if not wanted or any(name not in columns and name not in owner for name in wanted):
@@ -103,18 +106,16 @@ def _model_names(result: Any) -> dict[str, str]:
 def _relevance(result: Any, ax: Target) -> Any:
     if not result.options.select:
         raise UnavailableError("select=False weighs no evidence, so there is no relevance to plot.")
-    models = getattr(result, "models", {"": result})
-    tables = pd.concat([model.relevance for model in models.values()]).drop("Intercept", errors="ignore")
+    # A mixture's components each weigh their own evidence.
+    owners = [result] if hasattr(result, "relevance") else result.models.values()
+    tables = pd.concat([owner.relevance for owner in owners]).drop("Intercept", errors="ignore")
     if tables.empty:
-        raise UnavailableError(
-            "The formula has no terms but the intercept, so there is no relevance to plot."
-        )
+        raise UnavailableError("The formula has only an intercept, so there is no relevance to plot.")
     best = tables.groupby("term", sort=False)[["log_bayes_factor", "kept"]].max().fillna(0)
-    differs = bool((tables.groupby("term")["log_bayes_factor"].nunique() > 1).any())
-    title = "Relevance of each term" + ", in the model that needs it most" * differs
-    if len(best) > _MOST_TERMS:
-        title += f": the top {_MOST_TERMS} of {len(best):,}"
-        best = best.nlargest(_MOST_TERMS, "log_bayes_factor")
+    title = "Relevance of each term" + ", in the model that needs it most" * (len(owners) > 1)
+    if len(best) > MOST_TERMS:
+        title += f": the top {MOST_TERMS} of {len(best):,}"
+        best = best.nlargest(MOST_TERMS, "log_bayes_factor")
     values, kept = best["log_bayes_factor"].to_numpy(), best["kept"].to_numpy(bool)
     xlabel = "Log evidence lost by dropping the term"
     axes = intervals.kept_bars(best.index.tolist(), values, kept, title, xlabel, ax)
@@ -213,10 +214,23 @@ def _scored(result: Any, data: Any) -> tuple[performance.Scored, Encoded, Any]:
     weight = np.ones(len(predicted))
     for factor in (rows.trials, rows.freq_weights, rows.var_weights):
         weight = weight if factor is None else weight * factor
-    usable = np.isfinite(predicted) & np.isfinite(rows.y) & (weight > 0)
+    usable = np.isfinite(predicted) & np.isfinite(rows.y) & np.isfinite(rows.offset) & (weight > 0)
     if not usable.any():
         raise UnavailableError("No row has both a response and a prediction, so there is nothing to plot.")
     return performance.Scored(rows.y[usable], predicted[usable], weight[usable]), rows, usable
+
+
+def per_exposure(rows: performance.Scored, family: Family, offset: Floats) -> performance.Scored:
+    """Under a log link, rates in place of counts: ranking by the count would mostly rank the exposures."""
+    if family.link != "log" or family.name == "binomial":
+        return rows
+    exposure = np.exp(offset)
+    return performance.Scored(rows.observed / exposure, rows.predicted / exposure, rows.weight * exposure)
+
+
+def _series(result: Any, data: Any) -> dict[str, performance.Scored]:
+    scored, rows, usable = _scored(result, data)
+    return {"model": per_exposure(scored, result.context.family, rows.offset[usable])}
 
 
 def _where(data: Any) -> str:
@@ -237,17 +251,17 @@ def require_binomial(family: str) -> None:
 
 
 def _calibration(result: Any, ax: Target, data: Any = None, bins: int = 10) -> Any:
-    series = {"model": _scored(result, data)[0]}
+    series = _series(result, data)
     return performance.calibration(series, f"Calibration {_where(data)}", check_bins(bins), ax)
 
 
 def _roc(result: Any, ax: Target, data: Any = None) -> Any:
     require_binomial(result.context.family.name)
-    return performance.roc({"model": _scored(result, data)[0]}, f"ROC curve {_where(data)}", ax)
+    return performance.roc(_series(result, data), f"ROC curve {_where(data)}", ax)
 
 
 def _lift(result: Any, ax: Target, data: Any = None) -> Any:
-    return performance.lift({"model": _scored(result, data)[0]}, f"Lift {_where(data)}", ax)
+    return performance.lift(_series(result, data), f"Lift {_where(data)}", ax)
 
 
 def _residuals(result: Any, ax: Target, data: Any = None) -> Any:
@@ -282,7 +296,7 @@ def _convergence(result: Any, ax: Target) -> Any:
     )
 
 
-_PLOTS: dict[str, Callable[..., Any]] = {
+_PLOTS: Plots = {
     "tree": _tree,
     "heatmap": _heat_map,
     "null": _null,

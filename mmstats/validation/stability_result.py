@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,8 @@ import pandas as pd
 from mmstats.display.document import Block, Paragraph, Summary, Table
 from mmstats.display.numbers import count_of, format_number
 from mmstats.errors import UnavailableError
+from mmstats.results.plotting import choose
+from mmstats.validation.plotting import STABILITY_PLOTS
 
 _MOST_TERMS_SHOWN = 40
 _MOST_PAIRS_SHOWN = 10
@@ -97,6 +100,10 @@ class Stability:
         if self.assignment_draws is not None:
             blocks += self._pair_tables()
         return Summary("Stability under resampling", blocks)
+
+    def plot(self, kind: str | None = None, ax: Any = None, **options: Any) -> Any:
+        """Draw "frequency" (the default), "weights" or "together", and return its axes."""
+        return choose(STABILITY_PLOTS, self, kind, ax=ax, **options)
 
     def _quantiles(self, draws: pd.DataFrame) -> pd.DataFrame:
         # Interpolating towards an infinite precision would give NaN.

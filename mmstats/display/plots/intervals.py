@@ -39,7 +39,7 @@ def interval_rows(table: pd.DataFrame, title: str, xlabel: str, ax: Target = Non
         axes.axhspan(shaded - 0.5, shaded + 0.5, color="#f2f2f2", linewidth=0, zorder=0)
     axes.axvline(0, color=GREY, linewidth=0.8)
     handles, names = [], []
-    for number, name in enumerate([f"{len(series):,} models"] if crowded else series):
+    for number, name in enumerate([f"all {len(series):,}, sorted"] if crowded else series):
         chosen = np.full(len(table), True) if crowded else member == number
         part, look = table[chosen], style(number)
         axes.hlines(y[chosen], part["low"], part["high"], look["color"], linewidth=0.4 if crowded else 1.3)

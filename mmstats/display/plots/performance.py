@@ -73,12 +73,14 @@ def calibration(series: Mapping[str, Scored], title: str, bins: int = 10, ax: Ta
     return axes
 
 
-def roc(series: Mapping[str, Scored], title: str, ax: Target = None) -> "Axes":
-    """The ROC curve of each series, with the area under it."""
+def roc(
+    series: Mapping[str, Scored], title: str, ax: Target = None, areas: Mapping[str, float] | None = None
+) -> "Axes":
+    """The ROC curve of each series, with the area under it unless ``areas`` are given."""
     curves = {}
     for name, (observed, predicted, weight) in series.items():
         x, y = shares_from_top(predicted, weight * (1 - observed), weight * observed)
-        curves[f"{name}, AUC {np.trapezoid(y, x):.3f}"] = x, y
+        curves[f"{name}, AUC {areas[name] if areas else np.trapezoid(y, x):.3f}"] = x, y
     axes = _curves(curves, title, ax, lambda x: x, "lower right")
     axes.set(ylim=(0, 1.01), xlabel="False positive rate", ylabel="True positive rate")
     return axes

@@ -1,7 +1,7 @@
 """s-scores and their p-values: of every pair, and against the null."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -39,9 +39,7 @@ def heat_map(
 
     Darker cells differ more, and grey ones were not tested. ``blocks`` are sizes to frame on the diagonal.
     """
-    size, matplotlib = len(names), optional_module("matplotlib")
-    side = min(3.6 + 0.25 * size, WIDTH + 0.5)
-    axes = new_axes(ax, title, side, max(side + 1, WIDTH))
+    axes, matplotlib = _square(names, title, ax), optional_module("matplotlib")
     log10 = np.maximum(log_values / math.log(10), -1e6)
     colours = matplotlib.colormaps["Blues_r"].with_extremes(bad="#bbbbbb")
     if alpha is None:
@@ -55,23 +53,42 @@ def heat_map(
     bar = axes.figure.colorbar(image, ax=axes, shrink=0.7, label="s-score" if alpha is None else "p-value")
     bar.set_ticks(ticks, labels=[format_probability(tick * math.log(10)) for tick in ticks], fontsize=8)
     bar.minorticks_off()
-    if size <= _MOST_CELLS_WRITTEN:
-        for row, column in np.argwhere(~np.isnan(log10)):
-            light = sum(image.cmap(image.norm(log10[row, column]))[:2]) > 1
-            text = format_probability(log_values[row, column])
-            colour = "black" if light else "white"
-            axes.text(column, row, text, ha="center", va="center", color=colour, fontsize=9 - size / 2.7)
+    _write_cells(axes, log10, lambda value: format_probability(value * math.log(10)))
     for start, length in zip(np.cumsum([0, *blocks]) - 0.5, blocks, strict=False):
         low, high = start, start + length
         axes.plot([low, high, high, low, low], [low, low, high, high, low], color=COLOURS[1], linewidth=1.5)
-    font = min(label_size(size), 330 / size)
-    name_ticks(
-        axes.xaxis, names, rotation=90 * (size > 12 or max(map(len, names)) > 4), fontsize=max(font, 4)
-    )
-    name_ticks(axes.yaxis, names, fontsize=max(font, 4))
+    return axes
+
+
+def share_map(shares: Floats, names: Sequence[str], title: str, ax: Target = None) -> "Axes":
+    """A square matrix of shares, from 0 to 1."""
+    axes = _square(names, title, ax)
+    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
+    axes.figure.colorbar(image, ax=axes, shrink=0.7, label="Share of the subsamples")
+    _write_cells(axes, shares, "{:.0%}".format)
+    return axes
+
+
+def _square(names: Sequence[str], title: str, ax: Target) -> "Axes":
+    size = len(names)
+    side = min(2.8 + 0.3 * size, WIDTH + 0.5)
+    axes = new_axes(ax, title, side, max(side + 1, 6))
+    font = max(min(label_size(size), 400 / size), 4)
+    name_ticks(axes.xaxis, names, rotation=90 * (size > 12 or max(map(len, names)) > 4), fontsize=font)
+    name_ticks(axes.yaxis, names, fontsize=font)
     axes.set(xlim=(-0.5, size - 0.5), ylim=(size - 0.5, -0.5))
     axes.spines[:].set_visible(False)
     return axes
+
+
+def _write_cells(axes: "Axes", values: Floats, write: Callable[[float], str]) -> None:
+    if len(values) > _MOST_CELLS_WRITTEN:
+        return
+    colours = axes.images[-1].to_rgba(values)
+    for row, column in np.argwhere(~np.isnan(values)):
+        colour = "black" if colours[row, column, :2].sum() > 1 else "white"
+        text = write(values[row, column])
+        axes.text(column, row, text, ha="center", va="center", color=colour, fontsize=9.5 - len(values) / 2.5)
 
 
 def null_density(

@@ -1,0 +1,1 @@
+"""The command line's CSV and Parquet files, in and out."""

@@ -1,0 +1,168 @@
+"""The sections on the models and their features."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.display.document import Paragraph, Table
+from mmstats.display.numbers import count_of, format_number, format_probability, list_names
+from mmstats.report.parts import MOST_ROWS, Equation, Part, Picture, Section, span, table_of
+from mmstats.results.context import Context
+from mmstats.results.mixture import MixtureResult
+from mmstats.results.model import ModelResult
+from mmstats.results.multilevel import MultilevelResult
+from mmstats.results.summary_parts import COVARIANCES, combination_blocks
+
+_MOST_TABLES = 24
+_DIGITS = 7
+
+
+def models_of(result: Any) -> dict[str, ModelResult]:
+    """Each model by its label."""
+    return {"The model": result} if isinstance(result, ModelResult) else result.models
+
+
+def models_section(result: Any, overview: list[Table]) -> Section:
+    """``overview`` has the summary's tables of all the models together."""
+    context, models = result.context, models_of(result)
+    parts: list[Part] = [*overview]
+    if isinstance(result, MixtureResult):
+        parts.append(
+            Paragraph("A prediction averages the models' means, weighted by the probability of each.")
+        )
+        if len(models) > 1:
+            parts.append(
+                Picture(
+                    "Solid blocks mean that membership is clear.", partial(result.plot, "responsibilities")
+                )
+            )
+    parts.append(Paragraph(_how_to_read(result)))
+    for number, (label, model) in enumerate(list(models.items())[:MOST_ROWS]):
+        if model is not result:
+            groups = model.record.groups
+            whom = f"for {list_names(context.group_names(groups), 60)}" if groups else "a component"
+            parts.append(Paragraph(f"{label}, {whom}", strong=True))
+        parts.append(equation(context, model.params))
+        if number < _MOST_TABLES:
+            parts.append(_coefficients(model))
+    if len(models) > _MOST_TABLES:
+        cut = f", and equations after {MOST_ROWS}" * (len(models) > MOST_ROWS)
+        parts.append(
+            Paragraph(f"Tables stop after {_MOST_TABLES} models{cut}. tidy() has all {len(models):,}.")
+        )
+    parts.append(Picture("The coefficients on a common scale.", partial(result.plot, "coefficients")))
+    return Section("Models", parts)
+
+
+def _how_to_read(result: Any) -> str:
+    context = result.context
+    text = "A name such as x[T.a] is 1 where x is a, and else 0. " * bool(context.design.factor_levels)
+    if context.options.select or context.design.grouping:
+        text += "The equations use the estimates, which are shrunken and predict. "
+    errors = COVARIANCES[context.options.cov_type]
+    text += f"Intervals and p-values are those of the unpruned fit, with {errors} errors"
+    if isinstance(result, MultilevelResult) and context.options.merge:
+        text += "; they take each model's groups as given, though the same data chose them"
+    ratio = _ratio_name(context)
+    return f"{text}." + (
+        f" Each {ratio.lower()} is for a rise of one unit, all else being equal." if ratio else ""
+    )
+
+
+def equation(context: Context, params: pd.Series) -> Equation:
+    """The whole linear predictor, offsets included."""
+    design, link = context.design, context.family.link
+    mean = f"P({design.event})" if design.event else f"E({design.response})"
+    terms = [
+        f"{'−' if value < 0 else '+'} {format_number(abs(value), _DIGITS)}"
+        + f" × {name}" * (name != "Intercept")
+        for name, value in params[params != 0].items()
+    ]
+    terms += [f"+ ({offset.name})" for offset in design.offsets]
+    for role, form in (("offset", "+ {}"), ("exposure", "+ log({})")):
+        if role in design.roles:
+            terms.append(form.format(design.roles[role].replace("<array>", role)))
+    first = terms[0].removeprefix("+ ").replace("− ", "−", 1) if terms else "0"
+    return Equation(mean if link == "identity" else f"{link}({mean})", [first, *terms[1:]])
+
+
+def _ratio_name(context: Context) -> str | None:
+    family = context.family
+    if family.link == "log":
+        names = {"binomial": "Risk ratio", "poisson": "Rate ratio", "negative_binomial": "Rate ratio"}
+        return names.get(family.name, "Mean ratio")
+    return {"logit": "Odds ratio", "cloglog": "Hazard ratio"}.get(family.link)
+
+
+def format_ratio(log_ratio: float) -> str:
+    """A ratio near 1 gets the digits that show how it differs.
+
+    >>> format_ratio(math.log(2.5)), format_ratio(0.0000312), format_ratio(1000)
+    ('2.5', '1.000031', 'Inf')
+    """
+    if not 1e-12 < abs(log_ratio) < 700:
+        return format_number(math.inf if log_ratio >= 700 else math.exp(log_ratio))
+    return format_number(math.exp(log_ratio), max(3, 2 - math.floor(math.log10(abs(log_ratio)))))
+
+
+def _coefficients(model: ModelResult) -> Table:
+    alpha, ratio = model.options.alpha, _ratio_name(model.context)
+    table = model.tidy(alpha)
+    kept = table["status"] == "kept"
+    columns = {
+        "Term": table["term"],
+        "Estimate": table["estimate"].map(format_number).where(kept, table["status"]),
+    }
+    if ratio:
+        columns[ratio] = table["estimate"].map(format_ratio).where(kept, "")
+    if model.record.estimate is None:
+        return table_of("", {title: cells[kept] for title, cells in columns.items()}, "lr")
+    write = format_ratio if ratio else format_number
+    if not model.record.is_unpruned:
+        known = table["unpruned"].where(table["std_error"].notna())
+        columns["Unpruned ratio" if ratio else "Unpruned"] = known.map(write)
+    ends = zip(table["conf_low"], table["conf_high"], strict=True)
+    columns[f"{100 - 100 * alpha:g}% interval"] = [span(low, high, write) for low, high in ends]
+    columns["p-value"] = list(map(format_probability, model.inference.log_pvalues))
+    return table_of("", columns, "lr")
+
+
+def kept_anywhere(result: Any) -> pd.Series:
+    """For each term but the intercept, the number of models that keep it."""
+    counts = sum(model.relevance["kept"].astype(int) for model in models_of(result).values())
+    return pd.Series(counts).drop("Intercept", errors="ignore")
+
+
+def features_section(result: Any) -> Section:
+    models, kept = list(models_of(result).values()), kept_anywhere(result)
+    if kept.empty:
+        return Section("Features", [Paragraph("The formula has only an intercept.")])
+    tables = [model.relevance.loc[kept.index] for model in models]
+    status = tables[0]["status"].mask(kept > 0, "kept")
+    some = (kept > 0) & (kept < len(models))
+    columns = {
+        "Term": kept.index,
+        "Status": status.mask(some, "kept in " + kept.map(partial(count_of, noun="model"))),
+    }
+    notes = []
+    if isinstance(result, MultilevelResult) and len(models) > 1:
+        columns["Between models"] = result.heterogeneity["status"][kept.index].where(kept > 0, "")
+        notes.append("These marks come from the evidence, and are not tests.")
+    align = "l" * len(columns) + "r"
+    parts: list[Part] = []
+    if result.options.select:
+        weighed = tables if isinstance(result, MixtureResult) else [result.relevance.loc[kept.index]]
+        factors = np.fmax.reduce([table["log_bayes_factor"].to_numpy() for table in weighed])
+        columns["Log Bayes factor"] = [format_number(round(value, 2), 3) for value in factors]
+        notes.append(
+            "The log Bayes factor is the log evidence lost by dropping the term; below about 1 it is weak. "
+            "Kept does not mean significant."
+        )
+        parts.append(Picture("The evidence for each term.", partial(result.plot, "relevance")))
+    else:
+        notes.append("select=False keeps every term that the data can determine.")
+    combined = combination_blocks(result.combinations) or [Paragraph("No features were combined.")]
+    return Section("Features", [table_of("Terms", columns, align, notes), *combined, *parts])

@@ -1,0 +1,84 @@
+"""Sections as one HTML page that needs nothing else, or as Markdown or LaTeX."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from typing import Any
+
+from mmstats.display import html, latex, markdown
+from mmstats.display.characters import printable
+from mmstats.display.document import Block, Paragraph
+from mmstats.display.plots.canvas import optional_module
+from mmstats.errors import LimitError, UnavailableError
+from mmstats.report.parts import Equation, Part, Picture, Section
+
+# Text stays text, for the browser to draw in any script, and a fixed salt makes the file repeatable.
+_SVG = {"svg.fonttype": "none", "svg.hashsalt": "mmstats"}
+_LATEX_OPENING = r"""\documentclass{article}
+\usepackage[T1]{fontenc}
+\usepackage[margin=25mm]{geometry}
+\usepackage{booktabs,longtable}
+\setlength{\parskip}{3pt}
+\begin{document}
+\raggedright
+"""
+
+
+def as_html(title: str, sections: Sequence[Section]) -> str:
+    """The first section is set apart as the conclusion."""
+    jinja = optional_module("jinja2")
+    source = files("mmstats.report").joinpath("page.html").read_text(encoding="utf-8")
+    environment = jinja.Environment(autoescape=True, trim_blocks=True, undefined=jinja.StrictUndefined)
+    environment.filters["printable"] = printable
+    shown = [(section.title, list(filter(None, map(_for_template, section.parts)))) for section in sections]
+    return environment.from_string(source).render(title=title, sections=shown)
+
+
+def _for_template(part: Part) -> tuple[str, Any] | None:
+    if isinstance(part, Equation):
+        return "equation", part
+    if not isinstance(part, Picture):
+        return "block", html.render_block(part)
+    try:
+        return "picture", {"caption": part.caption, "svg": _svg(part)}
+    except (UnavailableError, LimitError):
+        # This result has no such plot, as when nothing was merged.
+        return None
+
+
+def _svg(picture: Picture) -> str:
+    """Drawn without pyplot and in the default style, so that the caller's figures and settings play no
+    part."""
+    figure_class, image = optional_module("matplotlib.figure").Figure, io.BytesIO()
+    with optional_module("matplotlib.style").context(["default", _SVG]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure = figure_class()
+        picture.draw(ax=figure)
+        figure.savefig(
+            image, format="svg", dpi=150, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+    return base64.b64encode(image.getvalue()).decode("ascii")
+
+
+def as_markdown(title: str, sections: Sequence[Section]) -> str:
+    """Everything but the pictures."""
+    return _without_pictures(markdown.render, title, sections)
+
+
+def as_latex(title: str, sections: Sequence[Section]) -> str:
+    """A whole document, with everything but the pictures."""
+    return _LATEX_OPENING + _without_pictures(latex.render, title, sections) + "\\end{document}\n"
+
+
+def _without_pictures(
+    render: Callable[[str, Sequence[Block]], str], title: str, sections: Sequence[Section]
+) -> str:
+    pieces = [render(title, [])]
+    for section in sections:
+        parts = [part for part in section.parts if not isinstance(part, Picture)]
+        pieces.append(
+            render(section.title, [Paragraph(str(p)) if isinstance(p, Equation) else p for p in parts])
+        )
+    return "\n".join(pieces)

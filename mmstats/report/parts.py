@@ -1,0 +1,60 @@
+"""What a report is made of."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mmstats.display.document import Block, Table
+from mmstats.display.numbers import format_number
+
+# Longer tables are cut here, with a note of where the rest is.
+MOST_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Picture:
+    """``draw(ax=figure)`` makes it. Only HTML has pictures."""
+
+    caption: str
+    draw: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Equation:
+    """``left`` equals the sum of the ``terms``, each of which but the first starts with its sign."""
+
+    left: str
+    terms: Sequence[str]
+
+    def __str__(self) -> str:
+        return f"{self.left} = {' '.join(self.terms)}"
+
+
+Part = Block | Picture | Equation
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    parts: Sequence[Part]
+
+
+def table_of(
+    title: str, columns: Mapping[str, Iterable[str]], align: str, notes: Sequence[str] = ()
+) -> Table:
+    """A table from its columns. The last letter of ``align`` serves all further ones."""
+    rows = list(zip(*columns.values(), strict=True))
+    if len(rows) > MOST_ROWS:
+        notes = [*notes, f"These are the first {MOST_ROWS} of {len(rows):,} rows."]
+    return Table(
+        title, list(columns), rows[:MOST_ROWS], align.ljust(len(columns), align[-1])[: len(columns)], notes
+    )
+
+
+def span(low: float, high: float, write: Callable[[float], str] = format_number) -> str:
+    """An interval in words.
+
+    >>> span(-0.5, 2), span(float("nan"), float("nan"))
+    ('-0.5 to 2', 'NA')
+    """
+    return "NA" if low != low else f"{write(low)} to {write(high)}"

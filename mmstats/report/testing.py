@@ -1,0 +1,99 @@
+"""The section on the tests and the merge history."""
+
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from mmstats.display.document import Paragraph, Table
+from mmstats.display.numbers import format_count, format_number, format_probability, list_names
+from mmstats.report.parts import Part, Picture, Section, table_of
+from mmstats.results.mixture import MixtureResult
+from mmstats.results.multilevel import MultilevelResult
+
+
+def multilevel_tests(
+    result: MultilevelResult, tests: list[Table], differences: pd.DataFrame | str
+) -> Section:
+    """``tests`` are the summary's tables of tests. ``differences`` is text if it was left out, and says
+    why."""
+    parts: list[Part] = [*tests]
+    if not tests:
+        parts.append(Paragraph("There is only one group, so nothing was tested."))
+    if isinstance(differences, str):
+        parts.append(Paragraph(f"Left out: the tests of single terms. {differences}"))
+    elif not differences.empty:
+        parts.append(_differences(differences, result.options.alpha))
+    parts.append(Picture("The observed s-score against chance.", partial(result.plot, "null")))
+    if result.n_models > 2:
+        parts.append(Picture("Darker pairs differ more clearly.", partial(result.plot, "heatmap")))
+    if result.record.fit.partition.steps:
+        parts.append(_history(result))
+    parts.append(Picture("How the groups came to share models.", partial(result.plot, "tree")))
+    return Section("Tests and merge history", parts)
+
+
+def _differences(table: pd.DataFrame, alpha: float) -> Table:
+    least = table.groupby("term", sort=False)["log_pvalue_adjusted"].min()
+    clear = table[table["pvalue_adjusted"] <= alpha].sort_values("log_pvalue_adjusted", kind="stable")
+    pairs = (
+        (clear["first"] + " - " + clear["second"])
+        .groupby(clear["term"])
+        .agg(lambda names: list_names(names, 4))
+    )
+    columns = {
+        "Term": least.rename({"Intercept": "Level (the average row)"}).index,
+        "Least adjusted p-value": least.map(format_probability),
+        "Pairs that differ": pairs.reindex(least.index, fill_value="none"),
+    }
+    note = "The adjustment allows for every pair and term, and for any merging."
+    return table_of("Terms in which the models differ", columns, "lrl", [note])
+
+
+def _history(result: MultilevelResult) -> Table:
+    steps = result.record.fit.partition.steps
+    columns = {
+        "Step": [str(number) for number in range(1, len(steps) + 1)],
+        "Decision": [step.action for step in steps],
+        "Groups": [
+            " | ".join(list_names(result.context.group_names(p), 5) for p in step.parts) for step in steps
+        ],
+        "Statistic": [format_number(step.outcome.statistic) for step in steps],
+        "df": [format_count(step.outcome.df) for step in steps],
+        "p-value": [format_probability(step.outcome.log_p) for step in steps],
+        "Adjusted": ["" if step.node is None else format_probability(step.log_p_adjusted) for step in steps],
+    }
+    note = "A merge unites models that cannot be told apart."
+    if result.record.fit.partition.tree is not None:
+        note = (
+            "The groups are first joined into a tree by s-score. From its root down, each set is tested, "
+            f"and is split at the bar if its groups differ, or else kept whole. {note}"
+        )
+    return table_of("Merge history", columns, "lllr", [note])
+
+
+def mixture_tests(result: MixtureResult, tests: list[Table]) -> Section:
+    parts: list[Part] = [*tests]
+    if not (history := result.history).empty:
+        columns = {
+            "Step": history.index.map(str),
+            "Decision": history["action"],
+            "Models before": history["before"].map(format_count),
+            "After": history["after"].map(format_count),
+            "Statistic": _cells(history["statistic"], format_number),
+            "Adjusted p-value": _cells(history["pvalue_adjusted"], partial(format_number, digits=3)).replace(
+                "0", "< 1e-308"
+            ),
+        }
+        note = "Components first empty, or merge by s-score. Tests then count up from one model."
+        parts.append(table_of("History", columns, "llr", [note]))
+    if not parts:
+        parts.append(Paragraph("There is only one component, so nothing was tested."))
+    parts.append(
+        Picture("Starts that end level have found the same fit.", partial(result.plot, "convergence"))
+    )
+    return Section("Tests and merge history", parts)
+
+
+def _cells(values: pd.Series, write: Any) -> pd.Series:
+    return values.astype(float).map(write).replace("NA", "")
