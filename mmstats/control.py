@@ -14,7 +14,7 @@ class Control:
     ----------
     tolerance
         Maximum likelihood stops when the next step, squared and in standard errors, is below this for each
-        thousand rows. The evidence and the tests stop at its square root.
+        thousand rows. The evidence and the tests, which need less, stop at about its square root.
     max_iterations
         The most passes over the rows in one fit of one set of coefficients.
     permutations

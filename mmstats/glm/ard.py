@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.crowded import is_crowded, select_forward, size_cost
+from mmstats.glm.crowded import is_crowded, overshoot, select_forward, select_shared, size_cost
 from mmstats.glm.evidence import Evidence, Noise, Posterior
+from mmstats.glm.newton import rough_tolerance
 from mmstats.glm.problem import Problem
 from mmstats.glm.rows import Block, Parts
 from mmstats.glm.selection import Prior, generous_variances, select
@@ -60,8 +61,8 @@ def fit_ard(
     """Fit the units under one prior, starting from ``sums``, their expansion at any reasonable point.
 
     This is Laplace's approximation with the information held still while the variances move. It stops when
-    the coefficients would move by less than √tolerance, squared and in standard errors, for each thousand
-    rows.
+    the coefficients would move by less than `rough_tolerance`, squared and in standard errors, for each
+    thousand rows.
     """
     count, terms = float(problem.count(units).sum()), problem.basis.terms
     noise = Noise()
@@ -75,16 +76,36 @@ def fit_ard(
     generous = generous_variances(evidence, noise.dispersion)
     if objective is not Evidence or not is_crowded(problem, units):
         return _iterate(problem, units, evidence, prior, generous, select)
-    # From the empty model a search misses terms that only show together. From the full one it keeps noise.
-    empty = expand(problem.rows, problem.family, units, np.zeros_like(sums.at)) if sums.at.any() else sums
-    starts = [(Evidence(empty, terms, noise), np.zeros(len(terms)))]
-    if problem.basis.width <= count:
-        starts.append((evidence, generous))
-    choose = partial(select_forward, count=count)
-    fits = [_iterate(problem, units, first, prior, variances, choose) for first, variances in starts]
-    return max(
-        fits, key=lambda fit: _merit(problem, fit, count) - size_cost(prior, fit.posterior.variances, count)
-    )
+    if prior.method != "variational":
+        return _best_search(problem, units, evidence, prior, generous)[0]
+    # The bound takes many passes to tighten, so Laplace's approximation does the exploring.
+    found, choose = _best_search(problem, units, evidence, replace(prior, method="laplace"), generous)
+    return _iterate(problem, units, found.evidence, prior, found.posterior.variances, choose)
+
+
+def _best_search(
+    problem: Problem, units: Ints, full: Evidence, prior: Prior, generous: Floats
+) -> tuple[ArdFit, Chooser]:
+    """Among many terms the evidence has many peaks, so climb from the empty model and from large ones."""
+    count, empty = float(problem.count(units).sum()), full
+    if full.sums.at.any():
+        sums = expand(problem.rows, problem.family, units, np.zeros_like(full.sums.at))
+        empty = Evidence(sums, full.terms, full.noise)
+    wide, choose = problem.basis.width > count, partial(select_forward, count=count)
+    starts = [(empty, np.zeros_like(generous)), (empty, overshoot(empty, prior, count))]
+    distinct = {}
+    for evidence, start in starts + [(full, generous)] * (not wide):
+        variances = choose(evidence, prior, start).variances
+        distinct[(variances > 0).tobytes()] = evidence, variances
+    fits = [_iterate(problem, units, evidence, prior, start, choose) for evidence, start in distinct.values()]
+    merits = [_merit(problem, fit, count) - size_cost(prior, fit.posterior.variances, count) for fit in fits]
+    # Each precision was fitted to these rows, which flatters the larger of two sparse models.
+    best = int(np.argmax(merits - np.count_nonzero([fit.posterior.variances for fit in fits], axis=1)))
+    if not (wide or prior.min_log_bayes_factor):
+        dense = _iterate(problem, units, empty, prior, generous, select_shared)
+        if _merit(problem, dense, count) - np.log(len(generous)) > merits[best]:
+            return dense, select_shared
+    return fits[best], choose
 
 
 def _merit(problem: Problem, fit: ArdFit, count: float) -> float:
@@ -102,7 +123,7 @@ def _iterate(
 ) -> ArdFit:
     """Choose the variances, starting from these, and refresh the sums, until neither moves."""
     count, sums, noise = float(problem.count(units).sum()), evidence.sums, evidence.noise
-    limit = np.sqrt(problem.control.tolerance) * max(count / 1000, 1)
+    limit = float(rough_tolerance(problem.control.tolerance, count)) * max(count / 1000, 1)
     if prior.method == "variational":
         return _variational(
             problem, units, evidence, choose(evidence, prior, variances), prior, choose, limit

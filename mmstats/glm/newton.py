@@ -24,6 +24,14 @@ class NewtonFit:
     passes: int
 
 
+def rough_tolerance(tolerance: float, count: Floats | float) -> Floats:
+    """The tolerance for the evidence and the tests, which change little with the point of expansion.
+
+    What matters to them is the error in η, and a standard error of η shrinks as the rows grow.
+    """
+    return np.sqrt(tolerance) * np.clip(np.divide(count, 1000), 1, 300)
+
+
 def newton(
     rows: Rows,
     family: Family,
@@ -33,7 +41,7 @@ def newton(
     *,
     owner: Ints | None = None,
     precision: Floats | None = None,
-    tolerance: float = 1e-12,
+    tolerance: float | Floats = 1e-12,
     max_iterations: int = 100,
 ) -> NewtonFit:
     """Minimise each set's loss + ½ Σ precision·w², from its row of ``start``.

@@ -81,6 +81,8 @@ class Block:
         x = self.x[:, : matrices.shape[1]]
         if x.shape[1] == 1:
             return matrices[self.unit_of_row(), 0, 0] * x[:, 0] ** 2
+        if not matrices[self.units].any():
+            return np.zeros(len(x))
         product = np.empty_like(x, order="F")
         for unit, span in self.spans():
             np.matmul(matrices[unit], x[span].T, out=product[span].T)
@@ -89,7 +91,12 @@ class Block:
     def take(self, rows: slice | Ints, units: Ints, edges: Ints) -> "Block":
         """Some of the rows, under new units."""
         x = self.x[rows] if isinstance(rows, slice) else self.x.T.take(rows, axis=1).T
-        vectors = {name: value[rows] for name in _PER_ROW if (value := getattr(self, name)) is not None}
+        # A column that repeats one number, as absent weights do, needs no copying.
+        vectors = {
+            name: value[rows] if value.strides != (0,) else np.broadcast_to(value[:1], len(x))
+            for name in _PER_ROW
+            if (value := getattr(self, name)) is not None
+        }
         return Block(x=x, units=units, edges=edges, **vectors)
 
     def regroup(self, units: Ints) -> "Block | None":

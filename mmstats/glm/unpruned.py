@@ -10,7 +10,7 @@ from mmstats.glm.kernels import is_canonical
 from mmstats.glm.linalg import inverse_root
 from mmstats.glm.newton import newton
 from mmstats.glm.problem import Problem
-from mmstats.glm.rows import Block, Parts, only
+from mmstats.glm.rows import Block, MemoryRows, Parts, only
 from mmstats.glm.sandwich import sandwiches
 from mmstats.glm.sums import Sums
 
@@ -71,7 +71,7 @@ def fit_unpruned(
         tolerance=tolerance,
         max_iterations=control.max_iterations,
     )
-    fit = solver(units, zeros if start is None else start, count)
+    fit = solver(units, _start(problem, units) if start is None else start, count)
     coefs, sums, converged, separated = fit.coefs.copy(), fit.sums, fit.converged.copy(), fit.runaway.copy()
     root = inverse_root(sums.information)
     if (suspect := root.rank < width).any():
@@ -116,6 +116,32 @@ def fit_unpruned(
         for u in range(len(count))
     ]
     return estimates, sums
+
+
+def _start(problem: Problem, units: Ints) -> Floats:
+    """The null model; or, where that saves passes, a fit of every few rows."""
+    count, family = problem.count(units), problem.family
+    zeros = np.zeros((len(count), problem.basis.width))
+    many = problem.totals.lines.sum() >= 2000 * max(zeros.size, 50)
+    if not (many and isinstance(problem.rows, MemoryRows)) or family.link == "identity":
+        return zeros
+    thin = MemoryRows(problem.rows.collect(_thin, units), len(count))
+    fit = newton(
+        thin,
+        family,
+        thin.apart,
+        zeros,
+        count,
+        precision=weak_precision(problem),
+        tolerance=1e-2,
+        max_iterations=8,
+    )
+    return fit.coefs * fit.converged[:, None]
+
+
+def _thin(block: Block) -> Block:
+    picks = [np.arange(span.start, span.stop, 12) for _, span in block.spans()]
+    return block.take(np.concatenate(picks), block.units, np.cumsum([0, *map(len, picks)]))
 
 
 def _plain_gram(block: Block) -> Parts:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.linalg import add_by, solve
-from mmstats.glm.newton import newton
+from mmstats.glm.newton import newton, rough_tolerance
 from mmstats.glm.problem import Problem
 from mmstats.glm.rows import Block, MemoryRows, Rows
 from mmstats.glm.sums import Sums, expand
@@ -43,6 +44,7 @@ class EqualityTests:
     def __init__(self, problem: Problem, sums: Sums, null: str, seed: int) -> None:
         self.problem, self.sums, self.null, self.seed = problem, sums, null, seed
         self.known: dict[frozenset[Groups], Outcome] = {}
+        self.fitted: dict[frozenset[int], Floats] = {}
         self._target = sums.target
 
     def run(self, hypotheses: Sequence[Hypothesis]) -> list[Outcome]:
@@ -104,20 +106,23 @@ class EqualityTests:
         owner = np.repeat(np.arange(len(batch)), list(map(len, batch)))
         count = self.add(problem.totals.count, parts)
         total = add_by(owner, count, len(batch))
-        sums = newton(
+        unions = [tuple(chain.from_iterable(hypothesis)) for hypothesis in batch]
+        pooled = newton(
             rows,
             family,
             units,
-            self.pooled_guess([sum(hypothesis, ()) for hypothesis in batch]),
+            self.pooled_guess(unions),
             total,
             owner=owner,
-            tolerance=np.sqrt(problem.control.tolerance),
+            tolerance=rough_tolerance(problem.control.tolerance, total),
             max_iterations=problem.control.max_iterations,
-        ).sums
+        )
+        self.fitted.update((frozenset(unions[i]), pooled.coefs[i]) for i in np.flatnonzero(~pooled.runaway))
+        sums = pooled.sums
         contrast = Contrast.of(sums.score, sums.information, owner)
         statistic, df, spare = contrast.statistic, contrast.df, total - contrast.rank
         if family.has_dispersion:
-            least = self.add(problem.least_pearson(problem.rows.apart), [sum(h, ()) for h in batch])
+            least = self.add(problem.least_pearson(problem.rows.apart), unions)
             unexplained = np.maximum(np.bincount(owner, sums.pearson) - statistic, 0) + least
             statistic = statistic / unexplained * np.maximum(spare, 1)
         if self.null == "chi2":
@@ -141,10 +146,11 @@ class EqualityTests:
         return [Outcome(float(q), int(d), float(p)) for q, d, p in zip(statistic, df, log_p, strict=True)]
 
     def pooled_guess(self, unions: list[Groups]) -> Floats:
-        """Where the groups' expansions put the pooled fit, moving from their mean only where they can see."""
+        """Each union's pooled fit: as already found, or where its groups' expansions put it."""
         centre = self.add(self.sums.at, unions) / np.array([[len(union)] for union in unions])
         information = self.add(self.sums.information, unions)
-        return centre + solve(information, self.add(self._target, unions) - np.matvec(information, centre))
+        guess = centre + solve(information, self.add(self._target, unions) - np.matvec(information, centre))
+        return np.array([self.fitted.get(frozenset(u), row) for u, row in zip(unions, guess, strict=True)])
 
     def _robust(self, rows: Rows, units: Ints, sums: Sums, count: Floats, contrast: Contrast) -> Floats:
         """Groups most often differ in level alone, which a test of many coefficients at once can miss.

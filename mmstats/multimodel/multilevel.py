@@ -5,19 +5,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmstats.errors import DataError, LimitError
-from mmstats.glm.ard import ArdFit
+from mmstats.glm.ard import ArdFit, fit_ard
 from mmstats.glm.arrays import Bools, Floats, Ints
 from mmstats.glm.likelihood import best_shape, goodness, reported_llf
 from mmstats.glm.linalg import add_by, inverse_root
-from mmstats.glm.newton import newton
+from mmstats.glm.newton import newton, rough_tolerance
 from mmstats.glm.problem import Problem
 from mmstats.glm.selection import Prior, worth
 from mmstats.glm.single import ModelFit, bounded, fit_selected, fit_single
+from mmstats.glm.sums import expand
 from mmstats.glm.unpruned import Estimate, estimable, fit_unpruned
 from mmstats.multimodel.equality import EqualityTests, Groups, Outcome
 from mmstats.multimodel.intervals import GroupIntervals, group_intervals
 from mmstats.multimodel.merging import Partition, merge_by_tree, merge_cliques, merge_pairwise
-from mmstats.multimodel.pooling import fit_pooling, project
+from mmstats.multimodel.pooling import PooledEvidence, project
 from mmstats.multimodel.tree import grow_tree
 from mmstats.progress import progress_bar
 
@@ -66,9 +67,11 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> tuple[Multilev
     """Find which groups need their own model. The tests that come back can compare further pairs."""
     _check_size(problem, plan)
     with progress_bar(problem.control, "Comparing groups") as bar:
-        problem, pooling, separated = _pool(problem, prior, plan)
+        problem, pooling, whole = _pool(problem, prior, plan)
         bar.update()
         tests = EqualityTests(problem, pooling.evidence.sums, plan.null, plan.seed)
+        if whole is not None:
+            tests.fitted[frozenset(range(problem.rows.n_groups))] = whole
         groups: list[Groups] = [(group,) for group in range(problem.rows.n_groups)]
         overall = tests.run([groups])[0] if len(groups) > 1 else None
         partition = Partition(groups)
@@ -104,7 +107,7 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> tuple[Multilev
         overall=overall,
         spread=point.variances[n_terms:] * point.dispersion,
         unseen=unseen,
-        intervals=group_intervals(problem, pooling, separated),
+        intervals=group_intervals(problem, pooling, separated=whole is None),
         blind=~estimable(problem.basis.to_user, inverse_root(pooling.evidence.sums.information).null),
         log_evidence=log_evidence,
     )
@@ -130,28 +133,38 @@ def _check_size(problem: Problem, plan: Plan) -> None:
         )
 
 
-def _pool(problem: Problem, prior: Prior, plan: Plan) -> tuple[Problem, ArdFit, bool]:
-    """The partial pooling, and whether the whole sample is separated."""
-    units, zeros = problem.rows.together, np.zeros((1, problem.basis.width))
-    separated = False
-    # A rough pooled fit is start enough. Only if it is slow to settle is separation worth looking for.
+def _pool(problem: Problem, prior: Prior, plan: Plan) -> tuple[Problem, ArdFit, Floats | None]:
+    """The partial pooling, and the fit of all rows as one model, which is None if they are separated."""
+    rows, zeros = problem.rows, np.zeros((1, problem.basis.width))
+    count = problem.count(rows.together)
+    tolerance = rough_tolerance(problem.control.tolerance, count)
     rough = newton(
-        problem.rows, problem.family, units, zeros, problem.count(units), tolerance=1e-4, max_iterations=7
+        rows,
+        problem.family,
+        rows.apart,
+        zeros,
+        count,
+        owner=rows.together,
+        tolerance=tolerance,
+        max_iterations=9,
     )
-    start = rough.coefs[0]
+    start, sums, separated = rough.coefs[0], rough.sums, False
+    # Only if the pooled fit is slow to settle is separation worth looking for.
     if not rough.converged[0] or rough.runaway[0]:
-        estimate = fit_unpruned(problem, units, rough.coefs)[0][0]
+        estimate = fit_unpruned(problem, rows.together)[0][0]
         start, separated = estimate.coefs, estimate.separated
-    prior = bounded(problem, units, prior, separated)
+        sums = expand(rows, problem.family, rows.apart, np.tile(start, (rows.n_groups, 1)))
+    prior = bounded(problem, rows.together, prior, separated)
     if prior.method == "diagonal":
         prior = replace(prior, method="laplace")
-    pooling = fit_pooling(problem, prior, start)
+    pooling = fit_ard(problem, rows.apart, sums, prior, PooledEvidence)
     if plan.estimate_shape:
         # Differences between the groups were counted as overdispersion until now.
-        shape = best_shape(problem, problem.rows.apart, pooling.posterior.coefs)
+        shape = best_shape(problem, rows.apart, pooling.posterior.coefs)
         problem = replace(problem, family=replace(problem.family, shape=shape))
-        pooling = fit_pooling(problem, prior, start)
-    return problem, pooling, separated
+        sums = expand(rows, problem.family, rows.apart, pooling.posterior.coefs)
+        pooling = fit_ard(problem, rows.apart, sums, prior, PooledEvidence)
+    return problem, pooling, None if separated else start
 
 
 def _largest_first(problem: Problem, partition: Partition) -> tuple[Partition, Ints]:

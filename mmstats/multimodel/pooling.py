@@ -8,13 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmstats.glm.ard import ArdFit, fit_ard
+from mmstats.glm.ard import ArdFit
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.evidence import ColumnSlopes, Evidence, Marginal, Noise, Posterior
 from mmstats.glm.linalg import add_by
-from mmstats.glm.problem import Problem
-from mmstats.glm.selection import Prior
-from mmstats.glm.sums import Sums, expand
+from mmstats.glm.sums import Sums
 from mmstats.glm.terms import Term
 
 
@@ -82,13 +80,6 @@ class PooledEvidence(Evidence):
             _quarters(shared.products, mixed, products),
             _quarters(shared.weighted, mixed_weighted, weighted),
         )
-
-
-def fit_pooling(problem: Problem, prior: Prior, start: Floats) -> ArdFit:
-    """Choose all the variances, starting with every group at the coefficients ``start``."""
-    units = problem.rows.apart
-    sums = expand(problem.rows, problem.family, units, np.tile(start, (len(units), 1)))
-    return fit_ard(problem, units, sums, prior, PooledEvidence)
 
 
 def project(pooling: ArdFit, assignment: Ints) -> tuple[Floats, Floats]:

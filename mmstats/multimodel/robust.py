@@ -29,6 +29,8 @@ from mmstats.similarity.tails import chi2_logsf
 
 # A unit's own dispersion outweighs the pooled one at this many rows for each unit of excess kurtosis.
 _ROWS_PER_KURTOSIS = 10
+# About this many events for each coefficient make a unit large.
+_AMPLE = 50
 
 
 @dataclass(frozen=True)
@@ -91,9 +93,13 @@ def robust_log_p(
     covers only the leading ones."""
     full = contrasts[0]
     owner = full.owner
-    differences = [contrast.own - contrast.pooled[owner] for contrast in contrasts]
+    # Binomial scores are bounded, so in large units no single row matters, and its leverage can be spared.
+    width = sums.score.shape[1]
+    thin = np.einsum("gjj->g", sums.information) < _AMPLE * width**2
+    exact = ((full.add(thin.astype(float)) > 0) | (family.name != "binomial"))[owner, None, None]
+    differences = [(contrast.own - contrast.pooled[owner]) * exact for contrast in contrasts]
     meat, squares, fourths, *diagonals = rows.total(
-        partial(_rows, family, sums.at, full.pooled[owner], differences), units
+        partial(_rows, family, sums.at, full.pooled[owner] * exact, differences), units
     )
     dispersion = unit_dispersions(family, squares, fourths, count, owner)
     cells = cluster_scores(rows, family, units, sums.at) if rows.has_clusters else None
