@@ -23,7 +23,7 @@ _LEAST_RELIABILITY = 0.8
 class CollinearSet:
     """``weights`` carry the signs, apply to the standardised ``columns``, and sum to 1 in absolute value.
     ``correlation`` is that of the set's least correlated pair. A set is not ``combined`` if the response
-    clearly tells its members apart."""
+    clearly tells its members apart, or if it has more of them than half the rows."""
 
     columns: tuple[int, ...]
     weights: tuple[float, ...]
@@ -76,6 +76,10 @@ def screen(sets: list[CollinearSet], corr: Floats, response: Floats, count: floa
     screened = []
     for found in sets:
         columns = list(found.columns)
+        if len(columns) > count / 2:
+            # So few rows could neither make this test nor estimate the remainder.
+            screened.append(replace(found, combined=False))
+            continue
         within = corr[np.ix_(columns, columns)]
         root = inverse_root(within).inverse if whole is None else whole
         effects = (response[columns] if whole is None else response) @ root

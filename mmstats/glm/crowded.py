@@ -2,10 +2,12 @@
 
 The evidence keeps about one useless column in three. With 190 of them and 200 rows, those spoil every
 prediction. So here a model also pays for its number of terms: the next one must beat the odds against a term
-mattering, which are learned from how many are in. If most terms matter, that costs nothing.
+mattering, which are learned from how many are in. If most terms matter, they had better share one
+precision, and that model competes too.
 """
 
 import numpy as np
+from scipy import optimize
 
 from mmstats.glm.arrays import Bools, Floats, Ints
 from mmstats.glm.evidence import Evidence, Posterior
@@ -14,8 +16,7 @@ from mmstats.glm.selection import Prior, mean_information, needed_terms, select,
 from mmstats.glm.sums import Sums
 from mmstats.glm.terms import Term
 
-_FEWEST_TERMS = 25
-_ROWS_FOR_EACH_COLUMN = 4
+_LARGEST_OVERSHOOT = 150
 
 
 def is_crowded(problem: Problem, units: Ints) -> bool:
@@ -25,8 +26,8 @@ def is_crowded(problem: Problem, units: Ints) -> bool:
     if problem.family.name == "binomial":
         events = by_unit(problem.totals.response, units).sum()
         rows = 2 * min(events, count - events)
-    many = len(problem.basis.terms) > _FEWEST_TERMS
-    return problem.basis.width > count or (many and _ROWS_FOR_EACH_COLUMN * problem.basis.width > rows)
+    n_terms, width = len(problem.basis.terms), problem.basis.width
+    return width > count or (n_terms > 8 and 1.5 * width > count) or (n_terms > 25 and 4 * width > rows)
 
 
 def size_cost(prior: Prior, variances: Floats, count: float) -> float:
@@ -53,6 +54,33 @@ def select_forward(evidence: Evidence, prior: Prior, start: Floats, count: float
             return point
         variances = variances.copy()
         variances[added], tried[added] = best[added], True
+
+
+def select_shared(evidence: Evidence, prior: Prior, start: Floats) -> Posterior:
+    """The best posterior in which all the learned terms have one variance: ridge regression."""
+    pinned = prior.pin(start, evidence.noise.dispersion)
+    sampling = 1 / mean_information(evidence).mean()
+
+    def at(log_ratio: float) -> Posterior:
+        return evidence.at(np.where(prior.learned, sampling * np.exp(log_ratio), pinned))
+
+    return at(optimize.minimize_scalar(lambda t: -at(t).value, bounds=(-8, 25), options={"xatol": 1e-4}).x)
+
+
+def overshoot(evidence: Evidence, prior: Prior, count: float) -> Floats:
+    """Variances for a start with too many terms, added greedily whatever they earn.
+
+    Where many terms matter, each hides in the variance that the others leave, and none meets the demand
+    until most are in.
+    """
+    variances = prior.pin(np.zeros(len(evidence.terms)), evidence.noise.dispersion)
+    while evidence.sizes @ (variances > 0) < min(count / 4, _LARGEST_OVERSHOOT):
+        gain, best = _gains(evidence, evidence.at(variances))
+        gain[(variances > 0) | ~prior.learned] = 0
+        if gain.max() <= 0:
+            break
+        variances[gain.argmax()] = best[gain.argmax()]
+    return variances
 
 
 def _size(prior: Prior, variances: Floats) -> int:

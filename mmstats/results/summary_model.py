@@ -60,6 +60,11 @@ def _verdict(record: ModelRecord) -> Paragraph:
     kept = terms.kept_terms(record.context, record.fit.variances)
     if not kept[features].any():
         return Paragraph("The evidence keeps no term: no feature helps to predict.", strong=True)
+    if terms.share_one_precision(record.fit) and not record.context.options.precision:
+        return Paragraph(
+            "Too many terms matter for these rows to choose among them, so all are kept and shrunken alike.",
+            strong=True,
+        )
     text = f"The evidence keeps {kept[features].sum():,} of {count_of(int(features.sum()), 'term')}"
     return Paragraph(
         text + (f", and drops {list_names(names[~kept], 6)}." if not kept.all() else "."), strong=True

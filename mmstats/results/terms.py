@@ -57,6 +57,12 @@ def kept_terms(context: Context, variances: Floats) -> Bools:
     return membership(context) @ (variances > 0)
 
 
+def share_one_precision(fit: ModelFit) -> bool:
+    """Whether most terms got the very same variance, as when a crowded model is best left unselected."""
+    learned = fit.variances[np.isfinite(fit.variances)]
+    return len(learned) > 5 and learned.min() > 0 and np.mean(learned == np.median(learned)) > 0.5
+
+
 def relevance_table(context: Context, fit: ModelFit) -> pd.DataFrame:
     """A row for each term. A combined term shows the precision and the evidence of its set's stronger
     part."""
