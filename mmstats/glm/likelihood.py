@@ -24,6 +24,10 @@ class Goodness:
     deviance: Floats
     pearson: Floats
 
+    def take(self, units: slice) -> "Goodness":
+        """The measures of some units."""
+        return Goodness(self.llf[units], self.deviance[units], self.pearson[units])
+
 
 def goodness(problem: Problem, units: Ints, coefs: Floats, dispersion: Floats) -> Goodness:
     """One pass, with statsmodels' conventions for weights."""
@@ -85,12 +89,13 @@ def _goodness(family: Family, coefs: Floats, dispersion: Floats, block: Block) -
     return block.sum(llf), block.sum(block.weight * deviance), block.sum(block.weight * pearson)
 
 
-def null_goodness(problem: Problem, units: Ints, dispersion: float) -> tuple[float, float, float]:
-    """The intercept, log-likelihood and deviance of unit 0's model without features."""
+def null_goodness(problem: Problem, units: Ints, dispersion: Floats) -> list[tuple[float, float, float]]:
+    """The intercept, log-likelihood and deviance of each unit's model without features."""
     rows = MappedRows(problem.rows, _featureless)
-    fit = newton(rows, problem.family, units, np.zeros((1, 1)), problem.count(units))
-    good = goodness(replace(problem, rows=rows), units, fit.coefs, np.array([dispersion]))
-    return float(fit.coefs[0, 0]) + problem.basis.base, float(good.llf[0]), float(good.deviance[0])
+    fit = newton(rows, problem.family, units, np.zeros((len(dispersion), 1)), problem.count(units))
+    good = goodness(replace(problem, rows=rows), units, fit.coefs, dispersion)
+    intercepts = fit.coefs[:, 0] + problem.basis.base
+    return list(zip(intercepts.tolist(), good.llf.tolist(), good.deviance.tolist(), strict=True))
 
 
 def _featureless(block: Block) -> Block:

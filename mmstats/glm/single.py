@@ -7,7 +7,7 @@ import numpy as np
 from mmstats.glm.ard import ArdFit, fit_ard
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.evidence import Evidence, Noise
-from mmstats.glm.likelihood import best_shape, goodness, reported_llf
+from mmstats.glm.likelihood import Goodness, best_shape, goodness, reported_llf
 from mmstats.glm.problem import Problem, by_unit
 from mmstats.glm.selection import Prior
 from mmstats.glm.sums import Sums, expand
@@ -51,14 +51,33 @@ def fit_selected(
     problem: Problem, units: Ints, prior: Prior, sums: Sums, estimate: Estimate | None
 ) -> ModelFit:
     """Select the terms, starting from the unpruned estimate and its sums."""
-    count = float(problem.count(units)[0])
     if estimate is not None and (prior.precision == 0).all():
         ard = _unselected(problem, units, sums, estimate)
     else:
         prior = bounded(problem, units, prior, estimate is None or estimate.separated)
         ard = fit_ard(problem, units, sums, prior)
-    point, evidence = ard.posterior, ard.evidence
-    good = goodness(problem, units, point.coefs, np.array([point.dispersion]))
+    good = goodness(problem, units, ard.posterior.coefs, np.array([ard.posterior.dispersion]))
+    return _model(problem, units, ard, good, estimate)
+
+
+def unpruned_models(problem: Problem, units: Ints, estimates: list[Estimate]) -> list[ModelFit]:
+    """Each unit's estimate as a model of its own, in two passes for all of them."""
+    coefs = np.array([estimate.coefs for estimate in estimates])
+    sums = expand(problem.rows, problem.family, units, coefs)
+    own = [(np.where(units == unit, 0, -1), slice(unit, unit + 1)) for unit in range(len(estimates))]
+    ards = [
+        _unselected(problem, alone, sums.take(place), estimate)
+        for (alone, place), estimate in zip(own, estimates, strict=True)
+    ]
+    good = goodness(problem, units, coefs, np.array([ard.posterior.dispersion for ard in ards]))
+    return [
+        _model(problem, alone, ard, good.take(place), estimate)
+        for (alone, place), ard, estimate in zip(own, ards, estimates, strict=True)
+    ]
+
+
+def _model(problem: Problem, units: Ints, ard: ArdFit, good: Goodness, estimate: Estimate | None) -> ModelFit:
+    point, evidence, count = ard.posterior, ard.evidence, float(problem.count(units)[0])
     llf, pearson = float(good.llf[0]), float(good.pearson[0])
     # The variational bound carries its own loss, so only the likelihood's constant is added to it.
     slack = 0.0

@@ -12,9 +12,7 @@ from mmstats.display.document import Summary
 from mmstats.errors import UnavailableError
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.likelihood import null_goodness
-from mmstats.glm.selection import Prior
-from mmstats.glm.single import fit_selected
-from mmstats.glm.sums import expand
+from mmstats.glm.single import unpruned_models
 from mmstats.results import terms, troubles
 from mmstats.results.context import Training, needs_rows
 from mmstats.results.glm_rows import RowMethods
@@ -74,8 +72,7 @@ class ModelResult(TestMethods, RowMethods):
         fit = record.unpruned
         if fit is None:
             problem = self._training("The unpruned likelihood").problem
-            sums = expand(problem.rows, problem.family, record.units, estimate.coefs[None])
-            fit = fit_selected(problem, record.units, Prior(np.zeros(len(record.fit.edf))), sums, estimate)
+            (fit,) = unpruned_models(problem, record.units, [estimate])
         # The null model's likelihood depends on the dispersion, which differs between the two fits.
         null = None if self.context.family.has_dispersion else record.null
         return ModelResult(replace(record, fit=fit, unpruned=None, null=null), self.training)
@@ -190,9 +187,10 @@ class ModelResult(TestMethods, RowMethods):
 
     @cached_property
     def _null(self) -> tuple[float, float, float]:
-        return self.record.null or null_goodness(
-            self._training("The null model").problem, self.record.units, self.scale
-        )
+        if self.record.null is not None:
+            return self.record.null
+        problem = self._training("The null model").problem
+        return null_goodness(problem, self.record.units, np.array([self.scale]))[0]
 
     def _training(self, what: str) -> Training:
         if self.training is None:

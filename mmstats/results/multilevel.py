@@ -11,6 +11,8 @@ from mmstats.design import Encoded
 from mmstats.display.document import Summary
 from mmstats.display.numbers import count_of
 from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.likelihood import null_goodness
+from mmstats.glm.single import unpruned_models
 from mmstats.glm.unpruned import Estimate
 from mmstats.multimodel.equality import EqualityTests, Outcome
 from mmstats.multimodel.merging import Step
@@ -226,7 +228,14 @@ class MultilevelResult(Result):
         pairs = (
             self._pairs if self.n_models <= _MOST_MODELS_KEPT_IN_FULL or "_pairs" in self.__dict__ else None
         )
-        models = [model.complete() for model in self.models.values()]
+        # The models share these passes, since on Dask each pass reads every partition.
+        problem, fit = self.training.problem, self.record.fit
+        nulls = null_goodness(problem, fit.assignment, np.array([model.dispersion for model in fit.models]))
+        unpruned = unpruned_models(problem, fit.assignment, fit.estimates)
+        models = [
+            replace(model.record, null=null, unpruned=None if model.record.is_unpruned else alone)
+            for model, null, alone in zip(self.models.values(), nulls, unpruned, strict=True)
+        ]
         return replace(self.record, shown=self._shown, pairs=pairs, models=models)
 
     def summary(self) -> Summary:
