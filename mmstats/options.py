@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from mmstats.control import Control
 from mmstats.errors import OptionError
 
@@ -42,7 +44,9 @@ class Options:
     def read(cls, *, grouped: bool, clustered: bool, **given: Any) -> "Options":
         """Take the arguments of `fit` in any of their spellings, and check them against each other."""
         given = {
-            name: value for name, value in given.items() if value is not None or name in ("select", "merge")
+            name: _plain(value)
+            for name, value in given.items()
+            if value is not None or name in ("select", "merge")
         }
         for name, default in (("select", "laplace"), ("merge", "tree")):
             if given[name] is True or given[name] is None:
@@ -51,12 +55,10 @@ class Options:
         given["cov_type"] = _SYNONYMS.get(cov_type.lower(), cov_type)
         if isinstance(given.get("gating"), list | tuple):
             given["gating"] = "~ " + " + ".join(map(str, given["gating"]))
-        if isinstance(given.get("components"), Integral) and not isinstance(given["components"], bool):
-            given["components"] = int(given["components"])
         try:
             keep = given.get("keep", ())
-            given["keep"] = (keep,) if isinstance(keep, str) else tuple(keep)
-            given["precision"] = dict(given.get("precision", {}))
+            given["keep"] = (keep,) if isinstance(keep, str) else tuple(map(str, keep))
+            given["precision"] = {str(k): _plain(v) for k, v in dict(given.get("precision", {})).items()}
             if isinstance(given.get("control"), Mapping):
                 given["control"] = Control(**given["control"])
         except (TypeError, ValueError) as error:
@@ -134,6 +136,11 @@ class Options:
         if not self.select or self.combine is False:
             return None
         return True if self.combine is True else float(self.combine)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's scalars print differently from Python's, which is what a saved model gives back."""
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _between(value: Any, low: float, high: float) -> bool:

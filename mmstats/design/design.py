@@ -15,6 +15,7 @@ from mmstats.design.frames import as_frame
 from mmstats.design.grouping import Grouping, hashed_clusters
 from mmstats.design.labels import Labels
 from mmstats.design.layout import Layout
+from mmstats.design.limits import MAX_LOG_OFFSET_RANGE
 from mmstats.design.response import Response
 from mmstats.design.rows import Inputs, RowCounts, Rows, read_role
 from mmstats.design.sample import Recipe, Sample
@@ -134,6 +135,8 @@ class Design:
         offset = read_role(table, roles, "offset")
         for expression in self.offsets:
             offset = expression.vector(table) + (0.0 if offset is None else offset)
+        if offset is not None and self.family.link == "log":
+            _check_log_offset(offset)
         kept = np.arange(len(table)) if table.rows is None else table.rows
         groups = None
         if self.grouping is not None and self.grouping.segments and self.grouping.layout:
@@ -260,6 +263,14 @@ class Design:
         """Read what ``to_dict`` gave. ``functions`` has the caller's own, by their names in the formula."""
         design: Design = saving.load(cls, saved, functions or {})
         return design
+
+
+def _check_log_offset(offset: Floats) -> None:
+    if len(offset) and np.ptp(offset) > MAX_LOG_OFFSET_RANGE:
+        raise DataError(
+            f"The offset runs from {offset.min():g} to {offset.max():g}, but it is added to the logarithm of "
+            "the mean. If it is a time or a size, pass it as exposure= instead."
+        )
 
 
 def _fitted_column(name: str, role: str, table: Table) -> str:

@@ -38,7 +38,7 @@ def _from_timestamp(text: str, unit: str, zone: str | None) -> pd.Timestamp:
 
 def _array(value: np.ndarray) -> list[Any]:
     """The order in memory is kept, because it decides how products are rounded."""
-    order: Any = "F" if value.ndim > 1 and value.strides[0] < value.strides[-1] else "C"
+    order: Any = "C" if value.flags.c_contiguous or value.strides[0] >= value.strides[-1] else "F"
     kind, flat = value.dtype.kind.replace("u", "i"), value.ravel(order)
     if kind not in _ARRAY_TYPES:
         return ["O", list(value.shape), order, [plain(item) for item in flat]]

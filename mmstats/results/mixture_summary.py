@@ -71,7 +71,8 @@ def verdict(context: Context, fit: MixtureFit) -> str:
 
 def trouble(context: Context, fit: MixtureFit) -> list[str]:
     """What went wrong, in sentences."""
-    found, known = troubles.of_design(context), fit.identification
+    found = troubles.of_rows(context, [component.model.variances for component in fit.components])
+    known = fit.identification
     if known.held:
         found.append(
             "Maximum likelihood has no single finite answer, as when a component has no events, or it or the "

@@ -55,7 +55,7 @@ def summarise_multilevel(
         ("Log evidence", format_number(fit.log_evidence, 6)),
         ("Bounds", f"roughly {lower} to {upper} models of this size and precision could be told apart"),
     ]
-    blocks += [Fields(items), *map(Paragraph, troubles.unseen_terms(context, fit))]
+    blocks.append(Fields(items))
     return Summary("Multilevel model", blocks + trouble_blocks(troubles.of_multilevel(context, fit, labels)))
 
 

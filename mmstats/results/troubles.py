@@ -3,11 +3,12 @@
 import numpy as np
 
 from mmstats.display.numbers import count_of, list_names
-from mmstats.glm.arrays import Ints
+from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.unpruned import Estimate
 from mmstats.multimodel.multilevel import MultilevelFit
 from mmstats.results.context import Context
 from mmstats.results.model_record import ModelRecord
-from mmstats.results.terms import per_column, term_index
+from mmstats.results.terms import kept_terms, membership, per_column, term_index
 
 _WEAK_PRIOR = (
     "so maximum likelihood has no finite answer. The unpruned fit has a weak prior, and its tests are rough."
@@ -18,14 +19,15 @@ _NOT_CONVERGED = "The fit did not converge, so its numbers may be off. Raise Con
 def of_model(record: ModelRecord) -> list[str]:
     """The trouble of one model."""
     context, estimate = record.context, record.estimate
-    found = of_design(context)
+    found = _of_design(context) + _of_selection(context, record.fit.variances)
+    found += _of_response(context, *map(record.total, _events(context)))
     if estimate is None:
         found.append(
             "There are more columns than rows. Terms were added one at a time, each against odds that "
             "allow for their number, and there are no standard errors or p-values."
         )
     elif estimate.separated:
-        found.append(f"The response is separated{_separators(record)}, {_WEAK_PRIOR}")
+        found.append(f"The response is separated{_separators(context, estimate)}, {_WEAK_PRIOR}")
     elif np.isnan(estimate.cov).any():
         found.append(
             "There are too few rows or clusters for so many columns, so there are no standard errors."
@@ -41,8 +43,55 @@ def of_model(record: ModelRecord) -> list[str]:
 
 def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> list[str]:
     """The trouble of a fit with groups."""
-    found, totals = of_design(context), context.totals
-    if len(totals.count) == 1:
+    found, totals = of_rows(context, [model.variances for model in fit.models]), context.totals
+    found += unseen_terms(context, fit)
+    names = [
+        f"{labels[m]} ({list_names(context.group_names(fit.partition.parts[m]), 3)})"
+        + _separators(context, estimate)
+        for m, estimate in enumerate(fit.estimates)
+        if estimate.separated
+    ]
+    if names:
+        found.append(f"The response is separated in {list_names(names, 5)}, {_WEAK_PRIOR}")
+    if _is_perfect(context, sum(model.deviance for model in fit.models), totals.weighted_square.sum()):
+        found.append("The fit is perfect: the residuals are only rounding, so the tests mean nothing.")
+    converged = all(part.converged for parts in (fit.models, fit.estimates) for part in parts)
+    return found + [_NOT_CONVERGED] * (not converged)
+
+
+def of_rows(context: Context, variances: list[Floats]) -> list[str]:
+    """The trouble that any fit of several models can have. ``variances`` are those of each model's prior."""
+    found = _of_design(context) + _of_selection(context, np.max(variances, axis=0))
+    if context.design.grouping is None:
+        return found + _of_response(context, *_events(context).sum(axis=1))
+    return found + _of_groups(context)
+
+
+def _of_selection(context: Context, variances: Floats) -> list[str]:
+    features = term_index(context) != "Intercept"
+    if not membership(context)[features].any() or kept_terms(context, variances)[features].any():
+        return []
+    return ["Every term was pruned, so the predictions ignore the features."]
+
+
+def _events(context: Context) -> Floats:
+    """By group, the events and the trials without one; infinity where the family has no such thing."""
+    totals, name = context.totals, context.family.name
+    endless = np.full(len(totals.count), np.inf)
+    counted = name in ("binomial", "poisson", "negative_binomial", "tweedie")
+    misses = totals.count - totals.response if name == "binomial" else endless
+    return np.array([totals.response if counted else endless, misses])
+
+
+def _of_response(context: Context, events: float, misses: float) -> list[str]:
+    if events > 0 and misses > 0:
+        return []
+    return [f"There are {'only' if events > 0 else 'no'} events: {context.design.response} never varies."]
+
+
+def _of_groups(context: Context) -> list[str]:
+    found = []
+    if len(context.totals.count) == 1:
         found.append(
             f"There is a single group, {context.group_names([0])[0]}, so there is nothing to compare."
         )
@@ -52,24 +101,24 @@ def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> li
             f"{count_of(context.basis.width, 'coefficient')}. Sharing a model does not show that it is the "
             "same."
         )
-    if context.family.name in ("binomial", "poisson", "negative_binomial", "tweedie"):
-        if (none := totals.response <= 0).any():
-            found.append(f"There are no events in {_groups(context, np.flatnonzero(none))}.")
-        if context.family.name == "binomial" and (only := totals.response >= totals.count).any():
-            found.append(f"There are only events in {_groups(context, np.flatnonzero(only))}.")
-    if separated := [m for m, estimate in enumerate(fit.estimates) if estimate.separated]:
-        names = [
-            f"{labels[m]} ({list_names(context.group_names(fit.partition.parts[m]), 3)})" for m in separated
-        ]
-        found.append(f"The response is separated in {list_names(names, 5)}, {_WEAK_PRIOR}")
-    if _is_perfect(context, sum(model.deviance for model in fit.models), totals.weighted_square.sum()):
-        found.append("The fit is perfect: the residuals are only rounding, so the tests mean nothing.")
-    converged = all(part.converged for parts in (fit.models, fit.estimates) for part in parts)
-    return found + [_NOT_CONVERGED] * (not converged)
+    for word, counts in zip(("no", "only"), _events(context), strict=True):
+        if (counts <= 0).any():
+            found.append(f"There are {word} events in {_groups(context, np.flatnonzero(counts <= 0))}.")
+    if repeated := _terms_of_groups(context):
+        found.append(
+            f"The groups column is also in the formula, in {list_names(repeated)}. Groups that differ only "
+            "in that way can share a model. Leave it out of the formula to compare them in full."
+        )
+    return found
 
 
-def of_design(context: Context) -> list[str]:
-    """The trouble of the columns themselves."""
+def _terms_of_groups(context: Context) -> list[str]:
+    assert context.design.grouping is not None
+    columns = set(context.design.grouping.columns)
+    return [term.name for term in context.design.terms if columns.intersection(term.variables)]
+
+
+def _of_design(context: Context) -> list[str]:
     design, found = context.design, []
     for layout in filter(None, (design.layout, design.gating_layout)):
         found += [
@@ -96,7 +145,7 @@ def unseen_terms(context: Context, fit: MultilevelFit) -> list[str]:
         f"{term} in "
         + ("every group" if groups.all() else list_names(context.group_names(np.flatnonzero(groups)), 3))
         for term, groups in by_term.items()
-        if term != "Intercept"
+        if term not in ("Intercept", *_terms_of_groups(context))
     ]
     if not cases:
         return []
@@ -123,11 +172,9 @@ def _is_perfect(context: Context, deviance: float, size: float) -> bool:
     return deviance <= 1e-20 * max(scatter, 0) + 1e-28 * size
 
 
-def _separators(record: ModelRecord) -> str:
+def _separators(context: Context, estimate: Estimate) -> str:
     """The columns along which the likelihood keeps rising."""
-    assert record.estimate is not None
-    context = record.context
-    moved = np.abs(context.basis.to_user @ record.estimate.escape) * np.sqrt(np.diag(context.moments.cov))
-    if moved.max() <= 1e-3 * np.abs(record.estimate.escape).max():
+    moved = np.abs(context.basis.to_user @ estimate.escape) * np.sqrt(np.diag(context.moments.cov))
+    if moved.max() <= 1e-3 * np.abs(estimate.escape).max():
         return ""
     return f" by {list_names(np.array(context.design.columns)[moved > 0.1 * moved.max()], 5)}"
