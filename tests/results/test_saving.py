@@ -1,0 +1,269 @@
+import copy
+import dataclasses
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import mmstats
+from mmstats.errors import ModelFileError, UnavailableError
+from mmstats.results import saving
+from tests import saved_models
+from tests.hard_cases import fit, make_frame
+from tests.saved_models import FOLDER, NAMES, NEW_ROWS, predictions
+
+every_name = pytest.mark.parametrize("name", NAMES)
+TABLES = (
+    "params",
+    "relevance",
+    "assignment",
+    "comparisons",
+    "history",
+    "heterogeneity",
+    "gate",
+    "combinations",
+)
+
+
+@pytest.fixture(scope="module")
+def results():
+    return saved_models.fit_all()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.json"
+
+
+def reloaded(result, path):
+    result.save(path)
+    return mmstats.load(path)
+
+
+def assert_twins(twin, result):
+    assert type(twin) is type(result)
+    assert predictions(twin) == predictions(result)
+    assert str(twin.summary()) == str(result.summary())
+    assert twin.tidy().equals(result.tidy()) and twin.glance().equals(result.glance())
+    assert all(getattr(twin, name).equals(getattr(result, name)) for name in TABLES if hasattr(result, name))
+
+
+def rewrite(path, change):
+    """Change the saved values, and keep the checksum right."""
+    document = json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document | {"sha256": saving.checksum(document)}))
+
+
+@every_name
+def test_a_loaded_result_is_the_same_and_saves_the_same(results, name, path):
+    loaded = reloaded(results[name], path)
+    assert_twins(loaded, results[name])
+    first = path.read_text()
+    json.loads(first, parse_constant=pytest.fail)
+    loaded.save(path)
+    assert path.read_text() == first
+
+
+def test_a_new_process_predicts_identically(results, tmp_path):
+    for name, result in results.items():
+        result.save(tmp_path / name)
+    program = (
+        "import json, sys, mmstats\n"
+        "from tests.saved_models import predictions\n"
+        "print(json.dumps([(predictions(r), str(r.summary())) for r in map(mmstats.load, sys.argv[1:])]))"
+    )
+    command = [sys.executable, "-c", program, *(tmp_path / name for name in results)]
+    output = subprocess.run(command, capture_output=True, check=True, cwd=FOLDER.parents[1]).stdout
+    assert json.loads(output) == [[predictions(result), str(result.summary())] for result in results.values()]
+
+
+@every_name
+@pytest.mark.parametrize("version", range(1, saving.VERSION + 1))
+def test_every_format_version_still_opens(version, name):
+    folder = FOLDER / f"v{version}"
+    result = mmstats.load(folder / f"{name}.model.json")
+    expected = json.loads((folder / "predictions.json").read_text())[name]
+    pd.testing.assert_frame_equal(pd.DataFrame(predictions(result)), pd.DataFrame(expected), rtol=1e-9)
+    assert f"{result.summary()}\n" == (folder / f"{name}.summary.txt").read_text(encoding="utf-8")
+
+
+def test_the_records_change_only_with_the_format_version():
+    stored = json.loads((FOLDER / f"v{saving.VERSION}" / "fields.json").read_text())
+    assert saved_models.schema() == stored, "Follow 'Changing the format' in docs/saving.md."
+
+
+@every_name
+def test_pickles_and_copies_after_use(results, name, path):
+    result = results[name]
+    for attribute in dir(result):
+        if not attribute.startswith("_"):
+            try:
+                getattr(result, attribute)
+            except (UnavailableError, NotImplementedError):
+                continue
+    for original in (result, reloaded(result, path)):
+        assert_twins(pickle.loads(pickle.dumps(original)), result)
+        assert_twins(copy.deepcopy(original), result)
+    if name != "component":
+        assert pickle.loads(pickle.dumps(result)).augment().equals(result.augment())
+
+
+@every_name
+def test_without_rows(results, name, path):
+    emptied = copy.deepcopy(results[name])
+    emptied.remove_data()
+    assert_twins(emptied, results[name])
+    assert b"claims" not in pickle.dumps(emptied) or "claims" in emptied.design.formula
+    for result in (emptied, reloaded(emptied, path)):
+        for method in (result.predict, result.get_prediction, result.augment):
+            with pytest.raises(UnavailableError, match="rows"):
+                method()
+        assert len(result.augment(NEW_ROWS)) == 5
+
+
+def arrays_in(value):
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return [array for item in items for array in arrays_in(item)]
+    return [np.ravel(value)] if isinstance(value, np.ndarray | float) else []
+
+
+@pytest.mark.parametrize("kind", ["single", "multilevel", "mixture"])
+def test_a_file_holds_no_rows(kind, path):
+    rng = np.random.default_rng(0)
+    frame = make_frame(1201).assign(x=lambda f: f.x + rng.random(1201), y=lambda f: f.y + rng.random(1201))
+    record = reloaded(fit("y ~ x + a", frame, kind, var_weights=frame.x**2), path).record
+    arrays = arrays_in(record)
+    assert max(map(len, arrays)) < 200
+    assert not np.isin(np.concatenate(arrays), [frame.x, frame.y, frame.x**2]).any()
+
+
+def test_many_columns_or_groups_make_small_files(path):
+    rng = np.random.default_rng(0)
+    wide = pd.DataFrame(rng.normal(size=(40, 600))).add_prefix("x").eval("y = 3 * x0 + x1")
+    result = fit("y ~ .", wide, "single")
+    loaded = reloaded(result, path)
+    assert path.stat().st_size < 600 * 1000
+    assert loaded.predict(wide).equals(result.predict(wide)) and str(loaded.summary()) == str(
+        result.summary()
+    )
+    with pytest.raises(UnavailableError, match="collinearity"):
+        loaded.collinearity()
+
+    frame = make_frame(2000).assign(g=np.arange(2000) % 100)
+    result = fit("y ~ x", frame, "multilevel", merge=False)
+    assert reloaded(result, path).models["M77"].predict(frame).equals(result.models["M77"].predict(frame))
+    assert path.stat().st_size < 100 * 2000 and path.read_text().count('"layout"') == 2
+
+
+def test_options_given_as_numpy_values(path):
+    options = {
+        "alpha": np.float64(0.1),
+        "random_state": np.int64(3),
+        "shrink": np.False_,
+        "keep": np.array(["x"]),
+    }
+    result = fit("y ~ x + t", make_frame(), "multilevel", precision={"t": np.float32(2)}, **options)
+    assert_twins(reloaded(result, path), result)
+
+
+def test_the_callers_function_must_be_passed(path):
+    functions = {"capped": lambda values: np.minimum(values, 1)}
+    result = fit("y ~ capped(x)", make_frame(), "multilevel", namespace=functions)
+    with pytest.raises(ModelFileError, match=r"functions=\{'capped'"):
+        reloaded(result, path)
+    assert_twins(mmstats.load(path, functions), result)
+
+
+def test_code_in_a_file_is_refused_unrun(results, path):
+    marker = path.with_name("marker")
+
+    def plant(document):
+        factor = document["record"]["context"]["design"]["layout"]["factors"][0][1]
+        factor["expression"]["code"] = f"Q('x').to_csv({str(marker)!r})"
+
+    results["model"].save(path)
+    rewrite(path, plant)
+    with pytest.raises(ModelFileError, match="may not run"):
+        mmstats.load(path).predict(NEW_ROWS)
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[: len(text) // 2], "damaged or incomplete"),
+        (lambda text: "", "damaged or incomplete"),
+        (lambda text: text.replace('"llf":-', '"llf":-1', 1), "altered"),
+        (lambda text: text.replace('"top"', '"TOP"'), "altered"),
+        (lambda text: text.replace(f'"version":{saving.VERSION}', '"version":99'), "newer .* Upgrade"),
+        (lambda text: "[1, 2]", "not a saved mmstats model"),
+    ],
+)
+def test_cut_altered_and_newer_files(results, path, damage, message):
+    results["model"].save(path)
+    path.write_text(damage(path.read_text()))
+    with pytest.raises(ModelFileError, match=message):
+        mmstats.load(path)
+
+
+def test_reformatting_does_no_harm(results, path):
+    results["mixture"].save(path)
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True))
+    assert_twins(mmstats.load(path), results["mixture"])
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("model", "coefs", {"array": ["f", [1], "C", [0.0]]}),
+        ("model", "coefs", [0.0]),
+        ("model", "llf", "high"),
+        ("model", "surplus", 1),
+        ("multilevel", "assignment", {"array": ["i", [4], "C", [0, 1, 2, 3]]}),
+        ("multilevel", "models", []),
+        ("multilevel", "overall", {"=": 99}),
+        ("mixture", "components", []),
+    ],
+)
+def test_types_and_shapes_are_checked(results, path, name, field, value):
+    results[name].save(path)
+    rewrite(path, lambda document: document["record"]["fit"].update({field: value}))
+    with pytest.raises(ModelFileError, match="damaged"):
+        mmstats.load(path)
+
+
+def test_the_class_method_reads_json_and_never_a_pickle(results, path):
+    results["model"].save(path)
+    assert_twins(mmstats.ModelResult.load(path), results["model"])
+    with pytest.raises(ModelFileError, match="kind 'model', not 'multilevel'"):
+        mmstats.MultilevelResult.load(path)
+    path.write_bytes(pickle.dumps(results["model"]))
+    with pytest.raises(ModelFileError):
+        mmstats.ModelResult.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file(results, path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    path.write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(ModelFileError, match="No space left"):
+        results["model"].save(path)
+    assert path.read_text() == "old" and list(path.parent.iterdir()) == [path]
+
+
+def test_bad_paths(results, tmp_path):
+    for call in (results["model"].save, mmstats.load):
+        for bad in (tmp_path, tmp_path / "absent" / "model.json", 3):
+            with pytest.raises(mmstats.MMStatsError, match="path"):
+                call(bad)
