@@ -13,8 +13,8 @@ from distributed.system import MEMORY_LIMIT
 
 Graph = Mapping[Key, Any]
 
-# Workers start to spill at 0.6 of their limit, and a pass needs room for the partitions that it reads.
-_WORKER_SHARE = 0.45
+# Workers spill at 0.7 of their limit, and a pass needs some room for the partitions that it reads.
+_WORKER_SHARE = 0.6
 # A local scheduler cannot spill, and holds the frames and the blocks together for a moment.
 _LOCAL_SHARE = 0.25
 
