@@ -243,6 +243,10 @@ def _learned(factor: Factor) -> tuple[float, ...]:
         if "squares" in state:
             spread = step.kind not in ("center", "mean")
             states.append([state["mean"], state["squares"] / state["count"] if spread else None])
+        elif step.kind in ("cr", "cc"):
+            states.append(
+                [state.get(name) for name in ("lower_bound", "knots", "upper_bound", "constraints")]
+            )
         else:
             states.append(state["knots"] if step.kind == "bs" else state)
     return _numbers(states)

@@ -156,7 +156,14 @@ class Pair:
         if not len(contrasts):
             return Outcome(0.0, 0, np.nan)
         a, b = self.gaussians(contrasts)
-        found = separation(a, b)
+        cross = np.zeros_like(a.cov)
+        if self.cross is None:
+            found = separation(a, b)
+        else:
+            cross = contrasts @ self.into_first @ self.cross @ (contrasts @ self.into_second).T
+            # The subtraction may leave a variance just below zero.
+            values, axes = np.linalg.eigh(a.cov + b.cov - cross - cross.T)
+            found = separation(Gaussian(a.mean @ axes, np.maximum(values, 0)), Gaussian(b.mean @ axes, 0))
         if found.df == 0 or found.statistic == np.inf:
             noisy = self.first.sandwich or self.second.sandwich
             return Outcome(found.statistic, found.df, np.nan if noisy else chi2_logsf(found.statistic, 0.0))
@@ -164,9 +171,9 @@ class Pair:
             return Outcome(
                 found.statistic, found.df, f_logsf(found.statistic / found.df, found.df, pooled_df)
             )
-        return Outcome(found.statistic, found.df, self._log_p(contrasts, a, b, found.df))
+        return Outcome(found.statistic, found.df, self._log_p(contrasts, a, b, cross, found.df))
 
-    def _log_p(self, contrasts: Floats, a: Gaussian, b: Gaussian, size: int) -> float:
+    def _log_p(self, contrasts: Floats, a: Gaussian, b: Gaussian, cross: Floats, size: int) -> float:
         beliefs, own = (self.first, self.second), (contrasts @ self.into_first, contrasts @ self.into_second)
         shown, dfs = np.array(
             [
@@ -177,9 +184,7 @@ class Pair:
         covs = np.array([a.cov, b.cov]) / shown[:, None, None]
         total = covs.sum(axis=0)
         sd = np.sqrt(np.diag(total)) + 1e-150
-        if self.cross is not None:
-            cross = own[0] @ self.cross @ own[1].T / np.sqrt(shown.prod())
-            total = total - cross - cross.T
+        total -= (cross + cross.T) / np.sqrt(shown.prod())
         values, axes = np.linalg.eigh(total / np.outer(sd, sd))
         if values[-size] <= 0 or (size < len(values) and dfs.min() < np.inf):
             return np.nan

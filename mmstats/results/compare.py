@@ -17,6 +17,7 @@ from mmstats.multimodel.contrasts import Pair
 from mmstats.multimodel.equality import Outcome
 from mmstats.results.compare_inputs import Fitted, is_fit, read_fit
 from mmstats.results.comparisons import Comparison, comparison_table
+from mmstats.results.mixture_component import ComponentResult
 from mmstats.results.model import ModelResult
 
 Terms = str | Iterable[str] | None
@@ -75,11 +76,11 @@ def compare(
     given, labels = _labelled(results, names)
     fits = [read_fit(result, str(label)) for result, label in zip(given, labels, strict=True)]
     chosen = None if terms is None else chosen_columns([fit.coding for fit in fits], terms)
+    _check_independence(given)
     pairs = list(combinations(range(len(fits)), 2))
     outcomes = [
         _test(fits[i], fits[j], chosen, f"{labels[i]} and {labels[j]}", equal_variance) for i, j in pairs
     ]
-    _warn_of_merging(given)
     adjusted = similarity.holm([outcome.log_p for outcome in outcomes])
     return comparison_table(
         [Comparison(*pair, outcome, p) for pair, outcome, p in zip(pairs, outcomes, adjusted, strict=True)],
@@ -236,7 +237,13 @@ def _test(first: Fitted, second: Fitted, chosen: set[str] | None, both: str, poo
     return pair.test(matched.contrasts, a.df + b.df)
 
 
-def _warn_of_merging(results: Sequence[Any]) -> None:
+def _check_independence(results: Sequence[Any]) -> None:
+    components = [result for result in results if isinstance(result, ComponentResult)]
+    if len({id(component.design) for component in components}) < len(components):
+        raise OptionError(
+            "These are components of one mixture, which share their rows, so this test would be false. See "
+            "the mixture's own comparisons."
+        )
     parts = [r for r in results if isinstance(r, ModelResult) and r.record.groups and r.options.merge]
     if len({id(part.context) for part in parts}) < len(parts):
         warnings.warn(

@@ -21,6 +21,9 @@ from mmstats.results.context import Context
 from mmstats.similarity.checks import require_positive, require_probability
 
 _STEPS = 100
+# A difference also swells the residuals from which the robust null takes its variance. In simulated linear
+# models, that costs a group about this many rows or clusters, for a difference in level and in a slope.
+_LOST_ROWS = np.array([[5.0], [13.0]])
 
 
 @dataclass(frozen=True)
@@ -66,14 +69,16 @@ def detectable_table(
     for groups, level in _sets(context, fit):
         members = list(groups)
         listed[members] = True
-        test, level_variance, slope_variance = _noise(context, fit, groups, level)
+        test, variances, lost = _noise(context, fit, groups, level)
+        level_variance, slope_variance = variances * (1 + lost)
         needed = test.needed(power, in_level=True)
         columns["level"][members] = np.sqrt(needed * level_variance)
         if test.slope_df:
             columns["slopes"][members] = np.sqrt(test.needed(power, in_level=False) * slope_variance)
         if difference is not None:
             columns["power"][members] = [test.power(difference**2 / v) for v in level_variance]
-            growth = needed * level_variance / difference**2
+            growth = needed * variances[0] / difference**2
+            growth = (growth + np.sqrt(growth**2 + 4 * growth * lost[0])) / 2
             columns["rows_needed"][members] = np.ceil(context.totals.count[members] * growth)
     about = {"model": np.array(labels)[fit.assignment], "rows": context.totals.count}
     table = pd.DataFrame(about | columns, context.design.group_labels)[listed]
@@ -85,7 +90,8 @@ def power_line(context: Context, fit: MultilevelFit) -> list[str]:
     overall, alpha = fit.overall, context.options.alpha
     if overall is None or not overall.log_p > np.log(alpha):
         return []
-    test, variances, _ = _noise(context, fit, tuple(range(len(fit.assignment))), alpha)
+    test, variances, lost = _noise(context, fit, tuple(range(len(fit.assignment))), alpha)
+    variances = variances[0] * (1 + lost[0])
     if not np.isfinite(variances).all() or not variances.all() or alpha >= 0.8:
         return []
     sizes = np.sqrt(test.needed(0.8, in_level=True) * variances)
@@ -117,8 +123,8 @@ def _sets(context: Context, fit: MultilevelFit) -> list[tuple[Groups, float]]:
 def _noise(
     context: Context, fit: MultilevelFit, groups: Groups, alpha: float
 ) -> tuple[_Test, Floats, Floats]:
-    """The groups' test, and for each group the variances that turn a squared difference, of level and of
-    slopes, into a noncentrality."""
+    """The groups' test; the variances that turn a group's squared difference, of level and of slopes, into a
+    noncentrality; and the shares by which a small group's are larger."""
     basis, members, plain = context.basis, list(groups), context.options.null == "chi2"
     weight = _weights(context)
     dispersion = fit.intervals.dispersions[: len(weight)]
@@ -143,7 +149,11 @@ def _noise(
     joined = basis.has_constant and slopes and not plain
     test = _Test(df * basis.has_constant, df * slopes, alpha, LEVEL_SHARE * bool(joined))
     variance = second / first / (weight[members] * (1 - share))
-    return test, variance * per_weight[0], variance * per_weight[1]
+    units = context.totals.count[members]
+    if context.options.cov_type == "cluster":
+        clusters = sum((fit.estimates[m].df_tests or 0) + 1 for m in models)
+        units = np.maximum(clusters * units / units.sum(), 1)
+    return test, np.outer(per_weight, variance), _LOST_ROWS / units * (not plain)
 
 
 def _weights(context: Context) -> Floats:
