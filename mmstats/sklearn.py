@@ -77,6 +77,8 @@ class _Multimodel(BaseEstimator):
         frame = self._frame(X, reset=True)
         y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
         check_consistent_length(frame, y)
+        if len(y) < 2:
+            raise DataError(f"X has {count_of(len(y), 'sample')}, and a fit needs at least two.")
         if sample_weight is None:
             return frame, y, None
         weights = np.asarray(sample_weight, dtype=float)

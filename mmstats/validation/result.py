@@ -13,7 +13,9 @@ from mmstats.display.document import Summary
 from mmstats.errors import UnavailableError
 from mmstats.glm.arrays import Bools, Floats, Ints
 from mmstats.glm.families import Family
+from mmstats.results.plotting import choose
 from mmstats.validation.metrics import Held, Score, measure
+from mmstats.validation.plotting import VALIDATION_PLOTS
 from mmstats.validation.summary import summarise
 from mmstats.validation.uncertainty import Dependence
 from mmstats.validation.verdict import Gain, Verdict, judge
@@ -108,7 +110,9 @@ class CrossValidation:
     def tidy(self, by_group: bool = False) -> pd.DataFrame:
         """A row for each method and measure, overall or in each group, with its interval."""
         scores = self._by_group[1] if by_group else self._overall
-        named = {(method, name): score for method, own in scores.items() for name, score in own.items()}
+        named = {
+            (method, name): (score, None) for method, own in scores.items() for name, score in own.items()
+        }
         return self._long(named, ["method", "metric"], by_group)
 
     @cached_property
@@ -148,8 +152,8 @@ class CrossValidation:
         loss = "log_loss" if "log_loss" in base else "deviance"
         rows = {}
         for method in others:
-            fall = self._dependence.interval(_less(base[loss], self._overall[method][loss]), self.alpha)
-            values = np.concatenate([fall[name] for name in ("estimate", "conf_low", "conf_high")])
+            rise = self._dependence.interval(self._overall[method][loss], base[loss], self.alpha)
+            values = 0 - np.concatenate([rise[name] for name in ("estimate", "conf_high", "conf_low")])
             with np.errstate(all="ignore"):
                 if loss == "log_loss" and held.family.has_dispersion:
                     rows[method] = -np.expm1(-2 * values)
@@ -157,7 +161,7 @@ class CrossValidation:
                     scale = 2 * held.count.sum() / held.weight.sum() if loss == "log_loss" else 1
                     rows[method] = np.where(values == 0, 0, scale * values / base["deviance"].value)
         table = pd.DataFrame.from_dict(rows, "index", columns=["gain", "conf_low", "conf_high"])
-        return table.rename_axis("method")
+        return table.clip(upper=1).rename_axis("method")
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -170,6 +174,10 @@ class CrossValidation:
         """The verdict and its tables. It prints as text, and has as_html, as_latex and as_markdown."""
         return summarise(self)
 
+    def plot(self, kind: str | None = None, ax: Any = None, **options: Any) -> Any:
+        """Draw "gains" (the default), "groups", "calibration", "roc" or "lift", and return its axes."""
+        return choose(VALIDATION_PLOTS, self, kind, ax=ax, **options)
+
     def _measure(self, held: Held) -> Scores:
         predictors, densities = self.scored.predictors, self.scored.log_densities
         return {name: measure(held, eta, densities.get(name)) for name, eta in predictors.items()}
@@ -180,10 +188,9 @@ class CrossValidation:
 
     @cached_property
     def _dependence(self) -> Dependence:
-        sizes = self.scored.splits.groupby("fold").first()
-        return Dependence.of(
-            self.scored.held, self.scored.units, sizes["n_test"].sum() / sizes["n_train"].mean()
-        )
+        scored, sizes = self.scored, self.scored.splits.groupby("fold").first()
+        overlap = sizes["n_test"].sum() / sizes["n_train"].mean()
+        return Dependence.of(scored.held, scored.positions, scored.clusters, scored.units, overlap)
 
     @cached_property
     def _by_group(self) -> tuple[Dependence, Scores, pd.Index]:
@@ -193,21 +200,21 @@ class CrossValidation:
         present, sets = np.unique(scored.groups, return_inverse=True)
         held = replace(scored.held, sets=sets, size=len(present))
         labels = scored.group_labels.to_flat_index()[present].rename("group")
-        return Dependence.of(held, scored.clusters, self._dependence.overlap), self._measure(held), labels
+        # A group's interval is about that group, even if it was held out whole.
+        units, overlap = scored.clusters, self._dependence.overlap
+        return Dependence.of(held, scored.positions, units, units, overlap), self._measure(held), labels
 
-    def _long(self, scores: Mapping[Any, Score], names: list[str], by_group: bool) -> pd.DataFrame:
-        dependence, extra = self._dependence, {}
-        enough: Bools | bool = True
-        if by_group:
-            dependence, _, labels = self._by_group
-            extra, enough = {"group": labels}, self._enough(dependence)
-        parts = [
-            pd.DataFrame(
-                extra | dict(zip(names, key, strict=True)) | dependence.interval(score, self.alpha, enough)
-            )
-            for key, score in scores.items()
-        ]
-        return pd.concat(parts).sort_index(kind="stable").reset_index(drop=True)
+    def _long(
+        self, scores: Mapping[Any, tuple[Score, Score | None]], names: list[str], by_group: bool
+    ) -> pd.DataFrame:
+        dependence = self._by_group[0] if by_group else self._dependence
+        enough = self._enough(dependence) if by_group else True
+        parts = [dependence.interval(*pair, self.alpha, enough) for pair in scores.values()]
+        columns: dict[str, Any] = {"group": self._by_group[2].repeat(len(parts))} if by_group else {}
+        for name, keys in zip(names, zip(*scores, strict=True), strict=True):
+            columns[name] = keys * dependence.held.size
+        columns |= {name: np.column_stack([part[name] for part in parts]).ravel() for name in parts[0]}
+        return pd.DataFrame(columns)
 
     def _enough(self, dependence: Dependence) -> Bools:
         held = dependence.held
@@ -226,15 +233,10 @@ def _wide(scores: Scores, labels: pd.Index) -> pd.DataFrame:
     return pd.DataFrame(columns, pd.MultiIndex([labels, list(scores)], codes, names=[labels.name, "method"]))
 
 
-def _less(one: Score, other: Score) -> Score:
-    with np.errstate(invalid="ignore"):
-        return Score(one.value - other.value, one.influence - other.influence)
-
-
-def _paired(scores: Scores) -> dict[tuple[str, str, str], Score]:
+def _paired(scores: Scores) -> dict[tuple[str, str, str], tuple[Score, Score]]:
     pairs = sorted(combinations(scores, 2), key=lambda pair: -list(scores).index(pair[1]))
     return {
-        (method, against, name): _less(score, scores[against][name])
+        (method, against, name): (score, scores[against][name])
         for against, method in pairs
         for name, score in scores[method].items()
     }

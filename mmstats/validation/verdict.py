@@ -1,5 +1,6 @@
 """Whether segmenting pays."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -57,13 +58,13 @@ def judge(
 
     def grounds(method: str, baseline: str) -> str:
         gain = gains[method]
-        if gain.estimate == gain.low == gain.high == 0:
-            return f"On held-out rows, {_subject(method)} predicts exactly as {baseline} does."
-        size = f"{_percent(abs(gain.estimate))} {'lower' if gain.estimate >= 0 else 'higher'}"
-        return (
-            f"On held-out rows, {_subject(method)} has {loss} {size} than {baseline} "
-            f"({100 * (1 - alpha):g}% interval for the gain: {_percent(gain.low)} to {_percent(gain.high)})."
+        size = f"{_percent(abs(gain.estimate))} {'lower' if gain.estimate >= 0 else 'higher'} than"
+        size = "the same as" if round(gain.estimate, 4) == 0 else size
+        interval = (
+            f"{100 * (1 - alpha):g}% interval for the gain: {_percent(gain.low)} to {_percent(gain.high)}"
         )
+        interval = "there are too few rows for an interval" if math.isnan(gain.low) else interval
+        return f"On held-out rows, {_subject(method)} has {loss} {size} that of {baseline} ({interval})."
 
     if "model" in gains:
         gain = gains["model"]
@@ -115,4 +116,4 @@ def _subject(method: str) -> str:
 
 
 def _percent(share: float) -> str:
-    return f"{share:.2%}" if abs(share) < 0.1 else f"{share:.1%}"
+    return f"{share:z.2%}" if abs(share) < 0.1 else f"{share:.1%}"
