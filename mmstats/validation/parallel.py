@@ -1,14 +1,13 @@
 """An ordered map over processes or a Dask cluster."""
 
-import sys
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import joblib
-from threadpoolctl import threadpool_limits
 
+from mmstats.cluster import active_client, call_alone, on_cluster
 from mmstats.control import Control
 from mmstats.errors import OptionError
 from mmstats.progress import progress_bar
@@ -37,56 +36,16 @@ def parallel_map(
     if n_jobs is not None and (isinstance(n_jobs, bool) or not isinstance(n_jobs, Integral) or n_jobs == 0):
         raise OptionError(f"n_jobs must be a number of processes, or -1 for one a core, not {n_jobs!r}.")
     tasks, results = list(items), []
-    client = None if n_jobs == 1 else _active_client()
+    client = None if n_jobs == 1 else active_client()
     if client is not None:
-        answers = _on_cluster(client, function, tasks)
+        answers = on_cluster(client, function, tasks)
     else:
         workers = max(min(joblib.effective_n_jobs(n_jobs), len(tasks)), 1)
         # Without max_nbytes=None, large arrays would reach the workers read-only.
         run = joblib.Parallel(workers, return_as="generator", max_nbytes=None)
-        answers = run(joblib.delayed(_call)(function, task) for task in tasks)
+        answers = run(joblib.delayed(call_alone)(function, task) for task in tasks)
     with progress_bar(control or Control(), description, len(tasks), unit) as bar, closing(answers):
         for answer in answers:
             results.append(answer)
             bar.update()
     return results
-
-
-def _call(function: Callable[[T], R], item: T) -> R:
-    # The number of BLAS threads changes the rounding, and so must not depend on n_jobs.
-    with threadpool_limits(1, "blas"):
-        return function(item)
-
-
-def _active_client() -> Any:
-    """Whoever has a client has imported distributed, so there is no need to import it here."""
-    if "distributed" not in sys.modules:
-        return None
-    try:
-        return sys.modules["distributed"].default_client()
-    except ValueError:
-        return None
-
-
-def _on_cluster(client: Any, function: Callable[[T], R], tasks: list[T]) -> Generator[R, None, None]:
-    # The function holds the data, so it goes to the cluster once. Wrapping keeps Dask from looking inside.
-    shared = client.submit(_unwrap, _Wrapped(function), pure=False)
-    futures = [client.submit(_call_wrapped, shared, _Wrapped(task), pure=False) for task in tasks]
-    try:
-        for future in futures:
-            yield future.result()
-    finally:
-        client.cancel([*futures, shared])
-
-
-class _Wrapped:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-def _unwrap(wrapped: _Wrapped) -> Any:
-    return wrapped.value
-
-
-def _call_wrapped(function: Callable[[T], R], item: _Wrapped) -> R:
-    return _call(function, item.value)

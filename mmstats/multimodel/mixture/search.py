@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from mmstats.cluster import active_client, on_cluster
 from mmstats.glm.arrays import Bools, Floats
+from mmstats.glm.rows import MemoryRows
 from mmstats.glm.selection import Prior
 from mmstats.multimodel.mixture.climb import Climb, climb, collapsed
 from mmstats.multimodel.mixture.objective import Objective, evaluate
@@ -33,6 +37,11 @@ class Start:
     trace: Floats
 
 
+class _Mode(NamedTuple):
+    climb: Climb
+    met_collapse: bool
+
+
 class Search:
     """Climbs under the weak prior, and remembers the best mode of each size."""
 
@@ -53,39 +62,23 @@ class Search:
         """A stream of its own for each purpose, so that more starts do not change the tests' draws."""
         return np.random.default_rng([self.seed, *purpose])
 
+    def __getstate__(self) -> dict[str, object]:
+        # A progress bar cannot go to a cluster, and the starts that run there do not tick.
+        return vars(self) | {"tick": None}
+
     def offer(self, start: Mixture) -> Climb:
         """Climb from here, and keep the mode if it is the best of its size."""
-        steps = 3 * self.sample.problem.control.max_iterations
-        found = climb(self.sample, self.objective, start, self.tolerance, steps)
-        self.tick()
-        if not found.point.is_finite:
-            return found
-        if (propped := self._propped_up(found)).any():
-            self.met_collapse = True
-            return self.offer(found.mixture.take(~propped))
-        found = _in_order(self.sample, self.objective, found)
-        known = self.best.get(size := found.mixture.size)
-        if known is None or found.point.value > known.point.value + self.tolerance:
-            self.best[size] = found
-            self._unpruned.pop(size, None)
-        return found
+        return self._keep(self._settle(start))
 
     def restart(self, size: int) -> int:
         """Run the starts with this many components, and return how many the best of them kept."""
-        sparse = self.concentration < _SPARSE
-        results = []
-        for number in range(self.sample.problem.control.restarts or (_SPARSE_STARTS if sparse else _STARTS)):
-            # ARD would prune every slope of many small components that began nearly alike.
-            start = scattered(self.sample, size, 0 if sparse else number, self.rng(0, size, number))
-            if sparse:
-                objective = replace(self.objective, concentration=self.concentration)
-                start = climb(self.sample, self.objective, start, self.tolerance, 3, drop=False).mixture
-                found = fit_variational(self.sample, objective, self.prior, start, self.tolerance).climb
-                kept = self.offer(replace(found.mixture, covs=None)).mixture.size
-            else:
-                found = self.offer(start)
-                kept = found.mixture.size
-            point, trace = found.point, np.array(found.trace)
+        problem, sparse = self.sample.problem, self.concentration < _SPARSE
+        numbers = list(range(problem.control.restarts or (_SPARSE_STARTS if sparse else _STARTS)))
+        # Rows that are not in this process spread each pass over the cluster instead.
+        client = active_client() if isinstance(problem.rows, MemoryRows) else None
+        run, results = partial(self._start, size), []
+        for found, mode in map(run, numbers) if client is None else on_cluster(client, run, numbers):
+            kept, point, trace = self._keep(mode).mixture.size, found.point, np.array(found.trace)
             self.starts.append(
                 Start(size, kept, point.value, point.expectation.llf, found.steps, found.converged, trace)
             )
@@ -98,6 +91,41 @@ class Search:
         if size not in self._unpruned:
             self._unpruned[size] = fit_unpruned_mixture(self.sample, self.objective, self.best[size])
         return self._unpruned[size]
+
+    def _start(self, size: int, number: int) -> tuple[Climb, _Mode]:
+        """One start's own climb, and the mode that it leads to. It changes nothing, so it can run
+        anywhere."""
+        sparse = self.concentration < _SPARSE
+        # ARD would prune every slope of many small components that began nearly alike.
+        start = scattered(self.sample, size, 0 if sparse else number, self.rng(0, size, number))
+        if not sparse:
+            mode = self._settle(start)
+            return mode.climb, mode
+        objective = replace(self.objective, concentration=self.concentration)
+        start = climb(self.sample, self.objective, start, self.tolerance, 3, drop=False).mixture
+        found = fit_variational(self.sample, objective, self.prior, start, self.tolerance).climb
+        return found, self._settle(replace(found.mixture, covs=None))
+
+    def _settle(self, start: Mixture) -> _Mode:
+        steps = 3 * self.sample.problem.control.max_iterations
+        found = climb(self.sample, self.objective, start, self.tolerance, steps)
+        if not found.point.is_finite:
+            return _Mode(found, False)
+        if (propped := self._propped_up(found)).any():
+            return _Mode(self._settle(found.mixture.take(~propped)).climb, True)
+        return _Mode(_in_order(self.sample, self.objective, found), False)
+
+    def _keep(self, mode: _Mode) -> Climb:
+        self.tick()
+        self.met_collapse |= mode.met_collapse
+        found = mode.climb
+        known = self.best.get(size := found.mixture.size)
+        if found.point.is_finite and (
+            known is None or found.point.value > known.point.value + self.tolerance
+        ):
+            self.best[size] = found
+            self._unpruned.pop(size, None)
+        return found
 
     def _propped_up(self, found: Climb) -> Bools:
         """The components that would collapse, say onto tied responses, if the prior let go of them."""
