@@ -31,6 +31,8 @@ def conclusion_section(
     else:
         decides = validation is not None and validation.verdict.segment is not None
         headline = held_out.pop(0) if decides else _advice_of_tests(result)
+        if decides and validation and not validation.verdict.segment and result.n_models > 1:
+            held_out.insert(0, "But separate models must also predict better to be worth keeping.")
         paragraphs = [_tests(result), " ".join(held_out), _features(result) + _differing(result, differences)]
     if troubles := len(result.warnings):
         paragraphs.append(f"The fit gave {count_of(troubles, 'warning')}: see the last section.")
@@ -79,5 +81,7 @@ def _differing(result: Any, differences: pd.DataFrame | None) -> str:
     terms = differences.loc[differences["pvalue_adjusted"] <= result.options.alpha, "term"].unique()
     if not len(terms):
         return " No single term can be shown to account for the difference between the models."
-    names = ["their level" if term == "Intercept" else f"the effect of {term}" for term in terms]
-    return f" The models are shown to differ in {list_names(names, 5)}."
+    slopes = [term for term in terms if term != "Intercept"]
+    ways = ["in their level"] * (len(slopes) < len(terms))
+    ways += [f"in the effect{'s' * (len(slopes) > 1)} of {list_names(slopes, 5)}"] * bool(slopes)
+    return f" The models are shown to differ {', and '.join(ways)}."

@@ -68,7 +68,10 @@ def _how_to_read(result: Any) -> str:
         text += "; they take each model's groups as given, though the same data chose them"
     ratio = _ratio_name(context)
     return f"{text}." + (
-        f" Each {ratio.lower()} is for a rise of one unit, all else being equal." if ratio else ""
+        f" Each {ratio.lower()} is for a rise of one unit, all else being equal; the intercept's is the "
+        "baseline."
+        if ratio
+        else ""
     )
 
 
@@ -125,7 +128,8 @@ def _coefficients(model: ModelResult) -> Table:
         known = table["unpruned"].where(table["std_error"].notna())
         columns["Unpruned ratio" if ratio else "Unpruned"] = known.map(write)
     ends = zip(table["conf_low"], table["conf_high"], strict=True)
-    columns[f"{100 - 100 * alpha:g}% interval"] = [span(low, high, write) for low, high in ends]
+    whose = "" if model.record.is_unpruned else "Its "
+    columns[f"{whose}{100 - 100 * alpha:g}% interval"] = [span(low, high, write) for low, high in ends]
     columns["p-value"] = list(map(format_probability, model.inference.log_pvalues))
     return table_of("", columns, "lr")
 

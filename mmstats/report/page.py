@@ -64,21 +64,26 @@ def _svg(picture: Picture) -> str:
 
 def as_markdown(title: str, sections: Sequence[Section]) -> str:
     """Everything but the pictures."""
-    return _without_pictures(markdown.render, title, sections)
+    # A summary's heading is of the third level.
+    heading, *bodies = _without_pictures(markdown.render, title, sections)
+    return "\n".join([heading.removeprefix("##"), *(body.removeprefix("#") for body in bodies)])
 
 
 def as_latex(title: str, sections: Sequence[Section]) -> str:
     """A whole document, with everything but the pictures."""
-    return _LATEX_OPENING + _without_pictures(latex.render, title, sections) + "\\end{document}\n"
+    heading, *bodies = _without_pictures(latex.render, title, sections)
+    return "\n".join(
+        [_LATEX_OPENING, heading.replace("subsection", "section", 1), *bodies, "\\end{document}\n"]
+    )
 
 
 def _without_pictures(
     render: Callable[[str, Sequence[Block]], str], title: str, sections: Sequence[Section]
-) -> str:
+) -> list[str]:
     pieces = [render(title, [])]
     for section in sections:
         parts = [part for part in section.parts if not isinstance(part, Picture)]
         pieces.append(
             render(section.title, [Paragraph(str(p)) if isinstance(p, Equation) else p for p in parts])
         )
-    return "\n".join(pieces)
+    return pieces

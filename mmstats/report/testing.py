@@ -90,7 +90,7 @@ def mixture_tests(result: MixtureResult, tests: list[Table]) -> Section:
     if not parts:
         parts.append(Paragraph("There is only one component, so nothing was tested."))
     parts.append(
-        Picture("Starts that end level have found the same fit.", partial(result.plot, "convergence"))
+        Picture("The search for the mixture: each line is a start.", partial(result.plot, "convergence"))
     )
     return Section("Tests and merge history", parts)
 

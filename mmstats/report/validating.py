@@ -20,10 +20,10 @@ def validation_section(
     else:
         ranking = "roc" if validation.family.name == "binomial" else "lift"
         parts = [
+            *validation.summary().blocks,
             Paragraph(
                 "The whole procedure was repeated on each split's training rows, and scored on the others."
             ),
-            *validation.summary().blocks,
             Picture(
                 "A method is better where its whole interval is above zero.",
                 partial(validation.plot, "gains"),

@@ -46,7 +46,6 @@ def report(
     validation: CrossValidation | bool = True,
     stability: Stability | None = None,
     title: str | None = None,
-    n_jobs: int | None = None,
 ) -> Path:
     """Write the conclusion, data, models, tests, features, validation and assumptions, and return the path.
 
@@ -62,12 +61,10 @@ def report(
         What `stability` gave, to be included.
     title
         By default, it names the response and the groups.
-    n_jobs
-        Processes for the cross-validation.
     """
     _check_subjects(result, validation, stability)
     render = check_report(path)
-    sections = _sections(result, _validated(result, validation, n_jobs), stability)
+    sections = _sections(result, _validated(result, validation), stability)
     text = render(_title(result) if title is None else str(title), sections)
     with replacing(path, "report") as file:
         file.write(text.encode())
@@ -103,9 +100,7 @@ def _check_subjects(result: Any, validation: Any, stability: Any) -> None:
             raise OptionError("validation is of another fit. Pass cross_validate(result) for this result.")
 
 
-def _validated(
-    result: Result, validation: CrossValidation | bool, n_jobs: int | None
-) -> CrossValidation | str:
+def _validated(result: Result, validation: CrossValidation | bool) -> CrossValidation | str:
     """The cross-validation, or why there is none."""
     if isinstance(validation, CrossValidation):
         return validation
@@ -114,10 +109,8 @@ def _validated(
     if result.training is None or result.training.sample is None:
         return "It needs the training rows, as do the plots of calibration and residuals."
     try:
-        return cross_validate(result, n_jobs=n_jobs)
+        return cross_validate(result)
     except MMStatsError as error:
-        if isinstance(error, OptionError) and "n_jobs" in str(error):
-            raise
         return f"It failed. {error}"
 
 
@@ -126,8 +119,8 @@ def _title(result: Result) -> str:
     if isinstance(result, ModelResult):
         return f"A model of {design.response}"
     if design.group_name is None:
-        return f"Does {design.response} need a mixture of models?"
-    return f"Does {design.response} need separate models by {design.group_name}?"
+        return f"A mixture of models of {design.response}"
+    return f"Models of {design.response}, by {design.group_name}"
 
 
 def _sections(result: Any, validation: CrossValidation | str, stability: Stability | None) -> list[Section]:

@@ -51,7 +51,7 @@ def interval_rows(table: pd.DataFrame, title: str, xlabel: str, ax: Target = Non
         size = 2 if crowded else 7
         handles += axes.plot(table["shrunken"], y, "|", color="black", markersize=size, markeredgewidth=1)
         names.append("shrunken")
-    if len(names) > 1:
+    if len(names) > 1 or crowded:
         add_legend(axes, handles, names)
     name_rows(axes, rows.tolist())
     axes.set_xlabel(literal(xlabel, 100))

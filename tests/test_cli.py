@@ -1,0 +1,174 @@
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import mmstats
+from mmstats.cli import main
+
+FIT = ["fit", "y ~ x + kind", "data.csv", "--groups", "g"]
+
+
+@pytest.fixture(autouse=True)
+def frame(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    g, x = np.arange(300) % 3, rng.normal(size=300).round(4)
+    frame = pd.DataFrame({"g": np.array(["NA", "007", "7"])[g], "x": x, "kind": rng.choice(["u", "v"], 300)})
+    frame["y"] = (rng.random(300) < 1 / (1 + np.exp(np.where(g == 1, 2, -2) * x))) * 1
+    monkeypatch.chdir(tmp_path)
+    frame.to_csv("data.csv", index=False)
+    return frame
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*arguments):
+        try:
+            status = main(arguments)
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return command
+
+
+@pytest.fixture
+def model(frame):
+    result = mmstats.fit("y ~ x + kind", frame, groups="g")
+    result.save("model.json")
+    return result
+
+
+def test_fit_prints_the_librarys_summary_saves_and_reports(run, frame, model):
+    assert run(*FIT, "--save", "m.json", "--report", "r.md") == (0, f"{model.summary()}\n", "")
+    assert mmstats.load("m.json").predict(frame).equals(model.predict(frame))
+    assert "Segmenting pays" in Path("r.md").read_text(encoding="utf-8")
+
+
+def test_a_spreadsheets_file_gives_the_same_summary(run, frame, model):
+    body = frame.to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n")
+    Path("data.csv").write_bytes(f"\ufeffLoans;;;\r\n;;;\r\n{body};;;\r\n".encode())
+    note = "mmstats: note: Skipped 2 lines above the header and 1 empty row.\n"
+    assert run(*FIT) == (0, f"{model.summary()}\n", note)
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--select none --family probit", {"select": False, "family": "probit"}),
+        (
+            "--groups g --groups kind --merge none --no-shrink",
+            {"groups": ["g", "kind"], "merge": False, "shrink": False},
+        ),
+        (
+            "--kmeans 2 --alpha 0.01 --combine 0.9",
+            {"groups": mmstats.KMeans(2), "alpha": 0.01, "combine": 0.9},
+        ),
+        ("--keep x --offset x --cov-type sandwich", {"keep": "x", "offset": "x", "cov_type": "sandwich"}),
+        ("--components 1 --gating kind", {"components": 1, "gating": "kind"}),
+    ],
+)
+def test_flags_are_the_options_of_fit(run, frame, flags, options):
+    wanted = f"{mmstats.fit('y ~ x', frame, **options).summary()}\n"
+    assert run("fit", "y ~ x", "data.csv", *flags.split())[:2] == (0, wanted)
+
+
+def test_predict_keeps_every_row_and_cell(run, model):
+    lines = [
+        "id;g;x;kind;note;note",
+        '0012;007;1,50;u;"a;""b""";=1+1',
+        "12345678901234567890;NA;;v; c ;",
+        "3;7; -2e0;v;NA;é",
+    ]
+    Path("new.csv").write_text("\n".join(lines), encoding="utf-8")
+    status, out, err = run("predict", "model.json", "new.csv")
+    kept, added = zip(*(line.rsplit(";", 1) for line in out.splitlines()), strict=True)
+    wanted = model.predict({"g": ["007", "7"], "x": [1.5, -2], "kind": ["u", "v"]}).tolist()
+    assert (status, list(kept)) == (0, lines)
+    assert added == (
+        "prediction",
+        *(text.replace(".", ",") for text in (repr(wanted[0]), "", repr(wanted[1]))),
+    )
+    assert "No prediction for 1 row, the first at line 3" in err
+
+
+def test_predict_spells_the_labels_of_a_fit_made_in_python(run, frame):
+    typed = frame.assign(
+        g=frame.index % 3 * 1.0, kind=pd.Categorical(frame.index % 2), flag=frame.index < 150
+    )
+    result = mmstats.fit("y ~ x + kind", typed, groups=["g", "flag"], merge=False, select=False)
+    result.save("typed.json")
+    typed.astype({"g": int}).to_csv("typed.csv", index=False)
+    out = pd.read_csv(io.StringIO(run("predict", "typed.json", "typed.csv")[1]))
+    assert out["prediction"].to_numpy() == pytest.approx(result.predict(typed).to_numpy())
+
+
+@pytest.mark.parametrize("name", ["out.csv.gz", "out.parquet"])
+def test_predict_from_parquet_with_intervals(run, frame, model, name):
+    ids = pd.array([2**60 + 1, *[None] * 299], dtype="Int64")
+    frame.assign(id=ids).to_parquet("data.parquet")
+    assert run("predict", "model.json", "data.parquet", "-o", name, "--interval", "0.9") == (0, "", "")
+    out = (pd.read_parquet if "parquet" in name else pd.read_csv)(name, dtype_backend="pyarrow")
+    assert out["id"][0] == 2**60 + 1
+    limits = out[["prediction_low", "prediction_high"]].to_numpy(float)
+    assert limits == pytest.approx(model.get_prediction(frame).conf_int(0.1))
+
+
+def test_a_failure_destroys_nothing(run, model, monkeypatch):
+    Path("out.csv").write_text("old")
+    Path("new.csv").write_text("g,x,kind\nEU,1,u\n")
+    os.link("data.csv", "link.csv")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert "pass --unseen pooled" in run("predict", "model.json", "new.csv", "-o", "out.csv")[2]
+    for target in ("./data.csv", "link.csv", "model.json"):
+        assert "would replace" in run("predict", "model.json", "data.csv", "-o", target)[2]
+    assert "would replace" in run(*FIT, "--save", "data.csv")[2]
+
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    assert "No space left" in run("predict", "model.json", "data.csv", "-o", "out.csv")[2]
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["fit", "y ~ x", "absent.csv"], 1, "'absent.csv' cannot be read"),
+        (["fit", "y ~ knid", "data.csv"], 1, "Did you mean 'kind'?"),
+        (["fit", "y ~ x", "book.xlsx"], 1, "workbook"),
+        (["fit", "y ~ log(y)", "data.csv"], 1, "first at line"),
+        ([*FIT, "--report", "r.pdf"], 1, "must end in .html"),
+        ([*FIT, "--merge", "some"], 1, "merge must be one of"),
+        ([*FIT, "--encoding", "klingon"], 1, "no text encoding"),
+        ([*FIT, "--alpha", "low"], 2, "--alpha"),
+        (["predict", "data.csv", "data.csv"], 1, "model file"),
+        (["predict", "model.json", "data.csv", "--column", "x"], 1, "already have a column 'x'"),
+        ([], 2, "required"),
+    ],
+)
+def test_an_error_is_one_message(run, model, arguments, status, message):
+    found, out, err = run(*arguments)
+    assert (found, out, err.count("mmstats: ")) == (status, "", 1)
+    assert err.startswith("mmstats: error: ")
+    assert message in err
+
+
+def test_it_runs_as_a_module_on_standard_input_without_importing_matplotlib(model):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "mmstats", "predict", "model.json", "-"],
+        input="g,x,kind\nNA,1,u\n",
+        capture_output=True,
+        text=True,
+        check=True,
+        env=os.environ | {"PYTHONPATH": str(Path(mmstats.__file__).parents[1])},
+    )
+    assert done.stdout.startswith("g,x,kind,prediction\nNA,1,u,0.")
+    assert "mmstats.cli" in done.stderr
+    assert " matplotlib" not in done.stderr
