@@ -2,7 +2,8 @@
 
 import difflib
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 
 from mmstats.control import Control
 from mmstats.design import Design, Sample
-from mmstats.errors import OptionError
+from mmstats.errors import DataError, OptionError
 from mmstats.glm.problem import Problem, prepare
 from mmstats.glm.rows import Block, MemoryRows, Rows, make_blocks
 from mmstats.glm.selection import Prior
@@ -98,6 +99,28 @@ def blas_threads(design: Design) -> AbstractContextManager:
     if len(design.columns) >= _FEWEST_COLUMNS_FOR_BLAS_THREADS:
         return nullcontext()
     return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@contextmanager
+def refusing_breakdown(design: Design) -> Iterator[None]:
+    """Steps that expect an overflow allow for it. After any other, no number could be trusted."""
+    try:
+        with np.errstate(over="raise", invalid="raise", divide="raise"):
+            yield
+    except (FloatingPointError, np.linalg.LinAlgError) as error:
+        family = design.family
+        remedy = (
+            "Look for extreme values in the response, features, weights and offset, and keep the intercept."
+        )
+        if family.is_restricted:
+            remedy = f"The {family.link} link can put a mean out of range: use the family's default link."
+        raise DataError(f"This {family.name} fit broke down numerically ({error}). {remedy}") from error
+
+
+def require_finite(*measures: float) -> None:
+    """Inside `refusing_breakdown`, refuse a fit that has no likelihood."""
+    if not np.isfinite(measures).all():
+        raise FloatingPointError("the likelihood is not finite")
 
 
 @cache

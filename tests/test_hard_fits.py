@@ -128,6 +128,19 @@ def test_no_convergence(kind):
     assert not result.glance()["converged"][0]
 
 
+@pytest.mark.parametrize("kind", ["single", "multilevel"])
+def test_a_maximum_on_the_edge_of_the_valid_means(kind):
+    data = FRAME.assign(event=np.random.default_rng(0).random(len(FRAME)) < 0.5 * np.exp(FRAME.x))
+    result = finite_fit("event ~ x", data, kind, "log link may be pushing", family="binomial(log)")
+    assert result.predict().max() == pytest.approx(1, abs=0.2)
+
+
+def test_a_model_without_spare_rows_has_endless_intervals():
+    data = FRAME.assign(g=FRAME.g.mask(FRAME.index < 2, "pair"))
+    result = finite_fit("y ~ x", data, "multilevel", "standard errors in M5", merge=False, shrink=False)
+    assert (result.get_prediction(data[:2]).conf_int(obs=True) == [-np.inf, np.inf]).all()
+
+
 @every_kind
 @pytest.mark.parametrize(
     ("extra", "trouble"), [("same", "'u' in every row"), ("one", "constant"), ("I(2 * x)", "I(2 * x)")]

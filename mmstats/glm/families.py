@@ -103,6 +103,13 @@ class Family:
         """Whether the variance has a free scale, which the fit estimates."""
         return self.name not in ("binomial", "poisson", "negative_binomial")
 
+    @property
+    def is_restricted(self) -> bool:
+        """Whether some linear predictors give no valid mean."""
+        if self.name == "binomial":
+            return self.link in ("log", "identity")
+        return self.name != "gaussian" and self.link != "log"
+
     def to_statsmodels(self) -> Any:
         """A new statsmodels family. Never share one: a binomial remembers the trials of its last model."""
         shape: dict[str, Any] = {

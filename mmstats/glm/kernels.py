@@ -85,6 +85,8 @@ def _any_link(family: Family, eta: Floats, y: Floats) -> RowTerms:
     mean = family.mean(eta)
     if family.name == "binomial" and family.link in ("loglog", "cauchy"):
         mean = np.clip(mean, 1e-15, 1 - 1e-15)
+    if family.link == "sqrt":
+        mean = np.where(eta < 0, np.nan, mean)
     slope = family.statsmodels_link().inverse_deriv(eta)
     ratio = slope / family.variance(mean)
     return RowTerms(_loss(family, mean, np.log(mean), y), (y - mean) * ratio, slope * ratio)

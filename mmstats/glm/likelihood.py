@@ -76,7 +76,7 @@ def best_shape(problem: Problem, units: Ints, coefs: Floats) -> float:
 
 
 def _goodness(family: Family, coefs: Floats, dispersion: Floats, block: Block) -> Parts:
-    eta, y = block.predictor(coefs), block.y
+    eta, y = _within_range(family, block.predictor(coefs)), block.y
     terms = row_terms(family, eta, y)
     if family.name != "binomial":
         deviance = family.to_statsmodels().resid_dev(y, family.mean(eta)) ** 2
@@ -87,6 +87,15 @@ def _goodness(family: Family, coefs: Floats, dispersion: Floats, block: Block) -
     llf = row_log_likelihood(family, block, eta, dispersion[block.unit_of_row()])
     pearson = terms.score**2 / (terms.weight + 1e-300)
     return block.sum(llf), block.sum(block.weight * deviance), block.sum(block.weight * pearson)
+
+
+def _within_range(family: Family, eta: Floats) -> Floats:
+    """Where the maximum lies on the edge of the valid means, shrinking can take a row just past it."""
+    if not family.is_restricted:
+        return eta
+    if family.name != "binomial":
+        return np.where(eta > 0, eta, 1e-10 * np.abs(eta).max() + 1e-100)
+    return np.minimum(eta, -1e-15) if family.link == "log" else np.clip(eta, 1e-15, 1 - 1e-15)
 
 
 def null_goodness(problem: Problem, units: Ints, dispersion: Floats) -> list[tuple[float, float, float]]:

@@ -98,7 +98,12 @@ def newton(
 
     # A line search that rounding has stalled at the maximum has converged all the same.
     converged |= decrement <= 1e-8 * dispersion
-    return NewtonFit(coefs + step * converged[:, None], sums, converged, runaway, passes)
+    final = coefs + step * converged[:, None]
+    if family.is_restricted:
+        # At the edge of the valid means, even a negligible step can cross it.
+        outside = owner[~_finite(expand(rows, family, units, final[owner]))]
+        final[outside] = coefs[outside]
+    return NewtonFit(final, sums, converged, runaway, passes)
 
 
 def _first_sums(rows: Rows, family: Family, units: Ints, owner: Ints, start: Floats) -> tuple[Floats, Sums]:

@@ -52,12 +52,26 @@ def shuffles(
         done += batch
 
 
+def check_whole(rows: Rows) -> None:
+    """Refuse rows that could not be written out one by one for shuffling."""
+    if not all(rows.collect(_is_whole, rows.together)):
+        raise OptionError("null='permutation' needs whole frequency weights and counts. Use null='robust'.")
+
+
+def _is_whole(block: Block) -> bool:
+    repeats = _repeats(block)
+    return np.allclose(repeats, repeats.round())
+
+
+def _repeats(block: Block) -> Floats:
+    """How many events each row stands for, and then how many other rows."""
+    events = block.count * block.y if block.trials is not None else block.count
+    return np.append(events, block.count - events)
+
+
 def _single_rows(block: Block) -> Block:
     """Frequency weights and trials written out as rows."""
-    events = block.count * block.y if block.trials is not None else block.count
-    repeats = np.append(events, block.count - events)
-    if not np.allclose(repeats, repeats.round()):
-        raise OptionError("null='permutation' needs whole frequency weights and counts. Use null='robust'.")
+    repeats = _repeats(block)
     if repeats.sum() > MAX_PERMUTATION_ROWS:
         raise LimitError(
             f"null='permutation' takes at most {MAX_PERMUTATION_ROWS:,} rows. Use null='robust'."

@@ -118,7 +118,7 @@ def robust_log_p(
         # Rows that fit their unit exactly add degrees of freedom but no variance, so they do not count.
         spare = contrast.df - contrast.add(diagonal[:, 1])
         shape = np.maximum(np.fmin(np.fmin(_shape(second, third), _shape(usual, usual_third)), spare), 1)
-        informative = (variance > 1e-9 * usual) & (spare > 1e-6)
+        informative = (variance > 1e-9 * np.abs(usual)) & (spare > 1e-6)
         excess = (contrast.statistic - first) / np.sqrt(np.where(informative, variance, 1))
         results.append(
             np.where(informative, chi2_logsf(np.maximum(shape + excess * np.sqrt(shape), 0), shape), np.nan)

@@ -210,7 +210,7 @@ def _search(fit: MixtureFit) -> list[tuple[str, str]]:
         sizes = {start.components for start in fit.starts}
         began = min(sizes, key=lambda size: abs(size - len(fit.components)))
         values = np.array([start.objective for start in fit.starts if start.components == began])
-        best = np.count_nonzero(values >= np.nanmax(values) - _SAME_MODE)
+        best = np.count_nonzero(values >= np.fmax.reduce(values) - _SAME_MODE)
         items.append(
             ("Starts", f"{len(values)} with {began:,} components, of which {best} reached the best fit")
         )

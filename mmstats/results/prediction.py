@@ -78,7 +78,7 @@ class Prediction:
         centre, se, df, dispersion = self.band
         if obs and not self._is_linear:
             raise UnavailableError("Only a linear model has intervals for new values. Use get_distribution.")
-        reach = quantile(alpha, df) * (np.sqrt(se**2 + dispersion) if obs else se)
+        reach = quantile(alpha, df) * (np.hypot(se, np.sqrt(dispersion)) if obs else se)
         with np.errstate(invalid="ignore"):
             ends = np.column_stack(
                 [np.minimum(centre - reach, self.eta), np.maximum(centre + reach, self.eta)]
@@ -87,7 +87,7 @@ class Prediction:
         if self.family.link in ("inverse", "inverse_squared", "sqrt"):
             # These links have means only where the linear predictor is positive.
             ends = np.maximum(ends, 0)
-        return np.sort(self.family.mean(ends), axis=1)
+        return np.sort(self.family.mean(np.column_stack([ends, self.eta])), axis=1)[:, ::2]
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """The means, standard errors and limits, under statsmodels' names."""

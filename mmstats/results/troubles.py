@@ -13,7 +13,6 @@ from mmstats.results.terms import kept_terms, membership, per_column, term_index
 _WEAK_PRIOR = (
     "so maximum likelihood has no finite answer. The unpruned fit has a weak prior, and its tests are rough."
 )
-_NOT_CONVERGED = "The fit did not converge, so its numbers may be off. Raise Control(max_iterations=...)."
 
 
 def of_model(record: ModelRecord) -> list[str]:
@@ -38,7 +37,7 @@ def of_model(record: ModelRecord) -> list[str]:
         found.append(
             f"These rows alone cannot determine {list_names(np.array(context.design.columns)[blind])}."
         )
-    return found + [_NOT_CONVERGED] * (not record.fit.converged)
+    return found + _of_search(context, record.fit.converged, estimate is not None and estimate.separated)
 
 
 def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> list[str]:
@@ -53,10 +52,12 @@ def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> li
     ]
     if names:
         found.append(f"The response is separated in {list_names(names, 5)}, {_WEAK_PRIOR}")
+    if unsure := [labels[m] for m, estimate in enumerate(fit.estimates) if np.isnan(estimate.cov).any()]:
+        found.append(f"There are too few rows or clusters for standard errors in {list_names(unsure)}.")
     if _is_perfect(context, sum(model.deviance for model in fit.models), totals.weighted_square.sum()):
         found.append("The fit is perfect: the residuals are only rounding, so the tests mean nothing.")
     converged = all(part.converged for parts in (fit.models, fit.estimates) for part in parts)
-    return found + [_NOT_CONVERGED] * (not converged)
+    return found + _of_search(context, converged, bool(names))
 
 
 def of_rows(context: Context, variances: list[Floats]) -> list[str]:
@@ -158,6 +159,19 @@ def unseen_terms(context: Context, fit: MultilevelFit) -> list[str]:
 def too_small(context: Context) -> Ints:
     """The groups that have no more rows than coefficients."""
     return np.flatnonzero(context.totals.count <= context.basis.width)
+
+
+def _of_search(context: Context, converged: bool, separated: bool) -> list[str]:
+    found = []
+    if not converged:
+        found.append(
+            "The fit did not converge, so its numbers may be off. Raise Control(max_iterations=...)."
+        )
+    if context.family.is_restricted and (separated or not converged):
+        found.append(
+            f"The {context.family.link} link may be pushing means out of range: try the default link."
+        )
+    return found
 
 
 def _groups(context: Context, groups: Ints) -> str:

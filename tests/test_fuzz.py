@@ -1,0 +1,218 @@
+"""Whatever the frame and the options, a call gives finite results or an MMStatsError.
+
+For a longer and random search, set MMSTATS_FUZZ_EXAMPLES to the number of examples.
+"""
+
+import copy
+import os
+import pickle
+import warnings
+
+import numpy as np
+import pandas as pd
+from hypothesis import HealthCheck, event, given, settings
+from hypothesis import strategies as st
+
+import mmstats
+
+EXAMPLES = os.environ.get("MMSTATS_FUZZ_EXAMPLES")
+
+NUMBERS = {
+    "normal": lambda rng, n: rng.normal(size=n),
+    "positive": lambda rng, n: rng.gamma(2, size=n),
+    "counts": lambda rng, n: rng.poisson(2, n),
+    "binary": lambda rng, n: rng.integers(0, 2, n),
+    "rare": lambda rng, n: 1 * (rng.random(n) < 0.1),
+    "steps": lambda rng, n: np.arange(1, n + 1),
+    "heavy": lambda rng, n: np.exp(4 * rng.normal(size=n)),
+    "large": lambda rng, n: 1e9 + 1e6 * rng.random(n),
+    "tiny": lambda rng, n: 1e-9 * rng.random(n),
+    "ones": lambda rng, n: np.ones(n),
+    "zeros": lambda rng, n: np.zeros(n),
+}
+NUMBER_TYPES = ["float64", "float64", "Float64", "float32", "object", "double[pyarrow]"]
+LABEL_TYPES = ["str", "object", "category", "string[pyarrow]"]
+# Each family with the responses that it allows. Now and then it gets any other.
+POSITIVE = ["positive", "steps", "heavy", "large", "tiny", "ones"]
+BINARY = ["binary", "rare", "split", "zeros", "ones"]
+COUNTS = ["counts", "rare", "steps", "heavy", "large", "zeros", "ones"]
+ANY = [*NUMBERS, "split", "exact"]
+FAMILIES = {
+    None: ANY,
+    "binomial": BINARY,
+    "gaussian": ANY,
+    "poisson": COUNTS,
+    "gamma": POSITIVE,
+    "negative_binomial": COUNTS,
+    "tweedie": COUNTS + POSITIVE,
+    "inverse_gaussian": POSITIVE,
+}
+OTHER_LINKS = {
+    "binomial": ["probit", "cloglog", "loglog", "cauchy", "log", "identity"],
+    "gaussian": ["log", "inverse"],
+    "poisson": ["identity", "sqrt"],
+    "gamma": ["inverse", "identity"],
+    "inverse_gaussian": ["inverse_squared"],
+}
+TERMS = [
+    "x",
+    "x + z",
+    "x + a",
+    "1",
+    "x * a",
+    "x + z + x:z + flag",
+    "0 + x",
+    "0 + a + z",
+    "x + I(2 * x) + z",
+    "x + I(x + z / 100)",
+    "center(x) + log(z)",
+    "bs(x, df=4)",
+    "poly(z, 2) + C(a, Sum)",
+    "x + g",
+    "a * flag * x + z",
+]
+
+
+def sometimes(pick, values, odds=4):
+    """One of the values once in ``odds`` times, and else None."""
+    return pick(values) if pick(range(odds)) == odds - 1 else None
+
+
+def make_case(pick):
+    """A formula, a frame and options, from a function that picks one of some values."""
+    rng = np.random.default_rng(pick(range(10_000)))
+    n = pick([30, 12, 60, 20, 8, 5, 3, 2, 1])
+
+    def numbers(kinds):
+        return NUMBERS[pick(list(kinds))](rng, n)
+
+    def labels(most):
+        return rng.choice(list("abcdefgh")[: pick([2, 3, most, 1])], n)
+
+    family = pick([None, "binomial", *FAMILIES])
+    x, kind = numbers(NUMBERS), sometimes(pick, ANY, 20) or pick(FAMILIES[family])
+    y = {"split": 1 * (x > np.median(x)), "exact": 1 + 2 * x}.get(kind)
+    frame = pd.DataFrame(
+        {
+            "y": NUMBERS[kind](rng, n) if y is None else y,
+            "x": x,
+            "z": numbers(POSITIVE),
+            "w": numbers(["counts", "positive", "steps", "heavy", "tiny", "large"]),
+            "t": numbers(POSITIVE),
+            "misses": rng.poisson(1, n),
+            "a": labels(5),
+            "g": labels(8),
+            "id": labels(8),
+            "flag": rng.random(n) < 0.4,
+        }
+    )
+    types = {name: pick(NUMBER_TYPES) for name in "yxw"}
+    types |= {name: pick(LABEL_TYPES) for name in "ag"}
+    frame = frame.astype(types | {"flag": pick(["bool", "boolean", "bool[pyarrow]"])})
+    if holed := sometimes(pick, ["y", "x", "z", "w", "t", "a", "g", "id"], 3):
+        frame[holed] = frame[holed].mask(rng.random(n) < 0.2)
+    if sometimes(pick, [True]):
+        frame.index = rng.integers(0, 3, n)
+
+    response = (family in (None, "binomial") and sometimes(pick, ["y + misses"])) or "y"
+    if link := sometimes(pick, OTHER_LINKS.get(family, [None])):
+        family = f"{family}({link})"
+    options = {"family": family, "control": mmstats.Control(permutations=19, restarts=2)}
+    optional = {
+        "select": ([False, False, "variational", "diagonal"], 3),
+        "combine": ([False, 0.2], 8),
+        "keep": (["x"], 12),
+        "precision": ([{"x": 2.0}], 12),
+        "freq_weights": (["w"], 6),
+        "var_weights": (["w"], 6),
+        "offset": (["t"], 10),
+        "exposure": (["t"], 12),
+    }
+    shape = pick(["groups", "one", "groups", "mixture"])
+    if shape != "mixture":
+        optional |= pick([{"cov_type": (["sandwich"], 2)}, {"clusters": (["id"], 3)}])
+    if shape == "groups":
+        options["groups"] = pick(["g", "g", ["g", "flag"], mmstats.KMeans(2)])
+        optional |= {
+            "merge": (["pairwise", "clique", False], 2),
+            "null": (["chi2", "permutation"], 3),
+            "shrink": ([False], 3),
+        }
+    if shape == "mixture":
+        options["components"] = pick([2, 3, "auto", 1])
+        optional |= {"merge": (["clique", False], 3), "gating": (["~ z", "~ a"], 3), "groups": (["g"], 4)}
+    for name, (values, odds) in optional.items():
+        if (value := sometimes(pick, values, odds)) is not None:
+            options[name] = value
+    return f"{response} ~ {pick(TERMS)}", frame, options
+
+
+@st.composite
+def cases(draw):
+    return make_case(lambda values: draw(st.sampled_from(values)))
+
+
+def unless_refused(call):
+    try:
+        return call()
+    except mmstats.MMStatsError:
+        return None
+
+
+def check(formula, frame, options, path):
+    """Returns whether there was a fit to check."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("error")
+        warnings.simplefilter("always", mmstats.MMStatsWarning)
+        result = unless_refused(lambda: mmstats.fit(formula, frame, **options))
+        if result is not None:
+            check_result(result, frame, path)
+    troubles = [] if result is None else result.warnings
+    assert [str(item.message) for item in caught] == [" ".join(troubles)] * bool(troubles)
+    return result is not None
+
+
+def check_result(result, frame, path):
+    assert np.isfinite(result.params).all(axis=None), "params"
+    assert np.isfinite(result.llf), "llf"
+    assert np.isfinite(result.log_evidence), "log_evidence"
+    fitted = result.predict()
+    assert len(fitted) == result.nobs and np.isfinite(fitted).all(), "fitted"
+    assert np.isfinite(result.augment()[[".fitted", ".resid"]]).all(axis=None), "augment"
+    assert len(result.glance()) == 1
+    tidy = result.tidy()
+    assert np.isfinite(tidy["estimate"]).all() and tidy["pvalue"].dropna().between(0, 1).all(), "tidy"
+    assert not np.isinf(tidy.select_dtypes("number")).any(axis=None), "tidy is infinite"
+    if hasattr(result, "comparisons"):
+        assert result.comparisons["pvalue_adjusted"].dropna().between(0, 1).all(), "comparisons"
+        assert np.isfinite(result.comparisons["s_score"]).all(), "s_score"
+        assert result.history is not None
+    summary = str(result.summary())
+    assert all("".join(text.split()) in "".join(summary.split()) for text in result.warnings), "summary"
+
+    predicted = result.predict(frame, unseen="nan")
+    assert predicted.index.equals(frame.index) and predicted.notna().sum() >= result.nobs, "predict"
+    bands = unless_refused(lambda: result.get_prediction().summary_frame())
+    if bands is not None:
+        assert not bands.isna().any(axis=None), "an interval is NaN"
+        assert bands["mean"].between(bands["mean_ci_lower"], bands["mean_ci_upper"]).all(), "intervals"
+
+    result.save(path)
+    for twin in (mmstats.load(path), pickle.loads(pickle.dumps(result))):
+        assert str(twin.summary()) == summary, "the summary of a copy"
+        pd.testing.assert_series_equal(twin.predict(frame, unseen="nan"), predicted, check_exact=True)
+
+
+@settings(
+    max_examples=int(EXAMPLES or 120),
+    derandomize=EXAMPLES is None,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(cases())
+def test_finite_results_or_a_clear_error(tmp_path, case):
+    formula, frame, options = case
+    before = copy.deepcopy(frame)
+    event("fitted" if check(formula, frame, options, tmp_path / "model.json") else "refused")
+    pd.testing.assert_frame_equal(frame, before, check_exact=True)
