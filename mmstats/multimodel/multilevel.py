@@ -15,6 +15,7 @@ from mmstats.glm.selection import Prior, worth
 from mmstats.glm.single import ModelFit, bounded, fit_selected, fit_single
 from mmstats.glm.sums import expand
 from mmstats.glm.unpruned import Estimate, estimable, fit_unpruned
+from mmstats.multimodel.copies import check_whole
 from mmstats.multimodel.equality import EqualityTests, Groups, Outcome
 from mmstats.multimodel.intervals import GroupIntervals, group_intervals
 from mmstats.multimodel.merging import Partition, merge_by_tree, merge_cliques, merge_pairwise
@@ -66,6 +67,8 @@ class MultilevelFit:
 def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> tuple[MultilevelFit, EqualityTests]:
     """Find which groups need their own model. The tests that come back can compare further pairs."""
     _check_size(problem, plan)
+    if plan.null == "permutation":
+        check_whole(problem.rows)
     with progress_bar(problem.control, "Comparing groups") as bar:
         problem, pooling, whole = _pool(problem, prior, plan)
         bar.update()
@@ -85,7 +88,8 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> tuple[Multilev
     point, n_terms = pooling.posterior, len(problem.basis.terms)
     start = tests.pooled_guess(partition.parts)
     estimates, sums = fit_unpruned(problem, assignment, start, plan.cov_type)
-    if plan.shrink:
+    # One model learns no noise from a partition, so it is the plain fit that there would be without groups.
+    if plan.shrink and len(estimates) > 1:
         models, unseen = _projected(problem, pooling, assignment), point.common.mean
         dispersion = np.full(len(groups), point.dispersion)
         llf = goodness(problem, problem.rows.apart, point.coefs, dispersion).llf.sum()
@@ -98,7 +102,9 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> tuple[Multilev
             for m, estimate in enumerate(estimates)
         ]
         log_evidence = sum(model.log_evidence for model in models)
-        unseen = fit_single(problem, problem.rows.together, prior)[0].coefs
+        unseen = (
+            models[0] if len(models) == 1 else fit_single(problem, problem.rows.together, prior)[0]
+        ).coefs
     fit = MultilevelFit(
         partition=partition,
         assignment=assignment,

@@ -27,7 +27,7 @@ def test_the_statistic_is_raos_score_test_of_all_interactions():
     data = pd.DataFrame({"x": rng.normal(size=600), "g": rng.integers(0, 3, 600), "y": rng.poisson(2, 600)})
     extra = smf.glm("y ~ x * C(g)", data).exog[:, [1, 2, 4, 5]]
     rao = smf.glm("y ~ x", data, family=sm.families.Poisson()).fit().score_test(extra, return_object=True)
-    overall = mmstats.fit("y ~ x", data, "g", family="poisson").overall
+    overall = mmstats.fit("y ~ x", data, "g", family="poisson", select=False).overall
     assert (overall["statistic"], overall["df"]) == pytest.approx((np.ravel(rao.statistic)[0], 4), rel=1e-4)
 
 

@@ -88,6 +88,14 @@ def test_identical_groups_have_no_evidence_of_a_difference():
     assert "no evidence that the groups differ" in str(mmstats.fit(FORMULA, simulate([1] * 4), "g").summary())
 
 
+def test_groups_that_share_one_model_get_the_fit_without_groups():
+    data = simulate([1] * 4)
+    grouped, plain = mmstats.fit(FORMULA, data, "g"), mmstats.fit(FORMULA, data)
+    assert grouped.params["M1"].to_numpy() == pytest.approx(plain.params.to_numpy())
+    assert grouped.pooled_params.to_numpy() == pytest.approx(plain.params.to_numpy())
+    assert grouped.log_evidence == pytest.approx(plain.log_evidence)
+
+
 def test_a_tiny_group_is_not_called_the_same(data):
     data = pd.concat([data, data.head(3).assign(g="hamlet")])
     with pytest.warns(mmstats.MMStatsWarning, match="Too little data to judge group hamlet"):
