@@ -83,6 +83,21 @@ def overshoot(evidence: Evidence, prior: Prior, count: float) -> Floats:
     return variances
 
 
+def restrict_terms(terms: tuple[Term, ...], chosen: Bools) -> tuple[Term, ...]:
+    """The chosen terms, renumbered as if the others' columns were not there."""
+    sizes = np.array([term.stop - term.start for term in terms])
+    place, stops = np.cumsum(chosen) - 1, np.cumsum(sizes * chosen)
+    return tuple(
+        Term(
+            terms[t].name,
+            stops[t] - sizes[t],
+            stops[t],
+            tuple(place[p] for p in terms[t].parents if chosen[p]),
+        )
+        for t in np.flatnonzero(chosen)
+    )
+
+
 def _size(prior: Prior, variances: Floats) -> int:
     return int(np.count_nonzero(variances[prior.learned]))
 
@@ -97,7 +112,7 @@ def _prune(evidence: Evidence, prior: Prior, variances: Floats, count: float) ->
     """The best variances for the terms in play, less those that do not meet the demand; and that demand."""
     terms, variances = evidence.terms, variances.copy()
     while (chosen := (variances > 0) | needed_terms(terms, variances)).any():
-        part = Evidence(*_restrict(evidence.sums, terms, chosen), evidence.noise)
+        part = _restrict(evidence, chosen)
         point = select(part, Prior(prior.precision[chosen], prior.method), variances[chosen])
         variances[chosen] = point.variances
         demand = _demand(prior, _size(prior, variances) - 1, count)
@@ -109,26 +124,15 @@ def _prune(evidence: Evidence, prior: Prior, variances: Floats, count: float) ->
     return variances, _demand(prior, _size(prior, variances), count)
 
 
-def _restrict(sums: Sums, terms: tuple[Term, ...], chosen: Bools) -> tuple[Sums, tuple[Term, ...]]:
-    """The expansion with the other terms' coefficients at zero."""
-    sizes = np.array([term.stop - term.start for term in terms])
-    columns = np.repeat(chosen, sizes)
-    at = sums.at * columns
-    rise, score = sums.rise(at), sums.score - np.matvec(sums.information, at - sums.at)
+def _restrict(evidence: Evidence, chosen: Bools) -> Evidence:
+    """The evidence with the other terms' coefficients at zero."""
+    sums, columns = evidence.sums, np.repeat(chosen, evidence.sizes)
+    at, rise, score = sums.at * columns, np.zeros(1), sums.score
+    if (at != sums.at).any():
+        rise, score = sums.rise(at), score - np.matvec(sums.information, at - sums.at)
     information = sums.information[:, columns][:, :, columns]
-    place, stops = np.cumsum(chosen) - 1, np.cumsum(sizes * chosen)
-    kept = tuple(
-        Term(
-            terms[t].name,
-            stops[t] - sizes[t],
-            stops[t],
-            tuple(place[p] for p in terms[t].parents if chosen[p]),
-        )
-        for t in np.flatnonzero(chosen)
-    )
-    return Sums(
-        at[:, columns], sums.loss + rise, score[:, columns], information, sums.pearson + 2 * rise
-    ), kept
+    part = Sums(at[:, columns], sums.loss + rise, score[:, columns], information, sums.pearson + 2 * rise)
+    return Evidence(part, restrict_terms(evidence.terms, chosen), evidence.noise)
 
 
 def _gains(evidence: Evidence, point: Posterior) -> tuple[Floats, Floats]:
