@@ -36,6 +36,9 @@ def log_marginal(sample: Sample, point: Point, rng: np.random.Generator) -> floa
     observed = block_diagonal(found.complete) if found.observed is None else found.observed
     spectrum = decompose(observed + block_diagonal(prior), found.complete + prior)
     root = spectrum.directions / np.sqrt(np.maximum(np.abs(spectrum.retained), 1e-9))
+    # Rounding can turn the eigenvectors, and so change the draws. The triangular root is unique.
+    root = np.linalg.qr(root.T, "r").T
+    root *= np.sign(np.diag(root))
 
     mixture = mixture.take(np.arange(size))
     normal = rng.standard_normal((_PAIRS_OF_DRAWS, len(root)))
