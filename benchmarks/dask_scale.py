@@ -52,7 +52,8 @@ def local_cluster(memory="1GB"):
         memory_limit=memory,
         host="127.0.0.1",
         dashboard_address=None,
-        worker_dashboard_address=None,
+        # Without a dashboard the scheduler still answers health checks, by default on a fixed port.
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
     )
 
 

@@ -33,7 +33,7 @@ class Scheduler:
         return list(self._get(_needed(graph, keys), list(keys), **self._options))
 
     def persist(self, graph: Graph, keys: Sequence[Key]) -> dict[Key, Any]:
-        """A graph that stands for the values of the keys, and keeps them for as long as it exists.
+        """A graph that stands for the values of the keys, which are kept until they are released.
 
         A cluster remembers the tasks behind them, and runs those again if a worker is lost.
         """
@@ -43,6 +43,12 @@ class Scheduler:
             }
         futures = self._get(_needed(graph, keys), list(keys), sync=False)
         return dict(zip(keys, futures, strict=True))
+
+    def release(self, kept: Graph) -> None:
+        """Free what `persist` kept, even if a traceback still refers to it."""
+        if self._client is not None:
+            for future in kept.values():
+                future.release()
 
     def room(self) -> float:
         """How many more bytes can be kept in memory."""

@@ -94,8 +94,9 @@ class Store:
             self.close()
         chosen = np.flatnonzero(np.cumsum(sizes) <= self._room).tolist()
         tasks = _tasks("keep", [self._work(number, steps) for number in chosen])
-        self._held = self._scheduler.persist(self._graph | self._held | tasks, list(tasks)) if tasks else {}
-        self._steps, self._kept = tuple(steps), dict(zip(chosen, tasks, strict=True))
+        held = self._scheduler.persist(self._graph | self._held | tasks, list(tasks)) if tasks else {}
+        self.close()
+        self._steps, self._held, self._kept = tuple(steps), held, dict(zip(chosen, tasks, strict=True))
 
     def map(self, fn: Callable[[pd.DataFrame], T]) -> list[T]:
         """``fn(frame)`` for each partition."""
@@ -118,7 +119,8 @@ class Store:
         return combine(self._scheduler.compute(graph, list(level)))
 
     def close(self) -> None:
-        """Let go of all that is kept, even if a traceback still refers to this store."""
+        """Let go of all that is kept."""
+        self._scheduler.release(self._held)
         self._held.clear()
         self._kept.clear()
 
