@@ -8,7 +8,7 @@ origins of the factors in the terms that it is marginal to.
 import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -57,10 +57,12 @@ class Column:
 
 @dataclass(frozen=True)
 class Coding:
-    """The columns of a fit, and the factors that they are made of."""
+    """The columns of a fit, the factors that they are made of, and the caller's ``constants`` in each
+    factor, where the fit kept them."""
 
     columns: tuple[Column, ...]
     factors: Mapping[str, FactorCoding] = field(default_factory=dict)
+    constants: Mapping[str, FactorCoding] = field(default_factory=dict)
 
     @cached_property
     def keys(self) -> list[str]:
@@ -100,7 +102,9 @@ def layout_coding(layout: Layout) -> Coding:
                 for f, c in zip(factors, block.contrasts, strict=True)
             ],
         )
-    return builder.coding()
+    expressions = [factor.expression for factor in layout.factors.values()]
+    constants = {spelling(e.name): FactorCoding(learned=_numbers(e.constants)) for e in expressions}
+    return replace(builder.coding(), constants=constants)
 
 
 def patsy_coding(info: Any) -> Coding:
@@ -164,6 +168,9 @@ def clash(first: Coding, second: Coding, key: str) -> str | None:
             # Centring moves the origin and leaves the slope as it is.
             if name in column.coded and re.fullmatch(r"center\([^()]*\)", name):
                 continue
+            given, rival = mine.constants.get(name), theirs.constants.get(name)
+            if given and rival and not given.matches(rival):
+                return f"{name} was given different constants. Give both the same"
             if other is None:
                 name, other = _recoded(name, mine, theirs)
             if other is not None and not coding.matches(other):

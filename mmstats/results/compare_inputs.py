@@ -61,7 +61,7 @@ def read_fit(given: Any, label: str) -> Fitted:
     if isinstance(given, Gaussian):
         return _of_gaussian(given)
     if isinstance(given, ModelResult):
-        return _of_ours(given)
+        return _with_rounding(_of_ours(given))
     if isinstance(given, Result):
         raise OptionError(
             f"{label} is a {type(given).__name__}, which holds several models. Its own comparisons has their "
@@ -69,10 +69,17 @@ def read_fit(given: Any, label: str) -> Fitted:
         )
     if not is_fit(given):
         raise OptionError(
-            f"{label} is a {type(given).__name__}. Give a Gaussian, or a fitted mmstats or statsmodels "
-            "result."
+            f"{label} has the type {type(given).__name__}. Give a Gaussian, or a fitted mmstats or "
+            "statsmodels result."
         )
-    return _of_statsmodels(given, label)
+    return _with_rounding(_of_statsmodels(given, label))
+
+
+def _with_rounding(fit: Fitted) -> Fitted:
+    """A perfect fit's variances are smaller than the rounding in its coefficients, which is no evidence."""
+    belief = fit.belief
+    rounding = 1e-13 * np.linalg.norm(belief.coefs * belief.scale) / belief.scale
+    return replace(fit, belief=replace(belief, cov=belief.cov + np.diag(rounding**2)))
 
 
 def _of_gaussian(given: Gaussian) -> Fitted:

@@ -22,8 +22,10 @@ from mmstats.similarity.checks import require_positive, require_probability
 
 _STEPS = 100
 # A difference also swells the residuals from which the robust null takes its variance. In simulated linear
-# models, that costs a group about this many rows or clusters, for a difference in level and in a slope.
-_LOST_ROWS = np.array([[5.0], [13.0]])
+# models, that costs a group about this many rows or clusters, for a difference in level and in a slope,
+# at the 5% level. A group that is hardly larger cannot show a difference of any size.
+_LOST_ROWS = np.array([[5.0], [9.0]])
+_MOST_LOST = 0.7
 
 
 @dataclass(frozen=True)
@@ -70,15 +72,14 @@ def detectable_table(
         members = list(groups)
         listed[members] = True
         test, variances, lost = _noise(context, fit, groups, level)
-        level_variance, slope_variance = variances * (1 + lost)
+        level_variance, slope_variance = _in_small_groups(variances, lost)
         needed = test.needed(power, in_level=True)
         columns["level"][members] = np.sqrt(needed * level_variance)
         if test.slope_df:
             columns["slopes"][members] = np.sqrt(test.needed(power, in_level=False) * slope_variance)
         if difference is not None:
             columns["power"][members] = [test.power(difference**2 / v) for v in level_variance]
-            growth = needed * variances[0] / difference**2
-            growth = (growth + np.sqrt(growth**2 + 4 * growth * lost[0])) / 2
+            growth = np.maximum(needed * variances[0] / difference**2 + lost[0], lost[0] / _MOST_LOST)
             columns["rows_needed"][members] = np.ceil(context.totals.count[members] * growth)
     about = {"model": np.array(labels)[fit.assignment], "rows": context.totals.count}
     table = pd.DataFrame(about | columns, context.design.group_labels)[listed]
@@ -91,20 +92,28 @@ def power_line(context: Context, fit: MultilevelFit) -> list[str]:
     if overall is None or not overall.log_p > np.log(alpha):
         return []
     test, variances, lost = _noise(context, fit, tuple(range(len(fit.assignment))), alpha)
-    variances = variances[0] * (1 + lost[0])
-    if not np.isfinite(variances).all() or not variances.all() or alpha >= 0.8:
+    variances = _in_small_groups(variances, lost)[0]
+    if not (variances > 0).all() or alpha >= 0.8:
         return []
     sizes = np.sqrt(test.needed(0.8, in_level=True) * variances)
     typical, largest = float(np.median(sizes)), float(sizes.max())
+    if typical == np.inf:
+        return ["The groups are too small for a difference in just one of them to have been seen."]
     link = context.family.link
     unit = {"identity": f"in {context.design.response}", "logit": "in log-odds"}.get(
         link, f"on the {link} scale"
     )
     small = f" ({format_number(largest, 2)} for the least informative group)" * (largest > 1.25 * typical)
+    if largest == np.inf:
+        small = ", though not in the smallest groups"
     return [
         f"A difference of about {format_number(typical, 2)} {unit} between one group and the rest would have "
         f"been seen with 80% power{small}. See power()."
     ]
+
+
+def _in_small_groups(variances: Floats, lost: Floats) -> Floats:
+    return np.where(lost <= _MOST_LOST, variances / (1 - np.minimum(lost, _MOST_LOST)), np.inf)
 
 
 def _sets(context: Context, fit: MultilevelFit) -> list[tuple[Groups, float]]:
@@ -124,7 +133,7 @@ def _noise(
     context: Context, fit: MultilevelFit, groups: Groups, alpha: float
 ) -> tuple[_Test, Floats, Floats]:
     """The groups' test; the variances that turn a group's squared difference, of level and of slopes, into a
-    noncentrality; and the shares by which a small group's are larger."""
+    noncentrality; and the shares of its rows that it loses for each."""
     basis, members, plain = context.basis, list(groups), context.options.null == "chi2"
     weight = _weights(context)
     dispersion = fit.intervals.dispersions[: len(weight)]
@@ -153,7 +162,8 @@ def _noise(
     if context.options.cov_type == "cluster":
         clusters = sum((fit.estimates[m].df_tests or 0) + 1 for m in models)
         units = np.maximum(clusters * units / units.sum(), 1)
-    return test, np.outer(per_weight, variance), _LOST_ROWS / units * (not plain)
+    strictness = special.chdtri(1, alpha * LEVEL_SHARE) / special.chdtri(1, 0.05 * LEVEL_SHARE)
+    return test, np.outer(per_weight, variance), _LOST_ROWS * strictness / units * (not plain)
 
 
 def _weights(context: Context) -> Floats:

@@ -222,8 +222,9 @@ def test_other_refusals():
         ),
         ((a, ols("y ~ 0 + z", B)), {}, "share no coefficient"),
         ((a, mmstats.fit("y ~ x", B, groups="g")), {}, r"models\['M1'\]"),
+        ([mmstats.fit("y ~ I(x / k)", A, namespace={"k": k}) for k in (1, 2)], {}, "different constants"),
         ((a,), {}, "two results or more"),
-        ((a, 3), {}, "M2 is a int"),
+        ((a, 3), {}, "M2 has the type int"),
         ((a, smf.ols("y ~ x", B).fit_regularized(alpha=0.1)), {}, "penalised"),
         ((a, smf.rlm("y ~ x", B).fit()), {}, "RLM"),
         ((a, a), {"terms": "xx"}, "Did you mean 'x'"),
@@ -240,6 +241,19 @@ def test_models_of_one_fit_are_not_independent():
     result = mmstats.fit("y ~ x", BOTH.assign(y=BOTH.y + BOTH.s), groups="s")
     with pytest.warns(mmstats.MMStatsWarning, match="chose their groups"):
         compare(result.models)
+
+
+def test_components_of_one_mixture_are_refused():
+    result = mmstats.fit("y ~ x", A.assign(y=A.y + 9 * (A.z > 0)), components=2, control={"restarts": 1})
+    with pytest.raises(OptionError, match="one mixture"):
+        compare(result.models)
+
+
+@pytest.mark.parametrize("fit", [ols, mmstats.fit])
+def test_rounding_in_perfect_fits_is_no_evidence(fit):
+    a, b, c = (fit("y ~ x", d.assign(y=slope * d.x)) for d, slope in ((A, 0.3), (B, 0.3), (B, 0.31)))
+    assert row(a, b).pvalue > 0.9
+    assert row(a, c).pvalue < 1e-100
 
 
 def test_too_few_clusters_give_no_pvalue():

@@ -114,5 +114,11 @@ def test_power_lists_only_groups_that_were_not_told_apart():
     assert "would have been seen" not in str(result.summary())
 
 
+def test_no_power_is_claimed_for_groups_of_few_clusters():
+    result = fit(*[Source(200, clusters=3)] * 3)
+    assert np.isinf(result.power().level).all()
+    assert "too small for a difference" in " ".join(str(result.summary()).split())
+
+
 def test_the_default_test_has_the_stated_power():
-    assert 0.62 <= real_power(POWER["linear, 2 groups of 100"], 40) <= 0.95
+    assert 0.7 <= real_power(POWER["linear, 2 groups of 100"], 150) <= 0.9
