@@ -97,6 +97,19 @@ def test_predict_keeps_every_row_and_cell(run, model):
     assert "No prediction for 1 row, the first at line 3" in err
 
 
+def test_numerals_can_be_declared_labels(run, frame):
+    coded = frame.assign(branch=[f"{row % 15:03}" for row in frame.index])
+    coded.to_csv("data.csv", index=False)
+    assert (
+        "branch[T.007]"
+        in run("fit", "y ~ branch", "data.csv", "--text", "branch", "--select", "none", "--save", "m.json")[1]
+    )
+    out = pd.read_csv(io.StringIO(run("predict", "m.json", "data.csv")[1]))
+    assert out["prediction"].to_numpy() == pytest.approx(
+        coded.groupby("branch")["y"].transform("mean").to_numpy()
+    )
+
+
 def test_predict_spells_the_labels_of_a_fit_made_in_python(run, frame):
     typed = frame.assign(
         g=frame.index % 3 * 1.0, kind=pd.Categorical(frame.index % 2), flag=frame.index < 150

@@ -58,7 +58,7 @@ def read_for_fit(
             kinds[name] = "number"
         elif name in codes or everything or _mentions(formula, name):
             kinds[name] = _kind_in(formula, column, name in codes)
-        if kinds.get(name) in ("label", "code", "outcome") and name not in form.text:
+        if kinds.get(name) in ("label", "code", "outcome"):
             notes += _doubts(column, kinds[name], name in codes)
     return _convert(sheet, form, columns, kinds, {}, notes)
 
@@ -66,13 +66,15 @@ def read_for_fit(
 def _kind_in(formula: str, column: Column, is_code: bool) -> str:
     """How to read a column, given its place in the formula."""
     name, quoted = column.name, rf"`?{re.escape(column.name)}`?"
-    kind = "label" if name in column.form.text else column.kind
+    if name in column.form.text:
+        return "declared"
+    kind = column.kind
     if _mentions(formula.partition("~")[0], name):
         return "outcome" if kind == "label" else kind
     beside_factors = re.sub(rf"\b(?:C|factor)\(\s*{quoted}\s*[,)]", "", formula)
     # Inside brackets a minus sign may be arithmetic.
     rest = re.sub(rf"-\s*{quoted}\s*(?=[-+]|$)(?![^()]*\))", "", beside_factors)
-    if name in column.form.text or _mentions(rest, name) or not (is_code or _mentions(formula, name)):
+    if _mentions(rest, name) or not (is_code or _mentions(formula, name)):
         return kind
     if is_code:
         return "code"
@@ -171,6 +173,8 @@ def _convert(
             column.matching(known[column.name]) if column.name in known else column.labels()
         ),
         "outcome": lambda column: column.labels(words_are_missing=True),
+        # As a categorical, even a column of numerals is taken for labels.
+        "declared": lambda column: column.labels().astype("category"),
         "code": Column.codes,
         "bool": Column.truths,
         "time": Column.times,

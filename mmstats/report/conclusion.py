@@ -16,7 +16,7 @@ from mmstats.results.model import ModelResult
 from mmstats.results.multilevel import MultilevelResult
 from mmstats.validation.result import CrossValidation
 
-_MOST_MODELS_NAMED = 5
+_MOST_GROUPS_NAMED = 12
 
 
 def conclusion_section(
@@ -54,7 +54,7 @@ def _tests(result: Any) -> str:
     if isinstance(result, MixtureResult):
         return mixture_summary.verdict(context, fit)
     sentences = [summary_multilevel.verdict(context, fit), *power_line(context, fit)]
-    if 1 < result.n_models <= _MOST_MODELS_NAMED:
+    if result.n_models > 1 and len(fit.assignment) <= _MOST_GROUPS_NAMED:
         served = [
             f"{label} serves {list_names(context.group_names(part), 4)}"
             for label, part in zip(result.labels, fit.partition.parts, strict=True)

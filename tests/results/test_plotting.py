@@ -185,9 +185,9 @@ def test_bad_options(result, kind, options, message):
 
 def test_plots_that_a_result_does_not_have(frame):
     with pytest.raises(UnavailableError, match="binomial"):
-        draw(mmstats.fit("x ~ y", frame), "roc")
+        draw(mmstats.fit("x ~ y", frame, select=False), "roc")
     with pytest.raises(UnavailableError, match="never negative"):
-        draw(mmstats.fit("x ~ y", frame), "lift")
+        draw(mmstats.fit("x ~ y", frame, select=False), "lift")
     with pytest.raises(UnavailableError, match="no tree"):
         draw(mmstats.fit("y ~ x", frame, groups="g", merge=False), "tree")
 
