@@ -139,8 +139,10 @@ class Options:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's scalars print differently from Python's, which is what a saved model gives back."""
-    return value.item() if isinstance(value, np.generic) else value
+    """Python's own number for any other, since that is what a saved model gives back."""
+    if isinstance(value, np.generic):
+        return value.item()
+    return float(value) if isinstance(value, Real) and not isinstance(value, int) else value
 
 
 def _between(value: Any, low: float, high: float) -> bool:

@@ -38,6 +38,7 @@ def no_fitting(monkeypatch):
         ("y ~ x", {"x": FRAME.x.mask(FRAME.index == 7, np.inf)}, {}, "'x' is infinite.* index 7"),
         ("y ~ x", {"y": -np.inf}, {}, "'y' is infinite"),
         ("y ~ x", {"t": np.inf}, {"var_weights": "t"}, "is infinite"),
+        ("y ~ x", {"y": FRAME.y * 1e-60}, {}, "Change its units"),
         ("y ~ x", {"x": np.nan}, {}, "No rows are left"),
         ("y ~ x", {"t": 0}, {"freq_weights": "t"}, "No rows are left to fit: zero weight"),
         ("y ~ x", {"x": SPOILT}, {}, "'n/a'"),

@@ -121,6 +121,15 @@ def test_a_perfect_fit(kind, slope):
     assert getattr(result, "n_models", 1) == 1
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"select": False}, {"merge": False}])
+def test_perfect_fits_that_differ_beside_a_tiny_group(rows, options):
+    data = FRAME.assign(g=FRAME.g.mask(FRAME.index < rows, "tiny"))
+    data["y"] = np.where(data.g == "east", 1 - data.x + data.t, 2 * data.x + (data.a == "top"))
+    result = finite_fit("y ~ x + t + a", data, "multilevel", "perfect", **options)
+    np.testing.assert_allclose(result.predict(), data.y, atol=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["single", "multilevel", "mixture"])
 def test_no_convergence(kind):
     control = mmstats.Control(max_iterations=1, restarts=1, permutations=3)

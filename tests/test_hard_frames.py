@@ -28,6 +28,7 @@ FORMS = {
     ),
     "polars": lambda frame: pl.from_pandas(frame).with_columns(pl.col("g").cast(pl.Categorical)),
     "dict": lambda frame: {name: np.array(column.tolist()) for name, column in frame.items()},
+    "rows": lambda frame: frame.to_dict("records"),
     "repeated index": lambda frame: frame.set_axis(frame.index % 3),
 }
 
@@ -205,6 +206,20 @@ def test_an_exposure_or_offset_is_read_again(kind, role):
     for method in (result.predict, result.get_prediction, result.augment):
         with pytest.raises(mmstats.MMStatsError, match=f"no column 't', which the fit used as {role}"):
             method(FRAME.drop(columns="t"))
+
+
+@pytest.mark.parametrize("kind", ["single", "multilevel", "mixture"])
+@pytest.mark.parametrize("unit", [1e28, 1e-30])
+def test_units_of_the_response_up_to_the_limits(kind, unit):
+    result = fit(FORMULA, FRAME.assign(y=FRAME.y * unit), kind)
+    np.testing.assert_allclose(result.predict() / unit, clean(kind).predict(), atol=tolerance_of(kind))
+    assert_same_segments(result, clean(kind), tolerance_of(kind))
+
+
+def test_one_row_as_a_dict_and_weights_as_a_masked_array():
+    result = fit(FORMULA, FRAME, "multilevel", var_weights=np.ma.masked_equal(FRAME.t.to_numpy(), 2))
+    assert_same(result, fit(FORMULA, FRAME[FRAME.t != 2], "multilevel", var_weights="t"))
+    assert result.predict(FRAME.iloc[3].to_dict()).tolist() == [result.predict(FRAME)[3]]
 
 
 def test_a_series_follows_its_index():

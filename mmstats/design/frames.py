@@ -23,7 +23,10 @@ def as_frame(data: Any) -> pd.DataFrame:
     elif isinstance(data, np.ndarray) and data.dtype.names:
         frame = _from_columns({name: data[name] for name in data.dtype.names})
     elif isinstance(data, Mapping):
-        frame = _from_columns(data)
+        one_row = data and all(map(pd.api.types.is_scalar, data.values()))
+        frame = pd.DataFrame([dict(data)]) if one_row else _from_columns(data)
+    elif isinstance(data, list) and data and all(isinstance(row, dict) for row in data):
+        frame = pd.DataFrame(data)
     elif (
         type(data).__module__.startswith("polars") and hasattr(data, "to_pandas") and hasattr(data, "columns")
     ):
@@ -35,8 +38,8 @@ def as_frame(data: Any) -> pd.DataFrame:
         )
     else:
         raise DataError(
-            "The data must be a pandas or polars DataFrame, a dict of arrays or a record array, "
-            f"not {type(data).__name__}."
+            "The data must be a pandas or polars DataFrame, a dict of arrays, a list of dicts or a record "
+            f"array, not {type(data).__name__}."
         )
     if frame.columns.inferred_type != "string" or frame.columns.hasnans:
         frame.columns = pd.Index([str(name) for name in frame.columns])
@@ -77,7 +80,7 @@ def beside(values: Any, frame: pd.DataFrame, argument: str) -> pd.Series:
     """An array argument as one more column of ``frame``: by position, unless it has the frame's labels."""
     try:
         if not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray | list | tuple):
-            values = np.asarray(values)
+            values = values if np.ma.isMaskedArray(values) else np.asarray(values)
             values = values[:, 0] if values.shape[1:] == (1,) else values
         column = pd.Series(values, copy=True)
     except (ValueError, TypeError) as error:

@@ -8,6 +8,8 @@ MAX_GROUPS = 100_000
 MAX_SEGMENTS = 1_000
 # Past this a value counts as infinite, since weighted sums of its square would overflow.
 MAX_MAGNITUDE = 1e100
+# The tests of groups take the response to the sixth power, which must neither overflow nor vanish.
+MAX_RESPONSE_SIZE = 1e30
 # Under a log link, this range of offsets is already a ratio of 1e43 between means.
 MAX_LOG_OFFSET_RANGE = 100
 MAX_FORMULA_LENGTH = 250_000

@@ -11,8 +11,9 @@ import pandas as pd
 from mmstats.design.expressions import Expression
 from mmstats.design.factors import checked_values
 from mmstats.design.labels import Labels, Seen, in_order, merge_seen, refuse_spoilt_numbers
+from mmstats.design.limits import MAX_RESPONSE_SIZE
 from mmstats.design.table import Table
-from mmstats.errors import DataError, OptionError
+from mmstats.errors import DataError, LimitError, OptionError
 from mmstats.glm.arrays import Floats
 from mmstats.glm.families import Family
 
@@ -128,6 +129,12 @@ def settle_response(
         low, high = (int(end) if end.is_integer() else end for end in ends)
         return Response(name, parts, chosen, guessed, (low, high))
     if guessed or not binomial:
+        size = max(-ends[0], ends[-1])
+        if size > MAX_RESPONSE_SIZE or 0 < size < 1 / MAX_RESPONSE_SIZE:
+            raise LimitError(
+                f"The response {name} reaches {size:.3g} in size, and the limits are "
+                f"{1 / MAX_RESPONSE_SIZE:g} and {MAX_RESPONSE_SIZE:g}. Change its units."
+            )
         return Response(name, parts, family or Family.resolve("gaussian"), guessed)
     if not (shares and weighted):
         found = "proportions" if shares else f"values from {ends[0]:g} to {ends[-1]:g}"

@@ -75,7 +75,8 @@ def fit_ard(
     count, terms = float(problem.count(units).sum()), problem.basis.terms
     noise = Noise()
     if problem.family.has_dispersion:
-        least = float(problem.least_pearson(units).sum())
+        # Pooling solves with the spreads over the dispersion, so it needs more digits to spare.
+        least = float(problem.least_pearson(units, 1e-14 if objective is Evidence else 1e-10).sum())
         # A fixed precision is in the user's units, so the dispersion cannot be maximised out beside it.
         noise = Noise(
             (sums.pearson.sum() + least) / count, None if (prior.precision > 0).any() else count, least

@@ -37,13 +37,14 @@ class Problem:
         """The rows of each unit, counting frequency weights and trials."""
         return by_unit(self.totals.count, units)
 
-    def least_pearson(self, units: Ints) -> Floats:
-        """A χ² that only rounding could produce. Adding it keeps a perfect fit finite."""
+    def least_pearson(self, units: Ints, share: float = 1e-14) -> Floats:
+        """A χ² that only rounding could produce, or this share of the whole. It keeps a perfect fit
+        finite."""
         weight, total, square = (
             by_unit(values, units)
             for values in (self.totals.weight, self.totals.weighted_response, self.totals.weighted_square)
         )
-        scatter = 1e-14 * np.maximum(square - total**2 / weight, 0) + 1e-26 * square + 1e-100
+        scatter = share * np.maximum(square - total**2 / weight, 0) + 1e-26 * square + 1e-100
         return scatter / np.maximum(self.family.variance(np.abs(total / weight)), 1e-100)
 
 

@@ -40,7 +40,7 @@ def quantile(alpha: float, df: Floats | float) -> Floats:
     if not 0 < alpha < 1:
         raise OptionError(f"alpha must lie between 0 and 1, not {alpha!r}.")
     values, places = np.unique(df, return_inverse=True)
-    return stats.t.isf(alpha / 2, values)[places]
+    return np.where(values > 0, stats.t.isf(alpha / 2, values), np.inf)[places]
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +68,9 @@ class Prediction:
             slope = self.family.statsmodels_link().inverse_deriv(
                 np.clip(self.band.centre, -ETA_LIMIT, ETA_LIMIT)
             )
-            return np.where(self.eta == -np.inf, 0, np.abs(slope) * self.band.se)
+            se = np.abs(slope) * self.band.se
+        # A flat or undefined slope does not make an unknown mean known.
+        return np.select([self.eta == -np.inf, np.isnan(se) & ~np.isnan(self.eta)], [0, np.inf], se)
 
     predicted = predicted_mean
     se = se_mean

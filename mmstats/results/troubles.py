@@ -54,7 +54,10 @@ def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> li
         found.append(f"The response is separated in {list_names(names, 5)}, {_WEAK_PRIOR}")
     if unsure := [labels[m] for m, estimate in enumerate(fit.estimates) if np.isnan(estimate.cov).any()]:
         found.append(f"There are too few rows or clusters for standard errors in {list_names(unsure)}.")
-    if _is_perfect(context, sum(model.deviance for model in fit.models), totals.weighted_square.sum()):
+    spare = np.bincount(fit.assignment, totals.count) - [estimate.rank for estimate in fit.estimates]
+    # Shrinking leaves a trace of residual, so it is the unpruned fits that show perfection.
+    squares = np.nansum(spare * [estimate.dispersion for estimate in fit.estimates])
+    if _is_perfect(context, squares, totals.weighted_square.sum()):
         found.append("The fit is perfect: the residuals are only rounding, so the tests mean nothing.")
     converged = all(part.converged for parts in (fit.models, fit.estimates) for part in parts)
     return found + _of_search(context, converged, bool(names))

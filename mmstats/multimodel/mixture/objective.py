@@ -116,14 +116,17 @@ def _evaluate(sample: Sample, objective: Objective, mixture: Mixture, spread: bo
         for column, matrix in coupled.items():
             observed[column :: table.shape[1], column :: table.shape[1]] -= matrix
     if pruned.any():
-        gradient[pruned], metric = 0, _held(metric, pruned)
-        observed = None if observed is None else _held(observed, pruned.ravel())
+        # The diagonal keeps its units, or rounding would move a pruned coefficient of a tiny response.
+        diagonal = np.maximum(np.einsum("kjj->kj", metric), 1e-200)
+        gradient[pruned], metric = 0, _held(metric, pruned, diagonal)
+        observed = None if observed is None else _held(observed, pruned.ravel(), diagonal.ravel())
     return Point(mixture, float(value), expectation, gradient, metric, observed)
 
 
-def _held(matrices: Floats, fixed: Bools) -> Floats:
-    """The matrices with the identity's rows and columns for the fixed parameters."""
-    return np.where(fixed[..., None] | fixed[..., None, :], np.eye(fixed.shape[-1]), matrices)
+def _held(matrices: Floats, fixed: Bools, diagonal: Floats) -> Floats:
+    """The matrices with only this diagonal in the rows and columns of the fixed parameters."""
+    alone = diagonal[..., None] * np.eye(fixed.shape[-1])
+    return np.where(fixed[..., None] | fixed[..., None, :], alone, matrices)
 
 
 def _dirichlet_divergence(counts: Floats, concentration: float) -> float:
