@@ -1,6 +1,7 @@
 """Cells of text as numbers, codes, truth values and dates. What could be read in two ways is an error."""
 
 import shlex
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,7 +42,8 @@ class Column:
 
     @cached_property
     def _coded(self) -> tuple[np.ndarray, pd.Series]:
-        text = self.cells.str.strip()
+        # An accent is the same whether it is typed with its letter or after it.
+        text = self.cells.str.strip().str.normalize("NFC")
         text = text.mask(text.isin(["", *self.form.missing]))
         return pd.factorize(text)[0], text.dropna().drop_duplicates()
 
@@ -179,7 +181,11 @@ def _spellings(label: Any) -> list[str]:
     if isinstance(label, int | float):
         forms = [str(label), *([f"{label:.0f}", f"{label:.1f}"] if float(label).is_integer() else [])]
         return forms + [form.replace(".", ",") for form in forms]
-    return [str(label).removesuffix(" 00:00:00")] if isinstance(label, pd.Timestamp) else [str(label).strip()]
+    return (
+        [str(label).removesuffix(" 00:00:00")]
+        if isinstance(label, pd.Timestamp)
+        else [unicodedata.normalize("NFC", str(label).strip())]
+    )
 
 
 def decimal_mark(columns: Iterable[Column], delimiter: str, form: Format) -> str | None:

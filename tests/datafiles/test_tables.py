@@ -102,6 +102,10 @@ def test_a_missing_word_among_labels_is_kept_and_noted(read):
     assert "--missing NA" in table.notes[0]
 
 
+def test_an_accent_is_one_label_however_it_is_composed(read):
+    assert read("y,x\n1,Zo\u00eb\n0,Zoe\u0308\n").data["x"].nunique() == 1
+
+
 def test_gzip_and_parquet(read):
     wanted = read(CLEAN).data
     pd.testing.assert_frame_equal(read(gzip.compress(CLEAN.encode()), name="d.csv.gz").data, wanted)
