@@ -144,6 +144,14 @@ def test_a_maximum_on_the_edge_of_the_valid_means(kind):
     assert result.predict().max() == pytest.approx(1, abs=0.2)
 
 
+def test_a_mean_that_underflows_adds_nothing_to_the_likelihood():
+    data = FRAME[FRAME.g == "north"]
+    outlier = data[:1].assign(x=-1e4, claims=0)
+    options = {"family": "negative_binomial", "select": False}
+    result = fit("claims ~ x", pd.concat([data, outlier]), "single", **options)
+    assert result.llf == pytest.approx(fit("claims ~ x", data, "single", **options).llf)
+
+
 def test_a_model_without_spare_rows_has_endless_intervals():
     data = FRAME.assign(g=FRAME.g.mask(FRAME.index < 2, "pair"))
     result = finite_fit("y ~ x", data, "multilevel", "standard errors in M5", merge=False, shrink=False)

@@ -117,6 +117,7 @@ def test_frequency_weights_are_repeated_rows(kind):
         ("single", {}),
         ("single", {"select": "variational"}),
         ("multilevel", {}),
+        ("mixture of groups", {}),
         ("multilevel", {"merge": "pairwise", "shrink": False}),
         ("multilevel", {"merge": "clique", "null": "chi2"}),
         ("multilevel", {"groups": mmstats.KMeans(3)}),

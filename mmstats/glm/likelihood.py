@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize, special
 
 from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.families import Family
+from mmstats.glm.families import ETA_LIMIT, Family
 from mmstats.glm.kernels import row_terms
 from mmstats.glm.newton import newton
 from mmstats.glm.problem import Problem
@@ -92,7 +92,8 @@ def _goodness(family: Family, coefs: Floats, dispersion: Floats, block: Block) -
 def _within_range(family: Family, eta: Floats) -> Floats:
     """Where the maximum lies on the edge of the valid means, shrinking can take a row just past it."""
     if not family.is_restricted:
-        return eta
+        # A mean that underflows to zero has no logarithm either.
+        return np.maximum(eta, -ETA_LIMIT) if family.link == "log" else eta
     if family.name != "binomial":
         return np.where(eta > 0, eta, 1e-10 * np.abs(eta).max() + 1e-100)
     return np.minimum(eta, -1e-15) if family.link == "log" else np.clip(eta, 1e-15, 1 - 1e-15)
