@@ -26,7 +26,7 @@ from mmstats.progress import progress_bar
 MAX_COMPONENTS = 500
 MOST_AUTOMATIC = 10
 # The covariance of all the components' parameters is one matrix.
-MAX_PARAMETERS = 5000
+MAX_PARAMETERS = 6000
 
 
 @dataclass(frozen=True)
