@@ -14,6 +14,7 @@ from mmstats.multimodel.multilevel import fit_multilevel
 from mmstats.options import Options
 from mmstats.pipeline import (
     blas_threads,
+    check_limits,
     memory_rows,
     mixture_plan,
     multilevel_plan,
@@ -162,6 +163,7 @@ def fit(
 
 def _fit_frame(formula: str, data: Any, options: Options, reading: Mapping[str, Any]) -> Result:
     design, sample = learn(formula, data, **reading)
+    check_limits(design, options)
     return fit_rows(design, memory_rows(design, sample, options.control), options, sample)
 
 

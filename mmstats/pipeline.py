@@ -17,8 +17,8 @@ from mmstats.glm.problem import Problem, prepare
 from mmstats.glm.rows import Block, MemoryRows, Rows, make_blocks
 from mmstats.glm.selection import Prior
 from mmstats.glm.single import with_shape
-from mmstats.multimodel.mixture.fit import MixturePlan
-from mmstats.multimodel.multilevel import Plan
+from mmstats.multimodel.mixture.fit import MixturePlan, check_mixture_limits
+from mmstats.multimodel.multilevel import Plan, check_group_limits
 from mmstats.options import Options
 from mmstats.results.context import total_offset
 
@@ -40,6 +40,16 @@ def sample_blocks(sample: Sample) -> list[Block]:
         name: value if order is None else value[order] for name, value in vectors.items() if value is not None
     }
     return make_blocks(sample.matrix(order), gating=sample.gating_matrix(order), position=order, **given)
+
+
+def check_limits(design: Design, options: Options) -> None:
+    """Refuse a fit that is too large before its matrix is built."""
+    width = len(design.columns)
+    if options.components is not None:
+        each = width + design.family.has_dispersion + len(design.gating_columns or ["Intercept"])
+        check_mixture_limits(each, mixture_plan(design, options))
+    elif design.group_labels is not None:
+        check_group_limits(len(design.group_labels), width, multilevel_plan(design, options))
 
 
 def memory_rows(design: Design, sample: Sample, control: Control) -> MemoryRows:

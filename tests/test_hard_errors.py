@@ -15,7 +15,7 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 @pytest.fixture
 def no_fitting(monkeypatch):
-    monkeypatch.setattr(api, "fit_rows", lambda *_: pytest.fail("The fit began."))
+    monkeypatch.setattr(api, "memory_rows", lambda *_: pytest.fail("The fit began."))
 
 
 @pytest.mark.parametrize("kind", ["single", "multilevel", "mixture"])
@@ -61,6 +61,12 @@ def test_limits_on_columns_and_groups(no_fitting):
         mmstats.fit("y ~ C(a) * C(b)", data)
     with pytest.raises(mmstats.MMStatsError, match="limit is 100,000"):
         mmstats.fit("y ~ a", data, groups="g")
+    with pytest.raises(mmstats.MMStatsError, match="groups × columns²"):
+        mmstats.fit("y ~ C(a)", data, groups="b")
+    with pytest.raises(mmstats.MMStatsError, match="at most 500 groups"):
+        mmstats.fit("y ~ a", data, groups="b", merge="clique")
+    with pytest.raises(mmstats.MMStatsError, match="parameters, and the most"):
+        mmstats.fit("y ~ C(a)", data, components=10)
 
 
 def test_r_spellings_fit_the_same_model():

@@ -121,12 +121,16 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> tuple[Multilev
 
 
 def _check_size(problem: Problem, plan: Plan) -> None:
-    n_groups, width = problem.rows.n_groups, problem.basis.width
     if problem.is_wide:
         raise DataError(
             f"The formula makes {len(problem.basis.centre):,} columns, more than there are rows, so groups "
             "cannot be compared. Fit it without groups to select features, then compare the groups on those."
         )
+    check_group_limits(problem.rows.n_groups, problem.basis.width, plan)
+
+
+def check_group_limits(n_groups: int, width: int, plan: Plan) -> None:
+    """Refuse so many groups and columns that the fit would exhaust the memory, or never end."""
     if n_groups * width**2 > MAX_GROUP_CELLS:
         raise LimitError(
             f"{n_groups:,} groups with {width:,} columns are too many: groups × columns² may be at most "

@@ -98,7 +98,7 @@ def fit_mixture(problem: Problem, prior: Prior, plan: MixturePlan) -> MixtureFit
     """Fit a mixture of at most ``plan.components`` models."""
     _check(problem, plan)
     sample = describe(problem, plan.grouped)
-    _check_size(sample, plan)
+    check_mixture_limits(sample.pooled.table.size, plan)
     with progress_bar(problem.control, "Fitting the mixture", unit="fit") as bar:
         search = Search(sample, prior, plan.concentration, plan.seed, bar.update)
         size, emptied, merges, tests = _count(search, plan)
@@ -193,8 +193,6 @@ def _check(problem: Problem, plan: MixturePlan) -> None:
         raise OptionError(
             f"A mixture cannot have the {problem.family.name} family. Choose from {', '.join(FAMILIES)}."
         )
-    if (plan.components or 0) > MAX_COMPONENTS:
-        raise LimitError(f"components may be at most {MAX_COMPONENTS}, not {plan.components:,}.")
     if problem.basis.width >= problem.totals.count.sum():
         raise DataError(
             f"The formula makes {len(problem.basis.centre):,} columns, too many for so few rows. "
@@ -202,8 +200,11 @@ def _check(problem: Problem, plan: MixturePlan) -> None:
         )
 
 
-def _check_size(sample: Sample, plan: MixturePlan) -> None:
-    parameters = (plan.components or 2) * sample.pooled.table.size
+def check_mixture_limits(each: int, plan: MixturePlan) -> None:
+    """Refuse too many components, or too many when they have so many parameters ``each``."""
+    if (plan.components or 0) > MAX_COMPONENTS:
+        raise LimitError(f"components may be at most {MAX_COMPONENTS}, not {plan.components:,}.")
+    parameters = (plan.components or 2) * each
     if parameters > MAX_PARAMETERS:
         raise LimitError(
             f"This mixture has {parameters:,} parameters, and the most is {MAX_PARAMETERS:,}. Use fewer "
