@@ -50,7 +50,7 @@ def test_both_workers_fit_a_mixture_and_then_let_go(cluster, data, split, assert
         predicted = found.predict(split(data)).compute()
     expected = mmstats.fit("t ~ x + a", data, **options)
     assert_same(found, expected)
-    pd.testing.assert_series_equal(predicted, expected.predict(data), rtol=1e-6)
+    pd.testing.assert_series_equal(predicted, expected.predict(data), rtol=0, atol=1e-6)
 
 
 def test_an_error_on_a_worker_comes_back_and_nothing_stays(cluster, data, split):

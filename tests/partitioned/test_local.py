@@ -47,7 +47,9 @@ def test_equals_pandas(name, data, split, assert_same):
     formula, options = FITS[name]
     found, expected = (mmstats.fit(formula, rows, **options) for rows in (split(data), data))
     assert_same(found, expected)
-    pd.testing.assert_series_equal(found.predict(split(data)).compute(), expected.predict(data), rtol=1e-6)
+    pd.testing.assert_series_equal(
+        found.predict(split(data)).compute(), expected.predict(data), rtol=0, atol=1e-6
+    )
 
 
 def test_sums_do_not_depend_on_threads_or_on_what_is_kept(data, split, monkeypatch):

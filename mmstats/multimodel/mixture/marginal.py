@@ -37,7 +37,7 @@ def log_marginal(sample: Sample, point: Point, rng: np.random.Generator) -> floa
     spectrum = decompose(observed + block_diagonal(prior), found.complete + prior)
     root = spectrum.directions / np.sqrt(np.maximum(np.abs(spectrum.retained), 1e-9))
     # Rounding can turn the eigenvectors, and so change the draws. The triangular root is unique.
-    root = np.linalg.qr(root.T, "r").T
+    root = np.linalg.qr(root.T).R.T
     root *= np.sign(np.diag(root))
 
     mixture = mixture.take(np.arange(size))
