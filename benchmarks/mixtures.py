@@ -2,8 +2,8 @@
 
     python benchmarks/mixtures.py counts [--runs 400]
     python benchmarks/mixtures.py coverage [--runs 400]
-    python benchmarks/mixtures.py fits      # needs Rscript with flexmix, whose data it uses
-    python benchmarks/mixtures.py speed     # needs Rscript with flexmix
+    python benchmarks/mixtures.py fits            # needs Rscript with flexmix, whose data it uses
+    python benchmarks/mixtures.py speed --runs 1  # needs Rscript with flexmix
 
 Times are processor seconds. Run with OMP_NUM_THREADS=1.
 """
@@ -40,8 +40,8 @@ for (name in c("NPreg", "betablocker", "bioChemists")) write.csv(get(name), name
 FLEXMIX_START = """
 rows <- read.csv("rows"); set.seed({seed})
 took <- system.time(found <- flexmix(cbind(y, 1 - y) ~ ., data = rows, k = 3,
-    model = FLXMRglm(family = "binomial"), control = list(tolerance = 1e-9, iter.max = 5000)))
-cat(logLik(found), took[["user.self"]] + took[["sys.self"]])
+    model = FLXMRglm(family = "binomial"), control = list(tolerance = 1e-9, iter.max = 500)))
+cat(logLik(found), found@converged * 1, took[["user.self"]] + took[["sys.self"]])
 """
 
 
@@ -142,22 +142,22 @@ def fits(_: int) -> pd.DataFrame:
     return pd.DataFrame({"data": ["NPreg", "betablocker", "bioChemists"], "flexmix": theirs, "mmstats": ours})
 
 
-def speed(_: int) -> pd.DataFrame:
+def speed(runs: int) -> pd.DataFrame:
     """Three logistic components in 20,000 × 10, one start each. Our time includes the tests."""
     rng, rows = np.random.default_rng(0), []
     data = simulate(rng, "binomial", rng.normal(size=(3, 11)), 20_000)
     with tempfile.TemporaryDirectory() as folder:
         data.to_csv(Path(folder, "rows"), index=False)
-        for seed in range(3):
-            llf, seconds = flexmix(FLEXMIX_START.format(seed=seed), folder)
+        for seed in range(runs):
+            llf, converged, seconds = flexmix(FLEXMIX_START.format(seed=seed), folder)
             options = {
                 "components": 3,
                 "random_state": seed,
                 "control": mmstats.Control(restarts=1, threads=1),
             }
             result, ours = timed(partial(mmstats.fit, "y ~ .", data, **options, **PLAIN))
-            rows.append([seed, llf, result.llf, seconds, ours, seconds / ours])
-    return pd.DataFrame(rows, columns=["start", "flexmix llf", "our llf", "flexmix s", "our s", "ratio"])
+            rows.append([bool(converged), llf, result.llf, seconds, ours, seconds / ours])
+    return pd.DataFrame(rows, columns=["converged", "flexmix llf", "our llf", "flexmix s", "our s", "ratio"])
 
 
 def main() -> None:
