@@ -25,6 +25,13 @@ class Control:
         Threads for passes over large data; None means one a core, up to eight.
     progress
         Whether to show a progress bar; None shows one on a terminal once the work has lasted two seconds.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> mmstats.fit("bad ~ duration_months + age", credit, control=Control(threads=1)).converged
+    True
     """
 
     tolerance: float = 1e-12

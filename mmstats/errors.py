@@ -2,7 +2,15 @@
 
 
 class MMStatsError(Exception):
-    """The parent of every error that mmstats raises."""
+    """The parent of every error that mmstats raises.
+
+    >>> import mmstats
+    >>> try:
+    ...     mmstats.fit("y ~ z", {"x": [1, 2, 3], "y": [2, 1, 4]})
+    ... except MMStatsError as error:
+    ...     print(type(error).__name__)
+    FormulaError
+    """
 
 
 class OptionError(MMStatsError, ValueError):
@@ -34,4 +42,14 @@ class UnavailableError(MMStatsError):
 
 
 class MMStatsWarning(UserWarning):
-    """The parent of every warning that mmstats gives."""
+    """The parent of every warning that mmstats gives.
+
+    A fit warns once, and keeps the sentences in ``result.warnings``.
+
+    >>> import warnings
+    >>> import mmstats
+    >>> with warnings.catch_warnings(action="ignore", category=MMStatsWarning):
+    ...     result = mmstats.fit("y ~ x", {"x": [1, 2, 3, 4], "y": [0, 0, 1, 1]})
+    >>> "separated" in result.warnings[0]
+    True
+    """

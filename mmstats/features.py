@@ -30,6 +30,13 @@ class FeatureCombination:
         ``mean`` and ``sd``, and the set's least ``correlation``.
     loadings
         For each set, the matrix that turns its standardised features (rows) into the new columns.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> wine = mmstats.datasets.load("wine_white")[["density", "residual_sugar"]]
+    >>> mmstats.combine_features(wine, remainder=False).transform(wine.head(3)).shape
+    (3, 1)
     """
 
     combinations: pd.DataFrame

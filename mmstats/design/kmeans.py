@@ -31,6 +31,11 @@ class KMeans:
 
     Distances are measured on the formula's features, or on the columns ``features``. Numbers are
     standardised, and a factor counts as much as one number for each level but one, however it is coded.
+
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> mmstats.fit("bad ~ duration_months + age", credit, groups=KMeans(3)).assignment.index.tolist()
+    [0, 1, 2]
     """
 
     k: int

@@ -61,6 +61,17 @@ def report(
         What `stability` gave, to be included.
     title
         By default, it names the response and the groups.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> result = mmstats.fit("bad ~ duration_months + age", credit, groups="checking_status")
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = report(result, f"{folder}/credit.md", validation=False, title="Scorecards")
+    ...     path.read_text(encoding="utf-8").splitlines()[0]
+    '# Scorecards'
     """
     _check_subjects(result, validation, stability)
     render = check_report(path)

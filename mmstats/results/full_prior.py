@@ -22,6 +22,14 @@ class FullCovariancePrior:
         The prior variance along each principal direction, in sampling variances, the largest first.
     trace
         The log Bayes factor against the model without features, at the start and after each step.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> prior = mmstats.full_covariance_prior(mmstats.fit("bad ~ duration_months + age", credit))
+    >>> prior.covariance.shape, prior.rank
+    ((2, 2), 1)
     """
 
     covariance: pd.DataFrame

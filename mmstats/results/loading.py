@@ -23,5 +23,17 @@ def load(path: saving.FilePath, functions: Mapping[str, Any] | None = None) -> A
         The JSON file.
     functions
         Your own functions that the formula calls, by their names there, as in ``{"floored": floored}``.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> result = mmstats.fit("bad ~ duration_months + age", credit)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     result.save(f"{folder}/credit.json")
+    ...     model = load(f"{folder}/credit.json")
+    >>> model.predict(credit).equals(result.predict(credit))
+    True
     """
     return saving.read(path, RESULTS, functions)

@@ -35,6 +35,26 @@ class MixtureResult(Result):
     The models are labelled M1, M2, ..., the largest first. `predict` gives the mixture's mean, and never
     looks at the response: it weights the models by their proportions, by the gate, or by a known group's
     membership.
+
+    Attributes
+    ----------
+    n_models, labels
+        The number of models, and their labels.
+    nobs, llf, edf, aic, bic, converged
+        As for one model. ``edf`` is the effective number of parameters.
+    log_evidence
+        Comparable only between mixtures that have the same options.
+    weakly_identified
+        Whether quite different components may fit nearly as well.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> rng = np.random.default_rng(0)
+    >>> x, slope = rng.uniform(0, 4, 300), rng.choice([2, -1], 300, p=[0.7, 0.3])
+    >>> result = mmstats.fit("y ~ x", {"x": x, "y": slope * x + rng.normal(size=300)}, components=3)
+    >>> result.params.loc["x"].round().to_dict()
+    {'M1': 2.0, 'M2': -1.0}
     """
 
     plot_kinds = ("responsibilities", "convergence", *Result.plot_kinds)

@@ -30,6 +30,25 @@ class ModelResult(TestMethods, RowMethods):
     ``pvalues``, ``conf_int`` and all tests are those of ``unpruned``, the maximum-likelihood fit, because
     intervals computed after selection are too short. ``df_model`` and the information criteria use
     effective degrees of freedom.
+
+    Attributes
+    ----------
+    params
+        The coefficients that predict, by column of the design.
+    nobs, scale, converged
+        The number of lines of data used, the dispersion, and whether the fit converged.
+    log_evidence
+        The log marginal likelihood.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> result = mmstats.fit("bad ~ duration_months + age + dependents", credit)
+    >>> result.selected
+    ['duration_months', 'age']
+    >>> float(result.params["dependents"]), float(result.pvalues["dependents"].round(2))
+    (0.0, 0.7)
     """
 
     def __init__(self, record: ModelRecord, training: Training | None = None) -> None:

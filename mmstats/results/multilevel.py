@@ -49,6 +49,23 @@ class MultilevelResult(Result):
     """Groups sorted into the fewest models that the data can tell apart.
 
     The models are labelled M1, M2, ..., the largest first.
+
+    Attributes
+    ----------
+    n_models, labels
+        The number of models, and their labels.
+    nobs, llf, deviance, converged
+        As for one model, over all the models.
+    log_evidence
+        That of the partially pooled groups or, with ``shrink=False``, the sum of the models' own.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> result = mmstats.fit("bad ~ duration_months + age", credit, groups="checking_status")
+    >>> result.assignment.to_dict()
+    {'0_to_200': 'M2', '200_or_more': 'M2', 'below_0': 'M3', 'no_account': 'M1'}
     """
 
     plot_kinds = ("tree", "heatmap", "null", *Result.plot_kinds)

@@ -28,12 +28,20 @@ def kl_divergence(a: Gaussian, b: Gaussian) -> float:
 
 
 def bhattacharyya(a: Gaussian, b: Gaussian) -> float:
-    """The Bhattacharyya distance, −ln ∫√(ab)."""
+    """The Bhattacharyya distance, −ln ∫√(ab).
+
+    >>> round(bhattacharyya(Gaussian(0, 1), Gaussian(2, 1)), 3)
+    0.5
+    """
     return max(0.0, -_log_chernoff(0.5, *_standardise(a, b)).real)
 
 
 def hellinger(a: Gaussian, b: Gaussian) -> float:
-    """The Hellinger distance, √(1 − ∫√(ab)), from 0 to 1."""
+    """The Hellinger distance, √(1 − ∫√(ab)), from 0 to 1.
+
+    >>> round(hellinger(Gaussian(0, 1), Gaussian(2, 1)), 3)
+    0.627
+    """
     return math.sqrt(-math.expm1(-bhattacharyya(a, b)))
 
 
@@ -42,6 +50,9 @@ def jensen_shannon(a: Gaussian, b: Gaussian) -> float:
 
     The Mellin transform of ln(1 + b/a) turns it into one integral, in any dimension:
     ½ ∫₀^∞ (1 − Re C(½ + it)) / ((¼ + t²) cosh πt) dt, where C(u) = ∫a¹⁻ᵘbᵘ has a closed form.
+
+    >>> round(jensen_shannon(Gaussian(0, 1), Gaussian(2, 1)), 3)
+    0.337
     """
     mean, variance = _standardise(a, b)
 

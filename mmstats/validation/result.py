@@ -62,6 +62,14 @@ class CrossValidation:
         Intervals have the level 1 − alpha, and a gain matters from ``min_gain`` up.
     notes
         Anything that the reader of the figures should know, in sentences.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> found = mmstats.cross_validate("bad ~ duration_months + age", credit)
+    >>> found.overall.auc.round(2).to_dict()
+    {'null': 0.5, 'unpruned': 0.64, 'model': 0.64}
     """
 
     formula: str

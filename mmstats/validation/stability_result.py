@@ -34,6 +34,14 @@ class Stability:
         For a multilevel fit, the number of each group's model within that repeat; −1 if it was not drawn.
     failures
         The number of subsamples that could not be fitted, and have no row.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> found = mmstats.stability(mmstats.fit("bad ~ duration_months + age", credit), 10)
+    >>> found.weight_draws.shape
+    (10, 3)
     """
 
     relevance: pd.DataFrame
