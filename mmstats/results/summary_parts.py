@@ -4,6 +4,8 @@ from dataclasses import fields
 
 import pandas as pd
 
+from mmstats.design.arguments import ARRAY, is_array
+from mmstats.design.grouping import Grouping
 from mmstats.display.document import Block, Fields, Paragraph, Table
 from mmstats.display.numbers import format_count, format_number
 from mmstats.options import Options
@@ -62,14 +64,25 @@ def has_events(context: Context) -> bool:
 def _call(context: Context) -> str:
     design, defaults = context.design, Options()
     arguments = [f'"{design.formula}"']
-    if design.group_name is not None:
-        arguments.append(f"groups={design.group_name}")
-    arguments += [f"{role}={column}" for role, column in design.roles.items()]
+    if design.grouping is not None:
+        arguments.append(f"groups={_groups(design.grouping)}")
+    arguments += [f"{role}={_column(column, role)}" for role, column in design.role_columns.items()]
     for field in fields(Options):
         value = getattr(context.options, field.name)
         if field.name != "control" and value != getattr(defaults, field.name) and value != "cluster":
             arguments.append(f"{field.name}={value!r}")
     return f"fit({', '.join(arguments)})"
+
+
+def _groups(grouping: Grouping) -> str:
+    if grouping.segments is not None:
+        return f"<{len(grouping.values)} k-means segments>"
+    columns = [_column(column, "groups") for column in grouping.columns]
+    return columns[0] if len(columns) == 1 else f"[{', '.join(columns)}]"
+
+
+def _column(column: str, argument: str) -> str:
+    return ARRAY if is_array(column, argument) else f'"{column}"'
 
 
 def _family(context: Context) -> str:

@@ -141,3 +141,19 @@ def test_the_callers_own_function_is_found(data):
 def test_bad_options_are_named(data, options, message):
     with pytest.raises(mmstats.MMStatsError, match=message):
         mmstats.fit(FORMULA, data, "g", **options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ({"groups": "housing"}, 'groups="housing"'),
+        ({"groups": ["housing", "telephone"]}, 'groups=["housing", "telephone"]'),
+        ({"groups": mmstats.KMeans(3)}, "groups=<3 k-means segments>"),
+        ({"groups": np.arange(1000) % 2}, "groups=<array>"),
+        ({"freq_weights": "dependents"}, 'freq_weights="dependents"'),
+        ({"offset": np.zeros(1000)}, "offset=<array>"),
+    ],
+)
+def test_the_summary_shows_the_call_as_it_was_made(arguments, shown):
+    result = mmstats.fit("bad ~ age", mmstats.datasets.load("german_credit"), **arguments)
+    assert f'fit("bad ~ age", {shown})' in str(result.summary())
