@@ -11,7 +11,7 @@ __all__ = ["Block", "Fields", "Paragraph", "Summary", "Table"]
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """A title and its blocks.
+    """What ``summary()`` returns: a title and its blocks. It prints as text, and as HTML in a notebook.
 
     >>> table = Table("Coefficients", ["", "Estimate"], [["age", "0.25"], ["income", "-1.50"]], "lr")
     >>> Summary("A model", [Fields([("Family", "binomial")]), table])

@@ -20,7 +20,7 @@ from mmstats.results.prediction import Band, Prediction
 
 
 class Result(ABC):
-    """A record and, unless they were left behind, the rows that it was fitted on."""
+    """What every fit gives: a record and, unless they were left behind, the rows that it was fitted on."""
 
     record: Any
     training: Training | None

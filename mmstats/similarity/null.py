@@ -20,8 +20,8 @@ def s_score_null(df: float, df_resid: float | None = None) -> Frozen:
     """The null distribution of the s-score, as a frozen SciPy distribution on (0, 1].
 
     `df` counts the directions compared. For linear models with a pooled variance, `df_resid` is the sum of
-    their residual degrees of freedom. A score below 1e-308 is not a float: pass Q to `chi2_logsf` or Q/df to
-    `f_logsf` instead.
+    their residual degrees of freedom. A score below 1e-308 is not a float: `compare` gives the logs of such
+    p-values.
 
     >>> s_score_null(2).cdf(0.05).round(6)  # with two degrees of freedom the score is its own p-value
     np.float64(0.05)
