@@ -89,13 +89,13 @@ def count_up(search: Search, most: int, alpha: float, restart: bool, complete: b
             break
         if restart:
             search.restart(size)
-        statistic, log_p, replicates = _test(search, size, alpha, simulate=not settled)
+        statistic, log_p, replicates = _test(search, size, alpha, simulate=not settled, decides=not complete)
         worst = max(worst, log_p)
         tests.append(SizeTest(size, statistic, log_p, worst, replicates))
     return tests
 
 
-def _test(search: Search, size: int, alpha: float, simulate: bool) -> tuple[float, float, int]:
+def _test(search: Search, size: int, alpha: float, simulate: bool, decides: bool) -> tuple[float, float, int]:
     sample, objective = search.sample, search.objective
     if simulate and size - 1 in search.best:
         search.offer(splits(sample, objective, search.best[size - 1].mixture)[1].mixture)
@@ -114,7 +114,7 @@ def _test(search: Search, size: int, alpha: float, simulate: bool) -> tuple[floa
     statistic = max(2 * (larger.climb.point.expectation.llf - null.climb.point.expectation.llf), 0.0)
     log_bound = min(null.highest - log_marginal(sample, larger.climb.point, search.rng(1, size)), 0.0)
     smaller = search.best[size - 1].mixture
-    rows = template(sample, smaller) if simulate and log_bound > np.log(alpha * _DECISIVE) else None
+    rows = template(sample, smaller, decides) if simulate and log_bound > np.log(alpha * _DECISIVE) else None
     if rows is None:
         return statistic, log_bound, 0
     most = min(int(np.ceil(ENOUGH_EXCEEDANCES / alpha)) - 1, sample.problem.control.permutations)

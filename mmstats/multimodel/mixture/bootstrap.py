@@ -37,11 +37,13 @@ def splits(sample: Sample, objective: Objective, mixture: Mixture) -> tuple[floa
     return best.point.value - null.point.value, best
 
 
-def template(sample: Sample, null: Mixture) -> tuple[Sample, Block] | None:
+def template(sample: Sample, null: Mixture, decides: bool) -> tuple[Sample, Block] | None:
     """The rows to simulate on, one for each repeat, or None if they are too many or not whole."""
     rows, parameters = sample.problem.rows, null.table.shape[1] * (null.size + 1)
     lines = max(sample.n_rows, sample.problem.totals.lines.sum())
-    if lines > MOST_ROWS or lines * parameters**2 > _MOST_WORK or parameters > MOST_NEWTON_PARAMETERS:
+    # A test that is only reported, and decides nothing, is worth less of the user's time.
+    most_work = _MOST_WORK if decides else _MOST_WORK / 10
+    if lines > MOST_ROWS or lines * parameters**2 > most_work or parameters > MOST_NEWTON_PARAMETERS:
         return None
     block = gather(rows, rows.together if sample.group_gates is None else rows.apart)
     times = repeats(block)
