@@ -89,7 +89,8 @@ def fit(
     min_log_bayes_factor
         The log evidence that a term must earn to stay. Raise it for a sparser model.
     cov_type
-        "nonrobust" (the default), "sandwich", or "cluster" (the default with ``clusters``).
+        "nonrobust", "sandwich", or "cluster" (the default with ``clusters``). Left out, it is "nonrobust",
+        but unless ``select=False`` it allows for counts that are clearly overdispersed.
     merge
         "tree", the thesis's "pairwise" or "clique", or False for one model a group.
     shrink
@@ -191,7 +192,7 @@ def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | Non
         context = Context.of(design, options, problem)
         return MixtureResult(MixtureRecord(context, mixture), Training(problem, sample))
     if design.group_labels is None:
-        model, estimate = fit_single(problem, problem.rows.together, prior, options.cov_type)
+        model, estimate = fit_single(problem, problem.rows.together, prior, options.covariance(design.family))
         record = ModelRecord(Context.of(design, options, problem), model, estimate)
         return ModelResult(record, Training(problem, sample))
     found, tests = fit_multilevel(problem, prior, multilevel_plan(design, options))

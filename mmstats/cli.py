@@ -214,7 +214,11 @@ def _add_fit(command: argparse.ArgumentParser) -> None:
     add("--select", type=_value, metavar="HOW", help="laplace (default), variational, diagonal or none")
     add("--combine", type=_value, metavar="R", help="the correlation above which features combine, or none")
     add("--keep", action="append", metavar="TERM", help="a term that is never dropped; repeatable")
-    add("--cov-type", metavar="TYPE", help="nonrobust (default) or sandwich")
+    add(
+        "--cov-type",
+        metavar="TYPE",
+        help="nonrobust or sandwich (default: nonrobust, unless counts are overdispersed)",
+    )
     add("--merge", type=_value, metavar="HOW", help="tree (default), pairwise, clique or none")
     add("--no-shrink", dest="shrink", action="store_false", help="fit each model by itself")
     add("--alpha", type=float, help="the level at which models must differ (default 0.05)")

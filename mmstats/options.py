@@ -9,13 +9,14 @@ import numpy as np
 
 from mmstats.control import Control
 from mmstats.errors import OptionError
+from mmstats.glm.families import Family
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "select": ("laplace", "variational", "diagonal", False),
     "merge": ("tree", "pairwise", "clique", False),
     "null": ("robust", "chi2", "permutation"),
     "shrink": (True, False),
-    "cov_type": ("nonrobust", "HC0", "cluster"),
+    "cov_type": (None, "nonrobust", "HC0", "cluster"),
 }
 _SYNONYMS = {"model": "nonrobust", "sandwich": "HC0", "robust": "HC0", "hc0": "HC0"}
 
@@ -33,7 +34,7 @@ class Options:
     components: int | str | None = None
     gating: str | None = None
     concentration: float = 1.0
-    cov_type: str = "nonrobust"
+    cov_type: str | None = None
     keep: tuple[str, ...] = ()
     precision: Mapping[str, float] = field(default_factory=dict)
     min_log_bayes_factor: float = 0.0
@@ -51,8 +52,9 @@ class Options:
         for name, default in (("select", "laplace"), ("merge", "tree")):
             if given[name] is True or given[name] is None:
                 given[name] = given[name] is True and default
-        cov_type = str(given.get("cov_type", "cluster" if clustered else "nonrobust"))
-        given["cov_type"] = _SYNONYMS.get(cov_type.lower(), cov_type)
+        if clustered or "cov_type" in given:
+            cov_type = str(given.get("cov_type", "cluster"))
+            given["cov_type"] = _SYNONYMS.get(cov_type.lower(), cov_type)
         if isinstance(given.get("gating"), list | tuple):
             given["gating"] = "~ " + " + ".join(map(str, given["gating"]))
         try:
@@ -107,7 +109,7 @@ class Options:
                 "A mixture cannot allow for clusters. Pass them as groups=, so that each has one component."
             )
         for name in ("null", "shrink", "cov_type"):
-            if (value := getattr(self, name)) != getattr(Options, name):
+            if (value := getattr(self, name)) not in (getattr(Options, name), "nonrobust"):
                 raise OptionError(f"{name}={value!r} does not apply to a mixture. Leave it out.")
 
     def _check_against(self, grouped: bool, clustered: bool) -> None:
@@ -129,6 +131,16 @@ class Options:
             raise OptionError(
                 "precision and min_log_bayes_factor steer the selection, which select=False turns off."
             )
+
+    @property
+    def asks_sandwich(self) -> bool:
+        """Whether every model is to have a sandwich covariance, of rows or of clusters."""
+        return self.cov_type in ("HC0", "cluster")
+
+    def covariance(self, family: Family) -> str:
+        """The covariance to ask of the unpruned fit, for the family as it was given."""
+        fixed = family.name == "poisson" or (family.name == "negative_binomial" and family.shape is not None)
+        return self.cov_type or ("overdispersed" if fixed and self.select else "nonrobust")
 
     @property
     def threshold(self) -> float | bool | None:

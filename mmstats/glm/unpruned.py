@@ -9,6 +9,7 @@ from mmstats.glm.arrays import Bools, Floats, Ints
 from mmstats.glm.kernels import is_canonical
 from mmstats.glm.linalg import inverse_root
 from mmstats.glm.newton import newton
+from mmstats.glm.overdispersion import floored_sandwiches, is_overdispersed
 from mmstats.glm.problem import Problem
 from mmstats.glm.rows import Block, MemoryRows, Parts, only
 from mmstats.glm.sandwich import sandwiches
@@ -59,7 +60,8 @@ def weak_precision(problem: Problem) -> Floats:
 def fit_unpruned(
     problem: Problem, units: Ints, start: Floats | None = None, cov_type: str = "nonrobust"
 ) -> tuple[list[Estimate], Sums]:
-    """Each unit's estimate, and its sums there. ``cov_type`` is "nonrobust", "HC0" or "cluster"."""
+    """Each unit's estimate, and its sums there. ``cov_type`` is "nonrobust", "HC0" or "cluster"; or, for
+    counts, "overdispersed", which the units that show no overdispersion get as "nonrobust"."""
     count, control, width = problem.count(units), problem.control, problem.basis.width
     zeros = np.zeros((len(count), width))
     # Under other links the steps shrink only by a factor each, so the last one leaves more behind.
@@ -92,9 +94,19 @@ def fit_unpruned(
     dispersion = np.ones(len(count))
     if problem.family.has_dispersion:
         dispersion = np.where(spare > 1e-9, sums.pearson / np.maximum(spare, 1e-9), np.nan)
-    covs = inverse_root(sums.information + penalty).pseudo_inverse * dispersion[:, None, None]
+    bread = inverse_root(sums.information + penalty)
+    covs = bread.pseudo_inverse * dispersion[:, None, None]
     df_tests = spare if problem.family.has_dispersion else None
-    if cov_type != "nonrobust":
+    plain = np.zeros(len(count), dtype=bool)
+    if cov_type == "overdispersed":
+        wide = is_overdispersed(problem, units, coefs, covs) & (spare >= 1)
+        plain, df_tests = ~wide, spare
+        if wide.any():
+            floor = np.maximum(sums.pearson[wide] / spare[wide], 1)
+            covs[wide] = floored_sandwiches(
+                problem, only(units, wide), coefs[wide], bread.inverse[wide], floor
+            )
+    elif cov_type != "nonrobust":
         robust, clusters = sandwiches(problem, units, coefs, penalty, root.rank, cov_type == "cluster")
         # Separated rows have no residuals, so a sandwich would call their coefficients certain.
         covs = np.where(separated[:, None, None], robust + covs, robust)
@@ -106,8 +118,8 @@ def fit_unpruned(
             null=root.null[u][:, : width - root.rank[u]],
             rank=int(root.rank[u]),
             dispersion=float(dispersion[u]),
-            df_tests=None if df_tests is None else float(df_tests[u]),
-            cov_type=cov_type,
+            df_tests=None if df_tests is None or plain[u] else float(df_tests[u]),
+            cov_type="nonrobust" if plain[u] else cov_type,
             separated=bool(separated[u]),
             escape=fit.coefs[u] - coefs[u],
             converged=bool(converged[u]),

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmstats._version import __version__
 from mmstats.display.document import Fields, Paragraph
-from mmstats.report.parts import Part, Section
+from mmstats.report.parts import Part, Section, cov_types
 from mmstats.results.mixture import MixtureResult
 from mmstats.results.multilevel import MultilevelResult
 
@@ -30,7 +30,9 @@ def _assumptions(result: Any) -> list[tuple[str, str]]:
     if "clusters" in design.roles:
         dependence = "Clusters are independent; the rows of one cluster need not be."
     variance = f"The standard errors trust the variance of the {family.name.replace('_', ' ')} family."
-    if options.cov_type != "nonrobust":
+    if "overdispersed" in cov_types(result):
+        variance = "The standard errors allow for overdispersion in each model whose counts clearly show it."
+    if options.asks_sandwich:
         variance = "The standard errors do not rely on the family's variance, but need many rows or clusters."
     items = [
         ("Form", f"Within each model, the terms add up on the scale of the {family.link} link."),

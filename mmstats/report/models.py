@@ -9,7 +9,7 @@ import pandas as pd
 
 from mmstats.display.document import Paragraph, Table
 from mmstats.display.numbers import count_of, format_number, format_probability, list_names
-from mmstats.report.parts import MOST_ROWS, Equation, Part, Picture, Section, span, table_of
+from mmstats.report.parts import MOST_ROWS, Equation, Part, Picture, Section, cov_types, span, table_of
 from mmstats.results.context import Context
 from mmstats.results.mixture import MixtureResult
 from mmstats.results.model import ModelResult
@@ -62,7 +62,7 @@ def _how_to_read(result: Any) -> str:
     text = "A name such as x[T.a] is 1 where x is a, and else 0. " * bool(context.design.factor_levels)
     if context.options.select or context.design.grouping:
         text += "The equations use the estimates, which are shrunken and predict. "
-    errors = COVARIANCES[context.options.cov_type]
+    errors = " or ".join(COVARIANCES[kind] for kind in cov_types(result))
     text += f"Intervals and p-values are those of the unpruned fit, with {errors} errors"
     if isinstance(result, MultilevelResult) and context.options.merge:
         text += "; they take each model's groups as given, though the same data chose them"

@@ -58,3 +58,8 @@ def span(low: float, high: float, write: Callable[[float], str] = format_number)
     ('-0.5 to 2', 'NA')
     """
     return "NA" if low != low else f"{write(low)} to {write(high)}"
+
+
+def cov_types(result: Any) -> list[str]:
+    """The kinds of covariance that a result's models have."""
+    return sorted({model.cov_type for model in getattr(result, "models", {"": result}).values()})

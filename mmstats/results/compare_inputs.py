@@ -99,7 +99,7 @@ def _of_ours(result: ModelResult) -> Fitted:
     basis, moments, design = context.basis, context.moments, context.design
     rows, sandwich = record.total(context.totals.rows), None
     measured = not np.isnan(estimate.cov).any()
-    if estimate.cov_type != "nonrobust" and measured:
+    if context.options.asks_sandwich and measured:
         clusters = (estimate.df_tests or 0) + 1 if estimate.cov_type == "cluster" else None
         correction = clusters / (clusters - 1) * (rows - 1) / (rows - estimate.rank) if clusters else 1.0
         sandwich = Sandwich(clusters or rows, estimate.rank, correction)

@@ -36,7 +36,7 @@ class TestMethods(Result, GLMResults):
 
     @property
     def pvalues(self) -> pd.Series:
-        """Two-sided p-values: from Student's t if the dispersion is estimated or there are clusters."""
+        """Two-sided p-values: from Student's t with clusters, or a dispersion or overdispersion."""
         return pd.Series(np.exp(self.inference.log_pvalues), self.params.index)
 
     @property

@@ -62,7 +62,9 @@ class ModelResult(TestMethods, RowMethods):
         self.df_model = float(fit.edf.sum().round(9)) - 1
         self.df_resid = record.total(context.totals.rows) - self.df_model - 1
         self.k_constant = int(context.basis.has_constant)
-        self.cov_type = context.options.cov_type
+        self.cov_type = context.options.cov_type or "nonrobust"
+        if record.estimate is not None:
+            self.cov_type = record.estimate.cov_type
         self.converged = fit.converged
         self.log_evidence = fit.log_evidence
         self.method = "Newton" if record.is_unpruned else "ARD"

@@ -165,7 +165,8 @@ class MultilevelResult(Result):
         """A row a step, with the ``parts`` (tuples of groups) that it concerns.
 
         The tree first "join"s groups by s-score, untested, then tests nodes from the root down, to "split" or
-        "keep" each. A "merge" unites models that cannot be told apart.
+        "keep" each. A "merge" unites models that cannot be told apart, and a "confirm" tests all the groups
+        of two models that stay apart.
         """
         partition, labels = self.record.fit.partition, self.assignment.index
         steps = partition.steps
@@ -336,7 +337,7 @@ class MultilevelResult(Result):
             estimate = fit.estimates[fit.assignment[group]]
             # The pooled posterior trusts the family's variance, so a robust covariance keeps to the model's
             # own.
-            if group < 0 or (options.shrink and options.cov_type == "nonrobust"):
+            if group < 0 or (options.shrink and not options.asks_sandwich):
                 estimate = replace(
                     estimate,
                     coefs=fit.intervals.means[group],

@@ -1,5 +1,7 @@
 """The summary of one model."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from mmstats.display.document import Block, Fields, Paragraph, Summary, Table
@@ -50,7 +52,11 @@ def summarise_model(
     items += [("Log-likelihood", format_number(fit.llf, 6)), ("AIC", format_number(aic, 6))]
     if not np.isnan(fit.log_evidence):
         items.append(("Log evidence", format_number(fit.log_evidence, 6)))
-    blocks += [Fields(items), *_overdispersion(record), *trouble_blocks(troubles.of_model(record))]
+    blocks += [
+        Fields(items),
+        *overdispersion_blocks({"": record}),
+        *trouble_blocks(troubles.of_model(record)),
+    ]
     return Summary("Generalised linear model", blocks)
 
 
@@ -115,22 +121,47 @@ def _coefficients(record: ModelRecord, inference: Inference | None, alpha: float
     return Table("Coefficients", [title for title, _ in columns], rows, align, notes)
 
 
-def _overdispersion(record: ModelRecord) -> list[Block]:
-    context, fit = record.context, record.fit
-    totals = context.totals
-    counts = context.family.name == "poisson" or record.total(totals.count) > record.total(totals.rows)
-    spare = record.total(totals.rows) - fit.edf.sum()
-    if not counts or context.options.cov_type != "nonrobust" or spare < 1:
-        return []
-    if fit.pearson < 1.2 * spare or chi2_logsf(fit.pearson, spare) > np.log(0.01):
-        return []
-    return [
-        Paragraph(
-            f"The response varies {format_number(fit.pearson / spare, 3)} times as much as this family "
-            "allows, so these standard errors are too small. Refit with cov_type='sandwich'.",
-            strong=True,
+def overdispersion_blocks(records: Mapping[str, ModelRecord]) -> list[Block]:
+    """What was done about overdispersion in these models of one fit, or what should be. A lone model's label
+    is empty."""
+    allowed, ignored = [], {}
+    for label, record in records.items():
+        if record.estimate is not None and record.estimate.cov_type == "overdispersed":
+            allowed.append(label)
+        elif ratio := _ignored_dispersion(record):
+            ignored[label] = ratio
+    if allowed:
+        text = (
+            f"The counts{_in_models(allowed)} vary more than this family allows, so the coefficients' "
+            "standard errors and tests allow for overdispersion. The evidence does not, and keeps terms "
+            "too readily: family='negative_binomial' may fit better."
         )
-    ]
+        return [Paragraph(text)]
+    if ignored:
+        text = (
+            f"The response{_in_models(list(ignored))} varies {'up to ' * (len(ignored) > 1)}"
+            f"{format_number(max(ignored.values()), 3)} times as much as this family allows, so "
+            f"{'these' if '' in ignored else 'its'} standard errors are too small. Refit with "
+            "cov_type='sandwich'."
+        )
+        return [Paragraph(text, strong=True)]
+    return []
+
+
+def _in_models(labels: list[str]) -> str:
+    return f" in {list_names(labels, 6)}" if any(labels) else ""
+
+
+def _ignored_dispersion(record: ModelRecord) -> float | None:
+    context, fit = record.context, record.fit
+    totals, family = context.totals, context.design.family
+    counts = family.name == "poisson" or record.total(totals.count) > record.total(totals.rows)
+    counts |= family.name == "negative_binomial" and family.shape is not None
+    spare = record.total(totals.rows) - fit.edf.sum()
+    if not counts or context.options.covariance(family) != "nonrobust" or spare < 1:
+        return None
+    clear = fit.pearson >= 1.2 * spare and chi2_logsf(fit.pearson, spare) <= np.log(0.01)
+    return fit.pearson / spare if clear else None
 
 
 def _numbers(values: np.ndarray) -> list[str]:

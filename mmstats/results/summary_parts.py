@@ -11,7 +11,12 @@ from mmstats.display.numbers import format_count, format_number
 from mmstats.options import Options
 from mmstats.results.context import Context
 
-COVARIANCES = {"nonrobust": "model-based", "HC0": "sandwich (HC0)", "cluster": "cluster-robust"}
+COVARIANCES = {
+    "nonrobust": "model-based",
+    "HC0": "sandwich (HC0)",
+    "cluster": "cluster-robust",
+    "overdispersed": "overdispersion-robust",
+}
 
 
 def header(context: Context, *extra: tuple[str, str]) -> Fields:
