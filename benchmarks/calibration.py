@@ -27,6 +27,14 @@ RESPONSES = {
     "unequal": ("gaussian", lambda rng, eta, g: eta + rng.normal(size=len(eta)) * np.where(g == 0, 4, 1)),
     "counts": ("poisson", lambda rng, eta, g: rng.poisson(np.exp(eta))),
     "overdispersed": ("poisson", lambda rng, eta, g: rng.poisson(np.exp(eta) * rng.gamma(0.5, 2, len(eta)))),
+    "skewed": (
+        "gamma",
+        lambda rng, eta, g: rng.gamma(k := np.where(g == 0, 0.3, 5), np.exp(eta) / k) + 1e-12,
+    ),
+    "lopsided": (
+        "gaussian",
+        lambda rng, eta, g: eta + (rng.lognormal(size=len(g)) - np.exp(0.5)) * np.where(g == 0, 5, 1),
+    ),
     "lognormal": ("gamma", lambda rng, eta, g: np.exp(eta + 1.2 * rng.normal(size=len(eta)))),
 }
 IDENTICAL = {
@@ -40,7 +48,12 @@ IDENTICAL = {
     "One of 5 groups of 200 has 4 times the SD": ("unequal", [200] * 5),
     "60 rows with 4 times the SD against 3,000": ("unequal", [60, 3000]),
     "Overdispersed counts, 5 groups of 200": ("overdispersed", [200] * 5),
+    "Gamma, 30 rows of shape 0.3 against 300 of shape 5": ("skewed", [30, 300]),
     "Log-normal costs as gamma, 10 groups of 100": ("lognormal", [100] * 10),
+}
+# No test can allow for a tail that a small group has not shown. This case measures the damage.
+UNSEEN_TAIL = {
+    "Linear, log-normal errors, 30 rows with 5 times the SD against 1,000": ("lopsided", [30, 1000])
 }
 
 
@@ -131,6 +144,18 @@ def outlier_found(runs, seed=0):
     return alone / runs
 
 
+def lone_deviant(runs, seed=0):
+    """One of 100 groups of 40 lies 1.5 SD from the rest. How often it is a model by itself, how often its
+    interval holds its true mean, and how often the 99 identical groups are parted."""
+    rng, found = np.random.default_rng(seed), []
+    for _ in range(runs):
+        data, eta = simulate(rng, "linear", [40] * 100, np.outer(np.arange(100) == 0, [1.5, 0, 0, 0]))
+        result = quiet_fit(FORMULA, data, "g")
+        labels, (low, high) = result.assignment, result.get_prediction(data.head(1)).conf_int()[0]
+        found.append(((labels == labels[0]).sum() == 1, low <= eta[0] <= high, labels.iloc[1:].nunique() > 1))
+    return np.mean(found, axis=0)
+
+
 def percent(values):
     return [f"{100 * value:.1f}%" for value in values]
 
@@ -163,14 +188,19 @@ def main():
     if "splits" in arguments.parts:
         rows = (
             (name, *percent(false_splits(partial(identical_groups, *case), runs)))
-            for name, case in IDENTICAL.items()
+            for name, case in (IDENTICAL | UNSEEN_TAIL).items()
         )
         print_table(["Identical groups", *header], rows)
     if "recovery" in arguments.parts:
-        print_table(
-            ["Exact partition of 12 groups", "Outlying group alone"],
-            [percent([recovery(runs), outlier_found(runs)])],
-        )
+        cases = [
+            "12 groups of 1,000, of 3 kinds 0.7 apart in a logistic slope: the exact partition",
+            "10 rows, 8 SD from twenty groups of 100: a model of their own",
+            "One of 100 groups of 40, 1.5 SD from the rest: a model of its own",
+            "The same: its 95% interval holds its true mean",
+            "The same: the 99 identical groups are parted",
+        ]
+        shares = percent([recovery(runs), outlier_found(runs), *lone_deviant(runs)])
+        print_table(["Real differences", "Share of runs"], zip(cases, shares, strict=True))
     if "shuffled" in arguments.parts and arguments.data:
         rows = (
             (real.name, *percent(false_splits(partial(shuffled_labels, real), runs)))

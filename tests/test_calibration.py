@@ -38,6 +38,12 @@ def test_a_small_outlying_group_gets_its_own_model():
     assert calibration.outlier_found(runs=15) == 1
 
 
+def test_one_deviant_group_does_not_split_the_identical_ones():
+    alone, covered, parted = calibration.lone_deviant(runs=30)
+    assert min(alone, covered) >= 0.9
+    assert parted <= 0.1
+
+
 @needs_data
 @pytest.mark.parametrize("name", ["contraception", "sleepstudy", "cbpp"])
 def test_shuffled_labels_rarely_split(name):

@@ -64,7 +64,7 @@ class ArdFit:
 
 
 def fit_ard(
-    problem: Problem, units: Ints, sums: Sums, prior: Prior, objective: type[Evidence] = Evidence
+    problem: Problem, units: Ints, sums: Sums, prior: Prior, objective: Callable[..., Evidence] = Evidence
 ) -> ArdFit:
     """Fit the units under one prior, starting from ``sums``, their expansion at any reasonable point.
 
@@ -192,7 +192,7 @@ def _iterate(
             damping /= 2
         last_change, last_step = change, step
         sums = _advance(problem, units, sums, step * (max(damping, 0.5) if settled else damping))
-        evidence = type(evidence)(sums, evidence.terms, noise)
+        evidence = evidence.refreshed(sums, noise)
     return ArdFit(evidence.at(variances), evidence, False, problem.control.max_iterations)
 
 
@@ -232,7 +232,7 @@ def _variational(
     bounds: list[float] = []
     for passes in range(1, 10 * problem.control.max_iterations + 1):
         parts = problem.rows.total(partial(_bound, point.coefs, evidence.unit_covs(point)), units)
-        evidence = type(evidence)(Sums(point.coefs, *parts), evidence.terms, evidence.noise)
+        evidence = evidence.refreshed(Sums(point.coefs, *parts), evidence.noise)
         held, point = evidence.at(point.variances), choose(evidence, prior, point.variances)
         # Holding main effects in can cost more than a new interaction gains. Only a demand may lower the
         # bound.

@@ -115,6 +115,10 @@ class Evidence:
         self.target = sums.target
         self.sizes = np.array([term.stop - term.start for term in terms])
 
+    def refreshed(self, sums: Sums, noise: Noise) -> "Evidence":
+        """The same model, on newer sums."""
+        return Evidence(sums, self.terms, noise)
+
     def at(self, variances: Floats) -> Posterior:
         """The posterior, and the evidence, under these variances."""
         common = Marginal.solve(self.sums.information[0], self.target[0], np.repeat(variances, self.sizes))

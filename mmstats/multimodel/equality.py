@@ -20,8 +20,9 @@ from mmstats.similarity.tails import chi2_logsf, f_logsf
 Groups = tuple[int, ...]
 Hypothesis = Sequence[Groups]
 
-# The share of the level that is spent on a shift of the intercept alone.
+# The shares of alpha that are spent on shifts of the intercept alone, and on a gross shift in one unit.
 LEVEL_SHARE = 0.2
+_LONE_SHARE = 0.03
 # A permutation test stops once this many shuffles have matched the data (Besag and Clifford's rule).
 _ENOUGH_EXCEEDANCES = 20
 
@@ -153,15 +154,19 @@ class EqualityTests:
         return np.array([self.fitted.get(frozenset(u), row) for u, row in zip(unions, guess, strict=True)])
 
     def _robust(self, rows: Rows, units: Ints, sums: Sums, count: Floats, contrast: Contrast) -> Floats:
-        """Groups most often differ in level alone, which a test of many coefficients at once can miss.
-        So the intercept is also tested by itself, and the two are joined by a weighted Bonferroni rule."""
+        """Groups most often differ in level, and often one alone, which a test of many coefficients at
+        once can miss. So those are also tested by themselves, and the tests are joined by a weighted
+        Bonferroni rule."""
         contrasts = [contrast]
-        if self.problem.basis.has_constant and self.problem.basis.width > 1:
+        if self.problem.basis.has_constant:
             contrasts.append(Contrast.of(sums.score[:, :1], sums.information[:, :1, :1], contrast.owner))
-        whole, *level = robust_log_p(rows, self.problem.family, units, sums, count, contrasts)
-        if not level:
-            return whole
-        return np.minimum(np.fmin(whole - np.log(1 - LEVEL_SHARE), level[0] - np.log(LEVEL_SHARE)), 0)
+        found = robust_log_p(rows, self.problem.family, units, sums, count, contrasts)
+        shares = np.array([0.0, LEVEL_SHARE, _LONE_SHARE][: len(found)])
+        if self.problem.basis.width == 1:
+            # The level is all that there is, so its test is the first one again.
+            found[1:2], shares = [], np.delete(shares, slice(1, 2))
+        shares[0] = 1 - shares.sum()
+        return np.minimum(np.fmin.reduce(np.array(found) - np.log(shares)[:, None]), 0)
 
     def _permute(self, hypothesis: Hypothesis, coefs: Floats, observed: float) -> float:
         """ln p from shuffling the rows between the parts, with the robust p-value as the statistic."""

@@ -32,6 +32,7 @@ def group_intervals(problem: Problem, pooling: ArdFit, separated: bool) -> Group
     Each spread is raised by its standard error, because an estimate of zero does not prove a term shared.
     """
     point, evidence = pooling.posterior, pooling.evidence
+    assert isinstance(evidence, PooledEvidence)
     n_terms, sums = len(evidence.terms), evidence.sums
     curvature = np.diag(evidence.slopes(point).expected)[n_terms:]
     # A term that only one group can see has no curvature: the data say nothing about its spread.
@@ -42,10 +43,10 @@ def group_intervals(problem: Problem, pooling: ArdFit, separated: bool) -> Group
     rescaled = replace(
         sums, score=sums.score * scale[:, None], information=sums.information * scale[:, None, None]
     )
-    wider = PooledEvidence(rescaled, evidence.terms, Noise(point.dispersion))
+    wider = evidence.refreshed(rescaled, Noise(point.dispersion))
     common = np.full(n_terms, 1 / WEAK_PRECISION if separated else np.inf)
     unpruned = wider.at(np.append(common, point.variances[n_terms:] + doubt))
-    new_group = unpruned.common.full_cov() + np.diag(unpruned.spread)
+    new_group = unpruned.common.full_cov() + np.diag(unpruned.spread.mean(axis=0))
     return GroupIntervals(
         np.vstack([unpruned.coefs, unpruned.common.mean]),
         np.concatenate([wider.unit_covs(unpruned), [new_group]]) * point.dispersion,

@@ -1,7 +1,7 @@
 """Three ways to reach an adequate multimodel: one in which every pair of models differs at level α."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 import numpy as np
@@ -19,7 +19,7 @@ _MOST_MODELS_TESTED_IN_FULL = 7
 @dataclass(frozen=True)
 class Step:
     """``action`` is "split" or "keep" for the test of a tree's node, and "merge" for a merge. A clique's
-    outcome is that of its least similar pair."""
+    outcome is that of its least similar pair. "confirm" is the test of all the groups of two final models."""
 
     action: str
     parts: tuple[Groups, ...]
@@ -70,8 +70,44 @@ def merge_by_tree(tests: EqualityTests, tree: Tree, alpha: float, tick: Callable
                 parts.append(groups)
         level = below
         tick()
-    closing = merge_pairwise(tests, parts, alpha, tick)
-    return Partition(closing.parts, steps + closing.steps, tree)
+    # A node may have been cut along its noise. Then two of the pieces, taken together, pass as one model.
+    while True:
+        closing = merge_pairwise(tests, parts, alpha, tick)
+        parts, steps = closing.parts, steps + closing.steps
+        checks = _confirmations(tests, parts, alpha)
+        weakest = max(
+            checks, key=lambda check: (round(check.log_p_adjusted, 9), check.outcome.log_p), default=None
+        )
+        if weakest is None or weakest.log_p_adjusted <= np.log(alpha):
+            return Partition(parts, steps + checks, tree)
+        steps.append(replace(weakest, action="merge"))
+        parts = _merged(parts, weakest.parts)
+
+
+def _confirmations(tests: EqualityTests, parts: list[Groups], alpha: float) -> list[Step]:
+    """Test each pair of models as if its groups were a node of the tree, unless it is far past any doubt."""
+    problem, statistic = tests.problem, _pair_table(tests, parts, alpha)[1]
+    sizes, count = np.array(list(map(len, parts))), tests.add(problem.totals.count, parts)
+    several = [part for part in parts if len(part) > 1]
+    within = np.zeros(len(parts))
+    within[sizes > 1] = [
+        outcome.statistic for outcome in tests.run([[(g,) for g in part] for part in several])
+    ]
+    noise = np.maximum(tests.add(tests.sums.pearson, parts) / count, 1) ** (not problem.family.has_dispersion)
+    df = (np.add.outer(sizes, sizes) - 1) * problem.basis.width
+    excess = (statistic + np.add.outer(within, within)) / np.maximum.outer(noise, noise) - df
+    sure = (excess > 15 * np.sqrt(2 * df) + 20) & (not problem.rows.has_clusters)
+    pairs = [(parts[i], parts[j]) for i, j in zip(*np.nonzero(np.triu(~sure, 1)), strict=True)]
+    outcomes = tests.run([[(group,) for group in first + second] for first, second in pairs])
+    return [
+        Step(
+            "confirm",
+            pair,
+            outcome,
+            float(np.fmin(outcome.log_p + np.log(sizes.sum() / sum(map(len, pair))), 0)),
+        )
+        for pair, outcome in zip(pairs, outcomes, strict=True)
+    ]
 
 
 def merge_pairwise(

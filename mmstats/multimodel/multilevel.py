@@ -1,6 +1,7 @@
 """Known groups from start to end: pool, test, merge, and give each merged model its coefficients."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -16,10 +17,12 @@ from mmstats.glm.single import ModelFit, bounded, fit_selected, fit_single
 from mmstats.glm.sums import expand
 from mmstats.glm.unpruned import Estimate, estimable, fit_unpruned
 from mmstats.multimodel.copies import check_whole
+from mmstats.multimodel.distinct import GroupInformation
 from mmstats.multimodel.equality import EqualityTests, Groups, Outcome
 from mmstats.multimodel.intervals import GroupIntervals, group_intervals
 from mmstats.multimodel.merging import Partition, merge_by_tree, merge_cliques, merge_pairwise
-from mmstats.multimodel.pooling import PooledEvidence, project
+from mmstats.multimodel.outliers import outlying_variances
+from mmstats.multimodel.pooling import PooledEvidence, PooledPosterior, project
 from mmstats.multimodel.tree import grow_tree
 from mmstats.progress import progress_bar
 
@@ -61,6 +64,7 @@ class MultilevelFit:
     unseen: Floats
     intervals: GroupIntervals
     blind: Bools
+    information: GroupInformation
     log_evidence: float
 
 
@@ -77,6 +81,8 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> tuple[Multilev
             tests.fitted[frozenset(range(problem.rows.n_groups))] = whole
         groups: list[Groups] = [(group,) for group in range(problem.rows.n_groups)]
         overall = tests.run([groups])[0] if len(groups) > 1 else None
+        if overall is not None and overall.rejects(plan.alpha):
+            pooling = _release_outliers(problem, _pooled_prior(problem, prior, whole is None), pooling)
         partition = Partition(groups)
         if plan.merge == "tree":
             partition = merge_by_tree(tests, grow_tree(pooling), plan.alpha, bar.update)
@@ -85,7 +91,7 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> tuple[Multilev
             partition = merge(tests, groups, plan.alpha, bar.update)
     partition, assignment = _largest_first(problem, partition)
 
-    point, n_terms = pooling.posterior, len(problem.basis.terms)
+    point = pooling.posterior
     start = tests.pooled_guess(partition.parts)
     estimates, sums = fit_unpruned(problem, assignment, start, plan.cov_type)
     # One model learns no noise from a partition, so it is the plain fit that there would be without groups.
@@ -111,10 +117,13 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> tuple[Multilev
         models=models,
         estimates=estimates,
         overall=overall,
-        spread=point.variances[n_terms:] * point.dispersion,
+        spread=_spread(pooling),
         unseen=unseen,
         intervals=group_intervals(problem, pooling, separated=whole is None),
         blind=~estimable(problem.basis.to_user, inverse_root(pooling.evidence.sums.information).null),
+        information=GroupInformation.of(
+            pooling.evidence.sums.information, assignment, problem.basis.has_constant
+        ),
         log_evidence=log_evidence,
     )
     return fit, tests
@@ -164,9 +173,7 @@ def _pool(problem: Problem, prior: Prior, plan: Plan) -> tuple[Problem, ArdFit, 
         estimate = fit_unpruned(problem, rows.together)[0][0]
         start, separated = estimate.coefs, estimate.separated
         sums = expand(rows, problem.family, rows.apart, np.tile(start, (rows.n_groups, 1)))
-    prior = bounded(problem, rows.together, prior, separated)
-    if prior.method == "diagonal":
-        prior = replace(prior, method="laplace")
+    prior = _pooled_prior(problem, prior, separated)
     pooling = fit_ard(problem, rows.apart, sums, prior, PooledEvidence)
     if plan.estimate_shape:
         # Differences between the groups were counted as overdispersion until now.
@@ -175,6 +182,24 @@ def _pool(problem: Problem, prior: Prior, plan: Plan) -> tuple[Problem, ArdFit, 
         sums = expand(rows, problem.family, rows.apart, pooling.posterior.coefs)
         pooling = fit_ard(problem, rows.apart, sums, prior, PooledEvidence)
     return problem, pooling, None if separated else start
+
+
+def _pooled_prior(problem: Problem, prior: Prior, separated: bool) -> Prior:
+    prior = bounded(problem, problem.rows.together, prior, separated)
+    return replace(prior, method="laplace") if prior.method == "diagonal" else prior
+
+
+def _release_outliers(problem: Problem, prior: Prior, pooling: ArdFit) -> ArdFit:
+    """Pool again, with a wider prior for outlying groups. One outlier can hide another, so look again."""
+    extra = np.zeros_like(pooling.posterior.coefs)
+    for _ in range(3):
+        found = outlying_variances(problem, pooling) * (extra == 0)
+        if not found.any():
+            break
+        extra = extra + found
+        objective = partial(PooledEvidence, extra=extra)
+        pooling = fit_ard(problem, problem.rows.apart, pooling.evidence.sums, prior, objective)
+    return pooling
 
 
 def _largest_first(problem: Problem, partition: Partition) -> tuple[Partition, Ints]:
@@ -193,7 +218,7 @@ def _projected(problem: Problem, pooling: ArdFit, assignment: Ints) -> list[Mode
     leverage = hats @ inverse_root(add_by(assignment, evidence.sums.information, len(coefs))).pseudo_inverse
     good = goodness(problem, assignment, coefs, np.full(len(coefs), point.dispersion))
     llf = reported_llf(problem.family, good, problem.count(assignment), point.dispersion)
-    variances = point.variances.reshape(2, -1).sum(axis=0) * point.dispersion
+    variances = point.variances[: len(evidence.terms)] * point.dispersion + _spread(pooling)
     factors = worth(evidence, point)
     return [
         ModelFit(
@@ -212,3 +237,10 @@ def _projected(problem: Problem, pooling: ArdFit, assignment: Ints) -> list[Mode
         )
         for m in range(len(coefs))
     ]
+
+
+def _spread(pooling: ArdFit) -> Floats:
+    """Each working term's variance between groups, outliers included."""
+    point = pooling.posterior
+    assert isinstance(point, PooledPosterior)
+    return point.spread.mean(axis=0)[[term.start for term in pooling.evidence.terms]] * point.dispersion

@@ -18,8 +18,7 @@ from mmstats.glm.terms import Term
 
 @dataclass(frozen=True)
 class PooledPosterior(Posterior):
-    """``spread`` is T's diagonal. For each group, ``damping`` is R, ``damped`` RH and ``residual`` Rh −
-    RHμ."""
+    """For each group: ``spread`` is T's diagonal, ``damping`` R, ``damped`` RH and ``residual`` Rh − RHμ."""
 
     spread: Floats
     damping: Floats
@@ -28,21 +27,30 @@ class PooledPosterior(Posterior):
 
 
 class PooledEvidence(Evidence):
-    """The evidence in the variances of μ's terms, followed by those of δ's."""
+    """The evidence in the variances of μ's terms, followed by those of δ's.
 
-    def __init__(self, sums: Sums, terms: tuple[Term, ...], noise: Noise) -> None:
+    ``extra`` has a row for each group, which is added to that group's T.
+    """
+
+    def __init__(
+        self, sums: Sums, terms: tuple[Term, ...], noise: Noise, extra: Floats | None = None
+    ) -> None:
         super().__init__(sums, terms, noise)
         self.sizes = np.tile(self.sizes, 2)
+        self.extra = np.zeros_like(sums.at) if extra is None else extra
+
+    def refreshed(self, sums: Sums, noise: Noise) -> "PooledEvidence":
+        return PooledEvidence(sums, self.terms, noise, self.extra)
 
     def at(self, variances: Floats) -> PooledPosterior:
         shared, spread = np.split(np.repeat(variances, self.sizes), 2)
-        information = self.sums.information
+        information, spread = self.sums.information, spread + self.extra
         damping, log_det = _damping(information, spread)
         damped, target = damping @ information, np.matvec(damping, self.target)
         common = Marginal.solve(damped.sum(axis=0), target.sum(axis=0), shared)
         residual = target - damped @ common.mean
         coefs = common.mean + spread * residual
-        penalty, log_det = common.penalty + (residual**2 @ spread).sum(), log_det + common.log_det
+        penalty, log_det = common.penalty + (residual**2 * spread).sum(), log_det + common.log_det
         value, dispersion = self._value(coefs, common, penalty, log_det)
         return PooledPosterior(
             variances, value, coefs, common, dispersion, penalty, log_det, spread, damping, damped, residual
@@ -51,13 +59,14 @@ class PooledEvidence(Evidence):
     def degrees_of_freedom(self, point: Posterior) -> Floats:
         assert isinstance(point, PooledPosterior)
         explained = np.vecdot(point.damped @ point.common.full_cov(), point.damped)
-        own = point.spread * (np.einsum("gjj->j", point.damped) - explained.sum(axis=0))
+        own = (point.spread * (np.einsum("gjj->gj", point.damped) - explained)).sum(axis=0)
         return np.append(super().degrees_of_freedom(point), self.by_term(own))
 
     def unit_covs(self, point: Posterior) -> Floats:
         assert isinstance(point, PooledPosterior)
         return (
-            point.spread[:, None] * point.damping + point.damping.mT @ point.common.full_cov() @ point.damping
+            point.spread[:, :, None] * point.damping
+            + point.damping.mT @ point.common.full_cov() @ point.damping
         )
 
     def _column_slopes(self, point: Posterior) -> ColumnSlopes:
@@ -90,28 +99,28 @@ def project(pooling: ArdFit, assignment: Ints) -> tuple[Floats, Floats]:
     """
     point, size = pooling.posterior, int(assignment.max()) + 1
     assert isinstance(point, PooledPosterior)
-    varies = point.spread > 0
+    varies = point.spread.any(axis=0)
     information = pooling.evidence.sums.information
     # A trace of ridge settles directions that none of the model's rows can see.
     ridge = 1e-9 * np.einsum("gjj->g", information)[:, None, None] + 1e-100
-    metric = (information + ridge * np.eye(len(varies)))[:, varies][:, :, varies]
+    metric = (information + ridge * np.eye(information.shape[1]))[:, varies][:, :, varies]
     shares = np.zeros_like(information)
     shares[np.ix_(np.arange(len(shares)), varies, varies)] = np.linalg.solve(
         add_by(assignment, metric, size)[assignment], metric
     )
     coefs = point.common.mean + add_by(assignment, np.matvec(shares, point.spread * point.residual), size)
-    own = add_by(assignment, shares * point.spread @ point.damped, size)
+    own = add_by(assignment, shares * point.spread[:, None] @ point.damped, size)
     shared = point.common.full_cov() @ add_by(assignment, point.damped, size)
     return coefs, own + shared - own @ shared
 
 
 def _damping(information: Floats, spread: Floats) -> tuple[Floats, float]:
     """(I + HT)⁻¹ for each group, and the sum of ln|I + HT|. Only the columns that vary need solving."""
-    varies = np.flatnonzero(spread)
-    damping = np.tile(np.eye(len(spread)), (len(information), 1, 1))
+    varies = np.flatnonzero(spread.any(axis=0))
+    damping = np.tile(np.eye(spread.shape[1]), (len(information), 1, 1))
     if not len(varies):
         return damping, 0.0
-    pull = information[:, :, varies] * spread[varies]
+    pull = information[:, :, varies] * spread[:, None, varies]
     inner = pull[:, varies] + np.eye(len(varies))
     inverse = np.linalg.inv(inner)
     columns = -pull @ inverse

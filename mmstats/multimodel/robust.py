@@ -25,6 +25,7 @@ from mmstats.glm.linalg import add_by, inverse_root
 from mmstats.glm.rows import Block, Parts, Rows
 from mmstats.glm.sandwich import Cells, cluster_scores
 from mmstats.glm.sums import Sums
+from mmstats.multimodel.lone import lone_log_p
 from mmstats.similarity.tails import chi2_logsf
 
 # A unit's own dispersion outweighs the pooled one at this many rows for each unit of excess kurtosis.
@@ -89,8 +90,8 @@ class Contrast:
 def robust_log_p(
     rows: Rows, family: Family, units: Ints, sums: Sums, count: Floats, contrasts: list[Contrast]
 ) -> list[Floats]:
-    """ln p of each contrast's tests, in one more pass. The first contrast covers all the columns; any other
-    covers only the leading ones."""
+    """ln p of each contrast's tests, in one more pass. The first contrast covers all the columns. If there
+    is a second, it covers the intercept, and the test for a lone level follows it."""
     full = contrasts[0]
     owner = full.owner
     # Binomial scores are bounded, so in large units no single row matters, and its leverage can be spared.
@@ -98,10 +99,18 @@ def robust_log_p(
     thin = np.einsum("gjj->g", sums.information) < _AMPLE * width**2
     exact = ((full.add(thin.astype(float)) > 0) | (family.name != "binomial"))[owner, None, None]
     differences = [(contrast.own - contrast.pooled[owner]) * exact for contrast in contrasts]
-    meat, squares, fourths, *diagonals = rows.total(
+    meat, powers, *diagonals = rows.total(
         partial(_rows, family, sums.at, full.pooled[owner] * exact, differences), units
     )
+    squares, fourths, pearson, weight_squares = powers.T
     dispersion = unit_dispersions(family, squares, fourths, count, owner)
+    level_score, level_information = sums.score[:, 0], sums.information[:, 0, 0] + 1e-100
+    low_mean = np.ones(len(count))
+    if len(contrasts) > 1 and family.link == "log" and (family.has_dispersion or family.name == "poisson"):
+        # A skewed unit that missed its tail has a low mean, and small residuals unless they are judged by it.
+        low_mean = np.clip(1 + level_score / level_information, 0.02, 1) ** family.power
+        centred = (pearson - level_score**2 / level_information) / np.maximum(count - 1, 1)
+        dispersion = np.maximum(dispersion, centred / low_mean)
     cells = cluster_scores(rows, family, units, sums.at) if rows.has_clusters else None
     results = []
     for contrast, diagonal in zip(contrasts, diagonals, strict=True):
@@ -122,6 +131,16 @@ def robust_log_p(
         excess = (contrast.statistic - first) / np.sqrt(np.where(informative, variance, 1))
         results.append(
             np.where(informative, chi2_logsf(np.maximum(shape + excess * np.sqrt(shape), 0), shape), np.nan)
+        )
+    if len(contrasts) > 1 and cells is None:
+        misfit = np.maximum(
+            pearson - (np.vecmat(sums.score, full.own_root) ** 2).sum(axis=1), 1e-12 * pearson
+        )
+        spare = np.maximum(count - full.own_root.any(axis=1).sum(axis=1), 0)
+        unevenness = np.maximum(count * weight_squares / level_information**2, 1)
+        least = float(not family.has_dispersion)
+        results.append(
+            lone_log_p(level_score, level_information, misfit / low_mean, spare, unevenness, least, owner)
         )
     return results
 
@@ -158,7 +177,9 @@ def _rows(family: Family, coefs: Floats, pooled: Floats, differences: list[Float
             np.column_stack([block.sum(fourth * reach), block.sum(block.count * information**2 * reach)])
         )
     information = information + 1e-100
-    return block.gram(second), block.sum(second / information), block.sum(fourth / information**2), *diagonals
+    squares = second / information
+    powers = (squares, fourth / information**2, squares / inflation, block.count * information**2)
+    return block.gram(second), np.column_stack([block.sum(power) for power in powers]), *diagonals
 
 
 def _cluster_traces(contrast: Contrast, full: Contrast, cells: Cells) -> Floats:

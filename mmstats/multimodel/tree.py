@@ -8,7 +8,9 @@ import numpy as np
 from mmstats.glm.ard import ArdFit
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.selection import generous_variances
-from mmstats.multimodel.pooling import PooledPosterior
+from mmstats.multimodel.pooling import PooledEvidence, PooledPosterior
+
+_APART = 1e100
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,12 @@ def grow_tree(pooling: ArdFit) -> Tree:
 
     The posteriors are taken on axes where the prior and the average information are both diagonal, and each
     keeps only its diagonal there. That makes a comparison cost O(p), so thousands of groups are quick.
+
+    Outlying groups join the others last: among many groups, two halves of mere noise lie further apart.
     """
+    assert isinstance(pooling.evidence, PooledEvidence)
+    outlying = pooling.evidence.extra.max(axis=1) > 0
+    apart = _APART * np.array([outlying, ~outlying])
     data, target = _diagonal_sums(pooling)
     n_groups = data.shape[1]
     variance = 1 / (1 + data)
@@ -67,7 +74,7 @@ def grow_tree(pooling: ArdFit) -> Tree:
 
     def distances(i: int) -> Floats:
         gaps = mean - mean[:, i, None]
-        found = (gaps * gaps / (variance + variance[:, i, None])).sum(axis=0) + gone
+        found = (gaps * gaps / (variance + variance[:, i, None])).sum(axis=0) + gone + apart[int(outlying[i])]
         found[i] = np.inf
         return found
 
@@ -84,7 +91,7 @@ def grow_tree(pooling: ArdFit) -> Tree:
             continue
         j = int(nearest[i])
         children.append((node[i], node[j]))
-        heights.append(gap[i])
+        heights.append(((mean[:, i] - mean[:, j]) ** 2 / (variance[:, i] + variance[:, j])).sum())
         data[:, i] += data[:, j]
         target[:, i] += target[:, j]
         variance[:, i] = 1 / (1 + data[:, i])
@@ -107,10 +114,10 @@ def _diagonal_sums(pooling: ArdFit) -> tuple[Floats, Floats]:
         spread = generous_variances(evidence, point.dispersion)[n_terms:]
         point = evidence.at(np.append(point.variances[:n_terms], spread))
     assert isinstance(point, PooledPosterior)
-    varies = np.flatnonzero(point.spread)
-    root = np.sqrt(point.spread[varies])
+    varies = np.flatnonzero(point.spread.any(axis=0))
+    root = np.sqrt(point.spread.mean(axis=0)[varies])
     scaled = evidence.sums.information[:, varies][:, :, varies] * np.outer(root, root)
     axes = np.linalg.eigh(scaled.sum(axis=0))[1]
     data = np.maximum(np.einsum("gjk,jk->kg", scaled @ axes, axes), 0)
-    mean = (point.residual[:, varies] * root @ axes).T / np.sqrt(point.dispersion)
+    mean = ((point.spread * point.residual)[:, varies] / root @ axes).T / np.sqrt(point.dispersion)
     return np.ascontiguousarray(data), np.ascontiguousarray(mean * (1 + data))

@@ -61,13 +61,14 @@ def _history(result: MultilevelResult) -> Table:
         "Statistic": [format_number(step.outcome.statistic) for step in steps],
         "df": [format_count(step.outcome.df) for step in steps],
         "p-value": [format_probability(step.outcome.log_p) for step in steps],
-        "Adjusted": ["" if step.node is None else format_probability(step.log_p_adjusted) for step in steps],
+        "Adjusted": [format_probability(step.log_p_adjusted).replace("NA", "") for step in steps],
     }
     note = "A merge unites models that cannot be told apart."
     if result.record.fit.partition.tree is not None:
         note = (
             "The groups are first joined into a tree by s-score. From its root down, each set is tested, "
-            f"and is split at the bar if its groups differ, or else kept whole. {note}"
+            f"and is split at the bar if its groups differ, or else kept whole. {note} To confirm two "
+            "models is to test all their groups together."
         )
     return table_of("Merge history", columns, "lllr", [note])
 

@@ -69,12 +69,16 @@ def compare_pairs(
 
 def selection_log_p(fit: MultilevelFit, pairs: Iterable[tuple[int, int]]) -> Floats:
     """For each pair, ln p of the test that licensed parting its groups, which owes nothing to the merging:
-    the adjusted test of the tree's node, or else the test of all groups at once."""
+    the adjusted tests of the tree's node and of the pair's own groups, or else the test of all groups."""
     tree, parts = fit.partition.tree, fit.partition.parts
     if tree is None:
         return np.array([fit.overall.log_p if fit.overall else np.nan for _ in pairs])
     by_node = {step.node: step.log_p_adjusted for step in fit.partition.steps}
-    return np.array([by_node[tree.ancestor(parts[i] + parts[j])] for i, j in pairs])
+    confirmed = {frozenset(s.parts): s.log_p_adjusted for s in fit.partition.steps if s.action == "confirm"}
+    both = [(parts[i], parts[j]) for i, j in pairs]
+    return np.array(
+        [max(by_node[tree.ancestor(a + b)], confirmed.get(frozenset((a, b)), -np.inf)) for a, b in both]
+    )
 
 
 def outcome_columns(outcomes: Sequence[Outcome], log_p_adjusted: Sequence[float]) -> dict[str, np.ndarray]:

@@ -13,7 +13,6 @@ from mmstats.display.numbers import count_of
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.likelihood import null_goodness
 from mmstats.glm.single import unpruned_models
-from mmstats.glm.unpruned import Estimate
 from mmstats.multimodel.equality import EqualityTests, Outcome
 from mmstats.multimodel.merging import Step
 from mmstats.multimodel.multilevel import MultilevelFit
@@ -26,8 +25,8 @@ from mmstats.results.differences import compare_on, difference_table
 from mmstats.results.model import ModelResult
 from mmstats.results.model_record import ModelRecord
 from mmstats.results.prediction import Band, band_of
+from mmstats.results.spread import count_bounds, heterogeneity_table
 from mmstats.results.summary_multilevel import summarise_multilevel
-from mmstats.similarity import model_count_bounds
 
 # A result that leaves its rows keeps the tests of all pairs up to this many models.
 _MOST_MODELS_KEPT_IN_FULL = 30
@@ -147,9 +146,10 @@ class MultilevelResult(Result):
         """A row for each group that was not told from others: how far it alone would have had to differ from
         them to be seen with this power, on the scale of the linear predictor.
 
-        ``level`` is a shift of all its rows, and ``slopes`` a change in the slope of a standardised feature.
-        Given a ``difference`` in level, ``power`` is the chance of seeing it, and ``rows_needed`` the rows
-        that the group would need if all groups grew alike.
+        ``level`` is a shift of all its rows, in the direction that is harder to see, and ``slopes`` a
+        change in the slope of a standardised feature. Given a ``difference`` in level, ``power`` is the
+        chance of seeing it, and ``rows_needed`` the rows that the group would need if all groups grew
+        alike.
         """
         return detectable_table(self.context, self.record.fit, self.labels, power, difference)
 
@@ -190,15 +190,7 @@ class MultilevelResult(Result):
     def heterogeneity(self) -> pd.DataFrame:
         """A row a term. ``status`` says whether its coefficients are "shared" by all models, "varies" between
         them, or is "dropped". ``sd`` is how much its part of the linear predictor varies between groups."""
-        context, coefs = self.context, self._coefs[:-1]
-        starts = [term.start for term in self.design.terms]
-        varies = np.logical_or.reduceat((coefs != coefs[0]).any(axis=0), starts)
-        status = np.select(
-            [varies, terms.kept_terms(context, self._variances)], ["varies", "shared"], "dropped"
-        )
-        sizes = np.array([term.stop - term.start for term in context.basis.terms])
-        sd = np.sqrt(terms.share_out(context, self.record.fit.spread * sizes))
-        return pd.DataFrame({"status": status, "sd": sd}, terms.term_index(context))
+        return heterogeneity_table(self.context, self._coefs[:-1], self._variances, self.record.fit.spread)
 
     @property
     def relevance(self) -> pd.DataFrame:
@@ -230,15 +222,7 @@ class MultilevelResult(Result):
         The thesis's bounds are for coefficients of one length with one variance. So this is an approximation:
         it takes the longest model's standardised coefficients, and the models' average precision.
         """
-        fit, width = self.record.fit, self.context.basis.width
-        norm = max(float(np.linalg.norm(model.coefs)) for model in fit.models)
-        precisions = [
-            _mean_precision(estimate) for estimate in fit.estimates if not np.isnan(estimate.cov).any()
-        ]
-        if not (norm > 0 and sum(precisions) > 0):
-            return 1, 1
-        level = self.options.alpha if alpha is None else alpha
-        return model_count_bounds(width, norm=norm, variance=1 / float(np.mean(precisions)), alpha=level)
+        return count_bounds(self.context, self.record.fit.models, self.record.fit.estimates, alpha)
 
     def complete(self) -> MultilevelRecord:
         if self.training is None:
@@ -256,7 +240,8 @@ class MultilevelResult(Result):
         ]
         return replace(self.record, shown=self._shown, pairs=pairs, models=models)
 
-    def summary(self) -> Summary:
+    def summary(self, alpha: float | None = None) -> Summary:
+        self._refuse_summary_alpha(alpha)
         return summarise_multilevel(
             self.context,
             self.record.fit,
@@ -352,7 +337,3 @@ class MultilevelResult(Result):
     def _row_labels(self, encoded: Encoded) -> dict[str, Any]:
         labels = np.array([*self.labels, "pooled"], dtype=object)[self._model_of(encoded)]
         return {".model": np.where(encoded.complete, labels, np.nan)}
-
-
-def _mean_precision(estimate: Estimate) -> float:
-    return float(np.linalg.pinv(estimate.cov, hermitian=True).trace()) / len(estimate.cov)

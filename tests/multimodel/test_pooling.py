@@ -62,7 +62,9 @@ def test_the_evidence_is_the_maximum_of_the_dense_gaussian_likelihood():
 def test_without_selection_it_is_restricted_maximum_likelihood():
     data = simulate(seed=2, groups=12)
     ours = mmstats.fit("y ~ x", data, "g", merge=False, select=False)
-    theirs = smf.mixedlm("y ~ x", data, groups="g", re_formula="1", vc_formula={"x": "0 + x"}).fit(method="bfgs", gtol=1e-9)
+    theirs = smf.mixedlm("y ~ x", data, groups="g", re_formula="1", vc_formula={"x": "0 + x"}).fit(
+        method="bfgs", gtol=1e-9
+    )
     assert ours.predict().to_numpy() == pytest.approx(theirs.fittedvalues.to_numpy(), abs=1e-3)
     assert ours.pooled_params.to_numpy() == pytest.approx(theirs.fe_params.to_numpy(), abs=1e-3)
 

@@ -46,3 +46,22 @@ def test_a_shift_of_level_is_seen_among_many_features():
     data = pd.DataFrame(rng.normal(size=(400, 30))).add_prefix("x").assign(g=np.arange(400) % 4)
     data["y"] = 0.6 * (data.g == 0) + rng.normal(size=400)
     assert mmstats.fit("y ~ .", data, "g").overall["pvalue"] < 0.01
+
+
+def test_a_handful_of_rows_far_away_gets_its_own_model():
+    rng = np.random.default_rng(4)
+    data = pd.DataFrame({"x": rng.normal(size=1004), "g": np.repeat(np.arange(11), [4] + [100] * 10)})
+    result = mmstats.fit("y ~ x", data.assign(y=data.x + 100 * (data.g == 0) + rng.normal(size=1004)), "g")
+    assert result.assignment.tolist() == ["M2"] + ["M1"] * 10
+    assert result.predict({"x": [0.0], "g": [0]})[0] == pytest.approx(100, abs=2)
+
+
+def test_a_small_rate_table_shows_a_region_with_thrice_the_rate():
+    rng = np.random.default_rng(5)
+    table = pd.DataFrame(
+        {"g": np.repeat(range(5), 4), "age": np.tile(range(4), 5), "e": rng.uniform(500, 2000, 20)}
+    )
+    table["y"] = rng.poisson(table.e * 0.2 * np.exp(0.1 * table.age) * np.where(table.g == 0, 3, 1))
+    result = mmstats.fit("y ~ age", table, "g", family="poisson", exposure="e")
+    assert result.assignment.tolist() == ["M2"] + ["M1"] * 4
+    assert result.overall["pvalue"] < 0.01
