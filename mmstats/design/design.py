@@ -197,6 +197,13 @@ class Design:
         encoded = Encoded(frame.index, x, complete, total, codes, gating)
         return self._with_response(encoded, table) if response else encoded
 
+    def var_weights(self, new: Any) -> Floats | None:
+        """The variance weights of new rows, if the fit named a column that they have."""
+        frame = as_frame(new)
+        if self.roles["var_weights"] == ARRAY or self.roles["var_weights"] not in frame.columns:
+            return None
+        return read_role(Table(frame, self.types, {}), self.roles, "var_weights")
+
     def _offset(self, table: Table, arguments: Arguments, given: Mapping[str, Any]) -> tuple[Floats, Bools]:
         total = np.zeros(len(table))
         for role, value in given.items():

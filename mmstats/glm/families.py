@@ -104,6 +104,16 @@ class Family:
         return self.name not in ("binomial", "poisson", "negative_binomial")
 
     @property
+    def is_fixed_count(self) -> bool:
+        """Whether this is a law of counts that leaves nothing about their variance to be estimated."""
+        return self.name == "poisson" or (self.name == "negative_binomial" and self.shape is not None)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether this is the linear model."""
+        return (self.name, self.link) == ("gaussian", "identity")
+
+    @property
     def is_restricted(self) -> bool:
         """Whether some linear predictors give no valid mean."""
         if self.name == "binomial":

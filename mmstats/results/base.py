@@ -58,7 +58,7 @@ class Result(ABC):
         """The record, with everything that the summary needs of the rows filled in."""
 
     @abstractmethod
-    def summary(self) -> Summary:
+    def summary(self, alpha: float | None = None) -> Summary:
         """A report in the manner of R. It prints as text, and has as_html, as_latex and as_markdown."""
 
     @abstractmethod
@@ -120,7 +120,9 @@ class Result(ABC):
         band = self._band(encoded)
         centre = np.where(encoded.complete, band.centre + self.context.basis.base + encoded.offset, np.nan)
         band = band._replace(centre=centre, se=np.where(encoded.complete, band.se, np.nan))
-        return Prediction(self.context.family, encoded.index, self._eta(encoded), band)
+        return Prediction(
+            self.context.family, encoded.index, self._eta(encoded), band, self._var_weights(new, encoded)
+        )
 
     def augment(self, new: Any = None, unseen: str = "error", **given: Any) -> pd.DataFrame:
         """The rows used, or ``new``, with ``.fitted``, with ``.resid`` where the response is there, and with
@@ -168,6 +170,14 @@ class Result(ABC):
         # Dropping every attribute also drops the cached ones, some of which hold rows.
         self.__dict__ = type(self)(self.complete()).__dict__  # type: ignore[call-arg]
 
+    @staticmethod
+    def _refuse_summary_alpha(alpha: float | None) -> None:
+        if alpha is not None:
+            raise OptionError(
+                "The summary of several models shows no intervals, so it takes no alpha. Use tidy(alpha) or "
+                "models['M1'].summary(alpha). The level of the tests is set by fit(..., alpha=...)."
+            )
+
     def _row_labels(self, encoded: Encoded) -> dict[str, Any]:
         """Further columns for `augment`."""
         return {}
@@ -189,6 +199,14 @@ class Result(ABC):
         if any(given.get(name) is not None for name in ("offset", "exposure", "groups")):
             raise OptionError("offset, exposure and groups describe new rows. Pass those rows too.")
         return encode_sample(self._sample("Predicting without new rows"), self._own_rows())
+
+    def _var_weights(self, new: Any, encoded: Encoded) -> Floats | None:
+        """What a new value's variance is divided by, or None if it has no interval."""
+        if not self.context.family.is_linear:
+            return None
+        if "var_weights" not in self.design.roles:
+            return np.ones(len(encoded.x))
+        return encoded.var_weights if new is None else self.design.var_weights(new)
 
     def _eta(self, encoded: Encoded) -> Floats:
         with np.errstate(over="ignore", invalid="ignore"):

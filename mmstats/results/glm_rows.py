@@ -16,6 +16,7 @@ from mmstats.glm.arrays import Floats
 from mmstats.glm.kernels import observed_weight, row_terms
 from mmstats.results.base import Result
 from mmstats.results.context import encode_sample
+from mmstats.results.glm_spellings import either
 
 
 class RowMethods(Result, GLMResults):
@@ -143,11 +144,13 @@ class RowMethods(Result, GLMResults):
         offset: Any = None,
         var_weights: Any = 1.0,
         n_trials: Any = 1.0,
+        *,
+        exog: Any = None,
     ) -> Any:
         """The frozen SciPy distribution of each row's response, at ``params``."""
         if self.context.family.name == "tweedie":
             raise UnavailableError("SciPy has no Tweedie distribution.")
-        mean = self.predict(new, offset=offset, exposure=exposure).to_numpy()
+        mean = self.predict(either(new=new, exog=exog), offset=offset, exposure=exposure).to_numpy()
         trials = {"n_trials": n_trials} if self.context.family.name == "binomial" else {}
         return self.family.get_distribution(mean, self.scale, var_weights=var_weights, **trials)
 

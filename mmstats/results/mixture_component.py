@@ -42,16 +42,13 @@ class ComponentResult(ModelResult):
         """Trouble belongs to the whole mixture: see its ``warnings``."""
         return []
 
-    def summary(self, alpha: float | None = None) -> Summary:
-        """The coefficients and their tests. With ``alpha``, it also shows intervals at that level."""
+    def _summary(self, alpha: float | None) -> Summary:
         tables = summarise_model(self.record, self.inference, None, np.nan, alpha).tables
         about = (
             f"About {self.nobs:,} rows belong to this component of {self.design.formula}. The standard "
             "errors allow for their uncertain membership, but take the number of components as given."
         )
         return Summary("Component of a mixture", [Paragraph(about), *tables])
-
-    summary2 = summary
 
     def _sample(self, what: str) -> Sample:
         _refuse(what)

@@ -27,10 +27,10 @@ class MixturePrediction(Prediction):
     means: Floats
     spreads: Floats
 
-    def conf_int(self, alpha: float = 0.05, obs: bool = False) -> Floats:
+    def conf_int(self, alpha: float = 0.05, obs: bool = False, method: str = "endpoint") -> Floats:
         """Lower and upper limits for the mean, or with ``obs=True`` for a new value of a linear mixture."""
-        if not (obs and self._is_linear):
-            return super().conf_int(alpha, obs)
+        if not (obs and self.weights is not None):
+            return super().conf_int(alpha, obs, method)
         reach, limits = quantile(alpha, np.inf) * self.spreads, []
         for level, ends in ((alpha / 2, self.means - reach), (1 - alpha / 2, self.means + reach)):
             # The mixture's quantile lies between its components', and all rows are bisected at once.
@@ -108,10 +108,20 @@ def mean_band(context: Context, fit: MixtureFit, encoded: Encoded) -> Band:
 def with_components(plain: Prediction, context: Context, fit: MixtureFit, encoded: Encoded) -> Prediction:
     """The prediction, with what it takes to give intervals for new values."""
     z, estimates = context.basis.columns(encoded.x), [component.estimate for component in fit.components]
-    spreads = np.sqrt([np.vecdot(z @ estimate.cov, z) + estimate.dispersion for estimate in estimates])
+    relative = 1 if plain.weights is None else plain.relative_variance()
+    spreads = np.sqrt(
+        [np.vecdot(z @ estimate.cov, z) + estimate.dispersion * relative for estimate in estimates]
+    )
     means = _predictors(context, fit.unpruned, encoded)
     return MixturePrediction(
-        plain.family, plain.index, plain.eta, plain.band, chances(fit, fit.unpruned, encoded), means, spreads
+        plain.family,
+        plain.index,
+        plain.eta,
+        plain.band,
+        plain.weights,
+        chances(fit, fit.unpruned, encoded),
+        means,
+        spreads,
     )
 
 

@@ -16,14 +16,16 @@ from mmstats.glm.single import unpruned_models
 from mmstats.results import terms, troubles
 from mmstats.results.context import Training, needs_rows
 from mmstats.results.glm_rows import RowMethods
+from mmstats.results.glm_spellings import Spellings, refuse
 from mmstats.results.glm_tests import TestMethods
 from mmstats.results.inference import Inference
 from mmstats.results.model_record import ModelRecord
 from mmstats.results.prediction import Band, band_of
 from mmstats.results.summary_model import summarise_model
+from mmstats.results.summary_parts import COVARIANCES
 
 
-class ModelResult(TestMethods, RowMethods):
+class ModelResult(Spellings, TestMethods, RowMethods):
     """One generalised linear model: a statsmodels ``GLMResults`` with evidence-based selection.
 
     ``params`` are the estimates that predict: shrunken, and exactly 0 for a dropped term. ``bse``,
@@ -70,6 +72,10 @@ class ModelResult(TestMethods, RowMethods):
         self.method = "Newton" if record.is_unpruned else "ARD"
         self.fit_history = {"iteration": fit.passes}
         self._use_t = record.estimate is not None and record.estimate.df_tests is not None
+        self.cov_kwds = {
+            "use_t": self._use_t,
+            "description": f"Standard errors are {COVARIANCES[self.cov_type]}.",
+        }
 
     def __repr__(self) -> str:
         return f"<ModelResult {self.design.formula!r}: {self.context.family.name}, {self.nobs:,} rows>"
@@ -166,11 +172,14 @@ class ModelResult(TestMethods, RowMethods):
         separate = self.record.estimate is not None and not self.record.is_unpruned
         return replace(self.record, null=self._null, unpruned=self.unpruned.record.fit if separate else None)
 
-    def summary(self, alpha: float | None = None) -> Summary:
-        """A report in the manner of R. With ``alpha``, it also shows intervals at that level."""
-        inference = None if self.record.estimate is None else self.inference
-        known = self.record.null is not None or self.training is not None
-        return summarise_model(self.record, inference, self.null_deviance if known else None, self.aic, alpha)
+    def summary(self, alpha: float | None = None, *, title: str | None = None, **unsupported: Any) -> Summary:
+        """A report in the manner of R. With ``alpha``, it also shows intervals at that level.
+
+        Names come from the formula, so statsmodels' ``yname`` and ``xname`` are refused.
+        """
+        refuse(**unsupported)
+        summary = self._summary(alpha)
+        return summary if title is None else replace(summary, title=str(title))
 
     summary2 = summary
 
@@ -205,6 +214,11 @@ class ModelResult(TestMethods, RowMethods):
             "converged",
         )
         return pd.DataFrame([{"n_models": 1, **{name: getattr(self, name) for name in names}}])
+
+    def _summary(self, alpha: float | None) -> Summary:
+        inference = None if self.record.estimate is None else self.inference
+        known = self.record.null is not None or self.training is not None
+        return summarise_model(self.record, inference, self.null_deviance if known else None, self.aic, alpha)
 
     @cached_property
     def _null(self) -> tuple[float, float, float]:

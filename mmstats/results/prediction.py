@@ -1,6 +1,7 @@
 """Predictions with intervals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ def band_of(estimate: Estimate, z: Floats) -> Band:
 
 def quantile(alpha: float, df: Floats | float) -> Floats:
     """The multiple of a standard error that gives a two-sided interval at level 1 − alpha."""
-    if not 0 < alpha < 1:
+    if not (isinstance(alpha, Real) and 0 < float(alpha) < 1):
         raise OptionError(f"alpha must lie between 0 and 1, not {alpha!r}.")
     values, places = np.unique(df, return_inverse=True)
     return np.where(values > 0, stats.t.isf(alpha / 2, values), np.inf)[places]
@@ -48,13 +49,16 @@ class Prediction:
     """Predicted means with intervals, a row for each row given.
 
     An interval around shrunken coefficients would be too short. So each is the interval of the unpruned fit,
-    stretched if need be to hold the prediction.
+    stretched if need be to hold the prediction. ``weights`` are the rows' variance weights, or None where
+    new values have no interval.
     """
 
     family: Family
     index: pd.Index
     eta: Floats
     band: Band
+    weights: Floats | None
+    generic_names: bool = field(default=False, kw_only=True)
 
     @property
     def predicted_mean(self) -> Floats:
@@ -75,12 +79,26 @@ class Prediction:
     predicted = predicted_mean
     se = se_mean
 
-    def conf_int(self, alpha: float = 0.05, obs: bool = False) -> Floats:
+    @property
+    def var_pred_mean(self) -> Floats:
+        """The square of ``se_mean``."""
+        return self.se_mean**2
+
+    @property
+    def linpred(self) -> "Prediction":
+        """The same on the scale of the linear predictor."""
+        return Prediction(Family("gaussian", "identity"), self.index, self.eta, self.band, None)
+
+    def conf_int(self, alpha: float = 0.05, obs: bool = False, method: str = "endpoint") -> Floats:
         """Lower and upper limits for the mean, or with ``obs=True`` for a new value of a linear model."""
         centre, se, df, dispersion = self.band
-        if obs and not self._is_linear:
-            raise UnavailableError("Only a linear model has intervals for new values. Use get_distribution.")
-        reach = quantile(alpha, df) * (np.hypot(se, np.sqrt(dispersion)) if obs else se)
+        if method != "endpoint":
+            raise OptionError(
+                f"Limits are found on the link's scale: method must be 'endpoint', not {method!r}."
+            )
+        reach = quantile(alpha, df) * (
+            np.hypot(se, np.sqrt(dispersion * self.relative_variance())) if obs else se
+        )
         with np.errstate(invalid="ignore"):
             ends = np.column_stack(
                 [np.minimum(centre - reach, self.eta), np.maximum(centre + reach, self.eta)]
@@ -93,14 +111,24 @@ class Prediction:
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """The means, standard errors and limits, under statsmodels' names."""
-        columns = {"mean": self.predicted_mean, "mean_se": self.se_mean}
-        for name, obs in (("mean", False), ("obs", True))[: 1 + self._is_linear]:
-            columns[f"{name}_ci_lower"], columns[f"{name}_ci_upper"] = self.conf_int(alpha, obs).T
+        names = ["mean", "mean_se", "mean_ci_lower", "mean_ci_upper"]
+        if self.generic_names:
+            names = ["predicted", "se", "ci_lower", "ci_upper"]
+        columns = dict(zip(names, (self.predicted_mean, self.se_mean, *self.conf_int(alpha).T), strict=True))
+        if self.weights is not None and not self.generic_names:
+            columns["obs_ci_lower"], columns["obs_ci_upper"] = self.conf_int(alpha, obs=True).T
         return pd.DataFrame(columns, index=self.index)
 
     def __repr__(self) -> str:
         return repr(self.summary_frame())
 
-    @property
-    def _is_linear(self) -> bool:
-        return (self.family.name, self.family.link) == ("gaussian", "identity")
+    def relative_variance(self) -> Floats:
+        """Each new value's variance, over the dispersion."""
+        if not self.family.is_linear:
+            raise UnavailableError("Only a linear model has intervals for new values. Use get_distribution.")
+        if self.weights is None:
+            raise UnavailableError(
+                "A new value's interval needs the response's scale and, if the fit had var_weights, the "
+                "row's weight. Name the weights' column at the fit, and include it in the new rows."
+            )
+        return 1 / np.maximum(self.weights, 1e-200)
