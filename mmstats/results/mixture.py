@@ -12,6 +12,7 @@ from mmstats.display.document import Summary
 from mmstats.display.numbers import count_of
 from mmstats.errors import UnavailableError
 from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.single import ModelFit
 from mmstats.multimodel.mixture.fit import MixtureFit
 from mmstats.results import comparisons, mixture_prediction, mixture_tables, terms
 from mmstats.results.base import Result
@@ -19,6 +20,7 @@ from mmstats.results.context import Context, Training, encode_sample
 from mmstats.results.mixture_component import ComponentResult
 from mmstats.results.mixture_summary import summarise_mixture, trouble
 from mmstats.results.prediction import Band, Prediction
+from mmstats.results.spread import count_bounds, heterogeneity_table
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,27 @@ class MixtureResult(Result):
         return pd.DataFrame(self.record.fit.of_groups.T, self.design.group_labels, self.labels)
 
     @property
+    def assignment(self) -> pd.Series:
+        """The label of each group's most probable model."""
+        return self.group_responsibilities.idxmax(axis=1).rename("model")
+
+    @property
+    def heterogeneity(self) -> pd.DataFrame:
+        """A row a term. ``status`` is "dropped" if no model keeps it, and else "varies" ("shared", with one
+        model). ``sd`` is how much its part of the linear predictor varies between the models, which count by
+        their proportions."""
+        coefs, shares = np.array([model.coefs for model in self._fits]), self.proportions.to_numpy()
+        squares = shares @ (coefs - np.average(coefs, axis=0, weights=shares)) ** 2
+        spread = np.array([squares[term.start : term.stop].mean() for term in self.context.basis.terms])
+        return heterogeneity_table(self.context, self.params.to_numpy().T, self._variances, spread)
+
+    def bounds(self, alpha: float | None = None) -> tuple[int, int]:
+        """Rough lower and upper bounds on how many models of this size and precision could all be told apart,
+        as for a fit with groups."""
+        estimates = [component.estimate for component in self.record.fit.components]
+        return count_bounds(self.context, self._fits, estimates, alpha)
+
+    @property
     def gate(self) -> pd.DataFrame:
         """A row for each coefficient of each model's log odds against M1, with its test."""
         return mixture_tables.gate(self.context, self.record.fit, self.labels)
@@ -147,8 +170,7 @@ class MixtureResult(Result):
     def relevance(self) -> pd.DataFrame:
         """A row a term: its lowest ``precision`` in any model, with ``edf`` and ``log_bayes_factor`` summed
         over the models. The last takes the responsibilities as given."""
-        fits = [component.model for component in self.record.fit.components]
-        return terms.joint_relevance(self.context, fits, one_prior=False)
+        return terms.joint_relevance(self.context, self._fits, one_prior=False)
 
     @property
     def selected(self) -> list[str]:
@@ -158,8 +180,7 @@ class MixtureResult(Result):
     @property
     def combinations(self) -> pd.DataFrame:
         """The collinear sets, which are the same for all models."""
-        variances = [component.model.variances for component in self.record.fit.components]
-        return terms.combination_table(self.context, np.max(variances, axis=0))
+        return terms.combination_table(self.context, self._variances)
 
     @property
     def warnings(self) -> list[str]:
@@ -196,7 +217,8 @@ class MixtureResult(Result):
     def complete(self) -> MixtureRecord:
         return self.record
 
-    def summary(self) -> Summary:
+    def summary(self, alpha: float | None = None) -> Summary:
+        self._refuse_summary_alpha(alpha)
         return summarise_mixture(self.context, self.record.fit, self.tidy(), self.combinations)
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
@@ -222,6 +244,14 @@ class MixtureResult(Result):
         for test in self.record.fit.tests[:1]:
             row |= {"statistic": test.statistic, "pvalue": np.exp(test.log_p)}
         return pd.DataFrame([row])
+
+    @property
+    def _fits(self) -> list[ModelFit]:
+        return [component.model for component in self.record.fit.components]
+
+    @property
+    def _variances(self) -> Floats:
+        return np.max([model.variances for model in self._fits], axis=0)
 
     def _frame(self, shares: Floats, encoded: Encoded) -> pd.DataFrame:
         return pd.DataFrame(shares.T, encoded.index, self.labels)

@@ -95,7 +95,7 @@ def _coefficients(
 
 
 def _model_names(result: Any) -> dict[str, str]:
-    if not hasattr(result, "assignment"):
+    if not hasattr(result.record.fit, "partition"):
         return {label: label for label in result.models}
     groups = map(result.context.group_names, result.record.fit.partition.parts)
     return {
