@@ -192,7 +192,9 @@ def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | Non
         context = Context.of(design, options, problem)
         return MixtureResult(MixtureRecord(context, mixture), Training(problem, sample))
     if design.group_labels is None:
-        model, estimate = fit_single(problem, problem.rows.together, prior, options.covariance(design.family))
+        model, estimate = fit_single(
+            problem, problem.rows.together, prior, options.covariance(design.family.is_fixed_count)
+        )
         record = ModelRecord(Context.of(design, options, problem), model, estimate)
         return ModelResult(record, Training(problem, sample))
     found, tests = fit_multilevel(problem, prior, multilevel_plan(design, options))

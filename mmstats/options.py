@@ -9,7 +9,6 @@ import numpy as np
 
 from mmstats.control import Control
 from mmstats.errors import OptionError
-from mmstats.glm.families import Family
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "select": ("laplace", "variational", "diagonal", False),
@@ -137,10 +136,10 @@ class Options:
         """Whether every model is to have a sandwich covariance, of rows or of clusters."""
         return self.cov_type in ("HC0", "cluster")
 
-    def covariance(self, family: Family) -> str:
-        """The covariance to ask of the unpruned fit, for the family as it was given."""
-        fixed = family.name == "poisson" or (family.name == "negative_binomial" and family.shape is not None)
-        return self.cov_type or ("overdispersed" if fixed and self.select else "nonrobust")
+    def covariance(self, fixed_counts: bool) -> str:
+        """The covariance to ask of the unpruned fit, given whether the family fixes the variance of
+        counts."""
+        return self.cov_type or ("overdispersed" if fixed_counts and self.select else "nonrobust")
 
     @property
     def threshold(self) -> float | bool | None:

@@ -86,7 +86,7 @@ def multilevel_plan(design: Design, options: Options) -> Plan:
         shrink=options.shrink,
         alpha=options.alpha,
         null=options.null,
-        cov_type=options.covariance(design.family),
+        cov_type=options.covariance(design.family.is_fixed_count),
         estimate_shape=design.family.name == "negative_binomial" and design.family.shape is None,
         seed=options.random_state,
     )

@@ -155,10 +155,9 @@ def _in_models(labels: list[str]) -> str:
 def _ignored_dispersion(record: ModelRecord) -> float | None:
     context, fit = record.context, record.fit
     totals, family = context.totals, context.design.family
-    counts = family.name == "poisson" or record.total(totals.count) > record.total(totals.rows)
-    counts |= family.name == "negative_binomial" and family.shape is not None
+    counts = family.is_fixed_count or record.total(totals.count) > record.total(totals.rows)
     spare = record.total(totals.rows) - fit.edf.sum()
-    if not counts or context.options.covariance(family) != "nonrobust" or spare < 1:
+    if not counts or context.options.covariance(family.is_fixed_count) != "nonrobust" or spare < 1:
         return None
     clear = fit.pearson >= 1.2 * spare and chi2_logsf(fit.pearson, spare) <= np.log(0.01)
     return fit.pearson / spare if clear else None
