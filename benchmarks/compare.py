@@ -26,6 +26,7 @@ class Source:
     """How a sample is drawn. ``noise`` is the residual's standard deviation, or a count's overdispersion.
 
     With ``copies``, each row is repeated that often. With ``clusters``, each has a random level and slope.
+    ``centre`` is the mean of x1.
     """
 
     rows: int
@@ -35,9 +36,11 @@ class Source:
     copies: int = 1
     clusters: int = 0
     funnel: bool = False
+    centre: float = 0.0
 
     def draw(self, rng: np.random.Generator, level: float = 0.0, slope: float = 0.0) -> pd.DataFrame:
         x = rng.standard_normal((self.rows, 3))
+        x[:, 0] += self.centre
         eta = level + x @ (self.strength * SLOPES) + slope * x[:, 2]
         cluster = np.arange(self.rows) % (self.clusters or self.rows)
         if self.clusters:
@@ -188,6 +191,10 @@ POWER = {
     "overdispersed counts, 5 groups of 300": Segments((Source(300, "poisson", 0.5),) * 5),
     "linear, 4 groups of 100 rows, each 3 times": Segments((Source(100, copies=3),) * 4),
     "linear, 4 groups of 30 clusters": Segments((Source(300, clusters=30),) * 4),
+    "linear, 2 groups of 200, x1 3 SD apart": Segments((Source(200, centre=3), Source(200))),
+    "logistic, 5 groups of 600, the first at low risk": Segments(
+        (Source(600, "binomial", centre=-5), *[Source(600, "binomial")] * 4)
+    ),
 }
 
 

@@ -13,8 +13,8 @@ from scipy import optimize, special
 
 from mmstats.display.numbers import format_number
 from mmstats.errors import OptionError
-from mmstats.glm.arrays import Floats
-from mmstats.glm.unpruned import Estimate
+from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.kernels import row_terms
 from mmstats.multimodel.equality import LEVEL_SHARE, Groups
 from mmstats.multimodel.multilevel import MultilevelFit
 from mmstats.results.context import Context
@@ -74,12 +74,14 @@ def detectable_table(
         test, variances, lost = _noise(context, fit, groups, level)
         level_variance, slope_variance = _in_small_groups(variances, lost)
         needed = test.needed(power, in_level=True)
-        columns["level"][members] = np.sqrt(needed * level_variance)
+        rate = _fading(context, fit, groups)
+        columns["level"][members] = _shift(np.sqrt(needed * level_variance), rate)
         if test.slope_df:
             columns["slopes"][members] = np.sqrt(test.needed(power, in_level=False) * slope_variance)
         if difference is not None:
-            columns["power"][members] = [test.power(difference**2 / v) for v in level_variance]
-            growth = np.maximum(needed * variances[0] / difference**2 + lost[0], lost[0] / _MOST_LOST)
+            square = (np.expm1(-rate * difference) / rate) ** 2
+            columns["power"][members] = list(map(test.power, square / level_variance))
+            growth = np.maximum(needed * variances[0] / square + lost[0], lost[0] / _MOST_LOST)
             columns["rows_needed"][members] = np.ceil(context.totals.count[members] * growth)
     about = {"model": np.array(labels)[fit.assignment], "rows": context.totals.count}
     table = pd.DataFrame(about | columns, context.design.group_labels)[listed]
@@ -91,21 +93,25 @@ def power_line(context: Context, fit: MultilevelFit) -> list[str]:
     overall, alpha = fit.overall, context.options.alpha
     if overall is None or not overall.log_p > np.log(alpha):
         return []
-    test, variances, lost = _noise(context, fit, tuple(range(len(fit.assignment))), alpha)
+    groups = tuple(range(len(fit.assignment)))
+    test, variances, lost = _noise(context, fit, groups, alpha)
     variances = _in_small_groups(variances, lost)[0]
     if not (variances > 0).all() or alpha >= 0.8:
         return []
-    sizes = np.sqrt(test.needed(0.8, in_level=True) * variances)
+    sizes = _shift(np.sqrt(test.needed(0.8, in_level=True) * variances), _fading(context, fit, groups))
     typical, largest = float(np.median(sizes)), float(sizes.max())
     if typical == np.inf:
-        return ["The groups are too small for a difference in just one of them to have been seen."]
+        return [
+            "The groups are too small for a difference in just one of them to have been seen, or their "
+            "features too unlike."
+        ]
     link = context.family.link
     unit = {"identity": f"in {context.design.response}", "logit": "in log-odds"}.get(
         link, f"on the {link} scale"
     )
     small = f" ({format_number(largest, 2)} for the least informative group)" * (largest > 1.25 * typical)
     if largest == np.inf:
-        small = ", though not in the smallest groups"
+        small = ", though not in the least informative groups"
     return [
         f"A difference of about {format_number(typical, 2)} {unit} between one group and the rest would have "
         f"been seen with 80% power{small}. See power()."
@@ -135,55 +141,89 @@ def _noise(
     """The groups' test; the variances that turn a group's squared difference, of level and of slopes, into a
     noncentrality; and the shares of its rows that it loses for each."""
     basis, members, plain = context.basis, list(groups), context.options.null == "chi2"
-    weight = _weights(context)
-    dispersion = fit.intervals.dispersions[: len(weight)]
+    information, size = fit.information, len(fit.assignment)
+    own = information.own[members].T
+    left = (information.among_all if len(members) == size else information.in_model)[members].T
+    dispersion = fit.intervals.dispersions[:size]
     if plain:
-        dispersion = np.full(
-            len(weight), fit.intervals.dispersions[-1] if context.family.has_dispersion else 1
-        )
-    # Each model shows how much a unit of weight tells of the level and of a slope.
-    models = np.unique(fit.assignment[members])
-    told = np.array(
-        [_precisions(context, fit.estimates[m], dispersion, weight, fit.partition.parts[m]) for m in models]
-    )
-    with np.errstate(divide="ignore"):
-        per_weight = np.bincount(fit.assignment, weight)[models].sum() / told.sum(axis=0)
-    per_weight = np.where(np.isfinite(per_weight), per_weight, np.nan)
+        dispersion = np.full(size, fit.intervals.dispersions[-1] if context.family.has_dispersion else 1)
 
     # With unequal dispersions the statistic is nearly a multiple of a χ² with fewer degrees of freedom.
-    share, noise = weight[members] / weight[members].sum(), dispersion[members] + 1e-150
+    share, noise = _shares(context, fit, members), dispersion[members] + 1e-150
     first = noise @ (1 - share)
     second = noise**2 @ (1 - 2 * share) + (noise @ share) ** 2
-    df, slopes = first**2 / second, basis.width - basis.has_constant
+    df, slopes = float(first**2 / second), basis.width - basis.has_constant
     joined = basis.has_constant and slopes and not plain
     test = _Test(df * basis.has_constant, df * slopes, alpha, LEVEL_SHARE * bool(joined))
-    variance = second / first / (weight[members] * (1 - share))
+    models = np.unique(fit.assignment[members])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        effect = _design_effects(context, fit, models, dispersion)
+        variances = np.where(own > 0, second / first * effect[:, None] / left, np.nan)
+    if joined and alpha < 0.8:
+        # What unlike features leave of a difference in level shows less in the level's own test.
+        alike = np.minimum(left[0] / (own[0] * (1 - share) + 1e-300), 1)
+        variances[0] *= alike + (1 - alike) * test.needed(0.8, False) / test.needed(0.8, True)
     units = context.totals.count[members]
     if context.options.cov_type == "cluster":
         clusters = sum((fit.estimates[m].df_tests or 0) + 1 for m in models)
         units = np.maximum(clusters * units / units.sum(), 1)
     strictness = special.chdtri(1, alpha * LEVEL_SHARE) / special.chdtri(1, 0.05 * LEVEL_SHARE)
-    return test, np.outer(per_weight, variance), _LOST_ROWS * strictness / units * (not plain)
+    return test, variances, _LOST_ROWS * strictness / units * (not plain)
 
 
-def _weights(context: Context) -> Floats:
-    """What a group's information is in proportion to, if the groups' features are alike."""
-    totals = context.totals
-    counted = context.family.link == "log" and context.family.name == "poisson"
-    return totals.exposure if counted and np.isfinite(totals.exposure).all() else totals.weight
+def _shares(context: Context, fit: MultilevelFit, members: list[int]) -> Floats:
+    """Each group's share of the information of these groups."""
+    own = fit.information.own[members, 0 if context.basis.has_constant else 1]
+    own = np.maximum(own, 1e-9 * own.max() + 1e-300)
+    return own / own.sum()
 
 
-def _precisions(
-    context: Context, estimate: Estimate, dispersion: Floats, weight: Floats, groups: Groups
-) -> tuple[float, float]:
-    """A model's precision, at unit dispersion, for its level and for a typical standardised slope."""
-    if np.isnan(estimate.cov).any() or not estimate.cov.any():
-        return 0.0, 0.0
-    first, members = int(context.basis.has_constant), list(groups)
-    if estimate.cov_type == "nonrobust":
-        precisions = np.diag(np.linalg.pinv(estimate.cov, hermitian=True)) * estimate.dispersion
-    else:
-        variances = np.diag(estimate.cov)
-        scale = np.average(dispersion[members], weights=weight[members])
-        precisions = scale / np.where(variances > 0, variances, np.inf)
-    return float(precisions[0]) * first, float(precisions[first:].sum()) / max(len(precisions) - first, 1)
+def _design_effects(context: Context, fit: MultilevelFit, models: Ints, dispersion: Floats) -> Floats:
+    """How many times these models' variances, of the level and of a slope, exceed their groups' own."""
+    first, expected, shown = int(context.basis.has_constant), np.zeros(2), np.zeros(2)
+    for model in models:
+        estimate, members = fit.estimates[model], list(fit.partition.parts[model])
+        if np.isnan(estimate.cov).any() or not estimate.cov.any():
+            continue
+        own = fit.information.own[members].sum(axis=0)
+        expected += own
+        if context.options.asks_sandwich:
+            variances = np.diag(estimate.cov)
+            precisions = (
+                dispersion[members]
+                @ _shares(context, fit, members)
+                / np.where(variances > 0, variances, np.inf)
+            )
+            shown += precisions[:first].sum(), precisions[first:].sum() / max(len(precisions) - first, 1)
+        else:
+            shown += own
+    return np.where(shown > 0, expected / shown, np.nan)
+
+
+def _fading(context: Context, fit: MultilevelFit, groups: Groups) -> Floats:
+    """The rate k at which each group's shift d in level counts for only (1 − exp(−kd))/k.
+
+    A shift towards rarer events leaves less information, so that direction is the harder to see.
+    """
+    family, totals, members = context.family, context.totals, list(groups)
+    share, weight, response = (
+        _shares(context, fit, members),
+        totals.weight[members],
+        totals.weighted_response[members],
+    )
+    rest = (response.sum() - response) / np.maximum(weight.sum() - weight, 1e-300)
+    mean = (1 - share) * response / weight + share * rest
+    with np.errstate(all="ignore"):
+        eta = family.statsmodels_link()(mean)
+        step = 1e-4 * np.abs(eta) + 1e-9
+        above, below = (row_terms(family, eta + shift, mean).weight for shift in (step, -step))
+        rate = np.nan_to_num(np.abs(np.log(above / below)) / (2 * step), posinf=0)
+    # A half is the variance-stabilising scale, on which two equal groups are compared. A lone group is held
+    # to the variance that the others imply, which costs it more.
+    return rate * (0.5 + 0.25 * np.abs(1 - 2 * share)) + 1e-100
+
+
+def _shift(effective: Floats, rate: Floats) -> Floats:
+    """The shift in level that counts for this much; infinite if none does."""
+    with np.errstate(divide="ignore"):
+        return -np.log1p(-np.minimum(effective * rate, 1)) / rate

@@ -62,6 +62,7 @@ class ShapeChecker:
         _shaped(fit, (self.terms,), "spread")
         _shaped(fit, (self.width,), "unseen")
         _shaped(fit, (self.groups, self.columns), "blind")
+        _shaped(fit.information, (self.groups, 2), "own", "among_all", "in_model")
         _shaped(fit.intervals, (self.groups + 1,), "dispersions")
         _shaped(fit.intervals, (self.groups + 1, self.width), "means")
         _shaped(fit.intervals, (self.groups + 1, self.width, self.width), "covs")

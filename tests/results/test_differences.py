@@ -122,3 +122,16 @@ def test_no_power_is_claimed_for_groups_of_few_clusters():
 
 def test_the_default_test_has_the_stated_power():
     assert 0.7 <= real_power(POWER["linear, 2 groups of 100"], 150) <= 0.9
+
+
+def test_power_allows_for_unlike_features():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": np.arange(2000) % 2, "y": rng.normal(size=2000)})
+    data["x"] = 3 * data.g + rng.normal(size=2000)
+    level = mmstats.fit("y ~ x", data, groups="g", null="chi2").power().level
+    se = mmstats.fit("y ~ x + g", data, select=False).bse["g"]
+    assert stats.ncx2.sf(stats.chi2.isf(0.05, 2), 2, (level / se) ** 2) == pytest.approx(0.8, abs=0.01)
+
+
+def test_a_low_risk_group_has_the_stated_power():
+    assert real_power(POWER["logistic, 5 groups of 600, the first at low risk"], 50) >= 0.7
