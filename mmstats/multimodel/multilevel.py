@@ -23,6 +23,7 @@ from mmstats.multimodel.intervals import GroupIntervals, group_intervals
 from mmstats.multimodel.merging import Partition, merge_by_tree, merge_cliques, merge_pairwise
 from mmstats.multimodel.outliers import outlying_variances
 from mmstats.multimodel.pooling import PooledEvidence, PooledPosterior, project
+from mmstats.multimodel.separation import separated_groups
 from mmstats.multimodel.tree import grow_tree
 from mmstats.progress import progress_bar
 
@@ -52,7 +53,7 @@ class MultilevelFit:
 
     ``overall`` tests all groups at once. ``spread`` is each working term's variance between groups, and
     ``unseen`` serves a new group. ``blind`` marks, for each group, the user's columns that its rows alone
-    cannot estimate.
+    cannot estimate, and ``separated`` the groups whose outcomes their features predict perfectly.
     """
 
     partition: Partition
@@ -64,6 +65,7 @@ class MultilevelFit:
     unseen: Floats
     intervals: GroupIntervals
     blind: Bools
+    separated: Bools
     information: GroupInformation
     log_evidence: float
 
@@ -121,6 +123,7 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> tuple[Multilev
         unseen=unseen,
         intervals=group_intervals(problem, pooling, separated=whole is None),
         blind=~estimable(problem.basis.to_user, inverse_root(pooling.evidence.sums.information).null),
+        separated=separated_groups(problem, tests.sums),
         information=GroupInformation.of(
             pooling.evidence.sums.information, assignment, problem.basis.has_constant
         ),

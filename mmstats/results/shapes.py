@@ -58,7 +58,7 @@ class ShapeChecker:
     def _multilevel(self, fit: MultilevelFit) -> None:
         parts = fit.partition.parts
         expect(len(fit.models) == len(fit.estimates) == len(parts), "an estimate and groups for each model")
-        _shaped(fit, (self.groups,), "assignment")
+        _shaped(fit, (self.groups,), "assignment", "separated")
         _shaped(fit, (self.terms,), "spread")
         _shaped(fit, (self.width,), "unseen")
         _shaped(fit, (self.groups, self.columns), "blind")

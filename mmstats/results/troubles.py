@@ -52,6 +52,12 @@ def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> li
     ]
     if names:
         found.append(f"The response is separated in {list_names(names, 5)}, {_WEAK_PRIOR}")
+    sizes = np.bincount(fit.assignment)[fit.assignment]
+    if len(hidden := np.flatnonzero(fit.separated & (sizes > 1))):
+        found.append(
+            f"The response is separated within {_groups(context, hidden)}. Sharing a model keeps the fit "
+            "finite."
+        )
     if unsure := [labels[m] for m, estimate in enumerate(fit.estimates) if np.isnan(estimate.cov).any()]:
         found.append(f"There are too few rows or clusters for standard errors in {list_names(unsure)}.")
     spare = np.bincount(fit.assignment, totals.count) - [estimate.rank for estimate in fit.estimates]

@@ -157,3 +157,11 @@ def test_bad_options_are_named(data, options, message):
 def test_the_summary_shows_the_call_as_it_was_made(arguments, shown):
     result = mmstats.fit("bad ~ age", mmstats.datasets.load("german_credit"), **arguments)
     assert f'fit("bad ~ age", {shown})' in str(result.summary())
+
+
+def test_a_separated_group_is_named_though_it_shares_a_model():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=625), "g": np.repeat(list("abcd"), [200, 200, 200, 25])})
+    data["y"] = data.x + rng.logistic(size=625) * 0.4 * (data.g != "d") > 0
+    with pytest.warns(mmstats.MMStatsWarning, match="separated within group d"):
+        assert mmstats.fit("y ~ x", data, "g").n_models == 1
