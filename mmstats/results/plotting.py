@@ -141,7 +141,7 @@ def _tree(result: Any, ax: Target) -> Any:
             for at, pair in enumerate(fit.partition.tree.children.tolist(), len(names))
         ]
         title = f"Merge tree, with adjusted p-values: bold ones are below {result.options.alpha:g}"
-        if rejoined := len(fit.partition.steps) - len(tested):
+        if rejoined := sum(step.action == "merge" for step in fit.partition.steps):
             title += f"\n{count_of(rejoined, 'pair')} of branches then merged, and so share a label"
     return tree.merge_tree(names, fit.assignment.tolist(), result.labels, nodes, title, ax)
 

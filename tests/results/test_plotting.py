@@ -74,6 +74,13 @@ def test_tree_shows_each_group_with_its_model_and_each_test(result):
     assert all((text.xy[0] > cut) == (float(text.get_text()) <= 0.05) for text in ax.texts)
 
 
+def test_tree_claims_no_merges_that_did_not_happen():
+    credit = mmstats.datasets.load("german_credit")
+    result = mmstats.fit("bad ~ duration_months + age", credit, groups="checking_status")
+    assert set(result.history["action"]) == {"join", "split", "keep", "confirm"}
+    assert draw(result).get_title("left").endswith("are below 0.05")
+
+
 def test_pairwise_merges_make_a_tree_too(frame):
     merged = mmstats.fit("y ~ x", frame, groups="g", merge="pairwise")
     assert sorted(map(float, texts(draw(merged)))) == pytest.approx(
