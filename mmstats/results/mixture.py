@@ -23,6 +23,10 @@ from mmstats.results.prediction import Band, Prediction
 from mmstats.results.spread import count_bounds, heterogeneity_table
 
 
+class _NoGroupsError(UnavailableError, AttributeError):
+    """Also an AttributeError, so that ``hasattr(result, "assignment")`` answers."""
+
+
 @dataclass(frozen=True)
 class MixtureRecord:
     """All of a mixture but its rows."""
@@ -106,9 +110,7 @@ class MixtureResult(Result):
     def group_responsibilities(self) -> pd.DataFrame:
         """For each group, the probability of each model."""
         if self.record.fit.of_groups is None:
-            raise UnavailableError(
-                "This mixture was fitted without groups. See responsibilities for its rows."
-            )
+            raise _NoGroupsError("This mixture was fitted without groups. See responsibilities for its rows.")
         return pd.DataFrame(self.record.fit.of_groups.T, self.design.group_labels, self.labels)
 
     @property

@@ -24,5 +24,6 @@ def test_a_mixture_of_rows_has_no_assignment():
     x = np.linspace(0, 1, 50)
     result = mmstats.fit("y ~ x", {"x": x, "y": 5 * x + np.sin(99 * x)}, components=1)
     assert result.heterogeneity.to_dict("list") == {"status": ["shared"] * 2, "sd": [0, 0]}
+    assert not hasattr(result, "assignment")
     with pytest.raises(UnavailableError, match="without groups"):
         _ = result.assignment
