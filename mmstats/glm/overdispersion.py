@@ -12,7 +12,7 @@ from mmstats.glm.problem import Problem
 from mmstats.glm.rows import Block, Parts
 
 # The level of each of the two tests, and the least excess of variance that is worth a change of method.
-_LEVEL = 0.01
+_LEVEL = 0.005
 _LEAST_EXCESS = 0.05
 
 
