@@ -54,6 +54,7 @@ class MultilevelFit:
     ``overall`` tests all groups at once. ``spread`` is each working term's variance between groups, and
     ``unseen`` serves a new group. ``blind`` marks, for each group, the user's columns that its rows alone
     cannot estimate, and ``separated`` the groups whose outcomes their features predict perfectly.
+    ``information`` is what the power is worked out from.
     """
 
     partition: Partition

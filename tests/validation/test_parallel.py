@@ -15,7 +15,13 @@ def test_processes_keep_the_order_and_take_lambdas():
 
 def test_an_active_client_does_the_work():
     distributed = pytest.importorskip("distributed")
-    with distributed.Client(processes=False, n_workers=1, threads_per_worker=1, dashboard_address=None):
+    with distributed.Client(
+        processes=False,
+        n_workers=1,
+        threads_per_worker=1,
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+    ):
         answers = parallel_map(lambda x: (x, threading.current_thread().name), [(1, 2), (1, 2), "a"])
         here = parallel_map(lambda _: threading.current_thread().name, [0], n_jobs=1)
     assert [item for item, _ in answers] == [(1, 2), (1, 2), "a"]
