@@ -124,3 +124,12 @@ def list_names(names: Iterable[object], most: int = 8) -> str:
     if len(words) > most:
         words[most:] = [f"{format_count(len(words) - most)} more"]
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def format_group(label: object) -> str:
+    """A group's label, which is a tuple where columns were crossed.
+
+    >>> format_group("north"), format_group(("north", 2))
+    ('north', 'north:2')
+    """
+    return ":".join(map(str, label)) if isinstance(label, tuple) else str(label)

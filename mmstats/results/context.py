@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmstats.design import Design, Encoded, Sample
+from mmstats.display.numbers import format_group
 from mmstats.errors import UnavailableError
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.basis import Basis
@@ -33,7 +34,7 @@ class Context:
         """Group values as text."""
         labels = self.design.group_labels
         assert labels is not None
-        return [":".join(map(str, v)) if isinstance(v, tuple) else str(v) for v in labels[list(groups)]]
+        return list(map(format_group, labels[list(groups)]))
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.cluster import hierarchy
 
+from mmstats.display.numbers import format_group
 from mmstats.display.plots import intervals, performance, scores
 from mmstats.display.plots.canvas import MOST_LABELS, Target
 from mmstats.errors import LimitError, OptionError, UnavailableError
@@ -14,10 +15,6 @@ from mmstats.validation.methods import TITLES
 from mmstats.validation.summary import HEADINGS
 
 _ENDS = {"conf_low": "low", "conf_high": "high"}
-
-
-def _name(group: Any) -> str:
-    return ":".join(map(str, group)) if isinstance(group, tuple) else str(group)
 
 
 def _gains(found: Any, ax: Target) -> Any:
@@ -35,7 +32,9 @@ def _groups(found: Any, ax: Target, metric: str = "deviance") -> Any:
     table = table.rename(columns={"estimate": "centre", **_ENDS}).sort_values("centre")
     title = f"Held-out difference in each group, with {100 - 100 * found.alpha:g}% intervals"
     xlabel = f"{HEADINGS[metric]}: {TITLES[own]} less {TITLES[baseline]}"
-    return intervals.interval_rows(table.assign(row=table["group"].map(_name), series=""), title, xlabel, ax)
+    return intervals.interval_rows(
+        table.assign(row=table["group"].map(format_group), series=""), title, xlabel, ax
+    )
 
 
 def _series(found: Any) -> dict[str, performance.Scored]:
@@ -78,7 +77,7 @@ def _weights(found: Any, ax: Target, column: str | None = None) -> Any:
     table, by_unit = found.weights, found.estimates.index.nlevels > 1
     low, high = (f"{100 * level:g}%" for level in (min(found.quantiles), max(found.quantiles)))
     columns = table.index.get_level_values(-1)
-    units = table.index.droplevel(-1).map(_name) if by_unit else ""
+    units = table.index.droplevel(-1).map(format_group) if by_unit else ""
     rows = pd.DataFrame({"centre": table["estimate"], "low": table[low], "high": table[high]})
     rows = rows.assign(row=columns, series=units).reset_index(drop=True)
     title = f"The full fit's weights, and their {low} to {high} range over subsamples"
@@ -107,7 +106,7 @@ def _together(found: Any, ax: Target) -> Any:
     shares = found.together.to_numpy()
     apart = 1 - np.nan_to_num(shares[np.triu_indices(len(shares), 1)])
     order = hierarchy.leaves_list(hierarchy.linkage(apart, "average"))
-    names = [_name(group) for group in found.together.index[order]]
+    names = list(map(format_group, found.together.index[order]))
     return scores.share_map(shares[np.ix_(order, order)], names, "How often two groups share a model", ax)
 
 

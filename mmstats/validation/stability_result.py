@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.display.document import Block, Paragraph, Summary, Table
-from mmstats.display.numbers import count_of, format_number
+from mmstats.display.numbers import count_of, format_group, format_number
 from mmstats.errors import UnavailableError
 from mmstats.results.plotting import choose
 from mmstats.validation.plotting import STABILITY_PLOTS
@@ -146,7 +146,7 @@ class Stability:
         return Table("Weights", titles, rows, "l" + "r" * (len(titles) - 1), notes)
 
     def _pair_tables(self) -> list[Block]:
-        groups = [":".join(map(str, v)) if isinstance(v, tuple) else str(v) for v in self.together.index]
+        groups = list(map(format_group, self.together.index))
         first, second = np.triu_indices(len(groups), 1)
         shares = self.together.to_numpy()[first, second]
         rows = [

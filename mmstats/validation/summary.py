@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mmstats.display.document import Block, Fields, Paragraph, Summary, Table
-from mmstats.display.numbers import format_column, format_count
+from mmstats.display.numbers import format_column, format_count, format_group
 from mmstats.validation.methods import TITLES
 
 if TYPE_CHECKING:
@@ -87,9 +87,7 @@ def group_table(found: "CrossValidation", most: int | None = _MOST_GROUPS_SHOWN)
     notes = [f"These are the {len(shown)} largest of {len(table):,} groups."] * (len(shown) < len(table))
     table, base = table.iloc[shown], base.iloc[shown]
     columns = {
-        "Group": [
-            ":".join(map(str, value)) if isinstance(value, tuple) else str(value) for value in table.index
-        ],
+        "Group": list(map(format_group, table.index)),
         "Rows": [format_count(count) for count in table["rows"]],
         f"Deviance, {baseline}": _cells("deviance", base["deviance"].to_numpy()),
     }
