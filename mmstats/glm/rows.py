@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -23,6 +22,8 @@ _PER_ROW = ("y", "weight", "count", "offset", "position", "trials", "clusters", 
 # A block of this many numbers stays in the cache, yet keeps Python's share of the time small.
 _BLOCK_CELLS = 2**18
 _FEWEST_BLOCKS_FOR_THREADS = 8
+# With more units than this in a block, one call for all of them beats a call for each.
+_MANY_UNITS = 50
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Block:
 
     def spans(self) -> Iterator[tuple[int, slice]]:
         """Each unit with its rows."""
-        return zip(self.units.tolist(), (slice(*pair) for pair in pairwise(self.edges.tolist())), strict=True)
+        edges = self.edges.tolist()
+        return zip(self.units.tolist(), map(slice, edges, edges[1:]), strict=False)
 
     def unit_of_row(self) -> Ints:
         """The unit of each row."""
@@ -68,13 +70,19 @@ class Block:
 
     def moment(self, values: Floats) -> Floats:
         """Σ values·x, by unit."""
+        if len(self.units) > _MANY_UNITS:
+            return np.add.reduceat(self.x.T * values, self.edges[:-1], axis=1).T
         return np.array([values[span] @ self.x[span] for _, span in self.spans()])
 
     def gram(self, weights: Floats) -> Floats:
         """Σ weights·xxᵀ, by unit, for weights that are not negative."""
         # BLAS halves the work when it sees a matrix times its own transpose.
         scaled = self.x * np.sqrt(weights)[:, None]
-        return np.array([scaled[span].T @ scaled[span] for _, span in self.spans()])
+        grams = np.empty((len(self.units), scaled.shape[1], scaled.shape[1]))
+        for gram, (_, span) in zip(grams, self.spans(), strict=True):
+            part = scaled[span]
+            np.matmul(part.T, part, out=gram)
+        return grams
 
     def quadratic(self, matrices: Floats) -> Floats:
         """xᵀAx of each row, given a matrix A for each unit. A smaller A covers the leading columns."""

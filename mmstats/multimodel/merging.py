@@ -12,8 +12,9 @@ from mmstats.multimodel.cliques import largest_clique
 from mmstats.multimodel.equality import EqualityTests, Groups, Outcome, rough_statistics
 from mmstats.multimodel.tree import Tree
 
-# With more models than this, pairs that are far apart are not tested unless they are asked for.
+# With more models or rows than this, pairs that are far apart are not tested unless they are asked for.
 _MOST_MODELS_TESTED_IN_FULL = 7
+_MOST_ROWS_TESTED_IN_FULL = 100_000
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,12 @@ def _confirmations(tests: EqualityTests, parts: list[Groups], alpha: float) -> l
     noise = np.maximum(tests.add(tests.sums.pearson, parts) / count, 1) ** (not problem.family.has_dispersion)
     df = (np.add.outer(sizes, sizes) - 1) * problem.basis.width
     excess = (statistic + np.add.outer(within, within)) / np.maximum.outer(noise, noise) - df
-    sure = (excess > 15 * np.sqrt(2 * df) + 20) & (not problem.rows.has_clusters)
+    deviations = (excess - 20) / np.sqrt(2 * df + 1e-9) + np.diag(np.full(len(parts), np.inf))
+    sure = (deviations > 15) & (not problem.rows.has_clusters)
+    if len(parts) > _MOST_MODELS_TESTED_IN_FULL:
+        # A model that differs from its nearest neighbour differs from the rest.
+        nearest = deviations == deviations.min(axis=0)
+        sure |= ~(nearest | nearest.T)
     pairs = [(parts[i], parts[j]) for i, j in zip(*np.nonzero(np.triu(~sure, 1)), strict=True)]
     outcomes = tests.run([[(group,) for group in first + second] for first, second in pairs])
     return [
@@ -155,15 +161,20 @@ def _merged(parts: list[Groups], chosen: tuple[Groups, ...]) -> list[Groups]:
 
 
 def _pair_table(tests: EqualityTests, parts: list[Groups], alpha: float) -> tuple[Floats, Floats]:
-    """ln p and the statistic of every pair. A pair that is spared its test has ln p = −∞."""
+    """ln p and the statistic of every pair. A pair that is spared its test has ln p = −∞, and a rough
+    statistic."""
     size, width = len(parts), tests.problem.basis.width
     needed = np.triu(np.ones((size, size), dtype=bool), 1)
-    if size > _MOST_MODELS_TESTED_IN_FULL and not tests.problem.rows.has_clusters:
+    log_p, statistic = np.full((size, size), -np.inf), np.zeros((size, size))
+    costly = (
+        size > _MOST_MODELS_TESTED_IN_FULL or tests.problem.totals.count.sum() > _MOST_ROWS_TESTED_IN_FULL
+    )
+    if costly and not tests.problem.rows.has_clusters:
+        statistic = rough_statistics(tests, parts)
         large = tests.add(tests.problem.totals.count, parts) >= 15 * width
-        far = rough_statistics(tests, parts) > 4 * special.chdtri(width, alpha) + 20
+        far = statistic > 4 * special.chdtri(width, alpha) + 20
         needed &= ~(far & np.outer(large, large))
     outcomes = tests.run([(parts[i], parts[j]) for i, j in zip(*np.nonzero(needed), strict=True)])
-    log_p, statistic = np.full((size, size), -np.inf), np.full((size, size), np.inf)
     log_p[needed] = log_p.T[needed] = [outcome.log_p for outcome in outcomes]
     statistic[needed] = statistic.T[needed] = [outcome.statistic for outcome in outcomes]
     return log_p, statistic

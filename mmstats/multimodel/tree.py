@@ -74,7 +74,9 @@ def grow_tree(pooling: ArdFit) -> Tree:
 
     def distances(i: int) -> Floats:
         gaps = mean - mean[:, i, None]
-        found = (gaps * gaps / (variance + variance[:, i, None])).sum(axis=0) + gone + apart[int(outlying[i])]
+        gaps *= gaps
+        gaps /= variance + variance[:, i, None]
+        found = gaps.sum(axis=0) + gone + apart[int(outlying[i])]
         found[i] = np.inf
         return found
 
@@ -83,11 +85,11 @@ def grow_tree(pooling: ArdFit) -> Tree:
     node, heights = np.arange(n_groups), []
     children: list[tuple[int, int]] = []
     while len(children) < n_groups - 1:
-        i = int(np.argmin(gap))
+        i = int(gap.argmin())
         if stale[i]:
             # Losing its nearest neighbour can only push a cluster further away, so the search can wait.
             found = distances(i)
-            nearest[i], gap[i], stale[i] = np.argmin(found), found.min(), False
+            nearest[i], gap[i], stale[i] = (best := found.argmin()), found[best], False
             continue
         j = int(nearest[i])
         children.append((node[i], node[j]))
@@ -101,7 +103,7 @@ def grow_tree(pooling: ArdFit) -> Tree:
         closer = (found < gap) & (gone == 0)
         stale = (stale | (nearest == i) | (nearest == j)) & ~closer
         nearest[closer], gap[closer] = i, found[closer]
-        nearest[i], gap[i], stale[i] = np.argmin(found), found.min(), False
+        nearest[i], gap[i], stale[i] = (best := found.argmin()), found[best], False
     return Tree(np.array(children, dtype=np.intp).reshape(-1, 2), np.array(heights))
 
 
