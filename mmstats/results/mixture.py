@@ -14,11 +14,11 @@ from mmstats.errors import UnavailableError
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.single import ModelFit
 from mmstats.multimodel.mixture.fit import MixtureFit
-from mmstats.results import comparisons, mixture_prediction, mixture_tables, terms
+from mmstats.results import comparisons, mixture_prediction, mixture_tables, terms, troubles
 from mmstats.results.base import Result
 from mmstats.results.context import Context, Training, encode_sample
 from mmstats.results.mixture_component import ComponentResult
-from mmstats.results.mixture_summary import summarise_mixture, trouble
+from mmstats.results.mixture_summary import summarise_mixture
 from mmstats.results.prediction import Band, Prediction
 from mmstats.results.spread import count_bounds, heterogeneity_table
 
@@ -186,7 +186,7 @@ class MixtureResult(Result):
 
     @property
     def warnings(self) -> list[str]:
-        return trouble(self.context, self.record.fit)
+        return troubles.of_mixture(self.context, self.record.fit)
 
     def membership(
         self, new: Any, unseen: str = "pooled", *, response: bool | None = None, **given: Any

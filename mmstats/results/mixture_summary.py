@@ -1,4 +1,4 @@
-"""The summary of a mixture, and its warnings."""
+"""The summary of a mixture."""
 
 import numpy as np
 import pandas as pd
@@ -43,7 +43,8 @@ def summarise_mixture(
         ("Log evidence", format_number(fit.log_evidence, 6)),
         *_search(fit),
     ]
-    return Summary("Mixture model", [*blocks, Fields(items), *trouble_blocks(trouble(context, fit))])
+    blocks += [Fields(items), *trouble_blocks(troubles.of_mixture(context, fit))]
+    return Summary("Mixture model", blocks)
 
 
 def verdict(context: Context, fit: MixtureFit) -> str:
@@ -67,34 +68,6 @@ def verdict(context: Context, fit: MixtureFit) -> str:
     if np.isnan(beyond.statistic):
         return f"{text}, and a further one always emptied or collapsed."
     return f"{text}, and there is no evidence of more (p {_stated(beyond)})."
-
-
-def trouble(context: Context, fit: MixtureFit) -> list[str]:
-    """What went wrong, in sentences."""
-    found = troubles.of_rows(context, [component.model.variances for component in fit.components])
-    known = fit.identification
-    if known.held:
-        found.append(
-            "Maximum likelihood has no single finite answer, as when a component has no events, or it or the "
-            "gate separates the rows. The unpruned fit has a weak prior, and its standard errors are rough."
-        )
-    if known.weak:
-        found.append(
-            f"The mixture is weakly identified: in its worst direction the data hold {known.retained:.1%} of "
-            "the information that known labels would give. Quite different components may fit nearly as well."
-        )
-    if known.perfect:
-        found.append("The fit is perfect: the residuals are only rounding, so the tests mean nothing.")
-    if fit.met_collapse:
-        found.append(
-            "A component shrank onto rows that it fits exactly, and was removed. If the response has few "
-            "values or many ties, this family does not suit it, and nor do the tests."
-        )
-    if not fit.converged:
-        found.append(
-            "The mixture did not converge, so its numbers may be off. Raise Control(max_iterations=...)."
-        )
-    return found
 
 
 def _stated(test: SizeTest) -> str:

@@ -5,11 +5,13 @@ import numpy as np
 from mmstats.display.numbers import count_of, list_names
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.unpruned import Estimate
+from mmstats.multimodel.mixture.fit import MixtureFit
 from mmstats.multimodel.multilevel import MultilevelFit
 from mmstats.results.context import Context
 from mmstats.results.model_record import ModelRecord
 from mmstats.results.terms import kept_terms, membership, per_column, term_index
 
+_PERFECT = "The fit is perfect: the residuals are only rounding, so the tests mean nothing."
 _WEAK_PRIOR = (
     "so maximum likelihood has no finite answer. The unpruned fit has a weak prior, and its tests are rough."
 )
@@ -32,7 +34,7 @@ def of_model(record: ModelRecord) -> list[str]:
             "There are too few rows or clusters for so many columns, so there are no standard errors."
         )
     elif _is_perfect(context, record.fit.deviance, record.total(context.totals.weighted_square)):
-        found.append("The fit is perfect: the residuals are only rounding, so the tests mean nothing.")
+        found.append(_PERFECT)
     if estimate is not None and (blind := ~estimate.sees(context.basis.to_user)).any():
         found.append(
             f"These rows alone cannot determine {list_names(np.array(context.design.columns)[blind])}."
@@ -42,8 +44,8 @@ def of_model(record: ModelRecord) -> list[str]:
 
 def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> list[str]:
     """The trouble of a fit with groups."""
-    found, totals = of_rows(context, [model.variances for model in fit.models]), context.totals
-    found += unseen_terms(context, fit)
+    found, totals = _of_several(context, [model.variances for model in fit.models]), context.totals
+    found += _blind_terms(context, fit)
     names = [
         f"{labels[m]} ({list_names(context.group_names(fit.partition.parts[m]), 3)})"
         + _separators(context, estimate)
@@ -64,12 +66,40 @@ def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> li
     # Shrinking leaves a trace of residual, so it is the unpruned fits that show perfection.
     squares = np.nansum(spare * [estimate.dispersion for estimate in fit.estimates])
     if _is_perfect(context, squares, totals.weighted_square.sum()):
-        found.append("The fit is perfect: the residuals are only rounding, so the tests mean nothing.")
+        found.append(_PERFECT)
     converged = all(part.converged for parts in (fit.models, fit.estimates) for part in parts)
     return found + _of_search(context, converged, bool(names))
 
 
-def of_rows(context: Context, variances: list[Floats]) -> list[str]:
+def of_mixture(context: Context, fit: MixtureFit) -> list[str]:
+    """The trouble of a mixture."""
+    found = _of_several(context, [component.model.variances for component in fit.components])
+    known = fit.identification
+    if known.held:
+        found.append(
+            "Maximum likelihood has no single finite answer, as when a component has no events, or it or the "
+            "gate separates the rows. The unpruned fit has a weak prior, and its standard errors are rough."
+        )
+    if known.weak:
+        found.append(
+            f"The mixture is weakly identified: in its worst direction the data hold {known.retained:.1%} of "
+            "the information that known labels would give. Quite different components may fit nearly as well."
+        )
+    if known.perfect:
+        found.append(_PERFECT)
+    if fit.met_collapse:
+        found.append(
+            "A component shrank onto rows that it fits exactly, and was removed. If the response has few "
+            "values or many ties, this family does not suit it, and nor do the tests."
+        )
+    if not fit.converged:
+        found.append(
+            "The mixture did not converge, so its numbers may be off. Raise Control(max_iterations=...)."
+        )
+    return found
+
+
+def _of_several(context: Context, variances: list[Floats]) -> list[str]:
     """The trouble that any fit of several models can have. ``variances`` are those of each model's prior."""
     found = _of_design(context) + _of_selection(context, np.max(variances, axis=0))
     if context.design.grouping is None:
@@ -143,7 +173,7 @@ def _of_design(context: Context) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def unseen_terms(context: Context, fit: MultilevelFit) -> list[str]:
+def _blind_terms(context: Context, fit: MultilevelFit) -> list[str]:
     """Notes on the terms that a group of fair size cannot estimate by itself."""
     blind = fit.blind.copy()
     blind[too_small(context)] = False
