@@ -7,6 +7,7 @@ import numpy as np
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.single import ModelFit
 from mmstats.glm.unpruned import Estimate
+from mmstats.multimodel.multilevel import MultilevelFit
 from mmstats.results.context import Context
 
 
@@ -40,3 +41,9 @@ class ModelRecord:
     def is_unpruned(self) -> bool:
         """Whether the coefficients that predict are the estimate's."""
         return self.estimate is not None and np.array_equal(self.fit.coefs, self.estimate.coefs)
+
+
+def model_records(context: Context, fit: MultilevelFit) -> list[ModelRecord]:
+    """A record for each model of a fit with groups."""
+    models = zip(fit.models, fit.estimates, fit.partition.parts, strict=True)
+    return [ModelRecord(context, model, estimate, groups) for model, estimate, groups in models]

@@ -23,7 +23,7 @@ from mmstats.results.context import Context, Training, needs_rows
 from mmstats.results.detectable import detectable_table
 from mmstats.results.differences import compare_on, difference_table
 from mmstats.results.model import ModelResult
-from mmstats.results.model_record import ModelRecord
+from mmstats.results.model_record import ModelRecord, model_records
 from mmstats.results.prediction import Band, band_of
 from mmstats.results.spread import count_bounds, heterogeneity_table
 from mmstats.results.summary_multilevel import summarise_multilevel
@@ -91,11 +91,7 @@ class MultilevelResult(Result):
     @cached_property
     def models(self) -> dict[str, ModelResult]:
         """Each model as a result of its own, by label."""
-        fit = self.record.fit
-        records = self.record.models or [
-            ModelRecord(self.context, *parts)
-            for parts in zip(fit.models, fit.estimates, fit.partition.parts, strict=True)
-        ]
+        records = self.record.models or model_records(self.context, self.record.fit)
         return {
             label: ModelResult(record, self.training)
             for label, record in zip(self.labels, records, strict=True)

@@ -1,7 +1,5 @@
 """The summary of one model."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from mmstats.display.document import Block, Fields, Paragraph, Summary, Table
@@ -17,8 +15,8 @@ from mmstats.display.text import WIDTH
 from mmstats.results import terms, troubles
 from mmstats.results.inference import Inference
 from mmstats.results.model_record import ModelRecord
+from mmstats.results.overdispersion import overdispersion_blocks
 from mmstats.results.summary_parts import COVARIANCES, combination_blocks, header, trouble_blocks
-from mmstats.similarity import chi2_logsf
 
 
 def summarise_model(
@@ -38,15 +36,11 @@ def summarise_model(
         blocks.append(_verdict(record))
     blocks.append(_coefficients(record, inference, alpha))
     blocks += combination_blocks(terms.combination_table(context, fit.variances))
-    deviance = (
-        f"{format_number(fit.deviance, 6)} with {format_number(fit.edf.sum(), 3)} effective coefficients"
-    )
-    items = [
-        (
-            "Deviance",
-            deviance + ("" if null_deviance is None else f"; null {format_number(null_deviance, 6)}"),
-        )
-    ]
+    edf = format_number(fit.edf.sum(), 3)
+    deviance = f"{format_number(fit.deviance, 6)} with {edf} effective coefficients"
+    if null_deviance is not None:
+        deviance += f"; null {format_number(null_deviance, 6)}"
+    items = [("Deviance", deviance)]
     if context.family.has_dispersion:
         items.append(("Dispersion", format_number(fit.dispersion)))
     items += [("Log-likelihood", format_number(fit.llf, 6)), ("AIC", format_number(aic, 6))]
@@ -119,48 +113,6 @@ def _coefficients(record: ModelRecord, inference: Inference | None, alpha: float
         notes.append("The tests take this model's groups as given, though the same data chose them.")
     rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
     return Table("Coefficients", [title for title, _ in columns], rows, align, notes)
-
-
-def overdispersion_blocks(records: Mapping[str, ModelRecord]) -> list[Block]:
-    """What was done about overdispersion in these models of one fit, or what should be. A lone model's label
-    is empty."""
-    allowed, ignored = [], {}
-    for label, record in records.items():
-        if record.estimate is not None and record.estimate.cov_type == "overdispersed":
-            allowed.append(label)
-        elif ratio := _ignored_dispersion(record):
-            ignored[label] = ratio
-    if allowed:
-        text = (
-            f"The counts{_in_models(allowed)} vary more than this family allows, so the coefficients' "
-            "standard errors and tests allow for overdispersion. The evidence does not, and keeps terms "
-            "too readily: family='negative_binomial' may fit better."
-        )
-        return [Paragraph(text)]
-    if ignored:
-        text = (
-            f"The response{_in_models(list(ignored))} varies {'up to ' * (len(ignored) > 1)}"
-            f"{format_number(max(ignored.values()), 3)} times as much as this family allows, so "
-            f"{'these' if '' in ignored else 'its'} standard errors are too small. Refit with "
-            "cov_type='sandwich'."
-        )
-        return [Paragraph(text, strong=True)]
-    return []
-
-
-def _in_models(labels: list[str]) -> str:
-    return f" in {list_names(labels, 6)}" if any(labels) else ""
-
-
-def _ignored_dispersion(record: ModelRecord) -> float | None:
-    context, fit = record.context, record.fit
-    totals, family = context.totals, context.design.family
-    counts = family.is_fixed_count or record.total(totals.count) > record.total(totals.rows)
-    spare = record.total(totals.rows) - fit.edf.sum()
-    if not counts or context.options.covariance(family.is_fixed_count) != "nonrobust" or spare < 1:
-        return None
-    clear = fit.pearson >= 1.2 * spare and chi2_logsf(fit.pearson, spare) <= np.log(0.01)
-    return fit.pearson / spare if clear else None
 
 
 def _numbers(values: np.ndarray) -> list[str]:

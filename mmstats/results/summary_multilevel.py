@@ -19,8 +19,8 @@ from mmstats.results import terms, troubles
 from mmstats.results.comparisons import Comparison
 from mmstats.results.context import Context
 from mmstats.results.detectable import power_line
-from mmstats.results.model_record import ModelRecord
-from mmstats.results.summary_model import overdispersion_blocks
+from mmstats.results.model_record import model_records
+from mmstats.results.overdispersion import overdispersion_blocks
 from mmstats.results.summary_parts import combination_blocks, has_events, header, trouble_blocks
 
 _MOST_MODELS_SHOWN = 24
@@ -57,8 +57,7 @@ def summarise_multilevel(
         ("Log evidence", format_number(fit.log_evidence, 6)),
         ("Bounds", f"roughly {lower} to {upper} models of this size and precision could be told apart"),
     ]
-    models = zip(labels, fit.models, fit.estimates, fit.partition.parts, strict=True)
-    records = {label: ModelRecord(context, model, estimate, part) for label, model, estimate, part in models}
+    records = dict(zip(labels, model_records(context, fit), strict=True))
     blocks += [Fields(items), *overdispersion_blocks(records)]
     return Summary("Multilevel model", blocks + trouble_blocks(troubles.of_multilevel(context, fit, labels)))
 
