@@ -1,28 +1,24 @@
 """``result.plot(kind)``: from a result to the tables and arrays that each plot takes."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import combinations
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mmstats.design import Encoded
 from mmstats.display.numbers import count_of, format_probability, list_names
-from mmstats.display.plots import intervals, mixture, performance, scores, tree
+from mmstats.display.plots import intervals, mixture, scores, tree
 from mmstats.display.plots.canvas import MOST_LABELS, Target
+from mmstats.display.plots.choosing import Plots, choose
 from mmstats.errors import LimitError, OptionError, UnavailableError
 from mmstats.glm.arrays import Floats
-from mmstats.glm.families import Family
 from mmstats.multimodel.multilevel import MultilevelFit
+from mmstats.results import performance_plots
 from mmstats.results import terms as term_tables
 from mmstats.results.comparisons import outcome_columns
 from mmstats.results.context import Context, needs_rows
 from mmstats.similarity import holm
-
-Plots = Mapping[str, Callable[..., Any]]
 
 MOST_TERMS = 40
 _HEAT = {
@@ -30,19 +26,6 @@ _HEAT = {
     "pvalue": "p-values, not adjusted",
     "s_score": "s-scores",
 }
-
-
-def choose(plots: Plots, subject: Any, kind: str | None, **options: Any) -> Any:
-    """Draw the plot of this kind, or the first if none is named."""
-    kind = next(iter(plots)) if kind is None else kind
-    if not isinstance(kind, str) or kind not in plots:
-        raise OptionError(
-            f"A {type(subject).__name__} has no plot {kind!r}. Choose from {', '.join(map(repr, plots))}."
-        )
-    known = list(inspect.signature(plots[kind]).parameters)[1:]
-    if unknown := [name for name in options if name not in known]:
-        raise OptionError(f"The {kind!r} plot has no option {unknown[0]!r}. It takes {list_names(known)}.")
-    return plots[kind](subject, **options)
 
 
 def draw(result: Any, kind: str | None, **options: Any) -> Any:
@@ -106,13 +89,10 @@ def _model_names(result: Any) -> dict[str, str]:
 def _relevance(result: Any, ax: Target) -> Any:
     if not result.options.select:
         raise UnavailableError("select=False weighs no evidence, so there is no relevance to plot.")
-    # A mixture's components each weigh their own evidence.
-    owners = [result] if hasattr(result, "relevance") else result.models.values()
-    tables = pd.concat([owner.relevance for owner in owners]).drop("Intercept", errors="ignore")
-    if tables.empty:
+    table = result.relevance.drop("Intercept", errors="ignore")
+    if table.empty:
         raise UnavailableError("The formula has only an intercept, so there is no relevance to plot.")
-    best = tables.groupby("term", sort=False)[["log_bayes_factor", "kept"]].max().fillna(0)
-    title = "Relevance of each term" + ", in the model that needs it most" * (len(owners) > 1)
+    best, title = table[["log_bayes_factor", "kept"]].fillna(0), "Relevance of each term"
     if len(best) > MOST_TERMS:
         title += f": the top {MOST_TERMS} of {len(best):,}"
         best = best.nlargest(MOST_TERMS, "log_bayes_factor")
@@ -205,73 +185,6 @@ def _null(result: Any, ax: Target) -> Any:
     return scores.null_density(outcome.statistic, outcome.df, df_resid, result.options.alpha, title, ax)
 
 
-def _scored(result: Any, data: Any) -> tuple[performance.Scored, Encoded, Any]:
-    """The rows that have both an outcome and a prediction; also all rows, and which those are."""
-    if data is None:
-        result._sample("A plot of predictions without data=")
-    rows = result._encode(data, unseen="pooled", response=True)
-    predicted = result.context.family.mean(result._eta(rows))
-    weight = np.ones(len(predicted))
-    for factor in (rows.trials, rows.freq_weights, rows.var_weights):
-        weight = weight if factor is None else weight * factor
-    usable = np.isfinite(predicted) & np.isfinite(rows.y) & np.isfinite(rows.offset) & (weight > 0)
-    if not usable.any():
-        raise UnavailableError("No row has both a response and a prediction, so there is nothing to plot.")
-    return performance.Scored(rows.y[usable], predicted[usable], weight[usable]), rows, usable
-
-
-def per_exposure(rows: performance.Scored, family: Family, offset: Floats) -> performance.Scored:
-    """Under a log link, rates in place of counts: ranking by the count would mostly rank the exposures."""
-    if family.link != "log" or family.name == "binomial":
-        return rows
-    exposure = np.exp(offset)
-    return performance.Scored(rows.observed / exposure, rows.predicted / exposure, rows.weight * exposure)
-
-
-def _series(result: Any, data: Any) -> dict[str, performance.Scored]:
-    scored, rows, usable = _scored(result, data)
-    return {"model": per_exposure(scored, result.context.family, rows.offset[usable])}
-
-
-def _where(data: Any) -> str:
-    return "on the training rows" if data is None else "on the rows given"
-
-
-def check_bins(bins: Any) -> int:
-    """The number of bins of a calibration plot."""
-    if not isinstance(bins, Integral) or int(bins) < 1:
-        raise OptionError(f"bins must be a whole number, 1 or more, not {bins!r}.")
-    return int(bins)
-
-
-def require_binomial(family: str) -> None:
-    """Refuse a ROC curve of any other response."""
-    if family != "binomial":
-        raise UnavailableError(f"A ROC curve needs a binomial response, not a {family} one. Plot 'lift'.")
-
-
-def _calibration(result: Any, ax: Target, data: Any = None, bins: int = 10) -> Any:
-    series = _series(result, data)
-    return performance.calibration(series, f"Calibration {_where(data)}", check_bins(bins), ax)
-
-
-def _roc(result: Any, ax: Target, data: Any = None) -> Any:
-    require_binomial(result.context.family.name)
-    return performance.roc(_series(result, data), f"ROC curve {_where(data)}", ax)
-
-
-def _lift(result: Any, ax: Target, data: Any = None) -> Any:
-    return performance.lift(_series(result, data), f"Lift {_where(data)}", ax)
-
-
-def _residuals(result: Any, ax: Target, data: Any = None) -> Any:
-    (observed, predicted, weight), rows, usable = _scored(result, data)
-    repeats = np.ones(len(weight)) if rows.freq_weights is None else rows.freq_weights[usable]
-    variance = np.maximum(result.context.family.variance(predicted), 1e-300)
-    pearson = (observed - predicted) * np.sqrt(weight / repeats / variance)
-    return performance.residuals(predicted, pearson, repeats, f"Residuals {_where(data)}", ax)
-
-
 def _responsibilities(result: Any, ax: Target) -> Any:
     if result.design.grouping is None:
         return mixture.responsibilities(result.responsibilities.to_numpy(), result.labels, None, ax)
@@ -304,8 +217,8 @@ _PLOTS: Plots = {
     "convergence": _convergence,
     "coefficients": _coefficients,
     "relevance": _relevance,
-    "calibration": _calibration,
-    "roc": _roc,
-    "lift": _lift,
-    "residuals": _residuals,
+    "calibration": performance_plots.calibration,
+    "roc": performance_plots.roc,
+    "lift": performance_plots.lift,
+    "residuals": performance_plots.residuals,
 }

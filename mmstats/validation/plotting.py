@@ -9,8 +9,10 @@ from scipy.cluster import hierarchy
 from mmstats.display.numbers import format_group
 from mmstats.display.plots import intervals, performance, scores
 from mmstats.display.plots.canvas import MOST_LABELS, Target
+from mmstats.display.plots.choosing import Plots
 from mmstats.errors import LimitError, OptionError, UnavailableError
-from mmstats.results.plotting import MOST_TERMS, Plots, check_bins, per_exposure, require_binomial
+from mmstats.results.performance_plots import check_bins, per_exposure, require_binomial
+from mmstats.results.plotting import MOST_TERMS
 from mmstats.validation.methods import TITLES
 from mmstats.validation.summary import HEADINGS
 

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from mmstats.display.document import Summary
+from mmstats.display.plots.choosing import choose
 from mmstats.errors import UnavailableError
 from mmstats.glm.arrays import Bools, Floats, Ints
 from mmstats.glm.families import Family
-from mmstats.results.plotting import choose
 from mmstats.validation.metrics import Held, Score, measure
 from mmstats.validation.plotting import VALIDATION_PLOTS
 from mmstats.validation.summary import summarise

@@ -9,8 +9,8 @@ import pandas as pd
 
 from mmstats.display.document import Block, Paragraph, Summary, Table
 from mmstats.display.numbers import count_of, format_group, format_number
+from mmstats.display.plots.choosing import choose
 from mmstats.errors import UnavailableError
-from mmstats.results.plotting import choose
 from mmstats.validation.plotting import STABILITY_PLOTS
 
 _MOST_TERMS_SHOWN = 40

@@ -1,0 +1,80 @@
+"""Plots of a result's predictions against the outcomes, on its own rows or on new ones."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from mmstats.design import Encoded
+from mmstats.display.plots import performance
+from mmstats.display.plots.canvas import Target
+from mmstats.errors import OptionError, UnavailableError
+from mmstats.glm.arrays import Floats
+from mmstats.glm.families import Family
+
+
+def _scored(result: Any, data: Any) -> tuple[performance.Scored, Encoded, Any]:
+    """The rows that have both an outcome and a prediction; also all rows, and which those are."""
+    if data is None:
+        result._sample("A plot of predictions without data=")
+    rows = result._encode(data, unseen="pooled", response=True)
+    predicted = result.context.family.mean(result._eta(rows))
+    weight = np.ones(len(predicted))
+    for factor in (rows.trials, rows.freq_weights, rows.var_weights):
+        weight = weight if factor is None else weight * factor
+    usable = np.isfinite(predicted) & np.isfinite(rows.y) & np.isfinite(rows.offset) & (weight > 0)
+    if not usable.any():
+        raise UnavailableError("No row has both a response and a prediction, so there is nothing to plot.")
+    return performance.Scored(rows.y[usable], predicted[usable], weight[usable]), rows, usable
+
+
+def per_exposure(rows: performance.Scored, family: Family, offset: Floats) -> performance.Scored:
+    """Under a log link, rates in place of counts: ranking by the count would mostly rank the exposures."""
+    if family.link != "log" or family.name == "binomial":
+        return rows
+    exposure = np.exp(offset)
+    return performance.Scored(rows.observed / exposure, rows.predicted / exposure, rows.weight * exposure)
+
+
+def _series(result: Any, data: Any) -> dict[str, performance.Scored]:
+    scored, rows, usable = _scored(result, data)
+    return {"model": per_exposure(scored, result.context.family, rows.offset[usable])}
+
+
+def _where(data: Any) -> str:
+    return "on the training rows" if data is None else "on the rows given"
+
+
+def check_bins(bins: Any) -> int:
+    """The number of bins of a calibration plot."""
+    if not isinstance(bins, Integral) or int(bins) < 1:
+        raise OptionError(f"bins must be a whole number, 1 or more, not {bins!r}.")
+    return int(bins)
+
+
+def require_binomial(family: str) -> None:
+    """Refuse a ROC curve of any other response."""
+    if family != "binomial":
+        raise UnavailableError(f"A ROC curve needs a binomial response, not a {family} one. Plot 'lift'.")
+
+
+def calibration(result: Any, ax: Target, data: Any = None, bins: int = 10) -> Any:
+    series = _series(result, data)
+    return performance.calibration(series, f"Calibration {_where(data)}", check_bins(bins), ax)
+
+
+def roc(result: Any, ax: Target, data: Any = None) -> Any:
+    require_binomial(result.context.family.name)
+    return performance.roc(_series(result, data), f"ROC curve {_where(data)}", ax)
+
+
+def lift(result: Any, ax: Target, data: Any = None) -> Any:
+    return performance.lift(_series(result, data), f"Lift {_where(data)}", ax)
+
+
+def residuals(result: Any, ax: Target, data: Any = None) -> Any:
+    (observed, predicted, weight), rows, usable = _scored(result, data)
+    repeats = np.ones(len(weight)) if rows.freq_weights is None else rows.freq_weights[usable]
+    variance = np.maximum(result.context.family.variance(predicted), 1e-300)
+    pearson = (observed - predicted) * np.sqrt(weight / repeats / variance)
+    return performance.residuals(predicted, pearson, repeats, f"Residuals {_where(data)}", ax)
