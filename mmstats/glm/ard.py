@@ -6,24 +6,15 @@ from functools import partial
 
 import numpy as np
 
-from mmstats.glm.arrays import Bools, Floats, Ints
-from mmstats.glm.crowded import (
-    is_crowded,
-    overshoot,
-    restrict_terms,
-    select_forward,
-    select_shared,
-    size_cost,
-)
+from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.evidence import Evidence, Noise, Posterior
 from mmstats.glm.newton import rough_tolerance
 from mmstats.glm.problem import Problem
-from mmstats.glm.rows import Block, MappedRows, Parts
+from mmstats.glm.rows import Block, Parts
 from mmstats.glm.selection import Prior, generous_variances, select
-from mmstats.glm.sums import Sums, expand, expand_some
+from mmstats.glm.sums import Sums, expand_some
 
 Chooser = Callable[[Evidence, Prior, Floats], Posterior]
-_MOST_PROPOSALS = 10
 
 
 @dataclass(frozen=True)
@@ -45,6 +36,12 @@ class ArdFit:
         return (
             flat * np.log(2 * np.pi * point.dispersion) - point.penalty / point.dispersion - point.log_det
         ) / 2
+
+    @property
+    def loss(self) -> float:
+        """The loss that the sums give at the posterior's coefficients."""
+        sums = self.evidence.sums
+        return float((sums.loss + sums.rise(self.posterior.coefs)).sum())
 
     def log_evidence(self, llf: float, count: float, has_constant: bool) -> float:
         """ln evidence, given the log-likelihood at the mode.
@@ -72,8 +69,16 @@ def fit_ard(
     the coefficients would move by less than `rough_tolerance`, squared and in standard errors, for each
     thousand rows.
     """
-    count, terms = float(problem.count(units).sum()), problem.basis.terms
-    noise = Noise()
+    evidence = first_evidence(problem, units, sums, prior, objective)
+    generous = generous_variances(evidence, evidence.noise.dispersion)
+    return iterate(problem, units, evidence, prior, generous, select)
+
+
+def first_evidence(
+    problem: Problem, units: Ints, sums: Sums, prior: Prior, objective: Callable[..., Evidence] = Evidence
+) -> Evidence:
+    """The evidence on these sums, with the dispersion that they suggest."""
+    count, noise = float(problem.count(units).sum()), Noise()
     if problem.family.has_dispersion:
         # Pooling solves with the spreads over the dispersion, so it needs more digits to spare.
         least = float(problem.least_pearson(units, 1e-14 if objective is Evidence else 1e-10).sum())
@@ -81,85 +86,10 @@ def fit_ard(
         noise = Noise(
             (sums.pearson.sum() + least) / count, None if (prior.precision > 0).any() else count, least
         )
-    evidence = objective(sums, terms, noise)
-    generous = generous_variances(evidence, noise.dispersion)
-    if objective is not Evidence or not is_crowded(problem, units):
-        return _iterate(problem, units, evidence, prior, generous, select)
-    # The variational bound takes many passes to tighten, so Laplace's approximation does the exploring.
-    explore = replace(prior, method="laplace") if prior.method == "variational" else prior
-    fit, merit = _best_sparse(problem, units, evidence, explore, generous)
-    if problem.basis.width <= count and not prior.min_log_bayes_factor:
-        dense = _iterate(problem, units, evidence, explore, generous, select_shared)
-        if _merit(problem, dense, count) - np.log(len(terms)) > merit:
-            return _iterate(problem, units, dense.evidence, prior, generous, select_shared)
-    return fit if explore is prior else _refine(problem, units, fit.evidence, prior, fit.posterior.variances)
+    return objective(sums, problem.basis.terms, noise)
 
 
-def _best_sparse(
-    problem: Problem, units: Ints, full: Evidence, prior: Prior, generous: Floats
-) -> tuple[ArdFit, float]:
-    """The best set of terms found, and its merit less what it paid for them.
-
-    Among many terms the evidence has many peaks, so this climbs from the empty model and from large ones. The
-    sums only propose a set. It is judged once fitted, as an expansion can be far out about a strong term.
-    """
-    count, empty = float(problem.count(units).sum()), full
-    if full.sums.at.any():
-        sums = expand(problem.rows, problem.family, units, np.zeros_like(full.sums.at))
-        empty = Evidence(sums, full.terms, full.noise)
-    starts = [(empty, np.zeros_like(generous)), (empty, overshoot(empty, prior, count))]
-    seen, best = set(), None
-    for evidence, variances in starts + [(full, generous)] * (problem.basis.width <= count):
-        for _ in range(_MOST_PROPOSALS):
-            variances = select_forward(evidence, prior, variances, count).variances
-            if (support := (variances > 0).tobytes()) in seen:
-                break
-            seen.add(support)
-            fit = _refine(problem, units, evidence, prior, variances)
-            evidence, variances = fit.evidence, fit.posterior.variances
-            merit = _merit(problem, fit, count) - size_cost(prior, variances, count)
-            # Each precision was fitted to these rows, which flatters the larger of two sparse models.
-            score = merit - np.count_nonzero(variances)
-            if best is None or score > best[0]:
-                best = score, fit, merit
-    assert best is not None
-    return best[1:]
-
-
-def _refine(problem: Problem, units: Ints, evidence: Evidence, prior: Prior, variances: Floats) -> ArdFit:
-    """Fit the terms in play on their own columns, then take the sums of all the columns there."""
-    chosen, noise = variances > 0, evidence.noise
-    columns, variances = np.repeat(chosen, evidence.sizes), variances.copy()
-    coefs, converged, passes = np.zeros_like(evidence.sums.at), True, 0
-    if chosen.any():
-        narrow = replace(problem, rows=MappedRows(problem.rows, partial(_take_columns, columns)))
-        sums = expand(narrow.rows, problem.family, units, coefs[:, columns])
-        part = Evidence(sums, restrict_terms(evidence.terms, chosen), noise)
-        fit = _iterate(
-            narrow, units, part, Prior(prior.precision[chosen], prior.method), variances[chosen], select
-        )
-        variances[chosen], coefs[:, columns] = fit.posterior.variances, fit.posterior.coefs
-        noise, converged, passes = fit.evidence.noise, fit.converged, fit.passes
-    whole = Evidence(expand(problem.rows, problem.family, units, coefs), evidence.terms, noise)
-    fit = _iterate(problem, units, whole, prior, variances, lambda sums, _, held: sums.at(held))
-    return replace(fit, converged=converged and fit.converged, passes=passes + fit.passes)
-
-
-def _take_columns(columns: Bools, block: Block) -> Block:
-    return replace(block, x=block.x[:, columns])
-
-
-def _merit(problem: Problem, fit: ArdFit, count: float) -> float:
-    """The log evidence, less a constant that does not depend on where the likelihood was expanded."""
-    point, sums = fit.posterior, fit.evidence.sums
-    loss = float((sums.loss + sums.rise(point.coefs)).sum())
-    if not problem.family.has_dispersion:
-        return fit.occam - loss
-    misfit = float((sums.pearson + 2 * sums.rise(point.coefs)).sum())
-    return fit.occam - (misfit / point.dispersion + count * np.log(point.dispersion)) / 2
-
-
-def _iterate(
+def iterate(
     problem: Problem, units: Ints, evidence: Evidence, prior: Prior, variances: Floats, choose: Chooser
 ) -> ArdFit:
     """Choose the variances, starting from these, and refresh the sums, until neither moves."""
@@ -227,19 +157,17 @@ def _variational(
     choose: Chooser,
     limit: float,
 ) -> ArdFit:
-    """Alternate between the tightest Gaussian bound on the logistic likelihood and the best variances
-    under it."""
+    """Tighten the Gaussian bound on the logistic likelihood, choose the variances under it, and repeat."""
     bounds: list[float] = []
     for passes in range(1, 10 * problem.control.max_iterations + 1):
         parts = problem.rows.total(partial(_bound, point.coefs, evidence.unit_covs(point)), units)
         evidence = evidence.refreshed(Sums(point.coefs, *parts), evidence.noise)
         held, point = evidence.at(point.variances), choose(evidence, prior, point.variances)
-        # Holding main effects in can cost more than a new interaction gains. Only a demand may lower the
-        # bound.
+        # Keeping main effects can cost more than a new interaction gains. Only a demand may lower the bound.
         if point.value < held.value and not prior.min_log_bayes_factor:
             point = held
         fit = ArdFit(point, evidence, False, passes)
-        bounds.append(fit.occam - float((evidence.sums.loss + evidence.sums.rise(point.coefs)).sum()))
+        bounds.append(fit.occam - fit.loss)
         if passes > 1 and abs(bounds[-1] - bounds[-2]) <= limit / 100:
             return replace(fit, converged=True, bounds=tuple(bounds))
     return replace(fit, bounds=tuple(bounds))

@@ -6,6 +6,8 @@ import numpy as np
 
 from mmstats.glm.ard import ArdFit, fit_ard
 from mmstats.glm.arrays import Floats, Ints
+from mmstats.glm.crowded import is_crowded
+from mmstats.glm.crowded_fit import fit_crowded
 from mmstats.glm.evidence import Evidence, Noise
 from mmstats.glm.likelihood import Goodness, best_shape, goodness, reported_llf
 from mmstats.glm.problem import Problem, by_unit
@@ -55,7 +57,8 @@ def fit_selected(
         ard = _unselected(problem, units, sums, estimate)
     else:
         prior = bounded(problem, units, prior, estimate is None or estimate.separated)
-        ard = fit_ard(problem, units, sums, prior)
+        fit = fit_crowded if is_crowded(problem, units) else fit_ard
+        ard = fit(problem, units, sums, prior)
     good = goodness(problem, units, ard.posterior.coefs, np.array([ard.posterior.dispersion]))
     return _model(problem, units, ard, good, estimate)
 
