@@ -154,19 +154,20 @@ class EqualityTests:
         return np.array([self.fitted.get(frozenset(u), row) for u, row in zip(unions, guess, strict=True)])
 
     def _robust(self, rows: Rows, units: Ints, sums: Sums, count: Floats, contrast: Contrast) -> Floats:
-        """Groups most often differ in level, and often one alone, which a test of many coefficients at
-        once can miss. So those are also tested by themselves, and the tests are joined by a weighted
-        Bonferroni rule."""
-        contrasts = [contrast]
-        if self.problem.basis.has_constant:
-            contrasts.append(Contrast.of(sums.score[:, :1], sums.information[:, :1, :1], contrast.owner))
-        found = robust_log_p(rows, self.problem.family, units, sums, count, contrasts)
-        shares = np.array([0.0, LEVEL_SHARE, _LONE_SHARE][: len(found)])
-        if self.problem.basis.width == 1:
-            # The level is all that there is, so its test is the first one again.
-            found[1:2], shares = [], np.delete(shares, slice(1, 2))
-        shares[0] = 1 - shares.sum()
-        return np.minimum(np.fmin.reduce(np.array(found) - np.log(shares)[:, None]), 0)
+        """The robust tests, joined by a weighted Bonferroni rule.
+
+        Groups most often differ in level, and often one alone, which a test of many coefficients can miss.
+        """
+        basis = self.problem.basis
+        found = robust_log_p(rows, self.problem.family, units, sums, count, contrast, basis.has_constant)
+        narrower = []
+        # Where the level is all that there is, its test is the whole test again.
+        if found.level is not None and basis.width > 1:
+            narrower.append((found.level, LEVEL_SHARE))
+        if found.lone is not None:
+            narrower.append((found.lone, _LONE_SHARE))
+        tests = [(found.whole, 1 - sum(share for _, share in narrower)), *narrower]
+        return np.minimum(np.fmin.reduce([log_p - np.log(share) for log_p, share in tests]), 0)
 
     def _permute(self, hypothesis: Hypothesis, coefs: Floats, observed: float) -> float:
         """ln p from shuffling the rows between the parts, with the robust p-value as the statistic."""

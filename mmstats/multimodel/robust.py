@@ -14,6 +14,7 @@ Three repairs keep that true in small samples and in the tail:
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -87,62 +88,60 @@ class Contrast:
         return first, second, third
 
 
+class RobustLogP(NamedTuple):
+    """ln p of each test: for all the columns, for the intercept alone, and for one unit's lone level.
+
+    The last two need an intercept, and ``lone`` also needs rows without clusters.
+    """
+
+    whole: Floats
+    level: Floats | None = None
+    lone: Floats | None = None
+
+
+class _Scatter(NamedTuple):
+    """By unit: Σuuᵀ, the sums of Pearson residuals squared and to the fourth (all three allowing for
+    leverage), the plain Pearson χ², and the sum of the rows' squared information.
+
+    Each contrast has an array in ``diagonals``: Σaᵢᵢ² as observed, and as the family's variance gives it.
+    """
+
+    meat: Floats
+    squares: Floats
+    fourths: Floats
+    pearson: Floats
+    weight_squares: Floats
+    diagonals: list[Floats]
+
+
 def robust_log_p(
-    rows: Rows, family: Family, units: Ints, sums: Sums, count: Floats, contrasts: list[Contrast]
-) -> list[Floats]:
-    """ln p of each contrast's tests, in one more pass. The first contrast covers all the columns. If there
-    is a second, it covers the intercept, and the test for a lone level follows it."""
-    full = contrasts[0]
-    owner = full.owner
-    # Binomial scores are bounded, so in large units no single row matters, and its leverage can be spared.
-    width = sums.score.shape[1]
-    thin = np.einsum("gjj->g", sums.information) < _AMPLE * width**2
-    exact = ((full.add(thin.astype(float)) > 0) | (family.name != "binomial"))[owner, None, None]
-    differences = [(contrast.own - contrast.pooled[owner]) * exact for contrast in contrasts]
-    meat, powers, *diagonals = rows.total(
-        partial(_rows, family, sums.at, full.pooled[owner] * exact, differences), units
-    )
-    squares, fourths, pearson, weight_squares = powers.T
-    dispersion = unit_dispersions(family, squares, fourths, count, owner)
-    level_score, level_information = sums.score[:, 0], sums.information[:, 0, 0] + 1e-100
+    rows: Rows, family: Family, units: Ints, sums: Sums, count: Floats, full: Contrast, has_constant: bool
+) -> RobustLogP:
+    """One more pass, or two with clusters. ``full`` is the contrast of all the columns of ``sums``."""
+    contrasts = [full]
+    if has_constant:
+        contrasts.append(Contrast.of(sums.score[:, :1], sums.information[:, :1, :1], full.owner))
+    scatter = _measure_scatter(rows, family, units, sums, contrasts)
+    dispersion = unit_dispersions(family, scatter.squares, scatter.fourths, count, full.owner)
     low_mean = np.ones(len(count))
-    if len(contrasts) > 1 and family.link == "log" and (family.has_dispersion or family.name == "poisson"):
+    if has_constant and family.link == "log" and (family.has_dispersion or family.name == "poisson"):
         # A skewed unit that missed its tail has a low mean, and small residuals unless they are judged by it.
-        low_mean = np.clip(1 + level_score / level_information, 0.02, 1) ** family.power
-        centred = (pearson - level_score**2 / level_information) / np.maximum(count - 1, 1)
+        score, information = _level_sums(sums)
+        low_mean = np.clip(1 + score / information, 0.02, 1) ** family.power
+        centred = (scatter.pearson - score**2 / information) / np.maximum(count - 1, 1)
         dispersion = np.maximum(dispersion, centred / low_mean)
     cells = cluster_scores(rows, family, units, sums.at) if rows.has_clusters else None
-    results = []
-    for contrast, diagonal in zip(contrasts, diagonals, strict=True):
-        width = contrast.own.shape[1]
-        if cells is None:
-            first, second, third = contrast.traces(meat[:, :width, :width])
-            variance = second - contrast.add(diagonal[:, 0])
-        else:
-            first, second, third, variance = _cluster_traces(contrast, full, cells)
-        _, usual, usual_third = contrast.traces(
-            dispersion[:, None, None] * sums.information[:, :width, :width]
+    found = []
+    for contrast, diagonal in zip(contrasts, scatter.diagonals, strict=True):
+        observed = (
+            _row_traces(contrast, scatter.meat, diagonal[:, 0])
+            if cells is None
+            else _cluster_traces(contrast, full, cells)
         )
-        variance = np.maximum(variance, usual - contrast.add(dispersion**2 * diagonal[:, 1]))
-        # Rows that fit their unit exactly add degrees of freedom but no variance, so they do not count.
-        spare = contrast.df - contrast.add(diagonal[:, 1])
-        shape = np.maximum(np.fmin(np.fmin(_shape(second, third), _shape(usual, usual_third)), spare), 1)
-        informative = (variance > 1e-9 * np.abs(usual)) & (spare > 1e-6)
-        excess = (contrast.statistic - first) / np.sqrt(np.where(informative, variance, 1))
-        results.append(
-            np.where(informative, chi2_logsf(np.maximum(shape + excess * np.sqrt(shape), 0), shape), np.nan)
-        )
-    if len(contrasts) > 1 and cells is None:
-        misfit = np.maximum(
-            pearson - (np.vecmat(sums.score, full.own_root) ** 2).sum(axis=1), 1e-12 * pearson
-        )
-        spare = np.maximum(count - full.own_root.any(axis=1).sum(axis=1), 0)
-        unevenness = np.maximum(count * weight_squares / level_information**2, 1)
-        least = float(not family.has_dispersion)
-        results.append(
-            lone_log_p(level_score, level_information, misfit / low_mean, spare, unevenness, least, owner)
-        )
-    return results
+        found.append(_matched_log_p(contrast, observed, sums.information, dispersion, diagonal[:, 1]))
+    if has_constant and cells is None:
+        found.append(_lone_level(family, sums, count, full, scatter, low_mean))
+    return RobustLogP(*found)
 
 
 def unit_dispersions(family: Family, squares: Floats, fourths: Floats, count: Floats, owner: Ints) -> Floats:
@@ -158,7 +157,25 @@ def unit_dispersions(family: Family, squares: Floats, fourths: Floats, count: Fl
     return dispersion if family.has_dispersion else np.maximum(dispersion, 1)
 
 
-def _rows(family: Family, coefs: Floats, pooled: Floats, differences: list[Floats], block: Block) -> Parts:
+def _measure_scatter(
+    rows: Rows, family: Family, units: Ints, sums: Sums, contrasts: list[Contrast]
+) -> _Scatter:
+    """One pass. The first contrast covers all the columns."""
+    full, owner = contrasts[0], contrasts[0].owner
+    # Binomial scores are bounded, so in large units no single row matters, and its leverage can be spared.
+    thin = np.einsum("gjj->g", sums.information) < _AMPLE * sums.score.shape[1] ** 2
+    exact = ((full.add(thin.astype(float)) > 0) | (family.name != "binomial"))[owner, None, None]
+    differences = [(contrast.own - contrast.pooled[owner]) * exact for contrast in contrasts]
+    meat, powers, *diagonals = rows.total(
+        partial(_block_scatter, family, sums.at, full.pooled[owner] * exact, differences), units
+    )
+    squares, fourths, pearson, weight_squares = powers.T
+    return _Scatter(meat, squares, fourths, pearson, weight_squares, diagonals)
+
+
+def _block_scatter(
+    family: Family, coefs: Floats, pooled: Floats, differences: list[Floats], block: Block
+) -> Parts:
     eta, precision = block.predictor(coefs), block.weight / block.count
     terms = row_terms(family, eta, block.y)
     information = precision * terms.weight
@@ -180,6 +197,13 @@ def _rows(family: Family, coefs: Floats, pooled: Floats, differences: list[Float
     squares = second / information
     powers = (squares, fourth / information**2, squares / inflation, block.count * information**2)
     return block.gram(second), np.column_stack([block.sum(power) for power in powers]), *diagonals
+
+
+def _row_traces(contrast: Contrast, meat: Floats, diagonal: Floats) -> Floats:
+    """The three traces and Σ_{i≠j} a², given each unit's Σaᵢᵢ²."""
+    width = contrast.own.shape[1]
+    first, second, third = contrast.traces(meat[:, :width, :width])
+    return np.array([first, second, third, second - contrast.add(diagonal)])
 
 
 def _cluster_traces(contrast: Contrast, full: Contrast, cells: Cells) -> Floats:
@@ -210,6 +234,43 @@ def _cluster_traces(contrast: Contrast, full: Contrast, cells: Cells) -> Floats:
         third += np.vdot(3 * cross.T @ cross - whole @ whole, whole)
         results.append((diagonal.sum(), second, third, second - diagonal @ diagonal))
     return np.array(results).T
+
+
+def _matched_log_p(
+    contrast: Contrast, observed: Floats, information: Floats, dispersion: Floats, diagonal: Floats
+) -> Floats:
+    """The tail of the χ² that matches the ``observed`` traces, or the family's if they are more cautious.
+
+    ``diagonal`` is each unit's Σaᵢᵢ² under the family's variance, at unit dispersion.
+    """
+    first, second, third, variance = observed
+    width = contrast.own.shape[1]
+    _, usual, usual_third = contrast.traces(dispersion[:, None, None] * information[:, :width, :width])
+    variance = np.maximum(variance, usual - contrast.add(dispersion**2 * diagonal))
+    # Rows that fit their unit exactly add degrees of freedom but no variance, so they do not count.
+    spare = contrast.df - contrast.add(diagonal)
+    shape = np.maximum(np.fmin(np.fmin(_shape(second, third), _shape(usual, usual_third)), spare), 1)
+    informative = (variance > 1e-9 * np.abs(usual)) & (spare > 1e-6)
+    excess = (contrast.statistic - first) / np.sqrt(np.where(informative, variance, 1))
+    return np.where(informative, chi2_logsf(np.maximum(shape + excess * np.sqrt(shape), 0), shape), np.nan)
+
+
+def _lone_level(
+    family: Family, sums: Sums, count: Floats, full: Contrast, scatter: _Scatter, low_mean: Floats
+) -> Floats:
+    """`lone_log_p`, with each unit's own fit taken from its expansion."""
+    score, information = _level_sums(sums)
+    explained = (np.vecmat(sums.score, full.own_root) ** 2).sum(axis=1)
+    misfit = np.maximum(scatter.pearson - explained, 1e-12 * scatter.pearson)
+    spare = np.maximum(count - full.own_root.any(axis=1).sum(axis=1), 0)
+    unevenness = np.maximum(count * scatter.weight_squares / information**2, 1)
+    least = float(not family.has_dispersion)
+    return lone_log_p(score, information, misfit / low_mean, spare, unevenness, least, full.owner)
+
+
+def _level_sums(sums: Sums) -> tuple[Floats, Floats]:
+    """The intercept's score and information."""
+    return sums.score[:, 0], sums.information[:, 0, 0] + 1e-100
 
 
 def _shape(second: Floats, third: Floats) -> Floats:
