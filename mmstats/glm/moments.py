@@ -7,6 +7,7 @@ import numpy as np
 
 from mmstats.glm.arrays import Bools, Floats
 from mmstats.glm.rows import Block, Parts, Rows
+from mmstats.glm.trials import repeats
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,7 @@ def _moments(block: Block) -> tuple[float, Floats, Floats, Floats, Floats]:
 
 
 def _totals(block: Block) -> Parts:
-    rows = block.count if block.trials is None else block.count / block.trials
-    weight, y = block.weight, block.y
+    rows, weight, y = repeats(block), block.weight, block.y
     values = (rows, block.count, block.count * y, weight, weight * y, weight * y**2, weight * block.offset)
     exposure = weight * np.exp(block.offset)
     return (np.diff(block.edges).astype(float), *map(block.sum, values), block.sum(exposure))

@@ -11,6 +11,7 @@ from mmstats.glm.kernels import observed_weight, row_terms
 from mmstats.glm.linalg import add_by, inverse_root
 from mmstats.glm.problem import Problem, by_unit
 from mmstats.glm.rows import Block, Parts, Rows
+from mmstats.glm.trials import repeats
 
 
 class Cells(NamedTuple):
@@ -49,8 +50,7 @@ def _bread_and_meat(family: Family, coefs: Floats, block: Block) -> Parts:
     eta = block.predictor(coefs)
     curvature = block.weight * observed_weight(family, eta, block.y)
     # Frequency weights repeat a row. Trials do not: a sandwich is asked for when they may be dependent.
-    repeats = block.count if block.trials is None else block.count / block.trials
-    meat = block.gram((block.weight * row_terms(family, eta, block.y).score) ** 2 / repeats)
+    meat = block.gram((block.weight * row_terms(family, eta, block.y).score) ** 2 / repeats(block))
     return block.gram(np.maximum(curvature, 0)) - block.gram(np.maximum(-curvature, 0)), meat
 
 

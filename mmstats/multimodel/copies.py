@@ -59,11 +59,11 @@ def check_whole(rows: Rows) -> None:
 
 
 def _is_whole(block: Block) -> bool:
-    repeats = _repeats(block)
+    repeats = _outcome_counts(block)
     return np.allclose(repeats, repeats.round())
 
 
-def _repeats(block: Block) -> Floats:
+def _outcome_counts(block: Block) -> Floats:
     """How many events each row stands for, and then how many other rows."""
     events = block.count * block.y if block.trials is not None else block.count
     return np.append(events, block.count - events)
@@ -71,7 +71,7 @@ def _repeats(block: Block) -> Floats:
 
 def _single_rows(block: Block) -> Block:
     """Frequency weights and trials written out as rows."""
-    repeats = _repeats(block)
+    repeats = _outcome_counts(block)
     if repeats.sum() > MAX_PERMUTATION_ROWS:
         raise LimitError(
             f"null='permutation' takes at most {MAX_PERMUTATION_ROWS:,} rows. Use null='robust'."

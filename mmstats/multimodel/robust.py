@@ -26,6 +26,7 @@ from mmstats.glm.linalg import add_by, inverse_root
 from mmstats.glm.rows import Block, Parts, Rows
 from mmstats.glm.sandwich import Cells, cluster_scores
 from mmstats.glm.sums import Sums
+from mmstats.glm.trials import outcome_scores
 from mmstats.multimodel.lone import lone_log_p
 from mmstats.similarity.tails import chi2_logsf
 
@@ -183,7 +184,7 @@ def _block_scatter(
     fourth = second**2
     if block.trials is not None:
         # A row of trials counts as that many rows, each a success or a failure.
-        up, down = ((precision * row_terms(family, eta, np.full_like(eta, y)).score) ** 2 for y in (1, 0))
+        up, down = ((precision * score) ** 2 for score in outcome_scores(family, eta))
         second, fourth = block.y * up + (1 - block.y) * down, block.y * up**2 + (1 - block.y) * down**2
     inflation = 1 / np.maximum(1 - information * block.quadratic(pooled), 0.05)
     second, fourth = block.count * second * inflation, block.count * fourth * inflation**2

@@ -19,6 +19,7 @@ from mmstats.glm.problem import Problem, by_unit
 from mmstats.glm.rows import Block, Parts
 from mmstats.glm.sandwich import cluster_scores
 from mmstats.glm.sums import Sums, expand
+from mmstats.glm.trials import outcome_scores, repeats
 from mmstats.glm.unpruned import Estimate, weak_precision
 from mmstats.multimodel.contrasts import (
     Belief,
@@ -144,8 +145,8 @@ def _unit_grams(family: Family, coefs: Floats, trials: bool, block: Block) -> tu
     weight = block.weight * row_terms(family, block.predictor(coefs), block.y).weight
     if block.clusters is not None:
         return cluster_grams(block.x, weight, block.clusters)
-    repeats = block.count if trials or block.trials is None else block.count / block.trials
-    return repeats, np.einsum("i,ij,ik->ijk", weight / repeats, block.x, block.x)
+    times = block.count if trials else repeats(block)
+    return times, np.einsum("i,ij,ik->ijk", weight / times, block.x, block.x)
 
 
 def _meat(family: Family, coefs: Floats, block: Block) -> Parts:
@@ -153,7 +154,7 @@ def _meat(family: Family, coefs: Floats, block: Block) -> Parts:
     terms = row_terms(family, eta, block.y)
     square = terms.score**2
     if block.trials is not None:
-        up, down = (row_terms(family, eta, np.full_like(eta, y)).score ** 2 for y in (1, 0))
+        up, down = (score**2 for score in outcome_scores(family, eta))
         square = block.y * up + (1 - block.y) * down
     square = block.weight * square
     return block.gram(square * block.weight / block.count), block.sum(square / (terms.weight + 1e-300))

@@ -10,9 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from mmstats.glm.rows import Block, MemoryRows
+from mmstats.glm.trials import repeats
 from mmstats.multimodel.copies import gather
 from mmstats.multimodel.mixture.climb import Climb, climb
-from mmstats.multimodel.mixture.densities import draw, repeats
+from mmstats.multimodel.mixture.densities import draw
 from mmstats.multimodel.mixture.expectation import log_chances
 from mmstats.multimodel.mixture.objective import MOST_NEWTON_PARAMETERS, Objective
 from mmstats.multimodel.mixture.parameters import Mixture

@@ -9,14 +9,16 @@ from mmstats.glm.arrays import Floats
 from mmstats.glm.families import Family
 from mmstats.glm.kernels import RowTerms, row_terms
 from mmstats.glm.rows import Block
+from mmstats.glm.trials import repeats
 from mmstats.multimodel.mixture.parameters import Mixture
 
 FAMILIES = ("binomial", "gaussian", "poisson", "gamma")
 
 
 class Densities(NamedTuple):
-    """For one repeat of each row. A family without dispersion leaves out a constant that all components
-    share.
+    """For one repeat of each row: repeats choose their components apart, whereas a row's trials share one.
+
+    A family without dispersion leaves out a constant that all components share.
 
     ``score`` and ``weight`` are the slope and the curvature in η. ``spread`` is the curvature that sets a
     posterior's covariance. The last two are the slope and the expected curvature in the log dispersion.
@@ -28,11 +30,6 @@ class Densities(NamedTuple):
     spread: Floats
     dispersion_score: Floats | None = None
     dispersion_weight: Floats | float = 0.0
-
-
-def repeats(block: Block) -> Floats:
-    """The frequency weights. Repeats choose their components apart, whereas a row's trials share one."""
-    return block.count if block.trials is None else block.count / block.trials
 
 
 def densities(family: Family, mixture: Mixture, block: Block, bounded: bool = False) -> Densities:

@@ -14,7 +14,8 @@ import numpy as np
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.families import Family
 from mmstats.glm.rows import Block, Parts, add_parts
-from mmstats.multimodel.mixture.densities import Densities, densities, repeats
+from mmstats.glm.trials import repeats
+from mmstats.multimodel.mixture.densities import Densities, densities
 from mmstats.multimodel.mixture.parameters import Gating, Mixture, normalise
 from mmstats.multimodel.mixture.sample import Sample
 

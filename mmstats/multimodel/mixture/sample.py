@@ -12,8 +12,8 @@ from mmstats.glm.linalg import inverse_root
 from mmstats.glm.problem import Problem
 from mmstats.glm.rows import Block, Parts
 from mmstats.glm.sums import expand
+from mmstats.glm.trials import repeats
 from mmstats.glm.unpruned import fit_unpruned, weak_precision
-from mmstats.multimodel.mixture.densities import repeats
 from mmstats.multimodel.mixture.parameters import Gating, Mixture
 
 _LINKS_WITH_UNITS = ("identity", "sqrt", "inverse")
