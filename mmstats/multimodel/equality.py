@@ -19,6 +19,7 @@ from mmstats.similarity.tails import chi2_logsf, f_logsf
 
 Groups = tuple[int, ...]
 Hypothesis = Sequence[Groups]
+_Batch = tuple[list[Hypothesis], Rows, Ints]
 
 # The shares of alpha that are spent on shifts of the intercept alone, and on a gross shift in one unit.
 LEVEL_SHARE = 0.2
@@ -59,31 +60,30 @@ class EqualityTests:
         """Add up one value a group into one a part."""
         return np.add.reduceat(values[np.concatenate(parts)], np.cumsum([0, *map(len, parts[:-1])]))
 
-    def _batches(self, hypotheses: list[Hypothesis]) -> Iterator[tuple[list[Hypothesis], Rows, Ints]]:
+    def _batches(self, hypotheses: list[Hypothesis]) -> Iterator[_Batch]:
         """Hypotheses that can share their passes, with the rows and units for those."""
-        problem, n_groups = self.problem, self.problem.rows.n_groups
+        problem = self.problem
+        small = problem.totals.lines.sum() * problem.basis.width < COPY_CELLS / 4
+        # On small data the passes' overhead is the whole cost, so overlapping tests get copies of the rows.
+        if len(hypotheses) > 2 and small and isinstance(problem.rows, MemoryRows):
+            return self._copied_batches(hypotheses)
+        return self._disjoint_batches(hypotheses)
+
+    def _copied_batches(self, hypotheses: list[Hypothesis]) -> Iterator[_Batch]:
+        """Each part gets its own copy of its groups' rows."""
+        lines, width, edges = self.problem.totals.lines, self.problem.basis.width, self._everything.edges
+        cells = np.cumsum([(lines[np.concatenate(h)].sum() + len(h) * 8 * width) * width for h in hypotheses])
+        for chunk in np.unique(cells // COPY_CELLS):
+            batch = [hypotheses[i] for i in np.flatnonzero(cells // COPY_CELLS == chunk)]
+            picks = [
+                np.concatenate([np.arange(edges[g], edges[g + 1]) for g in part]) for h in batch for part in h
+            ]
+            yield batch, stack(self._everything, picks), np.arange(len(picks))
+
+    def _disjoint_batches(self, hypotheses: list[Hypothesis]) -> Iterator[_Batch]:
+        """Hypotheses that have no group in common are tested on the rows as they are."""
+        rows = self.problem.rows
         batches: list[tuple[list[Hypothesis], set[int]]] = []
-        lines, width = problem.totals.lines, problem.basis.width
-        if (
-            len(hypotheses) > 2
-            and isinstance(problem.rows, MemoryRows)
-            and lines.sum() * width < COPY_CELLS / 4
-        ):
-            # On small data the passes' overhead is the whole cost, so overlapping tests get copies of the
-            # rows.
-            edges = self._everything.edges
-            cells = np.cumsum(
-                [(lines[np.concatenate(h)].sum() + len(h) * 8 * width) * width for h in hypotheses]
-            )
-            for chunk in np.unique(cells // COPY_CELLS):
-                batch = [hypotheses[i] for i in np.flatnonzero(cells // COPY_CELLS == chunk)]
-                picks = [
-                    np.concatenate([np.arange(edges[g], edges[g + 1]) for g in part])
-                    for h in batch
-                    for part in h
-                ]
-                yield batch, stack(self._everything, picks), np.arange(len(picks))
-            return
         for hypothesis in hypotheses:
             groups = {group for part in hypothesis for group in part}
             home = next((batch for batch in batches if batch[1].isdisjoint(groups)), None)
@@ -92,10 +92,7 @@ class EqualityTests:
             home[0].append(hypothesis)
             home[1].update(groups)
         for batch, _ in batches:
-            parts = [part for hypothesis in batch for part in hypothesis]
-            units = np.full(n_groups, -1)
-            units[np.concatenate(parts)] = np.repeat(np.arange(len(parts)), list(map(len, parts)))
-            yield batch, problem.rows, units
+            yield batch, rows, units_of(list(chain.from_iterable(batch)), rows.n_groups)
 
     @cached_property
     def _everything(self) -> Block:
@@ -171,9 +168,7 @@ class EqualityTests:
 
     def _permute(self, hypothesis: Hypothesis, coefs: Floats, observed: float) -> float:
         """ln p from shuffling the rows between the parts, with the robust p-value as the statistic."""
-        problem, units = self.problem, np.full(self.problem.rows.n_groups, -1)
-        for unit, part in enumerate(hypothesis):
-            units[list(part)] = unit
+        problem, units = self.problem, units_of(hypothesis, self.problem.rows.n_groups)
         done = matched = 0
         limit = problem.control.permutations
         for rows, count in shuffles(
@@ -191,6 +186,13 @@ class EqualityTests:
                 )
             done, matched = done + len(log_p), running[-1]
         return float(np.log((matched + 1) / (done + 1)))
+
+
+def units_of(parts: Sequence[Groups], n_groups: int) -> Ints:
+    """The position of each group's part, or -1 for a group that is in none."""
+    units = np.full(n_groups, -1, dtype=np.intp)
+    units[np.concatenate(parts)] = np.repeat(np.arange(len(parts)), list(map(len, parts)))
+    return units
 
 
 def rough_statistics(tests: EqualityTests, parts: Sequence[Groups]) -> Floats:

@@ -18,7 +18,7 @@ from mmstats.glm.sums import expand
 from mmstats.glm.unpruned import Estimate, estimable, fit_unpruned
 from mmstats.multimodel.copies import check_whole
 from mmstats.multimodel.distinct import GroupInformation
-from mmstats.multimodel.equality import EqualityTests, Groups, Outcome
+from mmstats.multimodel.equality import EqualityTests, Groups, Outcome, units_of
 from mmstats.multimodel.intervals import GroupIntervals, group_intervals
 from mmstats.multimodel.merging import Partition, merge_by_tree, merge_cliques, merge_pairwise
 from mmstats.multimodel.outliers import outlying_variances
@@ -211,9 +211,7 @@ def _largest_first(problem: Problem, partition: Partition) -> tuple[Partition, I
     parts = sorted(
         partition.parts, key=lambda p: (-count[list(p)].sum(), float(f"{response[list(p)].sum():.9g}"), p)
     )
-    assignment = np.zeros(problem.rows.n_groups, dtype=np.intp)
-    assignment[np.concatenate(parts)] = np.repeat(np.arange(len(parts)), list(map(len, parts)))
-    return replace(partition, parts=parts), assignment
+    return replace(partition, parts=parts), units_of(parts, problem.rows.n_groups)
 
 
 def _projected(problem: Problem, pooling: ArdFit, assignment: Ints) -> list[ModelFit]:
