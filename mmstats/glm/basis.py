@@ -98,7 +98,7 @@ def learn_basis(
     scale = np.sqrt(np.diag(cov))
     scale = np.where(scale > 0, scale, 1)
     corr = cov / np.outer(scale, scale)
-    term_of = np.repeat(np.arange(len(terms)), [term.stop - term.start for term in terms])
+    term_of = np.repeat(np.arange(len(terms)), [term.width for term in terms])
     own = [[j for j in range(term.start, term.stop) if j not in relations] for term in terms]
     parents = [set(term.parents) for term in terms]
     for column, relation in relations.items():

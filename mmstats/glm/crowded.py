@@ -85,7 +85,7 @@ def overshoot(evidence: Evidence, prior: Prior, count: float) -> Floats:
 
 def restrict_terms(terms: tuple[Term, ...], chosen: Bools) -> tuple[Term, ...]:
     """The chosen terms, renumbered as if the others' columns were not there."""
-    sizes = np.array([term.stop - term.start for term in terms])
+    sizes = np.array([term.width for term in terms])
     place, stops = np.cumsum(chosen) - 1, np.cumsum(sizes * chosen)
     return tuple(
         Term(

@@ -113,7 +113,7 @@ class Evidence:
     def __init__(self, sums: Sums, terms: tuple[Term, ...], noise: Noise) -> None:
         self.sums, self.terms, self.noise = sums, terms, noise
         self.target = sums.target
-        self.sizes = np.array([term.stop - term.start for term in terms])
+        self.sizes = np.array([term.width for term in terms])
 
     def refreshed(self, sums: Sums, noise: Noise) -> "Evidence":
         """The same model, on newer sums."""

@@ -37,7 +37,7 @@ def goodness(problem: Problem, units: Ints, coefs: Floats, dispersion: Floats) -
 def reported_llf(family: Family, good: Goodness, count: Floats, dispersion: float) -> Floats:
     """The log-likelihoods as R and statsmodels report them: for a linear model, at the variance RSS/n.
     The units share that variance."""
-    if (family.name, family.link) != ("gaussian", "identity"):
+    if not family.is_linear:
         return good.llf
     variance = max(good.pearson.sum() / count.sum(), 1e-30 * dispersion)
     return (

@@ -34,6 +34,12 @@ def solve(matrices: Floats, vectors: Floats) -> Floats:
     return np.matvec(root, np.vecmat(vectors, root))
 
 
+def with_ridge(matrices: Floats) -> Floats:
+    """A trace of ridge on each matrix, which settles the directions that it cannot see."""
+    ridge = 1e-9 * np.einsum("gjj->g", matrices)[:, None, None] + 1e-100
+    return matrices + ridge * np.eye(matrices.shape[1])
+
+
 def add_by(owner: Ints, values: Floats, size: int) -> Floats:
     """The sum of the rows of ``values`` for each owner in ``range(size)``."""
     if values.ndim == 1:

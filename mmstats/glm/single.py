@@ -13,7 +13,13 @@ from mmstats.glm.likelihood import Goodness, best_shape, goodness, reported_llf
 from mmstats.glm.problem import Problem, by_unit
 from mmstats.glm.selection import Prior
 from mmstats.glm.sums import Sums, expand
-from mmstats.glm.unpruned import WEAK_INTERCEPT_PRECISION, WEAK_PRECISION, Estimate, fit_unpruned
+from mmstats.glm.unpruned import (
+    WEAK_INTERCEPT_PRECISION,
+    WEAK_PRECISION,
+    Estimate,
+    fit_unpruned,
+    weak_precision,
+)
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,6 @@ def _unselected(problem: Problem, units: Ints, sums: Sums, estimate: Estimate) -
         )
     variances = np.full(len(terms), np.inf)
     if estimate.separated:
-        variances[:] = 1 / WEAK_PRECISION
-        variances[: problem.basis.has_constant] = 1 / WEAK_INTERCEPT_PRECISION
+        variances = 1 / weak_precision(problem)[[term.start for term in terms]]
     evidence = Evidence(sums, terms, Noise(dispersion))
     return ArdFit(replace(evidence.at(variances), coefs=estimate.coefs[None]), evidence, True, 0)

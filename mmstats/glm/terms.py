@@ -18,3 +18,8 @@ class Term:
     parents: tuple[int, ...] = ()
     variables: tuple[str, ...] = ()
     numeric: bool = True
+
+    @property
+    def width(self) -> int:
+        """The number of columns."""
+        return self.stop - self.start

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 
 from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.linalg import add_by, solve
+from mmstats.glm.linalg import add_by, solve, with_ridge
 from mmstats.glm.newton import newton, rough_tolerance
 from mmstats.glm.problem import Problem
 from mmstats.glm.rows import Block, MemoryRows, Rows
@@ -204,8 +204,7 @@ def rough_statistics(tests: EqualityTests, parts: Sequence[Groups]) -> Floats:
     information, target = tests.add(sums.information, parts), tests.add(sums.target, parts)
     dispersion = tests.add(sums.pearson, parts) / tests.add(problem.totals.count, parts)
     dispersion = np.maximum(dispersion, 1e-100 if problem.family.has_dispersion else 1)
-    ridge = 1e-9 * np.einsum("gjj->g", information)[:, None, None] + 1e-100
-    covs = np.linalg.inv(information + ridge * np.eye(target.shape[1]))
+    covs = np.linalg.inv(with_ridge(information))
     means = np.matvec(covs, target)
     statistics = np.zeros((len(parts), len(parts)))
     for i in range(1, len(parts)):

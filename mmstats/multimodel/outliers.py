@@ -31,7 +31,7 @@ def outlying_variances(problem: Problem, pooling: ArdFit) -> Floats:
     # A noisy group is not an outlying one.
     noise = np.maximum(sums.pearson / problem.totals.count / point.dispersion, 1)
     for term in evidence.terms:
-        span, size = slice(term.start, term.stop), term.stop - term.start
+        span, size = slice(term.start, term.stop), term.width
         precision = np.einsum("gjj->g", projector[:, span, span]) / size
         seen = precision > 1e-9 * precision.max()
         if seen.sum() < 4 or not precision.max() > 0:

@@ -11,7 +11,7 @@ import numpy as np
 from mmstats.glm.ard import ArdFit
 from mmstats.glm.arrays import Floats, Ints
 from mmstats.glm.evidence import ColumnSlopes, Evidence, Marginal, Noise, Posterior
-from mmstats.glm.linalg import add_by
+from mmstats.glm.linalg import add_by, with_ridge
 from mmstats.glm.sums import Sums
 from mmstats.glm.terms import Term
 
@@ -101,9 +101,7 @@ def project(pooling: ArdFit, assignment: Ints) -> tuple[Floats, Floats]:
     assert isinstance(point, PooledPosterior)
     varies = point.spread.any(axis=0)
     information = pooling.evidence.sums.information
-    # A trace of ridge settles directions that none of the model's rows can see.
-    ridge = 1e-9 * np.einsum("gjj->g", information)[:, None, None] + 1e-100
-    metric = (information + ridge * np.eye(information.shape[1]))[:, varies][:, :, varies]
+    metric = with_ridge(information)[:, varies][:, :, varies]
     shares = np.zeros_like(information)
     shares[np.ix_(np.arange(len(shares)), varies, varies)] = np.linalg.solve(
         add_by(assignment, metric, size)[assignment], metric

@@ -38,7 +38,7 @@ def fit_variational(
 ) -> Variational:
     """Run rounds until the bound gains less than ``tolerance``. Components that empty are removed."""
     terms = sample.problem.basis.terms
-    sizes = [term.stop - term.start for term in terms]
+    sizes = [term.width for term in terms]
     # A component can separate its rows where the whole sample does not, so no term is left without a prior.
     weak = sample.weak_precision[[term.start for term in terms]]
     prior = replace(prior, precision=np.where(prior.precision == 0, weak, prior.precision))
