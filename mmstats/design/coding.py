@@ -102,8 +102,7 @@ def layout_coding(layout: Layout) -> Coding:
                 for f, c in zip(factors, block.contrasts, strict=True)
             ],
         )
-    expressions = [factor.expression for factor in layout.factors.values()]
-    constants = {spelling(e.name): FactorCoding(learned=_numbers(e.constants)) for e in expressions}
+    constants = {spelling(e.name): FactorCoding(learned=_numbers(e.constants)) for e in layout.expressions}
     return replace(builder.coding(), constants=constants)
 
 

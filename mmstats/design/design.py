@@ -87,8 +87,13 @@ class Design:
     @property
     def variables(self) -> tuple[str, ...]:
         """The data columns that the features read."""
-        factors = self.layout.factors.values()
-        return tuple(dict.fromkeys(name for factor in factors for name in factor.expression.columns))
+        return tuple(dict.fromkeys(name for item in self.layout.expressions for name in item.columns))
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """The model's layout, then those of the gating and of the k-means segments, if there are any."""
+        segments = None if self.grouping is None else self.grouping.layout
+        return [layout for layout in (self.layout, self.gating_layout, segments) if layout is not None]
 
     @property
     def group_name(self) -> str | None:
@@ -116,8 +121,7 @@ class Design:
         for role, name in (*self.role_columns.items(), *(("groups", name) for name in groups)):
             if is_array(name, role):
                 raise OptionError(f"{role} was an array, so other rows cannot be sampled. Make it a column.")
-        layouts = [self.layout, self.gating_layout, self.grouping and self.grouping.layout]
-        features = [factor.expression for layout in layouts if layout for factor in layout.factors.values()]
+        features = [item for layout in self.layouts for item in layout.expressions]
         inputs = Inputs(self.types, self.outcome.parts, (*features, *self.offsets), self.role_columns, groups)
         return self.sample_of(inputs.select(Table(as_frame(frame), self.types)), hashed_clusters)
 
@@ -137,7 +141,7 @@ class Design:
             offset = expression.vector(table) + (0.0 if offset is None else offset)
         if offset is not None and self.family.link == "log":
             _check_log_offset(offset)
-        kept = np.arange(len(table)) if table.rows is None else table.rows
+        kept = table.positions
         groups = None
         if self.grouping is not None and self.grouping.segments and self.grouping.layout:
             space = Recipe.prepare(self.grouping.layout, table)

@@ -53,7 +53,7 @@ def spread(values: Any, rows: Bools, fill: float) -> Any:
 
 def encode_matrix(layout: Layout, table: Table, among: Bools, unseen_allowed: bool) -> tuple[Floats, Bools]:
     """The matrix of all rows, and which of the rows ``among`` it could be computed for."""
-    mask = defined_rows([factor.expression for factor in layout.factors.values()], table, among)
+    mask = defined_rows(layout.expressions, table, among)
     rows = mask.remaining()
     good = np.ones(len(rows), dtype=bool)
 

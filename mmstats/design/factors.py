@@ -11,11 +11,10 @@ from mmstats.design.expressions import NOT_FINITE, Expression
 from mmstats.design.labels import Labels, Seen, in_order, merge_seen, plain, refuse_spoilt_numbers
 from mmstats.design.limits import MAX_LEVELS, check_columns
 from mmstats.design.names import Feature
-from mmstats.design.table import Table, all_finite, infinite
+from mmstats.design.table import TIME_TYPES, Table, all_finite, infinite
 from mmstats.errors import DataError, FormulaError, LimitError, MMStatsError
 from mmstats.glm.arrays import Floats, Ints
 
-_TIMES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
 # With more levels than this, nearly one a row, a factor is taken for an identifier.
 _ID_LEVELS = 100
 
@@ -155,7 +154,7 @@ def settle(feature: Feature, parts: Sequence[int | Seen], observations: float) -
 
 def _refuse_doubtful_labels(expression: Expression, seen: Seen) -> None:
     name = expression.name
-    if seen.values.dtype.kind in "Mm" or pd.api.types.infer_dtype(seen.values) in _TIMES:
+    if seen.values.dtype.kind in "Mm" or pd.api.types.infer_dtype(seen.values) in TIME_TYPES:
         raise DataError(
             f"{subject(expression)} holds dates or durations. Make a number of it, as in {name}.dt.year or "
             f"{name}.dt.days, write C({name}) for a level a value, or leave it out."

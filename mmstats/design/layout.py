@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import patsy
 
+from mmstats.design.expressions import Expression
 from mmstats.design.factors import Factor
 from mmstats.design.formula import TermCodes
 from mmstats.design.limits import check_columns
@@ -46,6 +47,11 @@ class Layout:
     terms: tuple[Term, ...]
     factors: Mapping[str, Factor]
     blocks: tuple[Block, ...]
+
+    @property
+    def expressions(self) -> list[Expression]:
+        """The expression of each factor."""
+        return [factor.expression for factor in self.factors.values()]
 
     def widths(self, block: Block) -> list[int]:
         """How many columns each factor of a block has."""

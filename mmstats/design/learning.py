@@ -261,5 +261,4 @@ def _survey(
 
 
 def _weighted_matrix(layout: Layout, weigh: Weigh, table: Table) -> tuple[Floats, Floats]:
-    kept = np.arange(len(table)) if table.rows is None else table.rows
-    return Recipe.prepare(layout, table).build(table.frame, kept, None), weigh(table)
+    return Recipe.prepare(layout, table).build(table.frame, table.positions, None), weigh(table)

@@ -56,10 +56,9 @@ def _with_functions(functions: Mapping[str, Any], record: Any) -> Any:
 def _check_design(design: Any) -> None:
     """The parts must fit together, or encoding would fail obscurely or leave columns unfilled."""
     grouping: Grouping | None = design.grouping
-    layouts = [item for item in (design.layout, design.gating_layout, grouping and grouping.layout) if item]
-    for layout in layouts:
+    for layout in design.layouts:
         _check_layout(layout)
-    features = [factor.expression for layout in layouts for factor in layout.factors.values()]
+    features = [item for layout in design.layouts for item in layout.expressions]
     for item in (*features, *design.offsets, *design.outcome.parts):
         expect(all(name in design.types for name in item.columns), f"the types of {item.name}")
         expect(item.column is None or item.columns == (item.column,), f"the column of {item.name}")

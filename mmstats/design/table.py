@@ -15,10 +15,12 @@ from mmstats.design.limits import MAX_MAGNITUDE
 from mmstats.errors import DataError
 from mmstats.glm.arrays import Bools, Floats, Ints
 
+# What pandas infers for objects that are dates or durations.
+TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
 _DTYPE_KINDS = {"i": "integer", "u": "integer", "f": "number", "b": "bool", "M": "time", "m": "time"}
 _OBJECT_KINDS = {
     **dict.fromkeys(("floating", "mixed-integer-float", "decimal", "integer-na"), "number"),
-    **dict.fromkeys(("date", "datetime", "datetime64", "timedelta", "timedelta64"), "time"),
+    **dict.fromkeys(TIME_TYPES, "time"),
     "integer": "integer",
     "boolean": "bool",
 }
@@ -113,6 +115,11 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.frame if self.rows is None else self.rows)
+
+    @property
+    def positions(self) -> Ints:
+        """The positions of these rows in the frame."""
+        return np.arange(len(self)) if self.rows is None else self.rows
 
     def take(self, positions: Ints) -> "Table":
         """The rows at some positions among these rows."""
