@@ -17,7 +17,7 @@ from mmstats.design.labels import Labels
 from mmstats.design.layout import Layout
 from mmstats.design.limits import MAX_LOG_OFFSET_RANGE
 from mmstats.design.response import Response
-from mmstats.design.rows import Inputs, RowCounts, Rows, read_role
+from mmstats.design.rows import Inputs, RowCounts, UsedRows, read_role
 from mmstats.design.sample import Recipe, Sample
 from mmstats.design.table import ColumnType, Table
 from mmstats.errors import DataError, OptionError
@@ -125,7 +125,7 @@ class Design:
         inputs = Inputs(self.types, self.outcome.parts, (*features, *self.offsets), self.role_columns, groups)
         return self.sample_of(inputs.select(Table(as_frame(frame), self.types)), hashed_clusters)
 
-    def sample_of(self, rows: Rows, code_clusters: Callable[[Labels], Ints]) -> Sample:
+    def sample_of(self, rows: UsedRows, code_clusters: Callable[[Labels], Ints]) -> Sample:
         """The sample of rows that have passed the mask."""
         table, roles = rows.table, self.role_columns
         if len(rows.unexposed):

@@ -23,7 +23,7 @@ from mmstats.design.layout import Layout, each_factor, lay_out
 from mmstats.design.names import Feature
 from mmstats.design.planning import Plan, make_plan
 from mmstats.design.response import Response, settle_response, survey_response
-from mmstats.design.rows import Inputs, RowCounts, Rows, merge_counts, read_role
+from mmstats.design.rows import Inputs, RowCounts, UsedRows, merge_counts, read_role
 from mmstats.design.sample import Recipe, Sample
 from mmstats.design.table import ColumnType, Table, merge_types
 from mmstats.errors import DataError, OptionError
@@ -143,7 +143,7 @@ def _inputs(plan: Plan, types: Mapping[str, ColumnType]) -> Inputs:
     return Inputs(types, plan.responses, (*features, *plan.offsets), plan.roles, plan.group_columns)
 
 
-def _select(inputs: Inputs, frame: pd.DataFrame) -> Rows:
+def _select(inputs: Inputs, frame: pd.DataFrame) -> UsedRows:
     return inputs.select(Table(as_frame(frame), inputs.types))
 
 

@@ -71,7 +71,7 @@ class Mask:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class UsedRows:
     """The rows used. ``unexposed`` has those dropped for zero exposure, which must have no events."""
 
     table: Table
@@ -89,7 +89,7 @@ class Inputs:
     roles: Mapping[str, str]
     groups: tuple[str, ...]
 
-    def select(self, table: Table) -> Rows:
+    def select(self, table: Table) -> UsedRows:
         """Apply the mask. Rows of zero weight go first, so that nothing else in them can be an error."""
         mask = Mask(table)
         for role in ("freq_weights", "var_weights"):
@@ -109,7 +109,7 @@ class Inputs:
             mask.drop("zero exposure", unexposed)
         mask.drop_undefined(expressions)
         used = mask.remaining()
-        return Rows(used, RowCounts(len(table), len(used), dict(mask.dropped)), table.where(unexposed))
+        return UsedRows(used, RowCounts(len(table), len(used), dict(mask.dropped)), table.where(unexposed))
 
 
 def read_role(table: Table, roles: Mapping[str, str], role: str) -> Floats | None:
