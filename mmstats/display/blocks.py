@@ -1,6 +1,6 @@
 """The parts of a summary. They hold plain text: each renderer does its own escaping."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mmstats.errors import OptionError
@@ -20,6 +20,19 @@ class Table:
     align: str
     notes: Sequence[str] = ()
     stub: int = 1
+
+    @classmethod
+    def of_columns(
+        cls,
+        title: str,
+        columns: Mapping[str, Iterable[str]],
+        align: str,
+        notes: Sequence[str] = (),
+        stub: int = 1,
+    ) -> "Table":
+        """A table from the cells under each heading. The last letter of `align` serves all further ones."""
+        rows, width = list(zip(*columns.values(), strict=True)), len(columns)
+        return cls(title, list(columns), rows, align.ljust(width, align[-1])[:width], notes, stub)
 
     def __post_init__(self) -> None:
         columns = len(self.header)

@@ -1,7 +1,7 @@
 """What a report is made of."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mmstats.display.document import Block, Table
@@ -42,13 +42,12 @@ class Section:
 def table_of(
     title: str, columns: Mapping[str, Iterable[str]], align: str, notes: Sequence[str] = ()
 ) -> Table:
-    """A table from its columns. The last letter of ``align`` serves all further ones."""
-    rows = list(zip(*columns.values(), strict=True))
-    if len(rows) > MOST_ROWS:
-        notes = [*notes, f"These are the first {MOST_ROWS} of {len(rows):,} rows."]
-    return Table(
-        title, list(columns), rows[:MOST_ROWS], align.ljust(len(columns), align[-1])[: len(columns)], notes
-    )
+    """As `Table.of_columns`, cut at `MOST_ROWS`."""
+    table = Table.of_columns(title, columns, align, notes)
+    if len(table.rows) <= MOST_ROWS:
+        return table
+    cut = f"These are the first {MOST_ROWS} of {len(table.rows):,} rows."
+    return replace(table, rows=table.rows[:MOST_ROWS], notes=[*notes, cut])
 
 
 def span(low: float, high: float, write: Callable[[float], str] = format_number) -> str:

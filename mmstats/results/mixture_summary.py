@@ -97,7 +97,7 @@ def _models(context: Context, fit: MixtureFit, labels: list[str]) -> Table:
         ]
         align += "l"
         notes += ["(?) Less than 80% sure."] * (not sure.all())
-    return Table("Models", list(columns), list(zip(*columns.values(), strict=True)), align, notes)
+    return Table.of_columns("Models", columns, align, notes)
 
 
 def _coefficients(context: Context, tidy: pd.DataFrame, labels: list[str]) -> Table:

@@ -43,25 +43,26 @@ def summarise(found: "CrossValidation") -> Summary:
         Paragraph(opening, strong=True),
         Paragraph(" ".join(grounds)),
         Fields(fields),
-        overall_table(found),
-        difference_table(found),
+        _overall_table(found),
+        _difference_table(found),
     ]
     if scored.groups is not None:
-        blocks.append(group_table(found))
+        blocks.append(_group_table(found))
     return Summary("Cross-validation", [*blocks, *(Paragraph(f"Note: {note}") for note in found.notes)])
 
 
-def overall_table(found: "CrossValidation") -> Table:
+def _overall_table(found: "CrossValidation") -> Table:
     """A row a method."""
     table = found.overall
     columns = {"": [TITLES[method] for method in table.index]}
     columns |= {HEADINGS[name]: _cells(name, table[name].to_numpy()) for name in table if name in HEADINGS}
     if "multimodel" in table.index:
         columns["Models"] = [f"{count:.1f}" for count in table["n_models"]]
-    return _table("Held-out performance", columns, 1, ["Deviance is a weighted mean over the held-out rows."])
+    note = "Deviance is a weighted mean over the held-out rows."
+    return Table.of_columns("Held-out performance", columns, "lr", [note])
 
 
-def difference_table(found: "CrossValidation") -> Table:
+def _difference_table(found: "CrossValidation") -> Table:
     """The fit's own method less each of the others."""
     own, table = found.methods[-1], found.differences
     table = table[(table["method"] == own) & table["metric"].isin(_COMPARED)]
@@ -76,14 +77,16 @@ def difference_table(found: "CrossValidation") -> Table:
     note = "Lower is better" + ", except for AUC" * ("auc" in set(table["metric"])) + "."
     if len(found.scored.splits) > len(found.methods):
         note += " The intervals allow for the splits' sharing their rows."
-    return _table(f"{TITLES[own].capitalize()} less each other method", columns, 2, [note])
+    return Table.of_columns(
+        f"{TITLES[own].capitalize()} less each other method", columns, "llr", [note], stub=2
+    )
 
 
-def group_table(found: "CrossValidation", most: int | None = _MOST_GROUPS_SHOWN) -> Table:
-    """The fit's own method in each of the ``most`` largest groups, beside the baseline's deviance."""
+def _group_table(found: "CrossValidation") -> Table:
+    """The fit's own method in each of the largest groups, beside the baseline's deviance."""
     baseline, own = found.methods[0], found.methods[-1]
     table, base = (found.by_group.xs(method, level="method") for method in (own, baseline))
-    shown = np.sort(np.argsort(-table["rows"].to_numpy(), kind="stable")[:most])
+    shown = np.sort(np.argsort(-table["rows"].to_numpy(), kind="stable")[:_MOST_GROUPS_SHOWN])
     notes = [f"These are the {len(shown)} largest of {len(table):,} groups."] * (len(shown) < len(table))
     table, base = table.iloc[shown], base.iloc[shown]
     columns = {
@@ -100,15 +103,10 @@ def group_table(found: "CrossValidation", most: int | None = _MOST_GROUPS_SHOWN)
         "mean_error",
     )
     columns |= {HEADINGS[name]: _cells(name, table[name].to_numpy()) for name in wanted if name in table}
-    return _table(f"{TITLES[own].capitalize()} by group", columns, 1, notes)
+    return Table.of_columns(f"{TITLES[own].capitalize()} by group", columns, "lr", notes)
 
 
 def _cells(name: str, values: np.ndarray) -> list[str]:
     if name in _IN_UNITS:
         return format_column(values, 2 if name == "mean_error" else 4)
     return ["NA" if np.isnan(value) else f"{value:z.3f}" for value in values]
-
-
-def _table(title: str, columns: dict[str, list[str]], stub: int, notes: list[str]) -> Table:
-    rows = list(zip(*columns.values(), strict=True))
-    return Table(title, list(columns), rows, "l" * stub + "r" * (len(columns) - stub), notes, stub)
