@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmstats.design.arguments import ARRAY
 from mmstats.display.document import Paragraph, Table
 from mmstats.display.numbers import count_of, format_number, format_probability, list_names
 from mmstats.report.parts import MOST_ROWS, Equation, Part, Picture, Section, cov_types, span, table_of
@@ -87,7 +88,7 @@ def equation(context: Context, params: pd.Series) -> Equation:
     terms += [f"+ ({offset.name})" for offset in design.offsets]
     for role, form in (("offset", "+ {}"), ("exposure", "+ log({})")):
         if role in design.roles:
-            terms.append(form.format(design.roles[role].replace("<array>", role)))
+            terms.append(form.format(design.roles[role].replace(ARRAY, role)))
     first = terms[0].removeprefix("+ ").replace("− ", "−", 1) if terms else "0"
     return Equation(mean if link == "identity" else f"{link}({mean})", [first, *terms[1:]])
 

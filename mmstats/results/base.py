@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.design import Design, Encoded, Sample, as_frame, is_dask_frame
+from mmstats.design.arguments import ARRAY
 from mmstats.display.document import Summary
 from mmstats.errors import OptionError
 from mmstats.glm.arrays import Floats, Ints
@@ -133,12 +134,10 @@ class Result(ABC):
             encoded = encode_sample(sample, rows)
         else:
             frame = as_frame(new)
-            needed = {column for part in self.design.outcome.parts for column in part.columns}
-            needed |= {self.design.roles.get(role) or "" for role in ("freq_weights", "var_weights")} - {
-                "",
-                "<array>",
-            }
-            encoded = self._encode(frame, unseen=unseen, response=needed <= set(frame.columns), **given)
+            roles = self.design.roles
+            weights = {roles[role] for role in ("freq_weights", "var_weights") if role in roles} - {ARRAY}
+            response = self._has_response(frame) and weights <= set(frame.columns)
+            encoded = self._encode(frame, unseen=unseen, response=response, **given)
         added: dict[str, Any] = {".fitted": self.context.family.mean(self._eta(encoded))}
         if encoded.y is not None:
             added[".resid"] = encoded.y - added[".fitted"]
@@ -177,6 +176,9 @@ class Result(ABC):
                 "The summary of several models shows no intervals, so it takes no alpha. Use tidy(alpha) or "
                 "models['M1'].summary(alpha). The level of the tests is set by fit(..., alpha=...)."
             )
+
+    def _has_response(self, frame: pd.DataFrame) -> bool:
+        return all(name in frame.columns for part in self.design.outcome.parts for name in part.columns)
 
     def _row_labels(self, encoded: Encoded) -> dict[str, Any]:
         """Further columns for `augment`."""

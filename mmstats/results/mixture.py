@@ -199,9 +199,7 @@ class MixtureResult(Result):
         """
         frame = as_frame(new)
         if response is None:
-            response = all(
-                name in frame.columns for part in self.design.outcome.parts for name in part.columns
-            )
+            response = self._has_response(frame)
         encoded = self._encode(frame, unseen=unseen, response=response, **given)
         members = None if encoded.groups is None else self._members(frame, encoded, given.get("groups"))
         return self._frame(
