@@ -81,8 +81,7 @@ class Writer:
 
 
 class Reader:
-    """``finish`` checks each record as it is completed. ``own`` has readers for types that bring their
-    own."""
+    """``finish`` checks each record as it is completed. ``own`` maps some types to their own readers."""
 
     def __init__(self, finish: Callable[[Any], Any], own: Mapping[Any, Callable[[Any], Any]]) -> None:
         self._finish, self._own = finish, own

@@ -84,9 +84,10 @@ def learn_basis(
     apart: Collection[int] = (),
     response: Callable[[], Floats] | None = None,
 ) -> Basis:
-    """Build the working coordinates. Terms correlated above ``threshold`` are combined, except those
-    ``apart``. ``response`` gives each column's correlation with the response, and is called only
-    if there are sets to screen."""
+    """Build the working coordinates. Terms correlated above ``threshold`` are combined, unless ``apart``.
+
+    ``response`` gives each column's correlation with the response. It is called only to screen sets.
+    """
     width = len(moments.mean)
     wide = width > count
     centre, cov = moments.mean, moments.cov
@@ -189,8 +190,7 @@ def _combinable(
     moments: Moments,
     apart: Collection[int],
 ) -> list[int]:
-    """Columns that could be noisy copies. Dummies, bases and functions of one variable are related by
-    design."""
+    """Columns that could be noisy copies: not dummies, bases or functions of one shared variable."""
     uses = Counter(variable for term in terms for variable in term.variables)
     barred = set(apart).union(*parents)
     return [

@@ -108,8 +108,7 @@ def variance_inflation(corr: Floats) -> Floats:
 
 
 def _weights(corr: Floats, count: float) -> Floats:
-    """Inverse noise variances with aligned signs, pulled together as far as sampling explains their
-    spread."""
+    """Signed inverse noise variances, pulled together as far as sampling explains their spread."""
     size = len(corr)
     log_precision = np.log(np.minimum(variance_inflation(corr), 1e12))
     deviation = log_precision - log_precision.mean()

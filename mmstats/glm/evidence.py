@@ -33,8 +33,7 @@ class Noise:
 
 
 class Marginal(NamedTuple):
-    """A Gaussian likelihood (H, h) under independent priors. ``cov`` = root·rootᵀ covers the ``active``
-    columns."""
+    """A Gaussian likelihood (H, h) under independent priors. ``cov`` = root·rootᵀ is for ``active``."""
 
     information: Floats
     target: Floats

@@ -8,8 +8,7 @@ from mmstats.glm.arrays import Floats, Ints
 
 
 class Root(NamedTuple):
-    """``inverse @ inverse.mT`` is the pseudo-inverse; the non-zero columns of ``null`` span what it
-    misses."""
+    """``inverse @ inverse.mT`` is the pseudo-inverse. The columns of ``null`` span what it misses."""
 
     inverse: Floats
     null: Floats

@@ -38,8 +38,7 @@ class Problem:
         return by_unit(self.totals.count, units)
 
     def least_pearson(self, units: Ints, share: float = 1e-14) -> Floats:
-        """A χ² that only rounding could produce, or this share of the whole. It keeps a perfect fit
-        finite."""
+        """A χ² that keeps a perfect fit finite: what rounding could produce, plus this share of the whole."""
         weight, total, square = (
             by_unit(values, units)
             for values in (self.totals.weight, self.totals.weighted_response, self.totals.weighted_square)

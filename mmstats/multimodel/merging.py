@@ -31,8 +31,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Partition:
-    """The groups of each model, and how they were found. ``exact`` is false if a clique search was cut
-    short."""
+    """Each model's groups, and how they were found. ``exact`` is false if a clique search was cut short."""
 
     parts: list[Groups]
     steps: list[Step] = field(default_factory=list)
@@ -126,8 +125,7 @@ def merge_pairwise(
         alike = np.triu(~(log_p <= np.log(alpha)), 1)
         if not alike.any():
             return Partition(parts, steps)
-        # A part too small to test joins the one with the highest s-score, once no tested pair is left to
-        # merge.
+        # Once no tested pair is left to merge, a part too small to test joins the one most similar to it.
         first, second = np.nonzero(alike)
         best = np.lexsort((statistic[alike], -np.nan_to_num(log_p[alike], nan=-np.inf).round(9)))[0]
         pair = (parts[first[best]], parts[second[best]])

@@ -48,8 +48,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class MultilevelFit:
-    """``assignment`` gives each group's model, the largest first, and ``estimates`` each model's unpruned
-    fit.
+    """``assignment`` gives each group's model, the largest first, and ``estimates`` their unpruned fits.
 
     ``overall`` tests all groups at once. ``spread`` is each working term's variance between groups, and
     ``unseen`` serves a new group. ``blind`` marks, for each group, the user's columns that its rows alone

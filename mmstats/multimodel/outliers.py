@@ -15,8 +15,7 @@ _LEVEL = 0.05
 
 
 def outlying_variances(problem: Problem, pooling: ArdFit) -> Floats:
-    """A further prior variance for each group and column: zero, except in terms where the group is an
-    outlier.
+    """A further prior variance for each group and column: zero, unless the group is an outlier there.
 
     This is Grubbs's test. Each group's deviation is measured against the scatter of the others, and an
     outlier gets a variance as large as its squared deviation.

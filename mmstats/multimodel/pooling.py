@@ -70,8 +70,7 @@ class PooledEvidence(Evidence):
         )
 
     def _column_slopes(self, point: Posterior) -> ColumnSlopes:
-        """Between groups g and k, P is [g = k]·D_g − D_g Σ D_k, where D = RH. For μ it is summed over
-        both."""
+        """Between groups g and k, P is [g = k]·D_g − D_g Σ D_k, with D = RH. For μ, sum over both."""
         assert isinstance(point, PooledPosterior)
         common, damped, residual = point.common, point.damped, point.residual
         shared = super()._column_slopes(point)
@@ -128,8 +127,7 @@ def _damping(information: Floats, spread: Floats) -> tuple[Floats, float]:
 
 
 def _cross_products(half: Floats) -> Floats:
-    """Σ over all pairs of groups of (C_g C_kᵀ)², entry by entry, by the cheaper of two orders of
-    summation."""
+    """Σ over all pairs of groups of (C_g C_kᵀ)², entry by entry, summed in the cheaper order."""
     n_groups, width, depth = half.shape
     if n_groups > depth and width * depth**2 < 2**24:
         columns = half.transpose(1, 0, 2)

@@ -9,8 +9,7 @@ from mmstats.glm.problem import Problem
 from mmstats.glm.rows import only
 from mmstats.glm.sums import Sums
 
-# One Newton step takes away a quarter or more of a separated group's loss, so only those near that are
-# fitted.
+# One Newton step takes a quarter or more off a separated group's loss, so only groups near that are fitted.
 _SUSPECT_SHARE = 0.15
 
 

@@ -60,8 +60,7 @@ class DaskRows(Rows):
 def encode_partitions(
     formula: str, frame: Any, options: Options, **given: Any
 ) -> Iterator[tuple[Design, Rows]]:
-    """The design of a Dask frame, and its rows for as long as the block lasts. ``given`` is as for
-    `learn`."""
+    """The design of a Dask frame, and its rows until the context ends. ``given`` is as for `learn`."""
     with closing(Store(frame, options.control.threads)) as store:
         design = learn_partitions(formula, store, **given)
         if options.null == "permutation" and design.grouping and design.counts.used > MAX_PERMUTATION_ROWS:

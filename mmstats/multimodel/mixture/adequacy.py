@@ -22,8 +22,7 @@ from mmstats.multimodel.mixture.objective import Point
 from mmstats.multimodel.mixture.search import Search
 from mmstats.multimodel.mixture.starts import joined
 
-# A bound this far below α spares the bootstrap. It adds at most that share of α to the chance of a false
-# split.
+# A bound this far below α spares the bootstrap. That adds at most this share of α to the false splits.
 _DECISIVE = 1 / 500
 
 
@@ -58,8 +57,7 @@ class SizeTest:
 
 
 def merge_down(search: Search, size: int, by_cliques: bool, alpha: float) -> list[Merge]:
-    """Merge the most similar pair, or the largest set whose s-scores show no difference, until one is
-    left."""
+    """Merge the most similar pair, or the largest set whose s-scores show no difference, down to one."""
     merges = []
     while size > 1:
         point = search.best[size].point

@@ -51,8 +51,7 @@ def template(sample: Sample, null: Mixture, decides: bool) -> tuple[Sample, Bloc
     whole = [times, block.weight / times] if sample.problem.family.name == "binomial" else [times]
     if not all(np.allclose(values, values.round()) for values in whole):
         return None
-    # Rows and groups are put in an order of their own, so that the draws do not depend on how they were
-    # sorted.
+    # Rows and groups get an order of their own, so that the draws do not depend on how they were sorted.
     eta = ((block.x @ sample.pooled.coefs[0] + block.offset) / sample.scale).round(9)
     unit, size = block.unit_of_row(), len(block.units)
     keys = [np.bincount(unit, values * times) for values in (block.y, eta, np.ones(len(eta)))]

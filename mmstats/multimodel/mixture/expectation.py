@@ -150,8 +150,7 @@ def _in_pieces(function: Callable[[Block], Parts], mixture: Mixture, block: Bloc
 def _mix(
     log: Floats, scores: Floats, z: Floats, times: Floats, mixture: Mixture, request: Request
 ) -> tuple[Floats, Parts]:
-    """The members' responsibilities times their repeats, and the sums that need nothing more from the
-    rows."""
+    """The members' responsibilities times their repeats, and the sums that need no more of the rows."""
     size, own = scores.shape[:2]
     log_prior = log_chances(mixture, z)
     shares, llf = normalise(log + log_prior)

@@ -58,8 +58,7 @@ class Component:
 
 @dataclass(frozen=True)
 class Identification:
-    """How well the data pin the mixture down. A ``perfect`` fit leaves only rounding; see `Unpruned` for the
-    rest."""
+    """How well the data pin the mixture down, as in `Unpruned`. A ``perfect`` fit leaves only rounding."""
 
     retained: float
     held: bool

@@ -20,8 +20,7 @@ _PAIRS_OF_DRAWS = 12
 # Prior standard deviations of a log dispersion, about the pooled one, and of a gate's coefficient.
 _DISPERSION_SD, _GATE_SD = 3.0, 1.5
 # The coefficients' prior is an equal mixture of the weak prior narrowed by these factors, for the first
-# column
-# and for the rest. One wide prior would charge many small coefficients far too much.
+# column and for the rest. One wide prior would charge many small coefficients far too much.
 _NARROWINGS = tuple(product((1, 1 / 5), (1, 1 / 3, 1 / 10, 1 / 30)))
 
 

@@ -62,8 +62,7 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Gating:
-    """Working gating columns are the constant, then ``(z − centre) @ matrix``: uncorrelated, of variance
-    1."""
+    """Working gating columns are the constant, then ``(z − centre) @ matrix``, which is whitened."""
 
     centre: Floats
     matrix: Floats
@@ -80,8 +79,7 @@ class Gating:
 
 
 def normalise(logits: Floats) -> tuple[Floats, Floats]:
-    """The softmax over the first axis, and the logarithm of its denominator. SciPy's checks would double a
-    pass."""
+    """The softmax over the first axis, and ln of its denominator. SciPy's checks would double a pass."""
     top = logits.max(axis=0)
     shares = np.exp(logits - top)
     total = shares.sum(axis=0)

@@ -51,8 +51,7 @@ class Sample:
 
     @property
     def fewest_rows(self) -> float:
-        """A component with fewer rows is empty. One with a dispersion needs enough not to fit them
-        exactly."""
+        """A component with fewer rows is empty. With a dispersion, it needs too many to fit exactly."""
         width = self.problem.basis.width
         if self.problem.family.has_dispersion:
             return 2.0 * (width + 1)

@@ -93,8 +93,7 @@ class Search:
         return self._unpruned[size]
 
     def _start(self, size: int, number: int) -> tuple[Climb, _Mode]:
-        """One start's own climb, and the mode that it leads to. It changes nothing, so it can run
-        anywhere."""
+        """One start's climb, and the mode that it leads to. It changes nothing, so it can run anywhere."""
         sparse = self.concentration < _SPARSE
         # ARD would prune every slope of many small components that began nearly alike.
         start = scattered(self.sample, size, 0 if sparse else number, self.rng(0, size, number))

@@ -1,6 +1,8 @@
-"""Starting points. Random responsibilities would give every component the pooled fit, a saddle point, so
-these place the coefficients apart instead. None of them looks at a row, so the rows' order does not
-matter."""
+"""Starting points.
+
+Random responsibilities would give every component the pooled fit, a saddle point, so these place the
+coefficients apart instead. They see the rows only through sums, so the rows' order does not matter.
+"""
 
 from dataclasses import replace
 
@@ -37,8 +39,7 @@ def scattered(sample: Sample, size: int, style: int, rng: np.random.Generator) -
 
 
 def split(sample: Sample, objective: Objective, mixture: Mixture, component: int) -> Mixture:
-    """One more component: this one's halves, moved apart in the direction in which the likelihood gains
-    most."""
+    """One more component: this one's halves, moved apart where the likelihood gains most."""
     halved = mixture.halved(component)
     point = evaluate(sample, objective, halved)
     if point.observed is None or not point.is_finite:

@@ -57,8 +57,7 @@ def fit_unpruned_mixture(sample: Sample, weak: Objective, found: Climb) -> Unpru
 
 
 def _uncertainty(sample: Sample, point: Point) -> tuple[Floats, float, Floats]:
-    """The covariance, the least share of information retained, and the standard errors without
-    units."""
+    """The covariance, the least share of information retained, and the standard errors without units."""
     mixture = point.mixture
     size, width = point.gradient.shape
     if point.observed is None or not point.is_finite:
