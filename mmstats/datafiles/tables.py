@@ -22,7 +22,7 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
 
 @dataclass(frozen=True)
-class Table:
+class DataFile:
     """``data`` is for the model. ``cells`` is the whole file, unchanged, with the same index."""
 
     data: pd.DataFrame
@@ -41,7 +41,7 @@ def is_parquet(path: str) -> bool:
 
 def read_for_fit(
     path: str, form: Format, formula: str, codes: Collection[str], numbers: Collection[str]
-) -> Table:
+) -> DataFile:
     """Read the columns that the formula names, and those that flags name as ``codes`` or ``numbers``."""
     if is_parquet(path):
         return _read_parquet(path)
@@ -101,7 +101,7 @@ def _doubts(column: Column, kind: str, is_code: bool) -> list[str]:
     ]
 
 
-def read_for_model(path: str, form: Format, design: Design) -> Table:
+def read_for_model(path: str, form: Format, design: Design) -> DataFile:
     """Read each column that a prediction needs as the type that it had at the fit."""
     if is_parquet(path):
         return _read_parquet(path)
@@ -134,18 +134,13 @@ def _needs(design: Design) -> tuple[dict[str, str], dict[str, Collection[Any]]]:
     return kinds | roles, known
 
 
-def _mention(name: str) -> re.Pattern[str]:
-    # A bare numeral in a formula is a constant, not a column.
-    edge = (
-        (r"(?<=[`'\"])", r"(?=[`'\"])")
-        if not name[0].isalpha() and name[0] != "_"
-        else (r"(?<![\w.])", r"(?!\w)")
-    )
-    return re.compile(edge[0] + re.escape(name) + edge[1])
-
-
 def _mentions(formula: str, name: str) -> bool:
-    return name in formula and bool(_mention(name).search(formula))
+    if name not in formula:
+        return False
+    if name[0].isalpha() or name[0] == "_":
+        return bool(re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", formula))
+    # A bare numeral in a formula is a constant, so such a name counts only in quotes.
+    return bool(re.search(rf"[`'\"]{re.escape(name)}[`'\"]", formula))
 
 
 def _columns(sheet: Sheet, form: Format) -> dict[str, Column]:
@@ -161,7 +156,7 @@ def _convert(
     kinds: Mapping[str, str],
     known: Mapping[str, Collection[Any]],
     notes: list[str],
-) -> Table:
+) -> DataFile:
     header = sheet.cells.columns.str.strip()
     if twice := [name for name in header[header.duplicated()] if name in kinds]:
         raise DataError(f"The header has several columns named {twice[0]!r}. Rename or delete all but one.")
@@ -184,10 +179,10 @@ def _convert(
         name: readers.get(kinds.get(name, ""), lambda c: c.cells)(column) for name, column in columns.items()
     }
     usual = "," if sheet.delimiter == ";" else "."
-    return Table(pd.DataFrame(data), sheet.cells, notes, sheet.delimiter, mark or usual)
+    return DataFile(pd.DataFrame(data), sheet.cells, notes, sheet.delimiter, mark or usual)
 
 
-def _read_parquet(path: str) -> Table:
+def _read_parquet(path: str) -> DataFile:
     content = io.BytesIO(read_bytes(path))
     try:
         # Arrow's own types keep large integers exact beside nulls. A stored index becomes a plain column.
@@ -200,12 +195,14 @@ def _read_parquet(path: str) -> Table:
     data = data.reset_index([name for name in data.index.names if name and name not in data.columns])
     index = pd.RangeIndex(1, len(data) + 1, name="row")
     cells = cells.drop(columns=[name for name in cells.columns if re.fullmatch(r"__index_level_\d+__", name)])
-    return Table(data.set_axis(index), cells.set_axis(index), [])
+    return DataFile(data.set_axis(index), cells.set_axis(index), [])
 
 
-def write_table(table: Table, added: pd.DataFrame, path: str | None) -> None:
-    """The file's own cells and the added columns, with its delimiter and decimal mark. None is standard
-    output."""
+def write_table(table: DataFile, added: pd.DataFrame, path: str | None) -> None:
+    """Write the file's own cells and the added columns, with its delimiter and decimal mark.
+
+    A ``path`` of None is standard output.
+    """
     frame = pd.concat([table.cells, added], axis=1)
     options = {"index": False, "sep": table.delimiter, "decimal": table.decimal, "lineterminator": "\n"}
     if path is None:

@@ -9,7 +9,7 @@ import pandas as pd
 from mmstats.design import Design, Sample
 from mmstats.design.arguments import is_array
 from mmstats.design.grouping import joint_labels
-from mmstats.design.table import Table as Rows
+from mmstats.design.table import Table
 from mmstats.display.document import Paragraph
 from mmstats.display.numbers import format_count, format_number
 from mmstats.report.parts import Part, Section, table_of
@@ -37,12 +37,13 @@ def data_section(result: Any, sample: Sample | None) -> Section:
         columns["Exposure"] = [format_count(round(total)) for total in totals.exposure]
     notes = []
     if sample is not None:
-        dropped, missing = _losses(design, sample, len(names))
-        if dropped[-1] or missing[-1]:
-            for title, cells in columns.items():
-                cells.append("(none)" if title == "Segment" else "")
-            notes.append("(none): rows with no segment, or of a segment that has no usable row.")
         size = len(names)
+        dropped, missing = _losses(design, sample, size)
+        if dropped[-1] or missing[-1]:
+            size += 1
+            columns = {title: [*cells, ""] for title, cells in columns.items()}
+            columns["Segment"][-1] = "(none)"
+            notes.append("(none): rows with no segment, or of a segment that has no usable row.")
         columns["Rows dropped"] = list(map(format_count, dropped[:size]))
         columns["Missing values"] = list(map(_listed, missing[:size]))
         notes.append(
@@ -58,7 +59,7 @@ def data_section(result: Any, sample: Sample | None) -> Section:
 
 def _losses(design: Design, sample: Sample, n_groups: int) -> tuple[np.ndarray, list[Counter[str]]]:
     """The rows dropped and the values missing: of each segment, and lastly of the rows that have none."""
-    rows = Rows(sample.frame, columns=dict(sample.arrays))
+    rows = Table(sample.frame, columns=dict(sample.arrays))
     group = np.zeros(len(rows), dtype=np.intp)
     read = [*design.types, *design.role_columns.values()]
     if (grouping := design.grouping) is not None:
