@@ -13,8 +13,8 @@ from distributed.system import MEMORY_LIMIT
 
 Graph = Mapping[Key, Any]
 
-# Workers spill at 0.7 of their limit, and a pass needs some room for the partitions that it reads.
-_WORKER_SHARE = 0.6
+# Workers pause at 0.8 of their limit. A pass needs room to read, and freed memory is not always handed back.
+_WORKER_SHARE = 0.45
 # A local scheduler cannot spill, and holds the frames and the blocks together for a moment.
 _LOCAL_SHARE = 0.25
 

@@ -92,7 +92,9 @@ class Store:
         """
         if self._steps:
             self.close()
-        chosen = np.flatnonzero(np.cumsum(sizes) <= self._room).tolist()
+        # Keeping a small part saves little, and a worker whose memory is nearly full stops for good.
+        worthwhile = sizes.sum() <= 2 * self._room
+        chosen = np.flatnonzero(worthwhile & (np.cumsum(sizes) <= self._room)).tolist()
         tasks = _tasks("keep", [self._work(number, steps) for number in chosen])
         held = self._scheduler.persist(self._graph | self._held | tasks, list(tasks)) if tasks else {}
         self.close()
