@@ -12,7 +12,7 @@ from mmstats.design.learning import learn_table
 from mmstats.design.table import Table, kind_of
 from mmstats.display.numbers import count_of
 from mmstats.errors import DataError, OptionError
-from mmstats.validation.refit import plan_of
+from mmstats.validation.refit import columns_read, plan_of
 from mmstats.validation.splits import Scheme, Split, row_values
 
 
@@ -42,7 +42,7 @@ def _extended(design: Design, sample: Sample, new: pd.DataFrame) -> tuple[Design
         role = next(iter(sample.arrays)).strip("<>").split()[0]
         raise OptionError(f"{role} was an array, which says nothing of the holdout's rows. Make it a column.")
     plan = plan_of(design, sample)
-    names = list(dict.fromkeys((*design.types, *plan.roles.values(), *plan.group_columns)))
+    names = columns_read(design, plan)
     for name in names:
         if name not in new.columns:
             raise DataError(f"holdout: {no_such_column(name, new.columns)}")

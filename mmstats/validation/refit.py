@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from mmstats.api import fit_rows
@@ -34,12 +33,13 @@ class Procedure:
     ``frame`` has the rows used and the columns read, with each array argument as one more column. Everywhere,
     ``rows`` are positions in it, and may repeat.
 
+    >>> import numpy as np
     >>> import mmstats
     >>> credit = mmstats.datasets.load("german_credit")
     >>> procedure = Procedure.of(mmstats.fit("bad ~ center(age)", credit, groups="checking_status"))
-    >>> half = procedure.fit(np.arange(500), merge=False)
-    >>> half.nobs, half.n_models, len(procedure.predict(half, np.arange(500, 1000)))
-    (500, 4, 500)
+    >>> half = procedure.changed(merge=False).fit(np.arange(500))
+    >>> half.nobs, half.n_models
+    (500, 4)
     """
 
     plan: Plan
@@ -65,7 +65,7 @@ class Procedure:
         for code, factor in _factors(design).items():
             if factor.levels is not None and not factor.expression.steps:
                 features[code] = replace(features[code], categorical=True, levels=factor.levels)
-        names = dict.fromkeys((*design.types, *plan.roles.values(), *plan.group_columns))
+        names = columns_read(design, plan)
         columns = {name: sample.arrays.get(name, sample.frame.get(name)) for name in names}
         frame = pd.DataFrame({name: column.array[sample.kept] for name, column in columns.items()})
         quiet = replace(options, control=replace(options.control, progress=False))
@@ -91,27 +91,20 @@ class Procedure:
         )
         return replace(self, plan=plan)
 
-    def fit(self, rows: Ints, *, clusters: Any = None, freq_weights: Any = None, **changes: Any) -> Any:
+    def fit(self, rows: Ints, freq_weights: Ints | None = None) -> Any:
         """Fit these rows, without warning: the trouble is in the result's ``warnings``.
 
-        ``clusters`` and ``freq_weights`` have a value for each of ``rows``, and replace the fit's own, as a
-        bootstrap needs. ``changes`` are fields of `Options`.
+        ``freq_weights`` have a value for each of ``rows``, and replace the fit's own.
         """
-        options = self.changed(**changes).options
-        given = {"clusters": clusters, "freq_weights": freq_weights}
-        roles = {role: f"<{role}>" for role, values in given.items() if values is not None}
-        frame = self.frame.take(rows).assign(
-            **{name: np.asarray(given[role]) for role, name in roles.items()}
-        )
-        plan = replace(self.plan, roles={**self.plan.roles, **roles}, random_state=options.random_state)
+        frame, roles, options = self.frame.take(rows), dict(self.plan.roles), self.options
+        if freq_weights is not None:
+            roles["freq_weights"] = "<freq_weights>"
+            frame = frame.assign(**{roles["freq_weights"]: freq_weights})
+        plan = replace(self.plan, roles=roles, random_state=options.random_state)
         with warnings.catch_warnings(action="ignore", category=MMStatsWarning):
             design, sample = learn_table(plan, Table(frame, self.types))
         sample = replace(sample, plan=plan.with_functions({}))
         return fit_rows(design, memory_rows(design, sample, options.control), options, sample)
-
-    def predict(self, result: Result, rows: Ints) -> Any:
-        """The means that a repeat gives some rows. A group that it lacked gets the common coefficients."""
-        return result.predict(self.frame.take(rows), "pooled", **self.arguments(result)).to_numpy()
 
     def arguments(self, result: Result) -> dict[str, Any]:
         """What a repeat's ``predict`` needs, beside rows of ``frame``, to find the array arguments there."""
@@ -131,11 +124,11 @@ def plan_of(design: Design, sample: Sample) -> Plan:
     return replace(sample.plan.with_functions(functions), family=design.family)
 
 
+def columns_read(design: Design, plan: Plan) -> list[str]:
+    """The columns of the formula, of the weights and other roles, and of the groups, once each."""
+    return list(dict.fromkeys((*design.types, *plan.roles.values(), *plan.group_columns)))
+
+
 def _factors(design: Design) -> dict[str, Factor]:
     layouts = (design.layout, design.gating_layout, design.grouping and design.grouping.layout)
     return {code: factor for layout in layouts if layout for code, factor in layout.factors.items()}
-
-
-def refit(result: Result, rows: Ints, **changes: Any) -> Any:
-    """Repeat a fit on the positions ``rows`` among its rows used. For many repeats, keep one `Procedure`."""
-    return Procedure.of(result).fit(rows, **changes)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import mmstats
-from mmstats.validation.refit import Procedure, refit
+from mmstats.validation.refit import Procedure
 
 
 @pytest.fixture(scope="module")
@@ -19,6 +19,15 @@ def data():
 
 
 ROWS = np.arange(0, 398, 2)
+
+
+def refit(result, rows, **changes):
+    return Procedure.of(result).changed(**changes).fit(rows)
+
+
+def predict(procedure, fitted, rows):
+    repeat = procedure.fit(fitted)
+    return repeat.predict(procedure.frame.take(rows), "pooled", **procedure.arguments(repeat)).to_numpy()
 
 
 @pytest.mark.parametrize("groups", [None, "g", mmstats.KMeans(2, ["x"])])
@@ -37,7 +46,7 @@ def test_arrays_follow_their_rows(data):
     z = data.z.to_numpy()
     arrays = mmstats.fit("y ~ x", data, data.g.to_numpy(), family="poisson", exposure=z, var_weights=z)
     one, other = (Procedure.of(result) for result in (named, arrays))
-    np.testing.assert_allclose(one.predict(one.fit(ROWS), ROWS + 1), other.predict(other.fit(ROWS), ROWS + 1))
+    np.testing.assert_allclose(predict(one, ROWS, ROWS + 1), predict(other, ROWS, ROWS + 1))
 
 
 def test_the_pooled_model_does_not_take_the_groups_into_the_dot(data):
@@ -49,7 +58,7 @@ def test_the_pooled_model_does_not_take_the_groups_into_the_dot(data):
 def test_a_level_and_a_group_may_be_lacking(data, lacking):
     procedure = Procedure.of(mmstats.fit("y ~ x + C(kind, Treatment('u'))", data, "g", family="poisson"))
     rows = np.flatnonzero((procedure.frame.kind != lacking) & (procedure.frame.g != "b"))
-    assert np.isfinite(procedure.predict(procedure.fit(rows), np.arange(398))).all()
+    assert np.isfinite(predict(procedure, rows, np.arange(398))).all()
 
 
 def test_weights_stand_for_repeated_rows(data):
