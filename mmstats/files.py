@@ -1,4 +1,4 @@
-"""Writing a file so that a failure leaves the old one as it was."""
+"""Plain errors for a file that cannot be reached, and writing so that a failure leaves the old file."""
 
 import os
 import shutil

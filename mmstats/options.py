@@ -137,8 +137,7 @@ class Options:
         return self.cov_type in ("HC0", "cluster")
 
     def covariance(self, fixed_counts: bool) -> str:
-        """The covariance to ask of the unpruned fit, given whether the family fixes the variance of
-        counts."""
+        """The unpruned fit's covariance. ``fixed_counts``: the family fixes the variance of counts."""
         return self.cov_type or ("overdispersed" if fixed_counts and self.select else "nonrobust")
 
     @property

@@ -126,8 +126,8 @@ class _Multimodel(BaseEstimator):
                 item = self._names[int(item)]
             if not isinstance(item, str):
                 raise OptionError(
-                    f"{role} must be the name or position of a column of X, so that it is split with the "
-                    "rows."
+                    f"{role} must be the name or position of a column of X, "
+                    "so that it is split with the rows."
                 )
             if item not in self._names:
                 raise DataError(f"{role}: {no_such_column(item, self._names)}")

@@ -68,7 +68,7 @@ class Column:
 
     @cached_property
     def kind(self) -> str:
-        """ "number", "bool", "time" or "label". A column of spoilt numbers is a "number", to be refused."""
+        """One of "number", "bool", "time" or "label". Spoilt numbers are a "number", to be refused."""
         present = self.present
         if present.empty:
             return "number"

@@ -107,8 +107,10 @@ def _records(text: str, delimiter: str, first_line: int) -> Iterator[tuple[int, 
 
 
 def _find_header(text: str, delimiters: Sequence[str], is_wanted: Callable[[str], bool]) -> tuple[str, int]:
-    """If no row has a wanted column, the first that has several cells will let the fit say which is
-    missing."""
+    """The delimiter and the header's line.
+
+    If no row has a wanted column, the first that has several cells will let the fit say which is missing.
+    """
     top = list(islice(io.StringIO(text, newline=""), _MOST_ROWS_ABOVE_HEADER))
     if "\0" in "".join(top):
         raise DataError(

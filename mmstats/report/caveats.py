@@ -52,8 +52,8 @@ def _assumptions(result: Any) -> list[tuple[str, str]]:
         items.append(("Segments", text))
     if isinstance(result, MixtureResult):
         text = (
-            "A missing curve, outliers or overdispersion also call for components, which need not be real "
-            "segments."
+            "A missing curve, outliers or overdispersion also call for components, "
+            "which need not be real segments."
         )
         items.append(("Components", text))
     return [*items, ("Scope", "Effects are associations, and hold for rows like those that were fitted.")]

@@ -69,8 +69,8 @@ def _how_to_read(result: Any) -> str:
         text += "; they take each model's groups as given, though the same data chose them"
     ratio = _ratio_name(context)
     return f"{text}." + (
-        f" Each {ratio.lower()} is for a rise of one unit, all else being equal; the intercept's is the "
-        "baseline."
+        f" Each {ratio.lower()} is for a rise of one unit, all else being equal; "
+        "the intercept's is the baseline."
         if ratio
         else ""
     )

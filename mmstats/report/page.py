@@ -49,8 +49,7 @@ def _for_template(part: Part) -> tuple[str, Any] | None:
 
 
 def _svg(picture: Picture) -> str:
-    """Drawn without pyplot and in the default style, so that the caller's figures and settings play no
-    part."""
+    """In base 64. It avoids pyplot and the caller's style, so that their figures play no part."""
     figure_class, image = optional_module("matplotlib.figure").Figure, io.BytesIO()
     with optional_module("matplotlib.style").context(["default", _SVG]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")

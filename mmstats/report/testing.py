@@ -15,8 +15,7 @@ from mmstats.results.multilevel import MultilevelResult
 def multilevel_tests(
     result: MultilevelResult, tests: list[Table], differences: pd.DataFrame | str
 ) -> Section:
-    """``tests`` are the summary's tables of tests. ``differences`` is text if it was left out, and says
-    why."""
+    """``tests`` are the summary's tables. ``differences`` is a table, or the reason why there is none."""
     parts: list[Part] = [*tests]
     if not tests:
         parts.append(Paragraph("There is only one group, so nothing was tested."))

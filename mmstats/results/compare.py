@@ -187,8 +187,8 @@ def _match(first: Fitted, second: Fitted, chosen: set[str] | None, both: str) ->
     for key in np.array(keys)[contrasts[tested].any(axis=0)].tolist():
         if reason := clash(first.coding, second.coding, key):
             raise DataError(
-                f"{both} cannot be compared on {key}: {reason}. Or use terms= to test only what it leaves "
-                "alone."
+                f"{both} cannot be compared on {key}: {reason}. "
+                "Or use terms= to test only what it leaves alone."
             )
     return _Matched(first, second, pair, keys, contrasts[tested])
 

@@ -1,4 +1,4 @@
-"""The pairs of a multilevel fit's models: which to test, and how to adjust their p-values."""
+"""Pairs of models: which of a multilevel fit's to test, how to adjust p-values, and their table."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

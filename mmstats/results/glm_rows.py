@@ -171,8 +171,7 @@ class RowMethods(Result, GLMResults):
         return GLMResults(self.model, self.params.to_numpy(), cov / self.scale, self.scale, use_t=self.use_t)
 
     def _textbook(self, what: str) -> GLMResults:
-        """The unpruned fit as statsmodels would hold it, for the methods that are right only in plain
-        cases."""
+        """The unpruned fit as statsmodels would hold it, for its methods that need a plain case."""
         if (self._weight != 1).any():
             raise UnavailableError(
                 f"{what} in statsmodels would mistreat weights or trials. Fit one row a case."

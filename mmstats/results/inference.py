@@ -84,9 +84,9 @@ class Inference:
         )
 
     def wald(self, matrix: Floats, values: Floats | float = 0.0) -> tuple[float, int]:
-        """The statistic and its degrees of freedom. Scaling first keeps the rank free of the features'
-        units."""
+        """The statistic and its degrees of freedom."""
         cov = self._cov_of(matrix)
+        # Scaling first keeps the rank free of the features' units.
         sd = np.sqrt(np.maximum(np.diag(cov), 1e-300))
         root = inverse_root(cov / np.outer(sd, sd))
         if self.estimate.cov_type == "cluster" and root.rank < np.linalg.matrix_rank(matrix):

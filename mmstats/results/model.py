@@ -85,8 +85,8 @@ class ModelResult(Spellings, TestMethods, RowMethods):
         if self.record.estimate is None:
             raise UnavailableError(
                 f"There are more columns ({len(self.params):,}) than rows, so there is no unpruned fit, and "
-                "no standard error, interval or p-value would be true. Refit the selected terms on other "
-                "rows."
+                "no standard error, interval or p-value would be true. "
+                "Refit the selected terms on other rows."
             )
         return Inference(self.context.basis, self.record.estimate, self.design.columns)
 

@@ -316,8 +316,7 @@ class MultilevelResult(Result):
         )
         for group, rows in pd.Series(encoded.groups).groupby(encoded.groups).indices.items():
             estimate = fit.estimates[fit.assignment[group]]
-            # The pooled posterior trusts the family's variance, so a robust covariance keeps to the model's
-            # own.
+            # The pooled posterior trusts the family's variance, so a sandwich fit keeps its own estimate.
             if group < 0 or (options.shrink and not options.asks_sandwich):
                 estimate = replace(
                     estimate,

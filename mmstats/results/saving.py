@@ -27,7 +27,7 @@ _MOST_COLUMNS_KEPT_IN_FULL = 500
 
 
 def write(result: Any, path: FilePath) -> None:
-    """Replace the file in one step, so that a reader finds the old model or the new, and never a part."""
+    """Write the result's completed record, in an envelope with the format's version and a checksum."""
     check_writable(path, "model file")
     record = result.complete()
     document = {
@@ -100,8 +100,8 @@ def _check_envelope(document: Any, subject: str) -> None:
         )
     if document["sha256"] != checksum(document):
         raise ModelFileError(
-            f"{subject} was altered or damaged after it was saved: its checksum is wrong. Save the model "
-            "again."
+            f"{subject} was altered or damaged after it was saved: its checksum is wrong. "
+            "Save the model again."
         )
 
 

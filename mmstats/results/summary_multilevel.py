@@ -78,8 +78,8 @@ def verdict(context: Context, fit: MultilevelFit) -> str:
         return f"{test}. Each has its own model, as merge=False asks."
     if n_models == 1 and overall.rejects(options.alpha):
         return (
-            f"{test}, but they cannot be parted into models that differ from each other, so they share 1 "
-            "model."
+            f"{test}, but they cannot be parted into models that differ from each other, "
+            "so they share 1 model."
         )
     if n_models == 1:
         return f"{test}: {groups} share 1 model."

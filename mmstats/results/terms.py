@@ -64,8 +64,7 @@ def share_one_precision(fit: ModelFit) -> bool:
 
 
 def relevance_table(context: Context, fit: ModelFit) -> pd.DataFrame:
-    """A row for each term. A combined term shows the precision and the evidence of its set's stronger
-    part."""
+    """A row a term. A combined term shows the precision and the evidence of its set's stronger part."""
     matrix, kept = membership(context), kept_terms(context, fit.variances)
     # Without an intercept a factor also stands for the constant, which says nothing of its relevance.
     rank = np.where(fit.variances > 0, np.nan_to_num(fit.log_bayes_factors, nan=-1e300), -1e301)

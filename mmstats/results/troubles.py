@@ -57,8 +57,8 @@ def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> li
     sizes = np.bincount(fit.assignment)[fit.assignment]
     if len(hidden := np.flatnonzero(fit.separated & (sizes > 1))):
         found.append(
-            f"The response is separated within {_groups(context, hidden)}. Sharing a model keeps the fit "
-            "finite."
+            f"The response is separated within {_groups(context, hidden)}. "
+            "Sharing a model keeps the fit finite."
         )
     if unsure := [labels[m] for m, estimate in enumerate(fit.estimates) if np.isnan(estimate.cov).any()]:
         found.append(f"There are too few rows or clusters for standard errors in {list_names(unsure)}.")
@@ -138,8 +138,8 @@ def _of_groups(context: Context) -> list[str]:
     elif len(small := too_small(context)):
         found.append(
             f"Too little data to judge {_groups(context, small)}: a group needs more rows than the "
-            f"{count_of(context.basis.width, 'coefficient')}. Sharing a model does not show that it is the "
-            "same."
+            f"{count_of(context.basis.width, 'coefficient')}. "
+            "Sharing a model does not show that it is the same."
         )
     for word, counts in zip(("no", "only"), _events(context), strict=True):
         if (counts <= 0).any():
@@ -162,8 +162,8 @@ def _of_design(context: Context) -> list[str]:
     design, found = context.design, []
     for layout in filter(None, (design.layout, design.gating_layout)):
         found += [
-            f"{factor.expression.name} is {factor.levels[0]!r} in every row used, so it has no effect to "
-            "estimate."
+            f"{factor.expression.name} is {factor.levels[0]!r} in every row used, "
+            "so it has no effect to estimate."
             for factor in layout.factors.values()
             if factor.levels is not None and len(factor.levels) == 1
         ]

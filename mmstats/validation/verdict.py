@@ -53,8 +53,11 @@ class Verdict:
 def judge(
     gains: Mapping[str, Gain], n_models: int, all_unseen: bool, least: float, alpha: float, loss: str
 ) -> Verdict:
-    """``gains`` are over the baseline, ``n_models`` is the whole fit's, and ``loss`` names what was
-    gained."""
+    """Turn the methods' ``gains`` over the baseline into advice.
+
+    ``n_models`` is the whole fit's, ``least`` is the smallest gain that matters, and ``loss`` names
+    what was gained.
+    """
 
     def grounds(method: str, baseline: str) -> str:
         gain = gains[method]
