@@ -1,4 +1,5 @@
-"""Run the code of the vignettes and of docs/summary.md, and rewrite their output and figures in place.
+"""Run the code of the vignettes, docs/summary.md and the README, and rewrite their output and figures in
+place.
 
     python -m vignettes.build [PAGE ...]
 
@@ -29,7 +30,11 @@ from PIL import Image, PngImagePlugin
 from mmstats import MMStatsWarning
 
 FOLDER = Path(__file__).resolve().parent
-PAGES = [*sorted(FOLDER.glob("[0-9]*.md")), FOLDER.parent / "docs" / "summary.md"]
+PAGES = [
+    *sorted(FOLDER.glob("[0-9]*.md")),
+    FOLDER.parent / "docs" / "summary.md",
+    FOLDER.parent / "README.md",
+]
 
 _STEP = re.compile(
     r"^<!-- check\n(?P<check>.*?)^-->\n"

@@ -1,6 +1,6 @@
 """The encoding that a fit learned, which turns any rows into arrays in the same way."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,6 @@ from mmstats.design.frames import as_frame
 from mmstats.design.grouping import Grouping, hashed_clusters
 from mmstats.design.labels import Labels
 from mmstats.design.layout import Layout
-from mmstats.design.limits import MAX_LOG_OFFSET_RANGE
 from mmstats.design.response import Response
 from mmstats.design.rows import Inputs, RowCounts, UsedRows, read_role
 from mmstats.design.sample import Recipe, Sample
@@ -136,11 +135,6 @@ class Design:
         var_weights = read_role(table, roles, "var_weights")
         if self.outcome.proportion:
             trials, var_weights = var_weights, None
-        offset = read_role(table, roles, "offset")
-        for expression in self.offsets:
-            offset = expression.vector(table) + (0.0 if offset is None else offset)
-        if offset is not None and self.family.link == "log":
-            _check_log_offset(offset)
         kept = table.positions
         groups = None
         if self.grouping is not None and self.grouping.segments and self.grouping.layout:
@@ -155,7 +149,7 @@ class Design:
             trials=trials,
             freq_weights=read_role(table, roles, "freq_weights"),
             var_weights=var_weights,
-            offset=offset,
+            offset=summed_offset(table, roles, self.offsets),
             exposure=read_role(table, roles, "exposure"),
             groups=groups,
             clusters=code_clusters(table.labels(roles["clusters"])) if "clusters" in roles else None,
@@ -276,12 +270,12 @@ class Design:
         return design
 
 
-def _check_log_offset(offset: Floats) -> None:
-    if len(offset) and np.ptp(offset) > MAX_LOG_OFFSET_RANGE:
-        raise DataError(
-            f"The offset runs from {offset.min():g} to {offset.max():g}, but it is added to the logarithm of "
-            "the mean. If it is a time or a size, pass it as exposure= instead."
-        )
+def summed_offset(table: Table, roles: Mapping[str, str], terms: Sequence[Expression]) -> Floats | None:
+    """The ``offset=`` column plus the formula's offset terms, or None if there is neither."""
+    offset = read_role(table, roles, "offset")
+    for expression in terms:
+        offset = expression.vector(table) + (0.0 if offset is None else offset)
+    return offset
 
 
 def _fitted_column(name: str, role: str, table: Table) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.design.arguments import Arguments
-from mmstats.design.design import Design
+from mmstats.design.design import Design, summed_offset
 from mmstats.design.expressions import Expression
 from mmstats.design.factors import checked_values, settle, survey
 from mmstats.design.frames import as_frame
@@ -20,6 +20,7 @@ from mmstats.design.grouping import Grouping, numbered_clusters, settle_groups, 
 from mmstats.design.kmeans import Pieces, find_segments
 from mmstats.design.labels import count_rows
 from mmstats.design.layout import Layout, each_factor, lay_out
+from mmstats.design.limits import MAX_LOG_OFFSET_RANGE
 from mmstats.design.names import Feature
 from mmstats.design.planning import Plan, make_plan
 from mmstats.design.response import Response, settle_response, survey_response
@@ -180,6 +181,8 @@ def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over:
     sizes, groups, found = zip(
         *over(partial(_survey, portable, offsets, plan.group_columns, weigh)), strict=True
     )
+    if outcome.family.link == "log" and (offsets or "offset" in plan.roles):
+        _check_log_offset(np.array(over(partial(_offset_ends, plan.roles, offsets))))
     observations = max(sum(sizes), counts.used)
     factors = {
         code: settle(feature, [part[at] for part in found], observations)
@@ -258,6 +261,20 @@ def _survey(
         checked_values(offset, table, as_labels=False)
     found = [survey(feature, table) for feature in features]
     return float(weigh(table).sum()), survey_groups(groups, table) if groups else None, found
+
+
+def _offset_ends(roles: Mapping[str, str], terms: Sequence[Expression], table: Table) -> tuple[float, float]:
+    offset = summed_offset(table, roles, terms)
+    assert offset is not None
+    return offset.min(), offset.max()
+
+
+def _check_log_offset(ends: Floats) -> None:
+    if np.ptp(ends) > MAX_LOG_OFFSET_RANGE:
+        raise DataError(
+            f"The offset runs from {ends.min():g} to {ends.max():g}, but it is added to the logarithm of "
+            "the mean. If it is a time or a size, pass it as exposure= instead."
+        )
 
 
 def _weighted_matrix(layout: Layout, weigh: Weigh, table: Table) -> tuple[Floats, Floats]:

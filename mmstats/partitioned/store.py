@@ -48,9 +48,7 @@ class _Outline:
     @classmethod
     def of(cls, frame: pd.DataFrame) -> "_Outline":
         columns = (
-            values.to_numpy(float, na_value=np.nan)
-            for _, values in frame.items()
-            if values.dtype.kind in "iufb"
+            values.to_numpy(float, na_value=0.0) for _, values in frame.items() if values.dtype.kind in "iufb"
         )
         with np.errstate(all="ignore"):
             return cls(len(frame), np.array([column @ column for column in columns]))

@@ -175,6 +175,19 @@ def test_a_frame_that_changes_between_passes_is_refused(data):
     assert mmstats.fit("y ~ z", frame.persist()).nobs == len(data)
 
 
+def test_a_missing_value_does_not_hide_a_changing_column(data):
+    rng = np.random.default_rng(0)
+    frame = dd.from_map(lambda _: data.assign(x=data.x * rng.normal()), [0], meta=data[:0])
+    with pytest.raises(DataError, match="other rows when it was computed again"):
+        mmstats.fit("y ~ x", frame)
+
+
+def test_an_offset_is_checked_over_all_partitions(data):
+    frame = dd.from_pandas(data.assign(days=np.repeat([0, 365], 1200)).reset_index(drop=True), npartitions=2)
+    with pytest.raises(DataError, match="The offset runs from 0 to 365"):
+        mmstats.fit("k ~ x", frame, family="poisson", offset="days")
+
+
 def test_mmstats_does_not_import_dask():
     code = "import sys, mmstats; sys.exit(bool({'dask', 'distributed'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

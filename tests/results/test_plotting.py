@@ -201,5 +201,5 @@ def test_plots_that_a_result_does_not_have(frame):
 
 def test_a_missing_matplotlib_is_named(result, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(UnavailableError, match=r"need matplotlib.*mmstats\[report\]"):
+    with pytest.raises(UnavailableError, match=r"need matplotlib.*pip install matplotlib"):
         result.plot()

@@ -32,8 +32,7 @@ def optional_module(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ImportError as error:
         raise UnavailableError(
-            f"Plots and HTML reports need {name.partition('.')[0]}. Install it: pip install "
-            "'mmstats[report]'."
+            f"Plots and HTML reports need {name.partition('.')[0]}. Install it: pip install matplotlib jinja2"
         ) from error
 
 
