@@ -4,7 +4,6 @@ import math
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from mmstats.design.arguments import ARRAY
@@ -145,8 +144,7 @@ def features_section(result: Any) -> Section:
     models, kept = list(models_of(result).values()), kept_anywhere(result)
     if kept.empty:
         return Section("Features", [Paragraph("The formula has only an intercept.")])
-    tables = [model.relevance.loc[kept.index] for model in models]
-    status = tables[0]["status"].mask(kept > 0, "kept")
+    status = models[0].relevance.loc[kept.index, "status"].mask(kept > 0, "kept")
     some = (kept > 0) & (kept < len(models))
     columns = {
         "Term": kept.index,
@@ -159,8 +157,7 @@ def features_section(result: Any) -> Section:
     align = "l" * len(columns) + "r"
     parts: list[Part] = []
     if result.options.select:
-        weighed = tables if isinstance(result, MixtureResult) else [result.relevance.loc[kept.index]]
-        factors = np.fmax.reduce([table["log_bayes_factor"].to_numpy() for table in weighed])
+        factors = result.relevance.loc[kept.index, "log_bayes_factor"]
         columns["Log Bayes factor"] = [format_number(round(value, 2), 3) for value in factors]
         notes.append(
             "The log Bayes factor is the log evidence lost by dropping the term; below about 1 it is weak. "
