@@ -12,9 +12,12 @@ from mmstats.multimodel.cliques import largest_clique
 from mmstats.multimodel.equality import EqualityTests, Groups, Outcome, rough_statistics
 from mmstats.multimodel.tree import Tree
 
-# With more models or rows than this, pairs that are far apart are not tested unless they are asked for.
-_MOST_MODELS_TESTED_IN_FULL = 7
-_MOST_ROWS_TESTED_IN_FULL = 100_000
+# With more models than this, only each one's nearest neighbour is confirmed.
+_MOST_MODELS_CONFIRMED = 7
+# When all the pairs together hold more numbers than this, large models that are far apart are not tested.
+_MOST_CELLS_TESTED_IN_FULL = 10**7
+# With more models than this, nor are small ones, until merging has brought the number down.
+_MOST_MODELS_SMALL = 40
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ def _confirmations(tests: EqualityTests, parts: list[Groups], alpha: float) -> l
     excess = (statistic + np.add.outer(within, within)) / np.maximum.outer(noise, noise) - df
     deviations = (excess - 20) / np.sqrt(2 * df + 1e-9) + np.diag(np.full(len(parts), np.inf))
     sure = (deviations > 15) & (not problem.rows.has_clusters)
-    if len(parts) > _MOST_MODELS_TESTED_IN_FULL:
+    if len(parts) > _MOST_MODELS_CONFIRMED:
         # A model that differs from its nearest neighbour differs from the rest.
         nearest = deviations == deviations.min(axis=0)
         sure |= ~(nearest | nearest.T)
@@ -164,12 +167,14 @@ def _pair_table(tests: EqualityTests, parts: list[Groups], alpha: float) -> tupl
     size, width = len(parts), tests.problem.basis.width
     needed = np.triu(np.ones((size, size), dtype=bool), 1)
     log_p, statistic = np.full((size, size), -np.inf), np.zeros((size, size))
-    costly = (
-        size > _MOST_MODELS_TESTED_IN_FULL or tests.problem.totals.count.sum() > _MOST_ROWS_TESTED_IN_FULL
-    )
+    costly = (size - 1) * tests.problem.totals.count.sum() * width > _MOST_CELLS_TESTED_IN_FULL
     if costly and not tests.problem.rows.has_clusters:
         statistic = rough_statistics(tests, parts)
-        large = tests.add(tests.problem.totals.count, parts) >= 15 * width
+        # A few heavy-tailed rows can leave the robust test unsure of a pair with a large statistic.
+        enough = 400 if tests.problem.family.name == "binomial" else 1000
+        large = tests.add(tests.problem.totals.count, parts) >= width * (
+            enough if size <= _MOST_MODELS_SMALL else 15
+        )
         far = statistic > 4 * special.chdtri(width, alpha) + 20
         needed &= ~(far & np.outer(large, large))
     outcomes = tests.run([(parts[i], parts[j]) for i, j in zip(*np.nonzero(needed), strict=True)])
