@@ -101,7 +101,7 @@ class Block:
         x = self.x[rows] if isinstance(rows, slice) else self.x.T.take(rows, axis=1).T
         # A column that repeats one number, as absent weights do, needs no copying.
         vectors = {
-            name: value[rows] if value.strides != (0,) else np.broadcast_to(value[:1], len(x))
+            name: value[: len(x)] if value.strides == (0,) and len(x) <= len(value) else value[rows]
             for name in _PER_ROW
             if (value := getattr(self, name)) is not None
         }
@@ -168,7 +168,9 @@ class MemoryRows(Rows):
         self.blocks = blocks
         self.n_groups = n_groups
         self.has_clusters = any(block.clusters is not None for block in blocks)
-        self.threads = threads if len(blocks) >= _FEWEST_BLOCKS_FOR_THREADS else 1
+        # With many units to a block the time goes on Python's own loops, which threads cannot share.
+        few_units = sum(len(block.units) for block in blocks) <= _MANY_UNITS * len(blocks)
+        self.threads = threads if len(blocks) >= _FEWEST_BLOCKS_FOR_THREADS and few_units else 1
 
     def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
         return [value for _, value in self._visit(function, units)]

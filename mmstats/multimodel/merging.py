@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 from scipy import special
 
-from mmstats.glm.arrays import Floats
+from mmstats.glm.arrays import Bools, Floats
 from mmstats.multimodel.cliques import largest_clique
 from mmstats.multimodel.equality import EqualityTests, Groups, Outcome, rough_statistics
 from mmstats.multimodel.tree import Tree
@@ -170,14 +170,20 @@ def _pair_table(tests: EqualityTests, parts: list[Groups], alpha: float) -> tupl
     costly = (size - 1) * tests.problem.totals.count.sum() * width > _MOST_CELLS_TESTED_IN_FULL
     if costly and not tests.problem.rows.has_clusters:
         statistic = rough_statistics(tests, parts)
-        # A few heavy-tailed rows can leave the robust test unsure of a pair with a large statistic.
-        enough = 400 if tests.problem.family.name == "binomial" else 1000
-        large = tests.add(tests.problem.totals.count, parts) >= width * (
-            enough if size <= _MOST_MODELS_SMALL else 15
-        )
+        large = _large(tests, parts)
         far = statistic > 4 * special.chdtri(width, alpha) + 20
         needed &= ~(far & np.outer(large, large))
     outcomes = tests.run([(parts[i], parts[j]) for i, j in zip(*np.nonzero(needed), strict=True)])
     log_p[needed] = log_p.T[needed] = [outcome.log_p for outcome in outcomes]
     statistic[needed] = statistic.T[needed] = [outcome.statistic for outcome in outcomes]
     return log_p, statistic
+
+
+def _large(tests: EqualityTests, parts: list[Groups]) -> Bools:
+    """The parts in which a few heavy-tailed rows are unlikely to leave the robust test unsure."""
+    problem, width = tests.problem, tests.problem.basis.width
+    if problem.family.name == "binomial":
+        return tests.add(np.einsum("gjj->g", tests.sums.information), parts) >= 2 * width**2
+    return tests.add(problem.totals.count, parts) >= width * (
+        1000 if len(parts) <= _MOST_MODELS_SMALL else 15
+    )
