@@ -176,7 +176,7 @@ def real(folder):
             ours = seconds(
                 partial(analyse, found.formula, found.data, **found.options, control=one_thread), 5
             )
-            yield found.name, f"{ours:.3f}", *(f"{peer / ours:.0f}" for peer in r_seconds(found))
+            yield found.name, f"{ours:.3f}", *(f"{peer / ours:.1f}" for peer in r_seconds(found))
 
 
 def peak_bytes(work):
