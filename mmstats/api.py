@@ -22,6 +22,7 @@ from mmstats.pipeline import (
     refusing_breakdown,
     require_finite,
 )
+from mmstats.progress import progress_bar
 from mmstats.results.base import Result
 from mmstats.results.context import Context, Training
 from mmstats.results.mixture import MixtureRecord, MixtureResult
@@ -192,9 +193,10 @@ def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | Non
         context = Context.of(design, options, problem)
         return MixtureResult(MixtureRecord(context, mixture), Training(problem, sample))
     if design.group_labels is None:
-        model, estimate = fit_single(
-            problem, problem.rows.together, prior, options.covariance(design.family.is_fixed_count)
-        )
+        with progress_bar(options.control, "Fitting") as bar, problem.rows.reporting(bar.update):
+            model, estimate = fit_single(
+                problem, problem.rows.together, prior, options.covariance(design.family.is_fixed_count)
+            )
         record = ModelRecord(Context.of(design, options, problem), model, estimate)
         return ModelResult(record, Training(problem, sample))
     found, tests = fit_multilevel(problem, prior, multilevel_plan(design, options))

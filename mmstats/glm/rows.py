@@ -7,6 +7,7 @@ out. One pass thus serves the whole sample (all zeros), each group (0, 1, 2, ...
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -133,6 +134,16 @@ class Rows(ABC):
 
     n_groups: int
     has_clusters: bool
+    on_pass: Callable[[], object] | None = None
+
+    @contextmanager
+    def reporting(self, on_pass: Callable[[], object]) -> Iterator[None]:
+        """Have this called after each expansion of the likelihood, as a sign of progress."""
+        self.on_pass = on_pass
+        try:
+            yield
+        finally:
+            self.on_pass = None
 
     @abstractmethod
     def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:

@@ -54,7 +54,10 @@ class Sums:
 
 def expand(rows: Rows, family: Family, units: Ints, coefs: Floats) -> Sums:
     """One pass: each unit's sums at its row of ``coefs``."""
-    return Sums(coefs, *rows.total(partial(_expand_block, family, coefs), units))
+    sums = Sums(coefs, *rows.total(partial(_expand_block, family, coefs), units))
+    if rows.on_pass is not None:
+        rows.on_pass()
+    return sums
 
 
 def expand_some(rows: Rows, family: Family, units: Ints, coefs: Floats, chosen: Bools) -> Sums:

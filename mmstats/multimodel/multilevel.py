@@ -75,9 +75,8 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: Plan) -> tuple[Multilev
     _check_size(problem, plan)
     if plan.null == "permutation":
         check_whole(problem.rows)
-    with progress_bar(problem.control, "Comparing groups") as bar:
+    with progress_bar(problem.control, "Comparing groups") as bar, problem.rows.reporting(bar.update):
         problem, pooling, whole = _pool(problem, prior, plan)
-        bar.update()
         tests = EqualityTests(problem, pooling.evidence.sums, plan.null, plan.seed)
         if whole is not None:
             tests.fitted[frozenset(range(problem.rows.n_groups))] = whole
