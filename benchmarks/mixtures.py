@@ -40,7 +40,7 @@ for (name in c("NPreg", "betablocker", "bioChemists")) write.csv(get(name), name
 FLEXMIX_START = """
 rows <- read.csv("rows"); set.seed({seed})
 took <- system.time(found <- flexmix(cbind(y, 1 - y) ~ ., data = rows, k = 3,
-    model = FLXMRglm(family = "binomial"), control = list(tolerance = 1e-9, iter.max = 500)))
+    model = FLXMRglm(family = "binomial"), control = list(tolerance = 1e-9, iter.max = 3000)))
 cat(logLik(found), found@converged * 1, took[["user.self"]] + took[["sys.self"]])
 """
 

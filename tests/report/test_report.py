@@ -205,7 +205,7 @@ def test_refusals_leave_an_old_report_alone(differing, tmp_path, monkeypatch):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
-@pytest.mark.skipif(not DATA.exists(), reason="needs the data sets in ../shared/data")
+@pytest.mark.skipif(not DATA.exists(), reason="the real data sets are not beside the checkout")
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
