@@ -1,4 +1,5 @@
-"""Held-out loss, features kept and time, beside scikit-learn's ARDRegression and cross-validated lasso.
+"""Held-out loss, features kept and time, beside scikit-learn's ARDRegression and cross-validated
+lasso.
 
 python -m benchmarks.selection [--runs 5] [--seed 0]
 

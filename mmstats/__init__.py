@@ -7,7 +7,7 @@ from mmstats import datasets
 from mmstats._version import __version__
 from mmstats.api import fit
 from mmstats.control import Control
-from mmstats.design import KMeans
+from mmstats.encoding import KMeans
 from mmstats.errors import MMStatsError, MMStatsWarning
 from mmstats.features import FeatureCombination, combine_features
 from mmstats.report.writing import report

@@ -5,30 +5,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mmstats.control import Control
-from mmstats.design import Design, Sample, caller_namespace, is_dask_frame, learn
+from mmstats.encoding import caller_namespace, is_dask_frame, learn
 from mmstats.errors import MMStatsWarning
-from mmstats.glm.rows import Rows
-from mmstats.glm.single import fit_single
-from mmstats.multimodel.mixture.fit import fit_mixture
-from mmstats.multimodel.multilevel import fit_multilevel
 from mmstats.options import Options
 from mmstats.pipeline import (
-    blas_threads,
     check_limits,
+    fit_rows,
     memory_rows,
-    mixture_plan,
-    multilevel_plan,
-    pose,
-    refusing_breakdown,
-    require_finite,
 )
-from mmstats.progress import progress_bar
 from mmstats.results.base import Result
-from mmstats.results.context import Context, Training
-from mmstats.results.mixture import MixtureRecord, MixtureResult
-from mmstats.results.model import ModelResult
-from mmstats.results.model_record import ModelRecord
-from mmstats.results.multilevel import MultilevelRecord, MultilevelResult
 
 
 def fit(
@@ -176,29 +161,3 @@ def _fit_partitions(formula: str, data: Any, options: Options, reading: Mapping[
         result = fit_rows(design, rows, options, None)
         result.remove_data()
     return result
-
-
-def fit_rows(design: Design, rows: Rows, options: Options, sample: Sample | None) -> Result:
-    """Fit rows that are already encoded, wherever they are held."""
-    with blas_threads(design), refusing_breakdown(design):
-        result = _fit_kind(design, rows, options, sample)
-        require_finite(result.llf, result.log_evidence)
-    return result
-
-
-def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | None) -> Any:
-    problem, prior = pose(design, rows, options)
-    if options.components is not None:
-        mixture = fit_mixture(problem, prior, mixture_plan(design, options))
-        context = Context.of(design, options, problem)
-        return MixtureResult(MixtureRecord(context, mixture), Training(problem, sample))
-    if design.group_labels is None:
-        with progress_bar(options.control, "Fitting") as bar, problem.rows.reporting(bar.update):
-            model, estimate = fit_single(
-                problem, problem.rows.together, prior, options.covariance(design.family.is_fixed_count)
-            )
-        record = ModelRecord(Context.of(design, options, problem), model, estimate)
-        return ModelResult(record, Training(problem, sample))
-    found, tests = fit_multilevel(problem, prior, multilevel_plan(design, options))
-    context = Context.of(design, options, tests.problem)
-    return MultilevelResult(MultilevelRecord(context, found), Training(tests.problem, sample), tests)

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.design import MAX_COLUMNS, as_frame
-from mmstats.design.frames import no_such_column
+from mmstats.arrays import Floats
 from mmstats.display.numbers import count_of
+from mmstats.encoding import MAX_COLUMNS, as_frame
+from mmstats.encoding.frames import no_such_column
+from mmstats.engine.basis import CollinearSet
 from mmstats.errors import DataError, LimitError, OptionError
-from mmstats.glm.arrays import Floats
-from mmstats.glm.collinear import CollinearSet, collinear_sets
 from mmstats.options import Options
+from mmstats.selection.collinear import collinear_sets
 
 # With missing values, two columns that meet in fewer rows than this are taken for unrelated.
 _FEWEST_SHARED_ROWS = 10

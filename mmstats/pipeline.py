@@ -4,23 +4,31 @@ import difflib
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from mmstats.control import Control
-from mmstats.design import Design, Sample
+from mmstats.encoding import Design, Sample
+from mmstats.engine.blocks import Block, make_blocks
+from mmstats.engine.problem import Problem, prepare
+from mmstats.engine.rows import MemoryRows, Rows
 from mmstats.errors import DataError, OptionError
-from mmstats.glm.problem import Problem, prepare
-from mmstats.glm.rows import Block, MemoryRows, Rows, make_blocks
-from mmstats.glm.selection import Prior
-from mmstats.glm.single import with_shape
-from mmstats.multimodel.mixture.fit import MixturePlan, check_mixture_limits
-from mmstats.multimodel.multilevel import Plan, check_group_limits
+from mmstats.mixture.fit import MixturePlan, check_mixture_limits, fit_mixture
+from mmstats.multilevel.fit import MultilevelPlan, check_group_limits, fit_multilevel
 from mmstats.options import Options
-from mmstats.results.context import total_offset
+from mmstats.progress import progress_bar
+from mmstats.results.base import Result
+from mmstats.results.context import Context, Training, total_offset
+from mmstats.results.mixture import MixtureRecord, MixtureResult
+from mmstats.results.model import ModelResult
+from mmstats.results.model_record import ModelRecord
+from mmstats.results.multilevel import MultilevelRecord, MultilevelResult
+from mmstats.selection.collinear import screened_sets
+from mmstats.selection.variances import Prior
+from mmstats.single import fit_single, with_shape
 
 # Below this many columns, BLAS's own threads cost more than they save.
 _FEWEST_COLUMNS_FOR_BLAS_THREADS = 200
@@ -61,16 +69,17 @@ def memory_rows(design: Design, sample: Sample, control: Control) -> MemoryRows:
 def pose(design: Design, rows: Rows, options: Options) -> tuple[Problem, Prior]:
     """Move the rows into working coordinates, and say what is known of each term beforehand."""
     family = design.family
-    if options.select == "variational" and family.link != "logit":
+    if options.select == "variational" and not family.is_logistic:
         raise OptionError(
             f"select='variational' is for logistic models, not {family.name} ones. Use 'laplace'."
         )
     given = dict.fromkeys(options.keep, 0.0) | dict(options.precision)
     fixed = {_find_term(design, name): value for name, value in given.items()}
-    problem = prepare(rows, family, design.terms, options.control, options.threshold, fixed)
+    find_sets = None if options.threshold is None else partial(screened_sets, options.threshold)
+    problem = prepare(rows, family, design.terms, options.control, find_sets, fixed)
     if problem.is_wide and not options.select:
         raise OptionError("There are more columns than rows, so select=False has no answer. Leave select on.")
-    if family.name == "negative_binomial" and family.shape is None:
+    if family.needs_shape:
         problem = with_shape(problem)
     precision = np.array(
         [fixed.get(sources[0], np.nan) if options.select else 0 for sources in problem.basis.sources], float
@@ -79,15 +88,15 @@ def pose(design: Design, rows: Rows, options: Options) -> tuple[Problem, Prior]:
     return problem, Prior(precision, str(options.select or "laplace"), options.min_log_bayes_factor)
 
 
-def multilevel_plan(design: Design, options: Options) -> Plan:
+def multilevel_plan(design: Design, options: Options) -> MultilevelPlan:
     """The options that concern groups."""
-    return Plan(
+    return MultilevelPlan(
         merge=str(options.merge) if options.merge else None,
         shrink=options.shrink,
         alpha=options.alpha,
         null=options.null,
         cov_type=options.covariance(design.family.is_fixed_count),
-        estimate_shape=design.family.name == "negative_binomial" and design.family.shape is None,
+        estimate_shape=design.family.needs_shape,
         seed=options.random_state,
     )
 
@@ -149,3 +158,29 @@ def _find_term(design: Design, name: object) -> int:
         hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(names[:10])}."
         raise OptionError(f"The formula has no term {name!r}. {hint}")
     return squeezed.index(wanted)
+
+
+def fit_rows(design: Design, rows: Rows, options: Options, sample: Sample | None) -> Result:
+    """Fit rows that are already encoded, wherever they are held."""
+    with blas_threads(design), refusing_breakdown(design):
+        result = _fit_kind(design, rows, options, sample)
+        require_finite(result.llf, result.log_evidence)
+    return result
+
+
+def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | None) -> Any:
+    problem, prior = pose(design, rows, options)
+    if options.components is not None:
+        mixture = fit_mixture(problem, prior, mixture_plan(design, options))
+        context = Context.of(design, options, problem)
+        return MixtureResult(MixtureRecord(context, mixture), Training(problem, sample))
+    if design.group_labels is None:
+        with progress_bar(options.control, "Fitting") as bar, problem.rows.reporting(bar.update):
+            model, estimate = fit_single(
+                problem, problem.rows.together, prior, options.covariance(design.family.is_fixed_count)
+            )
+        record = ModelRecord(Context.of(design, options, problem), model, estimate)
+        return ModelResult(record, Training(problem, sample))
+    found, tests = fit_multilevel(problem, prior, multilevel_plan(design, options))
+    context = Context.of(design, options, tests.problem)
+    return MultilevelResult(MultilevelRecord(context, found), Training(tests.problem, sample), tests)

@@ -9,14 +9,14 @@ import pandas as pd
 from scipy import special
 
 from mmstats.api import fit
+from mmstats.arrays import Floats
 from mmstats.control import Control
-from mmstats.design import KMeans, as_frame
-from mmstats.design.frames import no_such_column
-from mmstats.design.table import kind_of
 from mmstats.display.numbers import count_of
+from mmstats.encoding import KMeans, as_frame
+from mmstats.encoding.frames import no_such_column
+from mmstats.encoding.table import kind_of
 from mmstats.errors import DataError, FormulaError, OptionError
-from mmstats.glm.arrays import Floats
-from mmstats.glm.families import Family
+from mmstats.families import Family, resolve_family
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -217,8 +217,8 @@ class MultimodelClassifier(ClassifierMixin, _Multimodel):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit. ``sample_weight`` counts as frequency weights: a weight of 2 is a row given twice."""
-        family = Family.resolve(self.family or "binomial")
-        if family.name != "binomial":
+        family = resolve_family(self.family or "binomial")
+        if not family.has_trials:
             raise OptionError(f"A classifier is binomial, not {family.name}. Use MultimodelRegressor.")
         frame, y, weights = self._training(X, y, sample_weight)
         check_classification_targets(y)
@@ -233,7 +233,7 @@ class MultimodelClassifier(ClassifierMixin, _Multimodel):
         """Each class's log odds against the rest; for two classes, the second's alone."""
         eta = self._predict(X, "linear")
         family = self.results_[0].design.family
-        if family.link != "logit":
+        if not family.is_logistic:
             # Under other links, an even chance is not where the linear predictor is 0.
             eta = special.logit(np.clip(family.mean(eta), np.finfo(float).tiny, 1 - np.finfo(float).epsneg))
         return eta[:, 0] if eta.shape[1] == 1 else eta
@@ -272,7 +272,7 @@ class MultimodelRegressor(RegressorMixin, _Multimodel):
         """Fit. ``sample_weight`` counts as frequency weights: a weight of 2 is a row given twice."""
         frame, y, weights = self._training(X, y, sample_weight)
         y = check_array(y, ensure_2d=False, dtype=float, input_name="y")
-        self.results_ = [self._fit(frame, y, weights, Family.resolve(self.family or "gaussian"))]
+        self.results_ = [self._fit(frame, y, weights, resolve_family(self.family or "gaussian"))]
         return self
 
     def predict(self, X: Any) -> Floats:

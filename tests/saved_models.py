@@ -13,7 +13,7 @@ from typing import get_args, get_origin
 import numpy as np
 
 import mmstats
-from mmstats.design.records import field_types
+from mmstats.encoding.records import field_types
 from mmstats.results import saving
 from mmstats.results.loading import RESULTS
 from tests.hard_cases import fit, make_frame

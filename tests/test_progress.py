@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import mmstats
-from mmstats.glm.rows import MemoryRows, make_blocks
+from mmstats.engine.blocks import make_blocks
+from mmstats.engine.rows import MemoryRows
 
 
 @pytest.mark.parametrize(("groups", "title"), [(None, "Fitting"), ("checking_status", "Comparing groups")])

@@ -66,4 +66,4 @@ class Paragraph:
     strong: bool = False
 
 
-Block = Table | Fields | Paragraph
+Element = Table | Fields | Paragraph

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mmstats.display import html, latex, markdown, text
-from mmstats.display.blocks import Block, Fields, Paragraph, Table
+from mmstats.display.blocks import Element, Fields, Paragraph, Table
 
-__all__ = ["Block", "Fields", "Paragraph", "Summary", "Table"]
+__all__ = ["Element", "Fields", "Paragraph", "Summary", "Table"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,7 +26,7 @@ class Summary:
     """
 
     title: str
-    blocks: Sequence[Block]
+    blocks: Sequence[Element]
 
     @property
     def tables(self) -> list[Table]:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from html import escape
 
-from mmstats.display.blocks import Block, Fields, Table
+from mmstats.display.blocks import Element, Fields, Table
 from mmstats.display.characters import printable
 
 _STYLES = {"l": "text-align:left", "r": "text-align:right;white-space:nowrap"}
 
 
-def render(title: str, blocks: Sequence[Block]) -> str:
+def render(title: str, blocks: Sequence[Element]) -> str:
     """A whole summary."""
     heading = [f"<h3>{_escape(title)}</h3>"] if title else []
     # The two other classes stop a notebook from typesetting what lies between two dollar signs.
@@ -17,7 +17,7 @@ def render(title: str, blocks: Sequence[Block]) -> str:
     return "\n".join([opening, *heading, *map(render_block, blocks), "</div>"])
 
 
-def render_block(block: Block) -> str:
+def render_block(block: Element) -> str:
     """One block, with all its text escaped."""
     if isinstance(block, Table):
         return _table(block)

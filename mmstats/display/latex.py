@@ -7,7 +7,7 @@ need an engine and a font that have them.
 import re
 from collections.abc import Sequence
 
-from mmstats.display.blocks import Block, Fields, Table
+from mmstats.display.blocks import Element, Fields, Table
 from mmstats.display.characters import printable
 from mmstats.display.panels import Line, Panel, cut_into_panels
 
@@ -36,13 +36,13 @@ _COMMANDS = str.maketrans(
 _LIGATURES = re.compile(r"([-',])(?=\1)")
 
 
-def render(title: str, blocks: Sequence[Block]) -> str:
+def render(title: str, blocks: Sequence[Element]) -> str:
     """A whole summary."""
     heading = rf"\subsection*{{{_escape(title)}}}" if title else ""
     return "\n\n".join(filter(None, [heading, *map(render_block, blocks)])) + "\n"
 
 
-def render_block(block: Block) -> str:
+def render_block(block: Element) -> str:
     """One block, with all its text escaped. A wide table is cut into panels."""
     if isinstance(block, Table):
         return _table(block)

@@ -6,7 +6,7 @@ A character is escaped only where it could act, so `credit_amount` and `C(job)[T
 import re
 from collections.abc import Sequence
 
-from mmstats.display.blocks import Block, Fields, Table
+from mmstats.display.blocks import Element, Fields, Table
 from mmstats.display.characters import display_width, pad, printable
 
 _INLINE = re.compile(
@@ -27,13 +27,13 @@ _LINE_START = re.compile(r"^(?:\d+(?=[.)](?: |$))|(?=[-+#>\[]))")
 _WIDEST_PADDING = 40
 
 
-def render(title: str, blocks: Sequence[Block]) -> str:
+def render(title: str, blocks: Sequence[Element]) -> str:
     """A whole summary."""
     heading = f"### {_escape(title)}" if title else ""
     return "\n\n".join(filter(None, [heading, *map(render_block, blocks)])) + "\n"
 
 
-def render_block(block: Block) -> str:
+def render_block(block: Element) -> str:
     """One block, with all its text escaped."""
     if isinstance(block, Table):
         return _table(block)

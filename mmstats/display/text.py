@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mmstats.display.blocks import Block, Fields, Table
+from mmstats.display.blocks import Element, Fields, Table
 from mmstats.display.characters import display_width, pad, printable, wrap
 from mmstats.display.panels import GAP, Panel, cut_into_panels
 
@@ -10,12 +10,12 @@ WIDTH = 100
 _WIDEST_LABEL = 30
 
 
-def render(title: str, blocks: Sequence[Block]) -> str:
+def render(title: str, blocks: Sequence[Element]) -> str:
     """A whole summary."""
     return "\n\n".join(filter(None, [_fill(title), *map(render_block, blocks)]))
 
 
-def render_block(block: Block) -> str:
+def render_block(block: Element) -> str:
     """One block, with no line wider than `WIDTH`."""
     if isinstance(block, Table):
         return _table(block)

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmstats.design import Design, learn_partitions
+from mmstats.arrays import Ints
+from mmstats.encoding import Design, learn_partitions
+from mmstats.engine.blocks import Block, Parts
+from mmstats.engine.rows import Rows, add_parts, visit
 from mmstats.errors import LimitError
-from mmstats.glm.arrays import Ints
-from mmstats.glm.rows import Block, Parts, Rows, add_parts, visit
-from mmstats.multimodel.copies import MAX_PERMUTATION_ROWS
+from mmstats.inference.shuffles import MAX_PERMUTATION_ROWS
 from mmstats.options import Options
-from mmstats.partitioned.store import Partition, Step, Store
+from mmstats.partitioned.store import PartitionFrame, Stage, Store
 from mmstats.pipeline import sample_blocks
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ class _Blocks:
 class DaskRows(Rows):
     """Blocks that ``steps`` make of the store's partitions. ``position`` also counts the rows left out."""
 
-    def __init__(self, store: Store, design: Design, steps: tuple[Step, ...]) -> None:
+    def __init__(self, store: Store, design: Design, steps: tuple[Stage, ...]) -> None:
         self._store, self._design, self._steps = store, design, steps
         self.n_groups = 1 if design.group_labels is None else len(design.group_labels)
         self.has_clusters = "clusters" in design.roles
@@ -51,7 +52,7 @@ class DaskRows(Rows):
         return add_parts([self.fold(partial(_with_units, function), _added, units)], int(units.max()) + 1)
 
     def transform(self, function: Callable[[Block], Block]) -> "DaskRows":
-        steps: tuple[Step, ...] = (*self._steps, partial(_changed, function))
+        steps: tuple[Stage, ...] = (*self._steps, partial(_changed, function))
         self._store.keep(steps, self._store.lengths * float(_row_bytes(self._design)))
         return DaskRows(self._store, self._design, steps)
 
@@ -76,7 +77,7 @@ def _row_bytes(design: Design) -> int:
     return 8 * (len(design.columns) + len(design.gating_columns or ()) + len(design.roles) + 2)
 
 
-def _encode(design: Design, partition: Partition) -> _Blocks:
+def _encode(design: Design, partition: PartitionFrame) -> _Blocks:
     sample = design.sample(partition.frame)
     blocks = [
         replace(block, position=sample.kept[block.position] + partition.start)

@@ -15,19 +15,19 @@ import pandas as pd
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
+from mmstats.arrays import Floats
 from mmstats.errors import DataError
-from mmstats.glm.arrays import Floats
 from mmstats.partitioned.scheduler import Scheduler
 
 T = TypeVar("T")
-Step = Callable[[Any], Any]
+Stage = Callable[[Any], Any]
 
 # How many results one task combines. It fixes the order of the sums, so it must not depend on the cluster.
 _FAN_IN = 16
 
 
 @dataclass(frozen=True)
-class Partition:
+class PartitionFrame:
     """A partition's rows, and the place of the first among all rows."""
 
     frame: pd.DataFrame
@@ -66,7 +66,7 @@ class Store:
         self._frame, self._scheduler = frame, Scheduler(frame, threads)
         self._graph: dict[Key, Any] = {}
         self._sources: list[Key] = []
-        self._steps: tuple[Step, ...] = ()
+        self._steps: tuple[Stage, ...] = ()
         self._kept: dict[int, Key] = {}
         self._held: dict[Key, Any] = {}
 
@@ -82,7 +82,7 @@ class Store:
         self._room = self._scheduler.room()
         self.keep((), np.array(sizes))
 
-    def keep(self, steps: Sequence[Step], sizes: Floats) -> None:
+    def keep(self, steps: Sequence[Stage], sizes: Floats) -> None:
         """Keep what the steps make of each partition, in place of what was kept. ``sizes`` are its bytes.
 
         The steps start from a frame, never from kept blocks. So they may write over the blocks that they
@@ -103,7 +103,7 @@ class Store:
         tasks = self._visits([partial(_on_frame, fn)])
         return self._scheduler.compute(self._graph | self._held | tasks, list(tasks))
 
-    def fold(self, steps: Sequence[Step], combine: Callable[[list[T]], T]) -> T:
+    def fold(self, steps: Sequence[Stage], combine: Callable[[list[T]], T]) -> T:
         """One computation: take each partition through the steps, and combine the results in order."""
         level = self._visits(steps)
         graph = self._graph | self._held | level
@@ -124,10 +124,10 @@ class Store:
         self._held.clear()
         self._kept.clear()
 
-    def _visits(self, steps: Sequence[Step]) -> dict[Key, Task]:
+    def _visits(self, steps: Sequence[Stage]) -> dict[Key, Task]:
         return _tasks("pass", [self._work(number, steps) for number in range(len(self._sources))])
 
-    def _work(self, number: int, steps: Sequence[Step]) -> tuple[Step, Key]:
+    def _work(self, number: int, steps: Sequence[Stage]) -> tuple[Stage, Key]:
         """A function, and the key to call it on, that take one partition through the steps."""
         done = len(self._steps)
         if number in self._kept and tuple(steps[:done]) == self._steps:
@@ -140,29 +140,29 @@ def _name(purpose: str) -> str:
     return f"mmstats-{purpose}-{uuid4().hex}"
 
 
-def _tasks(purpose: str, work: Sequence[tuple[Step, Key]]) -> dict[Key, Task]:
+def _tasks(purpose: str, work: Sequence[tuple[Stage, Key]]) -> dict[Key, Task]:
     name = _name(purpose)
     return {(name, at): Task((name, at), step, TaskRef(key)) for at, (step, key) in enumerate(work)}
 
 
 def _measure(frame: pd.DataFrame) -> tuple[_Outline, int]:
-    return _Outline.of(frame), Partition(frame, 0).__sizeof__()
+    return _Outline.of(frame), PartitionFrame(frame, 0).__sizeof__()
 
 
-def _read(outline: _Outline, start: int, frame: pd.DataFrame) -> Partition:
+def _read(outline: _Outline, start: int, frame: pd.DataFrame) -> PartitionFrame:
     if not outline.matches(_Outline.of(frame)):
         raise DataError(
             "The Dask frame gave other rows when it was computed again. Seed its random numbers, leave its "
             "files alone during the fit, or call .persist() on it first."
         )
-    return Partition(frame, start)
+    return PartitionFrame(frame, start)
 
 
-def _on_frame(fn: Callable[[pd.DataFrame], T], partition: Partition) -> T:
+def _on_frame(fn: Callable[[pd.DataFrame], T], partition: PartitionFrame) -> T:
     return fn(partition.frame)
 
 
-def _run(number: int, steps: Sequence[Step], value: Any) -> Any:
+def _run(number: int, steps: Sequence[Stage], value: Any) -> Any:
     try:
         for step in steps:
             value = step(value)

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from mmstats._version import __version__
-from mmstats.display.document import Fields, Paragraph
+from mmstats.display.blocks import Fields, Paragraph
 from mmstats.report.parts import Part, Section, cov_types
 from mmstats.results.mixture import MixtureResult
 from mmstats.results.multilevel import MultilevelResult
@@ -29,7 +29,7 @@ def _assumptions(result: Any) -> list[tuple[str, str]]:
     dependence = "Rows are independent. If several come from one subject, refit with clusters=."
     if "clusters" in design.roles:
         dependence = "Clusters are independent; the rows of one cluster need not be."
-    variance = f"The standard errors trust the variance of the {family.name.replace('_', ' ')} family."
+    variance = f"The standard errors trust the variance of the {family.title} family."
     if "overdispersed" in cov_types(result):
         variance = "The standard errors allow for overdispersion in each model whose counts clearly show it."
     if options.asks_sandwich:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.display.document import Paragraph
+from mmstats.display.blocks import Paragraph
 from mmstats.display.numbers import count_of, list_names
 from mmstats.report.models import kept_anywhere
 from mmstats.report.parts import Section

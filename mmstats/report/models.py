@@ -6,9 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from mmstats.design.arguments import ARRAY
-from mmstats.display.document import Paragraph, Table
+from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.numbers import count_of, format_number, format_probability, list_names
+from mmstats.encoding.arguments import ARRAY
+from mmstats.families import IDENTITY
 from mmstats.report.parts import MOST_ROWS, Equation, Part, Picture, Section, cov_types, span, table_of
 from mmstats.results.context import Context
 from mmstats.results.mixture import MixtureResult
@@ -66,7 +67,7 @@ def _how_to_read(result: Any) -> str:
     text += f"Intervals and p-values are those of the unpruned fit, with {errors} errors"
     if isinstance(result, MultilevelResult) and context.options.merge:
         text += "; they take each model's groups as given, though the same data chose them"
-    ratio = _ratio_name(context)
+    ratio = context.family.ratio_names.get(context.family.link)
     return f"{text}." + (
         f" Each {ratio.lower()} is for a rise of one unit, all else being equal; "
         "the intercept's is the baseline."
@@ -89,15 +90,7 @@ def equation(context: Context, params: pd.Series) -> Equation:
         if role in design.roles:
             terms.append(form.format(design.roles[role].replace(ARRAY, role)))
     first = terms[0].removeprefix("+ ").replace("− ", "−", 1) if terms else "0"
-    return Equation(mean if link == "identity" else f"{link}({mean})", [first, *terms[1:]])
-
-
-def _ratio_name(context: Context) -> str | None:
-    family = context.family
-    if family.link == "log":
-        names = {"binomial": "Risk ratio", "poisson": "Rate ratio", "negative_binomial": "Rate ratio"}
-        return names.get(family.name, "Mean ratio")
-    return {"logit": "Odds ratio", "cloglog": "Hazard ratio"}.get(family.link)
+    return Equation(mean if link is IDENTITY else f"{link}({mean})", [first, *terms[1:]])
 
 
 def format_ratio(log_ratio: float) -> str:
@@ -112,7 +105,7 @@ def format_ratio(log_ratio: float) -> str:
 
 
 def _coefficients(model: ModelResult) -> Table:
-    alpha, ratio = model.options.alpha, _ratio_name(model.context)
+    alpha, ratio = model.options.alpha, model.context.family.ratio_names.get(model.context.family.link)
     table = model.tidy(alpha)
     kept = table["status"] == "kept"
     columns = {

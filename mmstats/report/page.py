@@ -8,8 +8,8 @@ from importlib.resources import files
 from typing import Any
 
 from mmstats.display import html, latex, markdown
+from mmstats.display.blocks import Element, Paragraph
 from mmstats.display.characters import printable
-from mmstats.display.document import Block, Paragraph
 from mmstats.display.plots.canvas import optional_module
 from mmstats.errors import LimitError, UnavailableError
 from mmstats.report.parts import Equation, Part, Picture, Section
@@ -77,7 +77,7 @@ def as_latex(title: str, sections: Sequence[Section]) -> str:
 
 
 def _without_pictures(
-    render: Callable[[str, Sequence[Block]], str], title: str, sections: Sequence[Section]
+    render: Callable[[str, Sequence[Element]], str], title: str, sections: Sequence[Section]
 ) -> list[str]:
     pieces = [render(title, [])]
     for section in sections:

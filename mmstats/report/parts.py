@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mmstats.display.document import Block, Table
+from mmstats.display.blocks import Element, Table
 from mmstats.display.numbers import format_number
 
 # Longer tables are cut here, with a note of where the rest is.
@@ -30,7 +30,7 @@ class Equation:
         return f"{self.left} = {' '.join(self.terms)}"
 
 
-Part = Block | Picture | Equation
+Part = Element | Picture | Equation
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.design import Design, Sample
-from mmstats.design.arguments import is_array
-from mmstats.design.grouping import joint_labels
-from mmstats.design.table import Table
-from mmstats.display.document import Paragraph
+from mmstats.display.blocks import Paragraph
 from mmstats.display.numbers import format_count, format_number
+from mmstats.encoding import Design, Sample
+from mmstats.encoding.arguments import is_array
+from mmstats.encoding.grouping import joint_labels
+from mmstats.encoding.table import FrameRows
 from mmstats.report.parts import Part, Section, table_of
 from mmstats.results.multilevel import MultilevelResult
 from mmstats.results.summary_parts import has_events, header
@@ -59,7 +59,7 @@ def data_section(result: Any, sample: Sample | None) -> Section:
 
 def _losses(design: Design, sample: Sample, n_groups: int) -> tuple[np.ndarray, list[Counter[str]]]:
     """The rows dropped and the values missing: of each segment, and lastly of the rows that have none."""
-    rows = Table(sample.frame, columns=dict(sample.arrays))
+    rows = FrameRows(sample.frame, columns=dict(sample.arrays))
     group = np.zeros(len(rows), dtype=np.intp)
     read = [*design.types, *design.role_columns.values()]
     if (grouping := design.grouping) is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from mmstats.display.document import Paragraph, Table
+from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.numbers import format_count, format_number, format_probability, list_names
 from mmstats.report.parts import Part, Picture, Section, table_of
 from mmstats.results.mixture import MixtureResult

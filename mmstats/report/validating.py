@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from mmstats.display.document import Paragraph
+from mmstats.display.blocks import Paragraph
 from mmstats.report.parts import Part, Picture, Section
 from mmstats.results.base import Result
 from mmstats.validation.result import CrossValidation
@@ -18,7 +18,7 @@ def validation_section(
         parts = [Paragraph(f"Left out: cross-validation. {validation}")]
         parts.append(Picture("Training rows flatter a model.", partial(result.plot, "calibration")))
     else:
-        ranking = "roc" if validation.family.name == "binomial" else "lift"
+        ranking = "roc" if validation.family.has_trials else "lift"
         parts = [
             *validation.summary().blocks,
             Paragraph(

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from mmstats.display.document import Table
+from mmstats.display.blocks import Table
 from mmstats.display.plots.canvas import optional_module
 from mmstats.errors import LimitError, MMStatsError, OptionError, UnavailableError
 from mmstats.files import FilePath, check_writable, replacing

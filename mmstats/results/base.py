@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from mmstats.design import Design, Encoded, Sample, as_frame, is_dask_frame
-from mmstats.design.arguments import ARRAY
+from mmstats.arrays import Floats, Ints
 from mmstats.display.document import Summary
+from mmstats.encoding import Design, Encoded, Sample, as_frame, is_dask_frame
+from mmstats.encoding.arguments import ARRAY
 from mmstats.errors import OptionError
-from mmstats.glm.arrays import Floats, Ints
 from mmstats.options import Options
 from mmstats.results import plotting, saving
 from mmstats.results.context import Context, Training, encode_sample, needs_rows

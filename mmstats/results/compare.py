@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 
 from mmstats import similarity
-from mmstats.design.coding import chosen_columns, clash, spelling
+from mmstats.arrays import Floats
+from mmstats.encoding.coding import chosen_columns, clash, spelling
 from mmstats.errors import DataError, MMStatsWarning, OptionError, UnavailableError
-from mmstats.glm.arrays import Floats
-from mmstats.multimodel.contrasts import Pair
-from mmstats.multimodel.equality import Outcome
+from mmstats.inference.contrasts import Pair
+from mmstats.inference.equality import Outcome
 from mmstats.results.compare_inputs import Fitted, is_fit, read_fit
 from mmstats.results.comparisons import Comparison, comparison_table
 from mmstats.results.mixture_component import ComponentResult
@@ -50,7 +50,7 @@ def compare(
         Two or more `Gaussian`s, one-model results or statsmodels results; or one list or dict of them. A pair
         is compared on the coefficients that both have and can estimate. Our results are compared unpruned.
     terms
-        The terms or columns to test, while the others are free to differ. "Intercept" stands for the level:
+        The terms or columns to test, while the others are free to differ. "Intercept" stands for
         the linear predictor of the average row of the two samples.
     names
         What to call the results. By default they are M1, M2, ..., or the dict's keys.
@@ -99,8 +99,8 @@ def power(
     >>> round(power(0.28, 0.1**2), 2)
     0.8
     """
-    difference, cov, _, spare = _planned(difference, cov, terms)
-    return similarity.power(difference, cov, alpha, spare if df_resid is None else df_resid)
+    difference, cov, _, known_df = _planned(difference, cov, terms)
+    return similarity.power(difference, cov, alpha, known_df if df_resid is None else df_resid)
 
 
 def rows_needed(
@@ -177,12 +177,12 @@ def _match(first: Fitted, second: Fitted, chosen: set[str] | None, both: str) ->
             f"{both} share no coefficient{among}. Coefficients are matched by name: check the names."
         )
     into = [np.eye(len(f.coding.keys))[[f.coding.keys.index(key) for key in keys]] for f in (first, second)]
-    pair = Pair(first.belief, second.belief, into[0], into[1])
+    pair = Pair(first.compared, second.compared, into[0], into[1])
     contrasts = np.eye(len(keys))
     if "Intercept" in keys and tested[at := keys.index("Intercept")] and not tested.all():
         row = _average_row(first, second, pair)
         if row is not None:
-            contrasts[at] = pair.level(row)
+            contrasts[at] = pair.intercept(row)
             tested[at] = abs(contrasts[at, at]) > 1e-6
     for key in np.array(keys)[contrasts[tested].any(axis=0)].tolist():
         if reason := clash(first.coding, second.coding, key):
@@ -227,7 +227,7 @@ def _test(first: Fitted, second: Fitted, chosen: set[str] | None, both: str, poo
             f"equal_variance=True is for linear models with the usual covariance and some residual variance, "
             f"which {both} are not. Leave it out."
         )
-    a, b = first.belief, second.belief
+    a, b = first.compared, second.compared
     variance = (a.df * first.variance + b.df * second.variance) / (a.df + b.df)
     pair = replace(
         matched.pair,
@@ -273,5 +273,5 @@ def _planned(difference: Any, cov: Any, terms: Terms) -> tuple[Any, Any, float |
     a, b = matched.pair.gaussians(contrasts)
     first, second = matched.first, matched.second
     rows = first.rows + second.rows if first.rows and second.rows else None
-    spare = first.belief.df + second.belief.df
-    return contrasts @ gaps, a.cov + b.cov, rows, spare if spare < np.inf else None
+    df_resid = first.compared.df + second.compared.df
+    return contrasts @ gaps, a.cov + b.cov, rows, df_resid if df_resid < np.inf else None

@@ -11,13 +11,19 @@ from statsmodels.genmod.generalized_estimating_equations import GEE
 from statsmodels.genmod.generalized_linear_model import GLM
 from statsmodels.regression.linear_model import GLS, OLS, WLS
 
-from mmstats.design.coding import Coding, formulaic_coding, layout_coding, patsy_coding, plain_coding
+from mmstats.arrays import Floats
+from mmstats.encoding.coding import Coding, formulaic_coding, layout_coding, patsy_coding, plain_coding
+from mmstats.engine.linalg import solve
 from mmstats.errors import DataError, OptionError, UnavailableError
-from mmstats.glm.arrays import Floats
-from mmstats.glm.families import link_name
-from mmstats.glm.linalg import solve
-from mmstats.multimodel.contrasts import Belief, Sandwich, cluster_grams, unknown_directions, worth_listing
-from mmstats.multimodel.termwise import describe_sandwich
+from mmstats.families import link_name
+from mmstats.inference.contrasts import (
+    ComparedEstimate,
+    Sandwich,
+    cluster_grams,
+    unknown_directions,
+    worth_listing,
+)
+from mmstats.inference.termwise import describe_sandwich
 from mmstats.results.base import Result
 from mmstats.results.context import Context
 from mmstats.results.model import ModelResult
@@ -40,7 +46,7 @@ class Fitted:
     """What is None is unknown. ``centre`` is the average row of the design. ``variance`` is the residual
     variance of a plain linear model."""
 
-    belief: Belief
+    compared: ComparedEstimate
     coding: Coding
     named: bool = True
     link: str | None = None
@@ -77,21 +83,21 @@ def read_fit(given: Any, label: str) -> Fitted:
 
 def _with_rounding(fit: Fitted) -> Fitted:
     """A perfect fit's variances are smaller than the rounding in its coefficients, which is no evidence."""
-    belief = fit.belief
-    rounding = 1e-13 * np.linalg.norm(belief.coefs * belief.scale) / belief.scale
-    return replace(fit, belief=replace(belief, cov=belief.cov + np.diag(rounding**2)))
+    compared = fit.compared
+    rounding = 1e-13 * np.linalg.norm(compared.coefs * compared.scale) / compared.scale
+    return replace(fit, compared=replace(compared, cov=compared.cov + np.diag(rounding**2)))
 
 
 def _of_gaussian(given: Gaussian) -> Fitted:
     variances = np.diag(given.cov)
     known = np.isfinite(variances)
-    belief = Belief(
+    compared = ComparedEstimate(
         np.where(known, given.mean, 0),
         np.where(np.isfinite(given.cov), given.cov, 0),
         np.eye(len(known))[:, ~known],
         1 / np.sqrt(np.where(known & (variances > 0), variances, 1)),
     )
-    return Fitted(belief, plain_coding(given.names or range(len(known))), named=given.names is not None)
+    return Fitted(compared, plain_coding(given.names or range(len(known))), named=given.names is not None)
 
 
 def _of_ours(result: ModelResult) -> Fitted:
@@ -109,7 +115,7 @@ def _of_ours(result: ModelResult) -> Fitted:
         if sandwich.root is not None:
             sandwich = replace(sandwich, root=basis.to_user @ sandwich.root)
     null = np.hstack([basis.to_user @ estimate.null, _aliases(context)])
-    belief = Belief(
+    compared = ComparedEstimate(
         result.inference.params,
         basis.user_cov(np.nan_to_num(estimate.cov)),
         unknown_directions(null, sandwich) if measured else np.eye(len(design.columns)),
@@ -117,16 +123,16 @@ def _of_ours(result: ModelResult) -> Fitted:
         estimate.df_tests if estimate.df_tests and sandwich is None else np.inf,
         sandwich,
     )
-    linear = (context.family.name, context.family.link, estimate.cov_type) == (
+    linear = (context.family.name, context.family.link.name, estimate.cov_type) == (
         "gaussian",
         "identity",
         "nonrobust",
     )
     event = None if design.response_levels is None else str(design.response_levels[1])
     return Fitted(
-        belief,
+        compared,
         layout_coding(design.layout),
-        link=context.family.link,
+        link=context.family.link.name,
         response=design.response,
         event=event and _FLAGS.get(event, event),
         rows=rows,
@@ -170,7 +176,7 @@ def _of_statsmodels(result: Any, label: str) -> Fitted:
     df = float(result.df_resid) if estimated else np.inf
     gaussian = isinstance(model, _LINEAR) or type(getattr(model, "family", None)).__name__ == "Gaussian"
     return Fitted(
-        Belief(coefs, cov, unknown_directions(null, sandwich), scale, df, sandwich),
+        ComparedEstimate(coefs, cov, unknown_directions(null, sandwich), scale, df, sandwich),
         _coding(model, width),
         True,
         link,
@@ -192,7 +198,7 @@ def _link(result: Any, label: str) -> str:
         return "identity"
     if isinstance(model, GLM) and np.ndim(result.params) == 1:
         name = link_name(model.family.link)
-        return f"Power({model.family.link.power:g})" if name == "Power" else name
+        return f"Power({model.family.link.power:g})" if name == "power" else name
     if type(model) not in _DISCRETE_LINKS:
         raise OptionError(
             f"{label} is a fit of {type(model).__name__}, which compare cannot read. If its coefficients are "
@@ -270,7 +276,7 @@ def _sandwich(result: Any, rows: float, rank: int) -> Sandwich | None:
         return Sandwich(rows / (1 + (settings.get("maxlags") or 0)), rank)
     if model.exog is None or not worth_listing(units, model.exog.shape[1]):
         return Sandwich(units, rank, correction)
-    grams = cluster_grams(model.exog, _information_weights(result), codes)[1]
+    grams = cluster_grams(model.exog * np.sqrt(_information_weights(result))[:, None], codes)[1]
     return Sandwich.of(grams, np.ones(len(grams)), correction)
 
 

@@ -7,9 +7,9 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from mmstats.glm.arrays import Floats
-from mmstats.multimodel.equality import EqualityTests, Outcome, rough_statistics
-from mmstats.multimodel.multilevel import MultilevelFit
+from mmstats.arrays import Floats
+from mmstats.inference.equality import EqualityTests, Outcome, rough_statistics
+from mmstats.multilevel.fit import MultilevelFit
 from mmstats.similarity import holm
 
 # A summary shows every pair up to this many, and else a choice of them.

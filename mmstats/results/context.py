@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmstats.design import Design, Encoded, Sample
+from mmstats.arrays import Floats, Ints
 from mmstats.display.numbers import format_group
+from mmstats.encoding import Design, Encoded, Sample
+from mmstats.engine.basis import Basis
+from mmstats.engine.moments import Moments, Totals
+from mmstats.engine.problem import Problem
 from mmstats.errors import UnavailableError
-from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.basis import Basis
-from mmstats.glm.families import Family
-from mmstats.glm.moments import Moments, Totals
-from mmstats.glm.problem import Problem
+from mmstats.families import Family
 from mmstats.options import Options
 
 

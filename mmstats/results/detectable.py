@@ -2,7 +2,7 @@
 
 Suppose that one group alone differs from those that it was not told from. The default test joins a test of
 the level with a test of all coefficients, whose statistic is the level's plus an independent one for the
-slopes. So its power is one integral over two noncentral χ² laws.
+slopes. So its power is one integral over two noncentral χ² distributions.
 """
 
 from dataclasses import dataclass
@@ -11,12 +11,11 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, special
 
+from mmstats.arrays import Floats, Ints
 from mmstats.display.numbers import format_number
 from mmstats.errors import OptionError
-from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.kernels import row_terms
-from mmstats.multimodel.equality import LEVEL_SHARE, Groups
-from mmstats.multimodel.multilevel import MultilevelFit
+from mmstats.inference.equality import INTERCEPT_SHARE, Groups
+from mmstats.multilevel.fit import MultilevelFit
 from mmstats.results.context import Context
 from mmstats.similarity.checks import require_positive, require_probability
 
@@ -105,7 +104,7 @@ def power_line(context: Context, fit: MultilevelFit) -> list[str]:
             "The groups are too small for a difference in just one of them to have been seen, or their "
             "features too unlike."
         ]
-    link = context.family.link
+    link = context.family.link.name
     unit = {"identity": f"in {context.design.response}", "logit": "in log-odds"}.get(
         link, f"on the {link} scale"
     )
@@ -154,7 +153,7 @@ def _noise(
     second = noise**2 @ (1 - 2 * share) + (noise @ share) ** 2
     df, slopes = float(first**2 / second), basis.width - basis.has_constant
     joined = basis.has_constant and slopes and not plain
-    test = _Test(df * basis.has_constant, df * slopes, alpha, LEVEL_SHARE * bool(joined))
+    test = _Test(df * basis.has_constant, df * slopes, alpha, INTERCEPT_SHARE * bool(joined))
     models = np.unique(fit.assignment[members])
     with np.errstate(divide="ignore", invalid="ignore"):
         effect = _design_effects(context, fit, models, dispersion)
@@ -167,7 +166,7 @@ def _noise(
     if context.options.cov_type == "cluster":
         clusters = sum((fit.estimates[m].df_tests or 0) + 1 for m in models)
         units = np.maximum(clusters * units / units.sum(), 1)
-    strictness = special.chdtri(1, alpha * LEVEL_SHARE) / special.chdtri(1, 0.05 * LEVEL_SHARE)
+    strictness = special.chdtri(1, alpha * INTERCEPT_SHARE) / special.chdtri(1, 0.05 * INTERCEPT_SHARE)
     return test, variances, _LOST_ROWS * strictness / units * (not plain)
 
 
@@ -214,9 +213,9 @@ def _fading(context: Context, fit: MultilevelFit, groups: Groups) -> Floats:
     rest = (response.sum() - response) / np.maximum(weight.sum() - weight, 1e-300)
     mean = (1 - share) * response / weight + share * rest
     with np.errstate(all="ignore"):
-        eta = family.statsmodels_link()(mean)
+        eta = family.link.predictor(mean)
         step = 1e-4 * np.abs(eta) + 1e-9
-        above, below = (row_terms(family, eta + shift, mean).weight for shift in (step, -step))
+        above, below = (family.row_terms(eta + shift, mean).weight for shift in (step, -step))
         rate = np.nan_to_num(np.abs(np.log(above / below)) / (2 * step), posinf=0)
     # A half is the variance-stabilising scale, on which two equal groups are compared. A lone group is held
     # to the variance that the others imply, which costs it more.

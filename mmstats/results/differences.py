@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from mmstats.design.coding import chosen_columns, layout_coding
+from mmstats.arrays import Floats
+from mmstats.encoding.coding import chosen_columns, layout_coding
 from mmstats.errors import LimitError
-from mmstats.glm.arrays import Floats
-from mmstats.multimodel.equality import EqualityTests, Outcome
-from mmstats.multimodel.multilevel import MultilevelFit
-from mmstats.multimodel.termwise import (
+from mmstats.inference.equality import EqualityTests, Outcome
+from mmstats.inference.termwise import (
     Measured,
     compare_terms,
     design_effects,
@@ -21,6 +20,7 @@ from mmstats.multimodel.termwise import (
     measure,
     shared_log_p,
 )
+from mmstats.multilevel.fit import MultilevelFit
 from mmstats.progress import progress_bar
 from mmstats.results.comparisons import all_pairs, outcome_columns, selection_log_p
 from mmstats.results.context import Context, needs_rows
@@ -106,7 +106,7 @@ def _contrasts(context: Context, columns: list[int]) -> tuple[Floats, bool]:
 
 
 def _unmerged_log_p(
-    fit: MultilevelFit, tests: EqualityTests, models: list[Measured], contrasts: Floats, level: bool
+    fit: MultilevelFit, tests: EqualityTests, models: list[Measured], contrasts: Floats, intercept: bool
 ) -> Floats:
     """For each pair, ln p of "the groups from which the two were made all share these coefficients".
 
@@ -114,7 +114,7 @@ def _unmerged_log_p(
     look different too. A test of the groups one by one owes nothing to that sorting.
     """
     pairs, tree, parts, size = all_pairs(fit), fit.partition.tree, fit.partition.parts, len(fit.assignment)
-    if level:
+    if intercept:
         contrasts = linalg.orth(np.vstack([contrasts, np.eye(1, contrasts.shape[1])]).T).T
     if not len(contrasts):
         return np.full(len(pairs), np.nan)

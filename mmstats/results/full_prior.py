@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from mmstats.errors import OptionError, UnavailableError
-from mmstats.glm.full_prior import FLOOR, maximise_full_prior
 from mmstats.results.model import ModelResult
+from mmstats.selection.full_prior import FLOOR, maximise_full_prior
 
 
 @dataclass(frozen=True, eq=False, repr=False)

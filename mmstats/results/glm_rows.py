@@ -10,10 +10,9 @@ import pandas as pd
 from statsmodels.genmod.generalized_linear_model import GLM, GLMResults
 from statsmodels.stats.outliers_influence import GLMInfluence
 
-from mmstats.design import Encoded
+from mmstats.arrays import Floats
+from mmstats.encoding import Encoded
 from mmstats.errors import UnavailableError
-from mmstats.glm.arrays import Floats
-from mmstats.glm.kernels import observed_weight, row_terms
 from mmstats.results.base import Result
 from mmstats.results.context import encode_sample
 from mmstats.results.glm_spellings import either
@@ -103,7 +102,7 @@ class RowMethods(Result, GLMResults):
         """What leaving out each line of data would do to ``params``, in one step and with the prior held."""
         rows: Any = self._rows
         hat, gain = self._leverage(observed)
-        score = self._weight * row_terms(self.context.family, self._eta(rows), rows.y).score
+        score = self._weight * self.context.family.row_terms(self._eta(rows), rows.y).score
         residual = self._plain.resid_pearson * np.sqrt(self.model.freq_weights / self.scale)
         influence = GLMInfluence(self._plain, resid=residual, hat_matrix_diag=hat)
         influence.k_vars = max(self.df_model + 1, 1e-9)
@@ -148,10 +147,10 @@ class RowMethods(Result, GLMResults):
         exog: Any = None,
     ) -> Any:
         """The frozen SciPy distribution of each row's response, at ``params``."""
-        if self.context.family.name == "tweedie":
-            raise UnavailableError("SciPy has no Tweedie distribution.")
+        if not hasattr(self.family, "get_distribution"):
+            raise UnavailableError(f"SciPy has no {self.context.family.title} distribution.")
         mean = self.predict(either(new=new, exog=exog), offset=offset, exposure=exposure).to_numpy()
-        trials = {"n_trials": n_trials} if self.context.family.name == "binomial" else {}
+        trials = {"n_trials": n_trials} if self.context.family.has_trials else {}
         return self.family.get_distribution(mean, self.scale, var_weights=var_weights, **trials)
 
     @cached_property
@@ -187,9 +186,9 @@ class RowMethods(Result, GLMResults):
         rows: Any = self._rows
         family, matrix = self.context.family, self.record.fit.leverage
         z, eta = self.context.basis.columns(rows.x), self._eta(rows)
-        expected = weight = self._weight * row_terms(family, eta, rows.y).weight
+        expected = weight = self._weight * family.row_terms(eta, rows.y).weight
         if observed:
-            weight = self._weight * observed_weight(family, eta, rows.y)
+            weight = self._weight * family.observed_weight(eta, rows.y)
             matrix = np.linalg.solve(np.eye(len(matrix)) + matrix @ (z.T * (weight - expected)) @ z, matrix)
         gain = z @ matrix.T
         return weight * np.vecdot(gain, z), gain

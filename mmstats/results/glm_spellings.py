@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.design import Encoded
+from mmstats.encoding import Encoded
 from mmstats.errors import DataError, OptionError, UnavailableError
 from mmstats.results.base import Result
 from mmstats.results.prediction import Prediction

@@ -8,11 +8,11 @@ import numpy as np
 from statsmodels.formula._manager import FormulaManager
 from statsmodels.stats.contrast import ContrastResults
 
+from mmstats.arrays import Bools, Floats
+from mmstats.engine.basis import Basis
+from mmstats.engine.linalg import inverse_root
 from mmstats.errors import OptionError, UnavailableError
-from mmstats.glm.arrays import Bools, Floats
-from mmstats.glm.basis import Basis
-from mmstats.glm.linalg import inverse_root
-from mmstats.glm.unpruned import Estimate
+from mmstats.inference.unpruned import UnprunedFit
 from mmstats.results.prediction import quantile
 from mmstats.similarity import chi2_logsf, f_logsf
 
@@ -22,7 +22,7 @@ class Inference:
     """A coefficient that the rows cannot determine has NaN for its standard error, interval and p-value."""
 
     basis: Basis
-    estimate: Estimate
+    estimate: UnprunedFit
     names: tuple[str, ...]
 
     @cached_property
@@ -31,7 +31,7 @@ class Inference:
 
     @cached_property
     def known(self) -> Bools:
-        return self.estimate.sees(self.basis.to_user) & self.basis.to_user.any(axis=1)
+        return self.estimate.is_estimable(self.basis.to_user) & self.basis.to_user.any(axis=1)
 
     @cached_property
     def cov(self) -> Floats:
@@ -51,8 +51,8 @@ class Inference:
 
     def log_p(self, statistic: Any, df: Any) -> Any:
         """ln p of a Wald statistic."""
-        spare = self.estimate.df_tests
-        return f_logsf(statistic / df, df, spare) if spare else chi2_logsf(statistic, df)
+        df_resid = self.estimate.df_tests
+        return f_logsf(statistic / df, df, df_resid) if df_resid else chi2_logsf(statistic, df)
 
     def conf_int(self, alpha: float) -> Floats:
         reach = quantile(alpha, self.estimate.df_tests or np.inf) * self.bse
@@ -105,7 +105,7 @@ class Inference:
 
     def _cov_of(self, matrix: Floats) -> Floats:
         directions = matrix @ self.basis.to_user
-        if matrix[:, list(self.basis.aliased)].any() or not self.estimate.sees(directions).all():
+        if matrix[:, list(self.basis.aliased)].any() or not self.estimate.is_estimable(directions).all():
             unknown = [
                 name for name, bad in zip(self.names, matrix.any(axis=0) & ~self.known, strict=True) if bad
             ]

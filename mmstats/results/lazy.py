@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from mmstats.design import Design
+from mmstats.encoding import Design
 from mmstats.errors import OptionError
 
 

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.design import Encoded, as_frame
+from mmstats.arrays import Floats, Ints
 from mmstats.display.document import Summary
 from mmstats.display.numbers import count_of
+from mmstats.encoding import Encoded, as_frame
 from mmstats.errors import UnavailableError
-from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.single import ModelFit
-from mmstats.multimodel.mixture.fit import MixtureFit
+from mmstats.mixture.fit import MixtureFit
 from mmstats.results import comparisons, mixture_prediction, mixture_tables, terms, troubles
 from mmstats.results.base import Result
 from mmstats.results.context import Context, Training, encode_sample
@@ -21,6 +20,7 @@ from mmstats.results.mixture_component import ComponentResult
 from mmstats.results.mixture_summary import summarise_mixture
 from mmstats.results.prediction import Band, Prediction
 from mmstats.results.spread import count_bounds, heterogeneity_table
+from mmstats.single import ModelFit
 
 
 class _NoGroupsError(UnavailableError, AttributeError):

@@ -6,11 +6,12 @@ from typing import NoReturn
 
 import numpy as np
 
-from mmstats.design import Sample
-from mmstats.display.document import Paragraph, Summary
+from mmstats.display.blocks import Paragraph
+from mmstats.display.document import Summary
+from mmstats.encoding import Sample
+from mmstats.engine.moments import Totals
 from mmstats.errors import UnavailableError
-from mmstats.glm.moments import Totals
-from mmstats.multimodel.mixture.fit import Component
+from mmstats.mixture.fit import Component
 from mmstats.results.context import Context, Training
 from mmstats.results.model import ModelResult
 from mmstats.results.model_record import ModelRecord

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from mmstats.design import Encoded
-from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.families import ETA_LIMIT, Family
-from mmstats.glm.linalg import add_by
-from mmstats.glm.rows import make_blocks
-from mmstats.multimodel.mixture.densities import densities
-from mmstats.multimodel.mixture.expectation import log_chances
-from mmstats.multimodel.mixture.fit import MixtureFit
-from mmstats.multimodel.mixture.parameters import Mixture, normalise
+from mmstats.arrays import Floats, Ints
+from mmstats.encoding import Encoded
+from mmstats.engine.blocks import make_blocks
+from mmstats.engine.linalg import add_by
+from mmstats.families import Family
+from mmstats.families.links import ETA_LIMIT
+from mmstats.mixture.densities import densities
+from mmstats.mixture.expectation import log_chances
+from mmstats.mixture.fit import MixtureFit
+from mmstats.mixture.parameters import Mixture, normalise
 from mmstats.results.context import Context
 from mmstats.results.prediction import Band, Prediction, quantile
 
@@ -86,21 +87,21 @@ def mean_predictor(context: Context, fit: MixtureFit, encoded: Encoded) -> Float
 def mean_band(context: Context, fit: MixtureFit, encoded: Encoded) -> Band:
     """The unpruned mixture's mean on the scale of the link, with its standard error by the delta method."""
     mixture, family, n = fit.unpruned, context.family, len(encoded.x)
-    link, z = family.statsmodels_link(), context.basis.columns(encoded.x)
+    link, z = family.link, context.basis.columns(encoded.x)
     eta, shares = _predictors(context, mixture, encoded), chances(fit, mixture, encoded)
     means = family.mean(eta)
     mean = (shares * means).sum(axis=0)
     known = np.zeros(n, dtype=bool) if encoded.groups is None else encoded.groups >= 0
     gradient = np.zeros((*mixture.table.shape, n))
     with np.errstate(all="ignore"):
-        slopes = shares * link.inverse_deriv(np.clip(eta, -ETA_LIMIT, ETA_LIMIT))
+        slopes = shares * link.slope(np.clip(eta, -ETA_LIMIT, ETA_LIMIT))
         gradient[:, : z.shape[1]] = slopes[:, None] * z.T
         pull = shares * (means - mean) * ~known
         gradient[:, mixture.first_gate :] = pull[:, None] * fit.gating.columns(encoded.gating, n)
         flat = gradient.reshape(len(fit.cov), n)
         # A known group's mean is that of one component, and which one is itself uncertain.
         variance = (flat * (fit.cov @ flat)).sum(axis=0) + known * (shares * (means - mean) ** 2).sum(axis=0)
-        se = np.sqrt(np.maximum(variance, 0)) * np.abs(link.deriv(mean))
+        se = np.sqrt(np.maximum(variance, 0)) / np.abs(link.slope(link.predictor(mean)))
     centre = _link(family, mean) - _offset(encoded) - context.basis.base
     return Band(centre, np.where(np.isnan(se), np.inf, se), np.full(n, np.inf), mixture.dispersion @ shares)
 
@@ -137,4 +138,4 @@ def _predictors(context: Context, mixture: Mixture, encoded: Encoded) -> Floats:
 def _link(family: Family, mean: Floats) -> Floats:
     # statsmodels' log link clips small means, which may only be in small units.
     with np.errstate(divide="ignore"):
-        return np.log(mean) if family.link == "log" else family.statsmodels_link()(mean)
+        return family.link.predictor(mean)

@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from mmstats.display.document import Block, Fields, Paragraph, Summary, Table
+from mmstats.display.blocks import Element, Fields, Paragraph, Table
+from mmstats.display.document import Summary
 from mmstats.display.numbers import (
     STAR_LEGEND,
     count_of,
@@ -13,8 +14,8 @@ from mmstats.display.numbers import (
     list_names,
     stars,
 )
-from mmstats.multimodel.mixture.adequacy import SizeTest
-from mmstats.multimodel.mixture.fit import MixtureFit
+from mmstats.mixture.adequacy import SizeTest
+from mmstats.mixture.fit import MixtureFit
 from mmstats.results import mixture_tables, troubles
 from mmstats.results.comparisons import MOST_PAIRS_SHOWN
 from mmstats.results.context import Context
@@ -29,7 +30,7 @@ def summarise_mixture(
     context: Context, fit: MixtureFit, tidy: pd.DataFrame, combinations: pd.DataFrame
 ) -> Summary:
     labels = tidy["model"].unique().tolist()
-    blocks: list[Block] = [header(context), Paragraph(verdict(context, fit), strong=True)]
+    blocks: list[Element] = [header(context), Paragraph(verdict(context, fit), strong=True)]
     blocks += [_models(context, fit, labels), _coefficients(context, tidy, labels)]
     blocks += combination_blocks(combinations)
     if len(labels) > 1 and fit.gating.width > 1:

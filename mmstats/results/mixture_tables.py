@@ -5,10 +5,10 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from mmstats.glm.linalg import solve
-from mmstats.multimodel.equality import Outcome
-from mmstats.multimodel.mixture.adequacy import SizeTest
-from mmstats.multimodel.mixture.fit import MixtureFit
+from mmstats.engine.linalg import solve
+from mmstats.inference.equality import Outcome
+from mmstats.mixture.adequacy import SizeTest
+from mmstats.mixture.fit import MixtureFit
 from mmstats.results.comparisons import Comparison
 from mmstats.results.context import Context
 from mmstats.similarity import chi2_logsf

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.design import Encoded
+from mmstats.arrays import Floats, Ints
 from mmstats.display.document import Summary
+from mmstats.encoding import Encoded
+from mmstats.engine.likelihood import null_statistics
 from mmstats.errors import UnavailableError
-from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.likelihood import null_goodness
-from mmstats.glm.single import unpruned_models
 from mmstats.results import terms, troubles
+from mmstats.results.adapter.families import statsmodels_family
 from mmstats.results.context import Training, needs_rows
 from mmstats.results.glm_rows import RowMethods
 from mmstats.results.glm_spellings import Spellings, refuse
@@ -23,6 +23,7 @@ from mmstats.results.model_record import ModelRecord
 from mmstats.results.prediction import Band, band_of
 from mmstats.results.summary_model import summarise_model
 from mmstats.results.summary_parts import COVARIANCES
+from mmstats.single import unpruned_models
 
 
 class ModelResult(Spellings, TestMethods, RowMethods):
@@ -58,7 +59,7 @@ class ModelResult(Spellings, TestMethods, RowMethods):
         self.record, self.training = record, training
         context, fit = record.context, record.fit
         self.params = pd.Series(context.basis.user_coefs(fit.coefs), context.design.columns)
-        self.family = context.family.to_statsmodels()
+        self.family = statsmodels_family(context.family)
         self.scale = fit.dispersion
         self.nobs = int(record.total(context.totals.lines))
         self.df_model = float(fit.edf.sum().round(9)) - 1
@@ -225,7 +226,7 @@ class ModelResult(Spellings, TestMethods, RowMethods):
         if self.record.null is not None:
             return self.record.null
         problem = self._training("The null model").problem
-        return null_goodness(problem, self.record.units, np.array([self.scale]))[0]
+        return null_statistics(problem, self.record.units, np.array([self.scale]))[0]
 
     def _training(self, what: str) -> Training:
         if self.training is None:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.single import ModelFit
-from mmstats.glm.unpruned import Estimate
-from mmstats.multimodel.multilevel import MultilevelFit
+from mmstats.arrays import Floats, Ints
+from mmstats.inference.unpruned import UnprunedFit
+from mmstats.multilevel.fit import MultilevelFit
 from mmstats.results.context import Context
+from mmstats.single import ModelFit
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class ModelRecord:
 
     context: Context
     fit: ModelFit
-    estimate: Estimate | None
+    estimate: UnprunedFit | None
     groups: tuple[int, ...] | None = None
     unpruned: ModelFit | None = None
     null: tuple[float, float, float] | None = None

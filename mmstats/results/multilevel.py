@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.design import Encoded
+from mmstats.arrays import Floats, Ints
 from mmstats.display.document import Summary
 from mmstats.display.numbers import count_of
-from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.likelihood import null_goodness
-from mmstats.glm.single import unpruned_models
-from mmstats.multimodel.equality import EqualityTests, Outcome
-from mmstats.multimodel.merging import Step
-from mmstats.multimodel.multilevel import MultilevelFit
+from mmstats.encoding import Encoded
+from mmstats.engine.likelihood import null_statistics
+from mmstats.inference.equality import EqualityTests, Outcome
+from mmstats.multilevel.fit import MultilevelFit
+from mmstats.multilevel.merging import MergeStep
 from mmstats.results import comparisons, terms, troubles
 from mmstats.results.base import Result
 from mmstats.results.comparisons import Comparison
@@ -27,6 +26,7 @@ from mmstats.results.model_record import ModelRecord, model_records
 from mmstats.results.prediction import Band, band_of
 from mmstats.results.spread import count_bounds, heterogeneity_table
 from mmstats.results.summary_multilevel import summarise_multilevel
+from mmstats.single import unpruned_models
 
 # A result that leaves its rows keeps the tests of all pairs up to this many models.
 _MOST_MODELS_KEPT_IN_FULL = 30
@@ -169,7 +169,7 @@ class MultilevelResult(Result):
         if (tree := partition.tree) is not None:
             joins = zip(tree.children.tolist(), tree.heights, strict=True)
             steps = [
-                Step("join", tuple(map(tree.leaves, pair)), Outcome(q, 0, np.nan)) for pair, q in joins
+                MergeStep("join", tuple(map(tree.leaves, pair)), Outcome(q, 0, np.nan)) for pair, q in joins
             ] + steps
         values = labels.tolist()
         columns = {
@@ -228,7 +228,7 @@ class MultilevelResult(Result):
         )
         # The models share these passes, since on Dask each pass reads every partition.
         problem, fit = self.training.problem, self.record.fit
-        nulls = null_goodness(problem, fit.assignment, np.array([model.dispersion for model in fit.models]))
+        nulls = null_statistics(problem, fit.assignment, np.array([model.dispersion for model in fit.models]))
         unpruned = unpruned_models(problem, fit.assignment, fit.estimates)
         models = [
             replace(model.record, null=null, unpruned=None if model.record.is_unpruned else alone)
@@ -309,7 +309,7 @@ class MultilevelResult(Result):
     def _band(self, encoded: Encoded) -> Band:
         fit, options, totals = self.record.fit, self.options, self.context.totals
         z, band = self.context.basis.columns(encoded.x), np.empty((4, len(encoded.x)))
-        spare = (
+        df_resid = (
             max(totals.count.sum() - z.shape[1] * self.n_models, 1)
             if self.context.family.has_dispersion
             else None
@@ -324,7 +324,7 @@ class MultilevelResult(Result):
                     cov=fit.intervals.covs[group],
                     null=estimate.null[:, :0],
                     dispersion=fit.intervals.dispersions[group],
-                    df_tests=spare if group >= 0 else max(len(fit.assignment) - 1, 1),
+                    df_tests=df_resid if group >= 0 else max(len(fit.assignment) - 1, 1),
                 )
             band[:, rows] = band_of(estimate, z[rows])
         return Band(*band)

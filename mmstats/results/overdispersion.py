@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mmstats.display.document import Block, Paragraph
+from mmstats.display.blocks import Element, Paragraph
 from mmstats.display.numbers import format_number, list_names
 from mmstats.results.model_record import ModelRecord
 from mmstats.similarity import chi2_logsf
 
 
-def overdispersion_blocks(records: Mapping[str, ModelRecord]) -> list[Block]:
+def overdispersion_blocks(records: Mapping[str, ModelRecord]) -> list[Element]:
     """What was done about overdispersion in these models of one fit, or what should be.
 
     A lone model's label is empty.
@@ -47,8 +47,8 @@ def _ignored_dispersion(record: ModelRecord) -> float | None:
     context, fit = record.context, record.fit
     totals, family = context.totals, context.design.family
     counts = family.is_fixed_count or record.total(totals.count) > record.total(totals.rows)
-    spare = record.total(totals.rows) - fit.edf.sum()
-    if not counts or context.options.covariance(family.is_fixed_count) != "nonrobust" or spare < 1:
+    df_resid = record.total(totals.rows) - fit.edf.sum()
+    if not counts or context.options.covariance(family.is_fixed_count) != "nonrobust" or df_resid < 1:
         return None
-    clear = fit.pearson >= 1.2 * spare and chi2_logsf(fit.pearson, spare) <= np.log(0.01)
-    return fit.pearson / spare if clear else None
+    clear = fit.pearson >= 1.2 * df_resid and chi2_logsf(fit.pearson, df_resid) <= np.log(0.01)
+    return fit.pearson / df_resid if clear else None

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from mmstats.design import Encoded
+from mmstats.arrays import Floats
 from mmstats.display.plots import performance
 from mmstats.display.plots.canvas import Target
+from mmstats.encoding import Encoded
 from mmstats.errors import OptionError, UnavailableError
-from mmstats.glm.arrays import Floats
-from mmstats.glm.families import Family
+from mmstats.families import Family
 
 
 def _scored(result: Any, data: Any) -> tuple[performance.Scored, Encoded, Any]:
@@ -30,7 +30,7 @@ def _scored(result: Any, data: Any) -> tuple[performance.Scored, Encoded, Any]:
 
 def per_exposure(rows: performance.Scored, family: Family, offset: Floats) -> performance.Scored:
     """Under a log link, rates in place of counts: ranking by the count would mostly rank the exposures."""
-    if family.link != "log" or family.name == "binomial":
+    if not family.link.is_multiplicative or family.has_trials:
         return rows
     exposure = np.exp(offset)
     return performance.Scored(rows.observed / exposure, rows.predicted / exposure, rows.weight * exposure)
@@ -52,10 +52,12 @@ def check_bins(bins: Any) -> int:
     return int(bins)
 
 
-def require_binomial(family: str) -> None:
+def require_binomial(family: Family) -> None:
     """Refuse a ROC curve of any other response."""
-    if family != "binomial":
-        raise UnavailableError(f"A ROC curve needs a binomial response, not a {family} one. Plot 'lift'.")
+    if not family.has_trials:
+        raise UnavailableError(
+            f"A ROC curve needs a binomial response, not a {family.name} one. Plot 'lift'."
+        )
 
 
 def calibration(result: Any, ax: Target, data: Any = None, bins: int = 10) -> Any:
@@ -64,7 +66,7 @@ def calibration(result: Any, ax: Target, data: Any = None, bins: int = 10) -> An
 
 
 def roc(result: Any, ax: Target, data: Any = None) -> Any:
-    require_binomial(result.context.family.name)
+    require_binomial(result.context.family)
     return performance.roc(_series(result, data), f"ROC curve {_where(data)}", ax)
 
 

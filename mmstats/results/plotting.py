@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmstats.arrays import Floats
 from mmstats.display.numbers import count_of, format_probability, list_names
 from mmstats.display.plots import intervals, mixture, scores, tree
 from mmstats.display.plots.canvas import MOST_LABELS, Target
 from mmstats.display.plots.choosing import Plots, choose
 from mmstats.errors import LimitError, OptionError, UnavailableError
-from mmstats.glm.arrays import Floats
-from mmstats.multimodel.multilevel import MultilevelFit
+from mmstats.multilevel.fit import MultilevelFit
 from mmstats.results import performance_plots
 from mmstats.results import terms as term_tables
 from mmstats.results.comparisons import outcome_columns
@@ -177,11 +177,11 @@ def _null(result: Any, ax: Target) -> Any:
     context, outcome = result.context, result.record.fit.overall
     if outcome is None or np.isnan(outcome.log_p):
         raise UnavailableError("There are too few groups or rows to test, so there is no null to plot.")
-    spare = context.totals.count.sum() - outcome.df - context.basis.width
+    df_resid = context.totals.count.sum() - outcome.df - context.basis.width
     title = f"One model for all groups: p = {format_probability(outcome.log_p)}"
     if result.options.null != "chi2":
         title += f"\nThe p-value is from the {result.options.null} null, which this curve approximates"
-    df_resid = max(spare, 1) if context.family.has_dispersion else None
+    df_resid = max(df_resid, 1) if context.family.has_dispersion else None
     return scores.null_density(outcome.statistic, outcome.df, df_resid, result.options.alpha, title, ax)
 
 

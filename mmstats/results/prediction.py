@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from mmstats.arrays import Floats
 from mmstats.errors import OptionError, UnavailableError
-from mmstats.glm.arrays import Floats
-from mmstats.glm.families import ETA_LIMIT, Family
-from mmstats.glm.unpruned import Estimate
+from mmstats.families import Family, make_family
+from mmstats.families.links import ETA_LIMIT
+from mmstats.inference.unpruned import UnprunedFit
 
 
 class Band(NamedTuple):
-    """For each row: the unpruned linear predictor, its standard error, the degrees of freedom of the t law
-    (infinite for the normal), and the dispersion."""
+    """For each row: the unpruned linear predictor, its standard error, the degrees of freedom of the t
+    distribution (infinite for the normal), and the dispersion."""
 
     centre: Floats
     se: Floats
@@ -24,10 +25,10 @@ class Band(NamedTuple):
     dispersion: Floats
 
 
-def band_of(estimate: Estimate, z: Floats) -> Band:
+def band_of(estimate: UnprunedFit, z: Floats) -> Band:
     """The band of rows in working coordinates. It is infinite where the model's rows say nothing."""
     se = np.sqrt(np.maximum(np.vecdot(z @ estimate.cov, z), 0))
-    se = np.where(estimate.sees(z) & ~np.isnan(se), se, np.inf)
+    se = np.where(estimate.is_estimable(z) & ~np.isnan(se), se, np.inf)
     return Band(
         z @ estimate.coefs,
         se,
@@ -69,9 +70,7 @@ class Prediction:
     def se_mean(self) -> Floats:
         """The standard error of the unpruned mean, by the delta method."""
         with np.errstate(all="ignore"):
-            slope = self.family.statsmodels_link().inverse_deriv(
-                np.clip(self.band.centre, -ETA_LIMIT, ETA_LIMIT)
-            )
+            slope = self.family.link.slope(np.clip(self.band.centre, -ETA_LIMIT, ETA_LIMIT))
             se = np.abs(slope) * self.band.se
         # A flat or undefined slope does not make an unknown mean known.
         return np.select([self.eta == -np.inf, np.isnan(se) & ~np.isnan(self.eta)], [0, np.inf], se)
@@ -87,7 +86,7 @@ class Prediction:
     @property
     def linpred(self) -> "Prediction":
         """The same on the scale of the linear predictor."""
-        return Prediction(Family("gaussian", "identity"), self.index, self.eta, self.band, None)
+        return Prediction(make_family("gaussian", "identity"), self.index, self.eta, self.band, None)
 
     def conf_int(self, alpha: float = 0.05, obs: bool = False, method: str = "endpoint") -> Floats:
         """Lower and upper limits for the mean, or with ``obs=True`` for a new value of a linear model."""
@@ -104,7 +103,7 @@ class Prediction:
                 [np.minimum(centre - reach, self.eta), np.maximum(centre + reach, self.eta)]
             )
         ends[self.eta == -np.inf] = -np.inf
-        if self.family.link in ("inverse", "inverse_squared", "sqrt"):
+        if self.family.link.is_positive:
             # These links have means only where the linear predictor is positive.
             ends = np.maximum(ends, 0)
         return np.sort(self.family.mean(np.column_stack([ends, self.eta])), axis=1)[:, ::2]

@@ -11,13 +11,13 @@ from typing import Any, get_type_hints
 import numpy as np
 
 from mmstats._version import __version__
-from mmstats.design import Design
-from mmstats.design.records import Reader, Writer, expect, reading
+from mmstats.encoding import Design
+from mmstats.encoding.records import Reader, Writer, expect, reading
 from mmstats.errors import ModelFileError, OptionError
 from mmstats.files import FilePath, accessing, check_writable, replacing
-from mmstats.glm.single import ModelFit
 from mmstats.results.context import Context
 from mmstats.results.shapes import ShapeChecker
+from mmstats.single import ModelFit
 
 FORMAT = "mmstats-model"
 # Raise it whenever a record's fields change, and make `read` bring each older document up to date.

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from mmstats.design.records import expect
-from mmstats.glm.single import ModelFit
-from mmstats.glm.unpruned import Estimate
-from mmstats.multimodel.mixture.fit import MixtureFit
-from mmstats.multimodel.multilevel import MultilevelFit
+from mmstats.encoding.records import expect
+from mmstats.inference.unpruned import UnprunedFit
+from mmstats.mixture.fit import MixtureFit
+from mmstats.multilevel.fit import MultilevelFit
 from mmstats.results.context import Context
 from mmstats.results.model_record import ModelRecord
+from mmstats.single import ModelFit
 
 
 class ShapeChecker:
@@ -26,7 +26,7 @@ class ShapeChecker:
             _shaped(record, (self.width,), "coefs")
             _shaped(record, (self.terms,), "variances", "edf", "log_bayes_factors")
             expect(np.isfinite(record.coefs).all(), "finite coefficients")
-        elif isinstance(record, Estimate):
+        elif isinstance(record, UnprunedFit):
             _shaped(record, (self.width,), "coefs", "escape")
             _shaped(record, (self.width, self.width), "cov")
             _shaped(record, (self.width, record.null.shape[-1]), "null")
@@ -61,7 +61,7 @@ class ShapeChecker:
         _shaped(fit, (self.groups,), "assignment", "separated")
         _shaped(fit, (self.terms,), "spread")
         _shaped(fit, (self.width,), "unseen")
-        _shaped(fit, (self.groups, self.columns), "blind")
+        _shaped(fit, (self.groups, self.columns), "not_estimable")
         _shaped(fit.information, (self.groups, 2), "own", "among_all", "in_model")
         _shaped(fit.intervals, (self.groups + 1,), "dispersions")
         _shaped(fit.intervals, (self.groups + 1, self.width), "means")

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from mmstats.glm.arrays import Floats
-from mmstats.glm.single import ModelFit
-from mmstats.glm.unpruned import Estimate
+from mmstats.arrays import Floats
+from mmstats.inference.unpruned import UnprunedFit
 from mmstats.results import terms
 from mmstats.results.context import Context
 from mmstats.similarity import model_count_bounds
+from mmstats.single import ModelFit
 
 
 def heterogeneity_table(context: Context, coefs: Floats, variances: Floats, spread: Floats) -> pd.DataFrame:
@@ -25,7 +25,7 @@ def heterogeneity_table(context: Context, coefs: Floats, variances: Floats, spre
 
 
 def count_bounds(
-    context: Context, models: Sequence[ModelFit], estimates: Sequence[Estimate], alpha: float | None
+    context: Context, models: Sequence[ModelFit], estimates: Sequence[UnprunedFit], alpha: float | None
 ) -> tuple[int, int]:
     """The thesis's bounds, at the longest model's standardised coefficients and the average precision."""
     width, norm = context.basis.width, max(float(np.linalg.norm(model.coefs)) for model in models)

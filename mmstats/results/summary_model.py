@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from mmstats.display.document import Block, Fields, Paragraph, Summary, Table
+from mmstats.display.blocks import Element, Fields, Paragraph, Table
+from mmstats.display.document import Summary
 from mmstats.display.numbers import (
     STAR_LEGEND,
     count_of,
@@ -31,7 +32,7 @@ def summarise_model(
     if record.groups is not None:
         rows = count_of(record.total(context.totals.count), "row")
         extra.append(("This model", f"{rows} of {list_names(context.group_names(record.groups))}"))
-    blocks: list[Block] = [header(context, *extra)]
+    blocks: list[Element] = [header(context, *extra)]
     if not record.is_unpruned:
         blocks.append(_verdict(record))
     blocks.append(_coefficients(record, inference, alpha))

@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from mmstats.display.document import Block, Fields, Paragraph, Summary, Table
+from mmstats.display.blocks import Element, Fields, Paragraph, Table
+from mmstats.display.document import Summary
 from mmstats.display.numbers import (
     STAR_LEGEND,
     count_of,
@@ -13,8 +14,8 @@ from mmstats.display.numbers import (
     list_names,
     stars,
 )
-from mmstats.multimodel.equality import Outcome
-from mmstats.multimodel.multilevel import MultilevelFit
+from mmstats.inference.equality import Outcome
+from mmstats.multilevel.fit import MultilevelFit
 from mmstats.results import terms, troubles
 from mmstats.results.comparisons import Comparison
 from mmstats.results.context import Context
@@ -45,7 +46,7 @@ def summarise_multilevel(
     bounds: tuple[int, int],
 ) -> Summary:
     labels = list(params.columns)
-    blocks: list[Block] = [header(context), Paragraph(verdict(context, fit), strong=True)]
+    blocks: list[Element] = [header(context), Paragraph(verdict(context, fit), strong=True)]
     blocks += map(Paragraph, power_line(context, fit))
     blocks += [_models(context, fit, labels), _coefficients(context, params, heterogeneity)]
     blocks += combination_blocks(combinations)

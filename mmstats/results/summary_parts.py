@@ -4,10 +4,10 @@ from dataclasses import fields
 
 import pandas as pd
 
-from mmstats.design.arguments import ARRAY, is_array
-from mmstats.design.grouping import Grouping
-from mmstats.display.document import Block, Fields, Paragraph, Table
+from mmstats.display.blocks import Element, Fields, Paragraph, Table
 from mmstats.display.numbers import format_count, format_number
+from mmstats.encoding.arguments import ARRAY, is_array
+from mmstats.encoding.grouping import Grouping
 from mmstats.options import Options
 from mmstats.results.context import Context
 
@@ -35,7 +35,7 @@ def header(context: Context, *extra: tuple[str, str]) -> Fields:
     return Fields([*items, ("Rows", rows), *extra])
 
 
-def combination_blocks(table: pd.DataFrame) -> list[Block]:
+def combination_blocks(table: pd.DataFrame) -> list[Element]:
     """The collinear sets, if there are any."""
     if table.empty:
         return []
@@ -57,13 +57,13 @@ def combination_blocks(table: pd.DataFrame) -> list[Block]:
     return [Table("Collinear features", ["Combination", "Least |corr|", "Enough alone"], rows, "lrl", [note])]
 
 
-def trouble_blocks(warnings: list[str]) -> list[Block]:
+def trouble_blocks(warnings: list[str]) -> list[Element]:
     return [Paragraph(f"Warning: {text}") for text in warnings]
 
 
 def has_events(context: Context) -> bool:
     """Whether the response counts events, so that its total is worth showing."""
-    return context.family.name in ("binomial", "poisson", "negative_binomial")
+    return context.family.counts_events
 
 
 def _call(context: Context) -> str:
@@ -92,8 +92,8 @@ def _column(column: str, argument: str) -> str:
 
 def _family(context: Context) -> str:
     family, design = context.family, context.design
-    text = f"{family.name.replace('_', ' ')}, {family.link} link"
+    text = f"{family.title}, {family.link} link"
     if family.shape is not None:
-        text += f", {'power' if family.name == 'tweedie' else 'alpha'} {format_number(family.shape)}"
+        text += f", {family.shape_name} {format_number(family.shape)}"
         text += " (estimated)" * (design.family.shape is None)
     return text + " (chosen from the response)" * design.family_guessed

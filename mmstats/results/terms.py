@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from mmstats.glm.arrays import Bools, Floats
-from mmstats.glm.collinear import REMAINDER, variance_inflation
-from mmstats.glm.single import ModelFit
+from mmstats.arrays import Bools, Floats
+from mmstats.engine.basis import REMAINDER
 from mmstats.results.context import Context, needs_rows
+from mmstats.selection.collinear import variance_inflation
+from mmstats.single import ModelFit
 
 
 @dataclass(frozen=True, repr=False)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from mmstats.arrays import Floats, Ints
 from mmstats.display.numbers import count_of, list_names
-from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.unpruned import Estimate
-from mmstats.multimodel.mixture.fit import MixtureFit
-from mmstats.multimodel.multilevel import MultilevelFit
+from mmstats.inference.unpruned import UnprunedFit
+from mmstats.mixture.fit import MixtureFit
+from mmstats.multilevel.fit import MultilevelFit
 from mmstats.results.context import Context
 from mmstats.results.model_record import ModelRecord
 from mmstats.results.terms import kept_terms, membership, per_column, term_index
@@ -35,9 +35,9 @@ def of_model(record: ModelRecord) -> list[str]:
         )
     elif _is_perfect(context, record.fit.deviance, record.total(context.totals.weighted_square)):
         found.append(_PERFECT)
-    if estimate is not None and (blind := ~estimate.sees(context.basis.to_user)).any():
+    if estimate is not None and (not_estimable := ~estimate.is_estimable(context.basis.to_user)).any():
         found.append(
-            f"These rows alone cannot determine {list_names(np.array(context.design.columns)[blind])}."
+            f"Not estimable from these rows: {list_names(np.array(context.design.columns)[not_estimable])}."
         )
     return found + _of_search(context, record.fit.converged, estimate is not None and estimate.separated)
 
@@ -45,7 +45,7 @@ def of_model(record: ModelRecord) -> list[str]:
 def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> list[str]:
     """The trouble of a fit with groups."""
     found, totals = _of_several(context, [model.variances for model in fit.models]), context.totals
-    found += _blind_terms(context, fit)
+    found += _not_estimable_terms(context, fit)
     names = [
         f"{labels[m]} ({list_names(context.group_names(fit.partition.parts[m]), 3)})"
         + _separators(context, estimate)
@@ -62,9 +62,9 @@ def of_multilevel(context: Context, fit: MultilevelFit, labels: list[str]) -> li
         )
     if unsure := [labels[m] for m, estimate in enumerate(fit.estimates) if np.isnan(estimate.cov).any()]:
         found.append(f"There are too few rows or clusters for standard errors in {list_names(unsure)}.")
-    spare = np.bincount(fit.assignment, totals.count) - [estimate.rank for estimate in fit.estimates]
+    df_resid = np.bincount(fit.assignment, totals.count) - [estimate.rank for estimate in fit.estimates]
     # Shrinking leaves a trace of residual, so it is the unpruned fits that show perfection.
-    squares = np.nansum(spare * [estimate.dispersion for estimate in fit.estimates])
+    squares = np.nansum(df_resid * [estimate.dispersion for estimate in fit.estimates])
     if _is_perfect(context, squares, totals.weighted_square.sum()):
         found.append(_PERFECT)
     converged = all(part.converged for parts in (fit.models, fit.estimates) for part in parts)
@@ -116,11 +116,10 @@ def _of_selection(context: Context, variances: Floats) -> list[str]:
 
 def _events(context: Context) -> Floats:
     """By group, the events and the trials without one; infinity where the family has no such thing."""
-    totals, name = context.totals, context.family.name
+    totals, family = context.totals, context.family
     endless = np.full(len(totals.count), np.inf)
-    counted = name in ("binomial", "poisson", "negative_binomial", "tweedie")
-    misses = totals.count - totals.response if name == "binomial" else endless
-    return np.array([totals.response if counted else endless, misses])
+    misses = totals.count - totals.response if family.has_trials else endless
+    return np.array([totals.response if family.has_zeros else endless, misses])
 
 
 def _of_response(context: Context, events: float, misses: float) -> list[str]:
@@ -173,13 +172,14 @@ def _of_design(context: Context) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _blind_terms(context: Context, fit: MultilevelFit) -> list[str]:
+def _not_estimable_terms(context: Context, fit: MultilevelFit) -> list[str]:
     """Notes on the terms that a group of fair size cannot estimate by itself."""
-    blind = fit.blind.copy()
-    blind[too_small(context)] = False
+    not_estimable = fit.not_estimable.copy()
+    not_estimable[too_small(context)] = False
     term_of = per_column(context, term_index(context))
     by_term = {
-        term: blind[:, term_of == term].any(axis=1) for term in dict.fromkeys(term_of[blind.any(axis=0)])
+        term: not_estimable[:, term_of == term].any(axis=1)
+        for term in dict.fromkeys(term_of[not_estimable.any(axis=0)])
     }
     cases = [
         f"{term} in "
@@ -218,16 +218,18 @@ def _groups(context: Context, groups: Ints) -> str:
 
 
 def _is_perfect(context: Context, deviance: float, size: float) -> bool:
-    if context.family.name != "gaussian":
+    if not context.family.is_unbounded:
         return context.family.has_dispersion and deviance <= 1e-13 * context.totals.weight.sum()
     totals = context.totals
     scatter = totals.weighted_square.sum() - totals.weighted_response.sum() ** 2 / totals.weight.sum()
     return deviance <= 1e-20 * max(scatter, 0) + 1e-28 * size
 
 
-def _separators(context: Context, estimate: Estimate) -> str:
+def _separators(context: Context, estimate: UnprunedFit) -> str:
     """The columns along which the likelihood keeps rising."""
-    moved = np.abs(context.basis.to_user @ estimate.escape) * np.sqrt(np.diag(context.moments.cov))
-    if moved.max() <= 1e-3 * np.abs(estimate.escape).max():
+    moved = np.abs(context.basis.to_user @ estimate.separating_direction) * np.sqrt(
+        np.diag(context.moments.cov)
+    )
+    if moved.max() <= 1e-3 * np.abs(estimate.separating_direction).max():
         return ""
     return f" by {list_names(np.array(context.design.columns)[moved > 0.1 * moved.max()], 5)}"

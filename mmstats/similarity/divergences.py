@@ -1,6 +1,6 @@
 """The usual measures of how two Gaussians differ, in nats, on the coefficients that they share.
 
-They compare distributions, not models: each grows as one Gaussian becomes vague, though a vague belief
+They compare distributions, not models: each grows as one Gaussian becomes vague, though a vague distribution
 contradicts nothing. The s-score does not.
 """
 
@@ -9,8 +9,8 @@ import math
 import numpy as np
 from scipy import integrate, linalg
 
+from mmstats.arrays import Floats
 from mmstats.errors import DataError
-from mmstats.glm.arrays import Floats
 from mmstats.similarity.gaussian import Gaussian, shared_marginals
 
 # Beyond this, 1 / cosh(πt) is below rounding.

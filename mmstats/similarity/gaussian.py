@@ -1,4 +1,4 @@
-"""A Gaussian belief about named coefficients, and how far apart two of them lie."""
+"""A Gaussian distribution of named coefficients, and how far apart two of them lie."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mmstats.arrays import Floats
 from mmstats.errors import DataError, OptionError
-from mmstats.glm.arrays import Floats
 
 _EPSILON = np.finfo(float).eps
 # How far, on the scale of correlations, a computed covariance may be from symmetric and semi-definite.

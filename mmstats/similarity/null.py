@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import integrate, special, stats
 
-from mmstats.glm.arrays import Floats
+from mmstats.arrays import Floats
 from mmstats.similarity.checks import require_positive, require_probability
 from mmstats.similarity.overlap import Frozen
 from mmstats.similarity.tails import chi2_logsf, f_logsf
@@ -47,7 +47,7 @@ def critical_statistic(df: float, alpha: float = 0.05, df_resid: float | None = 
 
 
 class _Null(stats.rv_continuous):
-    """The law of exp(−Q/2). A subclass gives the law of Q, and the moments."""
+    """The distribution of exp(−Q/2). A subclass gives the distribution of Q, and the moments."""
 
     def _logpdf(self, s: Floats, *shapes: Floats) -> Floats:
         log_s = np.log(np.where(s > 0, s, 0.5))

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import integrate, optimize, special
 
+from mmstats.arrays import Floats
 from mmstats.errors import UnavailableError
-from mmstats.glm.arrays import Floats
 
 # SciPy does not export the class of its frozen continuous distributions.
 Frozen: TypeAlias = Any

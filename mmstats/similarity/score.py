@@ -1,7 +1,7 @@
 """The s-score: s(g₁, g₂) = ∫g₁g₂ / max_b ∫g₁(w − b)g₂(w)dw.
 
-It asks how much two beliefs overlap, as a share of the most that they could if one were moved. A belief that
-says nothing overlaps as well where it is as anywhere else, so it is similar to every other.
+It asks how much two distributions overlap, as a share of the most that they could if one were moved. A
+distribution that says nothing overlaps as well where it is as anywhere else, so it is similar to every other.
 """
 
 import math

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
+from mmstats.arrays import Floats
 from mmstats.errors import OptionError
-from mmstats.glm.arrays import Floats
 
 _NUMBER = (float, int, np.integer)
 _FAR_TAIL = 1e-200

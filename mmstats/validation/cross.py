@@ -10,19 +10,19 @@ import numpy as np
 import pandas as pd
 
 from mmstats.api import fit
-from mmstats.design import Design, Sample, caller_namespace
+from mmstats.arrays import Floats, Ints
 from mmstats.display.numbers import count_of
+from mmstats.encoding import Design, Sample, caller_namespace
 from mmstats.errors import DataError, OptionError
-from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.families import Family
+from mmstats.families import Family
 from mmstats.results.base import Result
 from mmstats.results.context import total_offset
 from mmstats.validation.holdout import hold_out
 from mmstats.validation.methods import TITLES, Forecast, forecast_split, rivals
-from mmstats.validation.metrics import Held
+from mmstats.validation.metrics import HeldOutRows
 from mmstats.validation.parallel import parallel_map
 from mmstats.validation.refit import Procedure
-from mmstats.validation.result import CrossValidation, Scored
+from mmstats.validation.result import CrossValidation, ScoredSplits
 from mmstats.validation.splits import Scheme, make_scheme, row_values
 
 
@@ -150,9 +150,9 @@ def _product(sample: Sample, *names: str) -> Floats:
 
 def _events(family: Family, sample: Sample) -> Floats | None:
     """What the folds should share evenly: events, or the positive values of a response with many zeros."""
-    if family.name in ("binomial", "poisson", "negative_binomial"):
+    if family.counts_events:
         return sample.y * _product(sample, "freq_weights", "trials", "var_weights")
-    return (sample.y > 0).astype(float) if family.name == "tweedie" else None
+    return (sample.y > 0).astype(float) if family.has_zeros else None
 
 
 def _gather(
@@ -162,7 +162,7 @@ def _gather(
     scheme: Scheme,
     split_by: Any,
     forecasts: Sequence[Mapping[str, Forecast]],
-) -> Scored:
+) -> ScoredSplits:
     """Put the splits end to end. A row that any method could not predict is left out for all."""
 
     def joined(method: str, field: str) -> Any:
@@ -176,7 +176,7 @@ def _gather(
     rows = np.concatenate([split.test for split in splits])[good]
     fold = np.repeat(np.arange(len(splits)), [len(split.test) for split in splits])[good]
     offset = total_offset(sample)
-    held = Held(
+    held = HeldOutRows(
         family=family,
         y=sample.y[rows],
         weight=_product(sample, "freq_weights", "trials", "var_weights")[rows],
@@ -193,7 +193,7 @@ def _gather(
     clusters = np.arange(n) if sample.clusters is None else sample.clusters
     unseen = joined(methods[-1], "unseen")[good]
     with_density = forecasts[0][methods[0]].log_density is not None
-    return Scored(
+    return ScoredSplits(
         held=held,
         index=sample.index,
         positions=rows,
@@ -224,7 +224,7 @@ def _split_table(scheme: Scheme, n: int, forecasts: Sequence[Mapping[str, Foreca
     return pd.DataFrame(rows, columns=names).set_index(["fold", "method"])
 
 
-def _notes(scored: Scored) -> tuple[str, ...]:
+def _notes(scored: ScoredSplits) -> tuple[str, ...]:
     notes = []
     if scored.unseen.any() and not scored.unseen.all():
         rows = count_of(len(np.unique(scored.positions[scored.unseen])), "row")

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.design import Design, Sample, as_frame
-from mmstats.design.frames import no_such_column
-from mmstats.design.learning import learn_table
-from mmstats.design.table import Table, kind_of
 from mmstats.display.numbers import count_of
+from mmstats.encoding import Design, Sample, as_frame
+from mmstats.encoding.frames import no_such_column
+from mmstats.encoding.learning import learn_table
+from mmstats.encoding.table import FrameRows, kind_of
 from mmstats.errors import DataError, OptionError
 from mmstats.validation.refit import columns_read, plan_of
 from mmstats.validation.splits import Scheme, Split, row_values
@@ -48,7 +48,7 @@ def _extended(design: Design, sample: Sample, new: pd.DataFrame) -> tuple[Design
             raise DataError(f"holdout: {no_such_column(name, new.columns)}")
     frame = pd.DataFrame({name: _joined(sample.frame[name], new[name]) for name in names})
     frame.index = sample.frame.index.append(new.index)
-    joint_design, joint = learn_table(plan, Table(frame, design.types))
+    joint_design, joint = learn_table(plan, FrameRows(frame, design.types))
     if joint_design.response_levels != design.response_levels:
         raise DataError(f"In the holdout, {design.response} must have the values {design.response_levels}.")
     if plan.kmeans is not None:

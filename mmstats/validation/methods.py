@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mmstats.design import Encoded
-from mmstats.design.rows import read_role
-from mmstats.design.table import Table
+from mmstats.arrays import Bools, Floats
+from mmstats.encoding import Encoded
+from mmstats.encoding.rows import read_role
+from mmstats.encoding.table import FrameRows
+from mmstats.engine.blocks import make_blocks
+from mmstats.engine.likelihood import line_statistics
 from mmstats.errors import MMStatsError
-from mmstats.glm.arrays import Bools, Floats
-from mmstats.glm.likelihood import row_log_likelihood
-from mmstats.glm.rows import make_blocks
 from mmstats.results.mixture import MixtureResult
 from mmstats.results.mixture_prediction import chances
 from mmstats.validation.refit import Procedure
@@ -100,14 +100,14 @@ def _log_density(result: Any, encoded: Encoded, rows: pd.DataFrame) -> Floats:
     else:
         shares, dispersions = np.ones((1, 1)), np.array([result.scale])
     # Variance weights that were an array are not encoded. On a proportion, they are its trials.
-    weights = read_role(Table(rows), result.design.role_columns, "var_weights")
+    weights = read_role(FrameRows(rows), result.design.role_columns, "var_weights")
     trials, weights = (weights, None) if result.design.outcome.proportion else (encoded.trials, weights)
     blocks = make_blocks(encoded.x, encoded.y, offset=encoded.offset, trials=trials, var_weights=weights)
     coefs = result.params.to_numpy().reshape(encoded.x.shape[1], -1).T
     with np.errstate(all="ignore"):
         logs = [
             np.concatenate(
-                [row_log_likelihood(result.context.family, b, b.x @ w + b.offset, scale) for b in blocks]
+                [line_statistics(result.context.family, b, b.predictors(w), scale)[0] for b in blocks]
             )
             for w, scale in zip(coefs, np.broadcast_to(dispersions, len(coefs)), strict=True)
         ]

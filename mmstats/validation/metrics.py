@@ -11,16 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
+from mmstats.arrays import Floats, Ints
+from mmstats.engine.blocks import make_blocks
+from mmstats.engine.newton import newton
+from mmstats.engine.rows import MemoryRows
 from mmstats.errors import DataError
-from mmstats.glm.arrays import Floats, Ints
-from mmstats.glm.families import Family
-from mmstats.glm.kernels import row_terms
-from mmstats.glm.newton import newton
-from mmstats.glm.rows import MemoryRows, make_blocks
-
-_EPS = float(np.finfo(float).eps)
+from mmstats.families import Family
 
 
 class Score(NamedTuple):
@@ -31,7 +28,7 @@ class Score(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class HeldOutRows:
     """Held-out rows, one for each time that a row was scored, sorted into ``size`` sets by ``sets``.
 
     ``count`` is frequency weight × trials, and ``weight`` is that times the variance weight.
@@ -69,16 +66,17 @@ class Held:
         return codes, keys // folds
 
 
-def measure(held: Held, predictor: Floats, log_density: Floats | None = None) -> dict[str, Score]:
+def measure(held: HeldOutRows, predictor: Floats, log_density: Floats | None = None) -> dict[str, Score]:
     """The measures that suit the family. ``predictor`` is linear, and has no offset."""
     family, y, w = held.family, held.y, held.weight
     with np.errstate(all="ignore"):
         mean = family.mean(predictor + held.offset)
-        deviance = unit_deviance(family, y, mean)
+        eta = family.within_range(predictor + held.offset)
+        deviance = 2 * family.row_terms(eta, y).loss if family.has_trials else family.deviance(eta, y)
         scores = {"deviance": held.average(deviance)}
         if log_density is not None:
             scores["log_loss"] = held.ratio(-held.repeats * log_density, held.count)
-        if family.name == "binomial":
+        if family.has_trials:
             scores["auc"] = concordance(held, mean, w * y, w * (1 - y))
             scores["gini"] = _gini(scores["auc"])
             scores["ks"] = _largest_gap(held, mean, w * y, w * (1 - y))
@@ -88,39 +86,20 @@ def measure(held: Held, predictor: Floats, log_density: Floats | None = None) ->
             root = np.sqrt(squared.value)
             scores["rmse"] = Score(root, squared.influence / (2 * root[held.sets]))
             scores["mae"] = held.average(np.abs(y - mean))
-        if family.name == "gaussian":
+        if family.is_unbounded:
             left = held.ratio(w * deviance, w * (y - held.average(y).value[held.sets]) ** 2)
             scores["r2"] = Score(1 - left.value, -left.influence)
-        elif family.name != "binomial":
+        elif not family.has_trials:
             # Under a log link the offset is a log exposure, and it is the rates that are ranked.
-            rates, exposure = (predictor, np.exp(held.offset)) if family.link == "log" else (mean, 1)
+            rates, exposure = (predictor, np.exp(held.offset)) if family.link.is_multiplicative else (mean, 1)
             scores["gini"] = _gini(concordance(held, rates, w * y, w * exposure))
         scores["calibration_slope"] = _slope(held, predictor)
-        if family.name == "gaussian":
+        if family.is_unbounded:
             return scores | {"mean_error": held.average(y - mean)}
         return scores | {"observed_expected": held.ratio(w * y, w * mean)}
 
 
-def unit_deviance(family: Family, y: Floats, mean: Floats) -> Floats:
-    """Each row's deviance at unit weight. A mean out of range is moved just inside it."""
-    if family.name == "binomial":
-        mean = np.clip(mean, _EPS, 1 - _EPS)
-        return -2 * (special.xlogy(y, mean) + special.xlog1py(1 - y, -mean))
-    if family.name == "gaussian":
-        return (y - mean) ** 2
-    mean = np.maximum(mean, _EPS * (y.mean() or 1.0))
-    if family.name == "negative_binomial":
-        size = 1 / (family.shape or 1.0)
-        return 2 * (special.xlogy(y, y / mean) - (y + size) * np.log1p((y - mean) / (mean + size)))
-    if (power := family.power) == 1:
-        return 2 * special.kl_div(y, mean)
-    if power == 2:
-        return 2 * (y / mean - 1 - np.log(y / mean))
-    one, two = 1 - power, 2 - power
-    return 2 * (y**two / (one * two) - y * mean**one / one + mean**two / two)
-
-
-def concordance(held: Held, rank: Floats, events: Floats, others: Floats) -> Score:
+def concordance(held: HeldOutRows, rank: Floats, events: Floats, others: Floats) -> Score:
     """The chance that an event outranks one of the others, with ties halved: the AUC.
 
     Only rows of one fold are compared, and the folds are then averaged. Across folds, a fold with more events
@@ -164,7 +143,7 @@ def _shares_below(codes: Ints, rank: Floats, weights: Floats) -> tuple[Floats, F
     return under[ties], tied[ties]
 
 
-def _largest_gap(held: Held, rank: Floats, events: Floats, others: Floats) -> Score:
+def _largest_gap(held: HeldOutRows, rank: Floats, events: Floats, others: Floats) -> Score:
     """Kolmogorov and Smirnov's statistic: the most by which the ROC curve rises above the diagonal."""
     gaps = np.add(*_shares_below(held.sets, rank, others)) - np.add(*_shares_below(held.sets, rank, events))
     order = np.lexsort((gaps, held.sets))
@@ -176,7 +155,7 @@ def _largest_gap(held: Held, rank: Floats, events: Floats, others: Floats) -> Sc
     return Score(hits.value - alarms.value, hits.influence - alarms.influence)
 
 
-def _slope(held: Held, predictor: Floats) -> Score:
+def _slope(held: HeldOutRows, predictor: Floats) -> Score:
     """The coefficient of the linear predictor in a GLM of the held-out responses. 1 is right, and less means
     that the predictions are too extreme."""
     cells, owner = held.cells
@@ -203,7 +182,7 @@ def _slope(held: Held, predictor: Floats) -> Score:
         fit = newton(rows, held.family, rows.apart, start, np.maximum(held.total(np.ones(len(x))), 1))
     except DataError:
         return nothing
-    terms = row_terms(held.family, np.vecdot(x, fit.coefs[held.sets]) + held.offset, held.y)
+    terms = held.family.row_terms(np.vecdot(x, fit.coefs[held.sets]) + held.offset, held.y)
     pull = np.vecdot(x, np.linalg.pinv(fit.sums.information, hermitian=True)[held.sets, 1])
-    value = np.where(varies & fit.converged & ~fit.runaway, fit.coefs[:, 1] / spread, np.nan)
+    value = np.where(varies & fit.converged & ~fit.diverged, fit.coefs[:, 1] / spread, np.nan)
     return Score(value, held.weight * terms.score * pull / spread[held.sets])

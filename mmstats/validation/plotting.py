@@ -55,7 +55,7 @@ def _calibration(found: Any, ax: Target, bins: int = 10) -> Any:
 
 
 def _roc(found: Any, ax: Target) -> Any:
-    require_binomial(found.family.name)
+    require_binomial(found.family)
     # One curve of all splits ranks rows of different fits against each other. The table's AUC does not.
     areas = found.overall["auc"].rename(TITLES)
     return performance.roc(_series(found), "ROC curves on held-out rows", ax, areas.to_dict())

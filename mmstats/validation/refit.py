@@ -12,16 +12,15 @@ from typing import Any
 
 import pandas as pd
 
-from mmstats.api import fit_rows
-from mmstats.design import Design, Sample
-from mmstats.design.factors import Factor
-from mmstats.design.learning import learn_table
-from mmstats.design.planning import Plan
-from mmstats.design.table import ColumnType, Table
+from mmstats.arrays import Ints
+from mmstats.encoding import Design, Sample
+from mmstats.encoding.factors import Factor
+from mmstats.encoding.learning import learn_table
+from mmstats.encoding.planning import Plan
+from mmstats.encoding.table import ColumnType, FrameRows
 from mmstats.errors import MMStatsWarning, OptionError
-from mmstats.glm.arrays import Ints
 from mmstats.options import Options
-from mmstats.pipeline import memory_rows
+from mmstats.pipeline import fit_rows, memory_rows
 from mmstats.results.base import Result
 from mmstats.results.context import needs_rows
 
@@ -102,7 +101,7 @@ class Procedure:
             frame = frame.assign(**{roles["freq_weights"]: freq_weights})
         plan = replace(self.plan, roles=roles, random_state=options.random_state)
         with warnings.catch_warnings(action="ignore", category=MMStatsWarning):
-            design, sample = learn_table(plan, Table(frame, self.types))
+            design, sample = learn_table(plan, FrameRows(frame, self.types))
         sample = replace(sample, plan=plan.with_functions({}))
         return fit_rows(design, memory_rows(design, sample, options.control), options, sample)
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmstats.arrays import Bools, Floats, Ints
 from mmstats.display.document import Summary
 from mmstats.display.plots.choosing import choose
 from mmstats.errors import UnavailableError
-from mmstats.glm.arrays import Bools, Floats, Ints
-from mmstats.glm.families import Family
-from mmstats.validation.metrics import Held, Score, measure
+from mmstats.families import Family
+from mmstats.validation.metrics import HeldOutRows, Score, measure
 from mmstats.validation.plotting import VALIDATION_PLOTS
 from mmstats.validation.summary import summarise
 from mmstats.validation.uncertainty import Dependence
@@ -27,7 +27,7 @@ Scores = dict[str, dict[str, Score]]
 
 
 @dataclass(frozen=True, eq=False)
-class Scored:
+class ScoredSplits:
     """Every row that was held out, once for each split that did so, with each method's prediction.
 
     ``positions`` are among the rows used, whose labels are ``index``. ``clusters`` has the fit's
@@ -35,7 +35,7 @@ class Scored:
     split and method.
     """
 
-    held: Held
+    held: HeldOutRows
     index: pd.Index
     positions: Ints
     groups: Ints | None
@@ -78,7 +78,7 @@ class CrossValidation:
     alpha: float
     min_gain: float
     notes: tuple[str, ...]
-    scored: Scored
+    scored: ScoredSplits
 
     def __repr__(self) -> str:
         return f"<CrossValidation {self.formula!r}: {self.scheme}. {self.verdict.sentences[0]}>"
@@ -143,7 +143,7 @@ class CrossValidation:
         if scored.groups is not None and scored.group_labels is not None:
             columns["group"] = scored.group_labels.to_flat_index()[scored.groups]
         columns |= {"observed": held.y, "weight": held.weight}
-        if held.family.link == "log" and held.offset.any():
+        if held.family.link.is_multiplicative and held.offset.any():
             columns["exposure"] = np.exp(held.offset)
         columns |= {name: held.family.mean(eta + held.offset) for name, eta in scored.predictors.items()}
         return pd.DataFrame(columns).set_axis(scored.index[self.scored.positions])
@@ -186,7 +186,7 @@ class CrossValidation:
         """Draw "gains" (the default), "groups", "calibration", "roc" or "lift", and return its axes."""
         return choose(VALIDATION_PLOTS, self, kind, ax=ax, **options)
 
-    def _measure(self, held: Held) -> Scores:
+    def _measure(self, held: HeldOutRows) -> Scores:
         predictors, densities = self.scored.predictors, self.scored.log_densities
         return {name: measure(held, eta, densities.get(name)) for name, eta in predictors.items()}
 
@@ -226,7 +226,7 @@ class CrossValidation:
 
     def _enough(self, dependence: Dependence) -> Bools:
         held = dependence.held
-        sides = {"gaussian": [], "binomial": [held.y > 0, held.y < 1]}.get(held.family.name, [held.y > 0])
+        sides = [held.y > 0] * (not held.family.is_unbounded) + [held.y < 1] * held.family.has_trials
         enough = dependence.units >= _FEWEST_UNITS
         for side in sides:
             with_any = np.bincount(dependence.codes, side) > 0

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.design import Sample
-from mmstats.design.arguments import Arguments
+from mmstats.arrays import Floats, Ints
 from mmstats.display.numbers import count_of
+from mmstats.encoding import Sample
+from mmstats.encoding.arguments import Arguments
 from mmstats.errors import DataError, LimitError, OptionError
-from mmstats.glm.arrays import Floats, Ints
 
 MAX_SPLITS = 10_000
 # Each fold is drawn this many times, to find the one that shares out the events most evenly.

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmstats.arrays import Floats, Ints
 from mmstats.errors import DataError, MMStatsError, MMStatsWarning, OptionError
-from mmstats.glm.arrays import Floats, Ints
 from mmstats.results import terms
 from mmstats.results.base import Result
 from mmstats.results.mixture import MixtureResult

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.display.document import Block, Paragraph, Summary, Table
+from mmstats.display.blocks import Element, Paragraph, Table
+from mmstats.display.document import Summary
 from mmstats.display.numbers import count_of, format_group, format_number
 from mmstats.display.plots.choosing import choose
 from mmstats.errors import UnavailableError
@@ -97,7 +98,7 @@ class Stability:
     def summary(self) -> Summary:
         """The terms kept most often, and for several models their number and the least settled pairs."""
         about = f"{count_of(len(self.kept_draws), 'subsample')}, each of {self.fraction:.0%} of the rows."
-        blocks: list[Block] = [Paragraph(about + f" {self.failures} more failed." * bool(self.failures))]
+        blocks: list[Element] = [Paragraph(about + f" {self.failures} more failed." * bool(self.failures))]
         if len(self.relevance):
             blocks.append(self._term_table())
         if isinstance(self.estimates.index, pd.MultiIndex):
@@ -145,7 +146,7 @@ class Stability:
         titles = ["", "Estimate", "SD", *table.columns[2:]]
         return Table("Weights", titles, rows, "l" + "r" * (len(titles) - 1), notes)
 
-    def _pair_tables(self) -> list[Block]:
+    def _pair_tables(self) -> list[Element]:
         groups = list(map(format_group, self.together.index))
         first, second = np.triu_indices(len(groups), 1)
         shares = self.together.to_numpy()[first, second]

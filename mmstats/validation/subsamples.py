@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mmstats.arrays import Floats, Ints
 from mmstats.errors import DataError
-from mmstats.glm.arrays import Floats, Ints
 
 
 @dataclass(frozen=True)

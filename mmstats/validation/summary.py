@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmstats.display.document import Block, Fields, Paragraph, Summary, Table
+from mmstats.display.blocks import Element, Fields, Paragraph, Table
+from mmstats.display.document import Summary
 from mmstats.display.numbers import format_column, format_count, format_group
 from mmstats.validation.methods import TITLES
 
@@ -39,7 +40,7 @@ def summarise(found: "CrossValidation") -> Summary:
         ("Rows scored", format_count(len(np.unique(scored.positions)))),
     ]
     opening, *grounds = found.verdict.sentences
-    blocks: list[Block] = [
+    blocks: list[Element] = [
         Paragraph(opening, strong=True),
         Paragraph(" ".join(grounds)),
         Fields(fields),

@@ -20,8 +20,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from mmstats.glm.arrays import Bools, Floats, Ints
-from mmstats.validation.metrics import Held, Score
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.validation.metrics import HeldOutRows, Score
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Dependence:
     often a row was held out on average, and ``independent`` counts its clusters, or else its different rows.
     """
 
-    held: Held
+    held: HeldOutRows
     codes: Ints
     owner: Ints
     overlap: float
@@ -40,7 +40,9 @@ class Dependence:
     independent: Floats
 
     @classmethod
-    def of(cls, held: Held, positions: Ints, clusters: Ints, units: Ints, overlap: float) -> "Dependence":
+    def of(
+        cls, held: HeldOutRows, positions: Ints, clusters: Ints, units: Ints, overlap: float
+    ) -> "Dependence":
         def distinct(labels: Ints) -> Floats:
             return held.total(1.0 * ~pd.Index(labels * held.size + held.sets).duplicated())
 

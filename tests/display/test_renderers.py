@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmstats.display import html, latex, markdown, text
-from mmstats.display.document import Fields, Paragraph, Summary, Table
+from mmstats.display.blocks import Fields, Paragraph, Table
+from mmstats.display.document import Summary
 from mmstats.errors import OptionError
 
 quick = settings(derandomize=True, deadline=None, max_examples=40)

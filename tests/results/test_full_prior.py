@@ -7,7 +7,7 @@ from scipy import optimize, stats
 import mmstats
 from benchmarks.collinear import full_prior_correlation
 from mmstats.errors import OptionError, UnavailableError
-from mmstats.glm.full_prior import maximise_full_prior
+from mmstats.selection.full_prior import maximise_full_prior
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
 
-from mmstats.glm.families import Family
-from mmstats.validation.metrics import Held, measure
+from mmstats.families import resolve_family
+from mmstats.results.adapter.families import statsmodels_family
+from mmstats.validation.metrics import HeldOutRows, measure
 
 reference = pytest.importorskip("sklearn.metrics")
 
@@ -15,7 +16,9 @@ def held(family, y, weight=None, offset=None, sets=None, fold=None):
     zeros = np.zeros(len(y), dtype=np.intp)
     weight, sets = np.ones(len(y)) if weight is None else weight, zeros if sets is None else sets
     offset, fold = zeros * 1.0 if offset is None else offset, zeros if fold is None else fold
-    return Held(Family.resolve(family), y * 1.0, weight, weight, weight, offset, fold, sets, sets.max() + 1)
+    return HeldOutRows(
+        resolve_family(family), y * 1.0, weight, weight, weight, offset, fold, sets, sets.max() + 1
+    )
 
 
 def values(rows, eta):
@@ -59,7 +62,7 @@ def test_binomial_measures_equal_scikit_learns_in_each_set(seed):
 )
 def test_other_measures_equal_scikit_learns(family, power):
     y, eta, weight = draw(family)
-    pair, w = (y, Family.resolve(family).mean(eta)), {"sample_weight": weight}
+    pair, w = (y, resolve_family(family).mean(eta)), {"sample_weight": weight}
     expected = {
         "deviance": reference.mean_tweedie_deviance(*pair, power=power, **w),
         "rmse": reference.root_mean_squared_error(*pair, **w),
@@ -72,7 +75,7 @@ def test_other_measures_equal_scikit_learns(family, power):
 @pytest.mark.parametrize("family", ["binomial", "gaussian", "poisson", "gamma", "negative_binomial"])
 def test_the_slope_and_deviance_equal_statsmodels(family):
     y, eta, weight = draw(family)
-    offset, theirs = np.linspace(-0.3, 0.3, len(y)), Family.resolve(family).to_statsmodels()
+    offset, theirs = np.linspace(-0.3, 0.3, len(y)), statsmodels_family(resolve_family(family))
     fit = sm.GLM(y, sm.add_constant(eta), theirs, offset=offset, var_weights=weight).fit(tol=1e-12)
     ours = values(held(family, y, weight, offset), eta)
     assert ours["calibration_slope"] == pytest.approx(fit.params[1], rel=1e-5)

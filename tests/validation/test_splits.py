@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from mmstats import MMStatsError
-from mmstats.design import learn
+from mmstats.encoding import learn
 from mmstats.validation.splits import make_scheme
 
 

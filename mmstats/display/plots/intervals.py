@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from mmstats.arrays import Bools, Floats
 from mmstats.display.numbers import format_number
 from mmstats.display.plots.canvas import (
     COLOURS,
@@ -18,7 +19,6 @@ from mmstats.display.plots.canvas import (
     rows_height,
     style,
 )
-from mmstats.glm.arrays import Bools, Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

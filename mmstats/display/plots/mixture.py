@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mmstats.arrays import Floats
 from mmstats.display.plots.canvas import (
     COLOURS,
     GREY,
@@ -15,7 +16,6 @@ from mmstats.display.plots.canvas import (
     rows_height,
     style,
 )
-from mmstats.glm.arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from mmstats.arrays import Floats, Ints
 from mmstats.display.plots.canvas import COLOURS, DASHES, GREY, Target, add_legend, new_axes, style
 from mmstats.errors import UnavailableError
-from mmstats.glm.arrays import Floats, Ints
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

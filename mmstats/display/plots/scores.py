@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import stats
 
+from mmstats.arrays import Floats
 from mmstats.display.numbers import format_probability
 from mmstats.display.plots.canvas import (
     COLOURS,
@@ -17,7 +18,6 @@ from mmstats.display.plots.canvas import (
     new_axes,
     optional_module,
 )
-from mmstats.glm.arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -94,26 +94,30 @@ def _write_cells(axes: "Axes", values: Floats, write: Callable[[float], str]) ->
 def null_density(
     statistic: float, df: int, df_resid: float | None, alpha: float, title: str, ax: Target = None
 ) -> "Axes":
-    """The law of the s-score when the coefficients are equal, and the score observed.
+    """The distribution of the s-score when the coefficients are equal, and the score observed.
 
     The axis is Q = −2 ln s, because with more than a few degrees of freedom the score itself is crushed
     against zero. A score far out in the tail is marked at the edge.
     """
-    law = stats.chi2(df) if df_resid is None else stats.f(df, df_resid, scale=df)
-    critical, far = law.isf(alpha), max(law.isf(min(alpha, 0.01) / 10), 1)
+    distribution = stats.chi2(df) if df_resid is None else stats.f(df, df_resid, scale=df)
+    critical, far = distribution.isf(alpha), max(distribution.isf(min(alpha, 0.01) / 10), 1)
     end = max(far, 1.1 * min(statistic, 3 * far))
     q = np.linspace(end / 400, end, 800)
     axes = new_axes(ax, title, 3.4)
     name = f"χ²({df:,})" if df_resid is None else f"{df:,} × F({df:,}, {df_resid:,.0f})"
-    axes.plot(q, law.pdf(q), color=COLOURS[0], label=f"Null: {name}")
+    axes.plot(q, distribution.pdf(q), color=COLOURS[0], label=f"Null: {name}")
     tail = np.linspace(critical, end, 200)
-    axes.fill_between(tail, law.pdf(tail), color=COLOURS[0], alpha=0.3, label=f"Its top {100 * alpha:g}%")
+    axes.fill_between(
+        tail, distribution.pdf(tail), color=COLOURS[0], alpha=0.3, label=f"Its top {100 * alpha:g}%"
+    )
     label = f"Observed: s = {format_probability(-statistic / 2)}"
     if statistic <= end:
         axes.axvline(statistic, ymax=0.68, color=COLOURS[1], linewidth=2, label=label)
     else:
         label += f", off the scale at {statistic:,.0f}"
         axes.plot([end], [0], ">", color=COLOURS[1], markersize=10, clip_on=False, label=label)
-    axes.set(xlim=(0, end), ylim=(0, 1.45 * law.pdf(q).max()), xlabel="−2 ln s-score", ylabel="Density")
+    axes.set(
+        xlim=(0, end), ylim=(0, 1.45 * distribution.pdf(q).max()), xlabel="−2 ln s-score", ylabel="Density"
+    )
     axes.legend(fontsize="small", loc="upper right", edgecolor="none", framealpha=0.9)
     return axes

@@ -1,0 +1,243 @@
+"""The command line: ``mmstats fit`` and ``mmstats predict``."""
+
+import argparse
+import io
+import os
+import re
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import pandas as pd
+
+from mmstats._version import __version__
+from mmstats.api import fit
+from mmstats.cli.datafiles.sheet import Format
+from mmstats.cli.datafiles.tables import is_parquet, read_for_fit, read_for_model, write_table
+from mmstats.display.characters import printable
+from mmstats.display.numbers import count_of
+from mmstats.encoding import KMeans
+from mmstats.errors import DataError, MMStatsError, MMStatsWarning, OptionError
+from mmstats.files import check_writable
+from mmstats.report.writing import check_report, report
+from mmstats.results.loading import load
+
+_NUMBER_COLUMNS = {
+    "freq_weights": "how many rows each row stands for",
+    "var_weights": "each row's precision, or a proportion's trials",
+    "offset": "added to the linear predictor",
+    "exposure": "time or size at risk",
+}
+_FIT_OPTIONS = (
+    *_NUMBER_COLUMNS,
+    *("family", "clusters", "select", "combine", "keep", "cov_type", "merge", "shrink", "alpha", "null"),
+    *("components", "gating", "random_state"),
+)
+# The library's advice is in Python's terms, such as unseen='pooled'.
+_KEYWORD = re.compile(rf"(?<![\w(-])({'|'.join(_FIT_OPTIONS)}|groups|unseen)=(?:'([\w()]+)'|(False))?")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit status is 0, 1 for an error, or 2 for a mistake in the arguments."""
+    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", MMStatsWarning)
+            notes = arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python's own flush at exit must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (MMStatsError, OSError, MemoryError) as error:
+        _tell("error", str(error) or "There is not enough memory.")
+        return 1
+    for note in notes:
+        _tell("note", note)
+    for text in dict.fromkeys(str(warning.message) for warning in caught):
+        _tell("warning", text)
+    return 0
+
+
+def _tell(kind: str, message: str) -> None:
+    def flag(match: re.Match[str]) -> str:
+        value = "none" if match[3] else match[2] or ""
+        return f"--{match[1].replace('_', '-')} {value}".strip()
+
+    message = _KEYWORD.sub(flag, message).replace("--shrink none", "--no-shrink")
+    message = message.replace("first at index", "first at line")
+    print(f"mmstats: {kind}: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def _fit(arguments: argparse.Namespace) -> list[str]:
+    _check_outputs({"report": arguments.report, "model file": arguments.save}, [arguments.file])
+    if arguments.report:
+        check_report(arguments.report)
+    options = {name: value for name in _FIT_OPTIONS if (value := getattr(arguments, name)) is not None}
+    groups = arguments.groups or []
+    table = read_for_fit(
+        arguments.file,
+        _format(arguments),
+        " + ".join([arguments.formula, *filter(None, [arguments.gating])]),
+        codes=[*groups, *filter(None, [arguments.clusters])],
+        numbers=[options[name] for name in _NUMBER_COLUMNS if name in options],
+    )
+    if arguments.kmeans is not None:
+        options["groups"] = KMeans(arguments.kmeans)
+    elif groups:
+        options["groups"] = groups if len(groups) > 1 else groups[0]
+    result = fit(arguments.formula, table.data, namespace={}, **options)
+    if arguments.save:
+        result.save(arguments.save)
+    if arguments.report:
+        report(result, arguments.report, validation=not arguments.no_validation)
+    print(result.summary())
+    return table.notes
+
+
+def _predict(arguments: argparse.Namespace) -> list[str]:
+    output = None if arguments.output == "-" else arguments.output
+    _check_outputs({"output file": output}, [arguments.file, arguments.model])
+    is_parquet(output or "")
+    result = load(arguments.model)
+    table = read_for_model(arguments.file, _format(arguments), result.design)
+    name = arguments.column
+    added = pd.DataFrame({name: result.predict(table.data, arguments.unseen)})
+    if arguments.interval is not None:
+        ends = result.get_prediction(table.data, arguments.unseen).conf_int(1 - arguments.interval)
+        added[[f"{name}_low", f"{name}_high"]] = ends
+    if taken := added.columns.intersection(table.cells.columns.str.strip()).tolist():
+        raise DataError(f"The data already have a column {taken[0]!r}. Choose another name with --column.")
+    write_table(table, added, output)
+    lacking = added.index[added[name].isna()]
+    if lacking.empty:
+        return table.notes
+    where = f"the first at {lacking.name} {lacking[0]:,}"
+    return [
+        *table.notes,
+        f"No prediction for {count_of(len(lacking), 'row')}, {where}: a value is missing or unseen.",
+    ]
+
+
+def _check_outputs(outputs: Mapping[str, str | None], inputs: Sequence[str]) -> None:
+    used = [os.path.realpath(path) for path in inputs if path != "-"]
+    for what, path in outputs.items():
+        if path is not None:
+            target = check_writable(path, what)
+            if str(target) in used or any(
+                target.exists() and os.path.exists(p) and target.samefile(p) for p in used
+            ):
+                raise OptionError(
+                    f"The {what} {path!r} would replace a file that this command uses. Choose another."
+                )
+            used.append(str(target))
+
+
+def _format(arguments: argparse.Namespace) -> Format:
+    text = getattr(arguments, "text", ())
+    return Format(arguments.delimiter, arguments.decimal, arguments.encoding, arguments.missing, text)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"mmstats: error: {printable(message)}. See '{self.prog} --help'.\n")
+
+
+def _value(text: str) -> Any:
+    """A word or a number as `fit` takes it."""
+    if re.fullmatch(r"[0-9]+|[0-9]*\.[0-9]+", text):
+        return float(text) if "." in text else int(text)
+    return False if text.lower() in ("none", "false") else text
+
+
+def _delimiter(text: str) -> str:
+    text = "\t" if text in ("tab", r"\t") else text
+    if len(text) != 1 or text in '"\r\n':
+        raise argparse.ArgumentTypeError("give one character, such as ';', or the word tab")
+    return text
+
+
+def _level(text: str) -> float:
+    level = _value(text)
+    if not isinstance(level, float) or not 0 < level < 1:
+        raise argparse.ArgumentTypeError("give a level between 0 and 1, such as 0.95")
+    return level
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="mmstats", description="Find which segments need their own models.")
+    parser.add_argument("--version", action="version", version=f"mmstats {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, purpose, run, add_arguments in (
+        ("fit", "fit a model and print its summary", _fit, _add_fit),
+        ("predict", "write every row of a file with its prediction", _predict, _add_predict),
+    ):
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        command.set_defaults(run=run)
+        add_arguments(command)
+        command.add_argument("file", metavar="FILE", help="CSV, gzipped CSV or Parquet; - is standard input")
+        add = command.add_argument_group("reading CSV").add_argument
+        add("--delimiter", type=_delimiter, help="by default the one of , ; tab | that shows the columns")
+        add("--decimal", choices=[".", ","], metavar="MARK", help=". or , where the numbers do not show it")
+        add("--encoding", default=Format.encoding, help="by default UTF-8")
+        add(
+            "--missing",
+            action="append",
+            default=[],
+            metavar="VALUE",
+            help="a cell that means missing; repeatable",
+        )
+        if name == "fit":
+            add(
+                "--text", action="append", default=[], metavar="COLUMN", help="a column of labels; repeatable"
+            )
+    return parser
+
+
+def _add_fit(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("formula", metavar="FORMULA", help="such as 'bad ~ age + log(amount)'")
+    segments = command.add_mutually_exclusive_group().add_argument
+    segments("--groups", action="append", metavar="COLUMN", help="the segments; repeat it to cross columns")
+    segments("--kmeans", type=int, metavar="K", help="segment the rows by k-means")
+    segments("--components", type=_value, metavar="K", help="a mixture of at most K models, or auto")
+    add("--gating", metavar="FORMULA", help="what a mixture's proportions depend on")
+    add("--family", help="such as poisson or 'binomial(probit)'; by default binomial or gaussian")
+    for name, meaning in _NUMBER_COLUMNS.items():
+        add(f"--{name.replace('_', '-')}", metavar="COLUMN", help=meaning)
+    add("--clusters", metavar="COLUMN", help="marks rows that may be dependent")
+    add("--select", type=_value, metavar="HOW", help="laplace (default), variational, diagonal or none")
+    add("--combine", type=_value, metavar="R", help="the correlation above which features combine, or none")
+    add("--keep", action="append", metavar="TERM", help="a term that is never dropped; repeatable")
+    add(
+        "--cov-type",
+        metavar="TYPE",
+        help="nonrobust or sandwich (default: nonrobust, unless counts are overdispersed)",
+    )
+    add("--merge", type=_value, metavar="HOW", help="tree (default), pairwise, clique or none")
+    add("--no-shrink", dest="shrink", action="store_false", help="fit each model by itself")
+    add("--alpha", type=float, help="the level at which models must differ (default 0.05)")
+    add("--null", help="robust (default), chi2 or permutation")
+    add("--random-state", type=int, metavar="SEED", help="default 0")
+    add("--report", metavar="PATH", help="write a report: .html, .md or .tex")
+    add("--no-validation", action="store_true", help="leave the cross-validation out of the report")
+    add("--save", metavar="PATH", help="save the model as JSON")
+
+
+def _add_predict(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a file from 'mmstats fit --save' or result.save")
+    add("-o", "--output", metavar="PATH", help=".csv, .csv.gz or .parquet; by default standard output")
+    add("--column", default="prediction", metavar="NAME", help="the new column's name (default prediction)")
+    add("--interval", type=_level, metavar="LEVEL", help="also write limits for the mean, such as at 0.95")
+    add(
+        "--unseen",
+        choices=["error", "pooled", "nan"],
+        default="error",
+        help="for a group or level that is new",
+    )

@@ -1,0 +1,291 @@
+"""The encoding that a fit learned, which turns any rows into arrays in the same way."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.encoding import saving
+from mmstats.encoding.arguments import ARRAY, Arguments, is_array
+from mmstats.encoding.encoding import Encoded, defined_rows, encode_matrix, spread
+from mmstats.encoding.expressions import Expression
+from mmstats.encoding.frames import as_frame
+from mmstats.encoding.grouping import Grouping, hashed_clusters
+from mmstats.encoding.labels import Labels
+from mmstats.encoding.layout import Layout
+from mmstats.encoding.response import Response
+from mmstats.encoding.rows import Inputs, RowCounts, UsedRows, read_role
+from mmstats.encoding.sample import Recipe, Sample
+from mmstats.encoding.table import ColumnType, FrameRows
+from mmstats.engine.terms import Term
+from mmstats.errors import DataError, OptionError
+from mmstats.families import Family
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Design:
+    """A formula with its levels, knots and groups. It holds no rows; ``learn`` makes one."""
+
+    formula: str
+    counts: RowCounts
+    types: Mapping[str, ColumnType]
+    outcome: Response
+    layout: Layout
+    offsets: tuple[Expression, ...]
+    role_columns: Mapping[str, str]
+    grouping: Grouping | None
+    gating_layout: Layout | None
+
+    def __repr__(self) -> str:
+        return f"<Design {self.formula!r}: {len(self.columns)} columns, {self.family.name}>"
+
+    @property
+    def family(self) -> Family:
+        """The family that was given, or the one that the response suggests."""
+        return self.outcome.family
+
+    @property
+    def family_guessed(self) -> bool:
+        """Whether the family was left out."""
+        return self.outcome.guessed
+
+    @property
+    def response(self) -> str:
+        """The left of the formula."""
+        return self.outcome.name
+
+    @property
+    def event(self) -> str | None:
+        """What a binomial model gives the probability of, such as "status = yes"."""
+        return self.outcome.event
+
+    @property
+    def response_levels(self) -> tuple[Any, Any] | None:
+        """The two values of a two-valued binomial response, the event last."""
+        return self.outcome.levels
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names of the design matrix's columns."""
+        return self.layout.columns
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        """The terms, in the order of their columns."""
+        return self.layout.terms
+
+    @property
+    def factor_levels(self) -> Mapping[str, tuple[Any, ...]]:
+        """The levels of each factor, by its name in the formula."""
+        factors = self.layout.factors.values()
+        return {factor.expression.name: factor.levels for factor in factors if factor.levels is not None}
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The data columns that the features read."""
+        return tuple(dict.fromkeys(name for item in self.layout.expressions for name in item.columns))
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """The model's layout, then those of the gating and of the k-means segments, if there are any."""
+        segments = None if self.grouping is None else self.grouping.layout
+        return [layout for layout in (self.layout, self.gating_layout, segments) if layout is not None]
+
+    @property
+    def group_name(self) -> str | None:
+        """The title of the groups; "a:b" for two columns."""
+        return None if self.grouping is None else ":".join(self.grouping.names)
+
+    @property
+    def group_labels(self) -> pd.Index | None:
+        """The group values, in the order of their codes."""
+        return None if self.grouping is None else self.grouping.index
+
+    @property
+    def gating_columns(self) -> tuple[str, ...] | None:
+        """The names of the gating matrix's columns."""
+        return None if self.gating_layout is None else self.gating_layout.columns
+
+    @property
+    def roles(self) -> Mapping[str, str]:
+        """The column, or "<array>", that was given for each of the weights, offset, exposure and clusters."""
+        return {role: ARRAY if is_array(name, role) else name for role, name in self.role_columns.items()}
+
+    def sample(self, frame: Any) -> Sample:
+        """The rows that a fit uses of one partition, which may be empty. Cluster codes are hashes."""
+        groups = self.grouping.columns if self.grouping else ()
+        for role, name in (*self.role_columns.items(), *(("groups", name) for name in groups)):
+            if is_array(name, role):
+                raise OptionError(f"{role} was an array, so other rows cannot be sampled. Make it a column.")
+        features = [item for layout in self.layouts for item in layout.expressions]
+        inputs = Inputs(self.types, self.outcome.parts, (*features, *self.offsets), self.role_columns, groups)
+        return self.sample_of(inputs.select(FrameRows(as_frame(frame), self.types)), hashed_clusters)
+
+    def sample_of(self, rows: UsedRows, code_clusters: Callable[[Labels], Ints]) -> Sample:
+        """The sample of rows that have passed the mask."""
+        table, roles = rows.table, self.role_columns
+        if len(rows.unexposed):
+            events = self.outcome.read(rows.unexposed)[0] != 0
+            remedy = "Nothing can happen without exposure: correct or remove those rows."
+            rows.unexposed.refuse(events, f"The exposure is zero but {self.response} is not", remedy)
+        y, trials = self.outcome.read(table)
+        var_weights = read_role(table, roles, "var_weights")
+        if self.outcome.proportion:
+            trials, var_weights = var_weights, None
+        kept = table.positions
+        groups = None
+        if self.grouping is not None and self.grouping.segments and self.grouping.layout:
+            space = Recipe.prepare(self.grouping.layout, table)
+            groups = self.grouping.segments.assign(space.build(table.frame, kept, None))
+        elif self.grouping is not None:
+            groups = self.grouping.codes(table, self.grouping.columns, np.ones(len(table), dtype=bool))
+        return Sample(
+            frame=table.frame,
+            kept=kept,
+            y=y,
+            trials=trials,
+            freq_weights=read_role(table, roles, "freq_weights"),
+            var_weights=var_weights,
+            offset=summed_offset(table, roles, self.offsets),
+            exposure=read_role(table, roles, "exposure"),
+            groups=groups,
+            clusters=code_clusters(table.labels(roles["clusters"])) if "clusters" in roles else None,
+            features=Recipe.prepare(self.layout, table),
+            gating=None if self.gating_layout is None else Recipe.prepare(self.gating_layout, table),
+        )
+
+    def encode(
+        self,
+        new: Any,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        unseen: str = "error",
+        groups: Any = None,
+        response: bool = False,
+        with_groups: bool = True,
+    ) -> Encoded:
+        """Arrays with a row for every row of ``new``, in order.
+
+        ``offset``, ``exposure`` and ``groups`` replace the columns named at the fit. An unseen group is an
+        error, has the code -1 (``unseen="pooled"``), or makes its row incomplete (``"nan"``). An unseen level
+        is an error unless ``unseen="nan"``. ``response=True`` also reads the response and the named weights.
+        """
+        if not isinstance(unseen, str) or unseen not in ("error", "pooled", "nan"):
+            raise OptionError(f"unseen must be 'error', 'pooled' or 'nan', not {unseen!r}.")
+        frame = as_frame(new)
+        arguments = Arguments(frame.columns, frame)
+        table = FrameRows(frame, self.types, arguments.arrays)
+        total, complete = self._offset(table, arguments, {"offset": offset, "exposure": exposure})
+        x, complete = encode_matrix(self.layout, table, complete, unseen == "nan")
+        gating = codes = None
+        if self.gating_layout is not None:
+            gating, complete = encode_matrix(self.gating_layout, table, complete, unseen == "nan")
+        if with_groups and self.grouping is not None:
+            codes = self._groups(self.grouping, table, arguments, groups, complete, unseen)
+            complete = complete if unseen == "pooled" else complete & (codes >= 0)
+        elif with_groups and groups is not None:
+            raise OptionError("groups was passed, but the model was fitted without groups. Leave it out.")
+        for values in (x, total, gating):
+            if values is not None:
+                values[~complete] = 0.0
+        encoded = Encoded(frame.index, x, complete, total, codes, gating)
+        return self._with_response(encoded, table) if response else encoded
+
+    def var_weights(self, new: Any) -> Floats | None:
+        """The variance weights of new rows, if the fit named a column that they have."""
+        frame = as_frame(new)
+        if self.roles["var_weights"] == ARRAY or self.roles["var_weights"] not in frame.columns:
+            return None
+        return read_role(FrameRows(frame, self.types, {}), self.roles, "var_weights")
+
+    def _offset(
+        self, table: FrameRows, arguments: Arguments, given: Mapping[str, Any]
+    ) -> tuple[Floats, Bools]:
+        total = np.zeros(len(table))
+        for role, value in given.items():
+            fitted = self.role_columns.get(role)
+            if value is not None and fitted is None:
+                raise OptionError(
+                    f"{role} was passed, but the model was fitted without {role}=. Leave it out."
+                )
+            if fitted is not None:
+                name = _fitted_column(fitted, role, table) if value is None else arguments.column(role, value)
+                values = read_role(table, {role: name}, role)
+                assert values is not None
+                with np.errstate(divide="ignore"):
+                    total += np.log(values) if role == "exposure" else values
+        for expression in self.offsets:
+            mask = defined_rows([expression], table)
+            total += spread(expression.vector(mask.remaining()), mask.keep, np.nan)
+        return total, ~np.isnan(total)
+
+    @staticmethod
+    def _groups(
+        grouping: Grouping,
+        table: FrameRows,
+        arguments: Arguments,
+        given: Any,
+        complete: Bools,
+        unseen: str,
+    ) -> Ints:
+        if given is None and grouping.segments and grouping.layout:
+            x, complete = encode_matrix(grouping.layout, table, complete, unseen != "error")
+            return np.where(complete, grouping.segments.assign(x), -1)
+        if given is None:
+            columns = tuple(_fitted_column(name, "groups", table) for name in grouping.columns)
+        else:
+            columns, _ = arguments.groups(given)
+        if len(columns) != len(grouping.names):
+            raise OptionError(
+                f"groups must have {len(grouping.names)} columns, as at the fit, not {len(columns)}."
+            )
+        return grouping.codes(table, columns, complete & (unseen == "error"))
+
+    def _with_response(self, encoded: Encoded, table: FrameRows) -> Encoded:
+        mask = defined_rows(self.outcome.parts, table)
+        y, trials = self.outcome.read(mask.remaining())
+        trials = None if trials is None else spread(trials, mask.keep, np.nan)
+        named = {role: name for role, name in self.roles.items() if name != ARRAY}
+        var_weights = read_role(table, named, "var_weights")
+        if self.outcome.proportion:
+            trials, var_weights = var_weights, None
+        return replace(
+            encoded,
+            y=spread(y, mask.keep, np.nan),
+            trials=trials,
+            freq_weights=read_role(table, named, "freq_weights"),
+            var_weights=var_weights,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The design as strict JSON values, with no rows and none of the caller's functions."""
+        return saving.dump(self)
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any], functions: Mapping[str, Any] | None = None) -> "Design":
+        """Read what ``to_dict`` gave. ``functions`` has the caller's own, by their names in the formula."""
+        design: Design = saving.load(cls, saved, functions or {})
+        return design
+
+
+def summed_offset(table: FrameRows, roles: Mapping[str, str], terms: Sequence[Expression]) -> Floats | None:
+    """The ``offset=`` column plus the formula's offset terms, or None if there is neither."""
+    offset = read_role(table, roles, "offset")
+    for expression in terms:
+        offset = expression.vector(table) + (0.0 if offset is None else offset)
+    return offset
+
+
+def _fitted_column(name: str, role: str, table: FrameRows) -> str:
+    """The column that had a role at the fit, which new data must have too."""
+    if is_array(name, role):
+        raise OptionError(f"The model was fitted with {role} as an array. Pass {role}= for the new rows too.")
+    if name not in table.frame.columns:
+        raise DataError(
+            f"The data have no column {name!r}, which the fit used as {role}. Add it, or pass {role}=."
+        )
+    return name

@@ -1,0 +1,165 @@
+"""Learn what each expression is: so many numeric columns, or a factor with such levels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Floats, Ints
+from mmstats.encoding.expressions import NOT_FINITE, Expression
+from mmstats.encoding.labels import Labels, Seen, in_order, merge_seen, plain, refuse_spoilt_numbers
+from mmstats.encoding.names import Feature
+from mmstats.encoding.table import TIME_TYPES, FrameRows, all_finite, infinite
+from mmstats.errors import DataError, FormulaError, LimitError, MMStatsError
+from mmstats.formula.limits import MAX_LEVELS, check_columns
+
+# With more levels than this, nearly one a row, a factor is taken for an identifier.
+_ID_LEVELS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """A learned expression: ``width`` numeric columns, or one of ``levels`` in each row."""
+
+    expression: Expression
+    width: int = 1
+    levels: tuple[Any, ...] | None = None
+
+    def codes(self, table: FrameRows, unseen_allowed: bool = False) -> Ints:
+        """Each row's position among the levels, or -1."""
+        labels = self.expression.labels(table)
+        codes = labels.positions(self.levels or ())
+        if not unseen_allowed and (unseen := (codes < 0) & (labels.codes >= 0)).any():
+            raise DataError(
+                f"{subject(self.expression)} has {labels.describe(unseen)}, which the fit never saw. "
+                "Correct it, or pass unseen='nan'."
+            )
+        return codes
+
+    def numbers(self, table: FrameRows) -> Floats:
+        """The numeric columns, as a matrix."""
+        values = self.expression.numbers(table)
+        if values.size != len(table) * self.width:
+            raise FormulaError(
+                f"{self.expression.name} must give {self.width} columns, as it did at the fit."
+            )
+        return values.reshape(len(table), self.width)
+
+
+def subject(expression: Expression) -> str:
+    """How a message refers to an expression."""
+    return expression.name if expression.column is None else f"Column {expression.column!r}"
+
+
+def survey(feature: Feature, table: FrameRows) -> int | Seen:
+    """The width of a numeric feature, or the labels of a factor, in one partition."""
+    expression = feature.expression
+    if expression.column is not None and table.types[expression.column].numeric and not feature.categorical:
+        return 1
+    values = checked_values(expression, table, feature.categorical or None)
+    if not isinstance(values, Labels):
+        return values.size // len(table)
+    seen = values.seen()
+    if feature.levels is not None and (outside := values.positions(feature.levels) < 0).any():
+        raise DataError(
+            f"{subject(expression)} has {values.describe(outside)}, which its levels= leaves out."
+        )
+    integers = all(table.types[name].kind == "integer" for name in expression.columns)
+    if integers and seen.values.dtype.kind == "f" and (seen.values % 1 == 0).all():
+        return Seen(seen.values.astype(np.int64), None)
+    return seen
+
+
+def checked_values(
+    expression: Expression, table: FrameRows, as_labels: bool | None = None
+) -> Floats | Labels:
+    """The values of an expression, which is known to be defined in each row and to ignore the others."""
+    values = expression.values(table, as_labels)
+    if expression.column is None:
+        if isinstance(values, Labels) or not all_finite(values):
+            bad = values.codes < 0 if isinstance(values, Labels) else np.isnan(values) | infinite(values)
+            if bad.any() and not expression.steps and expression.undefined(table).any():
+                # The mask found a value for these rows, so the loss of other rows has changed it.
+                raise _dependence(expression)
+            table.refuse(bad, f"{expression.name} is infinite, huge or undefined", NOT_FINITE)
+        if not expression.rowwise:
+            _refuse_dependence(expression, table, values)
+    return values
+
+
+def _refuse_dependence(expression: Expression, table: FrameRows, values: Floats | Labels) -> None:
+    """Evaluate some rows again without the rest. The extremes are where ranks, cuts and caps show."""
+    as_labels = isinstance(values, Labels)
+    keys = values.codes if isinstance(values, Labels) else values.reshape(len(table), -1)[:, 0]
+    alone = {0, len(table) - 1, int(keys.argmin()), int(keys.argmax())}
+    for name in expression.columns:
+        if table.types[name].numeric:
+            column = np.nan_to_num(table.numbers(name))
+            alone |= {int(column.argmin()), int(column.argmax())}
+    subsets = [np.array([row]) for row in sorted(alone)] + [np.arange(len(table))[::-2][:200]]
+    for rows in subsets:
+        try:
+            same = _same(values, rows, expression.values(table.take(rows), as_labels))
+        except MMStatsError:
+            same = False
+        if not same:
+            raise _dependence(expression)
+
+
+def _dependence(expression: Expression) -> FormulaError:
+    outside = [name for name, value in expression.constants.items() if np.iterable(value)]
+    return FormulaError(
+        f"{expression.name} gives a row a value that depends on the other rows, so it could not be "
+        "repeated on new data. Use center(x), standardize(x) or bs(x, df=4), write the numbers out, "
+        "as in pd.cut(x, [0, 10, 20]), or compute it as a column of the data first."
+        + "".join(f" If {name!r} has a value for each row, make it a column." for name in outside[:1])
+    )
+
+
+def _same(whole: Floats | Labels, rows: Ints, part: Floats | Labels) -> bool:
+    if isinstance(whole, Labels) and isinstance(part, Labels):
+        return bool((part.positions(whole.values.tolist()) == whole.codes[rows]).all())
+    assert isinstance(whole, np.ndarray)
+    assert isinstance(part, np.ndarray)
+    expected = whole[rows]
+    rounding = 1e-12 * float(np.abs(whole[:1000]).max())
+    return expected.shape == part.shape and np.allclose(expected, part, rtol=1e-7, atol=rounding)
+
+
+def settle(feature: Feature, parts: Sequence[int | Seen], observations: float) -> Factor:
+    """Join the surveys of the partitions that have rows."""
+    expression = feature.expression
+    labelled = [part for part in parts if isinstance(part, Seen)]
+    if len({part if isinstance(part, int) else None for part in parts}) > 1:
+        raise DataError(f"{expression.name} has different types in different partitions. Give it one dtype.")
+    if isinstance(parts[0], int):
+        check_columns(parts[0], expression.name)
+        return Factor(expression, parts[0])
+    seen = merge_seen(labelled)
+    if not feature.categorical and seen.categories is None:
+        _refuse_doubtful_labels(expression, seen)
+    count = len(seen.values if feature.levels is None else feature.levels)
+    if count > MAX_LEVELS or len(seen.values) > max(_ID_LEVELS, 0.9 * observations):
+        raise LimitError(
+            f"{subject(expression)} has {count:,} different values, and as a factor would make a column for "
+            f"each. The limit is {MAX_LEVELS:,} levels, and well under one a row. If it is an identifier, "
+            f"leave it out, as in y ~ . - {expression.columns[0]}, or pass it as groups= or clusters=."
+        )
+    if feature.levels is not None:
+        return Factor(expression, levels=tuple(map(plain, feature.levels)))
+    levels = in_order(seen)
+    flags = seen.categories is None and all(isinstance(level, bool) for level in levels)
+    return Factor(expression, levels=(False, True) if flags else levels)
+
+
+def _refuse_doubtful_labels(expression: Expression, seen: Seen) -> None:
+    name = expression.name
+    if seen.values.dtype.kind in "Mm" or pd.api.types.infer_dtype(seen.values) in TIME_TYPES:
+        raise DataError(
+            f"{subject(expression)} holds dates or durations. Make a number of it, as in {name}.dt.year or "
+            f"{name}.dt.days, write C({name}) for a level a value, or leave it out."
+        )
+    if expression.column is not None:
+        refuse_spoilt_numbers(seen, expression.column, f", or write C({name}) if its values are categories")

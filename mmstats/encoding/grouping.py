@@ -1,0 +1,122 @@
+"""Groups and clusters, as codes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Bools, Ints
+from mmstats.encoding.kmeans import Segments
+from mmstats.encoding.labels import Labels, Seen, in_order, merge_seen, plain
+from mmstats.encoding.layout import Layout
+from mmstats.encoding.table import FrameRows
+from mmstats.errors import DataError, LimitError
+from mmstats.formula.limits import MAX_GROUPS
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """Groups read from ``columns``, which have the titles ``names``, or else k-means ``segments``.
+
+    The segments lie in the columns of ``layout``.
+    """
+
+    names: tuple[str, ...]
+    values: tuple[Any, ...]
+    columns: tuple[str, ...] = ()
+    segments: Segments | None = None
+    layout: Layout | None = None
+
+    @cached_property
+    def index(self) -> pd.Index:
+        """The group values, in the order of their codes."""
+        if len(self.names) == 1:
+            return _flat(self.values).rename(self.names[0])
+        columns = [_flat(column) for column in zip(*self.values, strict=True)]
+        levels = [_flat(in_order(Seen(column.unique(), None))) for column in columns]
+        codes = [level.get_indexer_for(column) for level, column in zip(levels, columns, strict=True)]
+        return pd.MultiIndex(levels, codes, names=self.names)
+
+    def codes(self, table: FrameRows, columns: Sequence[str], must_know: Bools) -> Ints:
+        """Each row's group, or -1. An unseen group in ``must_know`` is an error."""
+        labels = joint_labels(table, columns)
+        codes = labels.positions(self.values)
+        if (unseen := (codes < 0) & (labels.codes >= 0) & must_know).any():
+            titles = ", ".join(map(repr, self.names))
+            subject = f"Column {titles} has" if len(self.names) == 1 else f"Columns {titles} have"
+            raise DataError(
+                f"{subject} {labels.describe(unseen)}, which the fit never saw. "
+                "Correct it, or pass unseen='pooled'."
+            )
+        return codes
+
+
+def joint_labels(table: FrameRows, columns: Sequence[str]) -> Labels:
+    """One column's labels, or the tuples that several make."""
+    parts = [table.labels(name) for name in columns]
+    if len(parts) == 1:
+        return parts[0]
+    present = np.flatnonzero(np.all([part.codes >= 0 for part in parts], axis=0))
+    joint = np.zeros(len(present), dtype=np.intp)
+    for part in parts:
+        joint = pd.factorize(joint * len(part.values) + part.codes[present])[0]
+    example = np.zeros(joint.max(initial=-1) + 1, dtype=np.intp)
+    example[joint] = present
+    codes = np.full(len(table), -1, dtype=np.intp)
+    codes[present] = joint
+    tuples = zip(*(part.values[part.codes[example]].tolist() for part in parts), strict=True)
+    return Labels(codes, _flat(tuples))
+
+
+def _flat(values: Iterable[Any]) -> pd.Index:
+    """An index that keeps tuples as they are. Making a MultiIndex warns if their types differ."""
+    return pd.Index(list(values), tupleize_cols=False)
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_GROUPS:
+        raise LimitError(
+            f"groups has {count:,} different values, and the limit is {MAX_GROUPS:,}. Use coarser groups; "
+            "if it marks related rows, pass it as clusters= instead."
+        )
+
+
+def survey_groups(columns: Sequence[str], table: FrameRows) -> list[Seen]:
+    """The groups of one partition, followed by the labels of each column if there are several."""
+    joint = joint_labels(table, columns).seen()
+    _check_count(len(joint.values))
+    return [joint, *(table.labels(name).seen() for name in columns if len(columns) > 1)]
+
+
+def settle_groups(surveys: Sequence[list[Seen]]) -> tuple[Any, ...]:
+    """All groups in order."""
+    joint, *columns = (merge_seen(parts) for parts in zip(*surveys, strict=True))
+    _check_count(len(joint.values))
+    if not columns:
+        return in_order(joint)
+    ranks = [{value: rank for rank, value in enumerate(in_order(seen))} for seen in columns]
+    groups = map(plain, joint.values.tolist())
+    return tuple(
+        sorted(groups, key=lambda group: [rank[part] for rank, part in zip(ranks, group, strict=True)])
+    )
+
+
+def hashed_clusters(labels: Labels) -> Ints:
+    """Codes that agree between partitions, even where one holds as 7.0 what another holds as 7."""
+    whole = (
+        int(value) if isinstance(value, float) and value.is_integer() else value
+        for value in labels.values.tolist()
+    )
+    text = np.array([str(value) for value in whole], dtype=object)
+    return pd.util.hash_array(text, categorize=False).astype(np.intp)[labels.codes]
+
+
+def numbered_clusters(labels: Labels) -> Ints:
+    """Codes from 0 up, without gaps, in an order that ignores that of the rows."""
+    seen = labels.seen()
+    if labels.values.dtype == object:
+        return labels.positions(in_order(seen))
+    return seen.values.sort_values().get_indexer(labels.values)[labels.codes]

@@ -1,0 +1,153 @@
+"""Columns of labels, held as integer codes so that no step loops over rows."""
+
+import datetime
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from patsy.util import SortAnythingKey
+
+from mmstats.arrays import Bools, Ints
+from mmstats.errors import DataError
+
+_NUMBER = r"\s*[-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\s*"
+_BLANKS = {"", "-", "--", ".", "?", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "missing"}
+# Up to this many numerals, such as "1", "2", "3+", are more likely to be codes than measurements.
+_FEW_NUMERALS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """The labels that occur in some rows, and all the categories in order if the column declares them."""
+
+    values: pd.Index
+    categories: pd.Index | None
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """Row i has the label ``values[codes[i]]``, or none if its code is -1."""
+
+    codes: Ints
+    values: pd.Index
+    declared: bool = False
+
+    @classmethod
+    def read(cls, column: pd.Series, name: str) -> "Labels":
+        """Code a column of any dtype."""
+        if is_ordered_dictionary(column.dtype):
+            column = column.array.__arrow_array__().to_pandas()
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            return cls(column.array.codes.astype(np.intp), column.dtype.categories, declared=True)
+        try:
+            codes, values = pd.factorize(column.astype(float) if column.dtype == np.float16 else column)
+        except (TypeError, NotImplementedError) as error:
+            raise DataError(f"{name!r} holds lists or the like. Give it one plain value a row.") from error
+        if values.dtype.kind == "f" and not isinstance(values.dtype, np.dtype):
+            # Arrow and masked floats can hold NaN as well as null.
+            codes, values = pd.factorize(column.to_numpy(float, na_value=np.nan))
+        return cls(codes, pd.Index(values))
+
+    def take(self, rows: Ints) -> "Labels":
+        """The labels of some rows."""
+        return Labels(self.codes[rows], self.values, self.declared)
+
+    def seen(self) -> Seen:
+        """Which labels occur."""
+        occurs = np.bincount(self.codes + 1, minlength=len(self.values) + 1)[1:] > 0
+        return Seen(
+            self.values if occurs.all() else self.values[occurs], self.values if self.declared else None
+        )
+
+    def positions(self, known: Sequence[Any]) -> Ints:
+        """Each row's position in ``known``, or -1."""
+        lookup = {_comparable(value): position for position, value in enumerate(known)}
+        found = [lookup.get(_comparable(value), -1) for value in self.values.tolist()]
+        return np.array([*found, -1], dtype=np.intp)[self.codes]
+
+    def describe(self, rows: Bools) -> str:
+        """Words such as "the value 'Nrth' (3 rows)" for the labels of the marked rows."""
+        codes, counts = np.unique(self.codes[rows], return_counts=True)
+        shown = [
+            f"{plain(self.values[code])!r} ({count_rows(count)})"
+            for code, count in zip(codes[:3], counts[:3], strict=True)
+        ]
+        more = f" and {len(codes) - 3:,} more" if len(codes) > 3 else ""
+        return f"the value{'s' * (len(codes) > 1)} {', '.join(shown)}{more}"
+
+
+def is_ordered_dictionary(dtype: Any) -> bool:
+    """Whether this is Arrow's form of an ordered Categorical, which is how a polars Enum arrives."""
+    return isinstance(dtype, pd.ArrowDtype) and getattr(dtype.pyarrow_dtype, "ordered", False)
+
+
+def count_rows(count: int) -> str:
+    """Words such as "1 row"."""
+    return f"{count:,} row{'s' * int(count != 1)}"
+
+
+def plain(value: Any) -> Any:
+    """A Python value in place of a NumPy scalar."""
+    if isinstance(value, tuple):
+        return tuple(plain(part) for part in value)
+    if isinstance(value, np.datetime64):
+        return pd.Timestamp(value)
+    if isinstance(value, np.timedelta64):
+        return pd.Timedelta(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _comparable(value: Any) -> Any:
+    """A day is the same label whether it comes as a date or as a midnight."""
+    if type(value) is tuple:
+        return tuple(map(_comparable, value))
+    return datetime.datetime(value.year, value.month, value.day) if type(value) is datetime.date else value
+
+
+def merge_seen(parts: Sequence[Seen]) -> Seen:
+    """The labels of all partitions. Their order counts as declared if one partition's covers all others."""
+    parts = [part for part in parts if len(part.values)] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    values = parts[0].values.append([part.values for part in parts[1:]]).unique()
+    declared = [part.categories for part in parts if part.categories is not None]
+    longest = max(declared, key=len, default=None)
+    return Seen(values, longest if longest is not None and values.isin(longest).all() else None)
+
+
+def in_order(seen: Seen) -> tuple[Any, ...]:
+    """The labels that occur, in category order or else sorted."""
+    values = [plain(value) for value in seen.values.tolist()]
+    if seen.categories is not None:
+        rank = {value: position for position, value in enumerate(seen.categories.tolist())}
+        return tuple(sorted(values, key=rank.__getitem__))
+    try:
+        return tuple(sorted(values))
+    except TypeError:
+        return tuple(sorted(values, key=SortAnythingKey))
+
+
+def refuse_spoilt_numbers(seen: Seen, name: str, otherwise: str = "") -> None:
+    """Raise if the labels look like measurements that were read as text."""
+    if seen.categories is not None or seen.values.dtype.kind == "b":
+        return
+    first = seen.values[:50].tolist()
+    if not any(re.fullmatch(_NUMBER, str(value)) for value in first):
+        return
+    text = seen.values.astype(str)
+    numeral = np.asarray(text.str.fullmatch(_NUMBER), dtype=bool)
+    words, numerals = text[~numeral], int(numeral.sum())
+    only_blanks = 0 < len(words) <= len(_BLANKS) and {word.strip().lower() for word in words} <= _BLANKS
+    mostly_numerals = numerals > max(_FEW_NUMERALS, 3 * len(words))
+    if only_blanks or mostly_numerals or any(isinstance(value, float) for value in first):
+        found = (
+            f"text, such as {', '.join(map(repr, words[:3]))}, among numbers"
+            if len(words)
+            else "numbers as text"
+        )
+        raise DataError(
+            f"Column {name!r} holds {found}. Convert it with pd.to_numeric(..., errors='coerce'){otherwise}."
+        )

@@ -1,0 +1,93 @@
+"""The rows that a fit uses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Floats, Ints
+from mmstats.encoding.layout import Layout
+from mmstats.encoding.planning import Plan
+from mmstats.encoding.table import ColumnType, FrameRows
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """What it takes to build a matrix of the rows used, again and again, without keeping one.
+
+    ``ready`` has the factors' codes, and whatever the caller's own functions gave: they may not pickle, and
+    may give something else later. All other numbers are read from the frame each time.
+    """
+
+    layout: Layout
+    types: Mapping[str, ColumnType]
+    ready: Mapping[str, Any]
+
+    @classmethod
+    def prepare(cls, layout: Layout, table: FrameRows) -> "Recipe":
+        """Read what is worth keeping from the rows used."""
+        ready: dict[str, Any] = {}
+        factors = dict(layout.factors)
+        for code, factor in layout.factors.items():
+            if factor.levels is not None:
+                ready[code] = factor.codes(table).astype(np.int16)
+            elif factor.expression.functions:
+                ready[code] = factor.numbers(table)
+            if factor.expression.functions:
+                factors[code] = replace(factor, expression=replace(factor.expression, functions={}))
+        return cls(replace(layout, factors=factors), table.types, ready)
+
+    def build(self, frame: pd.DataFrame, kept: Ints, order: Ints | None) -> Floats:
+        """The matrix of the rows ``kept``, or of those at the positions ``order`` among them."""
+        table = FrameRows(frame, self.types, rows=None if len(kept) == len(frame) else kept)
+        if order is not None:
+            order = np.asarray(order, dtype=np.intp)
+            table = table.take(order)
+
+        def fetch(code: str) -> Any:
+            if code not in self.ready:
+                return self.layout.factors[code].numbers(table)
+            values = self.ready[code] if order is None else self.ready[code][order]
+            return values.astype(np.intp) if values.ndim == 1 else values
+
+        return self.layout.assemble(len(table), fetch)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sample:
+    """The rows at the positions ``kept`` of ``frame``, which is the caller's whole table.
+
+    Every array has a value for each row used. A binomial ``y`` is a proportion, of ``trials`` if that is
+    given. ``offset`` does not include the exposure. ``plan`` and ``arrays``, the arguments that were not
+    columns, are what it takes to learn the design again from other rows.
+    """
+
+    frame: pd.DataFrame
+    kept: Ints
+    y: Floats
+    trials: Floats | None
+    freq_weights: Floats | None
+    var_weights: Floats | None
+    offset: Floats | None
+    exposure: Floats | None
+    groups: Ints | None
+    clusters: Ints | None
+    features: Recipe
+    gating: Recipe | None
+    plan: Plan | None = None
+    arrays: Mapping[str, pd.Series] = field(default_factory=dict)
+
+    @property
+    def index(self) -> pd.Index:
+        """The labels of the rows used."""
+        return self.frame.index if len(self.kept) == len(self.frame) else self.frame.index[self.kept]
+
+    def matrix(self, order: Ints | None = None) -> Floats:
+        """A new design matrix in Fortran order. ``order`` picks positions among the rows used."""
+        return self.features.build(self.frame, self.kept, order)
+
+    def gating_matrix(self, order: Ints | None = None) -> Floats | None:
+        """The same for the gating formula, or None if there is none."""
+        return None if self.gating is None else self.gating.build(self.frame, self.kept, order)

@@ -1,0 +1,219 @@
+"""Some rows of a frame, read as numbers or labels whatever their dtypes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.encoding.frames import no_such_column
+from mmstats.encoding.labels import Labels, count_rows, is_ordered_dictionary, plain
+from mmstats.errors import DataError
+from mmstats.formula.limits import MAX_MAGNITUDE
+
+# What pandas infers for objects that are dates or durations.
+TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
+_DTYPE_KINDS = {"i": "integer", "u": "integer", "f": "number", "b": "bool", "M": "time", "m": "time"}
+_OBJECT_KINDS = {
+    **dict.fromkeys(("floating", "mixed-integer-float", "decimal", "integer-na"), "number"),
+    **dict.fromkeys(TIME_TYPES, "time"),
+    "integer": "integer",
+    "boolean": "bool",
+}
+# Partitions may disagree; the later kind can hold the earlier.
+_WIDENING = ("empty", "bool", "integer", "number", "time", "label")
+
+
+@dataclass(frozen=True)
+class ColumnType:
+    """How a column was read at the fit, and so how it is read from new data."""
+
+    kind: str
+    categories: tuple[Any, ...] | None = None
+    ordered: bool = False
+
+    @property
+    def numeric(self) -> bool:
+        """Whether it holds numbers."""
+        return self.kind in ("integer", "number")
+
+
+def kind_of(column: pd.Series) -> str:
+    """One of "integer", "number", "bool", "time", "label", or "empty" for objects that are all missing."""
+    dtype = column.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        return "label"
+    if dtype.kind in _DTYPE_KINDS:
+        return _DTYPE_KINDS[dtype.kind]
+    if dtype.type is str:
+        return "label"
+    present = column.dropna().to_numpy(object)
+    return _OBJECT_KINDS.get(pd.api.types.infer_dtype(present), "label") if len(present) else "empty"
+
+
+def merge_types(parts: Sequence[ColumnType]) -> ColumnType:
+    """One type that holds a column in all partitions."""
+    if len(parts) == 1:
+        return parts[0]
+    kind = max((part.kind for part in parts), key=_WIDENING.index)
+    declared = sorted((part.categories for part in parts if part.categories), key=len, reverse=True)
+    categories = tuple(dict.fromkeys(value for values in declared for value in values))
+    return ColumnType(kind, categories or None, any(part.ordered for part in parts))
+
+
+def to_numbers(column: pd.Series, name: str) -> Floats:
+    """A column as float64 with NaN for missing values. It may be a view, so do not write to it."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iufb":
+        return np.asarray(column.to_numpy(), dtype=float)
+    if kind_of(column) in ("integer", "number", "bool"):
+        return column.to_numpy(float, na_value=np.nan)
+    labels = Labels.read(column, name)
+    values = labels.values.tolist()
+    numeric = np.array([isinstance(value, Real | Decimal | np.bool_) for value in values] + [True])
+    if not numeric[labels.codes].all():
+        words = pd.to_numeric(labels.values.astype(str), errors="coerce").isna()
+        worst = np.append(words, False)[labels.codes]
+        found = labels.describe(worst if worst.any() else ~numeric[labels.codes])
+        raise DataError(
+            f"{name!r} must hold numbers, but has {found}. "
+            "Correct it, or convert the column with pd.to_numeric(..., errors='coerce')."
+        )
+    numbers = [float(value) if usable else np.nan for value, usable in zip(values, numeric, strict=False)]
+    return np.array([*numbers, np.nan])[labels.codes]
+
+
+def infinite(values: Floats) -> Bools:
+    """Which values are infinite, or too large to compute with."""
+    return np.abs(values) > MAX_MAGNITUDE
+
+
+def all_finite(values: Floats) -> bool:
+    """Whether nothing is NaN or ``infinite``, usually in one pass that allocates nothing."""
+    flat = values.ravel("K")
+    with np.errstate(all="ignore"):
+        return bool(flat @ flat < MAX_MAGNITUDE**2 or (np.abs(flat) <= MAX_MAGNITUDE).all())
+
+
+@dataclass(frozen=True, eq=False)
+class FrameRows:
+    """The rows of ``frame`` at the positions ``rows``, or all of them.
+
+    ``columns`` starts with the arrays that were passed beside the frame, under names such as "<offset>".
+    It and the other caches cover the whole frame, so tables made by ``take`` share them.
+    """
+
+    frame: pd.DataFrame
+    types: Mapping[str, ColumnType] = field(default_factory=dict)
+    columns: dict[str, pd.Series] = field(default_factory=dict)
+    rows: Ints | None = None
+    _labels: dict[str, Labels] = field(default_factory=dict)
+    _finite: set[str] = field(default_factory=set)
+
+    def __len__(self) -> int:
+        return len(self.frame if self.rows is None else self.rows)
+
+    @property
+    def positions(self) -> Ints:
+        """The positions of these rows in the frame."""
+        return np.arange(len(self)) if self.rows is None else self.rows
+
+    def take(self, positions: Ints) -> "FrameRows":
+        """The rows at some positions among these rows."""
+        return replace(self, rows=positions if self.rows is None else self.rows[positions])
+
+    def where(self, keep: Bools) -> "FrameRows":
+        """The marked rows."""
+        return self if keep.all() else self.take(np.flatnonzero(keep))
+
+    def column(self, name: str) -> pd.Series:
+        """A whole column as the caller has it."""
+        if name not in self.columns:
+            if name not in self.frame.columns:
+                raise DataError(no_such_column(name, self.frame.columns))
+            column = self.frame[name]
+            if column.ndim > 1:
+                raise DataError(
+                    f"The data have {column.shape[1]} columns named {name!r}. Rename or drop one."
+                )
+            if column.dtype.kind == "c":
+                raise DataError(f"Column {name!r} holds complex numbers. Use their real and imaginary parts.")
+            self.columns[name] = column
+        return self.columns[name]
+
+    def column_type(self, name: str, with_categories: bool) -> ColumnType:
+        """The type that this frame suggests for a column."""
+        column = self.column(name)
+        categorical = isinstance(column.dtype, pd.CategoricalDtype)
+        if with_categories and (categorical or is_ordered_dictionary(column.dtype)):
+            categories = tuple(map(plain, self.labels(name).values.tolist()))
+            return ColumnType("label", categories, not categorical or bool(column.dtype.ordered))
+        return ColumnType(kind_of(column) if len(column) else "empty")
+
+    def numbers(self, name: str) -> Floats:
+        """A column as float64. It may be a view, so do not write to it."""
+        values = to_numbers(self.column(name), name)
+        return values if self.rows is None else values[self.rows]
+
+    def labels(self, name: str) -> Labels:
+        """A column as codes."""
+        if name not in self._labels:
+            self._labels[name] = Labels.read(self.column(name), name)
+        return self._labels[name] if self.rows is None else self._labels[name].take(self.rows)
+
+    def series(self, name: str) -> pd.Series:
+        """A private copy of a column for an expression to work on, with the type that it had at the fit.
+
+        Integers become floats, whose powers do not wrap round.
+        """
+        column_type = self.types[name]
+        if column_type.numeric:
+            return pd.Series(self.numbers(name), name=name, copy=True)
+        if column_type.kind == "bool":
+            flags = pd.Series(self.numbers(name), name=name)
+            return flags.astype("boolean" if flags.hasnans else bool)
+        labels = self.labels(name)
+        values = labels.values.tolist()
+        if column_type.categories is None:
+            known = pd.Index(values, tupleize_cols=False)
+            if column_type.kind == "time":
+                # One unit, whatever the frame's, in case the expression makes a number of it.
+                known = (known if known.dtype.kind == "m" else pd.to_datetime(known)).as_unit("us")
+            return pd.Series(known.array.take(labels.codes, allow_fill=True), name=name)
+        categories = list(dict.fromkeys([*column_type.categories, *values]))
+        index = pd.Index(categories, tupleize_cols=False)
+        return pd.Series(
+            pd.Categorical.from_codes(labels.positions(categories), index, column_type.ordered), name=name
+        )
+
+    def missing(self, name: str, numeric: bool) -> Bools | None:
+        """Which rows lack a value in a column. None means that none do."""
+        if not numeric:
+            return self.labels(name).codes < 0
+        if name in self._finite:
+            return None
+        values = to_numbers(self.column(name), name)
+        if all_finite(values):
+            self._finite.add(name)
+            return None
+        return np.isnan(values if self.rows is None else values[self.rows])
+
+    def refuse_infinities(self, names: Iterable[str]) -> None:
+        """Raise if any of these numeric columns has an infinity."""
+        for name in names:
+            if name not in self._finite:
+                self.refuse(
+                    infinite(self.numbers(name)), f"{name!r} is infinite or huge", "Correct or remove them."
+                )
+
+    def refuse(self, bad: Bools, problem: str, remedy: str) -> None:
+        """Raise if any row is marked, saying how many are and where the first is."""
+        if bad.any():
+            found = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1))
+            first = self.frame.index[found[0] if self.rows is None else self.rows[found[0]]]
+            raise DataError(
+                f"{problem} in {count_rows(len(found))}, first at index {plain(first)!r}. {remedy}"
+            )

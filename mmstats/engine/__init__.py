@@ -1,0 +1,1 @@
+"""Row blocks, the sums that passes return, the working coordinates, and Newton's method."""

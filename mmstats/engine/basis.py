@@ -1,0 +1,254 @@
+"""The working coordinates, in which units and reference levels no longer show.
+
+Take ``y ~ x + g + x:g``, where ``g`` has three levels. Working column 0 is the constant. ``x`` becomes one
+centred column of variance 1, and ``g`` two such columns, uncorrelated. ``x:g`` is first freed of ``x`` and
+``g``, so that it is judged by what it adds, and then whitened too. Recoding a term only rotates its working
+columns, and a prior with one precision a term cannot see a rotation.
+
+A collinear set becomes two working terms: its combination, and the remainder uncorrelated with that.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from mmstats.arrays import Floats
+from mmstats.engine.blocks import Block
+from mmstats.engine.linalg import inverse_root
+from mmstats.engine.moments import Moments
+from mmstats.engine.terms import Term
+
+# A column is taken for a combination of earlier ones when they leave less than this share of its variance.
+_ALIAS = 1e-12
+
+
+# The name of a set's second working term. No term of a formula can be spelt so.
+REMAINDER = "<remainder>"
+
+
+@dataclass(frozen=True)
+class CollinearSet:
+    """``weights`` carry the signs, apply to the standardised ``columns``, and sum to 1 in absolute value.
+    ``correlation`` is that of the set's least correlated pair. A set is not ``combined`` if the response
+    clearly tells its members apart, or if it has more of them than half the rows."""
+
+    columns: tuple[int, ...]
+    weights: tuple[float, ...]
+    correlation: float
+    combined: bool = True
+
+
+# Given the columns' correlations and the columns that may be combined.
+SetFinder = Callable[[Floats, list[int]], list[CollinearSet]]
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Working columns are ``(x − centre) @ matrix``, with column 0 set to 1 if ``has_constant``.
+
+    The user's coefficients are ``origin + to_user @ w``: w = 0 is the null model, whose linear predictor is
+    ``base``. ``sources[t]`` holds the user's terms behind working term ``t``. ``aliased`` holds the user's
+    columns that earlier ones determine; their coefficients are 0.
+    """
+
+    centre: Floats
+    matrix: Floats
+    to_user: Floats
+    origin: Floats
+    base: float
+    has_constant: bool
+    terms: tuple[Term, ...]
+    sources: tuple[tuple[int, ...], ...]
+    aliased: tuple[int, ...]
+    sets: tuple[CollinearSet, ...]
+
+    @property
+    def width(self) -> int:
+        return self.matrix.shape[1]
+
+    def columns(self, x: Floats) -> Floats:
+        """The working columns of a design matrix."""
+        working = (self.matrix.T @ (x - self.centre).T).T
+        working[:, : self.has_constant] = 1
+        return working
+
+    def rebase(self, block: Block) -> Block:
+        """The block in working coordinates. The original must not be used again."""
+        return block.rewritten(self.columns, self.base)
+
+    def user_coefs(self, coefs: Floats) -> Floats:
+        """Coefficients, or rows of them, in the user's units."""
+        return self.origin + coefs @ self.to_user.T
+
+    def user_cov(self, cov: Floats) -> Floats:
+        """A covariance of working coefficients in the user's units."""
+        return self.to_user @ cov @ self.to_user.T
+
+
+def learn_basis(
+    moments: Moments,
+    terms: Sequence[Term],
+    count: float,
+    base: float,
+    find_sets: SetFinder | None = None,
+    apart: Collection[int] = (),
+) -> Basis:
+    """Build the working coordinates. The terms ``apart`` are never combined."""
+    width = len(moments.mean)
+    wide = width > count
+    centre, cov = moments.mean, moments.cov
+    relations = _relations(cov, wide)
+    constant = _constant(relations, moments)
+    if constant is None:
+        centre, cov = np.zeros(width), cov + np.outer(centre, centre)
+        relations = _relations(cov, wide)
+    scale = np.sqrt(np.diag(cov))
+    scale = np.where(scale > 0, scale, 1)
+    corr = cov / np.outer(scale, scale)
+    term_of = np.repeat(np.arange(len(terms)), [term.width for term in terms])
+    own = [[j for j in range(term.start, term.stop) if j not in relations] for term in terms]
+    parents = [set(term.parents) for term in terms]
+    for column, relation in relations.items():
+        # A factor nested in another, as towns in regions, is judged by what it adds to that one.
+        involved = np.flatnonzero(np.abs(relation * scale) > 1e-6 * scale[column])
+        parents[term_of[column]] |= {t for t in term_of[involved].tolist() if t != term_of[column] and own[t]}
+    parents = [chosen if own[t] else set() for t, chosen in enumerate(parents)]
+
+    sets = [] if find_sets is None else find_sets(corr, _combinable(terms, own, parents, moments, apart))
+    pieces = _pieces(terms, own, parents, corr, sets, term_of.tolist())
+    if constant is not None:
+        source = tuple(dict.fromkeys(term_of[constant[1] != 0].tolist()))
+        pieces.insert(0, _Piece("Intercept", source, set(), np.zeros((width, 1))))
+
+    matrix = np.hstack([np.zeros((width, 0)), *(piece.matrix for piece in pieces)]) / scale[:, None]
+    to_user, origin = matrix, np.zeros(width)
+    if constant is not None:
+        to_user, origin = matrix - np.outer(constant[1], centre @ matrix), base * constant[1]
+        to_user[:, 0] = constant[1]
+    return Basis(
+        centre=centre,
+        matrix=matrix,
+        to_user=to_user,
+        origin=origin,
+        base=0.0 if constant is None else base,
+        has_constant=constant is not None,
+        terms=_working_terms(pieces, first=int(constant is not None)),
+        sources=tuple(piece.sources for piece in pieces),
+        aliased=tuple(j for j in relations if constant is None or j != constant[0]),
+        sets=tuple(sets),
+    )
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A working term in the making: ``matrix`` turns standardised columns into its own."""
+
+    name: str
+    sources: tuple[int, ...]
+    parents: set[int]
+    matrix: Floats
+
+
+def _relations(cov: Floats, wide: bool) -> dict[int, Floats]:
+    """For each column that earlier ones determine, the combination of columns that has no variance.
+
+    With more columns than rows every late column is such a one, so only constants are reported.
+    """
+    width = len(cov)
+    relations = {}
+    lower = np.zeros((width, 0 if wide else width))
+    kept: list[int] = []
+    for j in range(width):
+        k = len(kept)
+        left = cov[j, j] - lower[j, :k] @ lower[j, :k]
+        if left <= _ALIAS * cov[j, j]:
+            relation = np.zeros(width)
+            relation[j] = 1
+            if kept and cov[j, j] > 0:
+                slopes = linalg.solve_triangular(lower[kept, :k], lower[j, :k], lower=True, trans="T")
+                relation[kept] = -slopes * (slopes**2 * np.diag(cov)[kept] > 1e-16 * cov[j, j])
+            relations[j] = relation
+        elif not wide:
+            lower[j:, k] = (cov[j:, j] - lower[j:, :k] @ lower[j, :k]) / np.sqrt(left)
+            kept.append(j)
+    return relations
+
+
+def _constant(relations: dict[int, Floats], moments: Moments) -> tuple[int, Floats] | None:
+    """The first column that completes a constant, and the combination of columns that equals 1."""
+    size = np.abs(moments.mean) + np.sqrt(np.diag(moments.cov))
+    for column, relation in relations.items():
+        value = relation @ moments.mean
+        if abs(value) > 1e-6 * (np.abs(relation) @ size):
+            return column, relation / value
+    return None
+
+
+def _combinable(
+    terms: Sequence[Term],
+    own: list[list[int]],
+    parents: list[set[int]],
+    moments: Moments,
+    apart: Collection[int],
+) -> list[int]:
+    """Columns that could be noisy copies: not dummies, bases or functions of one shared variable."""
+    uses = Counter(variable for term in terms for variable in term.variables)
+    barred = set(apart).union(*parents)
+    return [
+        term.start
+        for t, term in enumerate(terms)
+        if term.numeric
+        and own[t] == [term.start] == [term.stop - 1]
+        and not (t in barred or parents[t] or moments.two_valued[term.start])
+        and all(uses[variable] == 1 for variable in term.variables)
+    ]
+
+
+def _pieces(
+    terms: Sequence[Term],
+    own: list[list[int]],
+    parents: list[set[int]],
+    corr: Floats,
+    sets: list[CollinearSet],
+    term_of: list[int],
+) -> list[_Piece]:
+    def piece(name: str, sources: tuple[int, ...], columns: list[int], directions: Floats) -> _Piece:
+        within = directions.T @ corr[np.ix_(columns, columns)] @ directions
+        root = inverse_root(within)
+        matrix = np.zeros((len(corr), root.rank))
+        matrix[columns] = directions @ root.inverse[:, len(within) - root.rank :]
+        return _Piece(name, sources, parents[sources[0]], matrix)
+
+    set_of = {column: found for found in sets if found.combined for column in found.columns}
+    pieces = []
+    for t, term in enumerate(terms):
+        if term.start not in set_of and own[t]:
+            earlier = [j for parent in sorted(parents[t]) for j in own[parent]]
+            directions = np.eye(len(own[t]))
+            if earlier:
+                slopes = np.linalg.lstsq(
+                    corr[np.ix_(earlier, earlier)], corr[np.ix_(earlier, own[t])], 1e-15
+                )[0]
+                directions = np.vstack([directions, -slopes])
+            pieces.append(piece(term.name, (t,), own[t] + earlier, directions))
+        elif own[t] and term.start == set_of[term.start].columns[0]:
+            columns, weights = list(set_of[term.start].columns), np.array(set_of[term.start].weights)
+            sources = tuple(term_of[j] for j in columns)
+            rest = linalg.null_space((corr[np.ix_(columns, columns)] @ weights)[None])
+            pieces += [
+                piece("combination", sources, columns, weights[:, None]),
+                piece(REMAINDER, sources, columns, rest),
+            ]
+    return [piece for piece in pieces if piece.matrix.shape[1]]
+
+
+def _working_terms(pieces: list[_Piece], first: int) -> tuple[Term, ...]:
+    place = {piece.sources[0]: t for t, piece in enumerate(pieces) if t >= first}
+    edges = np.cumsum([0, *(piece.matrix.shape[1] for piece in pieces)]).tolist()
+    return tuple(
+        Term(piece.name, edges[t], edges[t + 1], tuple(sorted(place[p] for p in piece.parents if p in place)))
+        for t, piece in enumerate(pieces)
+    )

@@ -1,0 +1,249 @@
+"""A block of rows. It alone knows how its columns are held: all else sees them through its products.
+
+Three counts are used throughout. A *line* is one record of the data. It stands for as many *rows* as its
+frequency weight says, and each of those holds one trial or, with a binomial response, several. *Count* is
+rows times trials.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmstats.arrays import Bools, Floats, Ints
+
+Parts = tuple[Floats, ...]
+
+
+_PER_ROW = ("y", "weight", "count", "offset", "position", "trials", "clusters", "gating")
+
+
+# A block of this many numbers stays in the cache, yet keeps Python's share of the time small.
+_BLOCK_CELLS = 2**18
+
+
+# With more units than this in a block, one call for all of them beats a call for each.
+MANY_UNITS = 50
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows sorted by unit: rows ``edges[i]:edges[i + 1]`` belong to ``units[i]``.
+
+    Each array has an entry for each line. ``weight`` is ``count`` times the variance weight. A binomial ``y``
+    is a proportion. ``position`` is the line's place among those used.
+    """
+
+    _x: Floats
+    y: Floats
+    weight: Floats
+    count: Floats
+    offset: Floats
+    position: Ints
+    units: Ints
+    edges: Ints
+    trials: Floats | None = None
+    clusters: Ints | None = None
+    gating: Floats | None = None
+
+    @property
+    def width(self) -> int:
+        """The number of columns."""
+        return self._x.shape[1]
+
+    @property
+    def rows(self) -> Floats:
+        """The frequency weights: each line's count without its trials."""
+        return self.count if self.trials is None else self.count / self.trials
+
+    @property
+    def precision(self) -> Floats:
+        """The variance weights."""
+        return self.weight / self.count
+
+    def spans(self) -> Iterator[tuple[int, slice]]:
+        """Each unit with its rows."""
+        edges = self.edges.tolist()
+        return zip(self.units.tolist(), map(slice, edges, edges[1:]), strict=False)
+
+    def unit_of_row(self) -> Ints:
+        """The unit of each row."""
+        return np.repeat(self.units, np.diff(self.edges))
+
+    def predictor(self, coefs: Floats) -> Floats:
+        """η of each row, given a row of coefficients for each unit."""
+        eta = np.empty(len(self.y))
+        for unit, span in self.spans():
+            np.matmul(self._x[span], coefs[unit], out=eta[span])
+        eta += self.offset
+        return eta
+
+    def predictors(self, coefs: Floats) -> Floats:
+        """η (models × lines), under each of several models' coefficients (models × columns)."""
+        return coefs @ self._x.T + self.offset
+
+    def sum(self, values: Floats) -> Floats:
+        """Σ values, by unit."""
+        return np.add.reduceat(values, self.edges[:-1])
+
+    def moment(self, values: Floats) -> Floats:
+        """Σ values·x, by unit."""
+        if len(self.units) > MANY_UNITS:
+            return np.add.reduceat(self._x.T * values, self.edges[:-1], axis=1).T
+        return np.array([values[span] @ self._x[span] for _, span in self.spans()])
+
+    def gram(self, weights: Floats) -> Floats:
+        """Σ weights·xxᵀ, by unit, for weights that are not negative."""
+        # BLAS halves the work when it sees a matrix times its own transpose.
+        scaled = self._x * np.sqrt(weights)[:, None]
+        grams = np.empty((len(self.units), scaled.shape[1], scaled.shape[1]))
+        for gram, (_, span) in zip(grams, self.spans(), strict=True):
+            part = scaled[span]
+            np.matmul(part.T, part, out=gram)
+        return grams
+
+    def quadratic(self, matrices: Floats) -> Floats:
+        """xᵀAx of each row, given a matrix A for each unit. A smaller A covers the leading columns."""
+        x = self._x[:, : matrices.shape[1]]
+        if x.shape[1] == 1:
+            return matrices[self.unit_of_row(), 0, 0] * x[:, 0] ** 2
+        if not matrices[self.units].any():
+            return np.zeros(len(x))
+        product = np.empty_like(x, order="F")
+        for unit, span in self.spans():
+            np.matmul(matrices[unit], x[span].T, out=product[span].T)
+        return np.einsum("ij,ij->i", product, x)
+
+    def grams(self, weights: Floats) -> Floats:
+        """Σ weights·xxᵀ over all the lines, for each row of ``weights`` (models × lines)."""
+        return (weights[:, None] * self._x.T) @ self._x
+
+    def quadratics(self, matrices: Floats) -> Floats:
+        """xᵀAx (models × lines), for each of several models' matrices A."""
+        return np.einsum("kjn,jn->kn", matrices @ self._x.T, self._x.T)
+
+    def line_moments(self, values: Floats, out: Floats | None = None) -> Floats:
+        """values·x before any sum, as (..., columns, lines), for ``values`` of the shape (..., lines)."""
+        return np.multiply(values[..., None, :], self._x.T, out=out)
+
+    def describe(self) -> tuple[float, Floats, Floats, Floats, Floats]:
+        """The total weight, and the columns' weighted means, centred gram, minima and maxima."""
+        weight = np.ascontiguousarray(self.weight)
+        mean = weight @ self._x / weight.sum()
+        centred = self._x - mean
+        if (weight != 1).any():
+            centred *= np.sqrt(weight)[:, None]
+        return weight.sum(), mean, centred.T @ centred, self._x.min(axis=0), self._x.max(axis=0)
+
+    def select(self, columns: Bools) -> "Block":
+        """The block with only the marked columns."""
+        return replace(self, _x=self._x[:, columns])
+
+    def featureless(self) -> "Block":
+        """The block with only a constant column."""
+        return replace(self, _x=np.ones((len(self.y), 1)))
+
+    def rewritten(self, change: Callable[[Floats], Floats], shift: float) -> "Block":
+        """The block with ``change(x)`` written over its own columns, to save a copy, and a shifted offset."""
+        changed = change(self._x)
+        x = self._x[:, : changed.shape[1]]
+        x[:] = changed
+        constant = self.offset.strides == (0,)
+        offset = np.broadcast_to(self.offset[0] + shift, len(x)) if constant else self.offset + shift
+        return replace(self, _x=x, offset=offset)
+
+    @classmethod
+    def join(cls, blocks: Sequence["Block"]) -> "Block":
+        """The lines of several blocks as one."""
+        names = [name for name in ("_x", *_PER_ROW) if getattr(blocks[0], name) is not None]
+        whole = replace(
+            blocks[0], **{name: np.concatenate([getattr(b, name) for b in blocks]) for name in names}
+        )
+        return whole.by_label(np.concatenate([block.unit_of_row() for block in blocks]))
+
+    def by_label(self, labels: Ints) -> "Block":
+        """The block with these labels, one for each line, as its units."""
+        present, sizes = np.unique(labels, return_counts=True)
+        return self.take(np.argsort(labels, kind="stable"), present, np.append(0, np.cumsum(sizes)))
+
+    def take(self, rows: slice | Ints, units: Ints, edges: Ints) -> "Block":
+        """Some of the rows, under new units."""
+        x = self._x[rows] if isinstance(rows, slice) else self._x.T.take(rows, axis=1).T
+        # A column that repeats one number, as absent weights do, needs no copying.
+        vectors = {
+            name: value[: len(x)] if value.strides == (0,) and len(x) <= len(value) else value[rows]
+            for name in _PER_ROW
+            if (value := getattr(self, name)) is not None
+        }
+        return Block(x, units=units, edges=edges, **vectors)
+
+    def regroup(self, units: Ints) -> "Block | None":
+        """The block as a pass with these units sees it, or None if the pass needs none of its rows."""
+        mine = units[self.units]
+        if len(mine) == 1:
+            return replace(self, units=mine) if mine[0] >= 0 else None
+        order = np.argsort(mine, kind="stable")[np.count_nonzero(mine < 0) :]
+        if not len(order):
+            return None
+        starts, sizes = self.edges[order], self.edges[order + 1] - self.edges[order]
+        ends = np.cumsum(sizes)
+        last = np.append(mine[order][1:] != mine[order][:-1], True)
+        shifts = starts - (ends - sizes)
+        adjacent = (shifts == shifts[0]).all()
+        rows = (
+            slice(starts[0], starts[0] + ends[-1])
+            if adjacent
+            else np.repeat(shifts, sizes) + np.arange(ends[-1])
+        )
+        return self.take(rows, mine[order][last], np.append(0, ends[last]))
+
+
+def make_blocks(
+    x: Floats,
+    y: Floats,
+    *,
+    groups: Ints | None = None,
+    freq_weights: Floats | None = None,
+    var_weights: Floats | None = None,
+    trials: Floats | None = None,
+    offset: Floats | None = None,
+    clusters: Ints | None = None,
+    gating: Floats | None = None,
+    position: Ints | None = None,
+) -> list[Block]:
+    """Cut arrays, already sorted by group, into blocks that are views of them."""
+    n, width = x.shape
+    count = _product(n, freq_weights, trials)
+    whole = Block(
+        x,
+        y=y,
+        weight=_product(n, count, var_weights),
+        count=count,
+        offset=np.broadcast_to(0.0, n) if offset is None else offset,
+        position=np.arange(n) if position is None else position,
+        units=np.zeros(1, dtype=np.intp),
+        edges=np.array([0, n]),
+        trials=trials,
+        clusters=clusters,
+        gating=gating,
+    )
+    starts = np.zeros(1, dtype=np.intp) if groups is None else np.flatnonzero(np.diff(groups, prepend=-1))
+    size = max(min(_BLOCK_CELLS // max(width, 1), 2**14), 4 * width)
+    blocks, begin = [], 0
+    while begin < n:
+        end = min(begin + size, n)
+        # Ending with a group spares later passes from cutting rows out of the block.
+        boundary = starts[np.searchsorted(starts, end, side="right") - 1]
+        if end < n and boundary > begin:
+            end = int(boundary)
+        edges = np.concatenate([[begin], starts[(starts > begin) & (starts < end)], [end]])
+        units = whole.units if groups is None else groups[edges[:-1]]
+        blocks.append(whole.take(slice(begin, end), units, edges - begin))
+        begin = end
+    return blocks
+
+
+def _product(n: int, first: Floats | None, second: Floats | None) -> Floats:
+    if first is not None and second is not None:
+        return first * second
+    return next((factor for factor in (first, second) if factor is not None), np.broadcast_to(1.0, n))

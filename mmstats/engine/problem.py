@@ -1,0 +1,83 @@
+"""Rows in working coordinates, with all that a fit needs to know about them."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from mmstats.arrays import Floats, Ints
+from mmstats.control import Control
+from mmstats.engine.basis import Basis, CollinearSet, learn_basis
+from mmstats.engine.linalg import add_by
+from mmstats.engine.moments import Moments, Totals, column_moments, group_totals
+from mmstats.engine.rows import Rows
+from mmstats.engine.terms import Term
+from mmstats.errors import DataError
+from mmstats.families import Family
+
+# Residuals that hold less than this share of the response's scatter are lost in the rounding of the sums.
+LEAST_SHARE = 1e-14
+
+
+@dataclass(frozen=True)
+class Problem:
+    """``rows`` are in the coordinates of ``basis``; ``moments`` describe the user's columns."""
+
+    rows: Rows
+    family: Family
+    basis: Basis
+    totals: Totals
+    moments: Moments
+    control: Control
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether there are more columns than rows, so that maximum likelihood means nothing."""
+        return len(self.basis.centre) > self.totals.count.sum()
+
+    def count(self, units: Ints) -> Floats:
+        """The rows of each unit, counting frequency weights and trials."""
+        return by_unit(self.totals.count, units)
+
+    def least_pearson(self, units: Ints, share: float = LEAST_SHARE) -> Floats:
+        """A χ² that keeps a perfect fit finite: what rounding could produce, plus this share of the whole."""
+        weight, total, square = (
+            by_unit(values, units)
+            for values in (self.totals.weight, self.totals.weighted_response, self.totals.weighted_square)
+        )
+        scatter = share * np.maximum(square - total**2 / weight, 0) + 1e-26 * square + 1e-100
+        return scatter / np.maximum(self.family.variance(np.abs(total / weight)), 1e-100)
+
+
+def by_unit(values: Floats, units: Ints) -> Floats:
+    """Add up one number a group into one a unit."""
+    return add_by(units + 1, values, int(units.max()) + 2)[1:]
+
+
+def prepare(
+    rows: Rows,
+    family: Family,
+    terms: Sequence[Term],
+    control: Control,
+    find_sets: Callable[[Rows, Moments, Totals, Floats, list[int]], list[CollinearSet]] | None = None,
+    apart: Collection[int] = (),
+) -> Problem:
+    """Learn one basis from all the rows, and move them into it. ``rows`` must not be used afterwards."""
+    totals, moments = group_totals(rows), column_moments(rows)
+    if not (np.isfinite(moments.cov).all() and np.isfinite(totals.weighted_square).all()):
+        raise DataError("The data hold numbers so large that their squares overflow. Rescale them.")
+    finder = find_sets and partial(find_sets, rows, moments, totals)
+    basis = learn_basis(moments, terms, totals.count.sum(), _null_predictor(family, totals), finder, apart)
+    if not basis.width:
+        raise DataError("Every column of the model is zero in these rows, so there is nothing to estimate.")
+    return Problem(rows.transform(basis.rebase), family, basis, totals, moments, control)
+
+
+def _null_predictor(family: Family, totals: Totals) -> float:
+    """Nearly the intercept of the model without features."""
+    weight, exposure = totals.weight.sum(), totals.exposure.sum()
+    mean = family.starting_mean(totals.weighted_response.sum() / weight, totals.count.sum())
+    if family.link.is_multiplicative and 0 < exposure < np.inf:
+        return float(np.log(mean * weight / exposure))
+    return float(family.link.predictor(mean) - totals.offset.sum() / weight)

@@ -1,0 +1,147 @@
+"""The only way to the data: passes over blocks of rows that return small sums.
+
+A pass names its *units*: ``units[g]`` is the unit that group ``g`` counts towards, or -1 to leave the group
+out. One pass thus serves the whole sample (all zeros), each group (0, 1, 2, ...) or any merged sets of them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from mmstats.arrays import Bools, Ints
+from mmstats.engine.blocks import MANY_UNITS, Block, Parts
+
+T = TypeVar("T")
+
+_FEWEST_BLOCKS_FOR_THREADS = 8
+
+
+class Rows(ABC):
+    """A source of blocks. ``n_groups`` is 1 when the data have no groups."""
+
+    n_groups: int
+    has_clusters: bool
+    # Whether the blocks are in this process, so that copying or gathering them costs no transfer.
+    is_local: bool = False
+    on_pass: Callable[[], object] | None = None
+
+    @contextmanager
+    def reporting(self, on_pass: Callable[[], object]) -> Iterator[None]:
+        """Have this called after each expansion of the likelihood, as a sign of progress."""
+        self.on_pass = on_pass
+        try:
+            yield
+        finally:
+            self.on_pass = None
+
+    @abstractmethod
+    def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
+        """What the function returns for each block. It must pickle, and leave the block as it is."""
+
+    @abstractmethod
+    def total(self, function: Callable[[Block], Parts], units: Ints) -> Parts:
+        """Sums by unit. The function returns arrays with a row for each of the block's units."""
+
+    @abstractmethod
+    def transform(self, function: Callable[[Block], Block]) -> "Rows":
+        """Rows made of the function's blocks. It may write over ``x``: these rows are not used again."""
+
+    def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
+        """``combine`` of what `collect` gives. It may be applied in stages, near the rows."""
+        return combine(self.collect(function, units))
+
+    @property
+    def together(self) -> Ints:
+        """Units for a pass over the whole sample."""
+        return np.zeros(self.n_groups, dtype=np.intp)
+
+    @property
+    def apart(self) -> Ints:
+        """Units for a pass over each group."""
+        return np.arange(self.n_groups)
+
+
+class MemoryRows(Rows):
+    """Blocks held in this process."""
+
+    is_local = True
+
+    def __init__(self, blocks: list[Block], n_groups: int, threads: int = 1) -> None:
+        self.blocks = blocks
+        self.n_groups = n_groups
+        self.has_clusters = any(block.clusters is not None for block in blocks)
+        # With many units to a block the time goes on Python's own loops, which threads cannot share.
+        few_units = sum(len(block.units) for block in blocks) <= MANY_UNITS * len(blocks)
+        self.threads = threads if len(blocks) >= _FEWEST_BLOCKS_FOR_THREADS and few_units else 1
+
+    def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
+        return [value for _, value in self._visit(function, units)]
+
+    def total(self, function: Callable[[Block], Parts], units: Ints) -> Parts:
+        return add_parts(self._visit(function, units), int(units.max()) + 1)
+
+    def transform(self, function: Callable[[Block], Block]) -> "MemoryRows":
+        return MemoryRows(list(self._map(function)), self.n_groups, self.threads)
+
+    def _visit(self, function: Callable[[Block], T], units: Ints) -> Iterator[tuple[Ints, T]]:
+        return (part for part in self._map(partial(visit, function, units)) if part is not None)
+
+    def _map(self, function: Callable[[Block], T]) -> Iterator[T]:
+        if self.threads == 1:
+            yield from map(function, self.blocks)
+            return
+        # Results come in block order, so the sums do not depend on the number of threads.
+        with ThreadPoolExecutor(self.threads) as pool:
+            yield from pool.map(function, self.blocks)
+
+
+class MappedRows(Rows):
+    """A view of other rows, which changes each block as a pass reaches it."""
+
+    def __init__(self, rows: Rows, change: Callable[[Block], Block]) -> None:
+        self.rows, self.change = rows, change
+        self.n_groups, self.has_clusters = rows.n_groups, rows.has_clusters
+
+    def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
+        return self.rows.collect(partial(_after, self.change, function), units)
+
+    def total(self, function: Callable[[Block], Parts], units: Ints) -> Parts:
+        return self.rows.total(partial(_after, self.change, function), units)
+
+    def transform(self, function: Callable[[Block], Block]) -> "MappedRows":
+        return MappedRows(self, function)
+
+
+def _after(first: Callable[[Block], Block], second: Callable[[Block], T], block: Block) -> T:
+    return second(first(block))
+
+
+def only(units: Ints, chosen: Bools) -> Ints:
+    """Units for a pass over the chosen units alone, renumbered from 0."""
+    return np.append(np.where(chosen, np.cumsum(chosen) - 1, -1), -1)[units]
+
+
+def visit(function: Callable[[Block], T], units: Ints, block: Block) -> tuple[Ints, T] | None:
+    """One block's share of a pass: its units, and what the function returns."""
+    seen = block.regroup(units)
+    if seen is None:
+        return None
+    # A trial step may overflow. Callers see that in the sums, and step back.
+    with np.errstate(all="ignore"):
+        return seen.units, function(seen)
+
+
+def add_parts(parts: Iterable[tuple[Ints, Parts]], size: int) -> Parts:
+    """Add up the blocks' sums. Units that no block holds get zeros."""
+    totals: Parts = ()
+    with np.errstate(all="ignore"):
+        for units, arrays in parts:
+            totals = totals or tuple(np.zeros((size, *array.shape[1:])) for array in arrays)
+            for total, array in zip(totals, arrays, strict=True):
+                total[units] += array
+    return totals

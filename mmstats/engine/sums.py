@@ -1,0 +1,71 @@
+"""The likelihood's quadratic expansion: the sums on which everything else works."""
+
+from dataclasses import dataclass, fields
+from functools import partial
+
+import numpy as np
+
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.engine.blocks import Block, Parts
+from mmstats.engine.linalg import add_by
+from mmstats.engine.rows import Rows, only
+from mmstats.families import Family
+
+
+@dataclass(frozen=True)
+class Sums:
+    """A row for each unit, at unit dispersion: the loss (the log-likelihood's negative, less a constant),
+    score, expected information and Pearson's χ², all at the coefficients ``at``."""
+
+    at: Floats
+    loss: Floats
+    score: Floats
+    information: Floats
+    pearson: Floats
+
+    @property
+    def target(self) -> Floats:
+        """h = Hw + s, so that the expansion is highest where Hw = h."""
+        return np.matvec(self.information, self.at) + self.score
+
+    def rise(self, coefs: Floats) -> Floats:
+        """How much the expansion says that each unit's loss rises from ``at`` to ``coefs``."""
+        step = coefs - self.at
+        return np.vecdot(step, np.matvec(self.information, step) / 2 - self.score)
+
+    def take(self, units: Ints | Bools | slice) -> "Sums":
+        """The sums of some units."""
+        return Sums(*(getattr(self, field.name)[units] for field in fields(self)))
+
+    def where(self, chosen: Bools, other: "Sums") -> "Sums":
+        """These sums, with those of the chosen units replaced by the rows of ``other``."""
+        if chosen.all():
+            return other
+        merged = self.take(np.arange(len(chosen)))
+        for field in fields(self):
+            getattr(merged, field.name)[chosen] = getattr(other, field.name)
+        return merged
+
+    def combine(self, owner: Ints, at: Floats) -> "Sums":
+        """Add up units that were expanded at their owner's coefficients, ``at``."""
+        parts = (self.loss, self.score, self.information, self.pearson)
+        return Sums(at, *(add_by(owner, part, len(at)) for part in parts))
+
+
+def expand(rows: Rows, family: Family, units: Ints, coefs: Floats) -> Sums:
+    """One pass: each unit's sums at its row of ``coefs``."""
+    sums = Sums(coefs, *rows.total(partial(_expand_block, family, coefs), units))
+    if rows.on_pass is not None:
+        rows.on_pass()
+    return sums
+
+
+def expand_some(rows: Rows, family: Family, units: Ints, coefs: Floats, chosen: Bools) -> Sums:
+    """The same for the chosen units alone, reading only their rows."""
+    return expand(rows, family, only(units, chosen), coefs[chosen])
+
+
+def _expand_block(family: Family, coefs: Floats, block: Block) -> Parts:
+    terms, weight = family.row_terms(block.predictor(coefs), block.y), block.weight
+    loss, pearson = block.sum(weight * terms.loss), block.sum(weight * terms.pearson)
+    return loss, block.moment(weight * terms.score), block.gram(weight * terms.weight), pearson

@@ -1,0 +1,191 @@
+"""What every family can do. It is written in η, which keeps its digits where a mean has rounded to 0 or 1.
+
+Arrays have a value for each row, and broadcast. A row's *precision* is its variance weight over the
+dispersion.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from mmstats.arrays import Bools, Floats
+from mmstats.errors import OptionError, UnavailableError
+from mmstats.families.links import ETA_LIMIT, IDENTITY, LOG, LOGIT, SQRT, Link
+
+# Near the cube root of the machine's precision, where a central difference errs least.
+_DIFFERENCE_STEP = 1e-5
+
+
+class RowTerms(NamedTuple):
+    """For one trial at unit dispersion: the log-likelihood's negative (less a constant), its derivative in η,
+    and the expected information. ``loss`` is infinite or NaN where the mean is out of range."""
+
+    loss: Floats
+    score: Floats
+    weight: Floats
+
+    @property
+    def pearson(self) -> Floats:
+        """The squared Pearson residual."""
+        return self.score**2 / (self.weight + 1e-300)
+
+
+class DispersionTerms(NamedTuple):
+    """A log density, with its slope and expected curvature in the log dispersion if the family has one."""
+
+    log_density: Floats
+    score: Floats | None = None
+    weight: Floats | float = 0.0
+
+
+@dataclass(frozen=True)
+class Family(ABC):
+    """A distribution with its link. ``shape`` is the Tweedie power or the negative binomial's alpha."""
+
+    link: Link
+    shape: float | None = None
+
+    name: ClassVar[str]
+    # The links that it may have, the default first.
+    links: ClassVar[tuple[Link, ...]]
+    canonical_link: ClassVar[Link | None] = None
+    shape_name: ClassVar[str | None] = None
+    default_shape: ClassVar[float | None] = None
+    # What the exponential of a coefficient is called under each link.
+    ratio_names: ClassVar[Mapping[Link, str]] = {LOG: "Mean ratio"}
+
+    # The variance has a free scale, which the fit estimates.
+    has_dispersion: ClassVar[bool] = True
+    # The response is the share of a row's trials that are events.
+    has_trials: ClassVar[bool] = False
+    # The response counts events, so that its total means something.
+    counts_events: ClassVar[bool] = False
+    # A response of exactly zero has a chance of its own.
+    has_zeros: ClassVar[bool] = False
+    # The response and its mean may be any real number, so no fit diverges towards an end of their range.
+    is_unbounded: ClassVar[bool] = False
+    # It implements `draw` and `dispersion_terms`, as the components of a mixture must.
+    is_mixable: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.link not in self.links:
+            raise self.no_such_link(self.link.name)
+
+    @classmethod
+    def no_such_link(cls, link: str) -> OptionError:
+        """The error for a link that this family cannot have."""
+        choices = ", ".join(map(str, cls.links))
+        return OptionError(f"The {cls.name} family cannot have the {link} link. Choose from {choices}.")
+
+    @property
+    def title(self) -> str:
+        """The name as it stands in a sentence."""
+        return self.name.replace("_", " ")
+
+    @property
+    def is_canonical(self) -> bool:
+        """Whether the observed and the expected information are the same."""
+        return self.link is self.canonical_link
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether this is the linear model."""
+        return self.is_unbounded and self.is_canonical
+
+    @property
+    def is_logistic(self) -> bool:
+        """Whether this is the logistic model."""
+        return self.link is LOGIT
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether some linear predictors give no valid mean."""
+        return not self.is_unbounded and self.link is not LOG
+
+    @property
+    def is_fixed_count(self) -> bool:
+        """Whether this is a distribution of counts that leaves nothing about their variance to be
+        estimated."""
+        return self.counts_events and not (self.has_trials or self.needs_shape)
+
+    @property
+    def needs_shape(self) -> bool:
+        """Whether the shape is left for the fit to estimate."""
+        return self.shape_name is not None and self.shape is None
+
+    @property
+    def log_link_power(self) -> float | None:
+        """p, if the variance is the mean to the power p and the link is the logarithm."""
+        return None
+
+    @abstractmethod
+    def variance(self, mean: Floats) -> Floats:
+        """The variance of one trial, at unit dispersion."""
+
+    @abstractmethod
+    def deviance(self, eta: Floats, y: Floats) -> Floats:
+        """The deviance of one trial at unit weight, for a linear predictor that is `within_range`."""
+
+    @abstractmethod
+    def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
+        """The log-likelihood of one trial, with statsmodels' conventions for weights."""
+
+    @abstractmethod
+    def _loss(self, mean: Floats, log_mean: Floats, y: Floats) -> Floats: ...
+
+    def mean(self, eta: Floats) -> Floats:
+        """The inverse link, without overflow."""
+        return self.link.mean(eta)
+
+    def row_terms(self, eta: Floats, y: Floats) -> RowTerms:
+        """What each row adds to the likelihood and its derivatives."""
+        with np.errstate(all="ignore"):
+            return self._row_terms(eta, y)
+
+    def observed_weight(self, eta: Floats, y: Floats) -> Floats:
+        """The observed information of each row, by a central difference of the exact score."""
+        if self.is_canonical:
+            return self.row_terms(eta, y).weight
+        step = _DIFFERENCE_STEP * (np.abs(eta) if self.link.has_units else 1)
+        return (self.row_terms(eta - step, y).score - self.row_terms(eta + step, y).score) / (2 * step)
+
+    def expected_terms(self, eta: Floats, variance: Floats, y: Floats) -> RowTerms:
+        """The row terms averaged over N(eta, variance), by two-point quadrature: exact for a linear model."""
+        below, above = (self.row_terms(eta + side * np.sqrt(variance), y) for side in (-1, 1))
+        return RowTerms(*((low + high) / 2 for low, high in zip(below, above, strict=True)))
+
+    def dispersion_terms(self, loss: Floats, y: Floats, precision: Floats) -> DispersionTerms:
+        """From ``loss``, which is already times the precision. Without a dispersion, the log density leaves
+        out a constant that no parameter changes."""
+        return DispersionTerms(-loss)
+
+    def draw(self, mean: Floats, precision: Floats, rng: np.random.Generator) -> Floats:
+        """A response for each row. Here ``precision`` is also times the row's trials."""
+        raise UnavailableError(f"The {self.name} family cannot be sampled.")
+
+    def out_of_range(self, y: Floats) -> tuple[Bools, str]:
+        """The responses that the family does not allow, and what they are in words."""
+        return (y < 0, "negative") if self.has_zeros else (y <= 0, "zero or negative")
+
+    def within_range(self, eta: Floats) -> Floats:
+        """η with a valid mean. Where the maximum is on the edge, shrinking can take a row just past it."""
+        if self.is_restricted:
+            return np.where(eta > 0, eta, 1e-10 * np.abs(eta).max() + 1e-100)
+        # A mean that underflows to zero has no logarithm either.
+        return np.maximum(eta, -ETA_LIMIT) if self.link is LOG else eta
+
+    def starting_mean(self, mean: float, count: float) -> float:
+        """The mean of so many responses, moved to where the link is finite."""
+        return 0.5 / count if mean <= 0 and self.link is not IDENTITY else mean
+
+    def _row_terms(self, eta: Floats, y: Floats) -> RowTerms:
+        mean = self.mean(eta)
+        return self._terms_at(np.where(eta < 0, np.nan, mean) if self.link is SQRT else mean, eta, y)
+
+    def _terms_at(self, mean: Floats, eta: Floats, y: Floats) -> RowTerms:
+        slope = self.link.slope(eta)
+        ratio = slope / self.variance(mean)
+        return RowTerms(self._loss(mean, np.log(mean), y), (y - mean) * ratio, slope * ratio)

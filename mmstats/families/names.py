@@ -1,0 +1,56 @@
+"""Families by name, in the spellings of R and statsmodels."""
+
+import re
+from typing import Any
+
+from mmstats.errors import OptionError
+from mmstats.families.base import Family
+from mmstats.families.binomial import Binomial
+from mmstats.families.negative_binomial import NegativeBinomial
+from mmstats.families.power import Gamma, InverseGaussian, Normal, Poisson, Tweedie
+
+FAMILIES: dict[str, type[Family]] = {
+    kind.name: kind for kind in (Binomial, Normal, Poisson, Gamma, NegativeBinomial, Tweedie, InverseGaussian)
+}
+_SPELLINGS: dict[str, tuple[str, str | None]] = {
+    **{name.replace("_", ""): (name, None) for name in FAMILIES},
+    **dict.fromkeys(("bernoulli", "logistic", "logit"), ("binomial", None)),
+    **dict.fromkeys(("negbin", "nb"), ("negative_binomial", None)),
+    **{link: ("binomial", link) for link in ("probit", "cloglog")},
+    "normal": ("gaussian", None),
+}
+
+
+def make_family(name: str, link: str | None = None, shape: float | None = None) -> Family:
+    """A family from exact names. What is left out takes the family's default."""
+    if name not in FAMILIES:
+        raise OptionError(f"There is no family {name!r}. Choose from {', '.join(FAMILIES)}.")
+    kind = FAMILIES[name]
+    for known in kind.links:
+        if link in (None, known.name):
+            return kind(known, kind.default_shape if shape is None else shape)
+    raise kind.no_such_link(str(link))
+
+
+def resolve_family(spec: Any) -> Family:
+    """Read a name such as "poisson" or "binomial(probit)", or a statsmodels family or its class."""
+    if isinstance(spec, Family):
+        return spec
+    if isinstance(spec, str):
+        parts = re.fullmatch(r"([^(]*)(?:\((?:\s*link\s*=)?['\"\s]*(\w*)['\"\s]*\))?\s*", spec.lower())
+        name, link = _SPELLINGS.get(re.sub(r"[\s._-]", "", parts[1]) if parts else spec, (spec, None))
+        return make_family(name, (parts and parts[2]) or link)
+    for kind in (spec if isinstance(spec, type) else type(spec)).__mro__:
+        if kind.__module__.startswith("statsmodels.genmod.families") and kind.__name__.lower() in _SPELLINGS:
+            name = _SPELLINGS[kind.__name__.lower()][0]
+            if isinstance(spec, type):
+                return make_family(name)
+            shape = getattr(spec, "var_power", getattr(spec, "alpha", None))
+            return make_family(name, link_name(spec.link), None if shape is None else float(shape))
+    raise OptionError(f"family must be a name or a statsmodels family, not {type(spec).__name__}.")
+
+
+def link_name(link: Any) -> str:
+    """Our name for a statsmodels link. Its classes inherit from each other, so take the nearest ancestor."""
+    nearest = next((kind for kind in type(link).__mro__ if kind.__name__[0].isupper()), type(link)).__name__
+    return {"InversePower": "inverse", "InverseSquared": "inverse_squared"}.get(nearest, nearest.lower())

@@ -1,0 +1,52 @@
+"""Counts with the variance μ + αμ²."""
+
+from typing import ClassVar
+
+import numpy as np
+from scipy import special
+
+from mmstats.arrays import Floats
+from mmstats.errors import OptionError
+from mmstats.families.base import Family, RowTerms
+from mmstats.families.links import ETA_LIMIT, IDENTITY, LOG, SQRT
+
+
+class NegativeBinomial(Family):
+    name, shape_name = "negative_binomial", "alpha"
+    links = (LOG, IDENTITY, SQRT)
+    ratio_names: ClassVar = {LOG: "Rate ratio"}
+    has_dispersion = False
+    counts_events = has_zeros = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shape is not None and not self.shape > 0:
+            raise OptionError(f"The negative binomial's alpha must be positive, not {self.shape}.")
+
+    @property
+    def alpha(self) -> float:
+        """The shape, or the value from which its estimate starts."""
+        return self.shape or 1.0
+
+    def variance(self, mean: Floats) -> Floats:
+        return mean + self.alpha * mean**2
+
+    def deviance(self, eta: Floats, y: Floats) -> Floats:
+        mean, size = self.mean(eta), 1 / self.alpha
+        return 2 * (special.xlogy(y, y / mean) - (y + size) * np.log1p((y - mean) / (mean + size)))
+
+    def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
+        mean, size = self.mean(eta), 1 / self.alpha
+        ways = special.gammaln(y + size) - special.gammaln(size) - special.gammaln(y + 1)
+        return precision * (ways - self._loss(mean, np.log(self.alpha * mean), y))
+
+    def _loss(self, mean: Floats, log_mean: Floats, y: Floats) -> Floats:
+        return (y + 1 / self.alpha) * np.log1p(self.alpha * mean) - y * log_mean
+
+    def _row_terms(self, eta: Floats, y: Floats) -> RowTerms:
+        if self.link is not LOG:
+            return super()._row_terms(eta, y)
+        eta = np.clip(eta, -ETA_LIMIT, ETA_LIMIT)
+        mean = np.exp(eta)
+        ratio = 1 / (1 + self.alpha * mean)
+        return RowTerms(self._loss(mean, eta, y), (y - mean) * ratio, mean * ratio)

@@ -1,0 +1,166 @@
+"""The families whose variance is a power of the mean."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+import numpy as np
+from scipy import special
+
+from mmstats.arrays import Bools, Floats
+from mmstats.errors import OptionError
+from mmstats.families.base import DispersionTerms, Family, RowTerms
+from mmstats.families.links import ETA_LIMIT, IDENTITY, INVERSE, INVERSE_SQUARED, LOG, SQRT
+
+
+class PowerFamily(Family):
+    """The variance is the dispersion times the mean to the ``power``."""
+
+    @property
+    @abstractmethod
+    def power(self) -> float: ...
+
+    @property
+    def log_link_power(self) -> float | None:
+        return self.power if self.link is LOG else None
+
+    def variance(self, mean: Floats) -> Floats:
+        return mean**self.power
+
+    def deviance(self, eta: Floats, y: Floats) -> Floats:
+        mean, one, two = self.mean(eta), 1 - self.power, 2 - self.power
+        if not one:
+            return 2 * special.kl_div(y, mean)
+        if not two:
+            return 2 * (y / mean - 1 - np.log(y / mean))
+        return np.maximum(2 * (y**two / (one * two) - y * mean**one / one + mean**two / two), 0)
+
+    def _loss(self, mean: Floats, log_mean: Floats, y: Floats) -> Floats:
+        def integral(power: float) -> Floats:
+            return np.exp(power * log_mean) / power if power else log_mean
+
+        return integral(2 - self.power) - y * integral(1 - self.power)
+
+    def _row_terms(self, eta: Floats, y: Floats) -> RowTerms:
+        if self.link is not LOG:
+            return super()._row_terms(eta, y)
+        eta = np.clip(eta, -ETA_LIMIT, ETA_LIMIT)
+        mean = np.exp(eta)
+        if self.power == 1:
+            return RowTerms(mean - y * eta, y - mean, mean)
+        ratio = np.exp((1 - self.power) * eta)
+        return RowTerms(self._loss(mean, eta, y), (y - mean) * ratio, mean * ratio)
+
+
+class Normal(PowerFamily):
+    name, power = "gaussian", 0.0
+    links, canonical_link = (IDENTITY, LOG, INVERSE), IDENTITY
+    is_unbounded = is_mixable = True
+
+    def deviance(self, eta: Floats, y: Floats) -> Floats:
+        return (y - self.mean(eta)) ** 2
+
+    def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
+        return self.dispersion_terms(precision * self.deviance(eta, y) / 2, y, precision).log_density
+
+    def dispersion_terms(self, loss: Floats, y: Floats, precision: Floats) -> DispersionTerms:
+        return DispersionTerms(np.log(precision / (2 * np.pi)) / 2 - loss, loss - 0.5, 0.5)
+
+    def draw(self, mean: Floats, precision: Floats, rng: np.random.Generator) -> Floats:
+        return mean + rng.standard_normal(len(mean)) / np.sqrt(precision)
+
+    def out_of_range(self, y: Floats) -> tuple[Bools, str]:
+        return np.isinf(y), "infinite"
+
+    def _loss(self, mean: Floats, log_mean: Floats, y: Floats) -> Floats:
+        return (y - mean) ** 2 / 2
+
+    def _row_terms(self, eta: Floats, y: Floats) -> RowTerms:
+        if not self.is_linear:
+            return super()._row_terms(eta, y)
+        residual = y - eta
+        return RowTerms(residual**2 / 2, residual, np.ones_like(eta))
+
+
+class Poisson(PowerFamily):
+    name, power = "poisson", 1.0
+    links, canonical_link = (LOG, IDENTITY, SQRT), LOG
+    ratio_names: ClassVar = {LOG: "Rate ratio"}
+    has_dispersion = False
+    counts_events = has_zeros = is_mixable = True
+
+    def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
+        mean = self.mean(eta)
+        return precision * (special.xlogy(y, mean) - mean - special.gammaln(y + 1))
+
+    def expected_terms(self, eta: Floats, variance: Floats, y: Floats) -> RowTerms:
+        if not self.is_canonical:
+            return super().expected_terms(eta, variance, y)
+        terms = self.row_terms(eta + variance / 2, y)
+        return terms._replace(loss=terms.loss + y * variance / 2)
+
+    def draw(self, mean: Floats, precision: Floats, rng: np.random.Generator) -> Floats:
+        return rng.poisson(np.clip(mean * precision, 0, 1e18)) / precision
+
+
+class Gamma(PowerFamily):
+    name, power = "gamma", 2.0
+    links = (LOG, INVERSE, IDENTITY)
+    is_mixable = True
+
+    def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
+        scaled = precision * y / self.mean(eta)
+        return precision * np.log(scaled) - scaled - special.gammaln(precision) - np.log(y)
+
+    def dispersion_terms(self, loss: Floats, y: Floats, precision: Floats) -> DispersionTerms:
+        # The special functions are slow, and without variance weights one column of them serves every row.
+        shape = precision[:, :1] if (precision[0] == precision[0, 0]).all() else precision
+        kernel = shape * (np.log(shape) + np.log(y)) - loss
+        return DispersionTerms(
+            kernel - np.log(y) - special.gammaln(shape),
+            shape * (special.digamma(shape) - 1) - kernel,
+            shape * (shape * special.zeta(2, shape) - 1),
+        )
+
+    def draw(self, mean: Floats, precision: Floats, rng: np.random.Generator) -> Floats:
+        return np.maximum(rng.gamma(precision, np.abs(mean) / precision), 1e-300)
+
+
+class InverseGaussian(PowerFamily):
+    name, power = "inverse_gaussian", 3.0
+    links = (LOG, INVERSE_SQUARED, INVERSE, IDENTITY)
+
+    def deviance(self, eta: Floats, y: Floats) -> Floats:
+        # The general form cancels where the fit is good.
+        return (y / self.mean(eta) - 1) ** 2 / y
+
+    def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
+        return (np.log(precision / (2 * np.pi)) - 3 * np.log(y) - precision * self.deviance(eta, y)) / 2
+
+
+class Tweedie(PowerFamily):
+    name, shape_name, default_shape = "tweedie", "power", 1.5
+    links = (LOG, IDENTITY, SQRT)
+    has_zeros = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 1 <= self.power <= 2:
+            raise OptionError(f"The Tweedie power must lie between 1 and 2, not {self.shape}.")
+
+    @property
+    def power(self) -> float:
+        return self.shape or np.nan
+
+    def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
+        """Dunn and Smyth's series, which is Wright's generalised Bessel function."""
+        power, mean = self.power, self.mean(eta)
+        if power in (1, 2):
+            return (Poisson if power == 1 else Gamma)(IDENTITY).log_density(mean, y, precision)
+        value, paid = -precision * self._loss(mean, np.log(mean), y), y > 0
+        amount, precision, order = y[paid], precision[paid], (2 - power) / (power - 1)
+        argument = (amount * precision / (power - 1)) ** order * precision / (2 - power)
+        value[paid] += special.log_wright_bessel(order, 0, argument) - np.log(amount)
+        return value
+
+    def out_of_range(self, y: Floats) -> tuple[Bools, str]:
+        return Gamma(LOG).out_of_range(y) if self.power == 2 else super().out_of_range(y)

@@ -1,0 +1,1 @@
+"""The formula language: parsing, expressions and transforms. Only this package imports patsy."""

@@ -1,0 +1,194 @@
+"""Cut a formula into operators and Python expressions, accepting R's spellings.
+
+In ``y ~ log(`unit price`) + Sepal.Length^2`` the pieces are ``y``, ``~``, ``log(Q('unit price'))``, ``+``,
+``Q('Sepal.Length')``, ``**`` and ``2``. Each remembers where it was typed, so that errors can point at it.
+"""
+
+import keyword
+import re
+import tokenize
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from patsy.tokens import pretty_untokenize
+
+from mmstats.errors import FormulaError, LimitError
+from mmstats.formula.limits import MAX_EXPRESSION_LENGTH, MAX_FORMULA_LENGTH, MAX_NESTING, MAX_SYMBOLS
+
+OPERATORS = ("~", "+", "-", "*", "/", ":", "**")
+_LETTER = r"(?:[A-Za-z_]|[^\x00-\x7f\s])"
+_WORD = re.compile(
+    rf"""(?P<string>[rRbBfF]{{0,2}}(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))
+    |(?P<quoted>`[^`]+`)
+    |(?P<name>{_LETTER}(?:{_LETTER}|[\d.])*)
+    |(?P<number>(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)
+    |(?P<symbol>\*\*|//|[<>=!]=|<<|>>|\S)""",
+    re.VERBOSE,
+)
+_TOKEN_TYPES = {"string": tokenize.STRING, "number": tokenize.NUMBER, "symbol": tokenize.OP}
+_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+_R_NAMES = {"as.factor": "factor", "as.numeric": "as_numeric"}
+
+
+class Word(NamedTuple):
+    """A name, number, string or symbol. Its kind is "column" if it can only be a column's name."""
+
+    kind: str
+    text: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Source:
+    """One expression of a formula: its name in tables, its Python code, and where it was typed."""
+
+    name: str
+    code: str
+    column: str | None = None
+    formula: str = ""
+    start: int = 0
+    end: int = 0
+
+    @classmethod
+    def of_column(cls, column: str) -> "Source":
+        """The expression that is just a column."""
+        code = f"Q({column!r})"
+        return cls(code if column == "Intercept" else column, code, column)
+
+    def error(self, message: str) -> FormulaError:
+        """An error that points at this expression."""
+        return point_at(self.formula, self.start, self.end, message)
+
+
+def point_at(formula: str, start: int, end: int, message: str) -> FormulaError:
+    """An error that shows the part of the formula that is at fault."""
+    if not formula:
+        return FormulaError(message)
+    end = min(end, start + 60)
+    left = max(0, start - 30)
+    shown = re.sub(r"\s", " ", formula[left : end + 30])
+    return FormulaError(f"{message}\n    {shown}\n    {' ' * (start - left)}{'^' * max(1, end - start)}")
+
+
+def read_words(formula: str, columns: Collection[str]) -> list[Word]:
+    """The words of a formula whose brackets and quotes are known to match."""
+    if len(formula) > MAX_FORMULA_LENGTH:
+        raise LimitError(f"The formula is longer than {MAX_FORMULA_LENGTH:,} characters. Use y ~ . instead.")
+    words: list[Word] = []
+    opened: list[Word] = []
+    for found in _WORD.finditer(formula):
+        word = Word(found.lastgroup or "", "**" if found[0] == "^" else found[0], *found.span())
+        if word.kind == "quoted":
+            word = word._replace(kind="column", text=word.text[1:-1])
+        elif word.kind == "name" and word.text in columns and _unlike_python(word, formula):
+            word = word._replace(kind="column")
+        elif word.kind == "symbol":
+            _match_brackets(word, opened, formula)
+        words.append(word)
+        if len(words) > MAX_SYMBOLS:
+            raise LimitError(f"The formula has over {MAX_SYMBOLS:,} names and symbols. Use y ~ . instead.")
+    if opened:
+        raise point_at(formula, opened[-1].start, opened[-1].end, "This bracket is never closed.")
+    return words
+
+
+def _unlike_python(word: Word, formula: str) -> bool:
+    """Whether Python would misread this column name: Sepal.Length, class, or µg, whose µ it changes."""
+    following = formula[word.end : word.end + 20].lstrip()[:1]
+    if keyword.iskeyword(word.text):
+        return word.text not in ("True", "False", "None") and following in "~+-*/:^),<>="
+    changed = unicodedata.normalize("NFKC", word.text) != word.text
+    return following != "(" and (changed or not word.text.isidentifier())
+
+
+def _match_brackets(word: Word, opened: list[Word], formula: str) -> None:
+    if word.text in _CLOSERS:
+        opened.append(word)
+        if len(opened) > MAX_NESTING:
+            raise LimitError(f"The formula nests brackets more than {MAX_NESTING} deep. Simplify it.")
+    elif word.text in ")]}" and (not opened or _CLOSERS[opened.pop().text] != word.text):
+        raise point_at(formula, word.start, word.end, "This bracket closes nothing.")
+    elif word.text in "'\"`":
+        raise point_at(formula, word.start, word.end, "This quotation mark is never closed.")
+    elif word.text == "#":
+        raise point_at(formula, word.start, word.end, "A formula cannot hold a comment.")
+
+
+def is_symbol(word: Word, *texts: str) -> bool:
+    """Whether the word is one of these symbols, and not a column that is named like one."""
+    return word.kind == "symbol" and word.text in texts
+
+
+def depths(words: Sequence[Word]) -> Iterator[tuple[Word, int]]:
+    """Each word with the number of brackets that are open before it."""
+    depth = 0
+    for word in words:
+        yield word, depth
+        depth += is_symbol(word, *"([{") - is_symbol(word, *")]}")
+
+
+def split(words: Sequence[Word], symbol: str) -> list[list[Word]]:
+    """The runs of words between the occurrences of a symbol outside brackets."""
+    runs: list[list[Word]] = [[]]
+    for word, depth in depths(words):
+        if depth == 0 and is_symbol(word, symbol):
+            runs.append([])
+        else:
+            runs[-1].append(word)
+    return runs
+
+
+def pieces(words: Sequence[Word], formula: str) -> Iterator[Word | list[Word]]:
+    """The operators and brackets of the formula language, and the runs of Python between them."""
+    run: list[Word] = []
+    depth = 0
+    for word in words:
+        if depth == 0 and is_symbol(word, "|"):
+            message = (
+                "Random-effect terms such as (1|g) are not written in the formula. Leave the term out and "
+                "pass groups='g', which lets every coefficient vary by group. For 'or', write I(a | b)."
+            )
+            raise point_at(formula, word.start, word.end, message)
+        if depth == 0 and (is_symbol(word, *OPERATORS, ")") or (is_symbol(word, "(") and not run)):
+            if run:
+                yield run
+            run = []
+            yield word
+        else:
+            run.append(word)
+            depth += is_symbol(word, *"([{") - is_symbol(word, *")]}")
+    if run:
+        yield run
+
+
+def to_source(run: Sequence[Word], formula: str, columns: Collection[str]) -> Source:
+    """A run of words as an expression, named as patsy would name it."""
+    start, end = run[0].start, run[-1].end
+    typed = run[0].text if len(run) == 1 else formula[start:end]
+    if (len(run) == 1 and run[0].kind == "column") or (typed in columns and run[0].kind != "string"):
+        column = Source.of_column(typed)
+        return Source(column.name, column.code, typed, formula, start, end)
+    if end - start > MAX_EXPRESSION_LENGTH:
+        raise LimitError(
+            f"The expression {typed[:30]}... is longer than {MAX_EXPRESSION_LENGTH:,} characters. "
+            "Compute it as a column of the data."
+        )
+    types = [_TOKEN_TYPES.get(word.kind, tokenize.NAME) for word in run]
+    name = pretty_untokenize(zip(types, [word.text for word in run], strict=True))
+    code = pretty_untokenize(zip(types, [_python(word, columns) for word in run], strict=True))
+    return Source(name, code, None, formula, start, end)
+
+
+def _python(word: Word, columns: Collection[str]) -> str:
+    if word.kind == "column":
+        return f"Q({word.text!r})"
+    if word.kind != "name":
+        return word.text
+    owner, _, method = word.text.rpartition(".")
+    while "." in owner and owner not in columns:
+        owner, _, inner = owner.rpartition(".")
+        method = f"{inner}.{method}"
+    return f"Q({owner!r}).{method}" if "." in owner else _R_NAMES.get(word.text, word.text)

@@ -1,1 +1,0 @@
-"""One model, on arrays: families, row blocks, Newton, evidence and collinear sets."""

@@ -1,0 +1,1 @@
+"""Unpruned fits, with their covariances, tests and intervals."""

@@ -1,0 +1,207 @@
+"""Wald tests of the difference between two fits, with p-values that allow for estimated covariances.
+
+Q = dᵀ(Σ₁ + Σ₂)⁺d is χ² only if both covariances are known. An estimated dispersion scales a covariance by one
+χ² variable, which gives Welch's test. A sandwich is noisy in every entry, much as a Wishart matrix is, which
+gives Hotelling's; its bias and its degrees of freedom follow from how the information is shared among its
+rows or clusters.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmstats.arrays import Floats, Ints
+from mmstats.engine.linalg import inverse_root
+from mmstats.inference.equality import Outcome
+from mmstats.similarity import Gaussian, chi2_logsf, f_logsf, separation
+
+# Past these sizes a sandwich's noise is slight, and its number of units describes it well enough.
+_MOST_UNITS = 2000
+_MOST_CELLS = 2_000_000
+# The least overlap with a direction that is not estimable that is more than rounding.
+_OVERLAP = 1e-6
+
+
+@dataclass(frozen=True)
+class Sandwich:
+    """A covariance made of the scores of ``units`` rows or clusters, and multiplied by ``correction``.
+
+    ``root`` is a root of the inverse information. On its axes, ``shares`` holds each unit's information, and
+    a unit occurs ``repeats`` times. ``correction`` is None if the covariance already allows for leverage.
+    """
+
+    units: float
+    rank: int
+    correction: float | None = 1.0
+    root: Floats | None = None
+    shares: Floats | None = None
+    repeats: Floats | None = None
+
+    @classmethod
+    def of(cls, grams: Floats, repeats: Floats, correction: float | None) -> "Sandwich":
+        """From the information of each unit."""
+        total = np.tensordot(repeats, grams, 1)
+        scale = np.sqrt(np.diag(total)) + 1e-150
+        found = inverse_root(total / np.outer(scale, scale))
+        root = found.inverse[:, len(total) - found.rank :] / scale[:, None]
+        return cls(float(repeats.sum()), int(found.rank), correction, root, root.T @ grams @ root, repeats)
+
+    @property
+    def unmeasured(self) -> Floats | None:
+        """The directions that one unit alone determines. No residual shows their variance."""
+        if self.root is None or self.shares is None or self.repeats is None:
+            return None
+        used, axes = np.linalg.eigh(np.tensordot(self.repeats, self.shares @ self.shares, 1))
+        return self.root @ axes[:, used > 1 - 1e-8]
+
+    def quality(self, contrasts: Floats) -> tuple[float, float]:
+        """The share of the contrasts' variance that the sandwich is expected to show, and its Wishart degrees
+        of freedom."""
+        if self.root is None or self.shares is None or self.repeats is None:
+            # What normal features give if each unit holds one row's worth of information.
+            shown = max(1 - (self.rank + 2) / self.units, 1e-3)
+            df = 0.4 * self.units * shown
+        else:
+            axes = np.linalg.qr((contrasts @ self.root).T)[0]
+            size, reach = axes.shape[1], self.shares @ axes
+            parts = axes.T @ reach
+            shown = max(1 - self.repeats @ (reach**2).sum(axis=(1, 2)) / size, 1e-3)
+            noise = self.repeats @ (np.einsum("cjj->c", parts) ** 2 + (parts**2).sum(axis=(1, 2)))
+            df = size * (size + 1) / noise * shown
+        return (1.0 if self.correction is None else min(shown * self.correction, 1.0)), df
+
+
+def worth_listing(units: float, width: int) -> bool:
+    """Whether a sandwich has so few units that each one's information should be looked at."""
+    return units <= _MOST_UNITS and units * width**2 <= _MOST_CELLS
+
+
+def cluster_grams(scaled: Floats, clusters: Ints) -> tuple[Ints, Floats]:
+    """The clusters that occur, and the gram of each one's rows of ``scaled`` (lines × columns)."""
+    order = np.argsort(clusters, kind="stable")
+    names, starts = np.unique(clusters[order], return_index=True)
+    return names, np.array([part.T @ part for part in np.split(scaled[order], starts[1:])])
+
+
+@dataclass(frozen=True)
+class ComparedEstimate:
+    """Estimated coefficients. Nothing is known along the columns of ``null``.
+
+    ``scale`` is the size of each coefficient's feature, so that ranks do not depend on units. ``df`` belongs
+    to an estimated dispersion.
+    """
+
+    coefs: Floats
+    cov: Floats
+    null: Floats
+    scale: Floats
+    df: float = np.inf
+    sandwich: Sandwich | None = None
+
+    def gaussian(self, contrasts: Floats) -> Gaussian:
+        """The distribution of some combinations of the coefficients."""
+        cov = contrasts @ self.cov @ contrasts.T
+        exact = np.diag(cov) <= 0
+        return Gaussian(contrasts @ self.coefs, np.where(exact | exact[:, None], 0, (cov + cov.T) / 2))
+
+
+def unknown_directions(null: Floats, sandwich: Sandwich | None) -> Floats:
+    """What the rows cannot estimate, and what the sandwich cannot give a variance."""
+    unmeasured = None if sandwich is None else sandwich.unmeasured
+    return null if unmeasured is None else np.hstack([null, unmeasured])
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two estimates of some of the same coefficients: a contrast c of those is ``c @ into_first`` of the
+    first's own. ``cross`` is the covariance of the two estimates, if they are dependent."""
+
+    first: ComparedEstimate
+    second: ComparedEstimate
+    into_first: Floats
+    into_second: Floats
+    cross: Floats | None = None
+
+    def estimable(self, contrasts: Floats) -> Floats:
+        """The combinations of these independent contrasts that both fits can estimate."""
+        for compared, into in ((self.first, self.into_first), (self.second, self.into_second)):
+            if compared.null.size and len(contrasts):
+                axes, triangle = np.linalg.qr((contrasts @ into / compared.scale).T)
+                missed = np.linalg.qr(compared.null * compared.scale[:, None])[0]
+                mixes, overlaps, _ = np.linalg.svd(axes.T @ missed)
+                if lost := np.count_nonzero(overlaps > _OVERLAP):
+                    contrasts = np.linalg.solve(triangle, mixes[:, lost:]).T @ contrasts
+        return contrasts
+
+    def intercept(self, row: Floats) -> Floats:
+        """The contrast that predicts this row, or the nearest that both fits can estimate."""
+        seen = self.estimable(np.eye(len(row)))
+        if len(seen) == len(row):
+            return row
+        scale = self.into_first @ self.first.scale
+        return np.linalg.lstsq((seen / scale).T, row / scale)[0] @ seen
+
+    def gaussians(self, contrasts: Floats) -> tuple[Gaussian, Gaussian]:
+        """Each estimate of contrasts that are estimable."""
+        return (
+            self.first.gaussian(contrasts @ self.into_first),
+            self.second.gaussian(contrasts @ self.into_second),
+        )
+
+    def test(self, contrasts: Floats, pooled_df: float | None = None) -> Outcome:
+        """Test that the estimable contrasts are equal. With ``pooled_df``, both covariances rest on one
+        estimate of the dispersion, and the F distribution is exact."""
+        contrasts = self.estimable(contrasts)
+        if not len(contrasts):
+            return Outcome(0.0, 0, np.nan)
+        a, b = self.gaussians(contrasts)
+        cross = np.zeros_like(a.cov)
+        if self.cross is None:
+            found = separation(a, b)
+        else:
+            cross = contrasts @ self.into_first @ self.cross @ (contrasts @ self.into_second).T
+            # The subtraction may leave a variance just below zero.
+            values, axes = np.linalg.eigh(a.cov + b.cov - cross - cross.T)
+            found = separation(Gaussian(a.mean @ axes, np.maximum(values, 0)), Gaussian(b.mean @ axes, 0))
+        if found.df == 0 or found.statistic == np.inf:
+            noisy = self.first.sandwich or self.second.sandwich
+            return Outcome(found.statistic, found.df, np.nan if noisy else chi2_logsf(found.statistic, 0.0))
+        if pooled_df is not None:
+            return Outcome(
+                found.statistic, found.df, f_logsf(found.statistic / found.df, found.df, pooled_df)
+            )
+        return Outcome(found.statistic, found.df, self._log_p(contrasts, a, b, cross, found.df))
+
+    def _log_p(self, contrasts: Floats, a: Gaussian, b: Gaussian, cross: Floats, size: int) -> float:
+        estimates, own = (
+            (self.first, self.second),
+            (contrasts @ self.into_first, contrasts @ self.into_second),
+        )
+        shown, dfs = np.array(
+            [
+                (1.0, np.inf) if compared.sandwich is None else compared.sandwich.quality(rows)
+                for compared, rows in zip(estimates, own, strict=True)
+            ]
+        ).T
+        covs = np.array([a.cov, b.cov]) / shown[:, None, None]
+        total = covs.sum(axis=0)
+        sd = np.sqrt(np.diag(total)) + 1e-150
+        total -= (cross + cross.T) / np.sqrt(shown.prod())
+        values, axes = np.linalg.eigh(total / np.outer(sd, sd))
+        if values[-size] <= 0 or (size < len(values) and dfs.min() < np.inf):
+            return np.nan
+        root = axes[:, -size:] / np.sqrt(values[-size:]) / sd[:, None]
+        statistic = float((((a.mean - b.mean) @ root) ** 2).sum())
+
+        parts = root.T @ covs @ root
+        squares, traces = (parts**2).sum(axis=(1, 2)), np.einsum("ijj->i", parts)
+        # Krishnamoorthy and Yu's degrees of freedom for the sandwiches, and Satterthwaite's for dispersions.
+        wishart = ((squares + traces**2) / dfs).sum() / (size + size**2)
+        if self.cross is not None:
+            wishart = 1 / dfs.min()
+        scalar = (squares / [compared.df for compared in estimates]).sum() / size
+        shrink = 1 - (size - 1) * wishart
+        if shrink < max(wishart / 2, 1e-9):
+            return np.nan
+        noise = wishart / shrink + scalar
+        return f_logsf(statistic * shrink / size, size, 1 / noise) if noise else chi2_logsf(statistic, size)

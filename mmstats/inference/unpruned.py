@@ -1,0 +1,162 @@
+"""The fit that intervals and tests come from: maximum likelihood, or a weak prior under separation."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.engine.blocks import Block, Parts
+from mmstats.engine.linalg import inverse_root
+from mmstats.engine.newton import newton
+from mmstats.engine.problem import Problem
+from mmstats.engine.rows import MemoryRows, only
+from mmstats.engine.sums import Sums
+from mmstats.families import IDENTITY
+from mmstats.inference.overdispersion import floored_sandwiches, is_overdispersed
+from mmstats.inference.sandwich import sandwiches
+
+# A standard deviation of 2.5 in η for each standard deviation of a term, and of 10 for the intercept.
+WEAK_PRECISION = 1 / 2.5**2
+WEAK_INTERCEPT_PRECISION = 1 / 10**2
+
+
+@dataclass(frozen=True)
+class UnprunedFit:
+    """One unit's unpruned fit, in working coordinates.
+
+    ``cov`` includes the dispersion, and is NaN where the data cannot estimate that. The columns of ``null``
+    are the directions that are not estimable from the unit's rows. ``df_tests`` is None when tests use the
+    normal distribution. Under separation, ``separating_direction`` is the direction in which the likelihood
+    keeps rising.
+    """
+
+    coefs: Floats
+    cov: Floats
+    null: Floats
+    rank: int
+    dispersion: float
+    df_tests: float | None
+    cov_type: str
+    separated: bool
+    separating_direction: Floats
+    converged: bool
+    passes: int
+
+    def is_estimable(self, directions: Floats) -> Bools:
+        """Whether the unit's rows determine each of these combinations of the coefficients."""
+        return estimable(directions, self.null)
+
+
+def estimable(directions: Floats, null: Floats) -> Bools:
+    """Whether each direction is free of the null space, or of each of a stack of them."""
+    return ((directions @ null) ** 2).sum(axis=-1) <= 1e-12 * (directions**2).sum(axis=-1)
+
+
+def weak_precision(problem: Problem) -> Floats:
+    """The weak prior's precision for each working column."""
+    is_constant = np.arange(problem.basis.width) < problem.basis.has_constant
+    return np.where(is_constant, WEAK_INTERCEPT_PRECISION, WEAK_PRECISION)
+
+
+def fit_unpruned(
+    problem: Problem, units: Ints, start: Floats | None = None, cov_type: str = "nonrobust"
+) -> tuple[list[UnprunedFit], Sums]:
+    """Each unit's estimate, and its sums there. ``cov_type`` is "nonrobust", "HC0" or "cluster"; or, for
+    counts, "overdispersed", which the units that show no overdispersion get as "nonrobust"."""
+    count, control, width = problem.count(units), problem.control, problem.basis.width
+    zeros = np.zeros((len(count), width))
+    # Under other links the steps shrink only by a factor each, so the last one leaves more behind.
+    tolerance = control.tolerance * (1 if problem.family.is_canonical else 1e-5)
+    solver = partial(
+        newton,
+        problem.rows,
+        problem.family,
+        tolerance=tolerance,
+        max_iterations=control.max_iterations,
+    )
+    fit = solver(units, _start(problem, units) if start is None else start, count)
+    coefs, sums, converged, separated = fit.coefs.copy(), fit.sums, fit.converged.copy(), fit.diverged.copy()
+    root = inverse_root(sums.information)
+    if (suspect := root.rank < width).any():
+        # Separation can also show as a direction whose information has vanished on the way.
+        flat = problem.rows.total(_plain_gram, units)[0]
+        root = inverse_root(flat)
+        separated |= suspect & (inverse_root(sums.information).rank < root.rank)
+    separated &= not problem.family.is_unbounded
+    if separated.any():
+        weak = solver(
+            only(units, separated), zeros[separated], count[separated], precision=weak_precision(problem)
+        )
+        coefs[separated], converged[separated] = weak.coefs, weak.converged
+        sums = sums.where(separated, weak.sums)
+
+    penalty = np.where(separated[:, None, None], np.diag(weak_precision(problem)), 0.0)
+    df_resid = count - root.rank
+    dispersion = np.ones(len(count))
+    if problem.family.has_dispersion:
+        dispersion = np.where(df_resid > 1e-9, sums.pearson / np.maximum(df_resid, 1e-9), np.nan)
+    bread = inverse_root(sums.information + penalty)
+    covs = bread.pseudo_inverse * dispersion[:, None, None]
+    df_tests = df_resid if problem.family.has_dispersion else None
+    plain = np.zeros(len(count), dtype=bool)
+    if cov_type == "overdispersed":
+        wide = is_overdispersed(problem, units, coefs, covs) & (df_resid >= 1)
+        plain, df_tests = ~wide, df_resid
+        if wide.any():
+            floor = np.maximum(sums.pearson[wide] / df_resid[wide], 1)
+            covs[wide] = floored_sandwiches(
+                problem, only(units, wide), coefs[wide], bread.inverse[wide], floor
+            )
+    elif cov_type != "nonrobust":
+        robust, clusters = sandwiches(problem, units, coefs, penalty, root.rank, cov_type == "cluster")
+        # Separated rows have no residuals, so a sandwich would call their coefficients certain.
+        covs = np.where(separated[:, None, None], robust + covs, robust)
+        df_tests = df_tests if clusters is None else clusters - 1
+    estimates = [
+        UnprunedFit(
+            coefs=coefs[u],
+            cov=covs[u],
+            null=root.null[u][:, : width - root.rank[u]],
+            rank=int(root.rank[u]),
+            dispersion=float(dispersion[u]),
+            df_tests=None if df_tests is None or plain[u] else float(df_tests[u]),
+            cov_type="nonrobust" if plain[u] else cov_type,
+            separated=bool(separated[u]),
+            separating_direction=fit.coefs[u] - coefs[u],
+            converged=bool(converged[u]),
+            passes=fit.passes,
+        )
+        for u in range(len(count))
+    ]
+    return estimates, sums
+
+
+def _start(problem: Problem, units: Ints) -> Floats:
+    """The null model; or, where that saves passes, a fit of every few rows."""
+    count, family = problem.count(units), problem.family
+    zeros = np.zeros((len(count), problem.basis.width))
+    many = problem.totals.lines.sum() >= 2000 * max(zeros.size, 50)
+    if not (many and problem.rows.is_local) or family.link is IDENTITY:
+        return zeros
+    thin = MemoryRows(problem.rows.collect(_thin, units), len(count))
+    fit = newton(
+        thin,
+        family,
+        thin.apart,
+        zeros,
+        count,
+        precision=weak_precision(problem),
+        tolerance=1e-2,
+        max_iterations=8,
+    )
+    return fit.coefs * fit.converged[:, None]
+
+
+def _thin(block: Block) -> Block:
+    picks = [np.arange(span.start, span.stop, 12) for _, span in block.spans()]
+    return block.take(np.concatenate(picks), block.units, np.cumsum([0, *map(len, picks)]))
+
+
+def _plain_gram(block: Block) -> Parts:
+    return (block.gram(block.weight),)

@@ -1,1 +1,0 @@
-"""Many models, on arrays: partial pooling, tests, merging and mixtures."""

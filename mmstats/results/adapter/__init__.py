@@ -1,0 +1,1 @@
+"""All that touches statsmodels: one model as a ``GLMResults``, and statsmodels' own fits for `compare`."""

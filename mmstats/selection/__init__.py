@@ -1,0 +1,1 @@
+"""Which terms matter: the evidence, its search, the sparse prior and collinear sets."""

@@ -1,0 +1,181 @@
+"""Automatic relevance determination: choose the variances on the sums, refresh the sums, and repeat."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Generic
+
+import numpy as np
+
+from mmstats.arrays import Floats, Ints
+from mmstats.engine.blocks import Block, Parts
+from mmstats.engine.newton import rough_tolerance
+from mmstats.engine.problem import LEAST_SHARE, Problem
+from mmstats.engine.sums import Sums, expand_some
+from mmstats.families import logistic_bound
+from mmstats.selection.evidence import Evidence, Noise, P, Variances
+from mmstats.selection.variances import Prior, select
+
+Chooser = Callable[[Evidence[P], Prior, Variances], P]
+
+
+@dataclass(frozen=True)
+class ArdFit(Generic[P]):
+    """The last posterior, and the evidence (with its sums) that it came from.
+    ``bounds`` holds the variational bound after each pass, less the constant of the likelihood."""
+
+    posterior: P
+    evidence: Evidence[P]
+    converged: bool
+    passes: int
+    bounds: tuple[float, ...] = ()
+
+    @property
+    def occam(self) -> float:
+        """ln evidence − ln likelihood at the mode. An unpenalised working column has a prior density of 1."""
+        point = self.posterior
+        flat = np.count_nonzero(point.common.precision == 0)
+        return (
+            flat * np.log(2 * np.pi * point.dispersion) - point.penalty / point.dispersion - point.log_det
+        ) / 2
+
+    @property
+    def loss(self) -> float:
+        """The loss that the sums give at the posterior's coefficients."""
+        sums = self.evidence.sums
+        return float((sums.loss + sums.rise(self.posterior.coefs)).sum())
+
+    def log_evidence(self, llf: float, count: float, has_constant: bool) -> float:
+        """ln evidence, given the log-likelihood at the mode.
+
+        A flat prior would make it arbitrary, so unpenalised terms other than the intercept are charged as if
+        their prior held the information of one row.
+        """
+        common, dispersion = self.posterior.common, self.posterior.dispersion
+        flat = common.active[(common.precision == 0) & (common.active >= has_constant)]
+        variance = (
+            dispersion
+            * count
+            / max(self.evidence.sums.information.sum(axis=0).trace() / len(common.mean), 1e-100)
+        )
+        charge = len(flat) * np.log(2 * np.pi * variance) + (common.mean[flat] ** 2).sum() / variance
+        return float(llf + self.occam - charge / 2)
+
+
+def fit_ard(problem: Problem, units: Ints, evidence: Evidence[P], prior: Prior) -> ArdFit[P]:
+    """Fit the units under one prior, starting from the evidence on their sums at any reasonable point.
+
+    This is Laplace's approximation with the information held still while the variances move. It stops when
+    the coefficients would move by less than `rough_tolerance`, squared and in standard errors, for each
+    thousand rows.
+    """
+    return iterate(
+        problem, units, evidence, prior, evidence.generous_variances(evidence.noise.dispersion), select
+    )
+
+
+def first_noise(problem: Problem, units: Ints, sums: Sums, prior: Prior, share: float = LEAST_SHARE) -> Noise:
+    """The dispersion that the sums suggest. ``share`` is as for `Problem.least_pearson`."""
+    if not problem.family.has_dispersion:
+        return Noise()
+    count, least = float(problem.count(units).sum()), float(problem.least_pearson(units, share).sum())
+    # A fixed precision is in the user's units, so the dispersion cannot be maximised out beside it.
+    return Noise((sums.pearson.sum() + least) / count, None if (prior.precision > 0).any() else count, least)
+
+
+def iterate(
+    problem: Problem,
+    units: Ints,
+    evidence: Evidence[P],
+    prior: Prior,
+    variances: Variances,
+    choose: Chooser[P],
+) -> ArdFit[P]:
+    """Choose the variances, starting from these, and refresh the sums, until neither moves."""
+    count, sums, noise = float(problem.count(units).sum()), evidence.sums, evidence.noise
+    limit = float(rough_tolerance(problem.control.tolerance, count)) * max(count / 1000, 1)
+    if prior.method == "variational":
+        return _variational(
+            problem, units, evidence, choose(evidence, prior, variances), prior, choose, limit
+        )
+
+    damping, last_change, last_step = 1.0, np.inf, np.zeros_like(sums.at)
+    supports: list[bytes] = []
+    for passes in range(problem.control.max_iterations):
+        # A term on the edge of being dropped can make the search circle. Then the variances stay as they are.
+        settled = damping < 0.05 or passes > 40 or len(supports) > len(set(supports)) + 2
+        point = evidence.at(variances) if settled else choose(evidence, prior, variances)
+        variances, step = point.variances, point.coefs - sums.at
+        if supports[-1:] != [support := (variances.vector > 0).tobytes()]:
+            supports.append(support)
+        push = np.matvec(sums.information, step)
+        change = np.vdot(step, push) / point.dispersion
+        if problem.family.has_dispersion and noise.count is None:
+            df_resid = max(count - evidence.degrees_of_freedom(point).sum(), 1)
+            dispersion = (max((sums.pearson + 2 * sums.rise(point.coefs)).sum(), 0) + noise.least) / df_resid
+            change += count * np.log(dispersion / noise.dispersion) ** 2
+            noise = replace(noise, dispersion=dispersion)
+        if change <= limit:
+            return ArdFit(point, evidence, True, passes)
+        if np.vdot(last_step, push) < 0 and change > last_change / 4:
+            damping /= 2
+        last_change, last_step = change, step
+        sums = _advance(problem, units, sums, step * (max(damping, 0.5) if settled else damping))
+        evidence = evidence.refreshed(sums, noise)
+    return ArdFit(evidence.at(variances), evidence, False, problem.control.max_iterations)
+
+
+def _advance(problem: Problem, units: Ints, sums: Sums, step: Floats) -> Sums:
+    """Move each unit's expansion along its step, but only as far as the expansion holds."""
+    pending = np.ones(len(step), dtype=bool)
+    for length in 3.0 ** -np.arange(20):
+        trial, before = sums.at + length * step, sums.take(pending)
+        tried = expand_some(problem.rows, problem.family, units, trial, pending)
+        taken = length * step[pending]
+        with np.errstate(all="ignore"):
+            surprise = tried.loss - before.loss - before.rise(tried.at)
+            allowed = np.vecdot(taken, np.matvec(before.information, taken)) / 2 + 1e-12 * np.abs(before.loss)
+            allowed += 0.01 * (
+                sums.pearson.sum() / problem.totals.count.sum() if problem.family.has_dispersion else 1
+            )
+            good = (surprise <= allowed) & np.isfinite(tried.information).all(axis=(1, 2))
+        accepted = np.zeros_like(pending)
+        accepted[np.flatnonzero(pending)[good]] = True
+        sums, pending = sums.where(accepted, tried.take(good)), pending & ~accepted
+        if not pending.any():
+            break
+    return sums
+
+
+def _variational(
+    problem: Problem,
+    units: Ints,
+    evidence: Evidence[P],
+    point: P,
+    prior: Prior,
+    choose: Chooser[P],
+    limit: float,
+) -> ArdFit[P]:
+    """Tighten the Gaussian bound on the logistic likelihood, choose the variances under it, and repeat."""
+    bounds: list[float] = []
+    for passes in range(1, 10 * problem.control.max_iterations + 1):
+        parts = problem.rows.total(partial(_bound, point.coefs, evidence.unit_covs(point)), units)
+        evidence = evidence.refreshed(Sums(point.coefs, *parts), evidence.noise)
+        held, point = evidence.at(point.variances), choose(evidence, prior, point.variances)
+        # A new interaction brings its main effects back, which can cost more than it gains. Such a step is
+        # undone, unless a threshold is set: dropping a term that misses it rightly lowers the bound.
+        if point.value < held.value and not prior.min_log_bayes_factor:
+            point = held
+        fit = ArdFit(point, evidence, False, passes)
+        bounds.append(fit.occam - fit.loss)
+        if passes > 1 and abs(bounds[-1] - bounds[-2]) <= limit / 100:
+            return replace(fit, converged=True, bounds=tuple(bounds))
+    return replace(fit, bounds=tuple(bounds))
+
+
+def _bound(means: Floats, covs: Floats, block: Block) -> Parts:
+    """The sums of the quadratic bound at the means. The evidence adds the part that their variance brings."""
+    variance, weight = block.quadratic(covs), block.weight
+    terms, curvature = logistic_bound(block.predictor(means), variance, block.y)
+    loss = block.sum(weight * (terms.loss - curvature * variance / 2))
+    return loss, block.moment(weight * terms.score), block.gram(weight * curvature), np.zeros(len(loss))

@@ -1,0 +1,156 @@
+"""One model from start to end: the unpruned fit, then the evidence, then its statistics."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmstats.arrays import Floats, Ints
+from mmstats.engine.likelihood import FitStatistics, best_shape, fit_statistics, reported_llf
+from mmstats.engine.problem import Problem, by_unit
+from mmstats.engine.sums import Sums, expand
+from mmstats.inference.unpruned import (
+    WEAK_INTERCEPT_PRECISION,
+    WEAK_PRECISION,
+    UnprunedFit,
+    fit_unpruned,
+    weak_precision,
+)
+from mmstats.selection.ard import ArdFit, first_noise, fit_ard
+from mmstats.selection.evidence import Noise, Posterior, SingleEvidence, Variances
+from mmstats.selection.high_dimensional import fit_high_dimensional
+from mmstats.selection.sparse import is_high_dimensional
+from mmstats.selection.variances import Prior
+
+
+@dataclass(frozen=True)
+class ModelFit:
+    """The coefficients that predict, in working coordinates, and how well they fit their rows.
+
+    ``variances`` (of the prior), ``edf`` and ``log_bayes_factors`` have an entry for each working term.
+    ``leverage`` is the matrix L for which a row's hat value is its information times xᵀLx.
+    """
+
+    coefs: Floats
+    variances: Floats
+    edf: Floats
+    log_bayes_factors: Floats
+    leverage: Floats
+    dispersion: float
+    llf: float
+    deviance: float
+    pearson: float
+    log_evidence: float
+    converged: bool
+    passes: int
+
+
+def fit_single(
+    problem: Problem, units: Ints, prior: Prior, cov_type: str = "nonrobust"
+) -> tuple[ModelFit, UnprunedFit | None]:
+    """Fit the groups of unit 0 as one model. With more columns than rows there is no unpruned fit."""
+    if problem.is_wide:
+        sums = expand(problem.rows, problem.family, units, np.zeros((1, problem.basis.width)))
+        return fit_selected(problem, units, prior, sums, None), None
+    (estimate,), sums = fit_unpruned(problem, units, cov_type=cov_type)
+    return fit_selected(problem, units, prior, sums, estimate), estimate
+
+
+def fit_selected(
+    problem: Problem, units: Ints, prior: Prior, sums: Sums, estimate: UnprunedFit | None
+) -> ModelFit:
+    """Select the terms, starting from the unpruned estimate and its sums."""
+    if estimate is not None and (prior.precision == 0).all():
+        ard = _unselected(problem, units, sums, estimate)
+    else:
+        prior = bounded(problem, units, prior, estimate is None or estimate.separated)
+        evidence = SingleEvidence(sums, problem.basis.terms, first_noise(problem, units, sums, prior))
+        fit = fit_high_dimensional if is_high_dimensional(problem, units) else fit_ard
+        ard = fit(problem, units, evidence, prior)
+    statistics = fit_statistics(problem, units, ard.posterior.coefs, np.array([ard.posterior.dispersion]))
+    return _model(problem, units, ard, statistics, estimate)
+
+
+def unpruned_models(problem: Problem, units: Ints, estimates: list[UnprunedFit]) -> list[ModelFit]:
+    """Each unit's estimate as a model of its own, in two passes for all of them."""
+    coefs = np.array([estimate.coefs for estimate in estimates])
+    sums = expand(problem.rows, problem.family, units, coefs)
+    own = [(np.where(units == unit, 0, -1), slice(unit, unit + 1)) for unit in range(len(estimates))]
+    ards = [
+        _unselected(problem, alone, sums.take(place), estimate)
+        for (alone, place), estimate in zip(own, estimates, strict=True)
+    ]
+    statistics = fit_statistics(problem, units, coefs, np.array([ard.posterior.dispersion for ard in ards]))
+    return [
+        _model(problem, alone, ard, statistics.take(place), estimate)
+        for (alone, place), ard, estimate in zip(own, ards, estimates, strict=True)
+    ]
+
+
+def _model(
+    problem: Problem,
+    units: Ints,
+    ard: ArdFit[Posterior],
+    statistics: FitStatistics,
+    estimate: UnprunedFit | None,
+) -> ModelFit:
+    point, evidence, count = ard.posterior, ard.evidence, float(problem.count(units)[0])
+    llf, pearson = float(statistics.llf[0]), float(statistics.pearson[0])
+    # The variational bound carries its own loss, so only the likelihood's constant is added to it.
+    slack = 0.0
+    if ard.bounds:
+        slack = ard.bounds[-1] - ard.occam + expand(problem.rows, problem.family, units, point.coefs).loss[0]
+    return ModelFit(
+        coefs=point.coefs[0],
+        variances=point.variances.shared * point.dispersion,
+        edf=evidence.degrees_of_freedom(point),
+        log_bayes_factors=evidence.log_bayes_factors(point),
+        leverage=point.common.full_cov(),
+        dispersion=float(point.dispersion),
+        llf=float(reported_llf(problem.family, statistics, np.array([count]), point.dispersion)[0]),
+        deviance=float(statistics.deviance[0]),
+        pearson=pearson,
+        log_evidence=ard.log_evidence(llf + slack, count, problem.basis.has_constant),
+        converged=ard.converged and (estimate is None or estimate.converged),
+        passes=ard.passes + (0 if estimate is None else estimate.passes),
+    )
+
+
+def bounded(problem: Problem, units: Ints, prior: Prior, separated: bool) -> Prior:
+    """The prior, with the weak one on any unpenalised term that would otherwise run to infinity."""
+    if not separated or problem.family.is_unbounded:
+        return prior
+    precision = np.where(prior.precision == 0, WEAK_PRECISION, prior.precision)
+    if problem.basis.has_constant:
+        events, count = by_unit(problem.totals.response, units).sum(), problem.count(units).sum()
+        one_sided = events <= 0 or (problem.family.has_trials and events >= count)
+        precision[0] = WEAK_INTERCEPT_PRECISION * one_sided
+    return replace(prior, precision=precision)
+
+
+def with_shape(problem: Problem) -> Problem:
+    """The problem with the negative binomial's alpha estimated, by turns with the unpruned coefficients."""
+    units, coefs, shape = problem.rows.together, np.zeros((1, problem.basis.width)), 1.0
+    for _ in range(20):
+        problem = replace(problem, family=replace(problem.family, shape=shape))
+        if not problem.is_wide:
+            coefs = fit_unpruned(problem, units)[0][0].coefs[None]
+        previous, shape = shape, best_shape(problem, units, coefs)
+        if abs(shape - previous) < 1e-6 * (shape + 1e-2):
+            break
+    return replace(problem, family=replace(problem.family, shape=shape))
+
+
+def _unselected(problem: Problem, units: Ints, sums: Sums, estimate: UnprunedFit) -> ArdFit[Posterior]:
+    """The unpruned estimate, seen as a posterior."""
+    terms = problem.basis.terms
+    dispersion = 1.0
+    if problem.family.has_dispersion:
+        dispersion = max(
+            np.nan_to_num(estimate.dispersion),
+            (problem.least_pearson(units) / problem.count(units))[0] / 1e12,
+        )
+    variances = np.full(len(terms), np.inf)
+    if estimate.separated:
+        variances = 1 / weak_precision(problem)[[term.start for term in terms]]
+    evidence = SingleEvidence(sums, terms, Noise(dispersion))
+    return ArdFit(replace(evidence.at(Variances(variances)), coefs=estimate.coefs[None]), evidence, True, 0)

@@ -1,0 +1,126 @@
+import csv
+import gzip
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mmstats.cli.datafiles.sheet import Format, read_sheet
+from mmstats.cli.datafiles.tables import read_for_fit
+from mmstats.errors import DataError
+
+CLEAN = "y,x,g\n1,1234.5,NA\n0,-0.25,007\n1,,7\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(content, formula="y ~ x", name="data.csv", **form):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_for_fit(str(path), Format(**form), formula, ["g"], [])
+
+    return write_and_read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("\n0", "\n\n,,\n0") + ",,\n",
+        'Loans, by x,,\n"An open quotation\n\n' + CLEAN,
+        "sep=;\ny;x;g\n1;1.234,5;NA\n0;−0,25;007\n1;#N/A;7\n",
+        'y,x,g\n1,"1,234.5",NA\n0,-2.5E-1,007\n1,NA,7',
+        'y,x,g\n1,"1\u202f234,5",NA\n0,"-0,25",007\n1,,7',
+    ],
+)
+def test_a_spreadsheets_forms_give_the_same_frame(read, content):
+    data = read(content).data
+    assert data["y"].tolist() == [1, 0, 1]
+    assert data["x"].tolist() == pytest.approx([1234.5, -0.25, np.nan], nan_ok=True)
+    assert data["g"].tolist() == ["NA", "007", "7"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("y;x\n1;5\n0;1.234\n", r"Line 3: '1.234' in column 'x' could be 1.234 or 1234. Pass --decimal '\.'"),
+        ('y,x\n1,5\n0,"1,234"\n', "Line 3: '1,234' .* Pass --decimal ',' for the first"),
+        ("y;x\n1,5;2\n0;1.234\n", "Line 3: '1.234' .* could be"),
+        ("y;x\n1;2,5\n0;3,5\n1;4.5\n", "Line 4: '4.5' in column 'x' has another decimal mark than '2,5'"),
+        ("y,x\n1,2,5\n", "Line 2 has 3 cells, but the header on line 1 has 2"),
+        ("y,x\n1,2\n1\n", "Line 3 has 1 cell"),
+        ('y,x\n1,2\n1,"3\n0,4\n', "Line 3 cannot be read as CSV"),
+        ('y,x,note\n1,2.5,"two\nlines"\n0,-,\n', "Line 4: '-' in column 'x' .* --missing=-"),
+        ("y,x\n1,12%\n0,7%\n", "Line 2: '12%' .* not a plain number"),
+        ("y,x\n1,01/02/2024\n", "Line 2: '01/02/2024' .* 2024-01-31"),
+        ("y,x\n1,own\n0,Own\n", "'own' on line 2 and 'Own' on line 3.* --text x"),
+        ("y,x\n1,2\ny,x\n", "Line 3 repeats the header"),
+        ("g,y,x\na,1,2\nTotal,1,2\n", "Line 3 .* totals"),
+        ("y,x,x\n1,2,3\n", "several columns named 'x'"),
+        ("y,x\n1,Zoë\n".encode("cp1252"), "Line 2 is not utf-8 text.* --encoding"),
+        ("y,x\n", "no rows"),
+        ("", "empty"),
+    ],
+)
+def test_doubtful_files_get_the_line_the_value_and_the_fix(read, content, message):
+    with pytest.raises(DataError, match=message):
+        read(content)
+
+
+def test_the_fixes_work(read):
+    assert read("y;x\n0;1.234\n", decimal=",").data["x"].tolist() == [1234]
+    assert read("y;x\n0;1.234\n", decimal=".").data["x"].tolist() == [1.234]
+    assert read("y,x\n1,2.5\n0,-\n", missing=["-"]).data["x"].isna().tolist() == [False, True]
+    assert read("y,x\n1,12%\n0,7%\n", text=["x"]).data["x"].tolist() == ["12%", "7%"]
+    assert read("y,x\n1,Zoë\n".encode("cp1252"), encoding="cp1252").data["x"].tolist() == ["Zoë"]
+
+
+def test_a_columns_place_in_the_formula_decides_its_type(read):
+    content = "y,zip,kids,ok,day,id,g\nyes,007,1,TRUE,2024-02-01,$5,10\nNA,7,3+,false,2024-03-01,-,2\n"
+    data = read(content, "y ~ . - id + C(zip) - zip").data
+    assert data["y"].isna().tolist() == [False, True]
+    assert data["zip"].tolist() == ["007", "7"]
+    assert data["kids"].tolist() == ["1", "3+"]
+    assert data["ok"].tolist() == [True, False]
+    assert data["day"].dt.month.tolist() == [2, 3]
+    assert data["g"].tolist() == [10, 2]
+    assert read(content, "y ~ I(1 - zip)").data["zip"].tolist() == [7, 7]
+
+
+def test_a_missing_word_among_labels_is_kept_and_noted(read):
+    table = read("y,x\n1,EU\n0,NA\n")
+    assert table.data["x"].tolist() == ["EU", "NA"]
+    assert "--missing NA" in table.notes[0]
+
+
+def test_an_accent_is_one_label_however_it_is_composed(read):
+    assert read("y,x\n1,Zo\u00eb\n0,Zoe\u0308\n").data["x"].nunique() == 1
+
+
+def test_gzip_and_parquet(read):
+    wanted = read(CLEAN).data
+    pd.testing.assert_frame_equal(read(gzip.compress(CLEAN.encode()), name="d.csv.gz").data, wanted)
+    found = read(wanted.set_index("g").to_parquet(), name="d.parquet").data
+    assert found[["y", "g"]].to_dict("list") == wanted[["y", "g"]].to_dict("list")
+    for name in ("d.csv.gz", "d.parquet"):
+        with pytest.raises(DataError, match=name):
+            read(CLEAN, name=name)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.lists(st.text('ab1 ,;|\t"\n\ré'), min_size=1, max_size=5), st.sampled_from(",;\t|"))
+def test_any_cell_that_the_csv_module_writes_is_read_as_typed(tmp_path_factory, cells, delimiter):
+    rows, text = [[str(at), cell] for at, cell in enumerate(cells)], io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([["y", "x"], *rows])
+    path = tmp_path_factory.getbasetemp() / "cells.csv"
+    path.write_bytes(text.getvalue().encode())
+    assert read_sheet(str(path), Format(), {"y", "x"}.__contains__).cells.to_numpy().tolist() == rows
