@@ -92,7 +92,7 @@ def prediction_coverage(response, sizes, spread, runs, seed=0):
         data, eta = simulate(rng, response, sizes, rng.normal(size=(len(sizes), 4)) * [spread, spread, 0, 0])
         result = quiet_fit(FORMULA, data, "g", family=RESPONSES[response][0])
         low, high = result.get_prediction(data).conf_int().T
-        truth = result.context.family.mean(eta)
+        truth = result.record.family.mean(eta)
         held.append(np.mean((low <= truth) & (truth <= high)))
     return np.mean(held)
 

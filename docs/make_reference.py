@@ -18,7 +18,7 @@ from mmstats import errors
 from mmstats.display.document import Summary
 from mmstats.results.base import Result
 from mmstats.results.prediction import Prediction
-from mmstats.results.terms import Collinearity
+from mmstats.results.tables import Collinearity
 from mmstats.validation.verdict import Verdict
 
 PAGE = Path(__file__).resolve().with_name("reference.md")

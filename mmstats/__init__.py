@@ -6,17 +6,17 @@ from types import ModuleType
 from mmstats import datasets
 from mmstats._version import __version__
 from mmstats.api import fit
+from mmstats.comparing import compare, power, rows_needed, s_score
 from mmstats.control import Control
 from mmstats.encoding import KMeans
 from mmstats.errors import MMStatsError, MMStatsWarning
-from mmstats.features import FeatureCombination, combine_features
+from mmstats.features.combination import FeatureCombination, combine_features
+from mmstats.features.full_prior import FullCovariancePrior, full_covariance_prior
 from mmstats.report.writing import report
-from mmstats.results.compare import compare, power, rows_needed, s_score
-from mmstats.results.full_prior import FullCovariancePrior, full_covariance_prior
+from mmstats.results.adapter.result import ModelResult
 from mmstats.results.loading import load
-from mmstats.results.mixture import MixtureResult
-from mmstats.results.model import ModelResult
-from mmstats.results.multilevel import MultilevelResult
+from mmstats.results.mixture.result import MixtureResult
+from mmstats.results.multilevel.result import MultilevelResult
 from mmstats.similarity import (
     Gaussian,
     bhattacharyya,

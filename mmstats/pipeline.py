@@ -20,12 +20,12 @@ from mmstats.mixture.fit import MixturePlan, check_mixture_limits, fit_mixture
 from mmstats.multilevel.fit import MultilevelPlan, check_group_limits, fit_multilevel
 from mmstats.options import Options
 from mmstats.progress import progress_bar
-from mmstats.results.base import Result
-from mmstats.results.context import Context, Training, total_offset
-from mmstats.results.mixture import MixtureRecord, MixtureResult
-from mmstats.results.model import ModelResult
-from mmstats.results.model_record import ModelRecord
-from mmstats.results.multilevel import MultilevelRecord, MultilevelResult
+from mmstats.records.building import mixture_record, multilevel_record, single_record
+from mmstats.records.training import ModelTraining, MultilevelTraining, Training, mark_lone_rows, total_offset
+from mmstats.results.adapter.result import ModelResult
+from mmstats.results.loading import AnyResult
+from mmstats.results.mixture.result import MixtureResult
+from mmstats.results.multilevel.result import MultilevelResult
 from mmstats.selection.collinear import screened_sets
 from mmstats.selection.variances import Prior
 from mmstats.single import fit_single, with_shape
@@ -160,7 +160,7 @@ def _find_term(design: Design, name: object) -> int:
     return squeezed.index(wanted)
 
 
-def fit_rows(design: Design, rows: Rows, options: Options, sample: Sample | None) -> Result:
+def fit_rows(design: Design, rows: Rows, options: Options, sample: Sample | None) -> AnyResult:
     """Fit rows that are already encoded, wherever they are held."""
     with blas_threads(design), refusing_breakdown(design):
         result = _fit_kind(design, rows, options, sample)
@@ -168,19 +168,20 @@ def fit_rows(design: Design, rows: Rows, options: Options, sample: Sample | None
     return result
 
 
-def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | None) -> Any:
+def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | None) -> AnyResult:
     problem, prior = pose(design, rows, options)
     if options.components is not None:
         mixture = fit_mixture(problem, prior, mixture_plan(design, options))
-        context = Context.of(design, options, problem)
-        return MixtureResult(MixtureRecord(context, mixture), Training(problem, sample))
+        record, kept = mixture_record(design, options, problem, mixture), Training(problem, sample)
+        return MixtureResult(mark_lone_rows(record, kept, mixture.gating), kept)
     if design.group_labels is None:
+        units, cov_type = problem.rows.together, options.covariance(design.family.is_fixed_count)
         with progress_bar(options.control, "Fitting") as bar, problem.rows.reporting(bar.update):
-            model, estimate = fit_single(
-                problem, problem.rows.together, prior, options.covariance(design.family.is_fixed_count)
-            )
-        record = ModelRecord(Context.of(design, options, problem), model, estimate)
-        return ModelResult(record, Training(problem, sample))
+            model, unpruned = fit_single(problem, units, prior, cov_type)
+        training = ModelTraining(problem, sample, units, model, unpruned)
+        return ModelResult(single_record(design, options, problem, model, unpruned), training)
     found, tests = fit_multilevel(problem, prior, multilevel_plan(design, options))
-    context = Context.of(design, options, tests.problem)
-    return MultilevelResult(MultilevelRecord(context, found), Training(tests.problem, sample), tests)
+    return MultilevelResult(
+        multilevel_record(design, options, tests.problem, found),
+        MultilevelTraining(tests.problem, sample, found, tests),
+    )

@@ -14,8 +14,6 @@ import numpy as np
 
 import mmstats
 from mmstats.encoding.records import field_types
-from mmstats.results import saving
-from mmstats.results.loading import RESULTS
 from tests.hard_cases import fit, make_frame
 
 FOLDER = Path(__file__).with_name("saved")

@@ -11,7 +11,8 @@ class Table:
     """Rows of formatted cells.
 
     `align` has one letter a column, l or r. When a wide table is cut into panels, each repeats the first
-    `stub` columns, and a column with an empty heading (stars, say) stays with the one before it.
+    `stub` columns, and a column with an empty heading (stars, say) stays with the one before it. A `name`,
+    unlike a title, is for programs to ask for.
     """
 
     title: str
@@ -20,6 +21,7 @@ class Table:
     align: str
     notes: Sequence[str] = ()
     stub: int = 1
+    name: str = ""
 
     @classmethod
     def of_columns(
@@ -29,10 +31,11 @@ class Table:
         align: str,
         notes: Sequence[str] = (),
         stub: int = 1,
+        name: str = "",
     ) -> "Table":
         """A table from the cells under each heading. The last letter of `align` serves all further ones."""
         rows, width = list(zip(*columns.values(), strict=True)), len(columns)
-        return cls(title, list(columns), rows, align.ljust(width, align[-1])[:width], notes, stub)
+        return cls(title, list(columns), rows, align.ljust(width, align[-1])[:width], notes, stub, name)
 
     def __post_init__(self) -> None:
         columns = len(self.header)

@@ -33,6 +33,10 @@ class Summary:
         """The blocks that are tables, in order."""
         return [block for block in self.blocks if isinstance(block, Table)]
 
+    def named(self, *names: str) -> list[Table]:
+        """The tables that have one of these names, such as "coefficients" or "tests", in order."""
+        return [table for table in self.tables if table.name in names]
+
     def as_text(self) -> str:
         """Plain text, at most 100 columns wide."""
         return text.render(self.title, self.blocks)

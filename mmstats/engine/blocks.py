@@ -137,11 +137,15 @@ class Block:
 
     def select(self, columns: Bools) -> "Block":
         """The block with only the marked columns."""
-        return replace(self, _x=self._x[:, columns])
+        return self.with_columns(self._x[:, columns])
+
+    def with_columns(self, x: Floats) -> "Block":
+        """The same lines with other columns."""
+        return replace(self, _x=x)
 
     def featureless(self) -> "Block":
         """The block with only a constant column."""
-        return replace(self, _x=np.ones((len(self.y), 1)))
+        return self.with_columns(np.ones((len(self.y), 1)))
 
     def rewritten(self, change: Callable[[Floats], Floats], shift: float) -> "Block":
         """The block with ``change(x)`` written over its own columns, to save a copy, and a shifted offset."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.linalg import inverse_root
-from mmstats.inference.equality import Outcome
+from mmstats.inference.outcomes import Outcome
 from mmstats.similarity import Gaussian, chi2_logsf, f_logsf, separation
 
 # Past these sizes a sandwich's noise is slight, and its number of units describes it well enough.

@@ -1,7 +1,6 @@
 """Tests of "these sets of groups share one model", many to a pass."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
@@ -15,6 +14,7 @@ from mmstats.engine.newton import newton, rough_tolerance
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import Rows
 from mmstats.engine.sums import Sums, expand
+from mmstats.inference.outcomes import Outcome
 from mmstats.inference.robust import Contrast, robust_log_p
 from mmstats.inference.shuffles import shuffles
 from mmstats.similarity.tails import chi2_logsf, f_logsf
@@ -28,18 +28,6 @@ INTERCEPT_SHARE = 0.2
 _LONE_SHARE = 0.03
 # A permutation test stops once this many shuffles have matched the data (Besag and Clifford's rule).
 _ENOUGH_EXCEEDANCES = 20
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """The s-score is exp(−statistic/2). ``log_p`` is NaN when there is too little data to judge."""
-
-    statistic: float
-    df: int
-    log_p: float
-
-    def rejects(self, level: float) -> bool:
-        return bool(self.log_p <= np.log(level))
 
 
 class EqualityTests:

@@ -64,3 +64,9 @@ def _meat(family: Family, coefs: Floats, inverse: Floats, block: Block) -> Parts
     terms, precision = family.row_terms(block.predictor(coefs), block.y), block.precision
     left = np.maximum(1 - precision * terms.weight * block.quadratic(inverse), 0.05)
     return (block.gram(block.count * (precision * terms.score / left) ** 2),)
+
+
+def clear_dispersion(pearson: float, df_resid: float) -> float | None:
+    """Pearson's dispersion if it is well above 1, and not by chance."""
+    clear = df_resid >= 1 and pearson >= 1.2 * df_resid and special.chdtrc(df_resid, pearson) <= 0.01
+    return pearson / df_resid if clear else None

@@ -25,7 +25,8 @@ from mmstats.inference.contrasts import (
     unknown_directions,
     worth_listing,
 )
-from mmstats.inference.equality import Groups, Outcome
+from mmstats.inference.equality import Groups
+from mmstats.inference.outcomes import Outcome
 from mmstats.inference.sandwich import cluster_scores, outcome_scores
 from mmstats.inference.unpruned import UnprunedFit, weak_precision
 from mmstats.similarity import chi2_logsf

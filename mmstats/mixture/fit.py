@@ -1,14 +1,17 @@
 """Unknown segments from start to end: search, merge, test, and then select each component's terms."""
 
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 from scipy import special
 
 from mmstats.arrays import Floats
+from mmstats.engine.linalg import solve
 from mmstats.engine.problem import Problem
 from mmstats.errors import DataError, LimitError, OptionError
 from mmstats.families import FAMILIES
+from mmstats.inference.outcomes import Comparison, Outcome
 from mmstats.inference.unpruned import UnprunedFit
 from mmstats.mixture.adequacy import Merge, SizeTest, count_up, merge_down
 from mmstats.mixture.components import estimates, models
@@ -58,12 +61,11 @@ class Component:
 
 @dataclass(frozen=True)
 class Identification:
-    """How well the data pin the mixture down, as in `Unpruned`. A ``perfect`` fit leaves only rounding."""
+    """How well the data pin the mixture down, as in `Unpruned`."""
 
     retained: float
     held: bool
     weak: bool
-    perfect: bool
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class MixtureFit:
     unpruned: Mixture
     cov: Floats
     identification: Identification
+    perfect: bool
     of_groups: Floats | None
     llf: float
     log_evidence: float
@@ -91,6 +94,17 @@ class MixtureFit:
     met_collapse: bool
     trace: Floats
     converged: bool
+
+    @property
+    def pairs(self) -> list[Comparison]:
+        """If any two components were the same, one fewer would do. So that one test serves every pair."""
+        found = []
+        for (i, first), (j, second) in combinations(enumerate(part.estimate for part in self.components), 2):
+            test = next(test for test in self.tests if test.size == len(self.components))
+            gap, cov = first.coefs - second.coefs, first.cov + second.cov
+            statistic = float(gap @ solve(cov, gap)) if np.isfinite(cov).all() else np.nan
+            found.append(Comparison(i, j, Outcome(statistic, len(gap), test.log_p), test.log_p_adjusted))
+        return found
 
 
 def fit_mixture(problem: Problem, prior: Prior, plan: MixturePlan) -> MixtureFit:
@@ -136,7 +150,8 @@ def _assemble(
         mixture=mixture.take(order),
         unpruned=unpruned.climb.mixture.take(order),
         cov=unpruned.cov[np.ix_(places, places)],
-        identification=Identification(unpruned.retained, unpruned.held, unpruned.weakly_identified, perfect),
+        identification=Identification(unpruned.retained, unpruned.held, unpruned.weakly_identified),
+        perfect=perfect,
         of_groups=None if sample.group_gates is None else group_membership(sample, mixture)[0][order],
         llf=log_likelihood(sample, mixture),
         # Each order of the components is a mode of its own.

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import linalg
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.engine.blocks import Block
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,17 @@ class Gating:
     @property
     def width(self) -> int:
         return 1 + self.matrix.shape[1]
+
+    @property
+    def to_user(self) -> Floats:
+        """From working coefficients to those of a constant and the gating formula's columns."""
+        matrix = linalg.block_diag(1.0, self.matrix)
+        matrix[0, 1:] = -self.centre @ self.matrix
+        return matrix
+
+    def as_block(self, block: Block) -> Block:
+        """The block with the working gating columns as its own."""
+        return block.with_columns(self.columns(block.gating, len(block.y)).T)
 
     def columns(self, raw: Floats | None, n: int) -> Floats:
         """The working columns of ``n`` rows, transposed."""

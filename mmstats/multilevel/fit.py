@@ -11,10 +11,11 @@ from mmstats.engine.newton import newton, rough_tolerance
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import expand
 from mmstats.errors import DataError, LimitError
-from mmstats.inference.equality import EqualityTests, Outcome, each_alone, units_of
+from mmstats.inference.equality import EqualityTests, each_alone, units_of
+from mmstats.inference.outcomes import Outcome
 from mmstats.inference.shuffles import check_whole
 from mmstats.inference.unpruned import UnprunedFit, estimable, fit_unpruned
-from mmstats.multilevel.information import GroupInformation
+from mmstats.multilevel.information import GroupInformation, group_information
 from mmstats.multilevel.intervals import GroupIntervals, group_intervals
 from mmstats.multilevel.merging import Partition, merge_by_tree, merge_cliques, merge_pairwise
 from mmstats.multilevel.outliers import outlying_variances
@@ -112,6 +113,7 @@ def fit_multilevel(
         unseen = (
             models[0] if len(models) == 1 else fit_single(problem, problem.rows.together, prior)[0]
         ).coefs
+    intervals = group_intervals(problem, pooling, separated=whole is None)
     fit = MultilevelFit(
         partition=partition,
         assignment=assignment,
@@ -120,11 +122,15 @@ def fit_multilevel(
         overall=overall,
         spread=_spread(pooling),
         unseen=unseen,
-        intervals=group_intervals(problem, pooling, separated=whole is None),
+        intervals=intervals,
         not_estimable=~estimable(problem.basis.to_user, inverse_root(pooling.evidence.sums.information).null),
         separated=separated_groups(problem, tests.sums),
-        information=GroupInformation.of(
-            pooling.evidence.sums.information, assignment, problem.basis.has_constant
+        information=group_information(
+            pooling.evidence.sums.information,
+            assignment,
+            estimates,
+            intervals.dispersions,
+            problem.basis.has_constant,
         ),
         log_evidence=log_evidence,
     )

@@ -8,7 +8,8 @@ import numpy as np
 from scipy import special
 
 from mmstats.arrays import Bools, Floats
-from mmstats.inference.equality import EqualityTests, Groups, Outcome, each_alone, rough_statistics
+from mmstats.inference.equality import EqualityTests, Groups, each_alone, rough_statistics
+from mmstats.inference.outcomes import Outcome
 from mmstats.multilevel.cliques import largest_clique
 from mmstats.multilevel.tree import Tree
 

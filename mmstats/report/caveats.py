@@ -2,18 +2,18 @@
 
 import platform
 from importlib.metadata import version
-from typing import Any
 
 from mmstats._version import __version__
 from mmstats.display.blocks import Fields, Paragraph
 from mmstats.report.parts import Part, Section, cov_types
-from mmstats.results.mixture import MixtureResult
-from mmstats.results.multilevel import MultilevelResult
+from mmstats.results.loading import AnyResult
+from mmstats.results.mixture.result import MixtureResult
+from mmstats.results.multilevel.result import MultilevelResult
 
 _LIBRARIES = ("numpy", "scipy", "pandas", "patsy", "statsmodels")
 
 
-def caveats_section(result: Any) -> Section:
+def caveats_section(result: AnyResult) -> Section:
     parts: list[Part] = [Fields(_assumptions(result))]
     parts += [Paragraph(f"Warning: {text}") for text in result.warnings] or [
         Paragraph("The fit gave no warnings.")
@@ -24,13 +24,13 @@ def caveats_section(result: Any) -> Section:
     return Section("Assumptions, warnings and versions", parts)
 
 
-def _assumptions(result: Any) -> list[tuple[str, str]]:
-    design, options, family = result.design, result.options, result.context.family
+def _assumptions(result: AnyResult) -> list[tuple[str, str]]:
+    design, options, family = result.design, result.options, result.record.family
     dependence = "Rows are independent. If several come from one subject, refit with clusters=."
     if "clusters" in design.roles:
         dependence = "Clusters are independent; the rows of one cluster need not be."
     variance = f"The standard errors trust the variance of the {family.title} family."
-    if "overdispersed" in cov_types(result):
+    if "overdispersed" in cov_types(result.record):
         variance = "The standard errors allow for overdispersion in each model whose counts clearly show it."
     if options.asks_sandwich:
         variance = "The standard errors do not rely on the family's variance, but need many rows or clusters."

@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import pandas as pd
 
@@ -10,25 +9,26 @@ from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.numbers import count_of, format_number, format_probability, list_names
 from mmstats.encoding.arguments import ARRAY
 from mmstats.families import IDENTITY
+from mmstats.records.record import Record
 from mmstats.report.parts import MOST_ROWS, Equation, Part, Picture, Section, cov_types, span, table_of
-from mmstats.results.context import Context
-from mmstats.results.mixture import MixtureResult
-from mmstats.results.model import ModelResult
-from mmstats.results.multilevel import MultilevelResult
-from mmstats.results.summary_parts import COVARIANCES, combination_blocks
+from mmstats.results.adapter.result import ModelResult
+from mmstats.results.loading import AnyResult
+from mmstats.results.mixture.result import MixtureResult
+from mmstats.results.multilevel.result import MultilevelResult
+from mmstats.results.parts import COVARIANCES, combination_blocks
 
 _MOST_TABLES = 24
 _DIGITS = 7
 
 
-def models_of(result: Any) -> dict[str, ModelResult]:
+def models_of(result: AnyResult) -> dict[str, ModelResult]:
     """Each model by its label."""
     return {"The model": result} if isinstance(result, ModelResult) else result.models
 
 
-def models_section(result: Any, overview: list[Table]) -> Section:
+def models_section(result: AnyResult, overview: list[Table]) -> Section:
     """``overview`` has the summary's tables of all the models together."""
-    context, models = result.context, models_of(result)
+    record, models = result.record, models_of(result)
     parts: list[Part] = [*overview]
     if isinstance(result, MixtureResult):
         parts.append(
@@ -44,9 +44,9 @@ def models_section(result: Any, overview: list[Table]) -> Section:
     for number, (label, model) in enumerate(list(models.items())[:MOST_ROWS]):
         if model is not result:
             groups = model.record.groups
-            whom = f"for {list_names(context.group_names(groups), 60)}" if groups else "a component"
+            whom = f"for {list_names(record.group_names(groups), 60)}" if groups else "a component"
             parts.append(Paragraph(f"{label}, {whom}", strong=True))
-        parts.append(equation(context, model.params))
+        parts.append(equation(record, model.params))
         if number < _MOST_TABLES:
             parts.append(_coefficients(model))
     if len(models) > _MOST_TABLES:
@@ -58,16 +58,16 @@ def models_section(result: Any, overview: list[Table]) -> Section:
     return Section("Models", parts)
 
 
-def _how_to_read(result: Any) -> str:
-    context = result.context
-    text = "A name such as x[T.a] is 1 where x is a, and else 0. " * bool(context.design.factor_levels)
-    if context.options.select or context.design.grouping:
+def _how_to_read(result: AnyResult) -> str:
+    record = result.record
+    text = "A name such as x[T.a] is 1 where x is a, and else 0. " * bool(record.design.factor_levels)
+    if record.options.select or record.design.grouping:
         text += "The equations use the estimates, which are shrunken and predict. "
-    errors = " or ".join(COVARIANCES[kind] for kind in cov_types(result))
+    errors = " or ".join(COVARIANCES[kind] for kind in cov_types(result.record))
     text += f"Intervals and p-values are those of the unpruned fit, with {errors} errors"
-    if isinstance(result, MultilevelResult) and context.options.merge:
+    if isinstance(result, MultilevelResult) and record.options.merge:
         text += "; they take each model's groups as given, though the same data chose them"
-    ratio = context.family.ratio_names.get(context.family.link)
+    ratio = record.family.ratio_names.get(record.family.link)
     return f"{text}." + (
         f" Each {ratio.lower()} is for a rise of one unit, all else being equal; "
         "the intercept's is the baseline."
@@ -76,9 +76,9 @@ def _how_to_read(result: Any) -> str:
     )
 
 
-def equation(context: Context, params: pd.Series) -> Equation:
+def equation(record: Record, params: pd.Series) -> Equation:
     """The whole linear predictor, offsets included."""
-    design, link = context.design, context.family.link
+    design, link = record.design, record.family.link
     mean = f"P({design.event})" if design.event else f"E({design.response})"
     terms = [
         f"{'−' if value < 0 else '+'} {format_number(abs(value), _DIGITS)}"
@@ -105,7 +105,7 @@ def format_ratio(log_ratio: float) -> str:
 
 
 def _coefficients(model: ModelResult) -> Table:
-    alpha, ratio = model.options.alpha, model.context.family.ratio_names.get(model.context.family.link)
+    alpha, ratio = model.options.alpha, model.record.family.ratio_names.get(model.record.family.link)
     table = model.tidy(alpha)
     kept = table["status"] == "kept"
     columns = {
@@ -114,26 +114,26 @@ def _coefficients(model: ModelResult) -> Table:
     }
     if ratio:
         columns[ratio] = table["estimate"].map(format_ratio).where(kept, "")
-    if model.record.estimate is None:
+    if model.record.model.estimate is None:
         return table_of("", {title: cells[kept] for title, cells in columns.items()}, "lr")
     write = format_ratio if ratio else format_number
-    if not model.record.is_unpruned:
+    if not model.record.model.is_unpruned:
         known = table["unpruned"].where(table["std_error"].notna())
         columns["Unpruned ratio" if ratio else "Unpruned"] = known.map(write)
     ends = zip(table["conf_low"], table["conf_high"], strict=True)
-    whose = "" if model.record.is_unpruned else "Its "
+    whose = "" if model.record.model.is_unpruned else "Its "
     columns[f"{whose}{100 - 100 * alpha:g}% interval"] = [span(low, high, write) for low, high in ends]
     columns["p-value"] = list(map(format_probability, model.inference.log_pvalues))
     return table_of("", columns, "lr")
 
 
-def kept_anywhere(result: Any) -> pd.Series:
+def kept_anywhere(result: AnyResult) -> pd.Series:
     """For each term but the intercept, the number of models that keep it."""
     counts = sum(model.relevance["kept"].astype(int) for model in models_of(result).values())
     return pd.Series(counts).drop("Intercept", errors="ignore")
 
 
-def features_section(result: Any) -> Section:
+def features_section(result: AnyResult) -> Section:
     models, kept = list(models_of(result).values()), kept_anywhere(result)
     if kept.empty:
         return Section("Features", [Paragraph("The formula has only an intercept.")])
@@ -159,5 +159,5 @@ def features_section(result: Any) -> Section:
         parts.append(Picture("The evidence for each term.", partial(result.plot, "relevance")))
     else:
         notes.append("select=False keeps every term that the data can determine.")
-    combined = combination_blocks(result.combinations) or [Paragraph("No features were combined.")]
+    combined = combination_blocks(result.record) or [Paragraph("No features were combined.")]
     return Section("Features", [table_of("Terms", columns, align, notes), *combined, *parts])

@@ -6,6 +6,7 @@ from typing import Any
 
 from mmstats.display.blocks import Element, Table
 from mmstats.display.numbers import format_number
+from mmstats.records.record import Record
 
 # Longer tables are cut here, with a note of where the rest is.
 MOST_ROWS = 200
@@ -59,6 +60,7 @@ def span(low: float, high: float, write: Callable[[float], str] = format_number)
     return "NA" if low != low else f"{write(low)} to {write(high)}"
 
 
-def cov_types(result: Any) -> list[str]:
-    """The kinds of covariance that a result's models have."""
-    return sorted({model.cov_type for model in getattr(result, "models", {"": result}).values()})
+def cov_types(record: Record) -> list[str]:
+    """The kinds of covariance that the models have."""
+    asked = record.options.cov_type or "nonrobust"
+    return sorted({model.estimate.cov_type if model.estimate else asked for model in record.models})

@@ -1,7 +1,6 @@
 """The section on the data: each segment's size, events and missing values."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,16 +12,17 @@ from mmstats.encoding.arguments import is_array
 from mmstats.encoding.grouping import joint_labels
 from mmstats.encoding.table import FrameRows
 from mmstats.report.parts import Part, Section, table_of
-from mmstats.results.multilevel import MultilevelResult
-from mmstats.results.summary_parts import has_events, header
+from mmstats.results.loading import AnyResult
+from mmstats.results.multilevel.result import MultilevelResult
+from mmstats.results.parts import header
 
 _MOST_COLUMNS_NAMED = 6
 
 
-def data_section(result: Any, sample: Sample | None) -> Section:
-    context, design = result.context, result.design
-    totals, grouped = context.totals, design.grouping is not None
-    names = context.group_names(np.arange(len(totals.count))) if grouped else ["All rows"]
+def data_section(result: AnyResult, sample: Sample | None) -> Section:
+    record, design = result.record, result.design
+    totals, grouped = record.totals, design.grouping is not None
+    names = record.group_names(range(len(totals.count))) if grouped else ["All rows"]
     columns: dict[str, list[str]] = {"Segment": names}
     if isinstance(result, MultilevelResult):
         columns["Model"] = result.assignment.tolist()
@@ -30,11 +30,13 @@ def data_section(result: Any, sample: Sample | None) -> Section:
     columns["Rows used"] = list(map(format_count, totals.lines))
     if not np.array_equal(totals.count, totals.lines):
         columns["Standing for"] = list(map(format_count, totals.count))
-    if has_events(context):
-        columns["Events"] = list(map(format_count, totals.response))
-    columns["Mean"] = [format_number(mean, 3) for mean in totals.weighted_response / totals.weight]
+    if record.family.counts_events:
+        columns["Events"] = list(map(format_count, totals.events))
+    columns["Mean"] = [format_number(mean, 3) for mean in totals.mean]
     if "exposure" in design.roles:
-        columns["Exposure"] = [format_count(round(total)) for total in totals.exposure]
+        columns["Exposure"] = [
+            "NA" if np.isnan(total) else format_count(round(total)) for total in totals.exposure
+        ]
     notes = []
     if sample is not None:
         size = len(names)
@@ -51,7 +53,7 @@ def data_section(result: Any, sample: Sample | None) -> Section:
         )
     align = align.ljust(len(columns) - (sample is not None), "r") + "l"
     title = f"Segments of {design.group_name}" if grouped else "Rows"
-    parts: list[Part] = [header(context), table_of(title, columns, align, notes)]
+    parts: list[Part] = [header(record), table_of(title, columns, align, notes)]
     if sample is None:
         parts.append(Paragraph("Left out, for want of the training rows: each segment's missing values."))
     return Section("Data", parts)

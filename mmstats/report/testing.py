@@ -1,15 +1,15 @@
 """The section on the tests and the merge history."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import pandas as pd
 
 from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.numbers import format_count, format_number, format_probability, list_names
 from mmstats.report.parts import Part, Picture, Section, table_of
-from mmstats.results.mixture import MixtureResult
-from mmstats.results.multilevel import MultilevelResult
+from mmstats.results.mixture.result import MixtureResult
+from mmstats.results.multilevel.result import MultilevelResult
 
 
 def multilevel_tests(
@@ -26,7 +26,7 @@ def multilevel_tests(
     parts.append(Picture("The observed s-score against chance.", partial(result.plot, "null")))
     if result.n_models > 2:
         parts.append(Picture("Darker pairs differ more clearly.", partial(result.plot, "heatmap")))
-    if result.record.fit.partition.steps:
+    if result.record.steps:
         parts.append(_history(result))
     parts.append(Picture("How the groups came to share models.", partial(result.plot, "tree")))
     return Section("Tests and merge history", parts)
@@ -41,7 +41,7 @@ def _differences(table: pd.DataFrame, alpha: float) -> Table:
         .agg(lambda names: list_names(names, 4))
     )
     columns = {
-        "Term": least.rename({"Intercept": "Level (the average row)"}).index,
+        "Term": least.rename({"Intercept": "Intercept (at the average row)"}).index,
         "Least adjusted p-value": least.map(format_probability),
         "Pairs that differ": pairs.reindex(least.index, fill_value="none"),
     }
@@ -50,12 +50,12 @@ def _differences(table: pd.DataFrame, alpha: float) -> Table:
 
 
 def _history(result: MultilevelResult) -> Table:
-    steps = result.record.fit.partition.steps
+    steps = result.record.steps
     columns = {
         "Step": [str(number) for number in range(1, len(steps) + 1)],
         "Decision": [step.action for step in steps],
         "Groups": [
-            " | ".join(list_names(result.context.group_names(p), 5) for p in step.parts) for step in steps
+            " | ".join(list_names(result.record.group_names(p), 5) for p in step.parts) for step in steps
         ],
         "Statistic": [format_number(step.outcome.statistic) for step in steps],
         "df": [format_count(step.outcome.df) for step in steps],
@@ -63,7 +63,7 @@ def _history(result: MultilevelResult) -> Table:
         "Adjusted": [format_probability(step.log_p_adjusted).replace("NA", "") for step in steps],
     }
     note = "A merge unites models that cannot be told apart."
-    if result.record.fit.partition.tree is not None:
+    if result.record.tree is not None:
         note = (
             "The groups are first joined into a tree by s-score. From its root down, each set is tested, "
             f"and is split at the bar if its groups differ, or else kept whole. {note} To confirm two "
@@ -95,5 +95,5 @@ def mixture_tests(result: MixtureResult, tests: list[Table]) -> Section:
     return Section("Tests and merge history", parts)
 
 
-def _cells(values: pd.Series, write: Any) -> pd.Series:
+def _cells(values: pd.Series, write: Callable[[float], str]) -> pd.Series:
     return values.astype(float).map(write).replace("NA", "")

@@ -4,13 +4,13 @@ from functools import partial
 
 from mmstats.display.blocks import Paragraph
 from mmstats.report.parts import Part, Picture, Section
-from mmstats.results.base import Result
+from mmstats.results.loading import AnyResult
 from mmstats.validation.result import CrossValidation
 from mmstats.validation.stability_result import Stability
 
 
 def validation_section(
-    result: Result, validation: CrossValidation | str, stability: Stability | None
+    result: AnyResult, validation: CrossValidation | str, stability: Stability | None
 ) -> Section:
     """``validation`` is text if it was left out, and says why."""
     parts: list[Part]

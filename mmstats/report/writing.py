@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from mmstats.display.blocks import Table
 from mmstats.display.plots.canvas import optional_module
 from mmstats.errors import LimitError, MMStatsError, OptionError, UnavailableError
 from mmstats.files import FilePath, check_writable, replacing
@@ -19,11 +18,12 @@ from mmstats.report.parts import Section
 from mmstats.report.segments import data_section
 from mmstats.report.testing import mixture_tests, multilevel_tests
 from mmstats.report.validating import validation_section
+from mmstats.results.adapter.result import ModelResult
 from mmstats.results.base import Result
-from mmstats.results.mixture import MixtureResult
-from mmstats.results.mixture_component import ComponentResult
-from mmstats.results.model import ModelResult
-from mmstats.results.multilevel import MultilevelResult
+from mmstats.results.loading import AnyResult
+from mmstats.results.mixture.component import ComponentResult
+from mmstats.results.mixture.result import MixtureResult
+from mmstats.results.multilevel.result import MultilevelResult
 from mmstats.validation.cross import cross_validate
 from mmstats.validation.result import CrossValidation
 from mmstats.validation.stability_result import Stability
@@ -40,7 +40,7 @@ _MOST_MODELS_COMPARED = 12
 
 
 def report(
-    result: Result,
+    result: AnyResult,
     path: FilePath,
     *,
     validation: CrossValidation | bool = True,
@@ -94,7 +94,7 @@ def check_report(path: FilePath) -> Renderer:
     return render
 
 
-def _check_subjects(result: Any, validation: Any, stability: Any) -> None:
+def _check_subjects(result: object, validation: Any, stability: Any) -> None:
     if not isinstance(result, Result):
         raise OptionError(f"report takes a result of fit or load, not {type(result).__name__}.")
     if isinstance(result, ComponentResult) or (isinstance(result, ModelResult) and result.record.groups):
@@ -106,12 +106,12 @@ def _check_subjects(result: Any, validation: Any, stability: Any) -> None:
     if not isinstance(stability, Stability | None):
         raise OptionError(f"stability must be what mmstats.stability gave, not {type(stability).__name__}.")
     if isinstance(validation, CrossValidation):
-        own = (result.design.formula, getattr(result, "n_models", 1), isinstance(result, ModelResult))
+        own = (result.design.formula, len(result.record.models), isinstance(result, ModelResult))
         if own != (validation.formula, validation.n_models, "model" in validation.methods):
             raise OptionError("validation is of another fit. Pass cross_validate(result) for this result.")
 
 
-def _validated(result: Result, validation: CrossValidation | bool) -> CrossValidation | str:
+def _validated(result: AnyResult, validation: CrossValidation | bool) -> CrossValidation | str:
     """The cross-validation, or why there is none."""
     if isinstance(validation, CrossValidation):
         return validation
@@ -125,7 +125,7 @@ def _validated(result: Result, validation: CrossValidation | bool) -> CrossValid
         return f"It failed. {error}"
 
 
-def _title(result: Result) -> str:
+def _title(result: AnyResult) -> str:
     design = result.design
     if isinstance(result, ModelResult):
         return f"A model of {design.response}"
@@ -134,14 +134,11 @@ def _title(result: Result) -> str:
     return f"Models of {design.response}, by {design.group_name}"
 
 
-def _sections(result: Any, validation: CrossValidation | str, stability: Stability | None) -> list[Section]:
-    overview: list[Table] = []
-    tests: list[Table] = []
-    for table in result.summary().tables:
-        if table.title.startswith(("Models", "Log odds")):
-            overview.append(table)
-        elif table.title.startswith(("Tests", "Similarity")):
-            tests.append(table)
+def _sections(
+    result: AnyResult, validation: CrossValidation | str, stability: Stability | None
+) -> list[Section]:
+    summary = result.summary()
+    overview, tests = summary.named("models", "gate"), summary.named("tests", "similarity")
     differences, testing = None, []
     if isinstance(result, MultilevelResult):
         differences = _differences(result)
@@ -154,7 +151,7 @@ def _sections(result: Any, validation: CrossValidation | str, stability: Stabili
             None if isinstance(validation, str) else validation,
             None if isinstance(differences, str) else differences,
         ),
-        data_section(result, result.training and result.training.sample),
+        data_section(result, result.training.sample if result.training else None),
         models_section(result, overview),
         *testing,
         features_section(result),

@@ -1,6 +1,5 @@
-"""The labelled objects that users hold.
+"""The labelled objects that users hold: views of a record, beside the rows if those are still there.
 
-A result is a frozen *record* of plain values and arrays, which holds no rows, beside an optional `Training`,
-which does. What needs the rows is computed when asked for; ``complete()`` returns the record with all of it
-filled in, so that a result without its rows can still predict, test and print.
+What needs the rows is computed when asked for. ``complete()`` gives the record with all of that filled in, so
+that a result without its rows can still predict, test and print.
 """

@@ -1,61 +1,100 @@
 """What every result can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import cached_property, partial
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
 from mmstats.display.document import Summary
+from mmstats.display.plots.choosing import choose
 from mmstats.encoding import Design, Encoded, Sample, as_frame, is_dask_frame
 from mmstats.encoding.arguments import ARRAY
 from mmstats.errors import OptionError
+from mmstats.files import FilePath, check_writable
+from mmstats.inference.estimate import Band
 from mmstats.options import Options
-from mmstats.results import plotting, saving
-from mmstats.results.context import Context, Training, encode_sample, needs_rows
-from mmstats.results.lazy import predict_partitions
-from mmstats.results.prediction import Band, Prediction
+from mmstats.records.record import Record
+from mmstats.records.training import Training, encode_sample, needs_rows
+from mmstats.results.performance_plots import calibration_plot, lift_plot, residual_plot, roc_plot
+from mmstats.results.plots import coefficient_plot, relevance_plot
+from mmstats.results.prediction import Prediction
+from mmstats.results.tables import Collinearity, combination_table, relevance_table
+from mmstats.saving.document import read_model, write_model
+from mmstats.scoring.partitions import predict_partitions
+
+R = TypeVar("R", bound=Record)
+T = TypeVar("T", bound=Training)
 
 
-class Result(ABC):
+class Result(ABC, Generic[R, T]):
     """What every fit gives: a record and, unless they were left behind, the rows that it was fitted on."""
 
-    record: Any
-    training: Training | None
-    plot_kinds: ClassVar[tuple[str, ...]] = (
-        "coefficients",
-        "relevance",
-        "calibration",
-        "roc",
-        "lift",
-        "residuals",
-    )
-    _reads_groups: ClassVar[bool] = False
+    # What a file calls this kind of result.
+    kind: ClassVar[str]
+    record_type: ClassVar[type[Record]]
+    converged: bool
+    log_evidence: float
 
-    @property
-    def context(self) -> Context:
-        return self.record.context
+    def __init__(self, record: R, training: T | None = None) -> None:
+        self.record, self.training = record, training
 
     @property
     def design(self) -> Design:
         """The formula, with the levels and transforms that it learned."""
-        return self.context.design
+        return self.record.design
 
     @property
     def options(self) -> Options:
         """The options that `fit` was given."""
-        return self.context.options
+        return self.record.options
 
     @property
     @abstractmethod
     def warnings(self) -> list[str]:
         """The trouble that the fit met, in sentences."""
 
+    @property
+    def relevance(self) -> pd.DataFrame:
+        """A row a term: its prior ``precision`` (for the term standardised), effective degrees of freedom
+        ``edf``, the log evidence lost by dropping it (``log_bayes_factor``), and whether it is ``kept``.
+
+        With several models, ``precision`` is the lowest in any, and the next two cover them all.
+        """
+        return relevance_table(self.record)
+
+    @property
+    def selected(self) -> list[str]:
+        """The terms that were kept, the intercept aside."""
+        table = self.relevance
+        return [name for name in table.index[table["kept"]] if name != "Intercept"]
+
+    @property
+    def combinations(self) -> pd.DataFrame:
+        """A row for each combined feature: its ``set``, ``weight`` and ``sign``, the set's least
+        ``correlation``, and whether the combination alone was ``enough``."""
+        return combination_table(self.record)
+
+    def collinearity(self) -> Collinearity:
+        """Variance inflation factors, the condition number, and the columns that others determine."""
+        columns, names = self.record.columns, np.array(self.design.columns)
+        if columns.vif is None:
+            columns = self._training(
+                f"Measuring the collinearity of {len(names):,} columns"
+            ).with_collinearity(columns)
+        vif = pd.Series(columns.vif, names, name="vif").dropna()
+        return Collinearity(vif, columns.condition_number or np.nan, names[list(columns.aliased)].tolist())
+
+    @property
+    def plot_kinds(self) -> tuple[str, ...]:
+        """The names that `plot` takes."""
+        return tuple(self._plots())
+
     @abstractmethod
-    def complete(self) -> Any:
+    def complete(self) -> R:
         """The record, with everything that the summary needs of the rows filled in."""
 
     @abstractmethod
@@ -69,10 +108,6 @@ class Result(ABC):
     @abstractmethod
     def glance(self) -> pd.DataFrame:
         """One row that describes the whole fit."""
-
-    @abstractmethod
-    def _predictor(self, encoded: Encoded) -> Floats:
-        """Each row's linear predictor, without its offset."""
 
     @abstractmethod
     def _band(self, encoded: Encoded) -> Band:
@@ -98,14 +133,10 @@ class Result(ABC):
         if which not in ("mean", "linear"):
             raise OptionError(f"which must be 'mean' or 'linear', not {which!r}.")
         if is_dask_frame(new):
-            rowless = type(self)(self.record)  # type: ignore[call-arg]
             given = {"offset": offset, "exposure": exposure, "groups": groups}
-            return predict_partitions(
-                partial(rowless.predict, unseen=unseen, which=which), self.design, new, given
-            )
+            return predict_partitions(self.record.scoring, new, given, unseen=unseen, which=which)
         encoded = self._encode(new, unseen=unseen, offset=offset, exposure=exposure, groups=groups)
-        eta = self._eta(encoded)
-        return pd.Series(eta if which == "linear" else self.context.family.mean(eta), encoded.index)
+        return self.record.scoring.predict_encoded(encoded, which)
 
     def get_prediction(
         self,
@@ -118,12 +149,7 @@ class Result(ABC):
     ) -> Prediction:
         """Like `predict`, with intervals: call ``summary_frame()`` or ``conf_int()`` on what comes back."""
         encoded = self._encode(new, unseen=unseen, offset=offset, exposure=exposure, groups=groups)
-        band = self._band(encoded)
-        centre = np.where(encoded.complete, band.centre + self.context.basis.base + encoded.offset, np.nan)
-        band = band._replace(centre=centre, se=np.where(encoded.complete, band.se, np.nan))
-        return Prediction(
-            self.context.family, encoded.index, self._eta(encoded), band, self._var_weights(new, encoded)
-        )
+        return self._prediction(encoded, self._var_weights(new, encoded))
 
     def augment(self, new: Any = None, unseen: str = "error", **given: Any) -> pd.DataFrame:
         """The rows used, or ``new``, with ``.fitted``, with ``.resid`` where the response is there, and with
@@ -138,19 +164,20 @@ class Result(ABC):
             weights = {roles[role] for role in ("freq_weights", "var_weights") if role in roles} - {ARRAY}
             response = self._has_response(frame) and weights <= set(frame.columns)
             encoded = self._encode(frame, unseen=unseen, response=response, **given)
-        added: dict[str, Any] = {".fitted": self.context.family.mean(self._eta(encoded))}
+        added: dict[str, Any] = {".fitted": self.record.scoring.predict_encoded(encoded).to_numpy()}
         if encoded.y is not None:
             added[".resid"] = encoded.y - added[".fitted"]
         return frame.assign(**added, **self._row_labels(encoded))
 
-    def save(self, path: saving.FilePath) -> None:
+    def save(self, path: FilePath) -> None:
         """Write the model to a JSON file, without its rows. `mmstats.load` reads it."""
-        saving.write(self, path)
+        check_writable(path, "model file")
+        write_model(self.kind, self.complete(), path)
 
     @classmethod
-    def load(cls, path: saving.FilePath, functions: Mapping[str, Any] | None = None) -> Any:
+    def load(cls, path: FilePath, functions: Mapping[str, Any] | None = None) -> Self:
         """Like `mmstats.load`, for a file that must hold this kind of result."""
-        return saving.read(path, [cls], functions)
+        return cls(read_model(path, {cls.kind: cls.record_type}, functions)[1])
 
     def __getstate__(self) -> dict[str, Any]:
         # What was cached can be computed again, and may be large or, like statsmodels' models, copy badly.
@@ -162,20 +189,12 @@ class Result(ABC):
 
         docs/plots.md lists the options of each kind.
         """
-        return plotting.draw(self, kind, ax=ax, **options)
+        return choose(self._plots(), self, kind, ax=ax, **options)
 
     def remove_data(self) -> None:
         """Let go of the training rows. The result still predicts, tests and prints."""
         # Dropping every attribute also drops the cached ones, some of which hold rows.
-        self.__dict__ = type(self)(self.complete()).__dict__  # type: ignore[call-arg]
-
-    @staticmethod
-    def _refuse_summary_alpha(alpha: float | None) -> None:
-        if alpha is not None:
-            raise OptionError(
-                "The summary of several models shows no intervals, so it takes no alpha. Use tidy(alpha) or "
-                "models['M1'].summary(alpha). The level of the tests is set by fit(..., alpha=...)."
-            )
+        self.__dict__ = type(self)(self.complete()).__dict__
 
     def _has_response(self, frame: pd.DataFrame) -> bool:
         return all(name in frame.columns for part in self.design.outcome.parts for name in part.columns)
@@ -188,28 +207,44 @@ class Result(ABC):
         """This result's positions among the rows used, or None for all of them."""
         return None
 
-    def _sample(self, what: str) -> Sample:
-        if self.training is None or self.training.sample is None:
+    def _prediction(self, encoded: Encoded, weights: Floats | None) -> Prediction:
+        centre, se, df, dispersion = self._band(encoded)
+        centre, se = np.where(encoded.complete, [centre + encoded.offset, se], np.nan)
+        eta = self.record.scoring.eta(encoded)
+        return Prediction(self.record.family, encoded.index, eta, Band(centre, se, df, dispersion), weights)
+
+    def _plots(self) -> dict[str, Callable[..., Any]]:
+        """Each plot's function, which takes the result, the axes and its own options."""
+        return {
+            "coefficients": coefficient_plot,
+            "relevance": relevance_plot,
+            "calibration": calibration_plot,
+            "roc": roc_plot,
+            "lift": lift_plot,
+            "residuals": residual_plot,
+        }
+
+    def _training(self, what: str) -> T:
+        if self.training is None:
             raise needs_rows(what)
-        return self.training.sample
+        return self.training
+
+    def _sample(self, what: str) -> Sample:
+        if (sample := self._training(what).sample) is None:
+            raise needs_rows(what)
+        return sample
 
     def _encode(self, new: Any, **given: Any) -> Encoded:
         if new is not None:
-            if given.get("groups") is not None and not self._reads_groups:
-                raise OptionError("groups was passed, but this is one model for all rows. Leave it out.")
-            return self.design.encode(new, with_groups=self._reads_groups, **given)
+            return self.record.scoring.encode(new, **given)
         if any(given.get(name) is not None for name in ("offset", "exposure", "groups")):
             raise OptionError("offset, exposure and groups describe new rows. Pass those rows too.")
         return encode_sample(self._sample("Predicting without new rows"), self._own_rows())
 
     def _var_weights(self, new: Any, encoded: Encoded) -> Floats | None:
         """What a new value's variance is divided by, or None if it has no interval."""
-        if not self.context.family.is_linear:
+        if not self.record.family.is_linear:
             return None
         if "var_weights" not in self.design.roles:
             return np.ones(len(encoded.x))
         return encoded.var_weights if new is None else self.design.var_weights(new)
-
-    def _eta(self, encoded: Encoded) -> Floats:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return np.where(encoded.complete, self._predictor(encoded) + encoded.offset, np.nan)

@@ -3,16 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mmstats.results import saving
-from mmstats.results.mixture import MixtureResult
-from mmstats.results.mixture_component import ComponentResult
-from mmstats.results.model import ModelResult
-from mmstats.results.multilevel import MultilevelResult
+from mmstats.files import FilePath
+from mmstats.results.adapter.result import ModelResult
+from mmstats.results.mixture.component import ComponentResult
+from mmstats.results.mixture.result import MixtureResult
+from mmstats.results.multilevel.result import MultilevelResult
+from mmstats.saving.document import read_model
 
-RESULTS = (ModelResult, MultilevelResult, MixtureResult, ComponentResult)
+AnyResult = ModelResult | MultilevelResult | MixtureResult
+_RESULTS: dict[str, Any] = {
+    result.kind: result for result in (ModelResult, MultilevelResult, MixtureResult, ComponentResult)
+}
 
 
-def load(path: saving.FilePath, functions: Mapping[str, Any] | None = None) -> Any:
+def load(path: FilePath, functions: Mapping[str, Any] | None = None) -> AnyResult:
     """Read a model that ``result.save(path)`` wrote. No code from the file is run.
 
     The result predicts, tests and prints as it did. What needs the training rows raises an error.
@@ -36,4 +40,7 @@ def load(path: saving.FilePath, functions: Mapping[str, Any] | None = None) -> A
     >>> model.predict(credit).equals(result.predict(credit))
     True
     """
-    return saving.read(path, RESULTS, functions)
+    kind, record = read_model(
+        path, {kind: result.record_type for kind, result in _RESULTS.items()}, functions
+    )
+    return _RESULTS[kind](record)

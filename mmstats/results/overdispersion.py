@@ -1,25 +1,23 @@
 """What a summary says of a response that varies more than its family allows."""
 
-from collections.abc import Mapping
-
-import numpy as np
+from collections.abc import Sequence
 
 from mmstats.display.blocks import Element, Paragraph
 from mmstats.display.numbers import format_number, list_names
-from mmstats.results.model_record import ModelRecord
-from mmstats.similarity import chi2_logsf
+from mmstats.inference.overdispersion import clear_dispersion
+from mmstats.records.record import ModelRecord, Record
 
 
-def overdispersion_blocks(records: Mapping[str, ModelRecord]) -> list[Element]:
+def overdispersion_blocks(record: Record, labels: Sequence[str]) -> list[Element]:
     """What was done about overdispersion in these models of one fit, or what should be.
 
     A lone model's label is empty.
     """
     allowed, ignored = [], {}
-    for label, record in records.items():
-        if record.estimate is not None and record.estimate.cov_type == "overdispersed":
+    for label, model in zip(labels, record.models, strict=True):
+        if model.estimate is not None and model.estimate.cov_type == "overdispersed":
             allowed.append(label)
-        elif ratio := _ignored_dispersion(record):
+        elif ratio := _ignored_dispersion(record, model):
             ignored[label] = ratio
     if allowed:
         text = (
@@ -43,12 +41,8 @@ def _in_models(labels: list[str]) -> str:
     return f" in {list_names(labels, 6)}" if any(labels) else ""
 
 
-def _ignored_dispersion(record: ModelRecord) -> float | None:
-    context, fit = record.context, record.fit
-    totals, family = context.totals, context.design.family
-    counts = family.is_fixed_count or record.total(totals.count) > record.total(totals.rows)
-    df_resid = record.total(totals.rows) - fit.edf.sum()
-    if not counts or context.options.covariance(family.is_fixed_count) != "nonrobust" or df_resid < 1:
+def _ignored_dispersion(record: Record, model: ModelRecord) -> float | None:
+    fixed = record.design.family.is_fixed_count
+    if not (fixed or model.count > model.rows) or record.options.covariance(fixed) != "nonrobust":
         return None
-    clear = fit.pearson >= 1.2 * df_resid and chi2_logsf(fit.pearson, df_resid) <= np.log(0.01)
-    return fit.pearson / df_resid if clear else None
+    return clear_dispersion(model.measures.pearson, model.rows - model.measures.edf)

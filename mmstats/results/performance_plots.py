@@ -5,20 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from mmstats.arrays import Floats
+from mmstats.arrays import Bools, Floats
 from mmstats.display.plots import performance
 from mmstats.display.plots.canvas import Target
 from mmstats.encoding import Encoded
 from mmstats.errors import OptionError, UnavailableError
 from mmstats.families import Family
+from mmstats.records.record import Record
+from mmstats.results.plots import Viewed
 
 
-def _scored(result: Any, data: Any) -> tuple[performance.Scored, Encoded, Any]:
+def _scored(result: Viewed[Record], data: Any) -> tuple[performance.Scored, Encoded, Bools]:
     """The rows that have both an outcome and a prediction; also all rows, and which those are."""
     if data is None:
         result._sample("A plot of predictions without data=")
     rows = result._encode(data, unseen="pooled", response=True)
-    predicted = result.context.family.mean(result._eta(rows))
+    assert rows.y is not None
+    predicted = result.record.family.mean(result.record.scoring.eta(rows))
     weight = np.ones(len(predicted))
     for factor in (rows.trials, rows.freq_weights, rows.var_weights):
         weight = weight if factor is None else weight * factor
@@ -36,9 +39,9 @@ def per_exposure(rows: performance.Scored, family: Family, offset: Floats) -> pe
     return performance.Scored(rows.observed / exposure, rows.predicted / exposure, rows.weight * exposure)
 
 
-def _series(result: Any, data: Any) -> dict[str, performance.Scored]:
+def _series(result: Viewed[Record], data: Any) -> dict[str, performance.Scored]:
     scored, rows, usable = _scored(result, data)
-    return {"model": per_exposure(scored, result.context.family, rows.offset[usable])}
+    return {"model": per_exposure(scored, result.record.family, rows.offset[usable])}
 
 
 def _where(data: Any) -> str:
@@ -60,23 +63,23 @@ def require_binomial(family: Family) -> None:
         )
 
 
-def calibration(result: Any, ax: Target, data: Any = None, bins: int = 10) -> Any:
+def calibration_plot(result: Viewed[Record], ax: Target, data: Any = None, bins: int = 10) -> Any:
     series = _series(result, data)
     return performance.calibration(series, f"Calibration {_where(data)}", check_bins(bins), ax)
 
 
-def roc(result: Any, ax: Target, data: Any = None) -> Any:
-    require_binomial(result.context.family)
+def roc_plot(result: Viewed[Record], ax: Target, data: Any = None) -> Any:
+    require_binomial(result.record.family)
     return performance.roc(_series(result, data), f"ROC curve {_where(data)}", ax)
 
 
-def lift(result: Any, ax: Target, data: Any = None) -> Any:
+def lift_plot(result: Viewed[Record], ax: Target, data: Any = None) -> Any:
     return performance.lift(_series(result, data), f"Lift {_where(data)}", ax)
 
 
-def residuals(result: Any, ax: Target, data: Any = None) -> Any:
+def residual_plot(result: Viewed[Record], ax: Target, data: Any = None) -> Any:
     (observed, predicted, weight), rows, usable = _scored(result, data)
     repeats = np.ones(len(weight)) if rows.freq_weights is None else rows.freq_weights[usable]
-    variance = np.maximum(result.context.family.variance(predicted), 1e-300)
+    variance = np.maximum(result.record.family.variance(predicted), 1e-300)
     pearson = (observed - predicted) * np.sqrt(weight / repeats / variance)
     return performance.residuals(predicted, pearson, repeats, f"Residuals {_where(data)}", ax)

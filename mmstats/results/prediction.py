@@ -1,48 +1,16 @@
 """Predictions with intervals."""
 
 from dataclasses import dataclass, field
-from numbers import Real
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from mmstats.arrays import Floats
 from mmstats.errors import OptionError, UnavailableError
-from mmstats.families import Family, make_family
-from mmstats.families.links import ETA_LIMIT
-from mmstats.inference.unpruned import UnprunedFit
-
-
-class Band(NamedTuple):
-    """For each row: the unpruned linear predictor, its standard error, the degrees of freedom of the t
-    distribution (infinite for the normal), and the dispersion."""
-
-    centre: Floats
-    se: Floats
-    df: Floats
-    dispersion: Floats
-
-
-def band_of(estimate: UnprunedFit, z: Floats) -> Band:
-    """The band of rows in working coordinates. It is infinite where the model's rows say nothing."""
-    se = np.sqrt(np.maximum(np.vecdot(z @ estimate.cov, z), 0))
-    se = np.where(estimate.is_estimable(z) & ~np.isnan(se), se, np.inf)
-    return Band(
-        z @ estimate.coefs,
-        se,
-        np.full(len(z), estimate.df_tests or np.inf),
-        np.full(len(z), estimate.dispersion),
-    )
-
-
-def quantile(alpha: float, df: Floats | float) -> Floats:
-    """The multiple of a standard error that gives a two-sided interval at level 1 − alpha."""
-    if not (isinstance(alpha, Real) and 0 < float(alpha) < 1):
-        raise OptionError(f"alpha must lie between 0 and 1, not {alpha!r}.")
-    values, places = np.unique(df, return_inverse=True)
-    return np.where(values > 0, stats.t.isf(alpha / 2, values), np.inf)[places]
+from mmstats.families import IDENTITY, Family, Normal
+from mmstats.inference.estimate import Band
+from mmstats.inference.wald import quantile
+from mmstats.scoring.mixtures import normal_mixture_quantile
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,7 +38,7 @@ class Prediction:
     def se_mean(self) -> Floats:
         """The standard error of the unpruned mean, by the delta method."""
         with np.errstate(all="ignore"):
-            slope = self.family.link.slope(np.clip(self.band.centre, -ETA_LIMIT, ETA_LIMIT))
+            slope = self.family.link.slope(self.band.centre)
             se = np.abs(slope) * self.band.se
         # A flat or undefined slope does not make an unknown mean known.
         return np.select([self.eta == -np.inf, np.isnan(se) & ~np.isnan(self.eta)], [0, np.inf], se)
@@ -86,7 +54,7 @@ class Prediction:
     @property
     def linpred(self) -> "Prediction":
         """The same on the scale of the linear predictor."""
-        return Prediction(make_family("gaussian", "identity"), self.index, self.eta, self.band, None)
+        return Prediction(Normal(IDENTITY), self.index, self.eta, self.band, None)
 
     def conf_int(self, alpha: float = 0.05, obs: bool = False, method: str = "endpoint") -> Floats:
         """Lower and upper limits for the mean, or with ``obs=True`` for a new value of a linear model."""
@@ -131,3 +99,24 @@ class Prediction:
                 "row's weight. Name the weights' column at the fit, and include it in the new rows."
             )
         return 1 / np.maximum(self.weights, 1e-200)
+
+
+@dataclass(frozen=True, repr=False)
+class MixturePrediction(Prediction):
+    """A new value's interval comes from the quantiles of the mixture, whose models (by rows) have these
+    ``shares``, ``means`` and standard deviations ``spreads``."""
+
+    shares: Floats
+    means: Floats
+    spreads: Floats
+
+    def conf_int(self, alpha: float = 0.05, obs: bool = False, method: str = "endpoint") -> Floats:
+        """Lower and upper limits for the mean, or with ``obs=True`` for a new value of a linear mixture."""
+        plain = super().conf_int(alpha, obs, method)
+        if not obs:
+            return plain
+        ends = [
+            normal_mixture_quantile(level, self.shares, self.means, self.spreads)
+            for level in (alpha / 2, 1 - alpha / 2)
+        ]
+        return np.where(np.isnan(self.eta), np.nan, ends).T

@@ -15,8 +15,8 @@ from mmstats.display.numbers import count_of
 from mmstats.encoding import Design, Sample, caller_namespace
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family
+from mmstats.records.training import total_offset
 from mmstats.results.base import Result
-from mmstats.results.context import total_offset
 from mmstats.validation.holdout import hold_out
 from mmstats.validation.methods import TITLES, Forecast, forecast_split, rivals
 from mmstats.validation.metrics import HeldOutRows
@@ -126,8 +126,8 @@ def cross_validate(
         description="Cross-validating",
         unit="split",
     )
-    scored = _gather(model.context.family, design, sample, scheme, split_by, forecasts)
-    n_models = getattr(model, "n_models", 1)
+    scored = _gather(model.record.family, design, sample, scheme, split_by, forecasts)
+    n_models = len(model.record.models)
     return CrossValidation(
         design.formula, scheme.description, n_models, 1 - level, min_gain, _notes(scored), scored
     )

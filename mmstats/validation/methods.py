@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,11 +11,9 @@ from mmstats.arrays import Bools, Floats
 from mmstats.encoding import Encoded
 from mmstats.encoding.rows import read_role
 from mmstats.encoding.table import FrameRows
-from mmstats.engine.blocks import make_blocks
-from mmstats.engine.likelihood import line_statistics
 from mmstats.errors import MMStatsError
-from mmstats.results.mixture import MixtureResult
-from mmstats.results.mixture_prediction import chances
+from mmstats.records.record import Record
+from mmstats.scoring.mixtures import log_densities
 from mmstats.validation.refit import Procedure
 from mmstats.validation.splits import Split
 
@@ -83,32 +80,23 @@ def _forecast(procedure: Procedure, split: Split, with_density: bool) -> Forecas
         rows, unseen="pooled", response=with_density, **procedure.arguments(result)
     )
     return Forecast(
-        predictor=np.where(encoded.complete, result._predictor(encoded), np.nan),
+        predictor=np.where(encoded.complete, result.record.scoring.predictor(encoded), np.nan),
         unseen=np.zeros(len(rows), dtype=bool) if encoded.groups is None else encoded.groups < 0,
-        log_density=_log_density(result, encoded, rows) if with_density else None,
-        n_models=getattr(result, "n_models", 1),
+        log_density=_log_density(result.record, encoded, rows) if with_density else None,
+        n_models=len(result.record.models),
         converged=bool(result.converged),
     )
 
 
-def _log_density(result: Any, encoded: Encoded, rows: pd.DataFrame) -> Floats:
+def _log_density(record: Record, encoded: Encoded, rows: pd.DataFrame) -> Floats:
     """The log density that a mixture or one model gives each response, before it has seen any of them."""
-    assert encoded.y is not None
-    if isinstance(result, MixtureResult):
-        fit = result.record.fit
-        shares, dispersions = chances(fit, fit.mixture, encoded), fit.mixture.dispersion
-    else:
-        shares, dispersions = np.ones((1, 1)), np.array([result.scale])
     # Variance weights that were an array are not encoded. On a proportion, they are its trials.
-    weights = read_role(FrameRows(rows), result.design.role_columns, "var_weights")
-    trials, weights = (weights, None) if result.design.outcome.proportion else (encoded.trials, weights)
-    blocks = make_blocks(encoded.x, encoded.y, offset=encoded.offset, trials=trials, var_weights=weights)
-    coefs = result.params.to_numpy().reshape(encoded.x.shape[1], -1).T
+    weights = read_role(FrameRows(rows), record.design.role_columns, "var_weights")
+    encoded = (
+        replace(encoded, trials=weights)
+        if record.design.outcome.proportion
+        else replace(encoded, var_weights=weights)
+    )
+    logs = log_densities(record.scoring, record.dispersions, encoded)
     with np.errstate(all="ignore"):
-        logs = [
-            np.concatenate(
-                [line_statistics(result.context.family, b, b.predictors(w), scale)[0] for b in blocks]
-            )
-            for w, scale in zip(coefs, np.broadcast_to(dispersions, len(coefs)), strict=True)
-        ]
-        return special.logsumexp(np.array(logs) + np.log(shares), axis=0)
+        return special.logsumexp(logs + np.log(record.scoring.chances(encoded)), axis=0)

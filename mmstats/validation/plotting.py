@@ -12,7 +12,7 @@ from mmstats.display.plots.canvas import MOST_LABELS, Target
 from mmstats.display.plots.choosing import Plots
 from mmstats.errors import LimitError, OptionError, UnavailableError
 from mmstats.results.performance_plots import check_bins, per_exposure, require_binomial
-from mmstats.results.plotting import MOST_TERMS
+from mmstats.results.plots import MOST_TERMS
 from mmstats.validation.methods import TITLES
 from mmstats.validation.summary import HEADINGS
 

@@ -21,8 +21,9 @@ from mmstats.encoding.table import ColumnType, FrameRows
 from mmstats.errors import MMStatsWarning, OptionError
 from mmstats.options import Options
 from mmstats.pipeline import fit_rows, memory_rows
+from mmstats.records.training import needs_rows
 from mmstats.results.base import Result
-from mmstats.results.context import needs_rows
+from mmstats.results.loading import AnyResult
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,7 @@ class Procedure:
         sample = result._sample(what)
         if sample.plan is None:
             raise needs_rows(what)
-        if result.design.grouping is not None and not result._reads_groups:
+        if result.design.grouping is not None and result.record.scoring.is_single:
             raise OptionError(f"{what} takes the whole result, not one of its models.")
         return cls.learned(result.design, sample, result.options)
 
@@ -90,7 +91,7 @@ class Procedure:
         )
         return replace(self, plan=plan)
 
-    def fit(self, rows: Ints, freq_weights: Ints | None = None) -> Any:
+    def fit(self, rows: Ints, freq_weights: Ints | None = None) -> AnyResult:
         """Fit these rows, without warning: the trouble is in the result's ``warnings``.
 
         ``freq_weights`` have a value for each of ``rows``, and replace the fit's own.

@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
+from mmstats.encoding import Sample
+from mmstats.engine.moments import Moments
 from mmstats.errors import DataError, MMStatsError, MMStatsWarning, OptionError
-from mmstats.results import terms
+from mmstats.records.record import Record
+from mmstats.records.training import Training
 from mmstats.results.base import Result
-from mmstats.results.mixture import MixtureResult
-from mmstats.results.model import ModelResult
 from mmstats.validation.parallel import parallel_map
 from mmstats.validation.refit import Procedure
 from mmstats.validation.stability_result import Stability
@@ -65,7 +66,8 @@ def stability(
     levels = _check(result, resamples, fraction, quantiles)
     control = replace(result.options, random_state=random_state).control
     procedure = Procedure.of(result, "stability()")
-    sample, reference = result._sample("stability()"), _Reference.of(result)
+    sample = result._sample("stability()")
+    reference = _Reference.of(result.record, result._training("stability()"), sample)
     known_groups = None if procedure.plan.kmeans else sample.groups
     subsampler = Subsampler.of(len(sample.y), fraction, known_groups, sample.clusters, sample.freq_weights)
     outcomes = parallel_map(
@@ -99,35 +101,37 @@ class _Reference:
     units: pd.Index | None
     coefs: Floats
     groups: Ints | None = None
-    moments: tuple[Floats, Floats] | None = None
+    moments: Moments | None = None
 
     @classmethod
-    def of(cls, result: Any) -> "_Reference":
-        known = partial(cls, result.params.index, result.context.basis.aliased)
-        if isinstance(result, ModelResult):
-            return known(None, result.params.to_numpy()[None])
-        coefs, moments = result.params.to_numpy().T, result.context.moments
-        if isinstance(result, MixtureResult):
-            return known(pd.Index(result.labels, name="model"), coefs, moments=(moments.mean, moments.cov))
-        sample = result.training.sample
-        groups = sample.groups if sample.plan.kmeans else None
-        return known(result.assignment.index, coefs[result.record.fit.assignment], groups)
+    def of(cls, record: Record, training: Training, sample: Sample) -> "_Reference":
+        known, scoring = partial(cls, pd.Index(record.design.columns), record.columns.aliased), record.scoring
+        if scoring.is_single:
+            return known(None, scoring.coefs)
+        if scoring.assignment is None:
+            return known(
+                pd.Index(scoring.labels, name="model"), scoring.coefs, moments=training.problem.moments
+            )
+        groups = sample.groups if sample.plan and sample.plan.kmeans else None
+        return known(record.design.group_labels, scoring.coefs[scoring.assignment], groups)
 
-    def match(self, procedure: Procedure, repeat: Any, coefs: Floats) -> Ints:
+    def match(self, procedure: Procedure, repeat: Result, coefs: Floats) -> Ints:
         """For each unit, its model in the repeat, or −1 if the subsample lacked it."""
         if self.units is None:
             return np.zeros(1, dtype=np.intp)
         if self.moments is not None:
             # Components come in any order, so take the one with the nearest linear predictor.
-            (mean, cov), gaps = self.moments, self.coefs[:, None] - np.nan_to_num(coefs)
-            return np.argmin((gaps @ mean) ** 2 + np.vecdot(gaps @ cov, gaps), axis=1)
+            gaps = self.coefs[:, None] - np.nan_to_num(coefs)
+            return np.argmin(
+                (gaps @ self.moments.mean) ** 2 + np.vecdot(gaps @ self.moments.cov, gaps), axis=1
+            )
+        scoring = repeat.record.scoring
         if self.groups is not None:
             # k-means draws new segments, so take the model that gets most of each old segment's rows.
             labels = repeat.augment(procedure.frame, "nan", **procedure.arguments(repeat))[".model"]
-            models = pd.Index(repeat.labels).get_indexer(labels)
+            models = pd.Index(scoring.labels).get_indexer(labels)
             return pd.crosstab(self.groups, models).idxmax(axis=1).to_numpy()
-        place = repeat.assignment.index.get_indexer(self.units)
-        return np.append(repeat.record.fit.assignment, -1)[place]
+        return np.append(scoring.assignment, -1)[scoring.design.group_labels.get_indexer(self.units)]
 
 
 @dataclass(frozen=True)
@@ -163,26 +167,25 @@ def _repeat(
     except MMStatsError as error:
         return str(error)
     params = pd.DataFrame(repeat.params, copy=True)
-    params.iloc[_undetermined(repeat, reference.aliased)] = np.nan
+    params.iloc[_undetermined(repeat.record, reference.aliased)] = np.nan
     coefs = params.reindex(reference.columns).to_numpy().T
     models = reference.match(procedure, repeat, coefs)
     own = np.where(models[:, None] >= 0, coefs[models], np.nan)
     return _Draw(repeat.relevance[["kept", "precision"]], own, models, len(coefs))
 
 
-def _undetermined(repeat: Result, always: tuple[int, ...]) -> Ints:
+def _undetermined(record: Record, always: tuple[int, ...]) -> Ints:
     """The columns whose coefficients mean something else in a subsample that lacks some level."""
-    context = repeat.context
-    term_of = terms.per_column(context, terms.term_index(context))
-    lost = np.isin(np.arange(len(term_of)), list(set(context.basis.aliased) - set(always)))
+    term_of = record.per_column(record.term_names)
+    lost = np.isin(np.arange(len(term_of)), list(set(record.columns.aliased) - set(always)))
     # Without its reference level, a factor's other levels and the intercept all shift.
-    if len(shifted := term_of[lost & (context.moments.mean != 0)]):
+    if len(shifted := term_of[lost & (record.columns.mean != 0)]):
         lost |= np.isin(term_of, [*shifted, "Intercept"])
     return np.flatnonzero(lost)
 
 
 def _collect(
-    result: Any,
+    result: Result,
     reference: _Reference,
     draws: dict[int, _Draw],
     fraction: float,

@@ -12,7 +12,6 @@ import pytest
 
 import mmstats
 from mmstats.errors import ModelFileError, UnavailableError
-from mmstats.results import saving
 from tests import saved_models
 from tests.hard_cases import fit, make_frame
 from tests.saved_models import FOLDER, NAMES, NEW_ROWS, predictions

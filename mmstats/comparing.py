@@ -1,0 +1,304 @@
+"""`s_score`, `compare`, `power` and `rows_needed` for models that were fitted separately."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats import similarity
+from mmstats.arrays import Floats
+from mmstats.encoding.coding import chosen_columns, clash, spelling
+from mmstats.errors import DataError, MMStatsWarning, OptionError, UnavailableError
+from mmstats.inference.contrasts import Pair
+from mmstats.inference.outcomes import Comparison, Outcome
+from mmstats.records.compared import Fitted, of_gaussian, of_record, with_rounding
+from mmstats.results.adapter.fits import of_statsmodels
+from mmstats.results.adapter.result import ModelResult
+from mmstats.results.base import Result
+from mmstats.results.mixture.component import ComponentResult
+from mmstats.results.tables import comparison_table
+from mmstats.similarity import Gaussian
+
+Terms = str | Iterable[str] | None
+
+
+def s_score(a: Any, b: Any, terms: Terms = None) -> float:
+    """The similarity, from 0 to 1, of two fits or two distributions.
+
+    Each is a `Gaussian`, a one-model result or a statsmodels result, matched as in `compare`. Frozen
+    one-dimensional SciPy distributions can be scored against each other or a `Gaussian`.
+
+    >>> from mmstats import Gaussian
+    >>> round(s_score(Gaussian(0, 1), Gaussian(5, 20**2)), 3)
+    0.969
+    """
+    if terms is None and not (_is_fit(a) or _is_fit(b)):
+        return similarity.s_score(a, b)
+    matched = _match_two((a, b), terms)
+    return float(np.exp(-matched.pair.test(matched.contrasts).statistic / 2))
+
+
+def compare(
+    *results: Any, terms: Terms = None, names: Sequence[Any] | None = None, equal_variance: bool = False
+) -> pd.DataFrame:
+    """Test each pair of models, fitted on independent samples, for equal coefficients.
+
+    Parameters
+    ----------
+    results
+        Two or more `Gaussian`s, one-model results or statsmodels results; or one list or dict of them. A pair
+        is compared on the coefficients that both have and can estimate. Our results are compared unpruned.
+    terms
+        The terms or columns to test, while the others are free to differ. "Intercept" stands for
+        the linear predictor of the average row of the two samples.
+    names
+        What to call the results. By default they are M1, M2, ..., or the dict's keys.
+    equal_variance
+        Pool the residual variance of two plain linear models, which gives Chow's exact F test. By default
+        each keeps its own, as in Welch's test.
+
+    Returns
+    -------
+    A row a pair, with the columns of ``MultilevelResult.comparisons``. ``pvalue_adjusted`` is Holm's. A
+    p-value is NaN where there is too little data to judge.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> young, old = (mmstats.fit("bad ~ duration_months", p) for _, p in credit.groupby(credit.age > 25))
+    >>> compare(young, old, terms="Intercept").pvalue.item() < 0.01
+    True
+    >>> compare(young, old, terms="duration_months").pvalue.item() < 0.05
+    False
+    """
+    given, labels = _labelled(results, names)
+    fits = [_read_fit(result, str(label)) for result, label in zip(given, labels, strict=True)]
+    chosen = None if terms is None else chosen_columns([fit.coding for fit in fits], terms)
+    _check_independence(given)
+    pairs = list(combinations(range(len(fits)), 2))
+    outcomes = [
+        _test(fits[i], fits[j], chosen, f"{labels[i]} and {labels[j]}", equal_variance) for i, j in pairs
+    ]
+    adjusted = similarity.holm([outcome.log_p for outcome in outcomes])
+    return comparison_table(
+        [Comparison(*pair, outcome, p) for pair, outcome, p in zip(pairs, outcomes, adjusted, strict=True)],
+        labels,
+    )
+
+
+def power(
+    difference: Any, cov: Any, alpha: float = 0.05, df_resid: float | None = None, *, terms: Terms = None
+) -> float:
+    """The chance that two models whose true coefficients differ by `difference` are told apart.
+
+    `cov` is the covariance of the estimated difference, or a pair of results. With results, `difference` maps
+    names to differences, the others being 0, and the test is that of ``compare(*cov, terms=terms)``.
+
+    >>> round(power(0.28, 0.1**2), 2)
+    0.8
+    """
+    difference, cov, _, known_df = _planned(difference, cov, terms)
+    return similarity.power(difference, cov, alpha, known_df if df_resid is None else df_resid)
+
+
+def rows_needed(
+    difference: Any,
+    cov: Any,
+    rows: float | None = None,
+    power: float = 0.8,
+    alpha: float = 0.05,
+    *,
+    terms: Terms = None,
+) -> int:
+    """The rows at which `difference` would be detected with the given power, if both samples grow alike.
+
+    The first two arguments are as for `power`. `rows` is the number of rows behind `cov`, and the answer
+    counts rows in the same way. For a pair of results, it is by default their rows together.
+
+    >>> rows_needed(0.5, 2.0, rows=1)  # two means half a standard deviation apart: rows for each
+    63
+    """
+    difference, cov, used, _ = _planned(difference, cov, terms)
+    rows = used if rows is None else rows
+    if rows is None:
+        raise OptionError("rows is missing. Give the number of rows that the covariance was measured with.")
+    return similarity.rows_needed(difference, cov, rows, power, alpha)
+
+
+@dataclass(frozen=True)
+class _Matched:
+    """Two fits, the ``keys`` of the coefficients that both have, and the contrasts of those to test."""
+
+    first: Fitted
+    second: Fitted
+    pair: Pair
+    keys: list[str]
+    contrasts: Floats
+
+
+def _labelled(results: Sequence[Any], names: Sequence[Any] | None) -> tuple[list[Any], list[Any]]:
+    if len(results) == 1 and isinstance(results[0], Mapping):
+        results, names = list(results[0].values()), list(results[0]) if names is None else names
+    elif len(results) == 1 and isinstance(results[0], list | tuple):
+        results = results[0]
+    if len(results) < 2:
+        for result in results:
+            _read_fit(result, "The argument")
+        raise OptionError(f"compare needs two results or more, not {len(results)}.")
+    labels = [f"M{number + 1}" for number in range(len(results))] if names is None else list(names)
+    if isinstance(names, str) or len(labels) != len(results) or len(set(labels)) < len(labels):
+        raise OptionError(
+            f"names must hold {len(results)} different names, one for each result, not {names!r}."
+        )
+    return list(results), labels
+
+
+def _match_two(results: Sequence[Any], terms: Terms) -> _Matched:
+    first, second = _read_fit(results[0], "The first model"), _read_fit(results[1], "The second model")
+    chosen = None if terms is None else chosen_columns([first.coding, second.coding], terms)
+    return _match(first, second, chosen, "The two models")
+
+
+def _match(first: Fitted, second: Fitted, chosen: set[str] | None, both: str) -> _Matched:
+    _refuse_other_outcomes(first, second, both)
+    if not (first.named and second.named):
+        if len(first.coding.columns) != len(second.coding.columns):
+            raise DataError(f"{both} differ in their numbers of coefficients. Give each Gaussian names.")
+        coding = (first if first.named else second).coding
+        first, second = replace(first, coding=coding), replace(second, coding=coding)
+    others = set(second.coding.keys)
+    keys = [key for key in first.coding.keys if key in others]
+    tested = np.array([chosen is None or key in chosen for key in keys], dtype=bool)
+    if not tested.any():
+        among = "" if chosen is None else " among those terms"
+        raise DataError(
+            f"{both} share no coefficient{among}. Coefficients are matched by name: check the names."
+        )
+    into = [np.eye(len(f.coding.keys))[[f.coding.keys.index(key) for key in keys]] for f in (first, second)]
+    pair = Pair(first.compared, second.compared, into[0], into[1])
+    contrasts = np.eye(len(keys))
+    if "Intercept" in keys and tested[at := keys.index("Intercept")] and not tested.all():
+        row = _average_row(first, second, pair)
+        if row is not None:
+            contrasts[at] = pair.intercept(row)
+            tested[at] = abs(contrasts[at, at]) > 1e-6
+    for key in np.array(keys)[contrasts[tested].any(axis=0)].tolist():
+        if reason := clash(first.coding, second.coding, key):
+            raise DataError(
+                f"{both} cannot be compared on {key}: {reason}. "
+                "Or use terms= to test only what it leaves alone."
+            )
+    return _Matched(first, second, pair, keys, contrasts[tested])
+
+
+def _refuse_other_outcomes(first: Fitted, second: Fitted, both: str) -> None:
+    for what in ("link", "response", "event"):
+        mine, theirs = getattr(first, what), getattr(second, what)
+        if mine is not None and theirs is not None and mine.replace(" ", "") != theirs.replace(" ", ""):
+            hint = " Of a response with labels, statsmodels models the first and mmstats the last."
+            raise DataError(
+                f"{both} have different {what}s ({mine} and {theirs}), so their coefficients mean different "
+                f"things. Refit them with the same {what}.{hint * (what == 'event')}"
+            )
+
+
+def _average_row(first: Fitted, second: Fitted, pair: Pair) -> Floats | None:
+    """None for two Gaussians, which have no rows."""
+    sides = ((first, pair.into_first), (second, pair.into_second))
+    rows = [(into @ fit.centre, fit.rows) for fit, into in sides if fit.centre is not None and fit.rows]
+    if rows:
+        return np.average([row for row, _ in rows], axis=0, weights=[count for _, count in rows])
+    if first.rows or second.rows:
+        raise UnavailableError(
+            "The intercept is compared at the average row, and these results have had their data removed. "
+            "Compare them before remove_data(), or leave terms out."
+        )
+    return None
+
+
+def _test(first: Fitted, second: Fitted, chosen: set[str] | None, both: str, pooled: bool) -> Outcome:
+    matched = _match(first, second, chosen, both)
+    if not pooled:
+        return matched.pair.test(matched.contrasts)
+    if not (first.variance and second.variance):
+        raise OptionError(
+            f"equal_variance=True is for linear models with the usual covariance and some residual variance, "
+            f"which {both} are not. Leave it out."
+        )
+    a, b = first.compared, second.compared
+    variance = (a.df * first.variance + b.df * second.variance) / (a.df + b.df)
+    pair = replace(
+        matched.pair,
+        first=replace(a, cov=a.cov * variance / first.variance),
+        second=replace(b, cov=b.cov * variance / second.variance),
+    )
+    return pair.test(matched.contrasts, a.df + b.df)
+
+
+def _check_independence(results: Sequence[Any]) -> None:
+    components = [result for result in results if isinstance(result, ComponentResult)]
+    if len({id(component.design) for component in components}) < len(components):
+        raise OptionError(
+            "These are components of one mixture, which share their rows, so this test would be false. See "
+            "the mixture's own comparisons."
+        )
+    parts = [r for r in results if isinstance(r, ModelResult) and r.record.groups and r.options.merge]
+    if len({id(part.design) for part in parts}) < len(parts):
+        warnings.warn(
+            "These models come from one fit, which chose their groups to differ, so the p-values are too "
+            "small. Use that result's own compare(), which allows for the choice.",
+            MMStatsWarning,
+            stacklevel=3,
+        )
+
+
+def _planned(difference: Any, cov: Any, terms: Terms) -> tuple[Any, Any, float | None, float | None]:
+    """The difference and its covariance, with the rows and the residual degrees of freedom if known."""
+    models = isinstance(cov, list | tuple) and any(
+        _is_fit(c) or isinstance(c, similarity.Gaussian) for c in cov
+    )
+    if not models and terms is None and not _is_fit(cov):
+        return difference, cov, None, None
+    if not (models and len(cov) == 2 and isinstance(difference, Mapping | pd.Series)):
+        raise OptionError("Give the differences by name and then two results, as in ({'x': 0.2}, (a, b)).")
+    matched = _match_two(cov, terms)
+    gaps = np.zeros(len(matched.keys))
+    for name, gap in difference.items():
+        if (key := spelling(str(name))) not in matched.keys:
+            raise OptionError(f"The models share no coefficient {name!r}. Choose among {matched.keys[:10]}.")
+        gaps[matched.keys.index(key)] = similarity.Gaussian(gap, 0).mean.item()
+    contrasts = matched.pair.estimable(matched.contrasts)
+    a, b = matched.pair.gaussians(contrasts)
+    first, second = matched.first, matched.second
+    rows = first.rows + second.rows if first.rows and second.rows else None
+    df_resid = first.compared.df + second.compared.df
+    return contrasts @ gaps, a.cov + b.cov, rows, df_resid if df_resid < np.inf else None
+
+
+def _is_fit(given: Any) -> bool:
+    """Whether this is a result, ours or statsmodels'."""
+    return isinstance(given, Result) or (hasattr(given, "params") and hasattr(given, "model"))
+
+
+def _read_fit(given: Any, label: str) -> Fitted:
+    """Read one argument of `compare`. Messages call it ``label``."""
+    if isinstance(given, Gaussian):
+        return of_gaussian(given)
+    if isinstance(given, ModelResult):
+        return with_rounding(of_record(given.record, given.inference.estimate, given.training))
+    if isinstance(given, Result):
+        raise OptionError(
+            f"{label} is a {type(given).__name__}, which holds several models. Its own comparisons has their "
+            "tests; to compare one of them with another fit, pass result.models['M1']."
+        )
+    if not _is_fit(given):
+        raise OptionError(
+            f"{label} has the type {type(given).__name__}. Give a Gaussian, or a fitted mmstats or "
+            "statsmodels result."
+        )
+    return with_rounding(of_statsmodels(given, label))

@@ -1,0 +1,1 @@
+"""Tools beside `fit` for collinear features: their combination, and the prior that would correlate them."""

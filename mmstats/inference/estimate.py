@@ -1,0 +1,146 @@
+"""Estimated coefficients in the user's units, with all that their intervals and tests need."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from scipy import linalg, sparse
+
+from mmstats.arrays import Bools, Floats, Ints
+
+# Changes of the coefficients (columns × directions) that the rows cannot tell from no change.
+Directions: TypeAlias = sparse.csc_array
+# A smaller share of a direction, or of a sum of products with one, is rounding.
+_ROUNDING = 1e-7
+
+
+@dataclass(frozen=True, eq=False)
+class Covariance:
+    """root·diag(signs)·rootᵀ + diag(diagonal), where ``root`` is columns × any number.
+
+    Unlike the matrix itself, a root loses no digits to features with large means. The other two parts let a
+    factor with many levels take little room.
+    """
+
+    root: Floats
+    signs: Floats | None = None
+    diagonal: Floats | None = None
+
+    def variances(self, rows: Floats) -> Floats:
+        """The variance of each of these combinations (rows × columns) of the coefficients."""
+        along = rows @ self.root
+        total = np.vecdot(along, along if self.signs is None else along * self.signs)
+        return np.maximum(total if self.diagonal is None else total + rows**2 @ self.diagonal, 0)
+
+    def between(self, rows: Floats | None = None) -> Floats:
+        """The covariance matrix of some combinations or, by default, of the coefficients."""
+        along = self.root if rows is None else rows @ self.root
+        matrix = (along if self.signs is None else along * self.signs) @ along.T
+        if self.diagonal is None:
+            return matrix
+        return matrix + (np.diag(self.diagonal) if rows is None else rows * self.diagonal @ rows.T)
+
+
+class Band(NamedTuple):
+    """For each row: the unpruned linear predictor, its standard error, the degrees of freedom of Student's t
+    (infinite for the normal), and the dispersion."""
+
+    centre: Floats
+    se: Floats
+    df: Floats
+    dispersion: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """``cov`` includes the dispersion, and is None if the data are too few to measure it.
+
+    ``null`` has the directions that are not estimable. Under separation, ``separating`` has the columns along
+    which the likelihood keeps rising. ``lone`` has the directions that would not be estimable without the
+    rows that alone determine one. Saving moves those into ``null``, and marks the estimate as ``withheld``.
+    """
+
+    coefs: Floats
+    cov: Covariance | None
+    dispersion: float = 1.0
+    df: float = np.inf
+    cov_type: str = "nonrobust"
+    null: Directions | None = None
+    separating: tuple[int, ...] | None = None
+    converged: bool = True
+    lone: Directions | None = None
+    withheld: bool = False
+
+    @property
+    def separated(self) -> bool:
+        return self.separating is not None
+
+    @property
+    def estimable_columns(self) -> Bools:
+        return ~touched(self.null, len(self.coefs))
+
+    def is_estimable(self, rows: Floats) -> Bools:
+        """Whether the data determine each of these combinations (rows × columns) of the coefficients."""
+        if self.null is None:
+            return np.ones(len(rows), dtype=bool)
+        return (np.abs(rows @ self.null) <= _ROUNDING * (np.abs(rows) @ abs(self.null))).all(axis=1)
+
+    def errors(self, rows: Floats) -> Floats:
+        """The standard error of each combination; infinite where the data say nothing."""
+        if self.cov is None:
+            return np.full(len(rows), np.inf)
+        return np.where(self.is_estimable(rows), np.sqrt(self.cov.variances(rows)), np.inf)
+
+    def band(self, x: Floats) -> Band:
+        """The band of these rows of the design."""
+        return Band(
+            x @ self.coefs, self.errors(x), np.full(len(x), self.df), np.full(len(x), self.dispersion)
+        )
+
+
+def covariances(to_user: Floats, covs: Floats) -> list[Covariance | None]:
+    """Covariances of working coefficients (any number × width × width) in the user's units. NaN gives
+    None."""
+    measured = np.isfinite(covs.sum(axis=(1, 2)))
+    covs = np.where(measured[:, None, None], covs, 0)
+    sd = np.sqrt(np.maximum(np.einsum("gjj->gj", covs), 1e-300))
+    values, axes = np.linalg.eigh(covs / sd[:, :, None] / sd[:, None, :])
+    roots = triangular(to_user @ (sd[:, :, None] * axes * np.sqrt(np.maximum(values, 0))[:, None, :]))
+    return [Covariance(root) if known else None for root, known in zip(roots, measured, strict=True)]
+
+
+def triangular(roots: Floats) -> Floats:
+    """The lower triangular root of the same covariance, which depends on nothing else."""
+    return np.ascontiguousarray(np.asarray(np.linalg.qr(roots.mT, mode="r")).mT)
+
+
+def user_directions(to_user: Floats, directions: Floats) -> Directions | None:
+    """Directions in working coordinates (width × any number) in the user's units; None if there are none."""
+    if not directions.size:
+        return None
+    lengths = np.linalg.norm(to_user, axis=1)
+    return echelon(to_user @ directions, 1 / np.where(lengths > 0, lengths, 1))[0]
+
+
+def echelon(directions: Floats, scale: Floats) -> tuple[Directions, Ints]:
+    """A basis of the directions' span in which each has a pivot: a column where it is 1 and the others are 0.
+
+    ``scale`` is the size of each column's feature, by which rounding is told from a small entry.
+    """
+    scaled = directions * scale[:, None]
+    basis = linalg.orth(scaled / np.linalg.norm(scaled, axis=0), _ROUNDING)
+    pivots = np.sort(linalg.qr(basis.T, mode="r", pivoting=True)[1][: basis.shape[1]])
+    reduced = np.linalg.solve(basis[pivots].T, basis.T).T
+    reduced[np.abs(reduced) < _ROUNDING] = 0
+    reduced[pivots] = np.eye(len(pivots))
+    return Directions(reduced * scale[pivots] / scale[:, None]), pivots
+
+
+def touched(directions: Directions | None, width: int) -> Bools:
+    """The columns that some direction changes."""
+    return np.isin(np.arange(width), () if directions is None else directions.indices)
+
+
+def dense(directions: Directions | None, width: int) -> Floats:
+    """The directions as a matrix."""
+    return np.zeros((width, 0)) if directions is None else directions.toarray()

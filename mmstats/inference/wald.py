@@ -1,0 +1,94 @@
+"""Standard errors, intervals and Wald tests of an estimate's coefficients."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from numbers import Real
+
+import numpy as np
+from scipy import stats
+
+from mmstats.arrays import Bools, Floats
+from mmstats.engine.linalg import inverse_root
+from mmstats.errors import OptionError, UnavailableError
+from mmstats.inference.estimate import Estimate
+from mmstats.similarity import chi2_logsf, f_logsf
+
+
+@dataclass(frozen=True)
+class Wald:
+    """A coefficient that is ``aliased`` or not estimable has NaN for its standard error, interval and
+    p-value."""
+
+    estimate: Estimate
+    aliased: tuple[int, ...]
+    names: tuple[str, ...]
+
+    @cached_property
+    def known(self) -> Bools:
+        return self.estimate.estimable_columns & ~np.isin(np.arange(len(self.names)), self.aliased)
+
+    @property
+    def params(self) -> Floats:
+        """The estimates, less any that saving withheld."""
+        estimate = self.estimate
+        return np.where(estimate.estimable_columns | (not estimate.withheld), estimate.coefs, np.nan)
+
+    @cached_property
+    def cov(self) -> Floats:
+        cov = np.nan if self.estimate.cov is None else self.estimate.cov.between()
+        return np.where(np.outer(self.known, self.known), cov, np.nan)
+
+    @cached_property
+    def bse(self) -> Floats:
+        return np.sqrt(np.maximum(np.diag(self.cov), 0))
+
+    @property
+    def tvalues(self) -> Floats:
+        return self.params / np.where(self.bse > 0, self.bse, np.nan)
+
+    @property
+    def log_pvalues(self) -> Floats:
+        df = self.estimate.df
+        return f_logsf(self.tvalues**2, 1, df) if df < np.inf else chi2_logsf(self.tvalues**2, 1)
+
+    def conf_int(self, alpha: float) -> Floats:
+        reach = quantile(alpha, self.estimate.df) * self.bse
+        return np.column_stack([self.params - reach, self.params + reach])
+
+    def joint(self, matrix: Floats, values: Floats) -> tuple[float, int]:
+        """The statistic of "matrix·coefficients = values", and its degrees of freedom."""
+        cov = self.cov_of(matrix)
+        # Scaling first keeps the rank free of the features' units.
+        sd = np.sqrt(np.maximum(np.diag(cov), 1e-300))
+        root = inverse_root(cov / np.outer(sd, sd))
+        if self.estimate.cov_type == "cluster" and root.rank < np.linalg.matrix_rank(matrix):
+            raise UnavailableError("There are too few clusters to test so many constraints at once.")
+        if not root.rank:
+            raise UnavailableError(
+                "These constraints have no variance in this fit, so they cannot be tested."
+            )
+        return float(((((matrix @ self.estimate.coefs - values) / sd) @ root.inverse) ** 2).sum()), int(
+            root.rank
+        )
+
+    def cov_of(self, matrix: Floats) -> Floats:
+        """The covariance of contrasts (any number × columns), which must be estimable."""
+        if matrix[:, list(self.aliased)].any() or not self.estimate.is_estimable(matrix).all():
+            unknown = compress(self.names, matrix.any(axis=0) & ~self.known)
+            raise UnavailableError(
+                f"These rows cannot determine {', '.join(unknown)}, so this cannot be tested."
+            )
+        if self.estimate.cov is None:
+            raise UnavailableError(
+                "There are too few rows or clusters to measure the uncertainty of this model."
+            )
+        return self.estimate.cov.between(matrix)
+
+
+def quantile(alpha: float, df: Floats | float) -> Floats:
+    """The multiple of a standard error that gives a two-sided interval at level 1 − alpha."""
+    if not (isinstance(alpha, Real) and 0 < float(alpha) < 1):
+        raise OptionError(f"alpha must lie between 0 and 1, not {alpha!r}.")
+    values, places = np.unique(df, return_inverse=True)
+    return np.where(values > 0, stats.t.isf(alpha / 2, values), np.inf)[places]

@@ -1,0 +1,171 @@
+"""The record of each kind of fit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from mmstats.arrays import Floats
+from mmstats.encoding import Design
+from mmstats.engine.problem import Problem
+from mmstats.inference.estimate import Estimate, covariances
+from mmstats.inference.unpruned import UnprunedFit
+from mmstats.mixture.fit import MixtureFit
+from mmstats.multilevel.fit import MultilevelFit
+from mmstats.options import Options
+from mmstats.records.record import MixtureRecord, MultilevelRecord, SingleRecord
+from mmstats.records.translation import Translation
+from mmstats.scoring.model import ScoringModel
+from mmstats.single import ModelFit
+
+
+def single_record(
+    design: Design, options: Options, problem: Problem, fit: ModelFit, unpruned: UnprunedFit | None
+) -> SingleRecord:
+    translation = Translation(design, problem)
+    return SingleRecord(
+        scoring=ScoringModel(design, problem.family, translation.coefs([fit.coefs])),
+        options=options,
+        columns=translation.columns(),
+        totals=translation.totals(),
+        models=translation.models([fit], [unpruned] if unpruned else [], [None]),
+    )
+
+
+def multilevel_record(
+    design: Design, options: Options, problem: Problem, fit: MultilevelFit
+) -> MultilevelRecord:
+    translation, partition, count = Translation(design, problem), fit.partition, problem.totals.count
+    coefs = translation.coefs([*(model.coefs for model in fit.models), fit.unseen])
+    df_resid = np.bincount(fit.assignment, count) - [estimate.rank for estimate in fit.estimates]
+    # Shrinking leaves a trace of residual, so it is the unpruned fits that show perfection.
+    squares = np.nansum(df_resid * [estimate.dispersion for estimate in fit.estimates])
+    by_term = np.logical_or.reduceat(fit.not_estimable, [term.start for term in design.terms], axis=1)
+    by_term[count <= problem.basis.width] = False
+    # The pooled posterior trusts the family's variance, so under a sandwich each model's estimate serves.
+    *posteriors, unseen = _posteriors(translation, fit, options.shrink and not options.asks_sandwich)
+    return MultilevelRecord(
+        **_of_several(translation, options, fit.models, fit.estimates, fit.spread, options.shrink),
+        scoring=ScoringModel(design, problem.family, coefs[:-1], fit.assignment, coefs[-1]),
+        models=translation.models(fit.models, fit.estimates, partition.parts),
+        llf=sum(model.llf for model in fit.models),
+        log_evidence=fit.log_evidence,
+        converged=all(model.converged for model in fit.models),
+        perfect=translation.is_perfect(squares),
+        steps=tuple(partition.steps),
+        tree=partition.tree,
+        exact=partition.exact,
+        overall=fit.overall,
+        posteriors=tuple(posteriors),
+        unseen=unseen,
+        information=fit.information,
+        not_estimable=tuple(tuple(np.flatnonzero(groups).tolist()) for groups in by_term.T),
+        separated=tuple(np.flatnonzero(fit.separated).tolist()),
+    )
+
+
+def mixture_record(design: Design, options: Options, problem: Problem, fit: MixtureFit) -> MixtureRecord:
+    translation, basis, parts = Translation(design, problem), problem.basis, fit.components
+    fits, unpruned = [part.model for part in parts], [part.estimate for part in parts]
+    shares = np.array([part.proportion for part in parts])
+    squares = shares @ (fit.mixture.coefs - np.average(fit.mixture.coefs, axis=0, weights=shares)) ** 2
+    spread = np.array([squares[term.start : term.stop].mean() for term in basis.terms])
+    models = []
+    for model, part in zip(translation.models(fits, unpruned, [None] * len(parts)), parts, strict=True):
+        share = part.rows / model.rows
+        expected = {name: getattr(model, name) * share for name in ("rows", "count", "events")}
+        measures = None if model.is_unpruned else translation.measures(part.unpruned, None)
+        models.append(replace(model, **expected, lines=float(round(model.lines * share)), unpruned=measures))
+    gate, membership = (
+        fit.mixture.gate @ fit.gating.to_user.T,
+        None if fit.of_groups is None else fit.of_groups.T,
+    )
+    return MixtureRecord(
+        **_of_several(translation, options, fits, unpruned, spread, one_prior=False),
+        scoring=ScoringModel(
+            design, problem.family, translation.coefs(fit.mixture.coefs), gate=gate, membership=membership
+        ),
+        models=tuple(models),
+        llf=fit.llf,
+        log_evidence=fit.log_evidence,
+        converged=fit.converged,
+        perfect=fit.perfect,
+        pairs=tuple(fit.pairs),
+        proportions=shares,
+        gate_rank=fit.gating.width,
+        joint=_joint(translation, fit),
+        identification=fit.identification,
+        starts=tuple(fit.starts),
+        merges=tuple(fit.merges),
+        tests=tuple(fit.tests),
+        emptied=fit.emptied,
+        met_collapse=fit.met_collapse,
+        trace=fit.trace,
+    )
+
+
+def _of_several(
+    translation: Translation,
+    options: Options,
+    fits: Sequence[ModelFit],
+    unpruned: Sequence[UnprunedFit],
+    spread: Floats,
+    one_prior: bool,
+) -> dict[str, Any]:
+    """``spread`` is the variance of one coefficient of each working term. Unless the models have
+    ``one_prior``, a term shows its lowest precision, and the evidence that all of them would lose."""
+    basis, factors = translation.problem.basis, [fit.log_bayes_factors for fit in fits]
+    covs = np.array([fit.cov for fit in unpruned])
+    covs = covs[~np.isnan(covs).any(axis=(1, 2))]
+    return {
+        "options": options,
+        "columns": translation.columns(),
+        "totals": translation.totals(),
+        "joint_relevance": translation.relevance(
+            np.max([fit.variances for fit in fits], axis=0),
+            np.sum([fit.edf for fit in fits], axis=0),
+            factors[0] if one_prior else np.sum(factors, axis=0),
+        ),
+        "spread": np.sqrt(translation.share_out(spread * [term.width for term in basis.terms])),
+        "length": max(float(np.linalg.norm(fit.coefs)) for fit in fits),
+        "precision": float(
+            np.einsum("gjj->", np.linalg.pinv(covs, hermitian=True)) / max(len(covs), 1) / basis.width
+        ),
+    }
+
+
+def _posteriors(translation: Translation, fit: MultilevelFit, of_groups: bool) -> list[Estimate]:
+    """Each group's if ``of_groups``, and last that of a group that the fit never saw."""
+    problem, intervals, n_groups = translation.problem, fit.intervals, len(fit.assignment)
+    df = (
+        max(problem.totals.count.sum() - problem.basis.width * len(fit.models), 1)
+        if problem.family.has_dispersion
+        else np.inf
+    )
+    dfs = [float(df)] * (n_groups * of_groups) + [max(n_groups - 1.0, 1.0)]
+    means, covs, dispersions = (
+        part[-len(dfs) :] for part in (intervals.means, intervals.covs, intervals.dispersions)
+    )
+    return list(
+        map(
+            Estimate,
+            problem.basis.user_coefs(means),
+            covariances(problem.basis.to_user, covs),
+            dispersions.tolist(),
+            dfs,
+        )
+    )
+
+
+def _joint(translation: Translation, fit: MixtureFit) -> Estimate:
+    """The estimate of all that the mixture's mean depends on, which is not the dispersions."""
+    mixture, gating = fit.unpruned, fit.gating
+    one = linalg.block_diag(
+        translation.problem.basis.to_user, np.zeros((0, mixture.log_dispersion.shape[1])), gating.to_user
+    )
+    (cov,) = covariances(np.kron(np.eye(mixture.size), one), fit.cov[None])
+    return Estimate(
+        np.hstack([translation.coefs(mixture.coefs), mixture.gate @ gating.to_user.T]).ravel(), cov
+    )

@@ -1,0 +1,192 @@
+"""The rows of a fit, and the parts of its record that are computed from them on demand."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+from scipy import linalg
+
+from mmstats.arrays import Floats, Ints
+from mmstats.encoding import Encoded, Sample
+from mmstats.engine.leverage import lone_directions
+from mmstats.engine.likelihood import null_statistics
+from mmstats.engine.problem import Problem
+from mmstats.engine.rows import MappedRows
+from mmstats.errors import UnavailableError
+from mmstats.inference.equality import EqualityTests
+from mmstats.inference.estimate import Estimate, touched, user_directions
+from mmstats.inference.unpruned import UnprunedFit
+from mmstats.mixture.parameters import Gating
+from mmstats.multilevel.fit import MultilevelFit
+from mmstats.records.record import (
+    ColumnRecord,
+    Measures,
+    MixtureRecord,
+    ModelRecord,
+    MultilevelRecord,
+    NullModel,
+    Record,
+    SingleRecord,
+)
+from mmstats.records.translation import Translation
+from mmstats.selection.collinear import variance_inflation
+from mmstats.single import ModelFit, unpruned_models
+
+R = TypeVar("R", bound=Record)
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """The rows as blocks for passes and, if they are in this process, as the user gave them."""
+
+    problem: Problem
+    sample: Sample | None
+
+    def with_collinearity(self, columns: ColumnRecord) -> ColumnRecord:
+        """The columns with their variance inflation factors, which are NaN for those that do not vary."""
+        varies = columns.sd > 0
+        corr = self.problem.moments.cov[np.ix_(varies, varies)] / np.outer(
+            columns.sd[varies], columns.sd[varies]
+        )
+        values = np.linalg.eigvalsh(corr) if varies.any() else np.ones(1)
+        vif = np.full(len(varies), np.nan)
+        vif[varies] = variance_inflation(corr)
+        condition = float(np.sqrt(values[-1] / values[0])) if values[0] > 1e-13 * values[-1] else np.inf
+        return replace(columns, vif=vif, condition_number=condition)
+
+    def marked(self, record: R, models: Iterable[ModelRecord], own: Iterable[Floats], whole: Floats) -> R:
+        """The record with these models, each with its lone directions. ``whole`` has those of all the
+        rows."""
+        columns, to_user = self.with_collinearity(record.columns), self.problem.basis.to_user
+        lone = np.flatnonzero(touched(user_directions(to_user, whole), len(to_user)))
+        marked = (
+            replace(model, estimate=model.estimate and self._with_lone(model.estimate, directions))
+            for model, directions in zip(models, own, strict=False)
+        )
+        return replace(record, columns=replace(columns, lone=tuple(lone.tolist())), models=tuple(marked))
+
+    def _with_lone(self, estimate: Estimate, directions: Floats) -> Estimate:
+        return replace(estimate, lone=user_directions(self.problem.basis.to_user, directions))
+
+
+@dataclass(frozen=True, eq=False)
+class ModelTraining(Training):
+    """The rows of one model, which are unit 0 of ``units``, and its fits in working coordinates."""
+
+    units: Ints
+    fit: ModelFit
+    unpruned: UnprunedFit | None
+
+    @cached_property
+    def as_unpruned(self) -> "ModelTraining":
+        """The same with the unpruned fit as the model."""
+        assert self.unpruned is not None
+        return replace(self, fit=unpruned_models(self.problem, self.units, [self.unpruned])[0])
+
+    @cached_property
+    def null(self) -> NullModel:
+        return NullModel(*null_statistics(self.problem, self.units, np.array([self.fit.dispersion]))[0])
+
+    def measures(self, record: SingleRecord) -> Measures:
+        return Translation(record.design, self.problem).measures(self.fit, record.groups)
+
+    def complete(self, record: SingleRecord) -> SingleRecord:
+        """The record with all that it lacks without the rows."""
+        model = replace(record.model, null=self.null)
+        if model.estimate is None:
+            # There is no covariance to give rows away, but a level's own slope may have seen only one.
+            within = (
+                ~record.per_column([term.numeric for term in record.design.terms])
+                & ~record.columns.is_indicator
+            )
+            lone = tuple(np.flatnonzero(within & (record.columns.sd > 0)).tolist())
+            return replace(record, models=(model,), columns=replace(record.columns, lone=lone))
+        if not model.is_unpruned:
+            model = replace(model, unpruned=self.as_unpruned.measures(record))
+        rows = self.problem.rows
+        *own, (whole,) = lone_directions(rows, [-self.units] * (record.groups is not None) + [rows.together])
+        return self.marked(record, [model], own[0] if own else [whole], whole)
+
+
+@dataclass(frozen=True, eq=False)
+class MultilevelTraining(Training):
+    """The rows of a fit with groups, and the tests that can compare further pairs."""
+
+    fit: MultilevelFit
+    tests: EqualityTests
+
+    def of_model(self, m: int) -> ModelTraining:
+        fit = self.fit
+        return ModelTraining(
+            self.problem, self.sample, np.where(fit.assignment == m, 0, -1), fit.models[m], fit.estimates[m]
+        )
+
+    def complete(self, record: MultilevelRecord) -> MultilevelRecord:
+        """The record with all that its models lack without the rows. They share the passes."""
+        problem, fit, translation = self.problem, self.fit, Translation(record.design, self.problem)
+        nulls = null_statistics(problem, fit.assignment, np.array([model.dispersion for model in fit.models]))
+        unpruned = unpruned_models(problem, fit.assignment, fit.estimates)
+        models = [
+            replace(
+                model,
+                null=NullModel(*null),
+                unpruned=None if model.is_unpruned else translation.measures(alone, part),
+            )
+            for model, null, alone, part in zip(record.models, nulls, unpruned, record.parts, strict=True)
+        ]
+        of_groups, own, (whole,) = lone_directions(
+            problem.rows, [problem.rows.apart, fit.assignment, problem.rows.together]
+        )
+        posteriors = tuple(map(self._with_lone, record.posteriors, of_groups))
+        return self.marked(replace(record, posteriors=posteriors), models, own, whole)
+
+
+def mark_lone_rows(record: MixtureRecord, training: Training, gating: Gating) -> MixtureRecord:
+    """A mixture's complete record. Any component may hold a lone row, and so may the gate.
+
+    It is made at once, since the components have no rows of their own to do it later.
+    """
+    problem, size = training.problem, len(record.models)
+    sources = (problem.rows, MappedRows(problem.rows, gating.as_block))
+    whole, of_gate = (lone_directions(rows, [rows.together])[0][0] for rows in sources)
+    to_user = np.kron(np.eye(size), linalg.block_diag(problem.basis.to_user, gating.to_user))
+    lone = user_directions(to_user, np.kron(np.eye(size), linalg.block_diag(whole, of_gate)))
+    return training.marked(
+        replace(record, joint=replace(record.joint, lone=lone)), record.models, [whole] * size, whole
+    )
+
+
+def needs_rows(what: str) -> UnavailableError:
+    """The error for a question that only the training rows can answer."""
+    return UnavailableError(
+        f"{what} needs the training rows, and this result has none: it was loaded from a file, fitted on "
+        "Dask, or had its data removed. Fit it again on a data frame."
+    )
+
+
+def total_offset(sample: Sample) -> Floats | None:
+    """The offset plus the log of the exposure."""
+    if sample.exposure is None:
+        return sample.offset
+    return np.log(sample.exposure) + (0 if sample.offset is None else sample.offset)
+
+
+def encode_sample(sample: Sample, rows: Ints | None = None) -> Encoded:
+    """The rows used, or those at some positions among them, in the form that new rows take."""
+    chosen = slice(None) if rows is None else rows
+    x, offset = sample.matrix(rows), total_offset(sample)
+    vectors = {
+        name: value[chosen]
+        for name in ("groups", "y", "trials", "freq_weights", "var_weights")
+        if (value := getattr(sample, name)) is not None
+    }
+    return Encoded(
+        index=sample.index[chosen],
+        x=x,
+        complete=np.ones(len(x), dtype=bool),
+        offset=np.zeros(len(x)) if offset is None else offset[chosen],
+        gating=sample.gating_matrix(rows),
+        **vectors,
+    )

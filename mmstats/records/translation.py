@@ -1,0 +1,194 @@
+"""From the numeric code's working coordinates to the user's terms, columns and units."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mmstats.arrays import Bools, Floats
+from mmstats.encoding import Design
+from mmstats.engine.basis import REMAINDER
+from mmstats.engine.linalg import solve
+from mmstats.engine.problem import Problem
+from mmstats.inference.equality import Groups
+from mmstats.inference.estimate import Directions, Estimate, covariances, echelon, user_directions
+from mmstats.inference.unpruned import UnprunedFit
+from mmstats.records.record import ColumnRecord, GroupTotals, Measures, ModelRecord, Relevance
+from mmstats.single import ModelFit
+
+# Of so many terms, the chance that most get the very same variance is nil, unless it was one for all.
+_FEWEST_ALIKE = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Translation:
+    """Makes the parts of a record for one design and problem."""
+
+    design: Design
+    problem: Problem
+
+    @cached_property
+    def membership(self) -> Bools:
+        """Which of the user's terms (rows) each working term (column) stands for."""
+        matrix = np.zeros((len(self.design.terms), len(self.problem.basis.terms)), dtype=bool)
+        for working, sources in enumerate(self.problem.basis.sources):
+            matrix[list(sources), working] = True
+        return matrix
+
+    def coefs(self, working: Iterable[Floats]) -> Floats:
+        """Models × columns. One product for each model keeps the values that they share exactly equal."""
+        return np.array([self.problem.basis.user_coefs(coefs) for coefs in working])
+
+    def share_out(self, values: Floats) -> Floats:
+        """One amount a working term, divided equally among the user's terms behind it."""
+        return self.membership @ (values / self.membership.sum(axis=0))
+
+    def columns(self) -> ColumnRecord:
+        basis, moments = self.problem.basis, self.problem.moments
+        mean, variance = moments.mean, np.diag(moments.cov)
+        is_indicator = (variance > 0) & np.isclose(variance, mean * (1 - mean), atol=0)
+        return ColumnRecord(
+            mean,
+            np.sqrt(variance),
+            is_indicator,
+            basis.width,
+            basis.has_constant,
+            basis.sets,
+            basis.aliased,
+            self._aliases(),
+        )
+
+    def totals(self) -> GroupTotals:
+        totals = self.problem.totals
+        events = totals.response if self.problem.family.has_zeros else np.full(len(totals.count), np.nan)
+        exposure = totals.exposure if "exposure" in self.design.roles else np.full(len(totals.count), np.nan)
+        mean = totals.weighted_response / totals.weight
+        return GroupTotals(totals.lines, totals.rows, totals.count, events, totals.weight, mean, exposure)
+
+    def relevance(self, variances: Floats, edf: Floats, log_bayes_factors: Floats) -> Relevance:
+        """From arrays by working term. A combined term shows the precision and evidence of its stronger
+        part."""
+        basis, matrix = self.problem.basis, self.membership
+        # Without an intercept a factor also stands for the constant, which says nothing of its relevance.
+        rank = np.where(
+            variances > 0, np.where(np.isnan(log_bayes_factors), -1e300, log_bayes_factors), -1e301
+        )
+        main, present = np.argmax(np.where(matrix, rank, -np.inf), axis=1), matrix.any(axis=1)
+        kept = present & (variances[main] > 0)
+        differing = {
+            self.design.terms[basis.sources[t][0]].start
+            for t, term in enumerate(basis.terms)
+            if term.name == REMAINDER and variances[t] > 0
+        }
+        learned = variances[np.isfinite(variances)]
+        alike = (
+            len(learned) >= _FEWEST_ALIKE
+            and learned.min() > 0
+            and np.mean(learned == np.median(learned)) > 0.5
+        )
+        return Relevance(
+            status=tuple(np.where(kept, "kept", np.where(present, "dropped", "aliased")).tolist()),
+            precision=np.divide(1, variances[main], out=np.full(len(main), np.inf), where=kept),
+            edf=self.share_out(edf),
+            log_bayes_factor=np.where(present, log_bayes_factors[main], 0),
+            enough=tuple(found.combined and found.columns[0] not in differing for found in basis.sets),
+            alike=bool(alike),
+        )
+
+    def measures(self, fit: ModelFit, groups: Groups | None) -> Measures:
+        """Of a model of these groups, or of all."""
+        return Measures(
+            self.relevance(fit.variances, fit.edf, fit.log_bayes_factors),
+            *(
+                fit.dispersion,
+                fit.llf,
+                fit.deviance,
+                fit.pearson,
+                fit.log_evidence,
+                fit.passes,
+                fit.converged,
+            ),
+            self.is_perfect(fit.deviance, groups),
+        )
+
+    def is_perfect(self, deviance: float, groups: Groups | None = None) -> bool:
+        """Whether rounding could have made a deviance of this size."""
+        family, totals = self.problem.family, self.problem.totals
+        if not family.is_unbounded:
+            return bool(family.has_dispersion and deviance <= 1e-13 * self._whole[0])
+        size = totals.weighted_square[slice(None) if groups is None else list(groups)].sum()
+        return bool(deviance <= 1e-20 * self._whole[1] + 1e-28 * size)
+
+    def estimates(self, fits: Sequence[UnprunedFit]) -> list[Estimate]:
+        basis = self.problem.basis
+        return [
+            Estimate(
+                coefs=basis.user_coefs(fit.coefs),
+                cov=cov,
+                dispersion=fit.dispersion,
+                df=np.inf if fit.df_tests is None else fit.df_tests,
+                cov_type=fit.cov_type,
+                null=user_directions(basis.to_user, fit.null),
+                separating=self._separating(fit.separating_direction) if fit.separated else None,
+                converged=fit.converged,
+            )
+            for fit, cov in zip(
+                fits, covariances(basis.to_user, np.array([fit.cov for fit in fits])), strict=True
+            )
+        ]
+
+    def models(
+        self, fits: Sequence[ModelFit], unpruned: Sequence[UnprunedFit], parts: Sequence[Groups | None]
+    ) -> tuple[ModelRecord, ...]:
+        """A record for each model, which has these groups. ``unpruned`` is empty if there is no such fit."""
+        totals, records = self.problem.totals, []
+        table = np.array(
+            [
+                totals.lines,
+                totals.rows,
+                totals.count,
+                totals.response,
+                totals.weighted_response,
+                totals.weight,
+            ]
+        )
+        estimates = self.estimates(unpruned) if unpruned else [None] * len(fits)
+        for m, (fit, estimate, groups) in enumerate(zip(fits, estimates, parts, strict=True)):
+            lines, rows, count, events, total, weight = (
+                (table if groups is None else table[:, groups]).sum(axis=1).tolist()
+            )
+            same = bool(unpruned) and np.array_equal(fit.coefs, unpruned[m].coefs)
+            records.append(
+                ModelRecord(
+                    lines, rows, count, events, total / weight, self.measures(fit, groups), estimate, same
+                )
+            )
+        return tuple(records)
+
+    @cached_property
+    def _whole(self) -> tuple[float, float]:
+        """The total weight, and the response's sum of squares about its mean."""
+        totals = self.problem.totals
+        weight = totals.weight.sum()
+        return weight, max(totals.weighted_square.sum() - totals.weighted_response.sum() ** 2 / weight, 0)
+
+    def _separating(self, direction: Floats) -> tuple[int, ...]:
+        """The columns that move most along the direction; none if it only moves the intercept."""
+        moved = np.abs(self.problem.basis.to_user @ direction) * np.sqrt(np.diag(self.problem.moments.cov))
+        if moved.max() <= 1e-3 * np.abs(direction).max():
+            return ()
+        return tuple(np.flatnonzero(moved > 0.1 * moved.max()).tolist())
+
+    def _aliases(self) -> Directions | None:
+        basis, moments, aliased = self.problem.basis, self.problem.moments, list(self.problem.basis.aliased)
+        if not aliased or self.problem.is_wide:
+            return None
+        cov = moments.cov if basis.has_constant else moments.cov + np.outer(moments.mean, moments.mean)
+        working = solve(basis.matrix.T @ cov @ basis.matrix, cov[aliased] @ basis.matrix)
+        if basis.has_constant:
+            working[:, 0] = moments.mean[aliased]
+        sizes = np.sqrt(np.diag(moments.cov) + moments.mean**2)
+        return echelon(
+            np.eye(len(cov))[:, aliased] - basis.to_user @ working.T, np.where(sizes > 0, sizes, 1)
+        )[0]

@@ -1,0 +1,74 @@
+"""What the results with several models share."""
+
+from abc import abstractmethod
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+
+from mmstats.display.document import Summary
+from mmstats.errors import OptionError
+from mmstats.records.record import SeveralRecord
+from mmstats.records.training import Training
+from mmstats.results.adapter.result import ModelResult
+from mmstats.results.base import Result
+from mmstats.results.tables import heterogeneity_table
+
+R = TypeVar("R", bound=SeveralRecord)
+T = TypeVar("T", bound=Training)
+
+
+class SeveralModels(Result[R, T]):
+    """Models labelled M1, M2, ..., the largest first."""
+
+    def __init__(self, record: R, training: T | None = None) -> None:
+        super().__init__(record, training)
+        self.n_models, self.labels = len(record.models), record.scoring.labels
+        self.nobs = int(record.totals.lines.sum())
+        self.llf, self.log_evidence, self.converged = record.llf, record.log_evidence, record.converged
+
+    @cached_property
+    def models(self) -> dict[str, ModelResult]:
+        """Each model as a result of its own, by label."""
+        return {label: self._model(m) for m, label in enumerate(self.labels)}
+
+    @property
+    def params(self) -> pd.DataFrame:
+        """The coefficients that predict: a row a column of the design, and a column a model."""
+        return pd.DataFrame(self.record.scoring.coefs.T, self.design.columns, self.labels, copy=True)
+
+    @property
+    def heterogeneity(self) -> pd.DataFrame:
+        """A row a term. ``status`` says whether its coefficients are "shared" by all models, "varies" between
+        them, or is "dropped". ``sd`` is how much its part of the linear predictor varies between the groups,
+        or between a mixture's models, which count by their proportions."""
+        return heterogeneity_table(self.record)
+
+    def bounds(self, alpha: float | None = None) -> tuple[int, int]:
+        """Lower and upper bounds on how many models of this size and precision could all be told apart.
+
+        The thesis's bounds are for coefficients of one length with one variance. So this is an approximation:
+        it takes the longest model's standardised coefficients, and the models' average precision.
+        """
+        return self.record.bounds(alpha)
+
+    def summary(self, alpha: float | None = None) -> Summary:
+        if alpha is not None:
+            raise OptionError(
+                "The summary of several models shows no intervals, so it takes no alpha. Use tidy(alpha) or "
+                "models['M1'].summary(alpha). The level of the tests is set by fit(..., alpha=...)."
+            )
+        return self._summary()
+
+    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+        """A row for each coefficient of each model. The tests take the models as given."""
+        table = pd.concat([model.tidy(alpha) for model in self.models.values()], ignore_index=True)
+        table.insert(0, "model", np.repeat(self.labels, len(self.design.columns)))
+        return table
+
+    @abstractmethod
+    def _model(self, m: int) -> ModelResult: ...
+
+    @abstractmethod
+    def _summary(self) -> Summary: ...

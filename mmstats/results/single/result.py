@@ -1,0 +1,135 @@
+"""One model, as mmstats itself shows it. The adapter adds what statsmodels' users expect."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Ints
+from mmstats.display.document import Summary
+from mmstats.encoding import Encoded
+from mmstats.errors import UnavailableError
+from mmstats.inference.estimate import Band
+from mmstats.inference.wald import Wald
+from mmstats.records.record import NullModel, SingleRecord
+from mmstats.records.training import ModelTraining
+from mmstats.results import troubles
+from mmstats.results.base import Result
+from mmstats.results.single.summary import summarise_model
+
+
+class SingleResult(Result[SingleRecord, ModelTraining]):
+    """One generalised linear model."""
+
+    kind, record_type = "model", SingleRecord
+
+    def __init__(self, record: SingleRecord, training: ModelTraining | None = None) -> None:
+        self.record, self.training = record, training
+        model, measures = record.model, record.model.measures
+        self.params = pd.Series(record.scoring.coefs[0], record.design.columns, copy=True)
+        self.scale, self.nobs = measures.dispersion, int(model.lines)
+        self.df_model = round(measures.edf, 9) - 1
+        self.df_resid = model.rows - self.df_model - 1
+        self.cov_type = model.estimate.cov_type if model.estimate else record.options.cov_type or "nonrobust"
+        self.converged, self.log_evidence = measures.converged, measures.log_evidence
+
+    def __repr__(self) -> str:
+        return f"<ModelResult {self.design.formula!r}: {self.record.family.name}, {self.nobs:,} rows>"
+
+    @cached_property
+    def inference(self) -> Wald:
+        if self.record.model.estimate is None:
+            raise UnavailableError(
+                f"There are more columns ({len(self.params):,}) than rows, so there is no unpruned fit, and "
+                "no standard error, interval or p-value would be true. "
+                "Refit the selected terms on other rows."
+            )
+        return Wald(self.record.model.estimate, self.record.columns.aliased, self.design.columns)
+
+    @cached_property
+    def unpruned(self) -> Self:
+        """The maximum-likelihood fit of all the terms; under separation, the fit with a weak prior."""
+        estimate, record, model = self.inference.estimate, self.record, self.record.model
+        if model.is_unpruned:
+            return self
+        training = self.training and self.training.as_unpruned
+        measures = model.unpruned or self._training("The unpruned likelihood").as_unpruned.measures(record)
+        # The null model's likelihood depends on the dispersion, which differs between the two fits.
+        null = None if record.family.has_dispersion else model.null
+        model = replace(model, measures=measures, is_unpruned=True, unpruned=None, null=null)
+        return type(self)(
+            replace(record, scoring=record.scoring.with_one(estimate.coefs), models=(model,)), training
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        return troubles.of_model(self.record)
+
+    @property
+    def llf(self) -> float:
+        """The log-likelihood at ``params``."""
+        return self.record.model.measures.llf
+
+    @property
+    def deviance(self) -> float:
+        """The deviance at ``params``."""
+        return self.record.model.measures.deviance
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion, with effective degrees of freedom."""
+        return 2 * (self._n_parameters - self.llf)
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's criterion, with effective degrees of freedom."""
+        return float(self._n_parameters * np.log(self.record.model.rows) - 2 * self.llf)
+
+    def complete(self) -> SingleRecord:
+        return self.record if self.training is None else self.training.complete(self.record)
+
+    def summary(self, alpha: float | None = None) -> Summary:
+        null = self.record.model.null or (self.training.null if self.training else None)
+        return summarise_model(
+            self.record, self.inference if self.record.model.estimate else None, null, self.aic, alpha
+        )
+
+    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+        """A row a coefficient. The standard error, test and interval are about the ``unpruned`` estimate."""
+        names = ["unpruned", "std_error", "statistic", "pvalue", "conf_low", "conf_high"]
+        values = np.full((len(names), len(self.params)), np.nan)
+        if self.record.model.estimate is not None:
+            wald = self.inference
+            values = np.vstack(
+                [wald.params, wald.bse, wald.tvalues, np.exp(wald.log_pvalues), wald.conf_int(alpha).T]
+            )
+        columns = {
+            "term": self.params.index,
+            "estimate": self.params.to_numpy(),
+            **dict(zip(names, values, strict=True)),
+        }
+        return pd.DataFrame(columns | {"status": self.record.per_column(self.record.relevance.status)})
+
+    def glance(self) -> pd.DataFrame:
+        names = ("nobs", "df_model", "df_resid", "llf", "deviance", "aic", "bic", "scale", "log_evidence")
+        return pd.DataFrame([{"n_models": 1} | {name: getattr(self, name) for name in (*names, "converged")}])
+
+    @property
+    def _n_parameters(self) -> float:
+        return self.df_model + 1 + self.design.family.needs_shape
+
+    @property
+    def _null(self) -> NullModel:
+        return self.record.model.null or self._training("The null model").null
+
+    def _own_rows(self) -> Ints | None:
+        if self.record.groups is None:
+            return None
+        codes = self._sample("Finding a model's rows").groups
+        assert codes is not None
+        return np.flatnonzero(np.isin(codes, self.record.groups))
+
+    def _band(self, encoded: Encoded) -> Band:
+        return self.inference.estimate.band(encoded.x)

@@ -1,0 +1,79 @@
+"""Tables that several kinds of result share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from mmstats.inference.outcomes import Comparison, Outcome
+from mmstats.records.record import Record, SeveralRecord
+
+
+@dataclass(frozen=True, repr=False)
+class Collinearity:
+    """``vif`` is each column's variance inflation factor, infinite if the others determine it.
+    ``condition_number`` is that of the standardised columns. ``aliased`` names the columns left out."""
+
+    vif: pd.Series
+    condition_number: float
+    aliased: list[str]
+
+    def __repr__(self) -> str:
+        aliased = f"\nAliased: {', '.join(self.aliased)}" if self.aliased else ""
+        return (
+            f"Variance inflation:\n{self.vif.to_string()}\nCondition number: "
+            f"{self.condition_number:.4g}{aliased}"
+        )
+
+
+def relevance_table(record: Record) -> pd.DataFrame:
+    """A row a term."""
+    names = ("precision", "edf", "log_bayes_factor", "kept", "status")
+    return pd.DataFrame({name: getattr(record.relevance, name) for name in names}, record.term_names)
+
+
+def combination_table(record: Record) -> pd.DataFrame:
+    """A row for each feature of each collinear set."""
+    rows = [
+        (number, record.design.columns[column], abs(weight), int(np.sign(weight)), found.correlation, enough)
+        for number, (found, enough) in enumerate(
+            zip(record.columns.sets, record.relevance.enough, strict=True), 1
+        )
+        for column, weight in zip(found.columns, found.weights, strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["set", "term", "weight", "sign", "correlation", "enough"])
+
+
+def heterogeneity_table(record: SeveralRecord) -> pd.DataFrame:
+    """A row a term."""
+    coefs, starts = record.scoring.coefs, [term.start for term in record.design.terms]
+    varies = np.logical_or.reduceat((coefs != coefs[0]).any(axis=0), starts)
+    status = np.select([varies, record.relevance.kept], ["varies", "shared"], "dropped")
+    return pd.DataFrame({"status": status, "sd": record.spread}, record.term_names)
+
+
+def outcome_columns(outcomes: Sequence[Outcome], log_p_adjusted: Sequence[float]) -> dict[str, np.ndarray]:
+    """The columns that every table of tests has. The logarithms survive where the values underflow."""
+    statistic = np.array([outcome.statistic for outcome in outcomes], dtype=float)
+    log_p = np.array([outcome.log_p for outcome in outcomes], dtype=float)
+    return {
+        "s_score": np.exp(-statistic / 2),
+        "statistic": statistic,
+        "df": np.array([outcome.df for outcome in outcomes], dtype=int),
+        "pvalue": np.exp(log_p),
+        "pvalue_adjusted": np.exp(log_p_adjusted),
+        "log_pvalue": log_p,
+        "log_pvalue_adjusted": np.array(log_p_adjusted, dtype=float),
+    }
+
+
+def comparison_table(comparisons: Sequence[Comparison], labels: Sequence[str]) -> pd.DataFrame:
+    """A row a pair."""
+    names = {
+        "first": [labels[c.first] for c in comparisons],
+        "second": [labels[c.second] for c in comparisons],
+    }
+    return pd.DataFrame(
+        names | outcome_columns([c.outcome for c in comparisons], [c.log_p_adjusted for c in comparisons])
+    )

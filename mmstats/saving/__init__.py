@@ -1,0 +1,1 @@
+"""The model file: a scoring model, and a separate section for its intervals and summary."""

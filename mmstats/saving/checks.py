@@ -1,0 +1,105 @@
+"""The checks that the parts of a loaded record fit each other, so that nothing fails obscurely later."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+from itertools import chain
+
+import numpy as np
+
+from mmstats.inference.estimate import Estimate
+from mmstats.records.record import (
+    GroupTotals,
+    MixtureRecord,
+    MultilevelRecord,
+    Record,
+    SeveralRecord,
+    SingleRecord,
+)
+from mmstats.saving.values import expect
+
+
+def check_record(record: Record) -> None:
+    """Raise ValueError unless each array has its shape, and each position its range."""
+    columns, width, n_groups = record.columns, len(record.design.columns), len(record.totals.count)
+    grouping, scoring = record.design.grouping, record.scoring
+    expect(n_groups == (1 if grouping is None else len(grouping.values)), "totals for each group")
+    _shaped(record.totals, (n_groups,), *(field.name for field in fields(GroupTotals)))
+    _shaped(columns, (width,), "mean", "sd", "is_indicator", "vif")
+    _within(
+        [*columns.aliased, *columns.lone, *(j for found in columns.sets for j in found.columns)],
+        width,
+        "columns",
+    )
+    expect(columns.aliases is None or columns.aliases.shape[0] == width, "aliases of the design's columns")
+    expect(len(record.models) == len(scoring.coefs) and 0 < columns.rank <= width, "a record for each model")
+    relevances = [
+        found.relevance for model in record.models for found in (model.measures, model.unpruned) if found
+    ]
+    for relevance in (record.relevance, *relevances):
+        _shaped(relevance, (len(record.design.terms),), "kept", "precision", "edf", "log_bayes_factor")
+        expect(len(relevance.enough) == len(columns.sets), "a verdict on each collinear set")
+    for model in record.models:
+        if model.estimate is not None:
+            _check_estimate(model.estimate, width)
+    if isinstance(record, SingleRecord):
+        expect(scoring.is_single, "one model")
+        _within(record.groups or (), n_groups, "groups")
+    if isinstance(record, SeveralRecord):
+        expect(all(model.estimate for model in record.models), "an estimate for each model")
+        _shaped(record, (len(record.design.terms),), "spread")
+    if isinstance(record, MultilevelRecord):
+        _check_multilevel(record, n_groups, width)
+    if isinstance(record, MixtureRecord):
+        if scoring.gate is None:
+            raise ValueError("expected a gate")
+        _shaped(record, (len(record.models),), "proportions")
+        _check_estimate(record.joint, scoring.coefs.size + scoring.gate.size)
+
+
+def _check_estimate(estimate: Estimate, width: int) -> None:
+    _shaped(estimate, (width,), "coefs")
+    _within(estimate.separating or (), width, "columns")
+    expect(
+        all(found is None or found.shape[0] == width for found in (estimate.null, estimate.lone)),
+        "directions",
+    )
+    if (cov := estimate.cov) is not None:
+        _shaped(cov, (width, cov.root.shape[-1]), "root")
+        _shaped(cov, cov.root.shape[1:], "signs")
+        _shaped(cov, (width,), "diagonal")
+
+
+def _check_multilevel(record: MultilevelRecord, n_groups: int, width: int) -> None:
+    expect(
+        record.scoring.assignment is not None and len(record.posteriors) in (0, n_groups),
+        "a model for each group",
+    )
+    for estimate in (*record.posteriors, record.unseen):
+        _check_estimate(estimate, width)
+    _shaped(record.information, (n_groups, 2), "own", "among_all", "in_model")
+    _shaped(record.information, (len(record.models), 2), "precision")
+    _shaped(record.information, (n_groups + 1,), "dispersions")
+    expect(len(record.not_estimable) == len(record.design.terms), "groups for each term")
+    _within(
+        chain(record.separated, *record.not_estimable, *(p for step in record.steps for p in step.parts)),
+        n_groups,
+        "groups",
+    )
+    pairs = (*record.shown, *(record.pairs or ()))
+    _within((model for pair in pairs for model in (pair.first, pair.second)), len(record.models), "models")
+    if (tree := record.tree) is not None:
+        _shaped(tree, (n_groups - 1,), "heights")
+        joined = tree.children.reshape(n_groups - 1, 2)
+        earlier = joined.max(axis=1, initial=0) < np.arange(n_groups, tree.root + 1)
+        expect(earlier.all() and sorted(joined.flat) == list(range(tree.root)), "a tree")
+
+
+def _shaped(record: object, shape: tuple[int, ...], *names: str) -> None:
+    for name in names:
+        expect(
+            (value := getattr(record, name)) is None or value.shape == shape, f"{name} of the shape {shape}"
+        )
+
+
+def _within(positions: Iterable[int], size: int, what: str) -> None:
+    expect(all(0 <= position < size for position in positions), f"known {what}")

@@ -1,0 +1,75 @@
+"""Covariances that take little room although a factor has many levels.
+
+Given the other coefficients, those of one factor's levels are independent but for a few common directions. So
+their covariance is a diagonal plus a matrix of low rank.
+"""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+from scipy import linalg
+
+from mmstats.arrays import Floats
+from mmstats.inference.estimate import Covariance, Estimate, triangular
+from mmstats.records.record import MultilevelRecord, Record
+
+R = TypeVar("R", bound=Record)
+# A term with fewer columns is not worth the work.
+_FEWEST_COLUMNS = 60
+# An eigenvalue of a correlation matrix below this is rounding.
+_NEGLIGIBLE = 1e-10
+
+
+def compacted(record: R) -> R:
+    """The record with each of its covariances in the smaller of its two forms."""
+    widest = max(record.design.terms, key=lambda term: term.width)
+    if widest.width < _FEWEST_COLUMNS:
+        return record
+
+    def compact(estimate: Estimate) -> Estimate:
+        return replace(
+            estimate, cov=estimate.cov and _compact(estimate.cov, slice(widest.start, widest.stop))
+        )
+
+    models = tuple(
+        replace(model, estimate=model.estimate and compact(model.estimate)) for model in record.models
+    )
+    changes: dict[str, Any] = {"models": models}
+    if isinstance(record, MultilevelRecord):
+        changes |= {"posteriors": tuple(map(compact, record.posteriors)), "unseen": compact(record.unseen)}
+    return replace(record, **changes)
+
+
+def _compact(cov: Covariance, span: slice) -> Covariance:
+    varies, inside = cov.root.any(axis=1), np.zeros(len(cov.root), dtype=bool)
+    inside[span] = True
+    others, levels = np.flatnonzero(varies & ~inside), np.flatnonzero(varies & inside)
+    if cov.diagonal is not None or min(len(levels), cov.root.shape[1] - len(others)) < _FEWEST_COLUMNS:
+        return cov
+    order = np.append(others, levels)
+    lower = triangular(cov.root[order])
+    given = lower[len(others) :, len(others) :]
+    sd = np.linalg.norm(given, axis=1) + 1e-300
+    corr = given / sd[:, None] @ (given / sd[:, None]).T
+    own = np.diag(corr) - _common_variances(corr)
+    values, axes = np.linalg.eigh(corr - np.diag(own))
+    common = np.abs(values) > _NEGLIGIBLE
+    if common.sum() > len(levels) / 2:
+        return cov
+    root, diagonal = np.zeros((len(cov.root), len(others) + common.sum())), np.zeros(len(cov.root))
+    root[order, : len(others)] = lower[:, : len(others)]
+    root[levels, len(others) :] = sd[:, None] * axes[:, common] * np.sqrt(np.abs(values[common]))
+    diagonal[levels] = own * sd**2
+    return Covariance(root, np.append(np.ones(len(others)), np.sign(values[common])), diagonal)
+
+
+def _common_variances(corr: Floats) -> Floats:
+    """The diagonal of a matrix of low rank that equals this one elsewhere: for disjoint sets I and J that
+    lack j, it is C[j, J]·C[I, J]⁺·C[I, j]."""
+    found = np.empty(len(corr))
+    for start in range(3):
+        own, first, second = (slice((start + shift) % 3, None, 3) for shift in range(3))
+        inverse = linalg.pinv(corr[first, second], atol=_NEGLIGIBLE / 100, rtol=0)
+        found[own] = np.vecdot(corr[own, second] @ inverse, corr[own, first])
+    return found

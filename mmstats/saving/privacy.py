@@ -1,0 +1,152 @@
+"""What a file must not say: anything from which a row's features could be read back.
+
+The inverse of a covariance holds sums over the rows, and for a lone row such a sum is the row. So a direction
+that a lone row determines is saved as not estimable. That leaves every other estimate and variance as it is.
+"""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mmstats.arrays import Bools, Floats
+from mmstats.display.numbers import list_names
+from mmstats.inference.estimate import Covariance, Estimate, echelon, triangular
+from mmstats.multilevel.information import GroupInformation
+from mmstats.records.record import (
+    ColumnRecord,
+    GroupTotals,
+    MixtureRecord,
+    ModelRecord,
+    MultilevelRecord,
+    Record,
+)
+
+R = TypeVar("R", bound=Record)
+# A column's moments are exact sums over all rows, and less those in the covariance would leave the lone rows.
+# Two digits still scale a plot, and hide a row among thirty.
+_DIGITS = 2
+
+
+def withhold(record: R) -> R:
+    """The record without what its lone rows, and its groups of one line, would give away."""
+    sizes, scoring = record.columns.sizes, record.scoring
+    models = tuple(
+        replace(model, estimate=model.estimate and _without_lone(model.estimate, coefs, sizes))
+        for model, coefs in zip(record.models, scoring.coefs, strict=True)
+    )
+    changes: dict[str, Any] = {"models": models}
+    if record.columns.lone or any(
+        model.estimate and model.estimate.lone is not None for model in record.models
+    ):
+        changes["columns"] = _coarse(record.columns)
+    single = _one_case(record.totals)
+    changes["totals"] = _anonymous_totals(record, single)
+    if isinstance(record, MultilevelRecord):
+        posteriors = (
+            replace(own, dispersion=record.unseen.dispersion) if alone else own
+            for own, alone in zip(record.posteriors, single, strict=False)
+        )
+        changes["posteriors"] = tuple(_without_lone(own, record.unseen.coefs, sizes) for own in posteriors)
+        changes["information"] = _anonymous_information(record, single)
+    if isinstance(record, MixtureRecord) and scoring.gate is not None:
+        table = np.hstack([scoring.coefs, scoring.gate])
+        scale = np.tile(np.append(sizes, np.ones(scoring.gate.shape[1])), len(table))
+        changes["joint"] = _without_lone(record.joint, table.ravel(), scale)
+    return replace(record, **changes)
+
+
+def exposed_rows(record: Record) -> str | None:
+    """A warning if the predictions themselves rest on a single row, which no file can hide."""
+    grouping, labels = record.design.grouping, record.scoring.labels
+    if grouping is not None and grouping.segments is not None and (single := _one_case(record.totals)).any():
+        names = list_names(record.group_names(np.flatnonzero(single)))
+        return f"The file shows the one row of segment {names}, as its centre. Use fewer segments."
+    alone = [label for label, model in zip(labels, record.models, strict=True) if _one_case(model)]
+    if grouping is not None and alone and record.columns.rank > 1:
+        return (
+            f"The coefficients of {list_names(alone)} were fitted to one row, and may give its features away. "
+            "Merge such groups, or leave them out."
+        )
+    return None
+
+
+def _one_case(totals: GroupTotals | ModelRecord) -> Any:
+    return (totals.lines == 1) & (totals.count == totals.rows)
+
+
+def _without_lone(estimate: Estimate, instead: Floats, scale: Floats) -> Estimate:
+    """Along the lone directions, the estimate takes the values ``instead``, and has no variance."""
+    if estimate.lone is None:
+        return estimate
+    null, pivots = echelon(estimate.lone.toarray(), scale)
+    coefs, cov = estimate.coefs - null @ (estimate.coefs - instead)[pivots], estimate.cov
+    if cov is not None:
+        root = cov.root - null @ cov.root[pivots]
+        # Rounding would leave traces of the variances that cancel, and the old root's axes show the
+        # covariances.
+        root[np.linalg.norm(root, axis=1) < 1e-9 * np.linalg.norm(cov.root, axis=1)] = 0
+        free = root.any(axis=1)
+        lower = triangular(root[free])
+        root = np.zeros((len(root), lower.shape[1]))
+        root[free] = lower
+        cov = Covariance(root)
+    return replace(estimate, coefs=coefs, cov=cov, null=null, lone=None, withheld=True)
+
+
+def _coarse(columns: ColumnRecord) -> ColumnRecord:
+    hidden, aliases = np.isin(np.arange(len(columns.sd)), columns.lone), columns.aliases
+    if aliases is not None:
+        # A lone row's slope within its level is an alias of that level, by a factor that is the row's value.
+        matrix = aliases.toarray()
+        tied = matrix[:, matrix[hidden].any(axis=0)].any(axis=1)
+        hidden |= tied & np.isin(np.arange(len(hidden)), columns.aliased)
+        matrix = np.hstack([matrix * ~hidden[:, None], np.eye(len(hidden))[:, tied & hidden]])
+        aliases = echelon(matrix[:, matrix.any(axis=0)], columns.sizes)[0]
+    sd = _rounded(columns.sd)
+    step = np.where(sd > 0, sd / 10, np.inf)
+    mean = np.where(sd > 0, np.round(columns.mean / step) * sd / 10, columns.mean)
+    return replace(
+        columns,
+        mean=np.where(hidden, 0, mean),
+        sd=np.where(hidden, 0, sd),
+        aliases=aliases,
+        vif=None if columns.vif is None else _rounded(columns.vif),
+        condition_number=columns.condition_number and float(f"{columns.condition_number:.{_DIGITS}g}"),
+        lone=(),
+    )
+
+
+def _rounded(values: Floats) -> Floats:
+    return np.array([float(f"{value:.{_DIGITS}g}") for value in values])
+
+
+def _anonymous_totals(record: Record, single: Bools) -> GroupTotals:
+    """The summary counts each group's events, so those stay."""
+    totals = record.totals
+    return replace(
+        totals,
+        events=totals.events
+        if record.family.counts_events
+        else np.where(single, np.sign(totals.events), totals.events),
+        weight=_typical(totals.weight, totals.count, single),
+        mean=np.where(single, np.nan, totals.mean),
+        exposure=np.where(single, np.nan, totals.exposure),
+    )
+
+
+def _anonymous_information(record: MultilevelRecord, single: Bools) -> GroupInformation:
+    found, count = record.information, record.totals.count
+    own, among_all, in_model = (
+        _typical(part, count, single) for part in (found.own, found.among_all, found.in_model)
+    )
+    dispersions = np.where(np.append(single, False), found.dispersions[-1], found.dispersions)
+    return replace(found, own=own, among_all=among_all, in_model=in_model, dispersions=dispersions)
+
+
+def _typical(values: Floats, count: Floats, single: Bools) -> Floats:
+    """Sums by group, with those of the marked groups made up from the others' average row."""
+    others = ~single | single.all()
+    typical = values.copy()
+    typical[single] = np.multiply.outer(count[single], values[others].sum(axis=0) / count[others].sum())
+    return typical

@@ -1,0 +1,107 @@
+"""The scoring model: all that a prediction needs, and nothing else."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Floats, Ints
+from mmstats.encoding import Design, Encoded
+from mmstats.errors import OptionError
+from mmstats.families import Family
+from mmstats.mixture.parameters import normalise
+
+
+@dataclass(frozen=True, eq=False)
+class ScoringModel:
+    """``coefs`` is models × columns. ``family`` differs from the design's only by an estimated shape.
+
+    One model has nothing more. With groups, ``assignment`` gives each group's model, and ``pooled`` the
+    coefficients for any other group. A mixture averages its models' means. Their weights are the softmax of
+    ``gate`` (models × a constant and the gating columns) or, for a known group, its row of ``membership``.
+    """
+
+    design: Design
+    family: Family
+    coefs: Floats
+    assignment: Ints | None = None
+    pooled: Floats | None = None
+    gate: Floats | None = None
+    membership: Floats | None = None
+
+    @property
+    def labels(self) -> list[str]:
+        return [f"M{number}" for number in range(1, len(self.coefs) + 1)]
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it is one model for all rows, whatever their groups."""
+        return self.assignment is None and self.gate is None
+
+    def with_one(self, coefs: Floats) -> "ScoringModel":
+        """The single model that has these coefficients."""
+        return ScoringModel(self.design, self.family, coefs[None])
+
+    def predict(self, new: Any, *, which: str = "mean", **given: Any) -> pd.Series:
+        """A prediction for each row of a frame. ``given`` is as for `Design.encode`."""
+        return self.predict_encoded(self.encode(new, **given), which)
+
+    def predict_encoded(self, encoded: Encoded, which: str = "mean") -> pd.Series:
+        """The mean or the linear predictor of each row."""
+        eta = self.eta(encoded)
+        return pd.Series(eta if which == "linear" else self.family.mean(eta), encoded.index)
+
+    def encode(self, new: Any, **given: Any) -> Encoded:
+        """The rows of a frame as arrays."""
+        if given.get("groups") is not None and self.is_single:
+            raise OptionError("groups was passed, but this is one model for all rows. Leave it out.")
+        return self.design.encode(new, with_groups=not self.is_single, **given)
+
+    def eta(self, encoded: Encoded) -> Floats:
+        """Each row's linear predictor with its offset; NaN if the row is incomplete."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.where(encoded.complete, self.predictor(encoded) + encoded.offset, np.nan)
+
+    def predictor(self, encoded: Encoded) -> Floats:
+        """Each row's linear predictor without its offset. A mixture's is the link of its mean."""
+        if self.gate is not None:
+            mean = (self.chances(encoded) * self.family.mean(self.predictors(encoded))).sum(axis=0)
+            with np.errstate(divide="ignore"):
+                return self.family.link.predictor(mean) - _finite_offset(encoded)
+        if self.pooled is None:
+            return encoded.x @ self.coefs[0]
+        model, eta = self.model_of(encoded), np.zeros(len(encoded.x))
+        # A column at a time, so that no second matrix of the size of x is made.
+        for column, coefs in zip(encoded.x.T, np.vstack([self.coefs, self.pooled]).T, strict=True):
+            eta += column * coefs[model]
+        return eta
+
+    def model_of(self, encoded: Encoded) -> Ints:
+        """Each row's model in a fit with groups. An unseen group gets the number after the last model's."""
+        assert self.assignment is not None
+        return np.append(self.assignment, len(self.coefs))[encoded.groups]
+
+    def predictors(self, encoded: Encoded) -> Floats:
+        """Every model's linear predictor (models × rows), with the offset where that is finite."""
+        return self.coefs @ encoded.x.T + _finite_offset(encoded)
+
+    def chances(self, encoded: Encoded) -> Floats:
+        """Membership (models × rows) before the response is seen. A single model has all of it."""
+        if self.gate is None:
+            return np.ones((1, len(encoded.x)))
+        shares = normalise(self.gate @ gating_columns(encoded).T)[0]
+        if self.membership is None or encoded.groups is None:
+            return shares
+        return np.where(encoded.groups >= 0, self.membership[encoded.groups].T, shares)
+
+
+def gating_columns(encoded: Encoded) -> Floats:
+    """The constant and the gating columns of each row."""
+    constant = np.ones((len(encoded.x), 1))
+    return constant if encoded.gating is None else np.hstack([constant, encoded.gating])
+
+
+def _finite_offset(encoded: Encoded) -> Floats:
+    """A row without exposure has an offset of −∞, which must not be subtracted from itself."""
+    return np.where(np.isfinite(encoded.offset), encoded.offset, 0)
