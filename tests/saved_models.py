@@ -8,12 +8,13 @@ import argparse
 import dataclasses
 import json
 from pathlib import Path
-from typing import get_args, get_origin
+from typing import get_args, get_origin, get_type_hints
 
 import numpy as np
 
 import mmstats
-from mmstats.encoding.records import field_types
+from mmstats.saving.document import VERSION
+from mmstats.saving.inference import SCHEMA
 from tests.hard_cases import fit, make_frame
 
 FOLDER = Path(__file__).with_name("saved")
@@ -56,33 +57,32 @@ def predictions(result):
 
 
 def schema():
-    """The fields of every record that a file can hold, with their types."""
-    found = {}
+    """Every key of the inference section with its type, by its path in the file."""
 
-    def describe(hint):
-        if dataclasses.is_dataclass(hint):
-            if hint.__name__ not in found:
-                found[hint.__name__] = {}
-                found[hint.__name__] = {name: describe(part) for name, part in field_types(hint).items()}
-            return hint.__name__
-        if get_origin(hint) is np.ndarray:
-            return f"array of {np.dtype(get_args(get_args(hint)[1])[0]).kind}"
-        parts = [describe(part) for part in get_args(hint)]
-        if get_origin(hint) is None:
-            return getattr(hint, "__name__", "...")
-        name = get_origin(hint).__name__
-        return " | ".join(parts) if name.startswith("Union") else f"{name}[{', '.join(parts)}]"
+    def paths(hint, path):
+        if hint in SCHEMA:
+            hints, keys = get_type_hints(hint), SCHEMA[hint].split()
+            for field, key in zip(dataclasses.fields(hint), keys, strict=True):
+                yield from paths(hints[field.name], f"{path}.{key}") if key != "-" else ()
+        elif get_origin(hint) is np.ndarray:
+            yield f"{path}: array of {np.dtype(get_args(get_args(hint)[1])[0]).kind}"
+        elif parts := [part for part in get_args(hint) if part not in (Ellipsis, type(None))]:
+            for part in parts:
+                yield from paths(part, path + "[]" * (get_origin(hint) is tuple))
+        else:
+            yield f"{path}: {hint.__name__}"
 
-    return {"kinds": {saving.kind_of(kind): describe(saving.record_type(kind)) for kind in RESULTS}} | found
+    kinds = (mmstats.ModelResult, mmstats.MultilevelResult, mmstats.MixtureResult)
+    return [line for kind in kinds for line in paths(kind.record_type, kind.kind)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--summaries", action="store_true")
     if not parser.parse_args().summaries:
-        folder = FOLDER / f"v{saving.VERSION}"
+        folder = FOLDER / f"v{VERSION}"
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "fields.json").write_text(json.dumps(schema(), indent=1) + "\n")
+        (folder / "schema.txt").write_text("\n".join(schema()) + "\n")
         results = fit_all()
         for name, result in results.items():
             result.save(folder / f"{name}.model.json")

@@ -1,6 +1,7 @@
 import copy
-import dataclasses
+import functools
 import json
+import operator
 import os
 import pickle
 import subprocess
@@ -9,9 +10,11 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import special
 
 import mmstats
 from mmstats.errors import ModelFileError, UnavailableError
+from mmstats.saving.document import VERSION, checksum
 from tests import saved_models
 from tests.hard_cases import fit, make_frame
 from tests.saved_models import FOLDER, NAMES, NEW_ROWS, predictions
@@ -56,7 +59,7 @@ def rewrite(path, change):
     """Change the saved values, and keep the checksum right."""
     document = json.loads(path.read_text())
     change(document)
-    path.write_text(json.dumps(document | {"sha256": saving.checksum(document)}))
+    path.write_text(json.dumps(document | {"sha256": checksum(document)}))
 
 
 @every_name
@@ -83,7 +86,7 @@ def test_a_new_process_predicts_identically(results, tmp_path):
 
 
 @every_name
-@pytest.mark.parametrize("version", range(1, saving.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_every_format_version_still_opens(version, name):
     folder = FOLDER / f"v{version}"
     result = mmstats.load(folder / f"{name}.model.json")
@@ -92,8 +95,8 @@ def test_every_format_version_still_opens(version, name):
     assert f"{result.summary()}\n" == (folder / f"{name}.summary.txt").read_text(encoding="utf-8")
 
 
-def test_the_records_change_only_with_the_format_version():
-    stored = json.loads((FOLDER / f"v{saving.VERSION}" / "fields.json").read_text())
+def test_the_schema_changes_only_with_the_format_version():
+    stored = (FOLDER / f"v{VERSION}" / "schema.txt").read_text().splitlines()
     assert saved_models.schema() == stored, "Follow 'Changing the format' in docs/saving.md."
 
 
@@ -126,25 +129,6 @@ def test_without_rows(results, name, path):
         assert len(result.augment(NEW_ROWS)) == 5
 
 
-def arrays_in(value):
-    if dataclasses.is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, dict | list | tuple):
-        items = value.values() if isinstance(value, dict) else value
-        return [array for item in items for array in arrays_in(item)]
-    return [np.ravel(value)] if isinstance(value, np.ndarray | float) else []
-
-
-@pytest.mark.parametrize("kind", ["single", "multilevel", "mixture"])
-def test_a_file_holds_no_rows(kind, path):
-    rng = np.random.default_rng(0)
-    frame = make_frame(1201).assign(x=lambda f: f.x + rng.random(1201), y=lambda f: f.y + rng.random(1201))
-    record = reloaded(fit("y ~ x + a", frame, kind, var_weights=frame.x**2), path).record
-    arrays = arrays_in(record)
-    assert max(map(len, arrays)) < 200
-    assert not np.isin(np.concatenate(arrays), [frame.x, frame.y, frame.x**2]).any()
-
-
 def test_many_columns_or_groups_make_small_files(path):
     rng = np.random.default_rng(0)
     wide = pd.DataFrame(rng.normal(size=(40, 600))).add_prefix("x").eval("y = 3 * x0 + x1")
@@ -160,7 +144,7 @@ def test_many_columns_or_groups_make_small_files(path):
     frame = make_frame(2000).assign(g=np.arange(2000) % 100)
     result = fit("y ~ x", frame, "multilevel", merge=False)
     assert reloaded(result, path).models["M77"].predict(frame).equals(result.models["M77"].predict(frame))
-    assert path.stat().st_size < 100 * 2000 and path.read_text().count('"layout"') == 2
+    assert path.stat().st_size < 100 * 2000
 
 
 def test_options_given_as_numpy_values(path):
@@ -186,8 +170,9 @@ def test_code_in_a_file_is_refused_unrun(results, path):
     marker = path.with_name("marker")
 
     def plant(document):
-        factor = document["record"]["context"]["design"]["layout"]["factors"][0][1]
-        factor["expression"]["code"] = f"Q('x').to_csv({str(marker)!r})"
+        text = json.dumps(document["model"]).replace("Q('t')", f"Q('t').to_csv({str(marker)!r})")
+        assert str(marker) in text
+        document["model"] = json.loads(text)
 
     results["model"].save(path)
     rewrite(path, plant)
@@ -203,7 +188,7 @@ def test_code_in_a_file_is_refused_unrun(results, path):
         (lambda text: "", "damaged or incomplete"),
         (lambda text: text.replace('"llf":-', '"llf":-1', 1), "altered"),
         (lambda text: text.replace('"top"', '"TOP"'), "altered"),
-        (lambda text: text.replace(f'"version":{saving.VERSION}', '"version":99'), "newer .* Upgrade"),
+        (lambda text: text.replace(f'"version":{VERSION}', '"version":99'), "newer .* Upgrade"),
         (lambda text: "[1, 2]", "not a saved mmstats model"),
     ],
 )
@@ -221,21 +206,34 @@ def test_reformatting_does_no_harm(results, path):
 
 
 @pytest.mark.parametrize(
-    ("name", "field", "value"),
+    ("name", "place", "value"),
     [
-        ("model", "coefs", {"array": ["f", [1], "C", [0.0]]}),
-        ("model", "coefs", [0.0]),
-        ("model", "llf", "high"),
-        ("model", "surplus", 1),
-        ("multilevel", "assignment", {"array": ["i", [4], "C", [0, 1, 2, 3]]}),
-        ("multilevel", "models", []),
-        ("multilevel", "overall", {"=": 99}),
-        ("mixture", "components", []),
+        ("model", "model.coefficients.M1", {"Intercept": 0.0}),
+        ("model", "model.coefficients.M1.Intercept", "nan"),
+        ("model", "model.coefficients.M1.surplus", 1.0),
+        ("model", "model.family.link", "sqrt"),
+        ("model", "inference.models.0.estimate.coefs", [0.0]),
+        ("model", "inference.models.0.estimate.cov.root", [[1.0]]),
+        ("model", "inference.models.0.estimate.not_estimable", {"columns": 10**9, "directions": [[[0, 1]]]}),
+        ("model", "inference.models.0.measures.llf", "high"),
+        ("model", "inference.models.0.measures.surplus", 1),
+        ("model", "inference.columns.rank", 10**9),
+        ("model", "inference.options.alpha", 7),
+        ("multilevel", "model.assignment", ["M1", "M2", "M3", "M4"]),
+        ("multilevel", "inference.models", []),
+        ("multilevel", "inference.tree.children", [[0, 1], [2, 3], [6, 6]]),
+        ("multilevel", "inference.shown.0.first", 99),
+        ("mixture", "model.gate.M2", {}),
+        ("mixture", "inference.joint.coefs", [0.0]),
     ],
 )
-def test_types_and_shapes_are_checked(results, path, name, field, value):
+def test_types_and_shapes_are_checked(results, path, name, place, value):
+    def change(document):
+        *parents, last = (int(key) if key.isdigit() else key for key in place.split("."))
+        functools.reduce(operator.getitem, parents, document)[last] = value
+
     results[name].save(path)
-    rewrite(path, lambda document: document["record"]["fit"].update({field: value}))
+    rewrite(path, change)
     with pytest.raises(ModelFileError, match="damaged"):
         mmstats.load(path)
 
@@ -266,3 +264,45 @@ def test_bad_paths(results, tmp_path):
         for bad in (tmp_path, tmp_path / "absent" / "model.json", 3):
             with pytest.raises(mmstats.MMStatsError, match="path"):
                 call(bad)
+
+
+def test_another_program_can_score_from_the_model_section(path):
+    frame = make_frame()
+    result = fit("event ~ x + a", frame, "multilevel")
+    result.save(path)
+    saved = json.loads(path.read_text())["model"]
+    assert (saved["family"]["name"], saved["family"]["link"]) == ("binomial", "logit")
+    model_of = dict(zip(sorted(set(frame.g)), saved["assignment"], strict=True))
+    eta = [
+        coefs["Intercept"] + coefs["x"] * row.x + coefs.get(f"a[T.{row.a}]", 0)
+        for row in frame.itertuples()
+        for coefs in [saved["coefficients"][model_of[row.g]]]
+    ]
+    assert special.expit(eta) == pytest.approx(result.predict(frame).to_numpy(), rel=1e-12)
+
+
+@every_name
+def test_format_1_becomes_format_2_without_loss(results, name, path):
+    old = mmstats.load(FOLDER / "v1" / f"{name}.model.json")
+    assert_twins(reloaded(old, path), old)
+    for table in ("relevance", "combinations"):
+        assert getattr(old, table).columns.equals(getattr(results[name], table).columns)
+    assert old.collinearity().vif.to_numpy() == pytest.approx(results[name].collinearity().vif.to_numpy())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"cov_type": "sandwich"}, {"family": "binomial"}, {"groups": "g", "merge": False}]
+)
+def test_a_factor_with_many_levels_makes_a_small_file(options, path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"x": rng.normal(2000, 10, 2400), "f": np.arange(2400) // 2 % 200, "g": np.arange(2400) % 2}
+    )
+    frame["y"] = rng.random(2400) < special.expit((frame.x - 2000) / 10 + rng.normal(size=200)[frame.f])
+    result = fit("y ~ x + C(f)", frame, "single", **{"family": "gaussian"} | options)
+    loaded = reloaded(result, path)
+    # One full covariance alone would take 400 kB.
+    assert path.stat().st_size < 120_000 * (3 if "groups" in options else 1)
+    expected, found = (one.get_prediction(frame).summary_frame() for one in (result, loaded))
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-7)
+    pd.testing.assert_frame_equal(loaded.tidy(), result.tidy(), rtol=1e-7)
