@@ -10,9 +10,9 @@ import pandas as pd
 from mmstats.arrays import Floats
 from mmstats.display.numbers import count_of
 from mmstats.encoding import MAX_COLUMNS, as_frame
-from mmstats.encoding.frames import no_such_column
 from mmstats.engine.basis import CollinearSet
 from mmstats.errors import DataError, LimitError, OptionError
+from mmstats.formula.names import no_such_column
 from mmstats.options import Options
 from mmstats.selection.collinear import collinear_sets
 

@@ -13,10 +13,10 @@ from mmstats.arrays import Floats
 from mmstats.control import Control
 from mmstats.display.numbers import count_of
 from mmstats.encoding import KMeans, as_frame
-from mmstats.encoding.frames import no_such_column
-from mmstats.encoding.table import kind_of
+from mmstats.encoding.frame_rows import kind_of
 from mmstats.errors import DataError, FormulaError, OptionError
 from mmstats.families import Family, resolve_family
+from mmstats.formula.names import no_such_column
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin

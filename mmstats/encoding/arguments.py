@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.encoding.frames import beside, no_such_column
+from mmstats.encoding.frames import beside
 from mmstats.errors import DataError, OptionError
+from mmstats.formula.names import no_such_column
 
 ARRAY = "<array>"
 
@@ -31,7 +32,7 @@ class Arguments:
     arrays: dict[str, pd.Series] = field(default_factory=dict)
 
     def column(self, argument: str, value: Any, key: str | None = None) -> str:
-        """The name under which a table has this argument."""
+        """The name under which `FrameRows` has this argument."""
         if isinstance(value, list | tuple) and len(value) == 1 and self._names_column(value[0]):
             value = value[0]
         if isinstance(value, str) or self._names_column(value):

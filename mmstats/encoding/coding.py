@@ -6,39 +6,60 @@ origins of the factors in the terms that it is marginal to.
 """
 
 import difflib
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from mmstats.arrays import Floats
-from mmstats.encoding.factors import Factor
+from mmstats.encoding.frames import as_frame
 from mmstats.encoding.layout import Layout
 from mmstats.errors import OptionError
+from mmstats.formula.contrasts import LevelCoding
+from mmstats.formula.expression import Expression
+from mmstats.formula.transforms import TRANSFORMS
 
-_FIRST_VARIABLE = re.compile(r"""Q\(['"](.+?)['"]\)|(?<![\w.])(?!np\.|pd\.)([^\W\d]\w*)(?!\w|\(|=[^=])""")
+_VARIABLE = re.compile(r"""Q\(['"](.+?)['"]\)|(?<![\w.])(?!np\.|pd\.)([^\W\d]\w*)(?!\w|\(|=[^=])""")
 _COLON = re.compile(r":(?![^\[(]*[\])])")
 _SUMMARY = re.compile(r"\b(mean|std|var|min|max|median|quantile|percentile|rank|qcut|zscore)\(")
+_TRANSFORM = re.compile(rf"\b({'|'.join(TRANSFORMS)})\(")
+# Enough rows to fall between any two knots of a usual spline.
+_TRIAL_ROWS = 1_000
 
 
 @dataclass(frozen=True)
 class FactorCoding:
     """A factor's ``reference`` level or other ``contrast`` (a row a level), and the numbers that it
-    ``learned`` from the rows."""
+    ``learned`` from the rows.
+
+    patsy keeps what it learned private, so its factors are judged by what ``evaluate`` gives for some
+    ``trial`` rows.
+    """
 
     reference: str | None = None
     contrast: Mapping[str, tuple[float, ...]] | None = None
     learned: tuple[float, ...] = ()
+    evaluate: Callable[[pd.DataFrame], Any] | None = None
+    trial: pd.DataFrame | None = None
 
     def matches(self, other: "FactorCoding") -> bool:
-        return (
-            (self.reference, self.contrast) == (other.reference, other.contrast)
-            and len(self.learned) == len(other.learned)
-            and np.allclose(self.learned, other.learned, rtol=1e-9, atol=1e-12)
-        )
+        if (self.reference, self.contrast) != (other.reference, other.contrast):
+            return False
+        for trial in (self.trial, other.trial):
+            if trial is not None and self.evaluate and other.evaluate:
+                # Either may be unable to read the other's rows, and its code may raise anything.
+                with suppress(Exception), np.errstate(all="ignore"):
+                    mine, theirs = np.array([self.evaluate(trial), other.evaluate(trial)], float)
+                    if (known := np.isfinite(mine)).any():
+                        rounding = 1e-12 * np.abs(mine[known]).max()
+                        return np.allclose(mine[known], theirs[known], rtol=1e-9, atol=rounding)
+        same_size = len(self.learned) == len(other.learned)
+        return same_size and np.allclose(self.learned, other.learned, rtol=1e-9, atol=1e-12)
 
     @property
     def has_levels(self) -> bool:
@@ -92,31 +113,36 @@ def plain_coding(names: Iterable[object]) -> Coding:
 
 def layout_coding(layout: Layout) -> Coding:
     """The coding of one of our designs."""
-    builder = _Builder(layout.columns, [t.name for t in layout.terms for _ in range(t.start, t.stop)])
-    for block in layout.blocks:
-        factors = [layout.factors[code] for code in block.factors]
-        builder.add(
-            int(np.prod(layout.widths(block))),
-            [
-                (f.expression.name, f.levels, c, _learned(f))
-                for f, c in zip(factors, block.contrasts, strict=True)
-            ],
-        )
-    constants = {spelling(e.name): FactorCoding(learned=_numbers(e.constants)) for e in layout.expressions}
+    builder = _CodingBuilder(layout.columns, [t.name for t in layout.terms for _ in range(t.start, t.stop)])
+    for product in layout.products:
+        parts: list[_Part] = []
+        for code, contrast in product.items():
+            expression, levels = layout.factors[code].expression, layout.factors[code].levels
+            coding = FactorCoding(learned=_learned(expression), evaluate=partial(_evaluate, expression))
+            parts.append((expression.name, levels, contrast, coding))
+        builder.add(math.prod(layout.widths(product)), parts)
+    constants = {
+        spelling(e.name): FactorCoding(learned=_numbers(sorted(e.constants.items())))
+        for e in layout.expressions
+    }
     return replace(builder.coding(), constants=constants)
 
 
-def patsy_coding(info: Any) -> Coding:
-    """The coding of a ``patsy.DesignInfo``."""
+def patsy_coding(info: Any, data: Any = None) -> Coding:
+    """The coding of a ``patsy.DesignInfo``, which was learned from ``data`` if the fit kept them."""
     terms = [name for name, span in info.term_name_slices.items() for _ in range(span.start, span.stop)]
-    builder = _Builder(info.column_names, terms)
+    builder = _CodingBuilder(info.column_names, terms)
+    frame = data.iloc[:: len(data) // _TRIAL_ROWS + 1] if isinstance(data, pd.DataFrame) else data
     for subterm in (subterm for subterms in info.term_codings.values() for subterm in subterms):
-        parts = []
+        parts: list[_Part] = []
         for factor in subterm.factors:
-            known, contrast = info.factor_infos[factor], subterm.contrast_matrices.get(factor)
-            states = [_patsy_state(vars(step)) for step in known.state.get("transforms", {}).values()]
-            learned = _numbers([states, _unrecorded(factor.name())])
-            parts.append((factor.name(), known.categories, contrast and contrast.matrix, learned))
+            name, known = factor.name(), info.factor_infos[factor]
+            contrast = subterm.contrast_matrices.get(factor)
+            coding = FactorCoding(learned=(np.nan,) if _TRANSFORM.search(name) else _unrecorded(name))
+            if "(" in name and not _unrecorded(name):
+                trial = _made_up_rows(name) if frame is None else frame
+                coding = replace(coding, evaluate=partial(factor.eval, known.state), trial=trial)
+            parts.append((name, known.categories, contrast and LevelCoding.of(contrast.matrix), coding))
         builder.add(subterm.num_columns, parts)
     return builder.coding()
 
@@ -124,15 +150,18 @@ def patsy_coding(info: Any) -> Coding:
 def formulaic_coding(spec: Any) -> Coding:
     """The coding of a ``formulaic.ModelSpec``."""
     terms = [str(row.term) for row in spec.structure for _ in row.columns]
-    builder = _Builder(spec.column_names, ["Intercept" if term == "1" else term for term in terms])
+    builder = _CodingBuilder(spec.column_names, ["Intercept" if term == "1" else term for term in terms])
     for row in spec.structure:
-        # formulaic does not say which of a term's columns each of its blocks made, so they count as one.
+        # formulaic does not say which of a term's columns each of its products made, so they count as one.
         parts: list[_Part] = []
         for item in (item for scoped in row.scoped_terms for item in scoped.factors):
             name, state = item.factor.expr, spec.factor_contrasts.get(item.factor.factor)
             states = [value for code, value in spec.transform_state.items() if code in name and not state]
-            matrix = state and np.asarray(state.get_coding_matrix(item.reduced), dtype=float)
-            parts.append((name, state and state.levels, matrix, _numbers([states, _unrecorded(name)])))
+            contrast = state and LevelCoding.of(
+                np.asarray(state.get_coding_matrix(item.reduced), dtype=float)
+            )
+            coding = FactorCoding(learned=_numbers([states, _unrecorded(name)]))
+            parts.append((name, state and state.levels, contrast, coding))
         builder.add(len(row.columns), parts)
     return builder.coding()
 
@@ -202,16 +231,16 @@ def _reason(name: str, first: FactorCoding, second: FactorCoding) -> str:
 
 
 def _variable(name: str) -> str:
-    found = _FIRST_VARIABLE.search(name)
+    found = _VARIABLE.search(name)
     return name if found is None else found[1] or found[2]
 
 
-# A factor's name, levels and contrast matrix, and the numbers that it learned.
-_Part = tuple[str, Sequence[Any] | None, Floats | None, tuple[float, ...]]
+# A factor's name, levels and contrast, and what it learned.
+_Part = tuple[str, Sequence[Any] | None, LevelCoding | None, FactorCoding]
 
 
-class _Builder:
-    """Collects a design's blocks of columns, in order."""
+class _CodingBuilder:
+    """Collects a design's products of factors, in order."""
 
     def __init__(self, names: Sequence[str], terms: Sequence[str]) -> None:
         self.names, self.terms = names, terms
@@ -220,16 +249,19 @@ class _Builder:
 
     def add(self, width: int, parts: Sequence[_Part]) -> None:
         start, coded = len(self.columns), set()
-        for name, levels, matrix, learned in parts:
-            if levels is None or matrix is None:
-                coding = FactorCoding(learned=learned)
-            elif not width or (np.array_equal(matrix, np.eye(len(levels))) and not learned):
-                continue
-            elif f"{name}[T." in self.names[start]:
-                coding = FactorCoding(str(levels[int(np.argmin(matrix.sum(axis=1)))]), learned=learned)
-            else:
-                rows = map(tuple, matrix.round(9).tolist())
-                coding = FactorCoding(None, dict(zip(map(str, levels), rows, strict=True)), learned)
+        for name, levels, contrast, coding in parts:
+            if levels is not None and contrast is not None:
+                if not width or (
+                    contrast.dense is None and contrast.reference is None and not coding.learned
+                ):
+                    continue
+                if f"{name}[T." in self.names[start]:
+                    coding = replace(
+                        coding, reference=str(levels[int(contrast.matrix().sum(axis=1).argmin())])
+                    )
+                else:
+                    rows = map(tuple, contrast.matrix().round(9).tolist())
+                    coding = replace(coding, contrast=dict(zip(map(str, levels), rows, strict=True)))
             self.factors[spelling(name)] = coding
             coded.add(spelling(name))
         factors = frozenset(spelling(part[0]) for part in parts)
@@ -242,34 +274,39 @@ class _Builder:
         return Coding(tuple(self.columns), self.factors)
 
 
-def _learned(factor: Factor) -> tuple[float, ...]:
+def _learned(expression: Expression) -> tuple[float, ...]:
     states: list[Any] = []
-    for step in factor.expression.steps:
-        state = step.state or {}
+    for step in expression.steps:
+        state = expression.states.get(step.index, {})
         if "squares" in state:
-            spread = step.kind not in ("center", "mean")
-            states.append([state["mean"], state["squares"] / state["count"] if spread else None])
+            states.append([state.get("mean"), state["squares"] / state["count"]])
         elif step.kind in ("cr", "cc"):
             states.append(
                 [state.get(name) for name in ("lower_bound", "knots", "upper_bound", "constraints")]
             )
         else:
-            states.append(state["knots"] if step.kind == "bs" else state)
+            states.append(state["knots"] if step.kind == "bs" else sorted(state.items()))
     return _numbers(states)
 
 
-def _patsy_state(state: Mapping[str, Any]) -> Any:
-    """The same numbers as `_learned` gives for the same transform."""
-    if "_sum" in state:
-        return state["_sum"] / state["_count"]
-    if "current_M2" in state:
-        return [state["current_mean"], state["current_M2"] / state["current_n"]]
-    return [state["_all_knots"], state.get("_constraints")] if "_all_knots" in state else state
+def _evaluate(expression: Expression, data: Any) -> Any:
+    return expression.evaluate(as_frame(data).__getitem__)
 
 
-def _unrecorded(name: str) -> float | None:
+def _made_up_rows(name: str) -> pd.DataFrame:
+    """Values of a factor's variables, within its bounds if it states them: patsy's bs() takes no others."""
+    bounds = dict(re.findall(r"(lower|upper)_bound=(-?\d+\.?\d*)[,)]", name))
+    values = np.linspace(float(bounds.get("lower", 0)), float(bounds.get("upper", 1)), _TRIAL_ROWS)
+    # A later name may be a constant of the caller's, which is better not hidden unless a transform needs it.
+    found = _VARIABLE.findall(name)[: None if _TRANSFORM.search(name) else 1]
+    return pd.DataFrame(
+        {quoted or bare: np.roll(values, 100 * at) for at, (quoted, bare) in enumerate(found)}
+    )
+
+
+def _unrecorded(name: str) -> tuple[float, ...]:
     """NaN, which matches nothing, if the expression summarises the rows and no one kept the result."""
-    return np.nan if _SUMMARY.search(name) else None
+    return (np.nan,) if _SUMMARY.search(name) else ()
 
 
 def _numbers(value: Any) -> tuple[float, ...]:

@@ -8,21 +8,22 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.encoding import saving
 from mmstats.encoding.arguments import ARRAY, Arguments, is_array
-from mmstats.encoding.encoding import Encoded, defined_rows, encode_matrix, spread
-from mmstats.encoding.expressions import Expression
+from mmstats.encoding.encoded import Encoded, defined_rows, encode_matrix, spread
+from mmstats.encoding.expressions import read_vector
+from mmstats.encoding.factors import Factor
+from mmstats.encoding.frame_rows import ColumnType, FrameRows
 from mmstats.encoding.frames import as_frame
 from mmstats.encoding.grouping import Grouping, hashed_clusters
 from mmstats.encoding.labels import Labels
 from mmstats.encoding.layout import Layout
+from mmstats.encoding.mask import Inputs, RowCounts, UsedRows, read_role
 from mmstats.encoding.response import Response
-from mmstats.encoding.rows import Inputs, RowCounts, UsedRows, read_role
 from mmstats.encoding.sample import Recipe, Sample
-from mmstats.encoding.table import ColumnType, FrameRows
 from mmstats.engine.terms import Term
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family
+from mmstats.formula.expression import Expression
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,6 +96,28 @@ class Design:
         return [layout for layout in (self.layout, self.gating_layout, segments) if layout is not None]
 
     @property
+    def factors(self) -> dict[str, Factor]:
+        """The factors of all the layouts, by their codes."""
+        return {code: factor for layout in self.layouts for code, factor in layout.factors.items()}
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        """All that a prediction evaluates: the factors' expressions, then the offsets."""
+        return *(factor.expression for factor in self.factors.values()), *self.offsets
+
+    @property
+    def functions(self) -> dict[str, Any]:
+        """The caller's own functions, by their names in the formula."""
+        expressions = (*self.outcome.parts, *self.expressions)
+        return {name: function for item in expressions for name, function in item.functions.items()}
+
+    @property
+    def columns_read(self) -> list[str]:
+        """The data columns of the formulas, of the weights and other roles, and of the groups, once each."""
+        groups = self.grouping.columns if self.grouping else ()
+        return list(dict.fromkeys((*self.types, *self.role_columns.values(), *groups)))
+
+    @property
     def group_name(self) -> str | None:
         """The title of the groups; "a:b" for two columns."""
         return None if self.grouping is None else ":".join(self.grouping.names)
@@ -120,41 +143,40 @@ class Design:
         for role, name in (*self.role_columns.items(), *(("groups", name) for name in groups)):
             if is_array(name, role):
                 raise OptionError(f"{role} was an array, so other rows cannot be sampled. Make it a column.")
-        features = [item for layout in self.layouts for item in layout.expressions]
-        inputs = Inputs(self.types, self.outcome.parts, (*features, *self.offsets), self.role_columns, groups)
+        inputs = Inputs(self.types, self.outcome.parts, self.expressions, self.role_columns, groups)
         return self.sample_of(inputs.select(FrameRows(as_frame(frame), self.types)), hashed_clusters)
 
-    def sample_of(self, rows: UsedRows, code_clusters: Callable[[Labels], Ints]) -> Sample:
+    def sample_of(self, used: UsedRows, code_clusters: Callable[[Labels], Ints]) -> Sample:
         """The sample of rows that have passed the mask."""
-        table, roles = rows.table, self.role_columns
-        if len(rows.unexposed):
-            events = self.outcome.read(rows.unexposed)[0] != 0
+        rows, roles = used.rows, self.role_columns
+        if len(used.unexposed):
+            events = self.outcome.read(used.unexposed)[0] != 0
             remedy = "Nothing can happen without exposure: correct or remove those rows."
-            rows.unexposed.refuse(events, f"The exposure is zero but {self.response} is not", remedy)
-        y, trials = self.outcome.read(table)
-        var_weights = read_role(table, roles, "var_weights")
+            used.unexposed.refuse(events, f"The exposure is zero but {self.response} is not", remedy)
+        y, trials = self.outcome.read(rows)
+        var_weights = read_role(rows, roles, "var_weights")
         if self.outcome.proportion:
             trials, var_weights = var_weights, None
-        kept = table.positions
+        kept = rows.positions
         groups = None
         if self.grouping is not None and self.grouping.segments and self.grouping.layout:
-            space = Recipe.prepare(self.grouping.layout, table)
-            groups = self.grouping.segments.assign(space.build(table.frame, kept, None))
+            space = Recipe.prepare(self.grouping.layout, rows)
+            groups = self.grouping.segments.assign(space.build(rows.frame, kept, None))
         elif self.grouping is not None:
-            groups = self.grouping.codes(table, self.grouping.columns, np.ones(len(table), dtype=bool))
+            groups = self.grouping.codes(rows, self.grouping.columns, np.ones(len(rows), dtype=bool))
         return Sample(
-            frame=table.frame,
+            frame=rows.frame,
             kept=kept,
             y=y,
             trials=trials,
-            freq_weights=read_role(table, roles, "freq_weights"),
+            freq_weights=read_role(rows, roles, "freq_weights"),
             var_weights=var_weights,
-            offset=summed_offset(table, roles, self.offsets),
-            exposure=read_role(table, roles, "exposure"),
+            offset=summed_offset(rows, roles, self.offsets),
+            exposure=read_role(rows, roles, "exposure"),
             groups=groups,
-            clusters=code_clusters(table.labels(roles["clusters"])) if "clusters" in roles else None,
-            features=Recipe.prepare(self.layout, table),
-            gating=None if self.gating_layout is None else Recipe.prepare(self.gating_layout, table),
+            clusters=code_clusters(rows.labels(roles["clusters"])) if "clusters" in roles else None,
+            features=Recipe.prepare(self.layout, rows),
+            gating=None if self.gating_layout is None else Recipe.prepare(self.gating_layout, rows),
         )
 
     def encode(
@@ -178,14 +200,14 @@ class Design:
             raise OptionError(f"unseen must be 'error', 'pooled' or 'nan', not {unseen!r}.")
         frame = as_frame(new)
         arguments = Arguments(frame.columns, frame)
-        table = FrameRows(frame, self.types, arguments.arrays)
-        total, complete = self._offset(table, arguments, {"offset": offset, "exposure": exposure})
-        x, complete = encode_matrix(self.layout, table, complete, unseen == "nan")
+        rows = FrameRows(frame, self.types, arguments.arrays)
+        total, complete = self._offset(rows, arguments, {"offset": offset, "exposure": exposure})
+        x, complete = encode_matrix(self.layout, rows, complete, unseen == "nan")
         gating = codes = None
         if self.gating_layout is not None:
-            gating, complete = encode_matrix(self.gating_layout, table, complete, unseen == "nan")
+            gating, complete = encode_matrix(self.gating_layout, rows, complete, unseen == "nan")
         if with_groups and self.grouping is not None:
-            codes = self._groups(self.grouping, table, arguments, groups, complete, unseen)
+            codes = self._groups(self.grouping, rows, arguments, groups, complete, unseen)
             complete = complete if unseen == "pooled" else complete & (codes >= 0)
         elif with_groups and groups is not None:
             raise OptionError("groups was passed, but the model was fitted without groups. Leave it out.")
@@ -193,7 +215,7 @@ class Design:
             if values is not None:
                 values[~complete] = 0.0
         encoded = Encoded(frame.index, x, complete, total, codes, gating)
-        return self._with_response(encoded, table) if response else encoded
+        return self._with_response(encoded, rows) if response else encoded
 
     def var_weights(self, new: Any) -> Floats | None:
         """The variance weights of new rows, if the fit named a column that they have."""
@@ -203,9 +225,9 @@ class Design:
         return read_role(FrameRows(frame, self.types, {}), self.roles, "var_weights")
 
     def _offset(
-        self, table: FrameRows, arguments: Arguments, given: Mapping[str, Any]
+        self, rows: FrameRows, arguments: Arguments, given: Mapping[str, Any]
     ) -> tuple[Floats, Bools]:
-        total = np.zeros(len(table))
+        total = np.zeros(len(rows))
         for role, value in given.items():
             fitted = self.role_columns.get(role)
             if value is not None and fitted is None:
@@ -213,78 +235,68 @@ class Design:
                     f"{role} was passed, but the model was fitted without {role}=. Leave it out."
                 )
             if fitted is not None:
-                name = _fitted_column(fitted, role, table) if value is None else arguments.column(role, value)
-                values = read_role(table, {role: name}, role)
+                name = _fitted_column(fitted, role, rows) if value is None else arguments.column(role, value)
+                values = read_role(rows, {role: name}, role)
                 assert values is not None
                 with np.errstate(divide="ignore"):
                     total += np.log(values) if role == "exposure" else values
         for expression in self.offsets:
-            mask = defined_rows([expression], table)
-            total += spread(expression.vector(mask.remaining()), mask.keep, np.nan)
+            mask = defined_rows([expression], rows)
+            total += spread(read_vector(expression, mask.remaining()), mask.keep, np.nan)
         return total, ~np.isnan(total)
 
     @staticmethod
     def _groups(
         grouping: Grouping,
-        table: FrameRows,
+        rows: FrameRows,
         arguments: Arguments,
         given: Any,
         complete: Bools,
         unseen: str,
     ) -> Ints:
         if given is None and grouping.segments and grouping.layout:
-            x, complete = encode_matrix(grouping.layout, table, complete, unseen != "error")
+            x, complete = encode_matrix(grouping.layout, rows, complete, unseen != "error")
             return np.where(complete, grouping.segments.assign(x), -1)
         if given is None:
-            columns = tuple(_fitted_column(name, "groups", table) for name in grouping.columns)
+            columns = tuple(_fitted_column(name, "groups", rows) for name in grouping.columns)
         else:
             columns, _ = arguments.groups(given)
         if len(columns) != len(grouping.names):
             raise OptionError(
                 f"groups must have {len(grouping.names)} columns, as at the fit, not {len(columns)}."
             )
-        return grouping.codes(table, columns, complete & (unseen == "error"))
+        return grouping.codes(rows, columns, complete & (unseen == "error"))
 
-    def _with_response(self, encoded: Encoded, table: FrameRows) -> Encoded:
-        mask = defined_rows(self.outcome.parts, table)
+    def _with_response(self, encoded: Encoded, rows: FrameRows) -> Encoded:
+        mask = defined_rows(self.outcome.parts, rows)
         y, trials = self.outcome.read(mask.remaining())
         trials = None if trials is None else spread(trials, mask.keep, np.nan)
         named = {role: name for role, name in self.roles.items() if name != ARRAY}
-        var_weights = read_role(table, named, "var_weights")
+        var_weights = read_role(rows, named, "var_weights")
         if self.outcome.proportion:
             trials, var_weights = var_weights, None
         return replace(
             encoded,
             y=spread(y, mask.keep, np.nan),
             trials=trials,
-            freq_weights=read_role(table, named, "freq_weights"),
+            freq_weights=read_role(rows, named, "freq_weights"),
             var_weights=var_weights,
         )
 
-    def to_dict(self) -> dict[str, Any]:
-        """The design as strict JSON values, with no rows and none of the caller's functions."""
-        return saving.dump(self)
 
-    @classmethod
-    def from_dict(cls, saved: Mapping[str, Any], functions: Mapping[str, Any] | None = None) -> "Design":
-        """Read what ``to_dict`` gave. ``functions`` has the caller's own, by their names in the formula."""
-        design: Design = saving.load(cls, saved, functions or {})
-        return design
-
-
-def summed_offset(table: FrameRows, roles: Mapping[str, str], terms: Sequence[Expression]) -> Floats | None:
+def summed_offset(rows: FrameRows, roles: Mapping[str, str], terms: Sequence[Expression]) -> Floats | None:
     """The ``offset=`` column plus the formula's offset terms, or None if there is neither."""
-    offset = read_role(table, roles, "offset")
+    offset = read_role(rows, roles, "offset")
     for expression in terms:
-        offset = expression.vector(table) + (0.0 if offset is None else offset)
+        offset = read_vector(expression, rows) + (0.0 if offset is None else offset)
     return offset
 
 
-def _fitted_column(name: str, role: str, table: FrameRows) -> str:
+def _fitted_column(name: str, role: str, rows: FrameRows) -> str:
     """The column that had a role at the fit, which new data must have too."""
     if is_array(name, role):
         raise OptionError(f"The model was fitted with {role} as an array. Pass {role}= for the new rows too.")
-    if name not in table.frame.columns:
+    if name not in rows.frame.columns:
         raise DataError(
             f"The data have no column {name!r}, which the fit used as {role}. Add it, or pass {role}=."
         )

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
-from mmstats.encoding.expressions import NOT_FINITE, Expression
+from mmstats.encoding.expressions import NOT_FINITE, read_labels, read_numbers, read_values, undefined
+from mmstats.encoding.frame_rows import TIME_TYPES, FrameRows, all_finite, infinite
 from mmstats.encoding.labels import Labels, Seen, in_order, merge_seen, plain, refuse_spoilt_numbers
-from mmstats.encoding.names import Feature
-from mmstats.encoding.table import TIME_TYPES, FrameRows, all_finite, infinite
 from mmstats.errors import DataError, FormulaError, LimitError, MMStatsError
+from mmstats.formula.expression import Expression
 from mmstats.formula.limits import MAX_LEVELS, check_columns
+from mmstats.formula.names import Feature
 
 # With more levels than this, nearly one a row, a factor is taken for an identifier.
 _ID_LEVELS = 100
@@ -27,9 +28,9 @@ class Factor:
     width: int = 1
     levels: tuple[Any, ...] | None = None
 
-    def codes(self, table: FrameRows, unseen_allowed: bool = False) -> Ints:
+    def codes(self, rows: FrameRows, unseen_allowed: bool = False) -> Ints:
         """Each row's position among the levels, or -1."""
-        labels = self.expression.labels(table)
+        labels = read_labels(self.expression, rows)
         codes = labels.positions(self.levels or ())
         if not unseen_allowed and (unseen := (codes < 0) & (labels.codes >= 0)).any():
             raise DataError(
@@ -38,14 +39,14 @@ class Factor:
             )
         return codes
 
-    def numbers(self, table: FrameRows) -> Floats:
+    def numbers(self, rows: FrameRows) -> Floats:
         """The numeric columns, as a matrix."""
-        values = self.expression.numbers(table)
-        if values.size != len(table) * self.width:
+        values = read_numbers(self.expression, rows)
+        if values.size != len(rows) * self.width:
             raise FormulaError(
                 f"{self.expression.name} must give {self.width} columns, as it did at the fit."
             )
-        return values.reshape(len(table), self.width)
+        return values.reshape(len(rows), self.width)
 
 
 def subject(expression: Expression) -> str:
@@ -53,55 +54,53 @@ def subject(expression: Expression) -> str:
     return expression.name if expression.column is None else f"Column {expression.column!r}"
 
 
-def survey(feature: Feature, table: FrameRows) -> int | Seen:
+def survey(feature: Feature, rows: FrameRows) -> int | Seen:
     """The width of a numeric feature, or the labels of a factor, in one partition."""
     expression = feature.expression
-    if expression.column is not None and table.types[expression.column].numeric and not feature.categorical:
+    if expression.column is not None and rows.types[expression.column].numeric and not feature.categorical:
         return 1
-    values = checked_values(expression, table, feature.categorical or None)
+    values = checked_values(expression, rows, feature.categorical or None)
     if not isinstance(values, Labels):
-        return values.size // len(table)
+        return values.size // len(rows)
     seen = values.seen()
     if feature.levels is not None and (outside := values.positions(feature.levels) < 0).any():
         raise DataError(
             f"{subject(expression)} has {values.describe(outside)}, which its levels= leaves out."
         )
-    integers = all(table.types[name].kind == "integer" for name in expression.columns)
+    integers = all(rows.types[name].kind == "integer" for name in expression.columns)
     if integers and seen.values.dtype.kind == "f" and (seen.values % 1 == 0).all():
         return Seen(seen.values.astype(np.int64), None)
     return seen
 
 
-def checked_values(
-    expression: Expression, table: FrameRows, as_labels: bool | None = None
-) -> Floats | Labels:
+def checked_values(expression: Expression, rows: FrameRows, as_labels: bool | None = None) -> Floats | Labels:
     """The values of an expression, which is known to be defined in each row and to ignore the others."""
-    values = expression.values(table, as_labels)
+    values = read_values(expression, rows, as_labels)
     if expression.column is None:
         if isinstance(values, Labels) or not all_finite(values):
             bad = values.codes < 0 if isinstance(values, Labels) else np.isnan(values) | infinite(values)
-            if bad.any() and not expression.steps and expression.undefined(table).any():
+            if bad.any() and not expression.steps and undefined(expression, rows).any():
                 # The mask found a value for these rows, so the loss of other rows has changed it.
                 raise _dependence(expression)
-            table.refuse(bad, f"{expression.name} is infinite, huge or undefined", NOT_FINITE)
+            rows.refuse(bad, f"{expression.name} is infinite, huge or undefined", NOT_FINITE)
         if not expression.rowwise:
-            _refuse_dependence(expression, table, values)
+            _refuse_dependence(expression, rows, values)
     return values
 
 
-def _refuse_dependence(expression: Expression, table: FrameRows, values: Floats | Labels) -> None:
+def _refuse_dependence(expression: Expression, rows: FrameRows, values: Floats | Labels) -> None:
     """Evaluate some rows again without the rest. The extremes are where ranks, cuts and caps show."""
     as_labels = isinstance(values, Labels)
-    keys = values.codes if isinstance(values, Labels) else values.reshape(len(table), -1)[:, 0]
-    alone = {0, len(table) - 1, int(keys.argmin()), int(keys.argmax())}
+    keys = values.codes if isinstance(values, Labels) else values.reshape(len(rows), -1)[:, 0]
+    alone = {0, len(rows) - 1, int(keys.argmin()), int(keys.argmax())}
     for name in expression.columns:
-        if table.types[name].numeric:
-            column = np.nan_to_num(table.numbers(name))
+        if rows.types[name].numeric:
+            column = np.nan_to_num(rows.numbers(name))
             alone |= {int(column.argmin()), int(column.argmax())}
-    subsets = [np.array([row]) for row in sorted(alone)] + [np.arange(len(table))[::-2][:200]]
-    for rows in subsets:
+    subsets = [np.array([row]) for row in sorted(alone)] + [np.arange(len(rows))[::-2][:200]]
+    for subset in subsets:
         try:
-            same = _same(values, rows, expression.values(table.take(rows), as_labels))
+            same = _same(values, subset, read_values(expression, rows.take(subset), as_labels))
         except MMStatsError:
             same = False
         if not same:

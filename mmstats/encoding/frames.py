@@ -1,9 +1,8 @@
-"""What the caller hands over: a table, arrays beside it, and the names in scope."""
+"""What the caller hands over: a frame, arrays beside it, and the names in scope."""
 
-import difflib
 import sys
 from collections import ChainMap
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -64,16 +63,6 @@ def caller_namespace(depth: int) -> Mapping[str, Any]:
     for _ in range(depth):
         frame = frame.f_back or frame
     return ChainMap(dict(frame.f_locals), frame.f_globals)
-
-
-def no_such_column(name: str, columns: Collection[str]) -> str:
-    """The message for a column that is not there, with the nearest name that is."""
-    folded = {column.casefold(): column for column in columns}
-    nearest = difflib.get_close_matches(name.casefold()[:200], folded, n=1)
-    if nearest:
-        return f"The data have no column {name!r}. Did you mean {folded[nearest[0]]!r}?"
-    shown = ", ".join(repr(column) for column in list(columns)[:8]) or "none"
-    return f"The data have no column {name!r}. Their columns are {shown}{', ...' * (len(columns) > 8)}."
 
 
 def beside(values: Any, frame: pd.DataFrame, argument: str) -> pd.Series:

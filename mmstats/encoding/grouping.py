@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Ints
+from mmstats.encoding.frame_rows import FrameRows
 from mmstats.encoding.kmeans import Segments
 from mmstats.encoding.labels import Labels, Seen, in_order, merge_seen, plain
 from mmstats.encoding.layout import Layout
-from mmstats.encoding.table import FrameRows
 from mmstats.errors import DataError, LimitError
 from mmstats.formula.limits import MAX_GROUPS
 
@@ -30,6 +30,11 @@ class Grouping:
     segments: Segments | None = None
     layout: Layout | None = None
 
+    @classmethod
+    def of_segments(cls, segments: Segments, layout: Layout) -> "Grouping":
+        """Segments as groups, labelled from 0."""
+        return cls(("segment",), tuple(range(len(segments.centres))), segments=segments, layout=layout)
+
     @cached_property
     def index(self) -> pd.Index:
         """The group values, in the order of their codes."""
@@ -40,9 +45,9 @@ class Grouping:
         codes = [level.get_indexer_for(column) for level, column in zip(levels, columns, strict=True)]
         return pd.MultiIndex(levels, codes, names=self.names)
 
-    def codes(self, table: FrameRows, columns: Sequence[str], must_know: Bools) -> Ints:
+    def codes(self, rows: FrameRows, columns: Sequence[str], must_know: Bools) -> Ints:
         """Each row's group, or -1. An unseen group in ``must_know`` is an error."""
-        labels = joint_labels(table, columns)
+        labels = joint_labels(rows, columns)
         codes = labels.positions(self.values)
         if (unseen := (codes < 0) & (labels.codes >= 0) & must_know).any():
             titles = ", ".join(map(repr, self.names))
@@ -54,9 +59,9 @@ class Grouping:
         return codes
 
 
-def joint_labels(table: FrameRows, columns: Sequence[str]) -> Labels:
+def joint_labels(rows: FrameRows, columns: Sequence[str]) -> Labels:
     """One column's labels, or the tuples that several make."""
-    parts = [table.labels(name) for name in columns]
+    parts = [rows.labels(name) for name in columns]
     if len(parts) == 1:
         return parts[0]
     present = np.flatnonzero(np.all([part.codes >= 0 for part in parts], axis=0))
@@ -65,7 +70,7 @@ def joint_labels(table: FrameRows, columns: Sequence[str]) -> Labels:
         joint = pd.factorize(joint * len(part.values) + part.codes[present])[0]
     example = np.zeros(joint.max(initial=-1) + 1, dtype=np.intp)
     example[joint] = present
-    codes = np.full(len(table), -1, dtype=np.intp)
+    codes = np.full(len(rows), -1, dtype=np.intp)
     codes[present] = joint
     tuples = zip(*(part.values[part.codes[example]].tolist() for part in parts), strict=True)
     return Labels(codes, _flat(tuples))
@@ -84,11 +89,11 @@ def _check_count(count: int) -> None:
         )
 
 
-def survey_groups(columns: Sequence[str], table: FrameRows) -> list[Seen]:
+def survey_groups(columns: Sequence[str], rows: FrameRows) -> list[Seen]:
     """The groups of one partition, followed by the labels of each column if there are several."""
-    joint = joint_labels(table, columns).seen()
+    joint = joint_labels(rows, columns).seen()
     _check_count(len(joint.values))
-    return [joint, *(table.labels(name).seen() for name in columns if len(columns) > 1)]
+    return [joint, *(rows.labels(name).seen() for name in columns if len(columns) > 1)]
 
 
 def settle_groups(surveys: Sequence[list[Seen]]) -> tuple[Any, ...]:

@@ -212,8 +212,8 @@ def _nearest(points: Floats, centres: Floats) -> tuple[Ints, Floats]:
     labels, distance = np.empty(len(points), np.intp), np.empty(len(points))
     for start in range(0, len(points), 4096):
         rows = slice(start, start + 4096)
-        table = cdist(points[rows], centres, "sqeuclidean").round(_DECIMALS - 2)
-        labels[rows], distance[rows] = table.argmin(axis=1), table.min(axis=1)
+        squares = cdist(points[rows], centres, "sqeuclidean").round(_DECIMALS - 2)
+        labels[rows], distance[rows] = squares.argmin(axis=1), squares.min(axis=1)
     return labels, distance
 
 

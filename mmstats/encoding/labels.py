@@ -4,11 +4,12 @@ import datetime
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cmp_to_key
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from patsy.util import SortAnythingKey
 
 from mmstats.arrays import Bools, Ints
 from mmstats.errors import DataError
@@ -127,7 +128,16 @@ def in_order(seen: Seen) -> tuple[Any, ...]:
     try:
         return tuple(sorted(values))
     except TypeError:
-        return tuple(sorted(values, key=SortAnythingKey))
+        return tuple(sorted(values, key=cmp_to_key(_compare_mixed)))
+
+
+def _compare_mixed(one: Any, other: Any) -> int:
+    """patsy's order for labels that Python cannot compare: numbers first, then by the name of the type."""
+    try:
+        return -1 if one < other else 1
+    except TypeError:
+        mine, theirs = ((not isinstance(x, Number), type(x).__name__, repr(x)) for x in (one, other))
+        return -1 if mine < theirs else 1
 
 
 def refuse_spoilt_numbers(seen: Seen, name: str, otherwise: str = "") -> None:

@@ -1,7 +1,6 @@
 """The columns of a design matrix, and their assembly.
 
-patsy chooses the contrasts, the order and the names, from stand-ins that have levels but no rows. Each
-column is then a product of numeric columns and of contrast columns looked up by code.
+Each column is a product of numeric columns and of contrast columns looked up by level.
 """
 
 import itertools
@@ -12,104 +11,80 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import patsy
 
 from mmstats.arrays import Floats
-from mmstats.encoding.expressions import Expression
 from mmstats.encoding.factors import Factor
-from mmstats.encoding.names import Feature
-from mmstats.encoding.table import all_finite
+from mmstats.encoding.frame_rows import all_finite
 from mmstats.engine.terms import Term
-from mmstats.errors import DataError, FormulaError
+from mmstats.errors import DataError
+from mmstats.formula.contrasts import LevelCoding, Product, StandIn, code_terms
+from mmstats.formula.expression import Expression
 from mmstats.formula.limits import check_columns
+from mmstats.formula.names import Feature
 from mmstats.formula.terms import TermCodes
 
-# Factors kept for later blocks. Keeping them all could double the memory.
+# Factors kept for later products. Keeping them all could double the memory.
 _HELD = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
-    """All products of one column from each factor, the first varying fastest.
-
-    ``contrasts`` has a levels × columns matrix for each factor with levels, and None for each other.
-    """
-
-    factors: tuple[str, ...]
-    contrasts: tuple[Floats | None, ...]
-
-
-@dataclass(frozen=True, eq=False)
 class Layout:
-    """A design matrix without its rows. ``factors`` is keyed by code, which blocks refer to."""
+    """A design matrix without its rows. ``factors`` is keyed by code, which products refer to."""
 
     columns: tuple[str, ...]
     terms: tuple[Term, ...]
     factors: Mapping[str, Factor]
-    blocks: tuple[Product, ...]
+    products: tuple[Product, ...]
 
     @property
     def expressions(self) -> list[Expression]:
         """The expression of each factor."""
         return [factor.expression for factor in self.factors.values()]
 
-    def widths(self, block: Product) -> list[int]:
-        """How many columns each factor of a block has."""
-        pairs = zip(block.factors, block.contrasts, strict=True)
-        return [
-            self.factors[code].width if contrast is None else contrast.shape[1] for code, contrast in pairs
-        ]
+    def widths(self, product: Product) -> list[int]:
+        """How many columns each factor of a product has."""
+        return [(contrast or self.factors[code]).width for code, contrast in product.items()]
+
+    def main_effect(self, name: str) -> tuple[int, Floats] | None:
+        """The first column and the contrast (levels × columns) of a factor that has a term of its own."""
+        start = 0
+        for product in self.products:
+            for code, contrast in product.items():
+                if len(product) == 1 and contrast and self.factors[code].expression.name == name:
+                    return start, contrast.matrix()
+            start += math.prod(self.widths(product))
+        return None
 
     def assemble(self, count: int, fetch: Callable[[str], Any]) -> Floats:
         """A new matrix in Fortran order. ``fetch`` gives a factor's codes or its matrix of numbers."""
         matrix = np.empty((count, len(self.columns)), order="F")
-        uses = Counter(code for block in self.blocks for code in block.factors)
+        uses = Counter(code for product in self.products for code in product)
         held: dict[str, Any] = {}
         at = 0
-        for block in self.blocks:
-            held |= {code: fetch(code) for code in block.factors if code not in held}
-            for picks in itertools.product(*map(range, reversed(self.widths(block)))):
-                _fill(matrix[:, at], block, held, picks[::-1])
+        for product in self.products:
+            held |= {code: fetch(code) for code in product if code not in held}
+            for picks in itertools.product(*map(range, reversed(self.widths(product)))):
+                _fill(matrix[:, at], product, held, picks[::-1])
                 if len(picks) > 1 and not all_finite(matrix[:, at]):
                     raise DataError(f"{self.columns[at]} overflows. Rescale the columns that it multiplies.")
                 at += 1
-            uses.subtract(block.factors)
+            uses.subtract(product.keys())
             held = {code: values for code, values in held.items() if uses[code] and len(held) <= _HELD}
         return matrix
 
 
-def _fill(column: Floats, block: Product, values: Mapping[str, Any], picks: Sequence[int]) -> None:
+def _fill(column: Floats, product: Product, values: Mapping[str, Any], picks: Sequence[int]) -> None:
     if not picks:
         column[:] = 1.0
-    for at, (code, contrast, pick) in enumerate(zip(block.factors, block.contrasts, picks, strict=True)):
+    for at, ((code, contrast), pick) in enumerate(zip(product.items(), picks, strict=True)):
         if at:
             with np.errstate(all="ignore"):
-                column *= values[code][:, pick] if contrast is None else contrast[:, pick].take(values[code])
-        elif contrast is None:
-            column[:] = values[code][:, pick]
-        else:
+                column *= contrast.column(pick).take(values[code]) if contrast else values[code][:, pick]
+        elif contrast:
             # Unlike the default mode, "clip" writes straight into the column.
-            contrast[:, pick].take(values[code], out=column, mode="clip")
-
-
-class _StandIn:
-    """A factor in patsy's protocol."""
-
-    origin = None
-
-    def __init__(self, code: str, factor: Factor, contrast: Any) -> None:
-        self.code, self.factor, self.contrast = code, factor, contrast
-
-    def name(self) -> str:
-        return self.factor.expression.name
-
-    def memorize_passes_needed(self, *_: Any) -> int:
-        return 0
-
-    def eval(self, *_: Any) -> Any:
-        if self.factor.levels is None:
-            return np.empty((0, self.factor.width))
-        return patsy.builtins.C((), self.contrast, self.factor.levels)
+            contrast.column(pick).take(values[code], out=column, mode="clip")
+        else:
+            column[:] = values[code][:, pick]
 
 
 def lay_out(
@@ -117,65 +92,28 @@ def lay_out(
 ) -> Layout:
     """Code the terms as patsy would."""
     _check_width(terms, factors)
+    used = {code: factors[code] for term in terms for code in term}
     stand_ins = {
-        code: _StandIn(code, factors[code], features[code].contrast) for term in terms for code in term
+        code: StandIn(factor.expression.name, factor.width, factor.levels, features[code].contrast)
+        for code, factor in used.items()
     }
-    described = [patsy.Term([stand_ins[code] for code in term]) for term in terms]
-    for stand_in in stand_ins.values():
-        _check_contrast(stand_in)
-    try:
-        (info,) = patsy.design_matrix_builders([described], lambda: iter([{}]), patsy.EvalEnvironment([]))
-    except ValueError as error:
-        raise FormulaError(
-            "Two columns of the design would have one name. Rename a column or a level."
-        ) from error
-    blocks = [
-        Product(
-            tuple(item.code for item in subterm.factors),
-            tuple(_matrix(subterm.contrast_matrices.get(item)) for item in subterm.factors),
-        )
-        for subterms in info.term_codings.values()
-        for subterm in subterms
-    ]
-    spans = {tuple(item.code for item in term.factors): span for term, span in info.term_slices.items()}
-    spans = {term: span for term, span in spans.items() if span.stop > span.start}
-    if not spans:
-        raise FormulaError("The formula makes no columns. Write y ~ 1 for a model with only an intercept.")
-    used = {code: factors[code] for code in stand_ins}
-    return Layout(tuple(info.column_names), _describe(spans, features, used), used, tuple(blocks))
+    columns, products, spans = code_terms(terms, stand_ins)
+    return Layout(columns, _describe(spans, features, used), used, products)
 
 
 def each_factor(layout: Layout) -> Layout:
     """Each expression once, without interactions, and with a column for every level of a factor."""
     columns: list[str] = []
-    terms, blocks = [], []
+    terms, products = [], []
     for code, factor in layout.factors.items():
         name, start, levels = factor.expression.name, len(columns), factor.levels
         columns += [f"{name}[{label}]" for label in levels or range(factor.width)]
         terms.append(Term(name, start, len(columns), (), factor.expression.columns, levels is None))
-        blocks.append(Product((code,), (None if levels is None else np.eye(len(levels), order="F"),)))
-    return Layout(tuple(columns), tuple(terms), layout.factors, tuple(blocks))
+        products.append({code: None if levels is None else LevelCoding(len(levels))})
+    return Layout(tuple(columns), tuple(terms), layout.factors, tuple(products))
 
 
-def _matrix(contrast: Any) -> Floats | None:
-    return None if contrast is None else np.array(contrast.matrix, dtype=float, order="F")
-
-
-def _check_contrast(stand_in: _StandIn) -> None:
-    if stand_in.contrast is None:
-        return
-    levels = stand_in.factor.levels or ()
-    try:
-        matrix = patsy.contrasts.code_contrast_matrix(False, levels, stand_in.contrast).matrix
-        if len(matrix) != len(levels) or not np.isfinite(matrix).all():
-            raise ValueError("it needs a row of finite numbers for each level")
-    except Exception as error:
-        raise FormulaError(
-            f"The contrast of {stand_in.name()} does not fit its levels, {list(levels[:10])}: {error}."
-        ) from error
-
-
-def _subsets(items: Sequence[str]) -> list[frozenset[str]]:
+def _subsets(items: Sequence[Any]) -> list[frozenset[Any]]:
     return [frozenset(some) for size in range(len(items) + 1) for some in itertools.combinations(items, size)]
 
 
@@ -197,7 +135,7 @@ def _describe(
     spans: Mapping[TermCodes, slice], features: Mapping[str, Feature], factors: Mapping[str, Factor]
 ) -> tuple[Term, ...]:
     """A term's parents have some of its bases, each to no higher a power."""
-    powers: list[Counter[str]] = [Counter() for _ in spans]
+    powers: list[Counter[Any]] = [Counter() for _ in spans]
     with_bases = defaultdict(list)
     for at, term in enumerate(spans):
         for code in term:

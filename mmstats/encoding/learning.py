@@ -14,21 +14,22 @@ import pandas as pd
 from mmstats.arrays import Floats
 from mmstats.encoding.arguments import Arguments
 from mmstats.encoding.design import Design, summed_offset
-from mmstats.encoding.expressions import Expression
+from mmstats.encoding.expressions import explained, summarise
 from mmstats.encoding.factors import checked_values, settle, survey
+from mmstats.encoding.frame_rows import ColumnType, FrameRows, merge_types
 from mmstats.encoding.frames import as_frame
 from mmstats.encoding.grouping import Grouping, numbered_clusters, settle_groups, survey_groups
 from mmstats.encoding.kmeans import Pieces, find_segments
 from mmstats.encoding.labels import count_rows
 from mmstats.encoding.layout import Layout, each_factor, lay_out
-from mmstats.encoding.names import Feature
+from mmstats.encoding.mask import Inputs, RowCounts, UsedRows, merge_counts, read_role
 from mmstats.encoding.planning import Plan, make_plan
 from mmstats.encoding.response import Response, settle_response, survey_response
-from mmstats.encoding.rows import Inputs, RowCounts, UsedRows, merge_counts, read_role
 from mmstats.encoding.sample import Recipe, Sample
-from mmstats.encoding.table import ColumnType, FrameRows, merge_types
 from mmstats.errors import DataError, OptionError
+from mmstats.formula.expression import Expression
 from mmstats.formula.limits import MAX_LOG_OFFSET_RANGE
+from mmstats.formula.names import Feature
 
 T = TypeVar("T")
 # Runs a function on the rows used of each partition that has any.
@@ -48,22 +49,8 @@ class Partitions(Protocol):
         """``fn(frame)`` for each partition. ``fn`` pickles if the formula's own functions do."""
 
 
-def learn(
-    formula: str,
-    data: Any,
-    *,
-    family: Any = None,
-    groups: Any = None,
-    freq_weights: Any = None,
-    var_weights: Any = None,
-    offset: Any = None,
-    exposure: Any = None,
-    clusters: Any = None,
-    gating: Any = None,
-    namespace: Mapping[str, Any] | None = None,
-    random_state: int = 0,
-) -> tuple[Design, Sample]:
-    """Learn the encoding of a formula from a frame, and find the rows to fit.
+def learn(formula: str, data: Any, **options: Any) -> tuple[Design, Sample]:
+    """Learn the encoding of a formula from a frame, and find the rows to fit. The options are `make_plan`'s.
 
     >>> design, sample = learn("sold ~ log(price)", {"sold": ["no", "yes", "no"], "price": [1, 2, None]})
     >>> design.event, design.columns, design.counts.dropped
@@ -74,39 +61,22 @@ def learn(
     """
     frame = as_frame(data)
     arguments = Arguments(dict.fromkeys(frame.columns.tolist()), frame)
-    roles = _roles(freq_weights, var_weights, offset, exposure, clusters)
-    plan = make_plan(formula, arguments, roles, family, groups, gating, namespace, random_state)
-    table = FrameRows(frame, columns=dict(arguments.arrays))
-    design, sample = learn_table(plan, replace(table, types=_column_types(_typed_columns(plan), table)))
+    plan = make_plan(formula, arguments, **options)
+    rows = FrameRows(frame, columns=dict(arguments.arrays))
+    design, sample = learn_table(plan, replace(rows, types=_column_types(_typed_columns(plan), rows)))
     return design, replace(sample, plan=plan.with_functions({}), arrays=arguments.arrays)
 
 
-def learn_table(plan: Plan, table: FrameRows) -> tuple[Design, Sample]:
-    """The second half of ``learn``, for a table whose column types are known."""
-    rows = _inputs(plan, table.types).select(table)
-    design = _learn(plan, table.types, rows.counts, lambda fn: [fn(rows.table)])
-    return design, design.sample_of(rows, numbered_clusters)
+def learn_table(plan: Plan, rows: FrameRows) -> tuple[Design, Sample]:
+    """The second half of ``learn``, for rows whose column types are known."""
+    used = _inputs(plan, rows.types).select(rows)
+    design = _learn(plan, rows.types, used.counts, lambda fn: [fn(used.rows)])
+    return design, design.sample_of(used, numbered_clusters)
 
 
-def learn_partitions(
-    formula: str,
-    partitions: Partitions,
-    *,
-    family: Any = None,
-    groups: Any = None,
-    freq_weights: str | None = None,
-    var_weights: str | None = None,
-    offset: str | None = None,
-    exposure: str | None = None,
-    clusters: str | None = None,
-    gating: Any = None,
-    namespace: Mapping[str, Any] | None = None,
-    random_state: int = 0,
-) -> Design:
+def learn_partitions(formula: str, partitions: Partitions, **options: Any) -> Design:
     """Learn the design that ``learn`` would from all the rows. ``design.sample`` then reads a partition."""
-    roles = _roles(freq_weights, var_weights, offset, exposure, clusters)
-    arguments = Arguments(dict.fromkeys(partitions.columns), None)
-    plan = make_plan(formula, arguments, roles, family, groups, gating, namespace, random_state)
+    plan = make_plan(formula, Arguments(dict.fromkeys(partitions.columns), None), **options)
     partitions.open({*_typed_columns(plan), *plan.roles.values(), *plan.group_columns})
     found = partitions.map(partial(_types_in, _typed_columns(plan)))
     inputs = _inputs(plan, {name: merge_types([part[name] for part in found]) for name in found[0]})
@@ -118,10 +88,6 @@ def learn_partitions(
     return _learn(plan, inputs.types, counts, over)
 
 
-def _roles(*values: Any) -> dict[str, Any]:
-    return dict(zip(("freq_weights", "var_weights", "offset", "exposure", "clusters"), values, strict=True))
-
-
 def _typed_columns(plan: Plan) -> dict[str, bool]:
     """The columns that expressions read, and whether any computes with them and so needs their categories."""
     computed: dict[str, bool] = {}
@@ -131,8 +97,8 @@ def _typed_columns(plan: Plan) -> dict[str, bool]:
     return computed
 
 
-def _column_types(columns: Mapping[str, bool], table: FrameRows) -> dict[str, ColumnType]:
-    return {name: table.column_type(name, computed) for name, computed in columns.items()}
+def _column_types(columns: Mapping[str, bool], rows: FrameRows) -> dict[str, ColumnType]:
+    return {name: rows.column_type(name, computed) for name, computed in columns.items()}
 
 
 def _types_in(columns: Mapping[str, bool], frame: pd.DataFrame) -> dict[str, ColumnType]:
@@ -140,8 +106,7 @@ def _types_in(columns: Mapping[str, bool], frame: pd.DataFrame) -> dict[str, Col
 
 
 def _inputs(plan: Plan, types: Mapping[str, ColumnType]) -> Inputs:
-    features = (feature.expression for feature in plan.features.values())
-    return Inputs(types, plan.responses, (*features, *plan.offsets), plan.roles, plan.group_columns)
+    return Inputs(types, plan.responses, plan.expressions, plan.roles, plan.group_columns)
 
 
 def _select(inputs: Inputs, frame: pd.DataFrame) -> UsedRows:
@@ -153,8 +118,8 @@ def _counts_in(inputs: Inputs, frame: pd.DataFrame) -> RowCounts:
 
 
 def _on_rows(inputs: Inputs, fn: Callable[[FrameRows], T], frame: pd.DataFrame) -> list[T]:
-    table = _select(inputs, frame).table
-    return [fn(table)] if len(table) else []
+    rows = _select(inputs, frame).rows
+    return [fn(rows)] if len(rows) else []
 
 
 def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over: Pass) -> Design:
@@ -170,13 +135,13 @@ def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over:
             f"{outcome.family.link} link. Pass family='poisson', or use offset= instead."
         )
     weigh = partial(_weights, plan.roles, outcome)
-    expressions = [*plan.offsets, *(feature.expression for feature in plan.features.values())]
-    learned = _learn_steps(expressions, over, weigh)
-    offsets = learned[: len(plan.offsets)]
+    learned = _learn_steps(plan.expressions, over, weigh)
+    offsets = learned[len(plan.features) :]
     features = {
         code: replace(feature, expression=expression) if expression.steps else feature
-        for (code, feature), expression in zip(plan.features.items(), learned[len(offsets) :], strict=True)
+        for (code, feature), expression in zip(plan.features.items(), learned, strict=False)
     }
+    # A contrast of the caller's may not pickle, and the survey does not need it.
     portable = [replace(item, contrast=None) if item.categorical else item for item in features.values()]
     sizes, groups, found = zip(
         *over(partial(_survey, portable, offsets, plan.group_columns, weigh)), strict=True
@@ -198,18 +163,9 @@ def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over:
         matrices = Pieces(over, single=len(sizes) == 1).then(read)
         is_level = np.array([not term.numeric for term in space.terms for _ in range(term.start, term.stop)])
         segments = find_segments(matrices, is_level, k, plan.random_state)
-        grouping = Grouping(("segment",), tuple(range(k)), segments=segments, layout=space)
-    return Design(
-        plan.formula,
-        counts,
-        types,
-        outcome,
-        layouts["model"],
-        offsets,
-        plan.roles,
-        grouping,
-        layouts.get("gating"),
-    )
+        grouping = Grouping.of_segments(segments, space)
+    model, gating = layouts["model"], layouts.get("gating")
+    return Design(plan.formula, counts, types, outcome, model, offsets, plan.roles, grouping, gating)
 
 
 def _require_rows(counts: RowCounts) -> None:
@@ -221,15 +177,15 @@ def _require_rows(counts: RowCounts) -> None:
         raise DataError(f"No rows are left to fit: {reasons}. Fill in those values, or leave the column out.")
 
 
-def _weights(roles: Mapping[str, str], outcome: Response | None, table: FrameRows) -> Floats:
+def _weights(roles: Mapping[str, str], outcome: Response | None, rows: FrameRows) -> Floats:
     """How many rows each row stands for: its frequency weight times its trials."""
-    weights = read_role(table, roles, "freq_weights")
+    weights = read_role(rows, roles, "freq_weights")
     trials = None
     if outcome is not None and outcome.proportion:
-        trials = read_role(table, roles, "var_weights")
+        trials = read_role(rows, roles, "var_weights")
     elif outcome is not None and len(outcome.parts) == 2:
-        trials = outcome.read(table)[1]
-    weights = np.ones(len(table)) if weights is None else weights
+        trials = outcome.read(rows)[1]
+    weights = np.ones(len(rows)) if weights is None else weights
     return weights if trials is None else weights * trials
 
 
@@ -241,13 +197,14 @@ def _learn_steps(expressions: Sequence[Expression], over: Pass, weigh: Weigh) ->
         parts = over(partial(_summarise, waiting, weigh))
         for at, item in waiting.items():
             if summaries := [part[at] for part in parts if part[at] is not None]:
-                learned[at] = item.learned(summaries[0][0], [summary for _, summary in summaries])
+                with explained(item):
+                    learned[at] = item.learn(summaries[0][0], [summary for _, summary in summaries])
     return tuple(learned)
 
 
-def _summarise(expressions: Mapping[int, Expression], weigh: Weigh, table: FrameRows) -> dict[int, Any]:
-    weights = weigh(table)
-    return {at: item.summarise(table, weights) for at, item in expressions.items()}
+def _summarise(expressions: Mapping[int, Expression], weigh: Weigh, rows: FrameRows) -> dict[int, Any]:
+    weights = weigh(rows)
+    return {at: summarise(item, rows, weights) for at, item in expressions.items()}
 
 
 def _survey(
@@ -255,18 +212,18 @@ def _survey(
     offsets: Sequence[Expression],
     groups: Sequence[str],
     weigh: Weigh,
-    table: FrameRows,
+    rows: FrameRows,
 ) -> tuple[float, Any, list[Any]]:
     for offset in offsets:
-        checked_values(offset, table, as_labels=False)
-    found = [survey(feature, table) for feature in features]
-    return float(weigh(table).sum()), survey_groups(groups, table) if groups else None, found
+        checked_values(offset, rows, as_labels=False)
+    found = [survey(feature, rows) for feature in features]
+    return float(weigh(rows).sum()), survey_groups(groups, rows) if groups else None, found
 
 
 def _offset_ends(
-    roles: Mapping[str, str], terms: Sequence[Expression], table: FrameRows
+    roles: Mapping[str, str], terms: Sequence[Expression], rows: FrameRows
 ) -> tuple[float, float]:
-    offset = summed_offset(table, roles, terms)
+    offset = summed_offset(rows, roles, terms)
     assert offset is not None
     return offset.min(), offset.max()
 
@@ -279,5 +236,5 @@ def _check_log_offset(ends: Floats) -> None:
         )
 
 
-def _weighted_matrix(layout: Layout, weigh: Weigh, table: FrameRows) -> tuple[Floats, Floats]:
-    return Recipe.prepare(layout, table).build(table.frame, table.positions, None), weigh(table)
+def _weighted_matrix(layout: Layout, weigh: Weigh, rows: FrameRows) -> tuple[Floats, Floats]:
+    return Recipe.prepare(layout, rows).build(rows.frame, rows.positions, None), weigh(rows)

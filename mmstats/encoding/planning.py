@@ -6,13 +6,14 @@ from numbers import Integral
 from typing import Any
 
 from mmstats.encoding.arguments import Arguments
-from mmstats.encoding.expressions import Expression
 from mmstats.encoding.kmeans import KMeans
-from mmstats.encoding.names import Feature, Scope
+from mmstats.encoding.mask import ROLES
 from mmstats.errors import FormulaError, OptionError
 from mmstats.families import Family, resolve_family
+from mmstats.formula.expression import Expression
 from mmstats.formula.lexer import Source
 from mmstats.formula.limits import check_columns
+from mmstats.formula.names import Feature, Scope
 from mmstats.formula.terms import Formula, Side, TermCodes, expand, parse
 
 
@@ -33,6 +34,11 @@ class Plan:
     kmeans: KMeans | None
     random_state: int
 
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        """The features, then the offsets."""
+        return *(feature.expression for feature in self.features.values()), *self.offsets
+
     def with_functions(self, functions: Mapping[str, Any]) -> "Plan":
         """The plan with these for the caller's own functions. Without them it pickles, whatever they are."""
 
@@ -52,21 +58,27 @@ class Plan:
 def make_plan(
     formula: str,
     arguments: Arguments,
-    roles: Mapping[str, Any],
-    family: Any,
-    groups: Any,
-    gating: Any,
-    namespace: Mapping[str, Any] | None,
-    random_state: Any,
+    *,
+    family: Any = None,
+    groups: Any = None,
+    gating: Any = None,
+    namespace: Mapping[str, Any] | None = None,
+    random_state: Any = 0,
+    **roles: Any,
 ) -> Plan:
-    """Parse the formulas and find every column that they and the other arguments name."""
+    """Parse the formulas and find every column that they and the other arguments name.
+
+    ``roles`` are any of ``freq_weights``, ``var_weights``, ``offset``, ``exposure`` and ``clusters``.
+    """
+    if unknown := roles.keys() - ROLES:
+        raise TypeError(f"There is no argument {min(unknown)!r}.")
     scope = Scope(dict.fromkeys(arguments.columns), {} if namespace is None else namespace)
     parsed = parse(formula, scope.columns)
     if not parsed.responses:
         raise FormulaError(f"The formula {formula[:60]!r} has no response. Write it as y ~ x1 + x2.")
     responses = tuple(map(scope.expression, parsed.responses))
     offsets = tuple(map(scope.expression, parsed.offsets))
-    named = {role: arguments.column(role, value) for role, value in roles.items() if value is not None}
+    named = {role: arguments.column(role, roles[role]) for role in ROLES if roles.get(role) is not None}
     kmeans = groups if isinstance(groups, KMeans) else None
     if kmeans and not (
         random_state is None or (isinstance(random_state, Integral) and int(random_state) >= 0)

@@ -9,19 +9,20 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats
-from mmstats.encoding.expressions import Expression
+from mmstats.encoding.expressions import read_labels, read_vector
 from mmstats.encoding.factors import checked_values
+from mmstats.encoding.frame_rows import FrameRows
 from mmstats.encoding.labels import Labels, Seen, in_order, merge_seen, refuse_spoilt_numbers
-from mmstats.encoding.table import FrameRows
 from mmstats.errors import DataError, LimitError, OptionError
 from mmstats.families import Family, resolve_family
+from mmstats.formula.expression import Expression
 from mmstats.formula.limits import MAX_RESPONSE_SIZE
 
 _WITH_TRIALS = "Write successes + failures ~ ..., or model the proportion with the trials as var_weights="
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class ResponseRange:
     """The range of a numeric response, and whether any value lies strictly inside it."""
 
     low: float
@@ -47,28 +48,26 @@ class Response:
             return f"{self.name} = {self.levels[1]}"
         return self.parts[0].name if self.family.has_trials else None
 
-    def read(self, table: FrameRows) -> tuple[Floats, Floats | None]:
+    def read(self, rows: FrameRows) -> tuple[Floats, Floats | None]:
         """The response and, if it has two columns, the trials. Both are new arrays."""
         if self.levels is not None:
-            return self._events(table, self.levels), None
-        values = [part.vector(table) for part in self.parts]
+            return self._events(rows, self.levels), None
+        values = [read_vector(part, rows) for part in self.parts]
         if len(values) == 2:
             for part, counts in zip(self.parts, values, strict=True):
-                table.refuse(
-                    counts < 0, f"The count {part.name} is negative", "Check successes and failures."
-                )
+                rows.refuse(counts < 0, f"The count {part.name} is negative", "Check successes and failures.")
             trials = values[0] + values[1]
-            return np.divide(values[0], trials, out=np.full(len(table), np.nan), where=trials > 0), trials
-        self._check_range(values[0], table)
+            return np.divide(values[0], trials, out=np.full(len(rows), np.nan), where=trials > 0), trials
+        self._check_range(values[0], rows)
         return values[0].copy(), None
 
-    def _events(self, table: FrameRows, levels: tuple[Any, Any]) -> Floats:
+    def _events(self, rows: FrameRows, levels: tuple[Any, Any]) -> Floats:
         part = self.parts[0]
-        if part.column is not None and table.types[part.column].numeric:
-            values = table.numbers(part.column)
+        if part.column is not None and rows.types[part.column].numeric:
+            values = rows.numbers(part.column)
             if ((events := values == levels[1]) | (values == levels[0])).all():
                 return events.astype(float)
-        labels = part.labels(table)
+        labels = read_labels(part, rows)
         codes = labels.positions(levels)
         if (other := (codes < 0) & (labels.codes >= 0)).any():
             raise DataError(
@@ -77,27 +76,27 @@ class Response:
             )
         return np.where(codes < 0, np.nan, codes)
 
-    def _check_range(self, y: Floats, table: FrameRows) -> None:
+    def _check_range(self, y: Floats, rows: FrameRows) -> None:
         family, (bad, what) = self.family, self.family.out_of_range(y)
         if family.has_trials:
-            table.refuse(bad, f"The proportion {self.name} is {what}", f"{_WITH_TRIALS}.")
+            rows.refuse(bad, f"The proportion {self.name} is {what}", f"{_WITH_TRIALS}.")
         remedy = f"The {family.name} family does not allow that: correct the data, or choose another family."
-        table.refuse(bad, f"The response {self.name} is {what}", remedy)
+        rows.refuse(bad, f"The response {self.name} is {what}", remedy)
 
 
-def survey_response(parts: Sequence[Expression], table: FrameRows) -> Span | Seen:
+def survey_response(parts: Sequence[Expression], rows: FrameRows) -> ResponseRange | Seen:
     """What one partition shows of the response."""
-    values, *_ = [checked_values(part, table, False if len(parts) == 2 else None) for part in parts]
+    values, *_ = [checked_values(part, rows, False if len(parts) == 2 else None) for part in parts]
     if isinstance(values, Labels):
         return values.seen()
     low, high = float(values.min()), float(values.max())
-    return Span(low, high, bool(((values > low) & (values < high)).any()))
+    return ResponseRange(low, high, bool(((values > low) & (values < high)).any()))
 
 
 def settle_response(
     name: str,
     parts: tuple[Expression, ...],
-    surveys: Sequence[Span | Seen],
+    surveys: Sequence[ResponseRange | Seen],
     family: Family | None,
     weighted: bool,
 ) -> Response:
@@ -111,7 +110,7 @@ def settle_response(
                 "For their sum, write I(a + b)."
             )
         return Response(name, parts, chosen, guessed)
-    spans = [survey for survey in surveys if isinstance(survey, Span)]
+    spans = [survey for survey in surveys if isinstance(survey, ResponseRange)]
     if not spans:
         seen = merge_seen([survey for survey in surveys if isinstance(survey, Seen)])
         return Response(name, parts, chosen, guessed, _two_labels(name, seen, chosen))

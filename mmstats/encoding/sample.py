@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
+from mmstats.encoding.frame_rows import ColumnType, FrameRows
 from mmstats.encoding.layout import Layout
 from mmstats.encoding.planning import Plan
-from mmstats.encoding.table import ColumnType, FrameRows
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,38 +26,38 @@ class Recipe:
     ready: Mapping[str, Any]
 
     @classmethod
-    def prepare(cls, layout: Layout, table: FrameRows) -> "Recipe":
+    def prepare(cls, layout: Layout, rows: FrameRows) -> "Recipe":
         """Read what is worth keeping from the rows used."""
         ready: dict[str, Any] = {}
         factors = dict(layout.factors)
         for code, factor in layout.factors.items():
             if factor.levels is not None:
-                ready[code] = factor.codes(table).astype(np.int16)
+                ready[code] = factor.codes(rows).astype(np.int16)
             elif factor.expression.functions:
-                ready[code] = factor.numbers(table)
+                ready[code] = factor.numbers(rows)
             if factor.expression.functions:
                 factors[code] = replace(factor, expression=replace(factor.expression, functions={}))
-        return cls(replace(layout, factors=factors), table.types, ready)
+        return cls(replace(layout, factors=factors), rows.types, ready)
 
     def build(self, frame: pd.DataFrame, kept: Ints, order: Ints | None) -> Floats:
         """The matrix of the rows ``kept``, or of those at the positions ``order`` among them."""
-        table = FrameRows(frame, self.types, rows=None if len(kept) == len(frame) else kept)
+        rows = FrameRows(frame, self.types, chosen=None if len(kept) == len(frame) else kept)
         if order is not None:
             order = np.asarray(order, dtype=np.intp)
-            table = table.take(order)
+            rows = rows.take(order)
 
         def fetch(code: str) -> Any:
             if code not in self.ready:
-                return self.layout.factors[code].numbers(table)
+                return self.layout.factors[code].numbers(rows)
             values = self.ready[code] if order is None else self.ready[code][order]
             return values.astype(np.intp) if values.ndim == 1 else values
 
-        return self.layout.assemble(len(table), fetch)
+        return self.layout.assemble(len(rows), fetch)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sample:
-    """The rows at the positions ``kept`` of ``frame``, which is the caller's whole table.
+    """The rows at the positions ``kept`` of ``frame``, which is the caller's whole data.
 
     Every array has a value for each row used. A binomial ``y`` is a proportion, of ``trials`` if that is
     given. ``offset`` does not include the exposure. ``plan`` and ``arrays``, the arguments that were not

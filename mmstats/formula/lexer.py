@@ -6,13 +6,10 @@ In ``y ~ log(`unit price`) + Sepal.Length^2`` the pieces are ``y``, ``~``, ``log
 
 import keyword
 import re
-import tokenize
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
-
-from patsy.tokens import pretty_untokenize
 
 from mmstats.errors import FormulaError, LimitError
 from mmstats.formula.limits import MAX_EXPRESSION_LENGTH, MAX_FORMULA_LENGTH, MAX_NESTING, MAX_SYMBOLS
@@ -27,7 +24,7 @@ _WORD = re.compile(
     |(?P<symbol>\*\*|//|[<>=!]=|<<|>>|\S)""",
     re.VERBOSE,
 )
-_TOKEN_TYPES = {"string": tokenize.STRING, "number": tokenize.NUMBER, "symbol": tokenize.OP}
+_SPACED = {*"+-*/%&|<>", "==", "!=", "<=", ">=", "<<", ">>", "**", "//"}
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _R_NAMES = {"as.factor": "factor", "as.numeric": "as_numeric"}
 
@@ -176,10 +173,29 @@ def to_source(run: Sequence[Word], formula: str, columns: Collection[str]) -> So
             f"The expression {typed[:30]}... is longer than {MAX_EXPRESSION_LENGTH:,} characters. "
             "Compute it as a column of the data."
         )
-    types = [_TOKEN_TYPES.get(word.kind, tokenize.NAME) for word in run]
-    name = pretty_untokenize(zip(types, [word.text for word in run], strict=True))
-    code = pretty_untokenize(zip(types, [_python(word, columns) for word in run], strict=True))
-    return Source(name, code, None, formula, start, end)
+    code = _spaced([word._replace(text=_python(word, columns)) for word in run])
+    return Source(_spaced(run), code, None, formula, start, end)
+
+
+def _spaced(run: Sequence[Word]) -> str:
+    """The words with patsy's spacing, which the names of the columns have to keep."""
+    text, opened = [], []
+    previous, space_due = Word("symbol", "", 0, 0), False
+    for word in run:
+        before, after = previous.kind != "symbol", False
+        if word.kind == "symbol":
+            if word.text in _CLOSERS:
+                opened.append(word.text)
+            elif word.text in ")]}":
+                opened.pop()
+            sign = word.text in ("+", "-") and previous.kind == "symbol" and previous.text != ")"
+            star = word.text in ("*", "**") and previous.text in ("(", ",")
+            binary = (word.text in _SPACED and not sign and not star) or (word.text == "=" and not opened)
+            before = binary or word.text in ("!", "~")
+            after = binary or word.text == "," or (word.text == ":" and opened[-1:] != ["["])
+        text.append(" " * (space_due or before) + word.text)
+        previous, space_due = word, after
+    return "".join(text)
 
 
 def _python(word: Word, columns: Collection[str]) -> str:

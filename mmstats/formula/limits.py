@@ -16,6 +16,8 @@ MAX_FORMULA_LENGTH = 250_000
 MAX_SYMBOLS = 40_000
 MAX_EXPRESSION_LENGTH = 5_000
 MAX_NESTING = 50
+# Evaluating or pickling a tree takes up to three of Python's 1,000 stack frames for each level.
+MAX_DEPTH = 330
 MAX_INTERACTION = 8
 MAX_DEGREE = 20
 # Terms made on the way to the final list, repeats included.

@@ -1,18 +1,14 @@
 """Expand a formula into terms.
 
-patsy parses the operators. The expansion follows its rules, but is done here because patsy's recurses once
-for each ``+``, has no ``.``, and cannot be stopped when ``(a + b + ...)**10`` makes millions of terms.
+The grammar and the rules are patsy's. Its own expansion recurses once for each ``+``, has no ``.``, and
+cannot be stopped when ``(a + b + ...)**10`` makes millions of terms.
 """
 
 import ast
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
-
-from patsy import PatsyError
-from patsy.infix_parser import Operator, Token, infix_parse
-from patsy.origin import Origin
 
 from mmstats.errors import FormulaError, LimitError
 from mmstats.formula.lexer import (
@@ -29,11 +25,6 @@ from mmstats.formula.lexer import (
 from mmstats.formula.limits import MAX_EXPANSION, MAX_INTERACTION, check_columns
 
 _PRECEDENCE = {"+": 100, "-": 100, "*": 200, "/": 200, ":": 300, "**": 500}
-_OPERATORS = [Operator(symbol, 2, rank) for symbol, rank in _PRECEDENCE.items()]
-_OPERATORS += [Operator("+", 1, 100), Operator("-", 1, 100)]
-# "nothing" stands where an offset() was taken out.
-_ATOMS = ["expression", "number", "dot", "nothing"]
-_BRACKETS = {"(": Token.LPAREN, ")": Token.RPAREN}
 
 # A term is the codes of its factors, in the order typed. The intercept has none.
 TermCodes = tuple[str, ...]
@@ -41,10 +32,14 @@ TermCodes = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Side:
-    """The right of a formula. ``sources`` has every expression typed, even those that were subtracted."""
+    """The right of a formula. ``sources`` has every expression typed, even those that were subtracted.
+
+    ``added`` counts the times that each was typed, less those that it was subtracted.
+    """
 
     terms: tuple[TermCodes, ...]
     sources: dict[str, Source]
+    added: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -104,40 +99,22 @@ def _take_offsets(
             if depth or before not in ([], ["+"]) or after not in ([], ["+"], ["-"]):
                 raise point_at(formula, part[0].start, part[-1].end, "offset() can only be added, with +.")
             offsets.append(to_source(part[2:-1], formula, columns))
+            # An empty term keeps the operators on either side valid.
             parts[at] = [Word("nothing", "", part[0].start, part[-1].end)]
     return tuple(parts), tuple(offsets)
 
 
 def expand(formula: Formula, columns: Collection[str], dot: Sequence[str]) -> Side:
     """The terms on the right of a formula, where ``.`` stands for the columns ``dot``."""
+    expansion = _Expansion(formula, columns, dot)
     try:
-        tree = infix_parse(_tokens(formula, columns), _OPERATORS, _ATOMS)
-    except PatsyError as error:
-        message = "The formula is broken here: a term or an operator is missing."
-        raise point_at(formula.text, error.origin.start, error.origin.end, message) from None
-    expansion = _Expansion(formula.text, dot)
-    found = expansion.evaluate(tree)
-    check_columns(len(found.terms), "The formula")
+        found = expansion.as_terms(expansion.read())
+    except RecursionError:
+        raise LimitError("The formula has too many signs in a row. Simplify it.") from None
+    if expansion.pending:
+        raise expansion.broken(expansion.pending[-1])
     intercept = () if found.intercept is False else ((),)
-    return Side((*intercept, *found.terms.values()), expansion.sources)
-
-
-def _tokens(formula: Formula, columns: Collection[str]) -> Iterator[Token]:
-    for part in formula.features:
-        if isinstance(part, Word):
-            if part.text == "~":
-                raise point_at(formula.text, part.start, part.end, "A formula has only one ~.")
-            yield Token(_BRACKETS.get(part.text, part.text), Origin(formula.text, part.start, part.end))
-            continue
-        origin = Origin(formula.text, part[0].start, part[-1].end)
-        if len(part) == 1 and part[0].kind in ("number", "nothing"):
-            yield Token(part[0].kind, origin, part[0].text)
-        elif len(part) == 1 and is_symbol(part[0], "."):
-            yield Token("dot", origin)
-        else:
-            yield Token(
-                "expression", origin, _spot_quoted_column(to_source(part, formula.text, columns), columns)
-            )
+    return Side((*intercept, *found.terms.values()), expansion.sources, expansion.added)
 
 
 def _spot_quoted_column(source: Source, columns: Collection[str]) -> Source:
@@ -154,63 +131,108 @@ def _spot_quoted_column(source: Source, columns: Collection[str]) -> Source:
 
 @dataclass
 class _Terms:
-    """Terms in order, without repeats. ``intercept`` is None unless it was added or removed."""
+    """Terms in order, without repeats. ``intercept`` is None unless it was added or removed.
+
+    ``start`` and ``end`` say where they were typed. ``atom`` is the word, if that was a number or a dot.
+    """
 
     terms: dict[frozenset[str], TermCodes]
     intercept: bool | None = None
+    atom: Word | None = None
+    start: int = 0
+    end: int = 0
+
+    @property
+    def number(self) -> str:
+        return self.atom.text if self.atom and self.atom.kind == "number" else ""
 
 
 class _Expansion:
-    def __init__(self, formula: str, dot: Sequence[str]) -> None:
-        self.formula = formula
-        self.dot = [Source.of_column(column) for column in dot]
+    """Reads the right of a formula by precedence climbing, and applies each operator as it goes."""
+
+    def __init__(self, formula: Formula, columns: Collection[str], dot: Sequence[str]) -> None:
+        self.formula, self.columns, self.dot = formula.text, columns, dot
+        self.pending = list(reversed(formula.features))
+        self.last = formula.features[-1]
         self.sources: dict[str, Source] = {}
+        self.added: Counter[str] = Counter()
         self.made = 0
 
-    def error(self, node: Any, message: str) -> FormulaError:
-        return point_at(self.formula, node.origin.start, node.origin.end, message)
+    def error(self, first: _Terms | Word, last: _Terms | Word, message: str) -> FormulaError:
+        return point_at(self.formula, first.start, last.end, message)
 
-    def evaluate(self, node: Any) -> _Terms:
-        spine = []
-        while node.args:
-            spine.append(node)
-            node = node.args[0]
-        value = self.atom(node)
-        for step in reversed(spine):
-            value = self.unary(step, value) if len(step.args) == 1 else self.binary(step, value)
-        return value
+    def broken(self, part: Word | list[Word]) -> FormulaError:
+        words = part if isinstance(part, list) else [part]
+        if is_symbol(words[0], "~"):
+            return self.error(words[0], words[0], "A formula has only one ~.")
+        return self.error(
+            words[0], words[-1], "The formula is broken here: a term or an operator is missing."
+        )
 
-    def atom(self, node: Any) -> _Terms:
-        if node.type == "number":
-            if node.token.extra not in ("0", "1"):
-                raise self.error(
-                    node, "Only 0 and 1 can stand alone. For arithmetic write I(...), as in I(2 * x)."
-                )
-            return _Terms({}, node.token.extra == "1")
-        if node.type == "dot":
+    def read(self, above: int = 0) -> _Terms:
+        """The terms up to the next operator whose precedence is not above this."""
+        left = self.operand()
+        while self.pending and isinstance(word := self.pending[-1], Word):
+            if _PRECEDENCE.get(word.text, 0) <= above:
+                break
+            self.pending.pop()
+            left, right = self.as_terms(left), self.read(_PRECEDENCE[word.text])
+            value = self.binary(word.text, left, right)
+            left = _Terms(value.terms, value.intercept, None, left.start, right.end)
+        return left
+
+    def operand(self) -> _Terms:
+        if not self.pending:
+            raise self.broken(self.last)
+        part = self.pending.pop()
+        if isinstance(part, list):
+            return replace(self.atom(part), start=part[0].start, end=part[-1].end)
+        if part.text == "(":
+            inner, closer = self.read(), self.pending.pop()
+            if isinstance(closer, list) or closer.text != ")":
+                raise self.broken(closer)
+            return replace(inner, start=part.start, end=closer.end)
+        if part.text not in ("+", "-"):
+            raise self.broken(part)
+        inner = self.as_terms(self.read(_PRECEDENCE[part.text]))
+        if part.text == "-" and not inner.number:
+            raise self.error(
+                part, inner, "There is nothing to remove this from. To negate a column, write I(-x)."
+            )
+        intercept = inner.intercept if part.text == "+" else not inner.intercept
+        return _Terms(inner.terms, intercept, None, part.start, inner.end)
+
+    def atom(self, run: list[Word]) -> _Terms:
+        word = run[0]
+        if len(run) == 1 and word.kind in ("number", "nothing"):
+            return _Terms({}, word.text == "1", word) if word.text else _Terms({})
+        is_dot = len(run) == 1 and is_symbol(word, ".")
+        if is_dot:
             check_columns(len(self.dot), "The formula")
-            sources = self.dot
+            sources = [Source.of_column(column) for column in self.dot]
         else:
-            sources = [node.token.extra] if node.type == "expression" else []
+            sources = [_spot_quoted_column(to_source(run, self.formula, self.columns), self.columns)]
+            self.added[sources[0].code] += 1
         for source in sources:
             self.sources.setdefault(source.code, source)
-        return self.collect((source.code,) for source in sources)
+        return replace(self.collect((source.code,) for source in sources), atom=word if is_dot else None)
 
-    def unary(self, node: Any, value: _Terms) -> _Terms:
-        if node.type == "+":
-            return value
-        if node.args[0].type != "number":
-            raise self.error(node, "There is nothing to remove this from. To negate a column, write I(-x).")
-        return _Terms({}, not value.intercept)
+    def as_terms(self, value: _Terms) -> _Terms:
+        """Refuse a number that could only be an exponent."""
+        if value.number not in ("", "0", "1"):
+            message = "Only 0 and 1 can stand alone. For arithmetic write I(...), as in I(2 * x)."
+            raise self.error(value, value, message)
+        return value
 
-    def binary(self, node: Any, left: _Terms) -> _Terms:
-        if node.type == "**":
-            return self.power(node, left)
-        right = self.evaluate(node.args[1])
-        if node.type in "+-":
-            if right.intercept or node.args[1].type == "number":
-                left.intercept = right.intercept == (node.type == "+")
-            if node.type == "-":
+    def binary(self, symbol: str, left: _Terms, right: _Terms) -> _Terms:
+        if symbol == "**":
+            return self.power(left, right)
+        right = self.as_terms(right)
+        if symbol in "+-":
+            if right.intercept or right.number:
+                left.intercept = right.intercept == (symbol == "+")
+            if symbol == "-":
+                self.added.subtract(set().union(*right.terms))
                 for key in right.terms:
                     left.terms.pop(key, None)
             else:
@@ -218,27 +240,24 @@ class _Expansion:
                 check_columns(len(left.terms), "The formula")
             return left
         if left.intercept or right.intercept:
-            raise self.error(
-                node, "The intercept cannot interact with anything. For arithmetic write I(...)."
-            )
+            message = "The intercept cannot interact with anything. For arithmetic write I(...)."
+            raise self.error(left, right, message)
         lefts, rights = list(left.terms.values()), list(right.terms.values())
-        if node.type == "/":
+        if symbol == "/":
             return self.collect(chain(lefts, _products([tuple(chain(*lefts))], rights)))
-        return self.collect(chain(lefts + rights if node.type == "*" else (), _products(lefts, rights)))
+        return self.collect(chain(lefts + rights if symbol == "*" else (), _products(lefts, rights)))
 
-    def power(self, node: Any, base: _Terms) -> _Terms:
-        exponent = node.args[1].token.extra if node.args[1].type == "number" else ""
-        single = len(base.terms) == 1 and node.args[0].type != "dot"
-        if single or base.intercept or not exponent.isdecimal() or float(exponent) < 1:
-            typed = self.formula[node.origin.start : node.origin.end]
-            example = typed if single and typed.count("(") == typed.count(")") else "x**2"
+    def power(self, base: _Terms, exponent: _Terms) -> _Terms:
+        single = len(base.terms) == 1 and base.atom is None
+        if single or base.intercept or not exponent.number.isdecimal() or float(exponent.number) < 1:
+            example = self.formula[base.start : exponent.end] if single else "x**2"
             message = (
                 f"In a formula, (a + b)**2 means interactions, not a power. For a power, write I({example})."
             )
-            raise self.error(node, message)
+            raise self.error(base, exponent, message)
         terms = list(base.terms.values())
         total, highest = base, terms
-        for _ in range(1, int(min(float(exponent), len(terms)))):
+        for _ in range(1, int(min(float(exponent.number), len(terms)))):
             highest = list(self.collect(_products(terms, highest)).terms.values())
             total = self.collect(chain(total.terms.values(), highest))
         return _Terms(total.terms)

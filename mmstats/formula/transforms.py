@@ -5,6 +5,7 @@ and ``learn`` turns the summaries into a state of plain values. ``apply`` then t
 A row of weight 2 counts as two rows throughout.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -37,14 +38,17 @@ def _moments(weights: Floats, x: Any, *_: Any, **__: Any) -> tuple[float, Any, A
     return weights.sum(), mean, weights @ (values - mean) ** 2
 
 
-def _merge_moments(parts: Sequence[tuple[float, Any, Any]]) -> State:
-    counts, means, squares = (np.array(values) for values in zip(*parts, strict=True))
-    mean = means[0] + np.average(means - means[0], axis=0, weights=counts)
-    return {
-        "count": counts.sum(),
-        "mean": mean,
-        "squares": squares.sum(axis=0) + counts @ (means - mean) ** 2,
-    }
+def _from_moments(apply: Callable[..., Any], *needed: str) -> Transform:
+    """A transform of the "count", the "mean" and the centred sum of "squares". It keeps only those needed."""
+
+    def learn(parts: Sequence[tuple[float, Any, Any]]) -> State:
+        counts, means, squares = (np.array(values) for values in zip(*parts, strict=True))
+        mean = means[0] + np.average(means - means[0], axis=0, weights=counts)
+        total = squares.sum(axis=0) + counts @ (means - mean) ** 2
+        moments = {"count": counts.sum(), "mean": mean, "squares": total}
+        return {name: moments[name] for name in needed}
+
+    return Transform(_moments, learn, apply)
 
 
 def _variance(state: State, _: Any = None, ddof: int = 0) -> Any:
@@ -63,17 +67,15 @@ def _gather(weights: Floats, x: Any, *args: Any, **options: Any) -> tuple[Floats
     return values.ravel(), weights, args, options
 
 
-def _on_gathered(learn: Callable[..., State], parts: Sequence[Any]) -> State:
-    values, weights, args, options = zip(*parts, strict=True)
-    return learn(np.concatenate(values), np.concatenate(weights), *args[0], **options[0])
-
-
 def _from_column(learn: Callable[..., State], apply: Callable[[State, Floats], Any]) -> Transform:
     """A transform that needs a whole column at once to learn, and only its state afterwards."""
+
+    def learn_gathered(parts: Sequence[Any]) -> State:
+        values, weights, args, options = zip(*parts, strict=True)
+        return learn(np.concatenate(values), np.concatenate(weights), *args[0], **options[0])
+
     return Transform(
-        _gather,
-        partial(_on_gathered, learn),
-        lambda state, x, *_, **__: apply(state, np.asarray(x, dtype=float).ravel()),
+        _gather, learn_gathered, lambda state, x, *_, **__: apply(state, np.asarray(x, dtype=float).ravel())
     )
 
 
@@ -100,9 +102,14 @@ def _tensor_constraints(parts: Sequence[tuple[float, Any]]) -> State:
     return {"constraints": None if means[0] is None else np.average(means, axis=0, weights=counts)}
 
 
+def is_stateful(function: Any) -> bool:
+    """Whether this wraps a class that has patsy's protocol, as ``patsy.stateful_transform`` does."""
+    return hasattr(inspect.unwrap(function), "memorize_chunk") and inspect.isfunction(function)
+
+
 def own_transform(function: Any) -> Transform:
     """The caller's own ``patsy.stateful_transform``, whose protocol has no weights."""
-    kind = function.__patsy_stateful_transform__
+    kind = inspect.unwrap(function)
 
     def learn(parts: Sequence[Any]) -> State:
         learner = kind()
@@ -120,9 +127,9 @@ def own_transform(function: Any) -> Transform:
 
 
 TRANSFORMS = {
-    "center": Transform(_moments, _merge_moments, lambda state, x: x - state["mean"]),
-    "standardize": Transform(_moments, _merge_moments, _standardize),
-    "scale": Transform(_moments, _merge_moments, _standardize),
+    "center": _from_moments(lambda state, x: x - state["mean"], "mean"),
+    "standardize": _from_moments(_standardize, "count", "mean", "squares"),
+    "scale": _from_moments(_standardize, "count", "mean", "squares"),
     "bs": _from_column(splines.learn_bs, splines.bs),
     "cr": _from_column(partial(splines.learn_cubic, False), splines.cubic),
     "cc": _from_column(partial(splines.learn_cubic, True), splines.cubic),
@@ -131,10 +138,11 @@ TRANSFORMS = {
 }
 # Summaries of a column, as in I(x - x.mean()), are frozen at the fit in the same way.
 STATISTICS = {
-    "mean": Transform(_moments, _merge_moments, lambda state, _: state["mean"]),
-    "var": Transform(_moments, _merge_moments, _variance),
-    "std": Transform(_moments, _merge_moments, lambda state, _, ddof=0: np.sqrt(_variance(state, ddof=ddof))),
+    "mean": _from_moments(lambda state, _: state["mean"], "mean"),
+    "var": _from_moments(_variance, "count", "squares"),
+    "std": _from_moments(lambda state, _, ddof=0: np.sqrt(_variance(state, ddof=ddof)), "count", "squares"),
     "min": _extreme(min, np.min),
     "median": _from_column(_median, lambda state, _: state["value"]),
     "max": _extreme(max, np.max),
 }
+LEARNERS = TRANSFORMS | STATISTICS

@@ -1,16 +1,16 @@
-"""The names that every formula may use, and the check that a saved expression uses no others."""
+"""The names and operators that every formula may use, and the check that a saved one uses no others."""
 
-import ast
+import operator
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import patsy.builtins
 
 from mmstats.errors import ModelFileError
+from mmstats.formula.tree import Attribute, Builtin, Method, Opaque, Operator, Syntax, walk
 
 FUNCTIONS: dict[str, Any] = {
-    "I": patsy.builtins.I,
+    "I": lambda values: values,
     **{name: getattr(np, name) for name in ("log", "log2", "log10", "log1p", "exp", "expm1", "sqrt", "abs")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "tanh", "floor", "sign", "round")},
     "ceiling": np.ceil,
@@ -21,29 +21,43 @@ FUNCTIONS: dict[str, Any] = {
     "as_numeric": lambda values: pd.to_numeric(values).astype(float),
 }
 VALUES: dict[str, Any] = {
-    **{"TRUE": True, "FALSE": False, "pi": np.pi},
+    **{"TRUE": True, "FALSE": False, "pi": np.pi, "...": Ellipsis},
     **{kind.__name__: kind for kind in (int, float, str, bool)},
 }
-CONTRASTS = {
-    name: getattr(patsy.builtins, name)
-    for name in ("Treatment", "Sum", "Helmert", "Diff", "Poly", "ContrastMatrix")
-}
 MODULES = {"np": np, "pd": pd}
-MEMBERS = {
+_MEMBERS = {
     "np": {name for name, value in vars(np).items() if isinstance(value, np.ufunc) and name[0] != "_"}
     | {"where", "clip", "round", "around", "digitize", "select", "isin", "interp", "nan_to_num", "sinc"}
     | {"array", "asarray", "column_stack", "polyval", "float64", "int64", "pi", "e", "inf", "nan"},
-    "pd": {
-        "cut",
-        "isna",
-        "isnull",
-        "notna",
-        "notnull",
-        "to_numeric",
-        "to_datetime",
-        "Timestamp",
-        "Timedelta",
-    },
+    "pd": {"cut", "isna", "isnull", "notna", "notnull", "to_numeric"}
+    | {"to_datetime", "Timestamp", "Timedelta"},
+}
+BUILTINS = FUNCTIONS | VALUES
+BUILTINS |= {
+    f"{short}.{name}": getattr(MODULES[short], name) for short in MODULES for name in _MEMBERS[short]
+}
+
+ELEMENTWISE: dict[str, Any] = {
+    **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "**": operator.pow},
+    **{"//": operator.floordiv, "%": operator.mod, "&": operator.and_, "|": operator.or_},
+    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
+    **{"==": operator.eq, "!=": operator.ne},
+    **{"negate": operator.neg, "plus": operator.pos, "invert": operator.invert},
+}
+OPERATORS: dict[str, Any] = ELEMENTWISE | {
+    **{"@": operator.matmul, "<<": operator.lshift, ">>": operator.rshift, "not": operator.not_},
+    **{"is": operator.is_, "is not": operator.is_not, "index": operator.getitem, "slice": slice},
+    "in": lambda item, items: item in items,
+    "not in": lambda item, items: item not in items,
+    "list": lambda *items: list(items),
+    "tuple": lambda *items: items,
+    "set": lambda *items: set(items),
+    # An item is a pair, or a mapping that was unpacked with **.
+    "dict": lambda *items: dict(
+        pair for item in items for pair in ([item] if isinstance(item, tuple) else item.items())
+    ),
+    # These are not functions of their evaluated operands, so the evaluator deals with them.
+    **dict.fromkeys(("and", "or", "if", "unpack")),
 }
 # None of these reads a file, or finds a method from a string as Series.apply and Series.agg do.
 _METHODS = {
@@ -54,40 +68,20 @@ _METHODS = {
     *("dt", "year", "quarter", "month", "day", "hour", "minute", "second", "days", "total_seconds", "date"),
     *("dayofweek", "day_of_week", "weekday", "dayofyear", "day_of_year", "day_name", "month_name"),
 }
-# What a compiled expression calls to read a column, a caller's value, and a learned transform.
-COLUMN, GIVEN, STEP = "Q", "_given", "_step"
-_NAMES = {*FUNCTIONS, *VALUES, COLUMN, GIVEN, STEP}
-_SYNTAX = (
-    *(
-        ast.Expression,
-        ast.Constant,
-        ast.List,
-        ast.Tuple,
-        ast.Set,
-        ast.Dict,
-        ast.Subscript,
-        ast.Slice,
-        ast.Load,
-    ),
-    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call, ast.keyword),
-    *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
-)
 
 
-def check_allowed(code: str, name: str) -> None:
-    """Raise ModelFileError unless the code is arithmetic on columns with the functions listed here."""
-    pending: list[ast.AST] = [ast.parse(code, mode="eval")]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-            allowed = node.attr in MEMBERS.get(node.value.id, ())
-        elif isinstance(node, ast.Name):
-            allowed = node.id in _NAMES
-        else:
-            allowed = node.attr in _METHODS if isinstance(node, ast.Attribute) else isinstance(node, _SYNTAX)
-            pending.extend(ast.iter_child_nodes(node))
-        if not allowed:
-            raise ModelFileError(
-                f"The expression {name} uses {ast.unparse(node)[:80]!r}, which a saved model may not run. "
-                "Put that step in a function of your own, use it in the formula, and pass it when loading."
-            )
+def check_allowed(tree: Syntax, name: str) -> None:
+    """Raise ModelFileError unless the tree is arithmetic on columns with the functions listed here."""
+    for node in walk(tree):
+        match node:
+            case Builtin(used) if used in BUILTINS:
+                pass
+            case Attribute(_, used) | Method(_, used) if used in _METHODS:
+                pass
+            case Operator(used) if all(symbol in OPERATORS for symbol in used.split(",")):
+                pass
+            case Builtin(used) | Attribute(_, used) | Method(_, used) | Operator(used) | Opaque(used):
+                raise ModelFileError(
+                    f"The expression {name} uses {used[:80]!r}, which a saved model may not run. Put that "
+                    "step in a function of your own, use it in the formula, and pass it when loading."
+                )

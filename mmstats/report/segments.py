@@ -10,8 +10,8 @@ from mmstats.display.blocks import Paragraph
 from mmstats.display.numbers import format_count, format_number
 from mmstats.encoding import Design, Sample
 from mmstats.encoding.arguments import is_array
+from mmstats.encoding.frame_rows import FrameRows
 from mmstats.encoding.grouping import joint_labels
-from mmstats.encoding.table import FrameRows
 from mmstats.report.parts import Part, Section, table_of
 from mmstats.results.multilevel import MultilevelResult
 from mmstats.results.summary_parts import has_events, header

@@ -210,7 +210,7 @@ def _link(result: Any, label: str) -> str:
 def _coding(model: Any, width: int) -> Coding:
     spec = getattr(model.data, "model_spec", None) or getattr(model.data.orig_exog, "design_info", None)
     if getattr(spec, "term_codings", None):
-        return patsy_coding(spec)
+        return patsy_coding(spec, getattr(model.data, "frame", None))
     if getattr(spec, "structure", None):
         return formulaic_coding(spec)
     return plain_coding(model.exog_names[:width])

@@ -113,16 +113,11 @@ class TestMethods(Result, GLMResults):
         self, term_name: str, method: Any = "hs", alpha: float = 0.05, factor_labels: Any = None
     ) -> MultiCompResult:
         """Compare all pairs of a factor's levels, with an adjustment for their number."""
-        layout, start = self.design.layout, 0
-        for block in layout.blocks:
-            coding = block.contrasts[0] if len(block.factors) == 1 else None
-            if coding is not None and layout.factors[block.factors[0]].expression.name == term_name:
-                break
-            start += int(np.prod(layout.widths(block)))
-        else:
+        if (effect := self.design.layout.main_effect(term_name)) is None:
             raise OptionError(
                 f"{term_name!r} is not a factor with a term of its own in {self.design.formula!r}."
             )
+        start, coding = effect
         levels = self.design.factor_levels[term_name] if factor_labels is None else factor_labels
         if len(levels) != len(coding):
             raise OptionError(f"{term_name} has {len(coding)} levels, but {len(levels)} labels were given.")

@@ -8,11 +8,11 @@ import pandas as pd
 
 from mmstats.display.numbers import count_of
 from mmstats.encoding import Design, Sample, as_frame
-from mmstats.encoding.frames import no_such_column
+from mmstats.encoding.frame_rows import FrameRows, kind_of
 from mmstats.encoding.learning import learn_table
-from mmstats.encoding.table import FrameRows, kind_of
 from mmstats.errors import DataError, OptionError
-from mmstats.validation.refit import columns_read, plan_of
+from mmstats.formula.names import no_such_column
+from mmstats.validation.refit import plan_of
 from mmstats.validation.splits import Scheme, Split, row_values
 
 
@@ -42,7 +42,7 @@ def _extended(design: Design, sample: Sample, new: pd.DataFrame) -> tuple[Design
         role = next(iter(sample.arrays)).strip("<>").split()[0]
         raise OptionError(f"{role} was an array, which says nothing of the holdout's rows. Make it a column.")
     plan = plan_of(design, sample)
-    names = columns_read(design, plan)
+    names = design.columns_read
     for name in names:
         if name not in new.columns:
             raise DataError(f"holdout: {no_such_column(name, new.columns)}")

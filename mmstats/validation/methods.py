@@ -10,8 +10,8 @@ from scipy import special
 
 from mmstats.arrays import Bools, Floats
 from mmstats.encoding import Encoded
-from mmstats.encoding.rows import read_role
-from mmstats.encoding.table import FrameRows
+from mmstats.encoding.frame_rows import FrameRows
+from mmstats.encoding.mask import read_role
 from mmstats.engine.blocks import make_blocks
 from mmstats.engine.likelihood import line_statistics
 from mmstats.errors import MMStatsError

@@ -14,10 +14,9 @@ import pandas as pd
 
 from mmstats.arrays import Ints
 from mmstats.encoding import Design, Sample
-from mmstats.encoding.factors import Factor
+from mmstats.encoding.frame_rows import ColumnType, FrameRows
 from mmstats.encoding.learning import learn_table
 from mmstats.encoding.planning import Plan
-from mmstats.encoding.table import ColumnType, FrameRows
 from mmstats.errors import MMStatsWarning, OptionError
 from mmstats.options import Options
 from mmstats.pipeline import fit_rows, memory_rows
@@ -61,10 +60,10 @@ class Procedure:
         """The procedure of a design, which need not have been fitted."""
         plan = plan_of(design, sample)
         features = dict(plan.features)
-        for code, factor in _factors(design).items():
+        for code, factor in design.factors.items():
             if factor.levels is not None and not factor.expression.steps:
                 features[code] = replace(features[code], categorical=True, levels=factor.levels)
-        names = columns_read(design, plan)
+        names = design.columns_read
         columns = {name: sample.arrays.get(name, sample.frame.get(name)) for name in names}
         frame = pd.DataFrame({name: column.array[sample.kept] for name, column in columns.items()})
         quiet = replace(options, control=replace(options.control, progress=False))
@@ -117,17 +116,4 @@ class Procedure:
 def plan_of(design: Design, sample: Sample) -> Plan:
     """The plan that a design was learned from, with its family settled and the caller's functions back in."""
     assert sample.plan is not None
-    features = (factor.expression for factor in _factors(design).values())
-    expressions = (*design.outcome.parts, *design.offsets, *features)
-    functions = {name: function for item in expressions for name, function in item.functions.items()}
-    return replace(sample.plan.with_functions(functions), family=design.family)
-
-
-def columns_read(design: Design, plan: Plan) -> list[str]:
-    """The columns of the formula, of the weights and other roles, and of the groups, once each."""
-    return list(dict.fromkeys((*design.types, *plan.roles.values(), *plan.group_columns)))
-
-
-def _factors(design: Design) -> dict[str, Factor]:
-    layouts = (design.layout, design.gating_layout, design.grouping and design.grouping.layout)
-    return {code: factor for layout in layouts if layout for code, factor in layout.factors.items()}
+    return replace(sample.plan.with_functions(design.functions), family=design.family)

@@ -1,16 +1,12 @@
 import datetime
-import json
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from mmstats.encoding import Design, KMeans, learn
-from mmstats.errors import DataError, ModelFileError, OptionError
-
-
-def reloaded(design):
-    return Design.from_dict(json.loads(json.dumps(design.to_dict(), allow_nan=False)))
+from mmstats.encoding import learn
+from mmstats.errors import DataError, OptionError
+from tests.encoding.copies import reloaded
 
 
 def test_a_row_out_for_every_row_in(frame):
@@ -120,45 +116,3 @@ def test_expressions_see_the_categories_of_the_fit(frame):
     assert reloaded(design).encode({"a": ["top"], "day": pd.to_datetime(["2024-05-01"])}).x.tolist() == [
         [2, 5, 121]
     ]
-
-
-def test_a_saved_design_does_not_grow_with_the_rows(frame):
-    formula, options = "y ~ bs(x, df=5) + cr(z, df=3) + a", {"groups": KMeans(2), "clusters": "y"}
-    small, large = (learn(formula, rows, **options)[0].to_dict() for rows in (frame, pd.concat([frame] * 50)))
-    assert len(json.dumps(large)) < 1.05 * len(json.dumps(small))
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "open('a')",
-        "np.load('a')",
-        "Q('x').to_csv('a')",
-        "Q('x').__class__",
-        "Q('x').apply('abs')",
-        "[v for v in 'a']",
-        "np",
-    ],
-)
-def test_loading_checks_expressions_against_the_allow_list(frame, code):
-    saved = learn("y ~ log(z)", frame)[0].to_dict()
-    saved["layout"]["factors"][0][1]["expression"]["code"] = code
-    with pytest.raises(ModelFileError, match="may not run"):
-        Design.from_dict(saved)
-
-
-def test_what_could_not_be_loaded_is_not_saved(frame):
-    design, _ = learn("y ~ x.apply(lambda v: v * v)", frame)
-    with pytest.raises(ModelFileError, match="function of your own"):
-        design.to_dict()
-
-
-def test_damaged_designs(frame):
-    saved = learn("y ~ bs(x, df=4) + a", frame, groups="g")[0].to_dict()
-    damaged = [{key: value for key, value in saved.items() if key != lost} for lost in saved]
-    damaged += [
-        {**saved, "layout": {**saved["layout"], part: items[1:]}} for part, items in saved["layout"].items()
-    ]
-    for bad in (*damaged, {**saved, "formula": 3}, [], None):
-        with pytest.raises(ModelFileError, match="damaged"):
-            Design.from_dict(bad)

@@ -2,8 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mmstats.encoding import Design, KMeans, learn
+from mmstats.encoding import KMeans, learn
 from mmstats.errors import DataError, OptionError
+from tests.encoding.copies import reloaded
 
 
 @pytest.mark.parametrize("rows", [300, 15_000])
@@ -15,7 +16,7 @@ def test_finds_separate_clouds_and_numbers_them_in_order(rows):
     for formula, groups in (("y ~ u + v", KMeans(3)), ("y ~ 1", KMeans(3, ["u", "v"]))):
         design, sample = learn(formula, data, groups=groups)
         np.testing.assert_array_equal(sample.groups, truth)
-        encoded = Design.from_dict(design.to_dict()).encode({"u": [29, 1, np.nan], "v": [1, 1, 1]})
+        encoded = reloaded(design).encode({"u": [29, 1, np.nan], "v": [1, 1, 1]})
         assert (encoded.groups.tolist(), encoded.complete.tolist()) == ([2, 0, -1], [True, True, False])
 
 

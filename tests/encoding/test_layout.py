@@ -1,5 +1,4 @@
 import copy
-import json
 import pickle
 
 import numpy as np
@@ -9,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmstats.encoding import Design, learn
+from mmstats.encoding import learn
 from mmstats.errors import FormulaError
+from tests.encoding.copies import reloaded
 
 KNOTS = [2.0, 3.0]
 FORMULAS = [
@@ -47,7 +47,7 @@ def test_equals_patsy_and_survives_copies(frame, right):
     assert {t.name: slice(t.start, t.stop) for t in design.terms} == expected.design_info.term_name_slices
     np.testing.assert_allclose(sample.matrix(), expected, atol=1e-10)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(sample)).matrix(), sample.matrix())
-    loaded = Design.from_dict(json.loads(json.dumps(design.to_dict(), allow_nan=False, sort_keys=True)))
+    loaded = reloaded(design)
     assert (loaded.terms, loaded.counts, loaded.factor_levels) == (
         design.terms,
         design.counts,

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmstats.encoding import Design, KMeans, as_frame, learn, learn_partitions
+from mmstats.encoding import KMeans, as_frame, learn, learn_partitions
 from mmstats.errors import DataError, MMStatsError, MMStatsWarning, OptionError
+from tests.encoding.copies import reloaded
 
 FORMULA = "y ~ x + C(k) + I(k**2) + a*flag + I(b == 'u')"
 
@@ -298,7 +299,7 @@ def test_any_frame_gives_finite_arrays_or_our_error(data, new, left, terms, fami
             matrix = sample.matrix()
             assert np.isfinite(matrix).all() and np.isfinite(sample.y).all()
             assert design.counts.used + sum(design.counts.dropped.values()) == len(data)
-            design = Design.from_dict(design.to_dict())
+            design = reloaded(design)
             np.testing.assert_allclose(design.encode(data.iloc[sample.kept]).x, matrix)
             encoded = design.encode(new, unseen="nan", response=True)
             assert len(encoded.x) == len(new) and np.isfinite(encoded.x).all()

@@ -13,11 +13,11 @@ import pandas as pd
 from mmstats.cli.datafiles.cells import Column, decimal_mark
 from mmstats.cli.datafiles.sheet import Format, Sheet, read_bytes, read_sheet
 from mmstats.encoding import Design
-from mmstats.encoding.frames import no_such_column
-from mmstats.errors import DataError, OptionError, UnavailableError
+from mmstats.errors import DataError, MMStatsError, OptionError, UnavailableError
 from mmstats.files import replacing
+from mmstats.formula.names import no_such_column
+from mmstats.formula.uses import column_uses, possible_columns
 
-_DOT = re.compile(r"(?<![\w.)\]`'\"])\.(?![\w.])")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
 
@@ -45,43 +45,44 @@ def read_for_fit(
     """Read the columns that the formula names, and those that flags name as ``codes`` or ``numbers``."""
     if is_parquet(path):
         return _read_parquet(path)
-    sheet = read_sheet(path, form, lambda name: name in codes or name in numbers or _mentions(formula, name))
+    wanted = {*codes, *numbers, *possible_columns(formula)}
+    sheet = read_sheet(path, form, wanted.__contains__)
     columns, notes = _columns(sheet, form), list(sheet.notes)
     if unknown := [name for name in form.text if name not in columns]:
         raise DataError(f"--text: {no_such_column(unknown[0], columns)}")
-    everything = bool(_DOT.search(formula))
-    if everything and any(not name.strip() for name in sheet.cells.columns):
+    try:
+        uses = column_uses(formula, columns, [name for name in columns if name not in (*codes, *numbers)])
+    except MMStatsError:
+        # The fit will say what is wrong, and point into the formula as it was typed.
+        uses = {name: {"feature"} for name in wanted}
+    if any("dot" in found for found in uses.values()) and not all(map(str.strip, sheet.cells.columns)):
         notes.append("Left out the columns that have no name.")
     kinds = {}
     for name, column in columns.items():
         if name in numbers:
             kinds[name] = "number"
-        elif name in codes or everything or _mentions(formula, name):
-            kinds[name] = _kind_in(formula, column, name in codes)
+        elif name in codes or name in uses:
+            kinds[name] = _kind_for(uses.get(name, set()), column, name in codes)
         if kinds.get(name) in ("label", "code", "outcome"):
             notes += _doubts(column, kinds[name], name in codes)
     return _convert(sheet, form, columns, kinds, {}, notes)
 
 
-def _kind_in(formula: str, column: Column, is_code: bool) -> str:
-    """How to read a column, given its place in the formula."""
-    name, quoted = column.name, rf"`?{re.escape(column.name)}`?"
-    if name in column.form.text:
+def _kind_for(uses: set[str], column: Column, is_code: bool) -> str:
+    """How to read a column, given its uses in the formula."""
+    if column.name in column.form.text:
         return "declared"
     kind = column.kind
-    if _mentions(formula.partition("~")[0], name):
+    if "response" in uses:
         return "outcome" if kind == "label" else kind
-    beside_factors = re.sub(rf"\b(?:C|factor)\(\s*{quoted}\s*[,)]", "", formula)
-    # Inside brackets a minus sign may be arithmetic.
-    rest = re.sub(rf"-\s*{quoted}\s*(?=[-+]|$)(?![^()]*\))", "", beside_factors)
-    if _mentions(rest, name) or not (is_code or _mentions(formula, name)):
+    if "feature" in uses:
         return kind
     if is_code:
         return "code"
-    if beside_factors == formula:
-        # It is only subtracted, as in ``y ~ . - id``, so its cells do not matter.
-        return "unread"
-    return "number" if kind == "number" and column.present.str.contains("[.,]").any() else "code"
+    if "factor" in uses:
+        return "number" if kind == "number" and column.present.str.contains("[.,]").any() else "code"
+    # The cells of a column that is only subtracted, as in ``y ~ . - id``, do not matter.
+    return kind if "dot" in uses else "unread"
 
 
 def _doubts(column: Column, kind: str, is_code: bool) -> list[str]:
@@ -113,15 +114,12 @@ def read_for_model(path: str, form: Format, design: Design) -> DataFile:
 def _needs(design: Design) -> tuple[dict[str, str], dict[str, Collection[Any]]]:
     """The kind of each column that a prediction reads, and the labels that the fit knew for it."""
     grouping = design.grouping
-    layouts = (design.layout, design.gating_layout, grouping and grouping.layout)
-    factors = [factor for layout in layouts if layout for factor in layout.factors.values()]
-    expressions = [*design.offsets, *(factor.expression for factor in factors)]
-    types = {name: design.types[name] for item in expressions for name in item.columns}
+    types = {name: design.types[name] for item in design.expressions for name in item.columns}
     kinds = {name: "number" if found.numeric else found.kind for name, found in types.items()}
     known: dict[str, Collection[Any]] = {
         name: found.categories for name, found in types.items() if found.categories
     }
-    for factor in factors:
+    for factor in design.factors.values():
         if factor.levels and (name := factor.expression.column) and kinds[name] == "label":
             known[name] = factor.levels
     if grouping is not None:
@@ -132,15 +130,6 @@ def _needs(design: Design) -> tuple[dict[str, str], dict[str, Collection[Any]]]:
                 )
     roles = {name: "number" for role, name in design.roles.items() if role in ("offset", "exposure")}
     return kinds | roles, known
-
-
-def _mentions(formula: str, name: str) -> bool:
-    if name not in formula:
-        return False
-    if name[0].isalpha() or name[0] == "_":
-        return bool(re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", formula))
-    # A bare numeral in a formula is a constant, so such a name counts only in quotes.
-    return bool(re.search(rf"[`'\"]{re.escape(name)}[`'\"]", formula))
 
 
 def _columns(sheet: Sheet, form: Format) -> dict[str, Column]:

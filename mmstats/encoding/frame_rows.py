@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.encoding.frames import no_such_column
 from mmstats.encoding.labels import Labels, count_rows, is_ordered_dictionary, plain
 from mmstats.errors import DataError
 from mmstats.formula.limits import MAX_MAGNITUDE
+from mmstats.formula.names import no_such_column
 
 # What pandas infers for objects that are dates or durations.
 TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
@@ -100,30 +100,30 @@ def all_finite(values: Floats) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class FrameRows:
-    """The rows of ``frame`` at the positions ``rows``, or all of them.
+    """The rows of ``frame`` at the positions ``chosen``, or all of them.
 
     ``columns`` starts with the arrays that were passed beside the frame, under names such as "<offset>".
-    It and the other caches cover the whole frame, so tables made by ``take`` share them.
+    It and the other caches cover the whole frame, so the rows that ``take`` gives share them.
     """
 
     frame: pd.DataFrame
     types: Mapping[str, ColumnType] = field(default_factory=dict)
     columns: dict[str, pd.Series] = field(default_factory=dict)
-    rows: Ints | None = None
+    chosen: Ints | None = None
     _labels: dict[str, Labels] = field(default_factory=dict)
     _finite: set[str] = field(default_factory=set)
 
     def __len__(self) -> int:
-        return len(self.frame if self.rows is None else self.rows)
+        return len(self.frame if self.chosen is None else self.chosen)
 
     @property
     def positions(self) -> Ints:
         """The positions of these rows in the frame."""
-        return np.arange(len(self)) if self.rows is None else self.rows
+        return np.arange(len(self)) if self.chosen is None else self.chosen
 
     def take(self, positions: Ints) -> "FrameRows":
         """The rows at some positions among these rows."""
-        return replace(self, rows=positions if self.rows is None else self.rows[positions])
+        return replace(self, chosen=positions if self.chosen is None else self.chosen[positions])
 
     def where(self, keep: Bools) -> "FrameRows":
         """The marked rows."""
@@ -156,13 +156,13 @@ class FrameRows:
     def numbers(self, name: str) -> Floats:
         """A column as float64. It may be a view, so do not write to it."""
         values = to_numbers(self.column(name), name)
-        return values if self.rows is None else values[self.rows]
+        return values if self.chosen is None else values[self.chosen]
 
     def labels(self, name: str) -> Labels:
         """A column as codes."""
         if name not in self._labels:
             self._labels[name] = Labels.read(self.column(name), name)
-        return self._labels[name] if self.rows is None else self._labels[name].take(self.rows)
+        return self._labels[name] if self.chosen is None else self._labels[name].take(self.chosen)
 
     def series(self, name: str) -> pd.Series:
         """A private copy of a column for an expression to work on, with the type that it had at the fit.
@@ -199,7 +199,7 @@ class FrameRows:
         if all_finite(values):
             self._finite.add(name)
             return None
-        return np.isnan(values if self.rows is None else values[self.rows])
+        return np.isnan(values if self.chosen is None else values[self.chosen])
 
     def refuse_infinities(self, names: Iterable[str]) -> None:
         """Raise if any of these numeric columns has an infinity."""
@@ -213,7 +213,7 @@ class FrameRows:
         """Raise if any row is marked, saying how many are and where the first is."""
         if bad.any():
             found = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1))
-            first = self.frame.index[found[0] if self.rows is None else self.rows[found[0]]]
+            first = self.frame.index[found[0] if self.chosen is None else self.chosen[found[0]]]
             raise DataError(
                 f"{problem} in {count_rows(len(found))}, first at index {plain(first)!r}. {remedy}"
             )

@@ -8,8 +8,9 @@ import patsy
 import pytest
 from scipy import special
 
-from mmstats.encoding import MAX_GROUPS, Design, caller_namespace, learn
+from mmstats.encoding import MAX_GROUPS, caller_namespace, learn
 from mmstats.errors import DataError, FormulaError, LimitError, ModelFileError
+from tests.encoding.copies import reloaded
 
 
 @pytest.mark.parametrize(
@@ -164,8 +165,8 @@ def test_the_callers_own_functions(frame):
     np.testing.assert_allclose(pickle.loads(pickle.dumps(sample)).matrix(), expected)
     np.testing.assert_allclose(copy.deepcopy(design).encode(frame).x, expected)
     with pytest.raises(ModelFileError, match="'floored'"):
-        Design.from_dict(design.to_dict())
-    loaded = Design.from_dict(design.to_dict(), {"floored": floored, "link.expit": link.expit})
+        reloaded(design)
+    loaded = reloaded(design, {"floored": floored, "link.expit": link.expit})
     np.testing.assert_allclose(loaded.encode(frame).x, expected)
 
 
@@ -184,5 +185,5 @@ def test_the_callers_own_stateful_transform(frame):
 
     namespace = {"share": patsy.stateful_transform(Share), "bs": patsy.bs}
     design, _ = learn("y ~ 0 + share(z) + bs(x, df=3)", frame, namespace=namespace)
-    loaded = Design.from_dict(design.to_dict(), {"share": namespace["share"]})
+    loaded = reloaded(design, {"share": namespace["share"]})
     np.testing.assert_allclose(loaded.encode(frame[:2]).x[:, 0], frame.z[:2] / frame.z.sum())

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmstats.arrays import Bools, Floats
-from mmstats.encoding.expressions import Expression
-from mmstats.encoding.table import ColumnType, FrameRows, infinite
+from mmstats.encoding.expressions import read_vector, undefined
+from mmstats.encoding.frame_rows import ColumnType, FrameRows, infinite
+from mmstats.formula.expression import Expression
 
 NUMERIC_ROLES = ("freq_weights", "var_weights", "offset", "exposure")
+ROLES = (*NUMERIC_ROLES, "clusters")
 
 
 @dataclass(frozen=True)
@@ -31,50 +33,50 @@ def merge_counts(parts: Sequence[RowCounts]) -> RowCounts:
 
 
 class Mask:
-    """The rows of a table that are still in, and why each of the others went."""
+    """The rows that are still in, and why each of the others went."""
 
-    def __init__(self, table: FrameRows) -> None:
-        self.table = table
-        self.keep = np.ones(len(table), dtype=bool)
+    def __init__(self, rows: FrameRows) -> None:
+        self.rows = rows
+        self.keep = np.ones(len(rows), dtype=bool)
         self.dropped: Counter[str] = Counter()
 
     def remaining(self) -> FrameRows:
         """The rows that are still in."""
-        return self.table.where(self.keep)
+        return self.rows.where(self.keep)
 
-    def drop(self, reason: str, rows: Bools | None) -> None:
-        """Drop the marked rows of the whole table."""
-        if rows is not None and rows.any() and (count := int(np.count_nonzero(rows & self.keep))):
+    def drop(self, reason: str, marked: Bools | None) -> None:
+        """Drop the marked rows, counted among all of them."""
+        if marked is not None and marked.any() and (count := int(np.count_nonzero(marked & self.keep))):
             self.dropped[reason] += count
-            self.keep &= ~rows
+            self.keep &= ~marked
 
-    def drop_remaining(self, reason: str, rows: Bools) -> None:
+    def drop_remaining(self, reason: str, marked: Bools) -> None:
         """Drop the marked rows among those that are still in."""
-        if rows.any():
+        if marked.any():
             whole = np.zeros_like(self.keep)
-            whole[self.keep] = rows
+            whole[self.keep] = marked
             self.drop(reason, whole)
 
     def drop_missing(self, expressions: Iterable[Expression]) -> None:
         """Drop the rows that lack a column. Judging by the result would take NaN > 0 for False."""
         names = (name for item in expressions for name in item.columns if name not in item.may_lack)
         for name in dict.fromkeys(names):
-            self.drop(f"missing {name}", self.table.missing(name, self.table.types[name].numeric))
+            self.drop(f"missing {name}", self.rows.missing(name, self.rows.types[name].numeric))
 
     def drop_undefined(self, expressions: Sequence[Expression]) -> None:
         """Refuse infinities, then drop the rows where an expression has no value."""
         names = dict.fromkeys(name for item in expressions for name in item.columns)
-        self.remaining().refuse_infinities(name for name in names if self.table.types[name].numeric)
+        self.remaining().refuse_infinities(name for name in names if self.rows.types[name].numeric)
         for item in expressions:
             if item.column is None:
-                self.drop_remaining(f"undefined {item.name}", item.undefined(self.remaining()))
+                self.drop_remaining(f"undefined {item.name}", undefined(item, self.remaining()))
 
 
 @dataclass(frozen=True, eq=False)
 class UsedRows:
     """The rows used. ``unexposed`` has those dropped for zero exposure, which must have no events."""
 
-    table: FrameRows
+    rows: FrameRows
     counts: RowCounts
     unexposed: FrameRows
 
@@ -89,37 +91,37 @@ class Inputs:
     roles: Mapping[str, str]
     groups: tuple[str, ...]
 
-    def select(self, table: FrameRows) -> UsedRows:
+    def select(self, rows: FrameRows) -> UsedRows:
         """Apply the mask. Rows of zero weight go first, so that nothing else in them can be an error."""
-        mask = Mask(table)
+        mask = Mask(rows)
         for role in ("freq_weights", "var_weights"):
-            if (weights := read_role(table, self.roles, role)) is not None:
+            if (weights := read_role(rows, self.roles, role)) is not None:
                 mask.drop("zero weight", weights == 0)
         expressions = (*self.responses, *self.expressions)
         mask.drop_missing(expressions)
         for role, name in (*(("groups", name) for name in self.groups), *self.roles.items()):
-            title = name if name in table.frame.columns else role
-            mask.drop(f"missing {title}", table.missing(name, role in NUMERIC_ROLES))
+            title = name if name in rows.frame.columns else role
+            mask.drop(f"missing {title}", rows.missing(name, role in NUMERIC_ROLES))
         if len(self.responses) == 2 and not any(part.steps for part in self.responses):
-            successes, failures = (part.vector(mask.remaining()) for part in self.responses)
+            successes, failures = (read_vector(part, mask.remaining()) for part in self.responses)
             mask.drop_remaining("zero trials", (successes == 0) & (failures == 0))
-        unexposed = np.zeros(len(table), dtype=bool)
-        if (exposure := read_role(table, self.roles, "exposure")) is not None:
+        unexposed = np.zeros(len(rows), dtype=bool)
+        if (exposure := read_role(rows, self.roles, "exposure")) is not None:
             unexposed = mask.keep & (exposure == 0)
             mask.drop("zero exposure", unexposed)
         mask.drop_undefined(expressions)
         used = mask.remaining()
-        return UsedRows(used, RowCounts(len(table), len(used), dict(mask.dropped)), table.where(unexposed))
+        return UsedRows(used, RowCounts(len(rows), len(used), dict(mask.dropped)), rows.where(unexposed))
 
 
-def read_role(table: FrameRows, roles: Mapping[str, str], role: str) -> Floats | None:
+def read_role(rows: FrameRows, roles: Mapping[str, str], role: str) -> Floats | None:
     """A new array of the weights, offset or exposure, NaN where missing. None if there is no such role."""
     if role not in roles:
         return None
     name = roles[role]
-    values = table.numbers(name)
-    title = f"{role} (column {name!r})" if name in table.frame.columns else role
-    table.refuse(infinite(values), f"{title} is infinite or huge", "Correct or remove those rows.")
+    values = rows.numbers(name)
+    title = f"{role} (column {name!r})" if name in rows.frame.columns else role
+    rows.refuse(infinite(values), f"{title} is infinite or huge", "Correct or remove those rows.")
     if role != "offset":
-        table.refuse(values < 0, f"{title} is negative", "It must be zero or more.")
+        rows.refuse(values < 0, f"{title} is negative", "It must be zero or more.")
     return values.copy()

@@ -1,0 +1,305 @@
+"""A design as JSON, and back. These keys are part of the saved format, whatever the fields are called."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypedDict, get_args, get_origin
+
+import cattrs
+import numpy as np
+
+from mmstats.encoding.design import Design
+from mmstats.encoding.factors import Factor
+from mmstats.encoding.frame_rows import ColumnType
+from mmstats.encoding.grouping import Grouping
+from mmstats.encoding.kmeans import Segments
+from mmstats.encoding.layout import Layout
+from mmstats.encoding.mask import ROLES, RowCounts
+from mmstats.encoding.response import Response
+from mmstats.encoding.saved_expressions import SavedExpression, read_expression, write_expression
+from mmstats.encoding.values import check_labels, expect, read_value, write_value
+from mmstats.engine.terms import Term
+from mmstats.errors import ModelFileError
+from mmstats.families import Family
+from mmstats.formula.contrasts import LevelCoding, Product
+from mmstats.formula.limits import MAX_COLUMNS, MAX_GROUPS, MAX_INTERACTION, MAX_LEVELS
+
+
+class SavedColumn(TypedDict):
+    name: str
+    kind: Literal["empty", "bool", "integer", "number", "time", "label"]
+    categories: list[Any] | None
+    ordered: bool
+
+
+class SavedResponse(TypedDict):
+    name: str
+    parts: list[SavedExpression]
+    levels: list[Any] | None
+    proportion: bool
+
+
+class SavedFactor(TypedDict):
+    expression: SavedExpression
+    width: int
+    levels: list[Any] | None
+
+
+class SavedPart(TypedDict):
+    """One factor of a product. With levels and no ``contrast``, each but the ``reference`` is indicated."""
+
+    factor: int
+    reference: int | None
+    contrast: list[list[float]] | None
+
+
+class SavedTerm(TypedDict):
+    name: str
+    columns: list[str]
+    parents: list[int]
+    variables: list[str]
+    numeric: bool
+
+
+class SavedLayout(TypedDict):
+    factors: list[int]
+    products: list[list[SavedPart]]
+    terms: list[SavedTerm]
+
+
+class SavedGroups(TypedDict):
+    names: list[str]
+    columns: list[str]
+    labels: list[Any]
+
+
+class SavedSegments(TypedDict):
+    layout: SavedLayout
+    columns: list[int]
+    mean: list[float]
+    spread: list[float]
+    centres: list[list[float]]
+
+
+class SavedDesign(TypedDict):
+    formula: str
+    family_guessed: bool
+    rows_used: int
+    rows_dropped: list[tuple[str, int]]
+    columns: list[SavedColumn]
+    roles: dict[str, str]
+    response: SavedResponse
+    offsets: list[SavedExpression]
+    factors: list[SavedFactor]
+    model: SavedLayout
+    gating: SavedLayout | None
+    groups: SavedGroups | None
+    segments: SavedSegments | None
+
+
+def _exactly(value: Any, kind: type) -> Any:
+    expect(type(value) is kind or (kind, type(value)) == (float, int), f"{kind.__name__}, not {type(value)}")
+    return kind(value)
+
+
+def _strict_converter() -> cattrs.Converter:
+    """By default, cattrs takes 1.5 for an integer and any text for a list."""
+    converter = cattrs.Converter(forbid_extra_keys=True, detailed_validation=False)
+
+    def list_reader(kind: Any) -> Callable[[Any, Any], Any]:
+        item_type = get_args(kind)[0]
+        read = converter.get_structure_hook(item_type)
+        return lambda items, _: [read(item, item_type) for item in _exactly(items, list)]
+
+    for kind in (str, int, float, bool):
+        converter.register_structure_hook(kind, _exactly)
+    converter.register_structure_hook_factory(lambda kind: get_origin(kind) is list, list_reader)
+    return converter
+
+
+STRICT = _strict_converter()
+
+
+def write_design(design: Design) -> dict[str, Any]:
+    """The design as strict JSON values, without the family and the caller's functions."""
+    outcome, grouping = design.outcome, design.grouping
+    numbers = {code: at for at, code in enumerate(design.factors)}
+    saved: SavedDesign = {
+        "formula": design.formula,
+        "family_guessed": outcome.guessed,
+        "rows_used": design.counts.used,
+        "rows_dropped": write_value([[reason, count] for reason, count in design.counts.dropped.items()]),
+        "columns": [_write_column(name, found) for name, found in design.types.items()],
+        "roles": dict(design.role_columns),
+        "response": {
+            "name": outcome.name,
+            "parts": list(map(write_expression, outcome.parts)),
+            "levels": _write_labels(outcome.levels),
+            "proportion": outcome.proportion,
+        },
+        "offsets": list(map(write_expression, design.offsets)),
+        "factors": list(map(_write_factor, design.factors.values())),
+        "model": _write_layout(design.layout, numbers),
+        "gating": None if design.gating_layout is None else _write_layout(design.gating_layout, numbers),
+        "groups": None,
+        "segments": None,
+    }
+    if grouping and grouping.segments and grouping.layout:
+        saved["segments"] = {
+            "layout": _write_layout(grouping.layout, numbers),
+            "columns": grouping.segments.columns.tolist(),
+            "mean": grouping.segments.mean.tolist(),
+            "spread": grouping.segments.spread.tolist(),
+            "centres": grouping.segments.centres.tolist(),
+        }
+    elif grouping:
+        labels = _write_labels(grouping.values)
+        saved["groups"] = {"names": list(grouping.names), "columns": list(grouping.columns), "labels": labels}
+    # A file that could not be loaded is better refused now.
+    try:
+        read_design(saved, design.family, design.functions)
+    except (ValueError, TypeError) as error:
+        raise ModelFileError(f"The model cannot be saved: loading it {error}. Use plainer values.") from error
+    return dict(saved)
+
+
+def _write_labels(labels: tuple[Any, ...] | None) -> Any:
+    return None if labels is None else write_value(list(labels))
+
+
+def _write_column(name: str, found: ColumnType) -> SavedColumn:
+    kind: Any = found.kind
+    return {
+        "name": name,
+        "kind": kind,
+        "categories": _write_labels(found.categories),
+        "ordered": found.ordered,
+    }
+
+
+def _write_factor(factor: Factor) -> SavedFactor:
+    levels = _write_labels(factor.levels)
+    return {"expression": write_expression(factor.expression), "width": factor.width, "levels": levels}
+
+
+def _write_layout(layout: Layout, numbers: Mapping[str, int]) -> SavedLayout:
+    def part(code: str, coding: LevelCoding | None) -> SavedPart:
+        dense = None if coding is None or coding.dense is None else coding.dense.tolist()
+        return {"factor": numbers[code], "reference": coding.reference if coding else None, "contrast": dense}
+
+    return {
+        "factors": [numbers[code] for code in layout.factors],
+        "products": [[part(*item) for item in product.items()] for product in layout.products],
+        "terms": [
+            {
+                "name": term.name,
+                "columns": list(layout.columns[term.start : term.stop]),
+                "parents": list(term.parents),
+                "variables": list(term.variables),
+                "numeric": term.numeric,
+            }
+            for term in layout.terms
+        ],
+    }
+
+
+def read_design(saved: Any, family: Family, functions: Mapping[str, Any]) -> Design:
+    """The design that `write_design` was given. ``functions`` has the caller's own, by their names.
+
+    A forbidden expression or a missing function raises ModelFileError. Damage may raise anything.
+    """
+    found = STRICT.structure(saved, SavedDesign)
+    response, used, dropped = found["response"], found["rows_used"], dict(found["rows_dropped"])
+    parts = tuple(read_expression(part, functions) for part in response["parts"])
+    levels = _read_labels(response["levels"], 2)
+    expect(len(parts) in (1, 2) and (levels is None or len(levels) == 2), "a response")
+    expect(found["roles"].keys() <= set(ROLES), "known roles")
+    expect(used > 0 and all(count > 0 for count in dropped.values()), "counts of rows")
+    factors = {str(at): _read_factor(factor, functions) for at, factor in enumerate(found["factors"])}
+    design = Design(
+        formula=found["formula"],
+        counts=RowCounts(used + sum(dropped.values()), used, dropped),
+        types={
+            column["name"]: ColumnType(column["kind"], _read_labels(column["categories"]), column["ordered"])
+            for column in found["columns"]
+        },
+        outcome=Response(
+            response["name"], parts, family, found["family_guessed"], levels, response["proportion"]
+        ),
+        layout=_read_layout(found["model"], factors),
+        offsets=tuple(read_expression(offset, functions) for offset in found["offsets"]),
+        role_columns={role: found["roles"][role] for role in ROLES if role in found["roles"]},
+        grouping=_read_grouping(found["groups"], found["segments"], factors),
+        gating_layout=None if found["gating"] is None else _read_layout(found["gating"], factors),
+    )
+    for item in (*parts, *design.expressions):
+        expect(
+            item.columns and all(name in design.types for name in item.columns), f"the types of {item.name}"
+        )
+    return design
+
+
+def _read_labels(saved: list[Any] | None, most: float = math.inf) -> Any:
+    if saved is None:
+        return None
+    check_labels(labels := tuple(read_value(saved)))
+    expect(len(set(labels)) == len(labels) <= most, "different labels, within the limit")
+    return labels
+
+
+def _read_factor(saved: SavedFactor, functions: Mapping[str, Any]) -> Factor:
+    expect(1 <= saved["width"] <= MAX_COLUMNS and saved["levels"] != [], "a factor's width or levels")
+    expression = read_expression(saved["expression"], functions)
+    return Factor(expression, saved["width"], _read_labels(saved["levels"], MAX_LEVELS))
+
+
+def _read_layout(saved: SavedLayout, factors: Mapping[str, Factor]) -> Layout:
+    """The parts must fit together, or encoding would fail obscurely or leave columns unfilled."""
+    used = {str(at): factors[str(at)] for at in saved["factors"]}
+    columns: list[str] = []
+    terms = []
+    for term in saved["terms"]:
+        start, parents = len(columns), tuple(term["parents"])
+        columns += term["columns"]
+        expect(term["columns"] and all(0 <= at < len(saved["terms"]) for at in parents), "a term")
+        terms.append(
+            Term(term["name"], start, len(columns), parents, tuple(term["variables"]), term["numeric"])
+        )
+    products = tuple(_read_product(parts, used) for parts in saved["products"])
+    layout = Layout(tuple(columns), tuple(terms), used, products)
+    width = sum(math.prod(layout.widths(product)) for product in products)
+    expect(width == len(columns) > 0, "a name for each column")
+    return layout
+
+
+def _read_product(parts: list[SavedPart], factors: Mapping[str, Factor]) -> Product:
+    expect(len(parts) <= MAX_INTERACTION, "a lower interaction")
+    product: dict[str, LevelCoding | None] = {}
+    for part in parts:
+        code, reference = str(part["factor"]), part["reference"]
+        size = len(factors[code].levels or ())
+        dense = None if part["contrast"] is None else np.array(part["contrast"], order="F")
+        expect(reference is None or (dense is None and 0 <= reference < size), "a reference level")
+        expect(
+            dense is None or (len(dense) == size > 0 and np.isfinite(dense).all()), "a contrast of each level"
+        )
+        product[code] = LevelCoding(size, reference, dense) if size else None
+    return product
+
+
+def _read_grouping(
+    groups: SavedGroups | None, segments: SavedSegments | None, factors: Mapping[str, Factor]
+) -> Grouping | None:
+    if groups is not None:
+        names, labels = tuple(groups["names"]), _read_labels(groups["labels"], MAX_GROUPS)
+        expect(segments is None and labels and len(groups["columns"]) == len(names) > 0, "columns of groups")
+        whole = (isinstance(label, tuple) and len(label) == len(names) for label in labels)
+        expect(len(names) == 1 or all(whole), "a label in each column of the groups")
+        return Grouping(names, labels, tuple(groups["columns"]))
+    if segments is None:
+        return None
+    layout = _read_layout(segments["layout"], factors)
+    columns, mean = np.array(segments["columns"], dtype=np.intp), np.array(segments["mean"])
+    spread, centres = np.array(segments["spread"]), np.array(segments["centres"])
+    expect(columns.min() >= 0 and columns.max() < len(layout.columns), "the segments' columns")
+    expect(columns.shape == mean.shape == spread.shape == centres.shape[1:], "a scale for each column")
+    return Grouping.of_segments(Segments(columns, mean, spread, centres), layout)

@@ -1,0 +1,181 @@
+"""One expression of a formula, with everything that it needs besides the rows, and its evaluation.
+
+Every name was resolved at the fit, so new data can never be mistaken for a variable of the caller's, or the
+other way round.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from mmstats.formula.transforms import LEARNERS, State, Transform, own_transform
+from mmstats.formula.tree import (
+    Attribute,
+    Builtin,
+    Call,
+    ColumnRef,
+    Constant,
+    Given,
+    Keywords,
+    Learned,
+    Method,
+    Opaque,
+    Operator,
+    Syntax,
+    children,
+    columns_in,
+    walk,
+)
+from mmstats.formula.vocabulary import BUILTINS, ELEMENTWISE, OPERATORS
+
+_MISSING_AWARE = {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "nan_to_num"}
+
+
+class Unlearned(Exception):
+    """Stops an evaluation at the first step that has yet to learn, and carries it and its arguments."""
+
+    def __str__(self) -> str:
+        return "it has no values to learn from"
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """A tree, the caller's ``constants`` and ``functions`` in it, and what each of its steps has learned."""
+
+    name: str
+    tree: Syntax
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    functions: Mapping[str, Any] = field(default_factory=dict)
+    states: Mapping[int, State] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: Any) -> "Expression":
+        # Nothing here changes, and the caller's objects may not allow copying.
+        return self
+
+    @property
+    def column(self) -> str | None:
+        """The column, if the expression is just that."""
+        return self.tree.name if isinstance(self.tree, ColumnRef) else None
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        """The columns that it reads."""
+        return columns_in(self.tree)
+
+    @cached_property
+    def steps(self) -> tuple[Learned, ...]:
+        """The transforms that learn from the rows."""
+        return tuple(node for node in walk(self.tree) if isinstance(node, Learned))
+
+    @cached_property
+    def may_lack(self) -> set[str]:
+        """The columns whose missing values it deals with, such as the x of x.fillna(0)."""
+        found: set[str] = set()
+        for node in walk(self.tree):
+            match node:
+                case Method(owner, name) | Attribute(owner, name) if name in _MISSING_AWARE:
+                    found.update(columns_in(owner))
+                case Call(Builtin(name), args) if name.rpartition(".")[2] in _MISSING_AWARE:
+                    found.update(columns_in(*args))
+        return found
+
+    @property
+    def rowwise(self) -> bool:
+        """Whether its form alone shows that it treats each row by itself."""
+        scalars = all(map(np.isscalar, self.constants.values()))
+        return scalars and not self.functions and all(map(_is_rowwise, walk(self.tree)))
+
+    @property
+    def fixed_parts(self) -> list[Syntax]:
+        """The whole tree if it learns nothing, or else what its innermost steps learn from."""
+        inputs = [step.args[0] for step in self.steps] or [self.tree]
+        return [part for part in inputs if not any(isinstance(node, Learned) for node in walk(part))]
+
+    def transform(self, step: Learned) -> Transform:
+        """How a step learns and is applied."""
+        return (
+            own_transform(self.functions[step.kind]) if step.kind in self.functions else LEARNERS[step.kind]
+        )
+
+    def learn(self, step: Learned, summaries: Sequence[Any]) -> "Expression":
+        """The same expression once a step has learned from the summaries of all partitions."""
+        return replace(self, states={**self.states, step.index: self.transform(step).learn(summaries)})
+
+    def evaluate(self, read: Callable[[str], Any], part: Syntax | None = None) -> Any:
+        """Whatever the tree, or a part of it, gives. ``read`` gives a column by its name."""
+        return _Evaluator(self, read).value(part or self.tree)
+
+
+def _is_rowwise(node: Syntax) -> bool:
+    match node:
+        case Builtin(name) if "." in name:
+            return isinstance(BUILTINS[name], np.ufunc) and not BUILTINS[name].signature
+        case Builtin(name):
+            return name not in ("c", "str")
+        case Operator(symbol):
+            return symbol in ELEMENTWISE
+    return not isinstance(node, Attribute | Method | Opaque)
+
+
+@lru_cache(maxsize=1024)
+def _compiled(code: str) -> CodeType:
+    return compile(code, "<formula>", "eval")
+
+
+@dataclass(frozen=True)
+class _Evaluator:
+    expression: Expression
+    read: Callable[[str], Any]
+
+    def value(self, node: Syntax) -> Any:
+        expression = self.expression
+        match node:
+            case ColumnRef(name):
+                return self.read(name)
+            case Constant(value):
+                return value
+            case Builtin(name):
+                return BUILTINS[name]
+            case Given(name):
+                return (expression.constants if name in expression.constants else expression.functions)[name]
+            case Attribute(owner, name):
+                return getattr(self.value(owner), name)
+            case Call(function, args, keywords):
+                return self.value(function)(*self.values(args), **self.named(keywords))
+            case Method(owner, name, args, keywords):
+                return getattr(self.value(owner), name)(*self.values(args), **self.named(keywords))
+            case Learned(_, args, keywords, index):
+                values, named = self.values(args), self.named(keywords)
+                if index not in expression.states:
+                    raise Unlearned(node, values, named)
+                return expression.transform(node).apply(expression.states[index], *values, **named)
+            case Operator("if", [test, chosen, otherwise]):
+                return self.value(chosen if self.value(test) else otherwise)
+            case Operator("and" | "or" as symbol, [*firsts, last]):
+                deciding = (value for value in map(self.value, firsts) if bool(value) == (symbol == "or"))
+                return self.value(last) if (value := next(deciding, self)) is self else value
+            case Operator(symbol, args) if "," in symbol:
+                values = self.values(args)
+                return all(OPERATORS[each](*values[at : at + 2]) for at, each in enumerate(symbol.split(",")))
+            case Operator(symbol, args):
+                return OPERATORS[symbol](*self.values(args))
+            case Opaque(code, args):
+                return eval(_compiled(code), {"_arg": lambda at: self.value(args[at])})
+
+    def values(self, args: Sequence[Syntax]) -> list[Any]:
+        found: list[Any] = []
+        for arg in args:
+            unpacked = isinstance(arg, Operator) and arg.symbol == "unpack"
+            found.extend(self.value(*children(arg)) if unpacked else [self.value(arg)])
+        return found
+
+    def named(self, keywords: Keywords) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, arg in keywords:
+            # Unlike an update, a call refuses a keyword that is given twice.
+            found = dict(**found, **(self.value(arg) if name == "**" else {name: self.value(arg)}))
+        return found

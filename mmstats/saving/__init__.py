@@ -1,0 +1,1 @@
+"""Saved models: the file's format, and the migration of older ones."""

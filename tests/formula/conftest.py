@@ -1,0 +1,1 @@
+from tests.encoding.conftest import frame  # noqa: F401
