@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import get_args, get_origin
 
 import numpy as np
+from mmstats.encoding.records import field_types
 
 import mmstats
-from mmstats.encoding.records import field_types
 from mmstats.results import saving
 from mmstats.results.loading import RESULTS
 from tests.hard_cases import fit, make_frame

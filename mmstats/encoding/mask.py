@@ -45,7 +45,7 @@ class Mask:
         return self.rows.where(self.keep)
 
     def drop(self, reason: str, marked: Bools | None) -> None:
-        """Drop the marked rows, counted among all of them."""
+        """Drop the marked rows. ``marked`` has a value for every row, in or out."""
         if marked is not None and marked.any() and (count := int(np.count_nonzero(marked & self.keep))):
             self.dropped[reason] += count
             self.keep &= ~marked

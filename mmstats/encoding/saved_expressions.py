@@ -90,7 +90,7 @@ def _write_node(node: Syntax, expression: Expression) -> dict[str, Any]:
     own = node.kind in expression.functions
     state = {
         name: write_value(value.tolist() if isinstance(value, np.ndarray) and not own else value)
-        for name, value in expression.states[node.index].items()
+        for name, value in expression.states.get(node.index, {}).items()
     }
     return {"learned": node.kind, "state": state, **arguments(below, node.keywords)}
 

@@ -1,5 +1,6 @@
 """A design as JSON, and back. These keys are part of the saved format, whatever the fields are called."""
 
+import json
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict, get_args, get_origin
@@ -154,12 +155,15 @@ def write_design(design: Design) -> dict[str, Any]:
     elif grouping:
         labels = _write_labels(grouping.values)
         saved["groups"] = {"names": list(grouping.names), "columns": list(grouping.columns), "labels": labels}
-    # A file that could not be loaded is better refused now.
+    # A file that could not be loaded is better refused now. The trip through text turns np.str_ into str.
     try:
-        read_design(saved, design.family, design.functions)
-    except (ValueError, TypeError) as error:
-        raise ModelFileError(f"The model cannot be saved: loading it {error}. Use plainer values.") from error
-    return dict(saved)
+        written = json.loads(json.dumps(saved, allow_nan=False))
+        read_design(written, design.family, design.functions)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ModelFileError(
+            f"The model cannot be saved, as it could not be loaded: {error}. Use plainer values."
+        ) from error
+    return written
 
 
 def _write_labels(labels: tuple[Any, ...] | None) -> Any:

@@ -127,6 +127,7 @@ def test_loading_checks_expressions_against_the_allow_list(frame, tree):
     [
         ("x.apply(lambda v: v * v)", "function of your own"),
         ("x.map(lambda v: v * v)", "function of your own"),
+        ("I(x if TRUE else center(z))", "the state of center"),
         ("I(x + long[0])", "range of at most"),
     ],
 )
@@ -134,6 +135,12 @@ def test_what_could_not_be_loaded_is_not_saved(frame, term, message):
     design, _ = learn(f"y ~ {term}", frame, namespace={"long": range(10**8)})
     with pytest.raises(ModelFileError, match=message):
         write_design(design)
+
+
+def test_numpy_strings_can_name_columns(frame):
+    data = frame.set_axis(pd.Index(list(np.array(frame.columns.tolist())), dtype=object), axis=1)
+    design, sample = learn("y ~ .", data)
+    np.testing.assert_array_equal(reloaded(design).encode(data).x, sample.matrix())
 
 
 def objects_in(value):

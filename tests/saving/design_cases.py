@@ -82,7 +82,8 @@ FORMULAS = [
     "b ~ 0 + a * x + one",
     "k + many ~ a:b + C(many, Treatment(5)) + C(many, Sum):x",
     "center(y) ~ C(k, Poly) + C(a, Helmert) * C(b, Diff) + C(a, [[1, 0], [0, 2], [3, 3]]):z",
-    "y ~ center(x) + standardize(z, ddof=1) + scale(np.column_stack([x, z])) + poly(x, 3) + poly(z, 2, raw=TRUE)",
+    "y ~ center(x) + standardize(z, ddof=1) + scale(np.column_stack([x, z]))"
+    " + poly(x, 3) + poly(z, 2, raw=TRUE)",
     "y ~ bs(center(z), df=5) + bs(x, **SPLINE) + cr(z, df=3) + cc(x, df=4, constraints='center')",
     "y ~ te(cr(x, df=3), cc(z, df=3), constraints='center') + te(cr(x, df=3), cr(z, df=3))",
     "y ~ I(x - x.mean()) + I(z / z.std() + np.var(x) + max(x)) + gaps.fillna(gaps.median()) + log(gaps)",
