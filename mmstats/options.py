@@ -131,6 +131,15 @@ class Options:
                 "precision and min_log_bayes_factor steer the selection, which select=False turns off."
             )
 
+    def changed(self) -> dict[str, Any]:
+        from dataclasses import asdict
+
+        return asdict(self)
+
+    @classmethod
+    def restored(cls, saved: Any) -> "Options":
+        return cls(**saved | {"keep": tuple(saved["keep"]), "control": Control(**saved["control"])})
+
     @property
     def asks_sandwich(self) -> bool:
         """Whether every model is to have a sandwich covariance, of rows or of clusters."""

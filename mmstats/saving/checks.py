@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 
+from mmstats.encoding.values import expect
 from mmstats.inference.estimate import Estimate
 from mmstats.records.record import (
     GroupTotals,
@@ -15,7 +16,6 @@ from mmstats.records.record import (
     SeveralRecord,
     SingleRecord,
 )
-from mmstats.saving.values import expect
 
 
 def check_record(record: Record) -> None:

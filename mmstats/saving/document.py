@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmstats._version import __version__
-from mmstats.encoding.records import expect
+from mmstats.encoding.values import expect
 from mmstats.errors import MMStatsWarning, ModelFileError, OptionError
 from mmstats.files import FilePath, accessing, replacing
 from mmstats.records.record import Record

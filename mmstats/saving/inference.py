@@ -11,6 +11,7 @@ import numpy as np
 from cattrs import gen
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.encoding.values import expect
 from mmstats.engine.basis import CollinearSet
 from mmstats.inference.estimate import Covariance, Directions, Estimate
 from mmstats.inference.outcomes import Comparison, Outcome
@@ -35,7 +36,6 @@ from mmstats.records.record import (
 )
 from mmstats.saving.checks import check_record
 from mmstats.saving.values import (
-    expect,
     read_array,
     read_directions,
     read_number,

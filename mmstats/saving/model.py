@@ -8,8 +8,9 @@ import numpy as np
 
 from mmstats.arrays import Floats
 from mmstats.encoding.schema import read_design, write_design
+from mmstats.encoding.values import expect
 from mmstats.families import make_family
-from mmstats.saving.values import expect, read_array, read_number
+from mmstats.saving.values import read_array, read_number
 from mmstats.scoring.model import ScoringModel
 
 

@@ -8,15 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from mmstats.encoding.values import expect
 from mmstats.inference.estimate import Directions
 
 _NOT_FINITE = ("nan", "inf", "-inf")
-
-
-def expect(holds: object, what: str) -> None:
-    """Refuse the file unless this holds."""
-    if not holds:
-        raise ValueError(f"expected {what}")
 
 
 def write_number(value: float) -> float | str:

@@ -9,8 +9,8 @@ from scipy import special
 
 from mmstats.arrays import Bools, Floats
 from mmstats.encoding import Encoded
-from mmstats.encoding.rows import read_role
-from mmstats.encoding.table import FrameRows
+from mmstats.encoding.frame_rows import FrameRows
+from mmstats.encoding.mask import read_role
 from mmstats.errors import MMStatsError
 from mmstats.records.record import Record
 from mmstats.scoring.mixtures import log_densities

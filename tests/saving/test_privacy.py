@@ -45,7 +45,8 @@ def covariances_in(value):
 
 
 def is_revealed(covs):
-    """Whether a secret is the ratio of two entries in one row of an information, or of a difference of two."""
+    """Whether a secret is the ratio of two entries in one row of an information, or of a difference of
+    two."""
     informations = [np.linalg.pinv(cov, 1e-12, True) for cov in covs]
     informations += [a - b for a, b in combinations(informations, 2) if a.shape == b.shape]
     with np.errstate(all="ignore"):
