@@ -43,11 +43,9 @@ def withhold(record: R) -> R:
     single = _one_case(record.totals)
     changes["totals"] = _anonymous_totals(record, single)
     if isinstance(record, MultilevelRecord):
-        posteriors = (
-            replace(own, dispersion=record.unseen.dispersion) if alone else own
-            for own, alone in zip(record.posteriors, single, strict=False)
+        changes["posteriors"] = tuple(
+            _without_lone(own, record.unseen.coefs, sizes) for own in record.posteriors
         )
-        changes["posteriors"] = tuple(_without_lone(own, record.unseen.coefs, sizes) for own in posteriors)
         changes["information"] = _anonymous_information(record, single)
     if isinstance(record, MixtureRecord) and scoring.gate is not None:
         table = np.hstack([scoring.coefs, scoring.gate])
@@ -65,8 +63,8 @@ def exposed_rows(record: Record) -> str | None:
     alone = [label for label, model in zip(labels, record.models, strict=True) if _one_case(model)]
     if grouping is not None and alone and record.columns.rank > 1:
         return (
-            f"The coefficients of {list_names(alone)} were fitted to one row, and may give its features away. "
-            "Merge such groups, or leave them out."
+            f"The coefficients of {list_names(alone)} were fitted to one row, and may give its features "
+            "away. Merge such groups, or leave them out."
         )
     return None
 
@@ -140,8 +138,7 @@ def _anonymous_information(record: MultilevelRecord, single: Bools) -> GroupInfo
     own, among_all, in_model = (
         _typical(part, count, single) for part in (found.own, found.among_all, found.in_model)
     )
-    dispersions = np.where(np.append(single, False), found.dispersions[-1], found.dispersions)
-    return replace(found, own=own, among_all=among_all, in_model=in_model, dispersions=dispersions)
+    return replace(found, own=own, among_all=among_all, in_model=in_model)
 
 
 def _typical(values: Floats, count: Floats, single: Bools) -> Floats:

@@ -71,10 +71,12 @@ def mean_band(model: ScoringModel, joint: Estimate, encoded: Encoded) -> Band:
 
 def normal_mixture_quantile(level: float, shares: Floats, means: Floats, spreads: Floats) -> Floats:
     """Each row's quantile, for arrays of models × rows. It lies between those of the models."""
+    known = np.isfinite(spreads).all(axis=0)
+    spreads = np.where(known, spreads, 1)
     ends = means + special.ndtri(level) * spreads
     low, high = ends.min(axis=0), ends.max(axis=0)
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         below = (shares * special.ndtr((middle - means) / spreads)).sum(axis=0) < level
         low, high = np.where(below, middle, low), np.where(below, high, middle)
-    return low
+    return np.where(known, low, np.copysign(np.inf, level - 0.5))

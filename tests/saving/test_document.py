@@ -169,8 +169,10 @@ def test_the_callers_function_must_be_passed(path):
 def test_code_in_a_file_is_refused_unrun(results, path):
     marker = path.with_name("marker")
 
+    call = {"method": "to_csv", "of": {"column": "t"}, "args": [{"constant": str(marker)}], "keywords": []}
+
     def plant(document):
-        text = json.dumps(document["model"]).replace("Q('t')", f"Q('t').to_csv({str(marker)!r})")
+        text = json.dumps(document["model"]).replace('{"column": "t"}', json.dumps(call))
         assert str(marker) in text
         document["model"] = json.loads(text)
 
