@@ -1,9 +1,8 @@
 """Settings that change how long a fit works, not which model it fits."""
 
 from dataclasses import dataclass
-from numbers import Integral, Real
 
-from mmstats.errors import OptionError
+from mmstats.checks import require_choice, require_probability, require_whole
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,10 @@ class Control:
     progress: bool | None = None
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.tolerance, Real) and 0 < self.tolerance < 1):
-            raise OptionError(f"tolerance must lie between 0 and 1, not {self.tolerance!r}.")
-        for name in ("max_iterations", "permutations", "restarts", "threads"):
-            value = getattr(self, name)
-            left_out = value is None and name in ("restarts", "threads")
-            if not left_out and not (isinstance(value, Integral) and int(value) >= 1):
-                raise OptionError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+        require_probability("tolerance", self.tolerance)
+        require_choice("progress", self.progress, (None, True, False))
+        require_whole("max_iterations", self.max_iterations)
+        require_whole("permutations", self.permutations)
+        for name in ("restarts", "threads"):
+            if getattr(self, name) is not None:
+                require_whole(name, getattr(self, name))

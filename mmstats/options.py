@@ -1,114 +1,218 @@
-"""The options of `fit`, checked before any work is done."""
+"""The keywords of `fit`, each stated once: its signature, the command line and scikit-learn read them here.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from numbers import Integral, Real
-from typing import Any
+To add an option, add a field to `Options`. To add a column role, add it to `COLUMN_ROLES`.
+"""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from numbers import Real
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from mmstats.checks import (
+    is_between,
+    is_whole,
+    require_choice,
+    require_nonnegative,
+    require_probability,
+    require_whole,
+)
 from mmstats.control import Control
 from mmstats.errors import OptionError
 
-_CHOICES: dict[str, tuple[Any, ...]] = {
-    "select": ("laplace", "variational", "diagonal", False),
-    "merge": ("tree", "pairwise", "clique", False),
-    "null": ("robust", "chi2", "permutation"),
-    "shrink": (True, False),
-    "cov_type": (None, "nonrobust", "HC0", "cluster"),
-}
-_SYNONYMS = {"model": "nonrobust", "sandwich": "HC0", "robust": "HC0", "hc0": "HC0"}
+F = TypeVar("F", bound=Callable[..., Any])
+
+_COV_TYPE_SYNONYMS = {"model": "nonrobust", "sandwich": "HC0", "robust": "HC0", "hc0": "HC0"}
+
+
+@dataclass(frozen=True)
+class Keyword:
+    """One keyword of `fit`. ``metavar`` stands for its value on the command line, and None means no flag.
+
+    ``check`` takes the name and the value, and raises `OptionError`.
+    """
+
+    default: Any
+    metavar: str | None
+    help: str
+    choices: tuple[Any, ...] = ()
+    check: Callable[[str, Any], object] | None = None
+    type: Any = str
+
+
+def _option(default: Any, metavar: str, help: str, **rules: Any) -> Any:
+    """A field of `Options`. A default that is a class makes the field's value, and is None in `fit`."""
+    made = isinstance(default, type)
+    metadata = {"keyword": Keyword(None if made else default, metavar, help, **rules)}
+    return (
+        field(default_factory=default, metadata=metadata)
+        if made
+        else field(default=default, metadata=metadata)
+    )
 
 
 @dataclass(frozen=True)
 class Options:
     """What `fit` was asked to do, apart from the data and the formula. See `mmstats.fit` for each one."""
 
-    select: str | bool = "laplace"
-    combine: bool | float = True
-    merge: str | bool = "tree"
-    shrink: bool = True
-    alpha: float = 0.05
-    null: str = "robust"
-    components: int | str | None = None
-    gating: str | None = None
-    concentration: float = 1.0
-    cov_type: str | None = None
-    keep: tuple[str, ...] = ()
-    precision: Mapping[str, float] = field(default_factory=dict)
-    min_log_bayes_factor: float = 0.0
-    random_state: int = 0
-    control: Control = field(default_factory=Control)
+    select: str | bool = _option(
+        "laplace",
+        "HOW",
+        'How the evidence is computed: "laplace", "variational" (logistic models) or "diagonal". False gives '
+        "plain maximum likelihood, with no combining.",
+        choices=("laplace", "variational", "diagonal", False),
+    )
+    combine: bool | float = _option(
+        True,
+        "R",
+        "Whether to combine collinear features, or the correlation above which to do so. True combines those "
+        "above 0.7, and looser sets of five or more that behave as noisy copies of one quantity.",
+    )
+    merge: str | bool = _option(
+        "tree",
+        "HOW",
+        '"tree", the thesis\'s "pairwise" or "clique", or False for one model a group.',
+        choices=("tree", "pairwise", "clique", False),
+    )
+    shrink: bool = _option(
+        True,
+        "",
+        "Groups borrow strength from each other, but with ``shrink=False`` each model is fitted by itself.",
+        choices=(True, False),
+    )
+    alpha: float = _option(0.05, "LEVEL", "The level at which models must differ.", check=require_probability)
+    null: str = _option(
+        "robust",
+        "HOW",
+        'Where the groups\' p-values come from: "robust", "chi2" or "permutation".',
+        choices=("robust", "chi2", "permutation"),
+    )
+    components: int | str | None = _option(
+        None,
+        "K",
+        'Fit a mixture, for when the segments are not known: the most models to keep, or "auto". With '
+        '``groups``, a whole group belongs to one. For a mixture, ``merge="tree"`` means pairwise.',
+    )
+    gating: str | None = _option(
+        None, "FORMULA", 'A one-sided formula, such as "~ z1 + z2", on which a mixture\'s membership depends.'
+    )
+    concentration: float = _option(
+        1.0,
+        "C",
+        "The Dirichlet prior on a mixture's proportions. At 1e-6, surplus components empty themselves.",
+    )
+    cov_type: str | None = _option(
+        None,
+        "TYPE",
+        '"nonrobust", "sandwich", or "cluster" (the default with ``clusters``). Left out, it is "nonrobust", '
+        "but unless ``select=False`` it allows for counts that are clearly overdispersed.",
+        choices=(None, "nonrobust", "HC0", "cluster"),
+    )
+    keep: tuple[str, ...] = _option((), "TERM", "Terms that stay, unpenalised, whatever the evidence says.")
+    precision: Mapping[str, float] = _option(
+        dict, "TERM=VALUE", "Fixed prior precisions by term, for the term standardised."
+    )
+    min_log_bayes_factor: float = _option(
+        0.0,
+        "X",
+        "The log evidence that a term must earn to stay. Raise it for a sparser model.",
+        check=require_nonnegative,
+    )
+    random_state: int = _option(
+        0,
+        "SEED",
+        "The seed of k-means, permutations, and a mixture's starts and tests.",
+        check=partial(require_whole, least=0),
+    )
+    control: Control = _option(Control, "NAME=VALUE", "Tolerances, limits, threads and progress bars.")
 
     @classmethod
-    def read(cls, *, grouped: bool, clustered: bool, **given: Any) -> "Options":
-        """Take the arguments of `fit` in any of their spellings, and check them against each other."""
-        given = {
-            name: _plain(value)
-            for name, value in given.items()
-            if value is not None or name in ("select", "merge")
-        }
-        for name, default in (("select", "laplace"), ("merge", "tree")):
-            if given[name] is True or given[name] is None:
-                given[name] = given[name] is True and default
-        if clustered or "cov_type" in given:
-            cov_type = str(given.get("cov_type", "cluster"))
-            given["cov_type"] = _SYNONYMS.get(cov_type.lower(), cov_type)
-        if isinstance(given.get("gating"), list | tuple):
-            given["gating"] = "~ " + " + ".join(map(str, given["gating"]))
+    def read(cls, given: Mapping[str, Any], *, grouped: bool, clustered: bool) -> Self:
+        """Take options in any of their spellings, and check them against each other."""
+        values = {name: _plain(value) for name, value in given.items() if value is not None}
+        for name in {"select", "merge"} & given.keys():
+            # For these two, None turns the step off and True asks for its usual method.
+            if (value := values.get(name)) is None or value is True:
+                values[name] = KEYWORDS[name].default if value else False
+        if clustered or "cov_type" in values:
+            cov_type = str(values.get("cov_type", "cluster"))
+            values["cov_type"] = _COV_TYPE_SYNONYMS.get(cov_type.lower(), cov_type)
+        if isinstance(values.get("gating"), list | tuple):
+            values["gating"] = "~ " + " + ".join(map(str, values["gating"]))
         try:
-            keep = given.get("keep", ())
-            given["keep"] = (keep,) if isinstance(keep, str) else tuple(map(str, keep))
-            given["precision"] = {str(k): _plain(v) for k, v in dict(given.get("precision", {})).items()}
-            if isinstance(given.get("control"), Mapping):
-                given["control"] = Control(**given["control"])
+            keep = values.get("keep", ())
+            values["keep"] = (keep,) if isinstance(keep, str) else tuple(map(str, keep))
+            values["precision"] = {str(k): _plain(v) for k, v in dict(values.get("precision", {})).items()}
+            if isinstance(values.get("control"), Mapping):
+                values["control"] = Control(**values["control"])
+        except OptionError:
+            raise
         except (TypeError, ValueError) as error:
             raise OptionError(
                 "keep takes term names, precision a dict from term to number, and control a Control "
                 f"({error})."
             ) from None
-        options = cls(**given)
+        options = cls(**values)
         options._check_mixture(clustered)
         options._check_against(grouped and options.components is None, clustered)
         return options
 
+    def changed(self) -> dict[str, Any]:
+        """The options that differ from their defaults, as JSON values that `fit` and `restored` take.
+
+        >>> Options(keep=("age",), control=Control(restarts=3)).changed()
+        {'keep': ['age'], 'control': {'restarts': 3}}
+        """
+        return _as_json(self)
+
+    @classmethod
+    def restored(cls, changed: Any, grouped: bool = False) -> Self:
+        """The inverse of `changed`, with the checks of `fit`. ``grouped``: the fit had groups."""
+        if not isinstance(changed, Mapping):
+            raise OptionError(f"The options must be given by name, not as a {type(changed).__name__}.")
+        for name in changed:
+            require_choice("An option's name", name, _OPTIONS)
+        return cls.read(changed, grouped=grouped, clustered=changed.get("cov_type") == "cluster")
+
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            value = getattr(self, name)
-            if getattr(value, "ndim", 0) or value not in choices:
-                raise OptionError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-        if not _between(self.alpha, 0, 1):
-            raise OptionError(f"alpha must lie between 0 and 1, not {self.alpha!r}.")
-        if not isinstance(self.combine, bool) and not _between(self.combine, 0, 1):
+        for name, keyword in _OPTIONS.items():
+            if keyword.choices:
+                require_choice(name, getattr(self, name), keyword.choices)
+            if keyword.check:
+                keyword.check(name, getattr(self, name))
+        if not isinstance(self.combine, bool) and not is_between(self.combine, 0, 1):
             raise OptionError(
                 f"combine must be True, False or a correlation between 0 and 1, not {self.combine!r}."
             )
-        if not _between(self.min_log_bayes_factor, -1e-300, float("inf")):
-            raise OptionError(f"min_log_bayes_factor must be 0 or more, not {self.min_log_bayes_factor!r}.")
         for term, value in self.precision.items():
-            if not _between(value, -1e-300, float("inf")):
-                raise OptionError(f"The precision of {term!r} must be finite, and 0 or more, not {value!r}.")
-        if not isinstance(self.random_state, Integral) or self.random_state < 0:
-            raise OptionError(f"random_state must be a whole number, 0 or more, not {self.random_state!r}.")
+            require_nonnegative(f"The precision of {term!r}", value)
+        if not isinstance(self.gating, str | None):
+            raise OptionError(
+                f"gating must be a formula such as '~ x1 + x2' or a list of columns, not {self.gating!r}."
+            )
         if not isinstance(self.control, Control):
             raise OptionError(f"control must be an mmstats.Control, not {type(self.control).__name__}.")
 
     def _check_mixture(self, clustered: bool) -> None:
         size = self.components
-        if not _between(self.concentration, 1e-100, 1e6):
+        if not is_between(self.concentration, 1e-100, 1e6):
             raise OptionError(f"concentration must lie between 1e-100 and 1e6, not {self.concentration!r}.")
         if size is None:
             if self.gating is not None or self.concentration != 1:
                 raise OptionError("gating and concentration describe a mixture. Pass components= too.")
             return
-        if not ((type(size) is int and size >= 1) or (isinstance(size, str) and size == "auto")):
+        if not (is_whole(size) or (isinstance(size, str) and size == "auto")):
             raise OptionError(f"components must be a whole number, 1 or more, or 'auto', not {size!r}.")
         if clustered:
             raise OptionError(
                 "A mixture cannot allow for clusters. Pass them as groups=, so that each has one component."
             )
         for name in ("null", "shrink", "cov_type"):
-            if (value := getattr(self, name)) not in (getattr(Options, name), "nonrobust"):
+            if (value := getattr(self, name)) not in (KEYWORDS[name].default, "nonrobust"):
                 raise OptionError(f"{name}={value!r} does not apply to a mixture. Leave it out.")
 
     def _check_against(self, grouped: bool, clustered: bool) -> None:
@@ -148,6 +252,74 @@ class Options:
         return True if self.combine is True else float(self.combine)
 
 
+_OPTIONS = {each.name: replace(each.metadata["keyword"], type=each.type) for each in fields(Options)}
+COLUMN_ROLES = {
+    "freq_weights": "how many rows each row stands for",
+    "var_weights": "each row's precision, or a proportion's trials",
+    "offset": "what is added to the linear predictor",
+    "exposure": "the time or size at risk",
+    "clusters": "which rows may be dependent, so that tests and intervals allow for it",
+}
+KEYWORDS: dict[str, Keyword] = {
+    "family": Keyword(
+        None,
+        "NAME",
+        '"binomial", "gaussian", "poisson", "gamma", "negative_binomial", "tweedie" or "inverse_gaussian", '
+        'with a link if need be ("binomial(probit)"), or a statsmodels family. Left out, it is binomial for '
+        "a two-valued or two-column response, and else Gaussian. By name, the negative binomial's alpha is "
+        "estimated and the Tweedie power is 1.5.",
+    ),
+    **{
+        role: Keyword(None, "COLUMN", f"A column name or an array: {what}.")
+        for role, what in COLUMN_ROLES.items()
+    },
+    **_OPTIONS,
+    "namespace": Keyword(
+        None, None, "Where the formula finds functions and constants. By default, where `fit` is called."
+    ),
+}
+
+
+def read_keywords(groups: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """The arguments of `fit`, as its options and as the keywords with which to learn the encoding."""
+    given = with_defaults("fit", keywords, KEYWORDS)
+    chosen = {name: given.pop(name) for name in _OPTIONS}
+    options = Options.read(chosen, grouped=groups is not None, clustered=given["clusters"] is not None)
+    # Gating goes on as it was given: the names in a list are columns, and must not be parsed as a formula.
+    return options, given | {
+        "groups": groups,
+        "gating": chosen["gating"],
+        "random_state": options.random_state,
+    }
+
+
+def with_defaults(caller: str, keywords: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """A value for each of the names. Any other keyword is refused, as Python would refuse it."""
+    if unknown := [name for name in keywords if name not in names]:
+        raise TypeError(f"{caller}() got an unexpected keyword argument {unknown[0]!r}")
+    return {name: keywords.get(name, KEYWORDS[name].default) for name in names}
+
+
+def showing_keywords(names: Collection[str]) -> Callable[[F], F]:
+    """Show these in place of a function's ``**keywords``, and of a line "{keywords}" in its docstring."""
+
+    def decorate(function: Any) -> Any:
+        signature, kind = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+        *own, _ = signature.parameters.values()
+        added = [inspect.Parameter(name, kind, default=KEYWORDS[name].default) for name in names]
+        function.__signature__ = signature.replace(parameters=own + added)
+        if function.__doc__:
+            entries = (
+                f"{name}\n"
+                + textwrap.indent(textwrap.fill(KEYWORDS[name].help, 100, break_on_hyphens=False), "    ")
+                for name in names
+            )
+            function.__doc__ = inspect.cleandoc(function.__doc__).replace("{keywords}", "\n".join(entries))
+        return function
+
+    return decorate
+
+
 def _plain(value: Any) -> Any:
     """Python's own number for any other, since that is what a saved model gives back."""
     if isinstance(value, np.generic):
@@ -155,5 +327,11 @@ def _plain(value: Any) -> Any:
     return float(value) if isinstance(value, Real) and not isinstance(value, int) else value
 
 
-def _between(value: Any, low: float, high: float) -> bool:
-    return isinstance(value, Real) and low < float(value) < high
+def _as_json(value: Any) -> Any:
+    """Lists, dicts and plain values. Of a record, only the fields that differ from their defaults."""
+    if isinstance(value, Options | Control):
+        defaults = vars(type(value)())
+        value = {name: item for name, item in vars(value).items() if item != defaults[name]}
+    if isinstance(value, Mapping):
+        return {name: _as_json(item) for name, item in value.items()}
+    return list(map(_as_json, value)) if isinstance(value, tuple) else _plain(value)

@@ -1,6 +1,5 @@
 """Adequate multimodels as scikit-learn estimators."""
 
-from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, Self
 
@@ -10,13 +9,15 @@ from scipy import special
 
 from mmstats.api import fit
 from mmstats.arrays import Floats
-from mmstats.control import Control
+from mmstats.checks import require_choice
 from mmstats.display.numbers import count_of
 from mmstats.encoding import KMeans, as_frame
 from mmstats.encoding.frames import no_such_column
 from mmstats.encoding.table import kind_of
 from mmstats.errors import DataError, FormulaError, OptionError
 from mmstats.families import Family, resolve_family
+from mmstats.options import COLUMN_ROLES, KEYWORDS, showing_keywords, with_defaults
+from mmstats.results.base import Result
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -30,46 +31,22 @@ except ImportError as error:
 
 __all__ = ["MultimodelClassifier", "MultimodelRegressor"]
 
-_COLUMN_PARAMETERS = ("groups", "var_weights", "offset", "exposure", "clusters")
+# The frequency weights are the sample_weight of `fit`.
+_KEYWORDS = [name for name in KEYWORDS if name != "freq_weights"]
 _REMEDY = "Impute them first, as with SimpleImputer, or in the formula, as with x.fillna(0)."
 
 
 class _Multimodel(BaseEstimator):
     """What the two estimators share: their parameters, and the passage from X to a frame."""
 
+    # scikit-learn finds an estimator's parameters in this signature.
+    @showing_keywords(_KEYWORDS)
     def __init__(
-        self,
-        formula: str = "~ .",
-        groups: Any = None,
-        *,
-        family: Any = None,
-        var_weights: str | int | None = None,
-        offset: str | int | None = None,
-        exposure: str | int | None = None,
-        clusters: str | int | None = None,
-        select: str | bool = "laplace",
-        combine: bool | float = True,
-        keep: str | Iterable[str] = (),
-        precision: Mapping[str, float] | None = None,
-        min_log_bayes_factor: float = 0.0,
-        merge: str | bool = "tree",
-        shrink: bool = True,
-        alpha: float = 0.05,
-        null: str = "robust",
-        components: int | str | None = None,
-        gating: str | list[str] | None = None,
-        unseen: str = "pooled",
-        random_state: Any = 0,
-        control: Control | None = None,
-        namespace: Mapping[str, Any] | None = None,
+        self, formula: str = "~ .", groups: Any = None, *, unseen: str = "pooled", **keywords: Any
     ) -> None:
-        self.formula, self.groups, self.family = formula, groups, family
-        self.var_weights, self.offset, self.exposure, self.clusters = var_weights, offset, exposure, clusters
-        self.select, self.combine, self.keep, self.precision = select, combine, keep, precision
-        self.min_log_bayes_factor = min_log_bayes_factor
-        self.merge, self.shrink, self.alpha, self.null = merge, shrink, alpha, null
-        self.components, self.gating, self.unseen = components, gating, unseen
-        self.random_state, self.control, self.namespace = random_state, control, namespace
+        self.formula, self.groups, self.unseen = formula, groups, unseen
+        for name, value in with_defaults(type(self).__name__, keywords, _KEYWORDS).items():
+            setattr(self, name, value)
 
     def _training(self, X: Any, y: Any, sample_weight: Any) -> tuple[pd.DataFrame, Any, Floats | None]:
         if y is None:
@@ -134,17 +111,19 @@ class _Multimodel(BaseEstimator):
             names.append(item)
         return names
 
-    def _fit(self, frame: pd.DataFrame, y: Any, weights: Floats | None, family: Family) -> Any:
+    def _fit(self, frame: pd.DataFrame, y: Any, weights: Floats | None, family: Family) -> Result:
         if not isinstance(self.formula, str) or self.formula.strip().find("~") > 0:
             raise FormulaError(f"formula must be one-sided, such as '~ x1 + x2', not {self.formula!r}.")
-        if self.unseen not in ("pooled", "error"):
-            raise OptionError(f"unseen must be 'pooled' or 'error', not {self.unseen!r}.")
+        require_choice("unseen", self.unseen, ("pooled", "error"))
         response = "y"
         while response in frame.columns:
             response += "_"
-        options = {name: getattr(self, name) for name in _Multimodel._get_param_names()}
-        del options["formula"], options["unseen"]
-        options |= {role: self._columns(role) or options[role] for role in _COLUMN_PARAMETERS}
+        options = {name: getattr(self, name) for name in ("groups", *_KEYWORDS)}
+        options |= {
+            role: self._columns(role) or options[role]
+            for role in ("groups", *COLUMN_ROLES)
+            if role in options
+        }
         options |= {"family": family, "freq_weights": weights, "namespace": self.namespace or {}}
         if not isinstance(self.random_state, Integral):
             options["random_state"] = int(check_random_state(self.random_state).randint(2**31 - 1))
@@ -169,7 +148,7 @@ class _Multimodel(BaseEstimator):
         return values
 
     @property
-    def result_(self) -> Any:
+    def result_(self) -> Result:
         """The mmstats result, with its summary, tests and plots."""
         check_is_fitted(self, "results_")
         if len(self.results_) > 1:

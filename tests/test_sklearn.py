@@ -1,3 +1,4 @@
+import inspect
 import subprocess
 import sys
 
@@ -82,6 +83,15 @@ def test_a_grid_search_over_a_pipeline_in_two_processes(data):
     search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2, error_score="raise").fit(X, X.x.abs() + X.y / 10)
     assert search.best_index_ == 1
     assert search.best_score_ > 0.9
+
+
+def test_the_parameters_are_the_keywords_of_fit(data):
+    model = MultimodelClassifier(cov_type="sandwich").fit(*data)
+    assert model.result_.options.cov_type == "HC0"
+    keywords = set(inspect.signature(mmstats.fit).parameters)
+    assert set(model.get_params()) == keywords - {"data", "freq_weights"} | {"unseen"}
+    with pytest.raises(TypeError, match="unexpected keyword argument 'freq_weights'"):
+        MultimodelClassifier(freq_weights="w")
 
 
 def test_a_new_group(data):

@@ -7,7 +7,8 @@ from scipy import stats
 
 import mmstats
 
-thesis = pytest.importorskip("benchmarks.thesis")
+pytest.importorskip("sklearn")
+from benchmarks import thesis
 
 
 @pytest.fixture(scope="module")

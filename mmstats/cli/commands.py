@@ -7,12 +7,14 @@ import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Any, NoReturn, get_origin
 
 import pandas as pd
 
 from mmstats._version import __version__
 from mmstats.api import fit
+from mmstats.checks import is_between
 from mmstats.cli.datafiles.sheet import Format
 from mmstats.cli.datafiles.tables import is_parquet, read_for_fit, read_for_model, write_table
 from mmstats.display.characters import printable
@@ -20,22 +22,14 @@ from mmstats.display.numbers import count_of
 from mmstats.encoding import KMeans
 from mmstats.errors import DataError, MMStatsError, MMStatsWarning, OptionError
 from mmstats.files import check_writable
+from mmstats.options import COLUMN_ROLES, KEYWORDS, Keyword
 from mmstats.report.writing import check_report, report
 from mmstats.results.loading import load
 
-_NUMBER_COLUMNS = {
-    "freq_weights": "how many rows each row stands for",
-    "var_weights": "each row's precision, or a proportion's trials",
-    "offset": "added to the linear predictor",
-    "exposure": "time or size at risk",
-}
-_FIT_OPTIONS = (
-    *_NUMBER_COLUMNS,
-    *("family", "clusters", "select", "combine", "keep", "cov_type", "merge", "shrink", "alpha", "null"),
-    *("components", "gating", "random_state"),
-)
-# The library's advice is in Python's terms, such as unseen='pooled'.
-_KEYWORD = re.compile(rf"(?<![\w(-])({'|'.join(_FIT_OPTIONS)}|groups|unseen)=(?:'([\w()]+)'|(False))?")
+_FLAGS = {name: keyword for name, keyword in KEYWORDS.items() if keyword.metavar is not None}
+# The library's advice is in Python's terms, such as unseen='pooled' or Control(restarts=20).
+_KEYWORD = re.compile(rf"""(?<![\w(-])({"|".join(_FLAGS)}|groups|unseen)=(?:['"]([\w()]+)['"]|(False))?""")
+_CONTROL = re.compile(r"(?:control=)?(?:mmstats\.)?Control\((\w+=[^(),]+)\)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -65,27 +59,36 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _tell(kind: str, message: str) -> None:
-    def flag(match: re.Match[str]) -> str:
-        value = "none" if match[3] else match[2] or ""
-        return f"--{match[1].replace('_', '-')} {value}".strip()
-
-    message = _KEYWORD.sub(flag, message).replace("--shrink none", "--no-shrink")
-    message = message.replace("first at index", "first at line")
+    message = _with_flags(message).replace("first at index", "first at line")
     print(f"mmstats: {kind}: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _with_flags(text: str) -> str:
+    def spelled(match: re.Match[str]) -> str:
+        return f"{_flag(match[1])} {'none' if match[3] else match[2] or ''}".strip()
+
+    text = _KEYWORD.sub(spelled, _CONTROL.sub(r"--control \1", text))
+    return text.replace("--shrink none", "--no-shrink")
 
 
 def _fit(arguments: argparse.Namespace) -> list[str]:
     _check_outputs({"report": arguments.report, "model file": arguments.save}, [arguments.file])
     if arguments.report:
         check_report(arguments.report)
-    options = {name: value for name in _FIT_OPTIONS if (value := getattr(arguments, name)) is not None}
+    options = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
+    if "control" in options:
+        options["control"] = dict(options["control"])
     groups = arguments.groups or []
     table = read_for_fit(
         arguments.file,
         _format(arguments),
         " + ".join([arguments.formula, *filter(None, [arguments.gating])]),
         codes=[*groups, *filter(None, [arguments.clusters])],
-        numbers=[options[name] for name in _NUMBER_COLUMNS if name in options],
+        numbers=[options[name] for name in COLUMN_ROLES if name in options and name != "clusters"],
     )
     if arguments.kmeans is not None:
         options["groups"] = KMeans(arguments.kmeans)
@@ -150,9 +153,18 @@ class _Parser(argparse.ArgumentParser):
 
 def _value(text: str) -> Any:
     """A word or a number as `fit` takes it."""
-    if re.fullmatch(r"[0-9]+|[0-9]*\.[0-9]+", text):
-        return float(text) if "." in text else int(text)
-    return False if text.lower() in ("none", "false") else text
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return {"none": False, "false": False, "true": True}.get(text.lower(), text)
+
+
+def _pair(text: str) -> tuple[str, Any]:
+    # A term may hold an equals sign of its own, as bs(x, df=4) does.
+    name, _, value = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"give a name, an equals sign and a value, not {text!r}")
+    return name, _value(value)
 
 
 def _delimiter(text: str) -> str:
@@ -163,8 +175,7 @@ def _delimiter(text: str) -> str:
 
 
 def _level(text: str) -> float:
-    level = _value(text)
-    if not isinstance(level, float) or not 0 < level < 1:
+    if not is_between(level := _value(text), 0, 1):
         raise argparse.ArgumentTypeError("give a level between 0 and 1, such as 0.95")
     return level
 
@@ -205,28 +216,26 @@ def _add_fit(command: argparse.ArgumentParser) -> None:
     segments = command.add_mutually_exclusive_group().add_argument
     segments("--groups", action="append", metavar="COLUMN", help="the segments; repeat it to cross columns")
     segments("--kmeans", type=int, metavar="K", help="segment the rows by k-means")
-    segments("--components", type=_value, metavar="K", help="a mixture of at most K models, or auto")
-    add("--gating", metavar="FORMULA", help="what a mixture's proportions depend on")
-    add("--family", help="such as poisson or 'binomial(probit)'; by default binomial or gaussian")
-    for name, meaning in _NUMBER_COLUMNS.items():
-        add(f"--{name.replace('_', '-')}", metavar="COLUMN", help=meaning)
-    add("--clusters", metavar="COLUMN", help="marks rows that may be dependent")
-    add("--select", type=_value, metavar="HOW", help="laplace (default), variational, diagonal or none")
-    add("--combine", type=_value, metavar="R", help="the correlation above which features combine, or none")
-    add("--keep", action="append", metavar="TERM", help="a term that is never dropped; repeatable")
-    add(
-        "--cov-type",
-        metavar="TYPE",
-        help="nonrobust or sandwich (default: nonrobust, unless counts are overdispersed)",
-    )
-    add("--merge", type=_value, metavar="HOW", help="tree (default), pairwise, clique or none")
-    add("--no-shrink", dest="shrink", action="store_false", help="fit each model by itself")
-    add("--alpha", type=float, help="the level at which models must differ (default 0.05)")
-    add("--null", help="robust (default), chi2 or permutation")
-    add("--random-state", type=int, metavar="SEED", help="default 0")
+    for name, keyword in _FLAGS.items():
+        flag = _flag(f"no_{name}" if keyword.type is bool else name)
+        (segments if name == "components" else add)(flag, dest=name, **_parsing(keyword))
     add("--report", metavar="PATH", help="write a report: .html, .md or .tex")
     add("--no-validation", action="store_true", help="leave the cross-validation out of the report")
     add("--save", metavar="PATH", help="save the model as JSON")
+
+
+def _parsing(keyword: Keyword) -> dict[str, Any]:
+    """How argparse is to read and describe a keyword of `fit`. Its type decides."""
+    text = _with_flags(keyword.help.replace("`", "")).replace("False", "none").replace("%", "%%")
+    text = text.replace(" or an array", "").replace(", or a statsmodels family", "")
+    if keyword.type is bool:
+        return {"action": "store_false", "help": text}
+    if "=" in str(keyword.metavar) or get_origin(keyword.type) is tuple:
+        read: Any = _pair if "=" in str(keyword.metavar) else str
+        return {"action": "append", "type": read, "metavar": keyword.metavar, "help": f"{text} Repeatable."}
+    read = {int: int, float: float, str: str, str | None: str}.get(keyword.type, _value)
+    default = "" if keyword.default is None else f" Default: {keyword.default}."
+    return {"type": read, "metavar": keyword.metavar, "help": text + default}
 
 
 def _add_predict(command: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ _STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
 # Powers of ten that print without an exponent.
 _FIXED_POWERS = range(-4, 9)
 # Common decimals may give a column's largest value this many digits more than were asked for.
-_SPARE_DIGITS = 5
+_EXTRA_DIGITS = 5
 # Past this power of ten, a float's logarithm no longer fixes three digits of the mantissa.
 _LAST_EXACT_POWER = 1e11
 _LARGEST_COUNT = 10**15
@@ -46,7 +46,7 @@ def format_column(values: Iterable[float], digits: int = 4) -> list[str]:
     powers = {x: _scientific(x, digits)[1] for x in column if math.isfinite(x) and x != 0}
     fixed = {x: power for x, power in powers.items() if power in _FIXED_POWERS}
     top = max(fixed.values(), default=0)
-    shared = {x for x, power in fixed.items() if top - power <= _SPARE_DIGITS}
+    shared = {x for x, power in fixed.items() if top - power <= _EXTRA_DIGITS}
     decimals = max((_decimals(x, digits) for x in shared), default=0)
     # Adding zero turns -0.0 into 0.0.
     return [f"{x + 0.0:.{decimals}f}" if x in shared or x == 0 else format_number(x, digits) for x in column]

@@ -91,7 +91,7 @@ def _deal(header: list[str], least: list[int], stub: int, room: int) -> list[lis
 
 
 def _widen(least: list[int], natural: list[int], width: int) -> list[int]:
-    """Share out the spare room evenly; what one column does not need goes to the others."""
+    """Share out the room that is left evenly; what one column does not need goes to the others."""
     widths = list(least)
     short = sorted(range(len(widths)), key=lambda j: natural[j] - least[j])
     for done, j in enumerate(short):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from mmstats.arrays import Bools, Floats
-from mmstats.cluster import active_client, on_cluster
 from mmstats.mixture.climb import Climb, climb, collapsed
 from mmstats.mixture.objective import Objective, evaluate
 from mmstats.mixture.parameters import Mixture
@@ -16,11 +15,15 @@ from mmstats.mixture.sample import MixtureProblem
 from mmstats.mixture.starts import scattered
 from mmstats.mixture.unpruned import Unpruned, fit_unpruned_mixture
 from mmstats.mixture.variational import fit_variational
+from mmstats.parallel import active_client, on_cluster
 from mmstats.selection.variances import Prior
 
 _STARTS, _SPARSE_STARTS = 12, 2
-# Below this concentration exp E ln π takes rows from a component, so that small ones empty.
+# Below this concentration the variational weight, exp E[ln π], is less than a component's share of the
+# rows, so that small components empty.
 _SPARSE = 0.5
+# The gradient for each row, if a tenth of a component's rows are fitted exactly.
+_COLLAPSING_GRADIENT = 0.05
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class _Mode(NamedTuple):
 
 
 class Search:
-    """Climbs under the weak prior, and remembers the best mode of each size."""
+    """Maximises the objective under the weak prior from many starts, and keeps the best mode of each size."""
 
     def __init__(
         self,
@@ -114,8 +117,8 @@ class Search:
         found = climb(self.sample, self.objective, start, self.tolerance, steps)
         if not found.point.is_finite:
             return _Mode(found, False)
-        if (propped := self._propped_up(found)).any():
-            return _Mode(self._settle(found.mixture.take(~propped)).climb, True)
+        if (collapsing := self._would_collapse(found)).any():
+            return _Mode(self._settle(found.mixture.take(~collapsing)).climb, True)
         return _Mode(_in_order(self.sample, self.objective, found), False)
 
     def _keep(self, mode: _Mode) -> Climb:
@@ -130,12 +133,12 @@ class Search:
             self._unpruned.pop(size, None)
         return found
 
-    def _propped_up(self, found: Climb) -> Bools:
-        """The components that would collapse, say onto tied responses, if the prior let go of them."""
+    def _would_collapse(self, found: Climb) -> Bools:
+        """The components that would collapse, say onto tied responses, but for the dispersions' prior."""
         mixture, expectation = found.mixture, found.point.expectation
-        # Rows that are fitted exactly pull their log dispersion down by a half each.
-        pull = expectation.gradient[:, mixture.coefs.shape[1] : mixture.first_gate].sum(axis=1)
-        if (pull < -0.05 * expectation.rows).any():
+        # Each row that is fitted exactly adds −½ to the gradient in its component's log dispersion.
+        gradient = expectation.gradient[:, mixture.coefs.shape[1] : mixture.first_gate].sum(axis=1)
+        if (gradient < -_COLLAPSING_GRADIENT * expectation.rows).any():
             free = replace(self.objective, tie=0.0)
             mixture = climb(self.sample, free, mixture, self.tolerance, 40, drop=False).mixture
         return collapsed(mixture)

@@ -12,12 +12,12 @@ import pandas as pd
 from scipy import optimize, special
 
 from mmstats.arrays import Floats, Ints
+from mmstats.checks import require_positive, require_probability
 from mmstats.display.numbers import format_number
 from mmstats.errors import OptionError
 from mmstats.inference.equality import INTERCEPT_SHARE, Groups
 from mmstats.multilevel.fit import MultilevelFit
 from mmstats.results.context import Context
-from mmstats.similarity.checks import require_positive, require_probability
 
 _STEPS = 100
 # A difference also swells the residuals from which the robust null takes its variance. In simulated linear

@@ -8,10 +8,9 @@ nothing can be added cover the sphere, so at least 1/cap(θ) do.
 
 import math
 import sys
-from numbers import Integral
 
+from mmstats.checks import require_positive, require_probability, require_whole
 from mmstats.errors import LimitError, OptionError
-from mmstats.similarity.checks import require_positive, require_probability
 from mmstats.similarity.null import critical_statistic
 from mmstats.similarity.tails import f_logsf
 
@@ -50,8 +49,7 @@ def model_count_bounds(
     >>> model_count_bounds(3, norm=1.0, variance=1.0, alpha=0.05)
     (1, 1)
     """
-    if not isinstance(dim, Integral) or dim < 1:
-        raise OptionError(f"dim={dim!r} is not a number of coefficients. Give a whole number, 1 or more.")
+    require_whole("dim", dim)
     if dim > MAX_DIMENSION:
         raise LimitError(f"dim={dim} is past the limit. Give at most {MAX_DIMENSION:,}.")
     if angle is None:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import optimize, stats
 
+from mmstats.checks import require_positive, require_probability
 from mmstats.errors import OptionError
-from mmstats.similarity.checks import require_positive, require_probability
 from mmstats.similarity.gaussian import Gaussian, Separation, separation
 from mmstats.similarity.null import critical_statistic
 

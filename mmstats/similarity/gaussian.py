@@ -74,9 +74,9 @@ class Separation:
 
 
 def separation(a: Gaussian, b: Gaussian) -> Separation:
-    """Compare two Gaussians on the coefficients that both know something of.
+    """Compare two Gaussians on the coefficients that have a finite variance in both.
 
-    A direction that both know exactly adds no degree of freedom. If they disagree on it, Q is infinite.
+    A direction with no variance in either adds no degree of freedom. If they disagree on it, Q is infinite.
 
     >>> separation(Gaussian([0, 7], 0.5, ["x", "y"]), Gaussian([9, 2], 0.5, ["z", "x"]))
     Separation(statistic=4.0, df=1)
@@ -92,7 +92,7 @@ def separation(a: Gaussian, b: Gaussian) -> Separation:
     z = difference[free] / sd[free]
     variances, directions = np.linalg.eigh(cov[np.ix_(free, free)] / sd[free] / sd[free, None])
     floor = 10 * _EPSILON * len(z) * variances.max(initial=0.0)
-    # A negative variance is pure error, and so shows how large the error in the others may be.
+    # A negative eigenvalue is pure rounding error, and so shows how large the error in the others may be.
     floor = max(floor, -2 * variances.min(initial=0.0))
     varies = variances > floor
     along = z @ directions

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import integrate, special, stats
 
 from mmstats.arrays import Floats
-from mmstats.similarity.checks import require_positive, require_probability
+from mmstats.checks import require_positive, require_probability
 from mmstats.similarity.overlap import Frozen
 from mmstats.similarity.tails import chi2_logsf, f_logsf
 

@@ -15,15 +15,16 @@ from mmstats.display.numbers import count_of
 from mmstats.encoding import Design, Sample, caller_namespace
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family
+from mmstats.parallel import parallel_map
 from mmstats.results.base import Result
 from mmstats.results.context import total_offset
 from mmstats.validation.holdout import hold_out
 from mmstats.validation.methods import TITLES, Forecast, forecast_split, rivals
 from mmstats.validation.metrics import HeldOutRows
-from mmstats.validation.parallel import parallel_map
 from mmstats.validation.refit import Procedure
-from mmstats.validation.result import CrossValidation, ScoredSplits
+from mmstats.validation.result import CrossValidation
 from mmstats.validation.splits import Scheme, make_scheme, row_values
+from mmstats.validation.tables import ScoredSplits
 
 
 def cross_validate(
@@ -181,7 +182,7 @@ def _gather(
         y=sample.y[rows],
         weight=_product(sample, "freq_weights", "trials", "var_weights")[rows],
         count=_product(sample, "freq_weights", "trials")[rows],
-        repeats=_product(sample, "freq_weights")[rows],
+        rows=_product(sample, "freq_weights")[rows],
         offset=np.zeros(len(rows)) if offset is None else offset[rows],
         fold=fold,
         sets=np.zeros(len(rows), dtype=np.intp),

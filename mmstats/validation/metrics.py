@@ -31,14 +31,14 @@ class Score(NamedTuple):
 class HeldOutRows:
     """Held-out rows, one for each time that a row was scored, sorted into ``size`` sets by ``sets``.
 
-    ``count`` is frequency weight × trials, and ``weight`` is that times the variance weight.
+    ``rows`` is the frequency weight, ``count`` is that × trials, and ``weight`` is that × var_weights.
     """
 
     family: Family
     y: Floats
     weight: Floats
     count: Floats
-    repeats: Floats
+    rows: Floats
     offset: Floats
     fold: Ints
     sets: Ints
@@ -75,7 +75,7 @@ def measure(held: HeldOutRows, predictor: Floats, log_density: Floats | None = N
         deviance = 2 * family.row_terms(eta, y).loss if family.has_trials else family.deviance(eta, y)
         scores = {"deviance": held.average(deviance)}
         if log_density is not None:
-            scores["log_loss"] = held.ratio(-held.repeats * log_density, held.count)
+            scores["log_loss"] = held.ratio(-held.rows * log_density, held.count)
         if family.has_trials:
             scores["auc"] = concordance(held, mean, w * y, w * (1 - y))
             scores["gini"] = _gini(scores["auc"])

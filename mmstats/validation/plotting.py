@@ -1,35 +1,35 @@
 """The plots of a cross-validation and of a stability analysis."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from scipy.cluster import hierarchy
 
+from mmstats.checks import require_choice
 from mmstats.display.numbers import format_group
 from mmstats.display.plots import intervals, performance, scores
-from mmstats.display.plots.canvas import MOST_LABELS, Target
+from mmstats.display.plots.canvas import MOST_LABELS, Axes, Target
 from mmstats.display.plots.choosing import Plots
 from mmstats.errors import LimitError, OptionError, UnavailableError
 from mmstats.results.performance_plots import check_bins, per_exposure, require_binomial
 from mmstats.results.plotting import MOST_TERMS
+from mmstats.validation.draws import StabilityDraws
 from mmstats.validation.methods import TITLES
 from mmstats.validation.summary import HEADINGS
+from mmstats.validation.tables import ValidationTables
 
 _ENDS = {"conf_low": "low", "conf_high": "high"}
 
 
-def _gains(found: Any, ax: Target) -> Any:
+def _gains(found: ValidationTables, ax: Target) -> Axes:
     table = 100 * found.gains.rename(columns={"gain": "centre", **_ENDS})
     title = f"Held-out gain, with {100 - 100 * found.alpha:g}% intervals"
     xlabel = f"Deviance saved against {TITLES[found.methods[0]]} (%)"
     return intervals.interval_rows(table.assign(row=table.index.map(TITLES), series=""), title, xlabel, ax)
 
 
-def _groups(found: Any, ax: Target, metric: str = "deviance") -> Any:
+def _groups(found: ValidationTables, ax: Target, metric: str = "deviance") -> Axes:
     baseline, own, table = found.methods[0], found.methods[-1], found.differences_by_group
-    if metric not in (known := table["metric"].unique().tolist()):
-        raise OptionError(f"metric must be one of {', '.join(map(repr, known))}, not {metric!r}.")
+    require_choice("metric", metric, table["metric"].unique().tolist())
     table = table[(table["method"] == own) & (table["against"] == baseline) & (table["metric"] == metric)]
     table = table.rename(columns={"estimate": "centre", **_ENDS}).sort_values("centre")
     title = f"Held-out difference in each group, with {100 - 100 * found.alpha:g}% intervals"
@@ -39,7 +39,7 @@ def _groups(found: Any, ax: Target, metric: str = "deviance") -> Any:
     )
 
 
-def _series(found: Any) -> dict[str, performance.Scored]:
+def _series(found: ValidationTables) -> dict[str, performance.Scored]:
     held, family = found.scored.held, found.family
     return {
         TITLES[method]: per_exposure(
@@ -50,22 +50,22 @@ def _series(found: Any) -> dict[str, performance.Scored]:
     }
 
 
-def _calibration(found: Any, ax: Target, bins: int = 10) -> Any:
+def _calibration(found: ValidationTables, ax: Target, bins: int = 10) -> Axes:
     return performance.calibration(_series(found), "Calibration on held-out rows", check_bins(bins), ax)
 
 
-def _roc(found: Any, ax: Target) -> Any:
+def _roc(found: ValidationTables, ax: Target) -> Axes:
     require_binomial(found.family)
     # One curve of all splits ranks rows of different fits against each other. The table's AUC does not.
     areas = found.overall["auc"].rename(TITLES)
     return performance.roc(_series(found), "ROC curves on held-out rows", ax, areas.to_dict())
 
 
-def _lift(found: Any, ax: Target) -> Any:
+def _lift(found: ValidationTables, ax: Target) -> Axes:
     return performance.lift(_series(found), "Lift on held-out rows", ax)
 
 
-def _frequency(found: Any, ax: Target) -> Any:
+def _frequency(found: StabilityDraws, ax: Target) -> Axes:
     table = found.terms.nlargest(MOST_TERMS, "frequency")
     if table.empty:
         raise UnavailableError("The formula has no terms but the intercept, so none could be dropped.")
@@ -75,7 +75,7 @@ def _frequency(found: Any, ax: Target) -> Any:
     return intervals.kept_bars(table.index.tolist(), shares, kept, title, xlabel, ax)
 
 
-def _weights(found: Any, ax: Target, column: str | None = None) -> Any:
+def _weights(found: StabilityDraws, ax: Target, column: str | None = None) -> Axes:
     table, by_unit = found.weights, found.estimates.index.nlevels > 1
     low, high = (f"{100 * level:g}%" for level in (min(found.quantiles), max(found.quantiles)))
     columns = table.index.get_level_values(-1)
@@ -101,7 +101,7 @@ def _weights(found: Any, ax: Target, column: str | None = None) -> Any:
     )
 
 
-def _together(found: Any, ax: Target) -> Any:
+def _together(found: StabilityDraws, ax: Target) -> Axes:
     draws = found.assignment_draws
     if draws is not None and not 1 < draws.shape[1] <= MOST_LABELS:
         raise LimitError(f"A heat map takes 2 to {MOST_LABELS} groups, not {draws.shape[1]:,}. See together.")

@@ -3,13 +3,14 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
+from mmstats.checks import require_probability, require_whole
 from mmstats.display.numbers import count_of
 from mmstats.encoding import Sample
 from mmstats.encoding.arguments import Arguments
@@ -106,13 +107,8 @@ def _drawn(
     in the training rows foretell its rate in the test rows, and separate models would seem to work on noise.
     """
     random = isinstance(cv, str)
-    repeats = (50 if random else 1) if repeats is None else repeats
-    share = 0.3 if test_size is None else test_size
-    if isinstance(repeats, bool) or not isinstance(repeats, Integral) or int(repeats) < 1:
-        raise OptionError(f"repeats must be a whole number, 1 or more, not {repeats!r}.")
-    if not (isinstance(share, Real) and 0 < float(share) < 1):
-        raise OptionError(f"test_size must lie between 0 and 1, not {share!r}.")
-    repeats, share = int(repeats), float(share)
+    repeats = (50 if random else 1) if repeats is None else require_whole("repeats", repeats)
+    share = 0.3 if test_size is None else require_probability("test_size", test_size)
     whole = sample.clusters if blocks is None else blocks
     n = len(sample.y)
     units = np.arange(n) if whole is None else whole

@@ -11,11 +11,11 @@ import pandas as pd
 
 from mmstats.arrays import Floats, Ints
 from mmstats.errors import DataError, MMStatsError, MMStatsWarning, OptionError
+from mmstats.parallel import parallel_map
 from mmstats.results import terms
 from mmstats.results.base import Result
 from mmstats.results.mixture import MixtureResult
 from mmstats.results.model import ModelResult
-from mmstats.validation.parallel import parallel_map
 from mmstats.validation.refit import Procedure
 from mmstats.validation.stability_result import Stability
 from mmstats.validation.subsamples import Subsampler

@@ -1,7 +1,5 @@
 """What `stability` returns."""
 
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,15 +9,14 @@ from mmstats.display.blocks import Element, Paragraph, Table
 from mmstats.display.document import Summary
 from mmstats.display.numbers import count_of, format_group, format_number
 from mmstats.display.plots.choosing import choose
-from mmstats.errors import UnavailableError
+from mmstats.validation.draws import StabilityDraws
 from mmstats.validation.plotting import STABILITY_PLOTS
 
 _MOST_TERMS_SHOWN = 40
 _MOST_PAIRS_SHOWN = 10
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Stability:
+class Stability(StabilityDraws):
     """The repeats of a fit on subsamples. Each ``*_draws`` has a row a subsample.
 
     Attributes
@@ -45,55 +42,8 @@ class Stability:
     (10, 3)
     """
 
-    relevance: pd.DataFrame
-    estimates: pd.Series
-    kept_draws: pd.DataFrame
-    precision_draws: pd.DataFrame
-    weight_draws: pd.DataFrame
-    n_models_draws: pd.Series
-    assignment_draws: pd.DataFrame | None
-    fraction: float
-    quantiles: tuple[float, ...]
-    failures: int
-
     def __repr__(self) -> str:
         return str(self.summary())
-
-    @property
-    def frequency(self) -> pd.Series:
-        """The share of the subsamples that keep each term."""
-        return self.kept_draws.mean().rename("frequency")
-
-    @property
-    def terms(self) -> pd.DataFrame:
-        """A row a term: whether the full fit ``kept`` it, its selection ``frequency``, and the quantiles of
-        its precision."""
-        spread = self._quantiles(self.precision_draws).add_prefix("precision_")
-        return pd.concat([self.relevance["kept"], self.frequency, spread], axis=1)
-
-    @property
-    def weights(self) -> pd.DataFrame:
-        """A row a coefficient: the full fit's ``estimate``, and the draws' ``sd`` and quantiles. They
-        describe the shrunken estimate, and are no confidence interval."""
-        table = pd.DataFrame({"estimate": self.estimates, "sd": self.weight_draws.std()})
-        return pd.concat([table, self._quantiles(self.weight_draws)], axis=1)
-
-    @property
-    def n_models(self) -> pd.Series:
-        """The share of the subsamples that end with each number of models."""
-        return self.n_models_draws.value_counts(normalize=True).sort_index()
-
-    @cached_property
-    def together(self) -> pd.DataFrame:
-        """For each pair of groups, how often they share a model, among the subsamples that hold both."""
-        if self.assignment_draws is None:
-            raise UnavailableError("together is for multilevel fits. Fit with groups= and no components=.")
-        draws, groups = self.assignment_draws.to_numpy(), self.assignment_draws.columns
-        same, drawn = np.zeros((len(groups), len(groups))), (draws >= 0).astype(float)
-        for models in draws:
-            same += (models[:, None] == models) & (models >= 0)
-        both = drawn.T @ drawn
-        return pd.DataFrame(same / np.where(both > 0, both, np.nan), groups, groups)
 
     def summary(self) -> Summary:
         """The terms kept most often, and for several models their number and the least settled pairs."""
@@ -114,23 +64,13 @@ class Stability:
         """Draw "frequency" (the default), "weights" or "together", and return its axes."""
         return choose(STABILITY_PLOTS, self, kind, ax=ax, **options)
 
-    def _quantiles(self, draws: pd.DataFrame) -> pd.DataFrame:
-        # Interpolating towards an infinite precision would give NaN.
-        table = draws.quantile(list(self.quantiles), interpolation="nearest").T
-        return table.set_axis([f"{100 * level:g}%" for level in self.quantiles], axis=1)
-
     def _term_table(self) -> Table:
         table = self.terms.sort_values("frequency", ascending=False, kind="stable")
         rows = [
             [name, "kept" if kept else "dropped", f"{share:.0%}", *map(format_number, precisions)]
             for name, kept, share, *precisions in table.head(_MOST_TERMS_SHOWN).itertuples()
         ]
-        titles = [
-            "",
-            "Full fit",
-            "Kept in",
-            *(name.replace("precision_", "Precision ") for name in table.columns[2:]),
-        ]
+        titles = ["", "Full fit", "Kept in", *table.columns[2:].str.replace("precision_", "Precision ")]
         notes = ["A useless term can be kept often too, strongly shrunken: look at its precision."]
         notes += [f"{len(table) - len(rows):,} more are in .terms."] * (len(table) > len(rows))
         return Table("Terms", titles, rows, "ll" + "r" * (len(titles) - 2), notes)
@@ -158,6 +98,8 @@ class Stability:
         notes = [
             "A subsample has less power to part two groups than the full fit. All pairs are in .together."
         ]
-        return [Table("Least settled pairs", ["Group", "Group", "Together in"], rows, "llr", notes)] * bool(
-            rows
+        return (
+            [Table("Least settled pairs", ["Group", "Group", "Together in"], rows, "llr", notes)]
+            if rows
+            else []
         )

@@ -12,14 +12,14 @@ from mmstats.errors import DataError
 class Subsampler:
     """Draws whole *pieces*, which are clusters or else rows, from within each stratum.
 
-    ``piece`` is each row's piece, and ``stratum`` each piece's stratum. With ``repeats``, a row stands for so
-    many rows, and those are drawn instead.
+    ``piece`` is each row's piece, and ``stratum`` each piece's stratum. ``rows`` has whole frequency
+    weights, if there are any: the rows that they stand for are then drawn one by one.
     """
 
     fraction: float
     piece: Ints
     stratum: Ints
-    repeats: Ints | None
+    rows: Ints | None
 
     @classmethod
     def of(
@@ -33,16 +33,16 @@ class Subsampler:
         """Groups are the strata, unless clusters run across them or each group is one cluster."""
         piece = np.arange(size) if clusters is None else np.unique(clusters, return_inverse=True)[1]
         stratum = np.zeros(piece.max() + 1, dtype=np.intp)
-        repeats = None
+        rows = None
         if clusters is None and freq_weights is not None and (freq_weights % 1 == 0).all():
-            repeats = freq_weights.astype(np.intp) if freq_weights.max() > 1 else None
+            rows = freq_weights.astype(np.intp) if freq_weights.max() > 1 else None
         if groups is not None:
             stratum[piece] = groups
-            if (stratum[piece] != groups).any() or (repeats is None and np.bincount(stratum).max() == 1):
+            if (stratum[piece] != groups).any() or (rows is None and np.bincount(stratum).max() == 1):
                 stratum[:] = 0
-        if len(stratum) == 1 and repeats is None:
+        if len(stratum) == 1 and rows is None:
             raise DataError("There is a single row or cluster, so every subsample would be the same.")
-        return cls(fraction, piece, stratum, repeats)
+        return cls(fraction, piece, stratum, rows)
 
     def draw(self, rng: np.random.Generator) -> tuple[Ints, Ints | None]:
         """The positions of the rows drawn, and their new frequency weights if those change.
@@ -51,8 +51,8 @@ class Subsampler:
         order = np.lexsort((rng.random(len(self.stratum)), self.stratum))
         rank = np.empty_like(order)
         rank[order] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        if self.repeats is not None:
-            weights = rng.binomial(self.repeats, self.fraction)
+        if self.rows is not None:
+            weights = rng.binomial(self.rows, self.fraction)
             weights += (rank == 0) & (np.bincount(self.stratum, weights) == 0)[self.stratum]
             return np.flatnonzero(weights), weights[weights > 0]
         # Rounding at random keeps the share right in small strata.

@@ -1,16 +1,12 @@
 """A cross-validation as display blocks."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from mmstats.display.blocks import Element, Fields, Paragraph, Table
 from mmstats.display.document import Summary
 from mmstats.display.numbers import format_column, format_count, format_group
 from mmstats.validation.methods import TITLES
-
-if TYPE_CHECKING:
-    from mmstats.validation.result import CrossValidation
+from mmstats.validation.tables import ValidationTables
 
 HEADINGS = {
     "deviance": "Deviance",
@@ -31,7 +27,7 @@ _COMPARED = ("deviance", "log_loss", "auc", "brier", "mae")
 _MOST_GROUPS_SHOWN = 20
 
 
-def summarise(found: "CrossValidation") -> Summary:
+def summarise(found: ValidationTables) -> Summary:
     """The verdict comes first."""
     scored = found.scored
     fields = [
@@ -52,7 +48,7 @@ def summarise(found: "CrossValidation") -> Summary:
     return Summary("Cross-validation", [*blocks, *(Paragraph(f"Note: {note}") for note in found.notes)])
 
 
-def _overall_table(found: "CrossValidation") -> Table:
+def _overall_table(found: ValidationTables) -> Table:
     """A row a method."""
     table = found.overall
     columns = {"": [TITLES[method] for method in table.index]}
@@ -63,7 +59,7 @@ def _overall_table(found: "CrossValidation") -> Table:
     return Table.of_columns("Held-out performance", columns, "lr", [note])
 
 
-def _difference_table(found: "CrossValidation") -> Table:
+def _difference_table(found: ValidationTables) -> Table:
     """The fit's own method less each of the others."""
     own, table = found.methods[-1], found.differences
     table = table[(table["method"] == own) & table["metric"].isin(_COMPARED)]
@@ -83,7 +79,7 @@ def _difference_table(found: "CrossValidation") -> Table:
     )
 
 
-def _group_table(found: "CrossValidation") -> Table:
+def _group_table(found: ValidationTables) -> Table:
     """The fit's own method in each of the largest groups, beside the baseline's deviance."""
     baseline, own = found.methods[0], found.methods[-1]
     table, base = (found.by_group.xs(method, level="method") for method in (own, baseline))
@@ -95,14 +91,8 @@ def _group_table(found: "CrossValidation") -> Table:
         "Rows": [format_count(count) for count in table["rows"]],
         f"Deviance, {baseline}": _cells("deviance", base["deviance"].to_numpy()),
     }
-    wanted = (
-        "deviance",
-        "auc" if "auc" in table else "gini",
-        "r2",
-        "calibration_slope",
-        "observed_expected",
-        "mean_error",
-    )
+    ranking = "auc" if "auc" in table else "gini"
+    wanted = ("deviance", ranking, "r2", "calibration_slope", "observed_expected", "mean_error")
     columns |= {HEADINGS[name]: _cells(name, table[name].to_numpy()) for name in wanted if name in table}
     return Table.of_columns(f"{TITLES[own].capitalize()} by group", columns, "lr", notes)
 

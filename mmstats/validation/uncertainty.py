@@ -2,9 +2,10 @@
 
 The variance has two parts. The first is that of the test rows: each independent unit's influences are added
 up over every split that held it out, so repeating the splits does not pass for more data. The second is that
-of the training rows, which the splits share. A row that moves the fit and a row that is scored swap places in
-another split, and for methods that nearly agree this doubles the variance. So the second part is the first
-again or, if it is larger, Nadeau and Bengio's term: the variance between splits × test size / training size.
+of the training rows, which the splits share. Two rows are fitted and scored in one split, and change roles in
+another. That correlates the splits, and for methods that nearly agree it doubles the variance. So the second
+part is the first again or, if it is larger, Nadeau and Bengio's term: the variance between splits × test size
+/ training size.
 
 Two methods may agree in every split of one sample and part in another, where a test happens to reject. So a
 difference's training part also has a floor, about what one more coefficient would cost: the measure's own
@@ -71,17 +72,17 @@ class Dependence:
             training = np.maximum(test, between * self.overlap) + floor
             error = np.sqrt(test + np.where(np.isnan(between), 0, training))
         error = np.where(enough & np.isfinite(score.value), error, np.nan)
-        reach = stats.t.isf(alpha / 2, np.maximum(self.units - 1, 1)) * error
+        half_width = stats.t.isf(alpha / 2, np.maximum(self.units - 1, 1)) * error
         return {
             "estimate": score.value,
             "std_error": error,
-            "conf_low": score.value - reach,
-            "conf_high": score.value + reach,
+            "conf_low": score.value - half_width,
+            "conf_high": score.value + half_width,
         }
 
-    def _variance(self, influence: Floats, codes: Ints, owner: Ints, spent: Floats | int) -> Floats:
-        """The variance of each set's total, were its codes independent. Centring has ``spent`` some
-        degrees of freedom, and the answer is NaN if none are left."""
+    def _variance(self, influence: Floats, codes: Ints, owner: Ints, lost_df: Floats | int) -> Floats:
+        """The variance of each set's total, were its codes independent. Centring costs ``lost_df``
+        degrees of freedom, and the answer is NaN if no residual df are left."""
         count = np.bincount(owner, minlength=self.held.size)
         squares = np.bincount(owner, np.bincount(codes, influence) ** 2, self.held.size)
-        return squares * count / np.where(count > spent, count - spent, np.nan)
+        return squares * count / np.where(count > lost_df, count - lost_df, np.nan)

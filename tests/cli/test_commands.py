@@ -71,11 +71,27 @@ def test_a_spreadsheets_file_gives_the_same_summary(run, frame, model):
         ),
         ("--keep x --offset x --cov-type sandwich", {"keep": "x", "offset": "x", "cov_type": "sandwich"}),
         ("--components 1 --gating kind", {"components": 1, "gating": "kind"}),
+        ("--components 2 --concentration 1e-6", {"components": 2, "concentration": 1e-6}),
+        (
+            "--precision x=2.5 --min-log-bayes-factor 3",
+            {"precision": {"x": 2.5}, "min_log_bayes_factor": 3.0},
+        ),
+        (
+            "--groups g --null permutation --control permutations=19 --control threads=1",
+            {"groups": "g", "null": "permutation", "control": {"permutations": 19}},
+        ),
     ],
 )
 def test_flags_are_the_options_of_fit(run, frame, flags, options):
     wanted = f"{mmstats.fit('y ~ x', frame, **options).summary()}\n"
     assert run("fit", "y ~ x", "data.csv", *flags.split())[:2] == (0, wanted)
+
+
+def test_advice_names_the_flag(run):
+    assert (
+        "Raise --control max_iterations="
+        in run("fit", "y ~ x", "data.csv", "--control", "max_iterations=1")[2]
+    )
 
 
 def test_predict_keeps_every_row_and_cell(run, model):
@@ -161,6 +177,8 @@ def test_a_failure_destroys_nothing(run, model, monkeypatch):
         ([*FIT, "--merge", "some"], 1, "merge must be one of"),
         ([*FIT, "--encoding", "klingon"], 1, "no text encoding"),
         ([*FIT, "--alpha", "low"], 2, "--alpha"),
+        ([*FIT, "--precision", "x"], 2, "a name, an equals sign and a value"),
+        ([*FIT, "--control", "threads=0"], 1, "threads must be a whole number"),
         (["predict", "data.csv", "data.csv"], 1, "model file"),
         (["predict", "model.json", "data.csv", "--column", "x"], 1, "already have a column 'x'"),
         ([], 2, "required"),

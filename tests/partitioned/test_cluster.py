@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,13 @@ import pytest
 import mmstats
 from mmstats.errors import DataError
 
-dd = pytest.importorskip("dask.dataframe")
-distributed = pytest.importorskip("distributed")
-scale = pytest.importorskip("benchmarks.dask_scale")
-scheduler = pytest.importorskip("mmstats.partitioned.scheduler")
+pytest.importorskip("dask.dataframe")
+pytest.importorskip("distributed")
+import distributed
+
+from benchmarks import dask_scale as scale
+from mmstats.engine.partitioned import scheduler
+from mmstats.parallel import parallel_map
 
 pytestmark = pytest.mark.filterwarnings("ignore:A level is absent")
 
@@ -65,7 +69,7 @@ def test_the_starts_of_a_mixture_run_on_the_cluster(cluster, data, assert_same):
     expected = mmstats.fit("t ~ x", data, **MIXTURE)
     with distributed.Client(cluster), distributed.get_task_stream() as stream:
         found = mmstats.fit("t ~ x", data, **MIXTURE)
-    assert sum("call_wrapped" in str(task["key"]) for task in stream.data) == 4
+    assert sum("call_alone" in str(task["key"]) for task in stream.data) == 4
     assert_same(found, expected)
 
 
@@ -74,8 +78,32 @@ def test_cross_validation_runs_on_the_cluster(cluster, data):
     with distributed.Client(cluster), distributed.get_task_stream() as stream:
         found = mmstats.cross_validate("t ~ x", data, cv=2, repeats=1, **MIXTURE)
     # The four starts of the whole fit, and one task a fold, whose starts stay on its worker.
-    assert sum("call_wrapped" in str(task["key"]) for task in stream.data) == 4 + 2
+    assert sum("call_alone" in str(task["key"]) for task in stream.data) == 4 + 2
     assert str(found.summary()) == str(expected.summary())
+
+
+def test_the_data_are_sent_once_and_ctrl_c_cancels_the_rest(cluster, monkeypatch):
+    sent = []
+
+    class Nap:
+        def __reduce__(self):
+            sent.append(self)
+            return partial, (time.sleep,)
+
+    def interrupt(bar):
+        raise KeyboardInterrupt
+
+    with distributed.Client(cluster):
+        parallel_map(Nap(), [0])
+        for_one = len(sent)
+        parallel_map(Nap(), [0] * 20)
+        assert len(sent) == 2 * for_one > 0
+        monkeypatch.setattr("tqdm.tqdm.update", interrupt)
+        with distributed.get_task_stream() as stream:
+            with pytest.raises(KeyboardInterrupt):
+                parallel_map(time.sleep, [0.2] * 100)
+            assert is_idle(cluster)
+        assert len(stream.data) < 50
 
 
 def test_the_benchmark_at_a_small_size(cluster, tmp_path):

@@ -12,9 +12,11 @@ import mmstats
 from mmstats.errors import DataError, FormulaError, LimitError, OptionError, UnavailableError
 from mmstats.options import Options
 
-dask = pytest.importorskip("dask")
-dd = pytest.importorskip("dask.dataframe")
-partitioned = pytest.importorskip("mmstats.partitioned")
+pytest.importorskip("dask.dataframe")
+import dask
+import dask.dataframe as dd
+
+from mmstats.partitions import encode_partitions
 
 pytestmark = pytest.mark.filterwarnings("ignore:A level is absent")
 
@@ -39,7 +41,7 @@ def one_thread():
 
 
 def set_room(monkeypatch, room):
-    monkeypatch.setattr("mmstats.partitioned.scheduler.Scheduler.room", lambda _: room)
+    monkeypatch.setattr("mmstats.engine.partitioned.scheduler.Scheduler.room", lambda _: room)
 
 
 @pytest.mark.parametrize("name", FITS)
@@ -79,7 +81,7 @@ def test_positions_are_unique_and_blocks_are_changed_once_and_released(data, spl
         block.x[:] *= 2
         return replace(block)
 
-    with partitioned.encode_partitions("y ~ x", split(data), Options(), groups="a") as (_, rows):
+    with encode_partitions("y ~ x", split(data), Options(), groups="a") as (_, rows):
         rows = rows.transform(doubled).transform(doubled)
         for _ in range(2):
             parts = rows.collect(lambda block: (block.position, block.x[:, 1].copy()), rows.apart)
@@ -148,7 +150,7 @@ def test_bad_arguments_are_refused_before_a_row_is_read(data):
 
 
 def test_too_many_rows_to_shuffle_are_refused_before_the_fit(data, split, monkeypatch):
-    monkeypatch.setattr("mmstats.partitioned.rows.MAX_PERMUTATION_ROWS", 2000)
+    monkeypatch.setattr("mmstats.partitions.MAX_PERMUTATION_ROWS", 2000)
     with pytest.raises(LimitError, match="at most 2,000, not 2,390"):
         mmstats.fit("y ~ x", split(data), groups="g", null="permutation")
 

@@ -49,5 +49,5 @@ def test_questions_without_an_answer_are_refused():
         power(1, math.inf)
     with pytest.raises(OptionError, match="more than alpha"):
         detectable_noncentrality(2, power=0.01)
-    with pytest.raises(OptionError, match="power=80"):
+    with pytest.raises(OptionError, match="power must lie between 0 and 1, not 80"):
         rows_needed(1, 1, 100, power=80)

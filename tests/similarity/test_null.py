@@ -50,7 +50,7 @@ def test_the_far_tail():
 
 @pytest.mark.parametrize("arguments", [(0,), (math.nan,), ("3",), (2, 1.0), (2, 0.05, 0)])
 def test_bad_arguments_are_refused(arguments):
-    with pytest.raises(OptionError, match="out of range"):
+    with pytest.raises(OptionError, match=r"must (be a finite number above 0|lie between 0 and 1), not"):
         critical_s_score(*arguments)
 
 

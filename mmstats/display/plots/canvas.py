@@ -10,11 +10,13 @@ from mmstats.display.characters import printable
 from mmstats.errors import OptionError, UnavailableError
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+    import matplotlib.axes
+    import matplotlib.figure
 
+# matplotlib is optional, so these name its classes without importing them.
+Axes: TypeAlias = "matplotlib.axes.Axes"
 # Axes to draw on, an empty figure for the plot to size, or None for a new pyplot figure.
-Target: TypeAlias = "Axes | Figure | None"
+Target: TypeAlias = "Axes | matplotlib.figure.Figure | None"
 
 # Okabe and Ito's palette, without its yellow. Shapes and dashes repeat what the colours say.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -36,7 +38,7 @@ def optional_module(name: str) -> ModuleType:
         ) from error
 
 
-def new_axes(target: Target, title: str, height: float = 4.0, width: float = WIDTH) -> "Axes":
+def new_axes(target: Target, title: str, height: float = 4.0, width: float = WIDTH) -> Axes:
     """Titled axes. The size, in inches, applies unless the caller brought axes of their own."""
     if target is None:
         target = optional_module("matplotlib.pyplot").figure()
@@ -88,13 +90,13 @@ def name_ticks(axis: Any, names: Sequence[object], **text: Any) -> None:
     axis.set_tick_params(length=0)
 
 
-def name_rows(ax: "Axes", names: Sequence[object]) -> None:
+def name_rows(ax: Axes, names: Sequence[object]) -> None:
     """A row for each name, the first at the top."""
     name_ticks(ax.yaxis, names)
     ax.set_ylim(max(len(names), 1) - 0.5, -0.5)
 
 
-def add_legend(ax: "Axes", handles: Sequence[Any], names: Sequence[object], **where: Any) -> None:
+def add_legend(ax: Axes, handles: Sequence[Any], names: Sequence[object], **where: Any) -> None:
     """A legend, beside the axes unless placed."""
     where = where or {"loc": "upper left", "bbox_to_anchor": (1, 1)}
     # Some versions of matplotlib leave out a label that starts with an underscore, so names go in afterwards.

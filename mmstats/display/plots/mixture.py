@@ -1,7 +1,6 @@
-"""A mixture's memberships, and the climb of its objective."""
+"""A mixture's memberships, and the convergence of its objective."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from mmstats.arrays import Floats
 from mmstats.display.plots.canvas import (
     COLOURS,
     GREY,
+    Axes,
     Target,
     add_legend,
     name_rows,
@@ -17,16 +17,13 @@ from mmstats.display.plots.canvas import (
     style,
 )
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 _MOST_BANDS = 600
 _HATCHES = ("", "///", "...", "xxx")
 
 
 def responsibilities(
     shares: Floats, labels: Sequence[str], names: Sequence[str] | None, ax: Target = None
-) -> "Axes":
+) -> Axes:
     """``shares`` has a row a member, and a column a model. Members are groups if they have ``names``.
 
     They are sorted by their likeliest model, then by how sure it is, so a clear mixture makes solid blocks.
@@ -61,7 +58,7 @@ def responsibilities(
     return axes
 
 
-def convergence(traces: Sequence[Floats], title: str, ax: Target = None) -> "Axes":
+def convergence(traces: Sequence[Floats], title: str, ax: Target = None) -> Axes:
     """How far each run's objective is below the best that any reached, step by step."""
     axes = new_axes(ax, title)
     best = max(range(len(traces)), key=lambda run: traces[run][-1])

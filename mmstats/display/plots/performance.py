@@ -1,16 +1,13 @@
 """Predictions against outcomes: calibration, ROC, lift and residuals."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
-from mmstats.display.plots.canvas import COLOURS, DASHES, GREY, Target, add_legend, new_axes, style
+from mmstats.display.plots.canvas import COLOURS, DASHES, GREY, Axes, Target, add_legend, new_axes, style
 from mmstats.errors import UnavailableError
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_VERTICES = 1000
 _MOST_POINTS = 10_000
@@ -55,7 +52,7 @@ def shares_from_top(predicted: Floats, across: Floats, up: Floats) -> tuple[Floa
     return x, y
 
 
-def calibration(series: Mapping[str, Scored], title: str, bins: int = 10, ax: Target = None) -> "Axes":
+def calibration(series: Mapping[str, Scored], title: str, bins: int = 10, ax: Target = None) -> Axes:
     """Observed against predicted means, in bins of equal weight."""
     axes = new_axes(ax, title, 4.2, 4.8)
     handles: list[Any] = []
@@ -75,7 +72,7 @@ def calibration(series: Mapping[str, Scored], title: str, bins: int = 10, ax: Ta
 
 def roc(
     series: Mapping[str, Scored], title: str, ax: Target = None, areas: Mapping[str, float] | None = None
-) -> "Axes":
+) -> Axes:
     """The ROC curve of each series, with the area under it unless ``areas`` are given."""
     curves = {}
     for name, (observed, predicted, weight) in series.items():
@@ -86,7 +83,7 @@ def roc(
     return axes
 
 
-def lift(series: Mapping[str, Scored], title: str, ax: Target = None) -> "Axes":
+def lift(series: Mapping[str, Scored], title: str, ax: Target = None) -> Axes:
     """The mean outcome among the highest predictions, as a multiple of the mean of all."""
     share, curves = np.linspace(0.02, 1, 99), {}
     for name, (observed, predicted, weight) in series.items():
@@ -106,7 +103,7 @@ def _curves(
     ax: Target,
     chance: Callable[[Floats], Floats],
     corner: str,
-) -> "Axes":
+) -> Axes:
     axes = new_axes(ax, title, 4.2, 4.8)
     handles: list[Any] = []
     for number, (x, y) in enumerate(curves.values()):
@@ -119,7 +116,7 @@ def _curves(
     return axes
 
 
-def residuals(predicted: Floats, residual: Floats, weight: Floats, title: str, ax: Target = None) -> "Axes":
+def residuals(predicted: Floats, residual: Floats, weight: Floats, title: str, ax: Target = None) -> Axes:
     """Pearson residuals against predictions. The binned means show a trend that 0/1 outcomes hide."""
     axes = new_axes(ax, title)
     shown = np.arange(len(residual))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import stats
@@ -12,15 +11,13 @@ from mmstats.display.numbers import format_probability
 from mmstats.display.plots.canvas import (
     COLOURS,
     WIDTH,
+    Axes,
     Target,
     label_size,
     name_ticks,
     new_axes,
     optional_module,
 )
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_CELLS_WRITTEN = 8
 _P_BANDS = (1e-6, 0.001, 0.01, 0.05, 0.2)
@@ -34,7 +31,7 @@ def heat_map(
     alpha: float | None = None,
     blocks: Sequence[int] = (),
     ax: Target = None,
-) -> "Axes":
+) -> Axes:
     """A square matrix of natural logarithms: of p-values if ``alpha`` is given, and else of s-scores.
 
     Darker cells differ more, and grey ones were not tested. ``blocks`` are sizes to frame on the diagonal.
@@ -60,7 +57,7 @@ def heat_map(
     return axes
 
 
-def share_map(shares: Floats, names: Sequence[str], title: str, ax: Target = None) -> "Axes":
+def share_map(shares: Floats, names: Sequence[str], title: str, ax: Target = None) -> Axes:
     """A square matrix of shares, from 0 to 1."""
     axes = _square(names, title, ax)
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
@@ -69,7 +66,7 @@ def share_map(shares: Floats, names: Sequence[str], title: str, ax: Target = Non
     return axes
 
 
-def _square(names: Sequence[str], title: str, ax: Target) -> "Axes":
+def _square(names: Sequence[str], title: str, ax: Target) -> Axes:
     size = len(names)
     side = min(2.8 + 0.3 * size, WIDTH + 0.5)
     axes = new_axes(ax, title, side, max(side + 1, 6))
@@ -81,7 +78,7 @@ def _square(names: Sequence[str], title: str, ax: Target) -> "Axes":
     return axes
 
 
-def _write_cells(axes: "Axes", values: Floats, write: Callable[[float], str]) -> None:
+def _write_cells(axes: Axes, values: Floats, write: Callable[[float], str]) -> None:
     if len(values) > _MOST_CELLS_WRITTEN:
         return
     colours = axes.images[-1].to_rgba(values)
@@ -93,7 +90,7 @@ def _write_cells(axes: "Axes", values: Floats, write: Callable[[float], str]) ->
 
 def null_density(
     statistic: float, df: int, df_resid: float | None, alpha: float, title: str, ax: Target = None
-) -> "Axes":
+) -> Axes:
     """The distribution of the s-score when the coefficients are equal, and the score observed.
 
     The axis is Q = −2 ln s, because with more than a few degrees of freedom the score itself is crushed

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from mmstats.display.numbers import count_of, format_probability
 from mmstats.display.plots.canvas import (
     GREY,
     MOST_LABELS,
+    Axes,
     Target,
     label_size,
     name_rows,
@@ -17,9 +17,6 @@ from mmstats.display.plots.canvas import (
     rows_height,
     style,
 )
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ def merge_tree(
     nodes: Sequence[Node],
     title: str,
     ax: Target = None,
-) -> "Axes":
+) -> Axes:
     """Leaf i is called ``names[i]`` and has the model ``labels[models[i]]``.
 
     Distance across the page shows only the order of the joins, so that one line can be the cut. With more
@@ -47,19 +44,19 @@ def merge_tree(
     """
     n_leaves = len(names)
     every = [Node(())] * n_leaves + list(nodes)
-    model, size, level = list(models), [1] * n_leaves, [0] * n_leaves
+    model, size, height = list(models), [1] * n_leaves, [0] * n_leaves
     for node in nodes:
         model.append(model[node.children[0]])
         size.append(sum(size[child] for child in node.children))
-        level.append(1 + max(level[c] if every[c].split == node.split else 0 for c in node.children))
+        height.append(1 + max(height[c] if every[c].split == node.split else 0 for c in node.children))
     fold = n_leaves > MOST_LABELS
     order = _drawing_order(every, model, fold)
     tips = [at for at in order if at < n_leaves or (fold and not every[at].split)]
     y = {at: float(row) for row, at in enumerate(tips)}
     x = dict.fromkeys(tips, 0.0)
     inner = sorted(set(order) - set(tips))
-    below = max((level[at] for at in inner if not every[at].split), default=0)
-    above = max((level[at] for at in inner if every[at].split), default=0)
+    below = max((height[at] for at in inner if not every[at].split), default=0)
+    above = max((height[at] for at in inner if every[at].split), default=0)
     # A p-value is written on its node's stem, and needs about two steps of room.
     step = (
         0.6 if len([at for at in inner if not every[at].split and every[at].log_p is not None]) < below else 2
@@ -69,7 +66,7 @@ def merge_tree(
     axes = new_axes(ax, title, rows_height(len(tips)))
     for at in inner:
         node = every[at]
-        x[at] = cut + 2 * level[at] - 1.5 if node.split else level[at] * step
+        x[at] = cut + 2 * height[at] - 1.5 if node.split else height[at] * step
         rows = [y[child] for child in node.children]
         y[at] = (min(rows) + max(rows)) / 2
         colour = GREY if node.split else style(model[at])["color"]

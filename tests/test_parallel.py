@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from mmstats import Control, MMStatsError
-from mmstats.validation.parallel import parallel_map
+from mmstats.parallel import parallel_map
 
 
 def test_processes_keep_the_order_and_take_lambdas():

@@ -1,7 +1,7 @@
 """The partitions of one fit, and the tasks that visit them.
 
 A fit reads its data many times, so it keeps as many partitions in memory as there is room for, and computes
-the others again in each pass. It keeps frames while the design is learned, and blocks in their place after.
+the others again in each pass. It keeps frames while the encoding is learned, and then blocks instead.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -16,8 +16,8 @@ from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
 from mmstats.arrays import Floats
+from mmstats.engine.partitioned.scheduler import Scheduler
 from mmstats.errors import DataError
-from mmstats.partitioned.scheduler import Scheduler
 
 T = TypeVar("T")
 Stage = Callable[[Any], Any]
@@ -59,7 +59,7 @@ class _Outline:
 
 
 class Store:
-    """Serves `learn_partitions` with frames, and then passes with whatever `keep` is told to make of them."""
+    """Serves each partition as a frame, and later as whatever `keep` is told to make of it."""
 
     def __init__(self, frame: Any, threads: int | None) -> None:
         self.columns = [str(name) for name in frame.columns]

@@ -1,0 +1,47 @@
+"""Encode the partitions of a Dask frame as row blocks. This imports Dask, so import it on demand."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from mmstats.encoding import Design, learn_partitions
+from mmstats.engine.partitioned.rows import DaskRows, PartitionBlocks
+from mmstats.engine.partitioned.store import PartitionFrame, Store
+from mmstats.engine.rows import Rows
+from mmstats.errors import LimitError
+from mmstats.inference.shuffles import MAX_PERMUTATION_ROWS
+from mmstats.options import Options
+from mmstats.pipeline import sample_blocks
+
+
+@contextmanager
+def encode_partitions(
+    formula: str, frame: Any, options: Options, **given: Any
+) -> Iterator[tuple[Design, Rows]]:
+    """The design of a Dask frame, and its rows until the context ends. ``given`` is as for `learn`."""
+    with closing(Store(frame, options.control.threads)) as store:
+        design = learn_partitions(formula, store, **given)
+        if options.null == "permutation" and design.grouping and design.counts.used > MAX_PERMUTATION_ROWS:
+            raise LimitError(
+                f"null='permutation' brings the rows together to shuffle them, and takes at most "
+                f"{MAX_PERMUTATION_ROWS:,}, not {design.counts.used:,}. Use null='robust'."
+            )
+        n_groups = 1 if design.group_labels is None else len(design.group_labels)
+        steps = (partial(_encode, design),)
+        yield design, DaskRows(store, steps, _row_bytes(design), n_groups, "clusters" in design.roles)
+
+
+def _row_bytes(design: Design) -> int:
+    """The columns, the response, the position, and about one vector for each role."""
+    return 8 * (len(design.columns) + len(design.gating_columns or ()) + len(design.roles) + 2)
+
+
+def _encode(design: Design, partition: PartitionFrame) -> PartitionBlocks:
+    sample = design.sample(partition.frame)
+    blocks = [
+        replace(block, position=sample.kept[block.position] + partition.start)
+        for block in sample_blocks(sample)
+    ]
+    return PartitionBlocks(blocks, len(sample.kept) * _row_bytes(design))
