@@ -1,8 +1,10 @@
 """Quick, seeded versions of benchmarks/calibration.py and benchmarks/accuracy.py."""
 
+import random
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from benchmarks import calibration
@@ -21,13 +23,39 @@ def test_intervals_of_groups_cover_their_true_means():
     assert calibration.prediction_coverage("linear", [20] * 30, 0.3, runs=30) >= 0.93
 
 
+def is_five_percent(happens):
+    """Wald's sequential test of a rate of 5% against 10%, which draws until it can tell.
+
+    By his bounds, a true 10% passes at most once in 20 times, and a true 5% fails at most once in 1,000.
+    """
+    ratio = 1.0
+    while 1 / 20 < ratio < 1000:
+        ratio *= 0.10 / 0.05 if happens() else 0.90 / 0.95
+    return ratio < 1
+
+
+def check_false_splits(draw_fit):
+    rng, pvalues = np.random.default_rng(0), []
+
+    def splits():
+        result = draw_fit(rng)
+        pvalues.append(result.overall["pvalue"])
+        return result.n_models > 1
+
+    assert is_five_percent(splits)
+    return np.array(pvalues)
+
+
+@pytest.mark.parametrize(("rate", "least", "most"), [(0.05, 0.995, 1), (0.10, 0, 0.05)])
+def test_the_sequential_test_tells_five_percent_from_ten(rate, least, most):
+    rng = random.Random(0)
+    assert least <= np.mean([is_five_percent(lambda: rng.random() < rate) for _ in range(5000)]) <= most
+
+
 @pytest.mark.parametrize("case", calibration.IDENTICAL)
 def test_identical_groups_rarely_split(case):
-    split, *_, far_tail = calibration.false_splits(
-        partial(calibration.identical_groups, *calibration.IDENTICAL[case]), 100
-    )
-    assert split <= 0.08
-    assert far_tail <= 0.01
+    pvalues = check_false_splits(partial(calibration.identical_groups, *calibration.IDENTICAL[case]))
+    assert (pvalues <= 0.001).sum() <= max(1, 0.01 * len(pvalues))
 
 
 def test_three_kinds_of_group_are_recovered():
@@ -48,7 +76,7 @@ def test_one_deviant_group_does_not_split_the_identical_ones():
 @pytest.mark.parametrize("name", ["contraception", "sleepstudy", "cbpp"])
 def test_shuffled_labels_rarely_split(name):
     (real,) = real_sets(DATA, [name])
-    assert calibration.false_splits(partial(calibration.shuffled_labels, real), 50)[0] <= 0.08
+    check_false_splits(partial(calibration.shuffled_labels, real))
 
 
 @needs_data

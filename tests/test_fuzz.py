@@ -1,4 +1,5 @@
-"""Whatever the frame and the options, a call gives finite results or an MMStatsError.
+"""Whatever the frame and the options, a call gives finite results or an MMStatsError. Well-formed ones are
+fitted, and rightly.
 
 For a longer and random search, set MMSTATS_FUZZ_EXAMPLES to the number of examples.
 """
@@ -10,8 +11,11 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
 from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
+from statsmodels.genmod import families
 
 import mmstats
 
@@ -203,16 +207,76 @@ def check_result(result, frame, path):
         pd.testing.assert_series_equal(twin.predict(frame, unseen="nan"), predicted, check_exact=True)
 
 
-@settings(
-    max_examples=int(EXAMPLES or 120),
-    derandomize=EXAMPLES is None,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+def searching(examples):
+    return settings(
+        max_examples=int(EXAMPLES or examples),
+        derandomize=EXAMPLES is None,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+@searching(120)
 @given(cases())
 def test_finite_results_or_a_clear_error(tmp_path, case):
     formula, frame, options = case
     before = copy.deepcopy(frame)
     event("fitted" if check(formula, frame, options, tmp_path / "model.json") else "refused")
+    pd.testing.assert_frame_equal(frame, before, check_exact=True)
+
+
+# Each family as statsmodels has it, and how to draw a response with a given mean.
+WELL_FORMED = {
+    "binomial": (families.Binomial(), lambda rng, mean: rng.binomial(1, mean)),
+    "binomial(probit)": (families.Binomial(families.links.Probit()), lambda rng, mean: rng.binomial(1, mean)),
+    "gaussian": (families.Gaussian(), lambda rng, mean: rng.normal(mean)),
+    "poisson": (families.Poisson(), lambda rng, mean: rng.poisson(mean)),
+    "gamma": (families.Gamma(families.links.Log()), lambda rng, mean: rng.gamma(4, mean / 4)),
+}
+SHAPES = [
+    {},
+    {"select": "diagonal", "cov_type": "sandwich"},
+    {"groups": "g"},
+    {"groups": "g", "clusters": "id"},
+    {"groups": ["g", "flag"], "merge": "pairwise", "shrink": False},
+    {"groups": "g", "merge": "clique", "null": "chi2"},
+    {"groups": mmstats.KMeans(2, ["z"]), "merge": False},
+    {"components": 2, "control": {"restarts": 2}},
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(shape) or "default")
+@searching(6)
+@given(data=st.data())
+def test_well_formed_input_is_fitted_rightly(tmp_path, shape, data):
+    def pick(values):
+        return data.draw(st.sampled_from(values))
+
+    rng, n, name = np.random.default_rng(pick(range(10_000))), 600, pick(list(WELL_FORMED))
+    family, draw = WELL_FORMED[name]
+    plain = pd.DataFrame({column: rng.choice(list("abc"), n) for column in "ag"})
+    plain = plain.assign(x=rng.normal(size=n), z=rng.gamma(2, size=n), t=rng.uniform(-0.2, 0.2, n))
+    plain = plain.assign(w=rng.integers(1, 3, n), id=rng.integers(0, 60, n), flag=rng.random(n) < 0.4)
+    roles = {role: column for role, column in [("offset", "t"), ("freq_weights", "w")] if pick([False, True])}
+    truth = family.link.inverse(0.9 * plain.x + plain.t * ("offset" in roles))
+    plain["y"] = draw(rng, truth)
+    plain["x"] = (pick([0, 100]) + plain.x.astype("float32")) * pick([1, 2**-20, 2**20])
+    plain["x"] = plain.x.astype(float).mask(rng.random(n) < pick([0, 0.1]))
+    types = {"x": pick(NUMBER_TYPES), "w": pick(NUMBER_TYPES), "a": pick(LABEL_TYPES), "g": pick(LABEL_TYPES)}
+    frame, used = plain.astype(types), plain.dropna()
+    before = copy.deepcopy(frame)
+    formula = "y ~ " + pick(["x", "x + z + a", "x * a", "x + np.log(z) + flag", "0 + a + x"])
+
+    given_roles = {role: used[column] for role, column in roles.items()}
+    expected = smf.glm(formula, used, family=family, **given_roles).fit(tol=1e-12)
+    unpruned = mmstats.fit(formula, frame, family=name, select=False, **roles)
+    np.testing.assert_allclose(unpruned.predict(), expected.fittedvalues, rtol=1e-5, atol=1e-6)
+
+    with warnings.catch_warnings(action="ignore", category=mmstats.MMStatsWarning):
+        result = mmstats.fit(formula, frame, family=name, **roles, **shape)
+        check_result(result, frame, tmp_path / "model.json")
+    # Whatever the shape, the fit must have found most of what x says of the true mean.
+    error = result.predict() - truth[used.index]
+    assert np.abs(error).mean() < 0.5 * np.abs(truth - truth.mean()).mean()
     pd.testing.assert_frame_equal(frame, before, check_exact=True)
