@@ -54,11 +54,22 @@ def f_logsf(x: ArrayLike, df: ArrayLike, df_resid: ArrayLike) -> float | Floats:
         capped: ArrayLike = min(df_resid, _ENDLESS_DF)
     else:
         capped = np.minimum(df_resid, _ENDLESS_DF)
-    return _log_tail(special.fdtrc, special.fdtr, _far_f, x, df, capped)
+    return _log_tail(_f_sf, special.fdtr, _far_f, x, df, capped)
+
+
+def _f_sf(df: Floats, df_resid: Floats, x: Floats) -> Floats:
+    """SciPy 1.15's `fdtrc` loses its digits as df_resid grows, and ends up at 1 whatever x is.
+
+    The beta function keeps them, if it is given whichever of its two arguments is not near 1.
+    """
+    a, b = df / 2, df_resid / 2
+    with np.errstate(all="ignore"):
+        q = np.multiply(a, x)
+        return np.where(q < b, special.betaincc(a, b, q / (q + b)), special.betainc(b, a, b / (q + b)))
 
 
 def _log_tail(
-    sf: np.ufunc, cdf: np.ufunc, far: Callable[..., Any], x: ArrayLike, *dfs: Any
+    sf: Callable[..., Any], cdf: np.ufunc, far: Callable[..., Any], x: ArrayLike, *dfs: Any
 ) -> float | Floats:
     """The logarithm of `sf(*dfs, x)`, from whichever of the three functions is accurate at x."""
     if isinstance(x, _NUMBER) and 0 <= x < math.inf and all(map(_is_positive_number, dfs)):

@@ -91,9 +91,9 @@ def test_small_angle_approximations():
         (3, {"angle": 1, "alpha": 0.05}, "alone"),
         (3, {"norm": 1, "alpha": 0.05}, "both norm and variance"),
         (3, {"norm": 1, "variance": 1, "alpha": 0.05, "threshold": 0.5}, "exactly one"),
-        (3, {"norm": 1, "variance": 1, "threshold": 1}, "threshold=1"),
-        (3, {"norm": 1, "variance": 0, "alpha": 0.05}, "variance=0"),
-        (3, {"norm": -1, "variance": 1, "alpha": 0.05}, "norm=-1"),
+        (3, {"norm": 1, "variance": 1, "threshold": 1}, "threshold must lie between 0 and 1, not 1"),
+        (3, {"norm": 1, "variance": 0, "alpha": 0.05}, "variance must be .* above 0, not 0"),
+        (3, {"norm": -1, "variance": 1, "alpha": 0.05}, "norm must be .* above 0, not -1"),
     ],
 )
 def test_bad_arguments_are_refused(dim, options, message):

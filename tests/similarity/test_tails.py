@@ -34,6 +34,12 @@ def test_far_tails_equal_closed_forms(x):
     assert f_logsf(x / 3, 3, math.inf) == pytest.approx(chi2_logsf(x, 3), rel=1e-12)
 
 
+@pytest.mark.parametrize("df_resid", [1e16, 1e22, math.inf])
+def test_f_tends_to_chi_squared(df_resid):
+    x = np.array([0.5, 8, 100])
+    assert f_logsf(x / 3, 3, df_resid) == pytest.approx(stats.chi2.logsf(x, 3), rel=1e-10)
+
+
 @pytest.mark.parametrize(("x", "df"), [(5000.0, 7.3), (9000.0, 3000)])
 def test_far_tails_equal_quadrature(x, df):
     expected = log_tail_by_quadrature(lambda q: stats.chi2.logpdf(q, df), x)
