@@ -1,12 +1,18 @@
 PYTHON ?= python3
+ONE_THREAD = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+# Each "name>=version" of setup.cfg, as "name==version".
+MINIMUMS = $(shell sed -nE 's/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg)
 
-.PHONY: demo test lint vignettes clean
+.PHONY: demo test test-oldest lint vignettes clean
 
 demo: .venv/demo/ready
 	.venv/demo/bin/python examples/german_credit.py
 
 test: .venv/dev/ready
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 .venv/dev/bin/python -m pytest -q -n 2
+	$(ONE_THREAD) .venv/dev/bin/python -m pytest -q -n 2
+
+test-oldest: .venv/oldest/ready
+	$(ONE_THREAD) .venv/oldest/bin/python -m pytest -q -n 2
 
 lint: .venv/dev/ready
 	.venv/dev/bin/ruff check .
@@ -15,14 +21,16 @@ lint: .venv/dev/ready
 	.venv/dev/bin/lint-imports
 
 vignettes: .venv/dev/ready
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 .venv/dev/bin/python -m vignettes.build
+	$(ONE_THREAD) .venv/dev/bin/python -m vignettes.build
 	.venv/dev/bin/python -m docs.make_reference
 
 .venv/demo/ready: EXTRA = report
 .venv/dev/ready: EXTRA = dev
+.venv/oldest/ready: EXTRA = test
+.venv/oldest/ready: PINS = $(MINIMUMS)
 .venv/%/ready: setup.cfg
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[$(EXTRA)]"
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[$(EXTRA)]" $(PINS)
 	touch $@
 
 clean:

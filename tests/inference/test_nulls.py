@@ -10,7 +10,7 @@ from benchmarks.calibration import FORMULA, quiet_fit, simulate
 from benchmarks.compare import NULLS, Segments, Source, false_splits
 from mmstats.engine.copies import gather
 from mmstats.errors import OptionError
-from mmstats.inference import shuffles
+from mmstats.inference.shuffles import shuffles
 
 FEW = {"permutations": 99}
 

@@ -26,9 +26,9 @@ def test_the_statistic_is_raos_score_test_of_all_interactions():
     rng = np.random.default_rng(1)
     data = pd.DataFrame({"x": rng.normal(size=600), "g": rng.integers(0, 3, 600), "y": rng.poisson(2, 600)})
     extra = smf.glm("y ~ x * C(g)", data).exog[:, [1, 2, 4, 5]]
-    rao = smf.glm("y ~ x", data, family=sm.families.Poisson()).fit().score_test(extra, return_object=True)
+    rao = smf.glm("y ~ x", data, family=sm.families.Poisson()).fit().score_test(extra)
     overall = mmstats.fit("y ~ x", data, "g", family="poisson", select=False).overall
-    assert (overall["statistic"], overall["df"]) == pytest.approx((np.ravel(rao.statistic)[0], 4), rel=1e-4)
+    assert (overall["statistic"], overall["df"]) == pytest.approx((np.ravel(rao[0])[0], 4), rel=1e-4)
 
 
 def test_a_small_group_that_happens_to_have_no_events_is_not_overwhelming_evidence():

@@ -78,17 +78,17 @@ def test_partitions_are_kept_only_where_there_is_room(data, monkeypatch):
 
 def test_positions_are_unique_and_blocks_are_changed_once_and_released(data, split):
     def doubled(block):
-        block.x[:] *= 2
+        block._x[:] *= 2
         return replace(block)
 
     with encode_partitions("y ~ x", split(data), Options(), groups="a") as (_, rows):
         rows = rows.transform(doubled).transform(doubled)
         for _ in range(2):
-            parts = rows.collect(lambda block: (block.position, block.x[:, 1].copy()), rows.apart)
+            parts = rows.collect(lambda block: (block.position, block._x[:, 1].copy()), rows.apart)
             position, x = map(np.concatenate, zip(*parts, strict=True))
             np.testing.assert_array_equal(np.sort(position), np.flatnonzero(data.x.notna()))
             np.testing.assert_array_equal(x, 4 * data.x.iloc[position])
-        matrices = rows.collect(lambda block: weakref.ref(block.x.base), rows.apart)
+        matrices = rows.collect(lambda block: weakref.ref(block._x.base), rows.apart)
         assert all(matrix() is not None for matrix in matrices)
     assert all(matrix() is None for matrix in matrices)
 

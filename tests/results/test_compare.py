@@ -4,7 +4,6 @@ import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy import special, stats
-from statsmodels.formula import options
 from statsmodels.stats.multitest import multipletests
 
 import mmstats
@@ -42,8 +41,9 @@ def ols(formula, data):
 
 def formulaic(formula, data):
     pytest.importorskip("formulaic")
+    pytest.importorskip("statsmodels", minversion="0.15")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(options, "formula_engine", "formulaic")
+        patch.setattr("statsmodels.formula.options.formula_engine", "formulaic")
         return ols(formula, data)
 
 

@@ -64,7 +64,7 @@ def test_a_pruned_term_can_be_tested(ours, theirs, method, hypothesis):
 
 def test_tests_of_terms_and_of_pairs_of_levels(ours, theirs):
     pd.testing.assert_frame_equal(
-        ours.wald_test_terms().table, theirs.wald_test_terms().table, check_dtype=False
+        ours.wald_test_terms().table, theirs.wald_test_terms(scalar=True).table, check_dtype=False
     )
     pd.testing.assert_frame_equal(
         ours.t_test_pairwise("f").result_frame, theirs.t_test_pairwise("f").result_frame
@@ -81,9 +81,7 @@ def test_a_wald_test_does_not_depend_on_units(data, ours):
 def test_margins_and_the_score_test_are_unpruned(ours, theirs, data):
     pd.testing.assert_frame_equal(ours.get_margeff().summary_frame(), theirs.get_margeff().summary_frame())
     extra = data[["x"]].to_numpy() ** 2
-    assert ours.score_test(extra, return_object=True).pvalue == pytest.approx(
-        theirs.score_test(extra, return_object=True).pvalue
-    )
+    assert ours.score_test(extra)[1] == pytest.approx(theirs.score_test(extra)[1])
 
 
 def test_residuals_and_criteria_belong_to_the_coefficients_that_predict(ours, theirs, data):
