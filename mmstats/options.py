@@ -286,11 +286,8 @@ def read_keywords(groups: Any, keywords: Mapping[str, Any]) -> tuple[Options, di
     chosen = {name: given.pop(name) for name in _OPTIONS}
     options = Options.read(chosen, grouped=groups is not None, clustered=given["clusters"] is not None)
     # Gating goes on as it was given: the names in a list are columns, and must not be parsed as a formula.
-    return options, given | {
-        "groups": groups,
-        "gating": chosen["gating"],
-        "random_state": options.random_state,
-    }
+    given.update(groups=groups, gating=chosen["gating"], random_state=options.random_state)
+    return options, given
 
 
 def with_defaults(caller: str, keywords: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -309,11 +306,8 @@ def showing_keywords(names: Collection[str]) -> Callable[[F], F]:
         added = [inspect.Parameter(name, kind, default=KEYWORDS[name].default) for name in names]
         function.__signature__ = signature.replace(parameters=own + added)
         if function.__doc__:
-            entries = (
-                f"{name}\n"
-                + textwrap.indent(textwrap.fill(KEYWORDS[name].help, 100, break_on_hyphens=False), "    ")
-                for name in names
-            )
+            wrapper = textwrap.TextWrapper(104, "    ", "    ", break_on_hyphens=False)
+            entries = (f"{name}\n{wrapper.fill(KEYWORDS[name].help)}" for name in names)
             function.__doc__ = inspect.cleandoc(function.__doc__).replace("{keywords}", "\n".join(entries))
         return function
 

@@ -21,6 +21,8 @@ _FAR_TAIL = 1e-200
 _TERMS = 12
 # Stands in for infinity, which SciPy's F does not take.
 _ENDLESS_DF = 1e30
+# Up to this many residual df, every supported SciPy gives the F tail to about ten digits.
+_MODERATE_DF = 1e6
 
 
 @overload
@@ -60,8 +62,10 @@ def f_logsf(x: ArrayLike, df: ArrayLike, df_resid: ArrayLike) -> float | Floats:
 def _f_sf(df: Floats, df_resid: Floats, x: Floats) -> Floats:
     """SciPy 1.15's `fdtrc` loses its digits as df_resid grows, and ends up at 1 whatever x is.
 
-    The beta function keeps them, if it is given whichever of its two arguments is not near 1.
+    The beta function is slower but keeps them, if it is given whichever of its two arguments is not near 1.
     """
+    if np.all(df_resid <= _MODERATE_DF):
+        return special.fdtrc(df, df_resid, x)
     a, b = df / 2, df_resid / 2
     with np.errstate(all="ignore"):
         q = np.multiply(a, x)
