@@ -38,7 +38,7 @@ SECTIONS = {
 RETURNED = {kind.__name__: kind for kind in (Result, Prediction, Summary, Collinearity, Verdict)}
 _CONSTRUCTED = {"KMeans", "Control", "Gaussian", "MultimodelClassifier", "MultimodelRegressor"}
 # These have no underscore because other modules of the package use them.
-_INTERNAL = {"complete", "context", "design", "grounds", "inference"}
+_INTERNAL = {"kind", "record_type", "complete", "context", "design", "grounds", "inference"}
 _HEADING = re.compile(r"^(\w+)\n-{3,}\n", re.MULTILINE)
 
 

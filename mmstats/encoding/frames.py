@@ -18,7 +18,8 @@ def as_frame(data: Any) -> pd.DataFrame:
     ['x', '7']
     """
     if isinstance(data, pd.DataFrame):
-        frame = data.copy(deep=False)
+        # Before pandas 3, a shallow copy would follow the caller's later edits.
+        frame = data.copy(deep=int(pd.__version__.partition(".")[0]) < 3)
     elif isinstance(data, np.ndarray) and data.dtype.names:
         frame = _from_columns({name: data[name] for name in data.dtype.names})
     elif isinstance(data, Mapping):

@@ -57,7 +57,7 @@ def _timestamp(value: datetime.datetime) -> list[Any]:
 
 def _from_timestamp(text: str, unit: str, zone: str | None) -> pd.Timestamp:
     stamp = pd.Timestamp(datetime.datetime.fromisoformat(text) if unit != "ns" else text).as_unit(unit)
-    return stamp if zone is None else stamp.tz_convert(zoneinfo.ZoneInfo(zone))
+    return stamp if zone is None else stamp.tz_convert(zoneinfo.ZoneInfo(zone).key)
 
 
 def _from_decimal(text: str) -> Decimal:

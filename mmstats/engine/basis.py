@@ -83,10 +83,6 @@ class Basis:
         """Coefficients, or rows of them, in the user's units."""
         return self.origin + coefs @ self.to_user.T
 
-    def user_cov(self, cov: Floats) -> Floats:
-        """A covariance of working coefficients in the user's units."""
-        return self.to_user @ cov @ self.to_user.T
-
 
 def learn_basis(
     moments: Moments,

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats
+from mmstats.checks import require_probability
 from mmstats.display.numbers import count_of
 from mmstats.encoding import MAX_COLUMNS, as_frame
 from mmstats.engine.basis import CollinearSet
-from mmstats.errors import DataError, LimitError, OptionError
+from mmstats.errors import DataError, LimitError
 from mmstats.formula.names import no_such_column
-from mmstats.options import Options
 from mmstats.selection.collinear import collinear_sets
 
 # With missing values, two columns that meet in fewer rows than this are taken for unrelated.
@@ -96,12 +96,7 @@ def combine_features(
     >>> combination.transform(wine).columns.tolist()
     ['alcohol', 'quality', 'combined_1', 'residual_sugar_rest']
     """
-    try:
-        level = Options(combine=True if threshold is None else threshold).threshold
-    except OptionError:
-        level = None
-    if level is None:
-        raise OptionError(f"threshold must be a correlation between 0 and 1, not {threshold!r}.")
+    level = threshold is None or threshold is True or require_probability("threshold", threshold)
     values = _candidates(as_frame(frame), exclude)
     mean, sd = values.mean(), values.std(ddof=0)
     if not np.isfinite(sd).all():

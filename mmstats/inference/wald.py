@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
-from numbers import Real
 
 import numpy as np
 from scipy import stats
 
 from mmstats.arrays import Bools, Floats
+from mmstats.checks import require_probability
 from mmstats.engine.linalg import inverse_root
-from mmstats.errors import OptionError, UnavailableError
+from mmstats.errors import UnavailableError
 from mmstats.inference.estimate import Estimate
 from mmstats.similarity import chi2_logsf, f_logsf
 
@@ -88,7 +88,6 @@ class Wald:
 
 def quantile(alpha: float, df: Floats | float) -> Floats:
     """The multiple of a standard error that gives a two-sided interval at level 1 − alpha."""
-    if not (isinstance(alpha, Real) and 0 < float(alpha) < 1):
-        raise OptionError(f"alpha must lie between 0 and 1, not {alpha!r}.")
+    require_probability("alpha", alpha)
     values, places = np.unique(df, return_inverse=True)
     return np.where(values > 0, stats.t.isf(alpha / 2, values), np.inf)[places]

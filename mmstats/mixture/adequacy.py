@@ -18,7 +18,7 @@ from mmstats.engine.linalg import solve
 from mmstats.mixture.bootstrap import ENOUGH_EXCEEDANCES, bootstrap_pvalue, splits, template
 from mmstats.mixture.marginal import log_marginal
 from mmstats.mixture.objective import Point
-from mmstats.mixture.search import Search
+from mmstats.mixture.search import ModeSearch
 from mmstats.mixture.starts import joined
 from mmstats.multilevel.cliques import largest_clique
 
@@ -56,7 +56,7 @@ class SizeTest:
         return bool(self.log_p_adjusted <= np.log(alpha))
 
 
-def merge_down(search: Search, size: int, by_cliques: bool, alpha: float) -> list[Merge]:
+def merge_down(search: ModeSearch, size: int, by_cliques: bool, alpha: float) -> list[Merge]:
     """Merge the most similar pair, or the largest set whose s-scores show no difference, down to one."""
     merges = []
     while size > 1:
@@ -74,7 +74,7 @@ def merge_down(search: Search, size: int, by_cliques: bool, alpha: float) -> lis
     return merges
 
 
-def count_up(search: Search, most: int, alpha: float, restart: bool, complete: bool) -> list[SizeTest]:
+def count_up(search: ModeSearch, most: int, alpha: float, restart: bool, complete: bool) -> list[SizeTest]:
     """Test each size against the last until one fails or, if ``complete``, up to ``most``.
 
     With ``restart``, each size is first fitted from its own starts.
@@ -93,7 +93,9 @@ def count_up(search: Search, most: int, alpha: float, restart: bool, complete: b
     return tests
 
 
-def _test(search: Search, size: int, alpha: float, simulate: bool, decides: bool) -> tuple[float, float, int]:
+def _test(
+    search: ModeSearch, size: int, alpha: float, simulate: bool, decides: bool
+) -> tuple[float, float, int]:
     sample, objective = search.sample, search.objective
     if simulate and size - 1 in search.best:
         search.offer(splits(sample, objective, search.best[size - 1].mixture)[1].mixture)

@@ -19,7 +19,7 @@ from mmstats.mixture.expectation import group_membership, log_likelihood
 from mmstats.mixture.marginal import log_marginal
 from mmstats.mixture.parameters import Gating, Mixture, normalise
 from mmstats.mixture.sample import MixtureProblem, describe
-from mmstats.mixture.search import Search, Start
+from mmstats.mixture.search import ModeSearch, Start
 from mmstats.mixture.unpruned import Unpruned
 from mmstats.mixture.variational import Variational, fit_variational
 from mmstats.progress import progress_bar
@@ -113,7 +113,7 @@ def fit_mixture(problem: Problem, prior: Prior, plan: MixturePlan) -> MixtureFit
     sample = describe(problem, plan.grouped)
     check_mixture_limits(sample.pooled.table.size, plan)
     with progress_bar(problem.control, "Fitting the mixture", unit="fit") as bar:
-        search = Search(sample, prior, plan.concentration, plan.seed, bar.update)
+        search = ModeSearch(sample, prior, plan.concentration, plan.seed, bar.update)
         size, emptied, merges, tests = _count(search, plan)
         final: Variational | Unpruned = search.unpruned(size)
         while not (prior.precision == 0).all():
@@ -128,7 +128,11 @@ def fit_mixture(problem: Problem, prior: Prior, plan: MixturePlan) -> MixtureFit
 
 
 def _assemble(
-    search: Search, final: Variational | Unpruned, merges: list[Merge], tests: list[SizeTest], emptied: int
+    search: ModeSearch,
+    final: Variational | Unpruned,
+    merges: list[Merge],
+    tests: list[SizeTest],
+    emptied: int,
 ) -> MixtureFit:
     sample, mixture = search.sample, replace(final.climb.mixture, covs=None)
     unpruned, found = search.unpruned(mixture.size), final.climb.point.expectation
@@ -166,7 +170,7 @@ def _assemble(
     )
 
 
-def _count(search: Search, plan: MixturePlan) -> tuple[int, int, list[Merge], list[SizeTest]]:
+def _count(search: ModeSearch, plan: MixturePlan) -> tuple[int, int, list[Merge], list[SizeTest]]:
     """How many components stay and how many emptied, with the merges and tests that decided it."""
     room = _most_components(search.sample)
     if plan.components is None:
@@ -191,7 +195,7 @@ def _supported(tests: list[SizeTest], alpha: float) -> int:
     return 1 + sum(test.rejects(alpha) for test in tests)
 
 
-def _select(search: Search, size: int) -> Variational:
+def _select(search: ModeSearch, size: int) -> Variational:
     sample, unpruned = search.sample, search.unpruned(size)
     objective = replace(search.objective, concentration=search.concentration, tie=unpruned.objective.tie)
     tolerance = np.sqrt(sample.problem.control.tolerance) * max(sample.n_rows / 1000, 1)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
+from mmstats.checks import require_choice
 from mmstats.display.document import Summary
 from mmstats.display.plots.choosing import choose
 from mmstats.encoding import Design, Encoded, Sample, as_frame, is_dask_frame
@@ -130,8 +131,7 @@ class Result(ABC, Generic[R, T]):
         An offset, exposure or group that was a column at the fit is read from ``new``, unless it is passed.
         ``which="linear"`` gives the linear predictor. A Dask frame gives a lazy Dask Series.
         """
-        if which not in ("mean", "linear"):
-            raise OptionError(f"which must be 'mean' or 'linear', not {which!r}.")
+        require_choice("which", which, ("mean", "linear"))
         if is_dask_frame(new):
             given = {"offset": offset, "exposure": exposure, "groups": groups}
             return predict_partitions(self.record.scoring, new, given, unseen=unseen, which=which)

@@ -1,15 +1,15 @@
 """Plots of a result's predictions against the outcomes, on its own rows or on new ones."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from mmstats.arrays import Bools, Floats
+from mmstats.checks import require_whole
 from mmstats.display.plots import performance
 from mmstats.display.plots.canvas import Target
 from mmstats.encoding import Encoded
-from mmstats.errors import OptionError, UnavailableError
+from mmstats.errors import UnavailableError
 from mmstats.families import Family
 from mmstats.records.record import Record
 from mmstats.results.plots import Viewed
@@ -48,13 +48,6 @@ def _where(data: Any) -> str:
     return "on the training rows" if data is None else "on the rows given"
 
 
-def check_bins(bins: Any) -> int:
-    """The number of bins of a calibration plot."""
-    if not isinstance(bins, Integral) or int(bins) < 1:
-        raise OptionError(f"bins must be a whole number, 1 or more, not {bins!r}.")
-    return int(bins)
-
-
 def require_binomial(family: Family) -> None:
     """Refuse a ROC curve of any other response."""
     if not family.has_trials:
@@ -65,7 +58,7 @@ def require_binomial(family: Family) -> None:
 
 def calibration_plot(result: Viewed[Record], ax: Target, data: Any = None, bins: int = 10) -> Any:
     series = _series(result, data)
-    return performance.calibration(series, f"Calibration {_where(data)}", check_bins(bins), ax)
+    return performance.calibration(series, f"Calibration {_where(data)}", require_whole("bins", bins), ax)
 
 
 def roc_plot(result: Viewed[Record], ax: Target, data: Any = None) -> Any:

@@ -23,11 +23,6 @@ class Prior:
     method: str = "laplace"
     min_log_bayes_factor: float = 0.0
 
-    @classmethod
-    def free(cls, n_terms: int, has_constant: bool, method: str = "laplace") -> "Prior":
-        """Learn every precision but the intercept's."""
-        return cls(np.where(np.arange(n_terms) < has_constant, 0, np.nan), method)
-
     @property
     def learned(self) -> Bools:
         return np.isnan(self.precision)

@@ -21,6 +21,8 @@ _FAR_TAIL = 1e-200
 _TERMS = 12
 # Stands in for infinity, which SciPy's F does not take.
 _ENDLESS_DF = 1e30
+# Up to this many residual df, every supported SciPy gives the F tail to about ten digits.
+_MODERATE_DF = 1e6
 
 
 @overload
@@ -54,11 +56,24 @@ def f_logsf(x: ArrayLike, df: ArrayLike, df_resid: ArrayLike) -> float | Floats:
         capped: ArrayLike = min(df_resid, _ENDLESS_DF)
     else:
         capped = np.minimum(df_resid, _ENDLESS_DF)
-    return _log_tail(special.fdtrc, special.fdtr, _far_f, x, df, capped)
+    return _log_tail(_f_sf, special.fdtr, _far_f, x, df, capped)
+
+
+def _f_sf(df: Floats, df_resid: Floats, x: Floats) -> Floats:
+    """SciPy 1.15's `fdtrc` loses its digits as df_resid grows, and ends up at 1 whatever x is.
+
+    The beta function is slower but keeps them, if it is given whichever of its two arguments is not near 1.
+    """
+    if np.all(df_resid <= _MODERATE_DF):
+        return special.fdtrc(df, df_resid, x)
+    a, b = df / 2, df_resid / 2
+    with np.errstate(all="ignore"):
+        q = np.multiply(a, x)
+        return np.where(q < b, special.betaincc(a, b, q / (q + b)), special.betainc(b, a, b / (q + b)))
 
 
 def _log_tail(
-    sf: np.ufunc, cdf: np.ufunc, far: Callable[..., Any], x: ArrayLike, *dfs: Any
+    sf: Callable[..., Any], cdf: np.ufunc, far: Callable[..., Any], x: ArrayLike, *dfs: Any
 ) -> float | Floats:
     """The logarithm of `sf(*dfs, x)`, from whichever of the three functions is accurate at x."""
     if isinstance(x, _NUMBER) and 0 <= x < math.inf and all(map(_is_positive_number, dfs)):

@@ -11,19 +11,21 @@ import pandas as pd
 
 from mmstats.api import fit
 from mmstats.arrays import Floats, Ints
+from mmstats.checks import require_probability
 from mmstats.display.numbers import count_of
 from mmstats.encoding import Design, Sample, caller_namespace
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family
+from mmstats.parallel import parallel_map
 from mmstats.records.training import total_offset
 from mmstats.results.base import Result
 from mmstats.validation.holdout import hold_out
 from mmstats.validation.methods import TITLES, Forecast, forecast_split, rivals
 from mmstats.validation.metrics import HeldOutRows
-from mmstats.validation.parallel import parallel_map
 from mmstats.validation.refit import Procedure
-from mmstats.validation.result import CrossValidation, ScoredSplits
+from mmstats.validation.result import CrossValidation
 from mmstats.validation.splits import Scheme, make_scheme, row_values
+from mmstats.validation.tables import ScoredSplits
 
 
 def cross_validate(
@@ -136,8 +138,7 @@ def cross_validate(
 def _check(min_gain: Any, level: Any, holdout: Any, **splitting: Any) -> None:
     if not (isinstance(min_gain, Real) and 0 <= float(min_gain) < 1):
         raise OptionError(f"min_gain is a share of the deviance, from 0 to below 1, not {min_gain!r}.")
-    if not (isinstance(level, Real) and 0 < float(level) < 1):
-        raise OptionError(f"level must lie between 0 and 1, not {level!r}.")
+    require_probability("level", level)
     for name, value in splitting.items():
         if holdout is not None and value is not None:
             raise OptionError(f"holdout is the only split, so {name} does not apply. Leave one of them out.")
@@ -181,7 +182,7 @@ def _gather(
         y=sample.y[rows],
         weight=_product(sample, "freq_weights", "trials", "var_weights")[rows],
         count=_product(sample, "freq_weights", "trials")[rows],
-        repeats=_product(sample, "freq_weights")[rows],
+        rows=_product(sample, "freq_weights")[rows],
         offset=np.zeros(len(rows)) if offset is None else offset[rows],
         fold=fold,
         sets=np.zeros(len(rows), dtype=np.intp),

@@ -3,20 +3,21 @@
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
+from mmstats.checks import require_probability, require_whole
 from mmstats.encoding import Sample
 from mmstats.engine.moments import Moments
 from mmstats.errors import DataError, MMStatsError, MMStatsWarning, OptionError
+from mmstats.parallel import parallel_map
 from mmstats.records.record import Record
 from mmstats.records.training import Training
 from mmstats.results.base import Result
-from mmstats.validation.parallel import parallel_map
 from mmstats.validation.refit import Procedure
 from mmstats.validation.stability_result import Stability
 from mmstats.validation.subsamples import Subsampler
@@ -147,10 +148,8 @@ class _Draw:
 def _check(result: Any, resamples: Any, fraction: Any, quantiles: Any) -> tuple[float, ...]:
     if not isinstance(result, Result):
         raise OptionError(f"stability takes a result of mmstats.fit, not {type(result).__name__}.")
-    if not isinstance(resamples, Integral) or resamples < 2:
-        raise OptionError(f"resamples must be a whole number, 2 or more, not {resamples!r}.")
-    if not (isinstance(fraction, Real) and 0 < float(fraction) < 1):
-        raise OptionError(f"fraction must lie between 0 and 1, not {fraction!r}.")
+    require_whole("resamples", resamples, 2)
+    require_probability("fraction", fraction)
     levels = list(quantiles) if pd.api.types.is_list_like(quantiles) else [quantiles]
     if not levels or not all(isinstance(level, Real) and 0 <= float(level) <= 1 for level in levels):
         raise OptionError(f"quantiles must be numbers from 0 to 1, not {quantiles!r}.")

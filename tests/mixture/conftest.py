@@ -53,7 +53,7 @@ def _problem(x, y, family, *, groups=None, restarts=None, cuts=1, **columns):
 def _fit(x, y, family, components, *, select="laplace", merge="pairwise", concentration=1.0, seed=0, **rows):
     problem = _problem(x, y, family, **rows)
     n_terms = len(problem.basis.terms)
-    prior = Prior.free(n_terms, True, select) if select else Prior(np.zeros(n_terms))
+    prior = Prior(np.where(np.arange(n_terms), np.nan, 0), select) if select else Prior(np.zeros(n_terms))
     plan = MixturePlan(components, merge, 0.05, concentration, "groups" in rows, seed)
     found = fit_mixture(problem, prior, plan)
     blocks = problem.rows.blocks

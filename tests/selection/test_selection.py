@@ -107,7 +107,7 @@ def test_logistic_precisions_are_close_to_a_direct_maximum():
 def test_the_variational_bound_never_falls(seed, formula):
     problem = mmstats.fit(formula, sample(seed, logistic=True)).training.problem
     units = problem.rows.together
-    prior = Prior.free(len(problem.basis.terms), True, "variational")
+    prior = Prior(np.where(np.arange(len(problem.basis.terms)), np.nan, 0), "variational")
     fit = fit_ard(
         problem, units, SingleEvidence(fit_unpruned(problem, units)[1], problem.basis.terms, Noise()), prior
     )

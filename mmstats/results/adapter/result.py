@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmstats.checks import require_choice
 from mmstats.display.document import Summary
 from mmstats.encoding import Encoded
 from mmstats.errors import DataError, OptionError
@@ -140,8 +141,7 @@ class ModelResult(TestMethods, RowMethods):
             _INSTEAD, average=given.pop("average", None) or None, agg_weights=given.pop("agg_weights", None)
         )
         _check_names(given, "get_prediction")
-        if which not in (None, "mean", "linear"):
-            raise OptionError(f"which must be 'mean' or 'linear', not {which!r}.")
+        require_choice("which", which, ("mean", "linear", None))
         found = super().get_prediction(_rows(new, exog, transform), unseen, **given)
         if row_labels is not None:
             if not hasattr(row_labels, "__len__") or len(row_labels) != len(found.index):

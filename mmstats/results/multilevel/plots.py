@@ -7,10 +7,11 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
+from mmstats.checks import require_choice
 from mmstats.display.numbers import count_of, format_probability
 from mmstats.display.plots import scores, tree
 from mmstats.display.plots.canvas import MOST_LABELS, Target
-from mmstats.errors import LimitError, OptionError, UnavailableError
+from mmstats.errors import LimitError, UnavailableError
 from mmstats.records.record import MultilevelRecord
 from mmstats.records.training import MultilevelTraining, needs_rows
 from mmstats.results.plots import Viewed
@@ -65,10 +66,8 @@ def _merge_nodes(record: MultilevelRecord) -> list[tree.Node]:
 def heat_map_plot(
     result: ComparedModels, ax: Target, value: str = "pvalue_adjusted", between: str = "models"
 ) -> Any:
-    if value not in tuple(_HEAT):
-        raise OptionError(f"value must be one of {', '.join(map(repr, _HEAT))}, not {value!r}.")
-    if between not in ("models", "groups"):
-        raise OptionError(f"between must be 'models' or 'groups', not {between!r}.")
+    require_choice("value", value, _HEAT)
+    require_choice("between", between, ("models", "groups"))
     names, blocks = result.record.scoring.labels, []
     if between == "groups":
         parts = result.record.parts

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmstats.checks import require_positive, require_probability
 from mmstats.display.document import Summary
 from mmstats.display.numbers import count_of
 from mmstats.encoding import Encoded
@@ -27,7 +28,6 @@ from mmstats.results.multilevel.plots import heat_map_plot, null_plot, tree_plot
 from mmstats.results.multilevel.summary import summarise_multilevel
 from mmstats.results.several import SeveralModels
 from mmstats.results.tables import comparison_table, outcome_columns
-from mmstats.similarity.checks import require_positive, require_probability
 
 # A result that leaves its rows keeps the tests of all pairs up to this many models.
 _MOST_MODELS_KEPT_IN_FULL = 30
