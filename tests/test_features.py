@@ -84,5 +84,5 @@ def test_bad_input_is_named(data):
     with pytest.raises(DataError, match="no column 'why'"):
         mmstats.combine_features(data, exclude="why")
     for threshold in (0, 1.5, "high", False):
-        with pytest.raises(OptionError, match="threshold must be"):
+        with pytest.raises(OptionError, match="threshold must lie"):
             mmstats.combine_features(data, threshold)

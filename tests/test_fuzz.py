@@ -201,9 +201,15 @@ def check_result(result, frame, path):
         assert not bands.isna().any(axis=None), "an interval is NaN"
         assert bands["mean"].between(bands["mean_ci_lower"], bands["mean_ci_upper"]).all(), "intervals"
 
-    result.save(path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The (file shows the|coefficients of .* were fitted to) one row")
+        result.save(path)
     for twin in (mmstats.load(path), pickle.loads(pickle.dumps(result))):
-        assert str(twin.summary()) == summary, "the summary of a copy"
+        # Saving withholds the tests that rest on one row, and nothing else.
+        withheld = any(model.estimate and model.estimate.withheld for model in twin.record.models)
+        assert str(twin.summary()) == summary or withheld, "the summary of a copy"
+        errors = twin.tidy()["std_error"].dropna()
+        np.testing.assert_allclose(errors, tidy["std_error"][errors.index], rtol=1e-5)
         pd.testing.assert_series_equal(twin.predict(frame, unseen="nan"), predicted, check_exact=True)
 
 

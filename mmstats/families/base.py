@@ -140,6 +140,11 @@ class Family(ABC):
         """The inverse link, without overflow."""
         return self.link.mean(eta)
 
+    def predictor(self, mean: Floats) -> Floats:
+        """The link of a mean, which is infinite only at a mean of exactly 0."""
+        with np.errstate(divide="ignore"):
+            return self.link.predictor(mean)
+
     def row_terms(self, eta: Floats, y: Floats) -> RowTerms:
         """What each row adds to the likelihood and its derivatives."""
         with np.errstate(all="ignore"):

@@ -25,6 +25,10 @@ class Binomial(Family):
     def is_restricted(self) -> bool:
         return self.link in (LOG, IDENTITY)
 
+    def predictor(self, mean: Floats) -> Floats:
+        eps = np.finfo(float).eps
+        return super().predictor(mean if self.is_restricted else np.clip(mean, eps, 1 - eps))
+
     def variance(self, mean: Floats) -> Floats:
         return mean * (1 - mean)
 

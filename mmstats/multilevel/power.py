@@ -168,12 +168,10 @@ class PowerStudy:
         A shift towards rarer events leaves less information, so that direction is the harder to see.
         """
         share, weight, mean = self._shares(members), self.weight[members], self.mean[members]
-        # A saved model lacks the mean of a group with one line.
-        mean = np.where(np.isnan(mean), np.nansum(mean * share), mean)
         rest = (weight @ mean - weight * mean) / np.maximum(weight.sum() - weight, 1e-300)
         mean = (1 - share) * mean + share * rest
         with np.errstate(all="ignore"):
-            eta = self.family.link.predictor(mean)
+            eta = self.family.predictor(mean)
             step = 1e-4 * np.abs(eta) + 1e-9
             above, below = (self.family.row_terms(eta + shift, mean).weight for shift in (step, -step))
             rate = np.nan_to_num(np.abs(np.log(above / below)) / (2 * step), posinf=0)

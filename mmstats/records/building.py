@@ -77,7 +77,9 @@ def mixture_record(design: Design, options: Options, problem: Problem, fit: Mixt
         share = part.rows / model.rows
         expected = {name: getattr(model, name) * share for name in ("rows", "count", "events")}
         measures = None if model.is_unpruned else translation.measures(part.unpruned, None)
-        models.append(replace(model, **expected, lines=float(round(model.lines * share)), unpruned=measures))
+        models.append(
+            replace(model, **expected, lines=float(np.round(model.lines * share)), unpruned=measures)
+        )
     gate, membership = (
         fit.mixture.gate @ fit.gating.to_user.T,
         None if fit.of_groups is None else fit.of_groups.T,

@@ -68,6 +68,20 @@ class GroupTotals:
     mean: Floats
     exposure: Floats
 
+    @property
+    def is_one_row(self) -> Bools:
+        """The groups that are one line, and not of several trials."""
+        return (self.lines == 1) & (self.count == self.rows)
+
+    def typical(self, sums: Floats) -> Floats:
+        """Sums by group, with those of a group of one row made up from the other groups' average row."""
+        single, typical = self.is_one_row, sums.copy()
+        others = ~single | single.all()
+        typical[single] = np.multiply.outer(
+            self.count[single], sums[others].sum(axis=0) / self.count[others].sum()
+        )
+        return typical
+
 
 @dataclass(frozen=True, eq=False)
 class Relevance:
@@ -270,19 +284,30 @@ class MultilevelRecord(SeveralRecord):
         return [tuple(part.tolist()) for part in np.split(order, ends[:-1])]
 
     @property
+    def typical_information(self) -> GroupInformation:
+        """One row says nothing of what its group's next rows would show, and must not be saved."""
+        names = ("own", "among_all", "in_model")
+        return replace(
+            self.information, **{name: self.totals.typical(getattr(self.information, name)) for name in names}
+        )
+
+    @property
     def power(self) -> PowerStudy:
         clusters = np.array([model.estimate.df + 1 if model.estimate else 0 for model in self.models])
         totals, columns = self.totals, self.columns
+        mean = np.where(
+            totals.is_one_row, np.array([model.mean for model in self.models])[self.assignment], totals.mean
+        )
         return PowerStudy(
             *(
                 self.family,
                 self.options,
                 columns.rank,
                 columns.has_constant,
-                self.information,
+                self.typical_information,
                 self.assignment,
             ),
-            *(self.overall, totals.count, totals.weight, totals.mean, clusters),
+            *(self.overall, totals.count, totals.typical(totals.weight), mean, clusters),
         )
 
     def band(self, encoded: Encoded) -> Band:

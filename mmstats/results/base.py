@@ -1,7 +1,7 @@
 """What every result can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -11,7 +11,7 @@ import pandas as pd
 from mmstats.arrays import Floats, Ints
 from mmstats.checks import require_choice
 from mmstats.display.document import Summary
-from mmstats.display.plots.choosing import choose
+from mmstats.display.plots.choosing import Plots, choose
 from mmstats.encoding import Design, Encoded, Sample, as_frame, is_dask_frame
 from mmstats.encoding.arguments import ARRAY
 from mmstats.errors import OptionError
@@ -37,6 +37,15 @@ class Result(ABC, Generic[R, T]):
     # What a file calls this kind of result.
     kind: ClassVar[str]
     record_type: ClassVar[type[Record]]
+    _plots: ClassVar[Plots] = {
+        "coefficients": coefficient_plot,
+        "relevance": relevance_plot,
+        "calibration": calibration_plot,
+        "roc": roc_plot,
+        "lift": lift_plot,
+        "residuals": residual_plot,
+    }
+    plot_kinds: ClassVar[tuple[str, ...]] = tuple(_plots)
     converged: bool
     log_evidence: float
 
@@ -88,11 +97,6 @@ class Result(ABC, Generic[R, T]):
             ).with_collinearity(columns)
         vif = pd.Series(columns.vif, names, name="vif").dropna()
         return Collinearity(vif, columns.condition_number or np.nan, names[list(columns.aliased)].tolist())
-
-    @property
-    def plot_kinds(self) -> tuple[str, ...]:
-        """The names that `plot` takes."""
-        return tuple(self._plots())
 
     @abstractmethod
     def complete(self) -> R:
@@ -189,7 +193,7 @@ class Result(ABC, Generic[R, T]):
 
         docs/plots.md lists the options of each kind.
         """
-        return choose(self._plots(), self, kind, ax=ax, **options)
+        return choose(self._plots, self, kind, ax=ax, **options)
 
     def remove_data(self) -> None:
         """Let go of the training rows. The result still predicts, tests and prints."""
@@ -212,17 +216,6 @@ class Result(ABC, Generic[R, T]):
         centre, se = np.where(encoded.complete, [centre + encoded.offset, se], np.nan)
         eta = self.record.scoring.eta(encoded)
         return Prediction(self.record.family, encoded.index, eta, Band(centre, se, df, dispersion), weights)
-
-    def _plots(self) -> dict[str, Callable[..., Any]]:
-        """Each plot's function, which takes the result, the axes and its own options."""
-        return {
-            "coefficients": coefficient_plot,
-            "relevance": relevance_plot,
-            "calibration": calibration_plot,
-            "roc": roc_plot,
-            "lift": lift_plot,
-            "residuals": residual_plot,
-        }
 
     def _training(self, what: str) -> T:
         if self.training is None:

@@ -9,15 +9,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmstats.arrays import Bools, Floats
+from mmstats.arrays import Floats
 from mmstats.display.numbers import list_names
 from mmstats.inference.estimate import Covariance, Estimate, echelon, triangular
-from mmstats.multilevel.information import GroupInformation
 from mmstats.records.record import (
     ColumnRecord,
     GroupTotals,
     MixtureRecord,
-    ModelRecord,
     MultilevelRecord,
     Record,
 )
@@ -40,13 +38,12 @@ def withhold(record: R) -> R:
         model.estimate and model.estimate.lone is not None for model in record.models
     ):
         changes["columns"] = _coarse(record.columns)
-    single = _one_case(record.totals)
-    changes["totals"] = _anonymous_totals(record, single)
+    changes["totals"] = _anonymous_totals(record)
     if isinstance(record, MultilevelRecord):
         changes["posteriors"] = tuple(
             _without_lone(own, record.unseen.coefs, sizes) for own in record.posteriors
         )
-        changes["information"] = _anonymous_information(record, single)
+        changes["information"] = record.typical_information
     if isinstance(record, MixtureRecord) and scoring.gate is not None:
         table = np.hstack([scoring.coefs, scoring.gate])
         scale = np.tile(np.append(sizes, np.ones(scoring.gate.shape[1])), len(table))
@@ -57,20 +54,20 @@ def withhold(record: R) -> R:
 def exposed_rows(record: Record) -> str | None:
     """A warning if the predictions themselves rest on a single row, which no file can hide."""
     grouping, labels = record.design.grouping, record.scoring.labels
-    if grouping is not None and grouping.segments is not None and (single := _one_case(record.totals)).any():
+    if grouping is not None and grouping.segments is not None and (single := record.totals.is_one_row).any():
         names = list_names(record.group_names(np.flatnonzero(single)))
         return f"The file shows the one row of segment {names}, as its centre. Use fewer segments."
-    alone = [label for label, model in zip(labels, record.models, strict=True) if _one_case(model)]
+    alone = [
+        label
+        for label, model in zip(labels, record.models, strict=True)
+        if model.lines == 1 and model.count == model.rows
+    ]
     if grouping is not None and alone and record.columns.rank > 1:
         return (
             f"The coefficients of {list_names(alone)} were fitted to one row, and may give its features "
             "away. Merge such groups, or leave them out."
         )
     return None
-
-
-def _one_case(totals: GroupTotals | ModelRecord) -> Any:
-    return (totals.lines == 1) & (totals.count == totals.rows)
 
 
 def _without_lone(estimate: Estimate, instead: Floats, scale: Floats) -> Estimate:
@@ -119,31 +116,15 @@ def _rounded(values: Floats) -> Floats:
     return np.array([float(f"{value:.{_DIGITS}g}") for value in values])
 
 
-def _anonymous_totals(record: Record, single: Bools) -> GroupTotals:
+def _anonymous_totals(record: Record) -> GroupTotals:
     """The summary counts each group's events, so those stay."""
-    totals = record.totals
+    totals, single = record.totals, record.totals.is_one_row
     return replace(
         totals,
         events=totals.events
         if record.family.counts_events
         else np.where(single, np.sign(totals.events), totals.events),
-        weight=_typical(totals.weight, totals.count, single),
+        weight=totals.typical(totals.weight),
         mean=np.where(single, np.nan, totals.mean),
         exposure=np.where(single, np.nan, totals.exposure),
     )
-
-
-def _anonymous_information(record: MultilevelRecord, single: Bools) -> GroupInformation:
-    found, count = record.information, record.totals.count
-    own, among_all, in_model = (
-        _typical(part, count, single) for part in (found.own, found.among_all, found.in_model)
-    )
-    return replace(found, own=own, among_all=among_all, in_model=in_model)
-
-
-def _typical(values: Floats, count: Floats, single: Bools) -> Floats:
-    """Sums by group, with those of the marked groups made up from the others' average row."""
-    others = ~single | single.all()
-    typical = values.copy()
-    typical[single] = np.multiply.outer(count[single], values[others].sum(axis=0) / count[others].sum())
-    return typical

@@ -65,7 +65,7 @@ def mean_band(model: ScoringModel, joint: Estimate, encoded: Encoded) -> Band:
         # A known group's mean is that of one component, and which one is itself uncertain.
         between = known * (shares * (means - mean) ** 2).sum(axis=0)
         se = np.sqrt(joint.errors(gradient.reshape(n, len(joint.coefs))) ** 2 + between)
-        se /= np.abs(link.slope(link.predictor(mean)))
+        se /= np.abs(link.slope(model.family.predictor(mean)))
     return Band(model.predictor(encoded), np.where(np.isnan(se), np.inf, se), np.full(n, np.inf), np.ones(n))
 
 

@@ -67,8 +67,7 @@ class ScoringModel:
         """Each row's linear predictor without its offset. A mixture's is the link of its mean."""
         if self.gate is not None:
             mean = (self.chances(encoded) * self.family.mean(self.predictors(encoded))).sum(axis=0)
-            with np.errstate(divide="ignore"):
-                return self.family.link.predictor(mean) - _finite_offset(encoded)
+            return self.family.predictor(mean) - _finite_offset(encoded)
         if self.pooled is None:
             return encoded.x @ self.coefs[0]
         model, eta = self.model_of(encoded), np.zeros(len(encoded.x))

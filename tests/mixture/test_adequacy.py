@@ -28,7 +28,10 @@ def test_intervals_cover(simulate, fit):
         found = fit(x, y, "gaussian", 2, select=False, restarts=1)
         basis = found.problem.basis
         for estimate in found.estimates:
-            coefs, errors = basis.user_coefs(estimate.coefs), np.sqrt(np.diag(basis.user_cov(estimate.cov)))
+            coefs, errors = (
+                basis.user_coefs(estimate.coefs),
+                np.sqrt(np.diag(basis.to_user @ estimate.cov @ basis.to_user.T)),
+            )
             covered += list(np.abs(coefs - truth[int(coefs[0] < 0.5)]) < 1.96 * errors)
     assert 0.9 <= np.mean(covered) < 1
 

@@ -47,7 +47,7 @@ def test_estimates_and_errors_match_a_general_optimiser(simulate, fit):
     assert found.llf == pytest.approx(-best.fun, abs=1e-5)
     errors = np.sqrt(np.diag(np.linalg.inv(approx_hess(best.x, loss))))[:4].reshape(2, 2)
     for estimate, rows, expected in zip(found.estimates, found.rows, errors, strict=True):
-        ours = np.sqrt(np.diag(found.problem.basis.user_cov(estimate.cov)))
+        ours = np.sqrt(np.diag(found.problem.basis.to_user @ estimate.cov @ found.problem.basis.to_user.T))
         np.testing.assert_allclose(ours, expected * np.sqrt(rows / (rows - 2)), rtol=1e-3)
 
 
@@ -57,7 +57,7 @@ def test_one_component_is_the_glm(simulate, fit, family):
     found = fit(x, y, family, 1, select=False)
     reference = sm.GLM(y, x, statsmodels_family(found.problem.family)).fit()
     np.testing.assert_allclose(found.coefs[0], reference.params, atol=1e-5)
-    cov = found.problem.basis.user_cov(found.estimates[0].cov)
+    cov = found.problem.basis.to_user @ found.estimates[0].cov @ found.problem.basis.to_user.T
     np.testing.assert_allclose(cov, reference.cov_params(), rtol=1e-4, atol=1e-8)
     assert found.llf == pytest.approx(reference.llf)
     assert found.components[0].model.deviance == pytest.approx(reference.deviance)

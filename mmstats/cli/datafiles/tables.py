@@ -174,8 +174,10 @@ def _convert(
 def _read_parquet(path: str) -> DataFile:
     content = io.BytesIO(read_bytes(path))
     try:
+        from pyarrow import parquet  # noqa: PLC0415
+
         # Arrow's own types keep large integers exact beside nulls. A stored index becomes a plain column.
-        cells = pd.read_parquet(content, dtype_backend="pyarrow", to_pandas_kwargs={"ignore_metadata": True})
+        cells = parquet.read_table(content).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
         data = pd.read_parquet(content)
     except ImportError as error:
         raise _needs_pyarrow() from error

@@ -1,7 +1,6 @@
 """The result of a fit with components."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -9,12 +8,14 @@ import pandas as pd
 from mmstats.arrays import Floats, Ints
 from mmstats.display.document import Summary
 from mmstats.display.numbers import count_of
+from mmstats.display.plots.choosing import Plots
 from mmstats.encoding import Encoded, as_frame
 from mmstats.errors import UnavailableError
 from mmstats.inference.estimate import Band
 from mmstats.records.record import MixtureRecord
 from mmstats.records.training import Training, encode_sample
 from mmstats.results import troubles
+from mmstats.results.base import Result
 from mmstats.results.mixture.component import ComponentResult
 from mmstats.results.mixture.plots import convergence_plot, responsibility_plot
 from mmstats.results.mixture.summary import summarise_mixture
@@ -58,6 +59,12 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
     """
 
     kind, record_type = "mixture", MixtureRecord
+    _plots: ClassVar[Plots] = {
+        "responsibilities": responsibility_plot,
+        "convergence": convergence_plot,
+        **Result._plots,
+    }
+    plot_kinds = tuple(_plots)
 
     def __init__(self, record: MixtureRecord, training: Training | None = None) -> None:
         super().__init__(record, training)
@@ -154,9 +161,6 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
 
     def _model(self, m: int) -> ComponentResult:
         return ComponentResult(self.record.single(m))
-
-    def _plots(self) -> dict[str, Callable[..., Any]]:
-        return {"responsibilities": responsibility_plot, "convergence": convergence_plot} | super()._plots()
 
     def glance(self) -> pd.DataFrame:
         """One row. ``statistic`` and ``pvalue`` test "one model would do" against two."""

@@ -1,10 +1,9 @@
 """The result of a fit with groups."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,7 @@ import pandas as pd
 from mmstats.checks import require_positive, require_probability
 from mmstats.display.document import Summary
 from mmstats.display.numbers import count_of
+from mmstats.display.plots.choosing import Plots
 from mmstats.encoding import Encoded
 from mmstats.encoding.coding import chosen_columns, layout_coding
 from mmstats.errors import LimitError, OptionError
@@ -24,6 +24,7 @@ from mmstats.records.record import MultilevelRecord
 from mmstats.records.training import MultilevelTraining
 from mmstats.results import troubles
 from mmstats.results.adapter.result import ModelResult
+from mmstats.results.base import Result
 from mmstats.results.multilevel.plots import heat_map_plot, null_plot, tree_plot
 from mmstats.results.multilevel.summary import summarise_multilevel
 from mmstats.results.several import SeveralModels
@@ -58,6 +59,13 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
     """
 
     kind, record_type = "multilevel", MultilevelRecord
+    _plots: ClassVar[Plots] = {
+        "tree": tree_plot,
+        "heatmap": heat_map_plot,
+        "null": null_plot,
+        **Result._plots,
+    }
+    plot_kinds = tuple(_plots)
 
     def __init__(self, record: MultilevelRecord, training: MultilevelTraining | None = None) -> None:
         super().__init__(record, training)
@@ -179,9 +187,6 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
         return ModelResult(
             self.record.single(m, self.record.parts[m]), self.training.of_model(m) if self.training else None
         )
-
-    def _plots(self) -> dict[str, Callable[..., Any]]:
-        return {"tree": tree_plot, "heatmap": heat_map_plot, "null": null_plot, **super()._plots()}
 
     def glance(self) -> pd.DataFrame:
         """One row. ``statistic``, ``df`` and ``pvalue`` test "all the groups share one model"."""
