@@ -51,7 +51,18 @@ def reference(formula, data, family, fit_options=None, **roles):
 def assert_same(ours, theirs):
     pd.testing.assert_series_equal(ours.params, theirs.params, rtol=1e-6, atol=1e-8)
     pd.testing.assert_series_equal(ours.bse, theirs.bse, rtol=1e-6, atol=0)
-    for name in ("llf", "deviance", "pearson_chi2", "scale", "df_model", "df_resid", "aic", "bic", "nobs"):
+    assert ours.bic == pytest.approx(ours.bic_llf)
+    for name in (
+        "llf",
+        "deviance",
+        "pearson_chi2",
+        "scale",
+        "df_model",
+        "df_resid",
+        "aic",
+        "bic_llf",
+        "nobs",
+    ):
         assert getattr(ours, name) == pytest.approx(getattr(theirs, name), abs=1e-6), name
 
 
