@@ -206,7 +206,8 @@ def check_result(result, frame, path):
         result.save(path)
     for twin in (mmstats.load(path), pickle.loads(pickle.dumps(result))):
         # Saving withholds the tests that rest on one row, and nothing else.
-        withheld = any(model.estimate and model.estimate.withheld for model in twin.record.models)
+        estimates = [getattr(twin.record, "joint", None), *(model.estimate for model in twin.record.models)]
+        withheld = any(estimate and estimate.withheld for estimate in estimates)
         assert str(twin.summary()) == summary or withheld, "the summary of a copy"
         errors = twin.tidy()["std_error"].dropna()
         np.testing.assert_allclose(errors, tidy["std_error"][errors.index], rtol=1e-5)
