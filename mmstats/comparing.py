@@ -290,7 +290,7 @@ def _read_fit(given: Any, label: str) -> Fitted:
     if isinstance(given, Gaussian):
         return of_gaussian(given)
     if isinstance(given, ModelResult):
-        return with_rounding(of_record(given.record, given.inference.estimate, given.training))
+        return with_rounding(of_record(given.record, given.inference.estimate))
     if isinstance(given, Result):
         raise OptionError(
             f"{label} is a {type(given).__name__}, which holds several models. Its own comparisons has their "

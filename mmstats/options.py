@@ -26,7 +26,10 @@ from mmstats.errors import OptionError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_COV_TYPE_SYNONYMS = {"model": "nonrobust", "sandwich": "HC0", "robust": "HC0", "hc0": "HC0"}
+_SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
+_COV_TYPE_SYNONYMS = {"model": "nonrobust", "sandwich": "HC2", "robust": "HC2"} | {
+    name.lower(): name for name in _SANDWICHES
+}
 
 
 @dataclass(frozen=True)
@@ -108,9 +111,10 @@ class Options:
     cov_type: str | None = _option(
         None,
         "TYPE",
-        '"nonrobust", "sandwich", or "cluster" (the default with ``clusters``). Left out, it is "nonrobust", '
-        "but unless ``select=False`` it allows for counts that are clearly overdispersed.",
-        choices=(None, "nonrobust", "HC0", "cluster"),
+        '"nonrobust" for the variance of the family, "sandwich" (which is "HC2"), "HC0", "HC1", "HC3", or '
+        '"cluster" (the default with ``clusters``). Left out, it is HC2, and for counts and trials no less '
+        'than the variance of the family; but it is "nonrobust" for 0/1 rows, or with ``select=False``.',
+        choices=(None, "nonrobust", *_SANDWICHES, "cluster"),
     )
     keep: tuple[str, ...] = _option((), "TERM", "Terms that stay, unpenalised, whatever the evidence says.")
     precision: Mapping[str, float] = _option(
@@ -238,11 +242,16 @@ class Options:
     @property
     def asks_sandwich(self) -> bool:
         """Whether every model is to have a sandwich covariance, of rows or of clusters."""
-        return self.cov_type in ("HC0", "cluster")
+        return self.cov_type not in (None, "nonrobust")
 
-    def covariance(self, fixed_counts: bool) -> str:
-        """The unpruned fit's covariance. ``fixed_counts``: the family fixes the variance of counts."""
-        return self.cov_type or ("overdispersed" if fixed_counts and self.select else "nonrobust")
+    def covariance(self, sampled: bool) -> str:
+        """The unpruned fit's covariance. ``sampled``: the rows have sampling weights."""
+        return self.cov_type or ("default" if self.select or sampled else "nonrobust")
+
+    @property
+    def trusts_variance(self) -> bool:
+        """Whether the family's variance and the weights are to be taken at their word."""
+        return self.cov_type == "nonrobust" or not self.select or self.components is not None
 
     @property
     def threshold(self) -> float | bool | None:
@@ -256,6 +265,7 @@ _OPTIONS = {each.name: replace(each.metadata["keyword"], type=each.type) for eac
 COLUMN_ROLES = {
     "freq_weights": "how many rows each row stands for",
     "var_weights": "each row's precision, or a proportion's trials",
+    "sampling_weights": "each row's weight in a survey or an undersample, on any scale",
     "offset": "what is added to the linear predictor",
     "exposure": "the time or size at risk",
     "clusters": "which rows may be dependent, so that tests and intervals allow for it",
@@ -264,10 +274,11 @@ KEYWORDS: dict[str, Keyword] = {
     "family": Keyword(
         None,
         "NAME",
-        '"binomial", "gaussian", "poisson", "gamma", "negative_binomial", "tweedie" or "inverse_gaussian", '
-        'with a link if need be ("binomial(probit)"), or a statsmodels family. Left out, it is binomial for '
-        "a two-valued or two-column response, and else Gaussian. By name, the negative binomial's alpha is "
-        "estimated and the Tweedie power is 1.5.",
+        '"binomial", "gaussian", "poisson", "gamma", "negative_binomial", "tweedie", "inverse_gaussian", '
+        '"quasipoisson" or "quasibinomial", with a link if need be ("binomial(probit)"), or a statsmodels '
+        "family. Left out, it is binomial for a two-valued or two-column response, and else Gaussian. By "
+        "name, the negative binomial's alpha is estimated, and the Tweedie power is 1.5 unless it is given, "
+        'as in "tweedie(1.7)".',
     ),
     **{
         role: Keyword(None, "COLUMN", f"A column name or an array: {what}.")

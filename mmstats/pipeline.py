@@ -4,6 +4,7 @@ import difflib
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -15,7 +16,9 @@ from mmstats.encoding import Design, Sample
 from mmstats.engine.blocks import Block, make_blocks
 from mmstats.engine.problem import Problem, prepare
 from mmstats.engine.rows import MemoryRows, Rows
+from mmstats.engine.weights import as_sample, find_fractions, without_trials
 from mmstats.errors import DataError, OptionError
+from mmstats.families import Family, make_family
 from mmstats.mixture.fit import MixturePlan, check_mixture_limits, fit_mixture
 from mmstats.multilevel.fit import MultilevelPlan, check_group_limits, fit_multilevel
 from mmstats.options import Options
@@ -68,7 +71,7 @@ def memory_rows(design: Design, sample: Sample, control: Control) -> MemoryRows:
 
 def pose(design: Design, rows: Rows, options: Options) -> tuple[Problem, Prior]:
     """Move the rows into working coordinates, and say what is known of each term beforehand."""
-    family = design.family
+    family, rows, sampled = _as_meant(design, rows, options)
     if options.select == "variational" and not family.is_logistic:
         raise OptionError(
             f"select='variational' is for logistic models, not {family.name} ones. Use 'laplace'."
@@ -76,7 +79,8 @@ def pose(design: Design, rows: Rows, options: Options) -> tuple[Problem, Prior]:
     given = dict.fromkeys(options.keep, 0.0) | dict(options.precision)
     fixed = {_find_term(design, name): value for name, value in given.items()}
     find_sets = None if options.threshold is None else partial(screened_sets, options.threshold)
-    problem = prepare(rows, family, design.terms, options.control, find_sets, fixed)
+    problem = prepare(rows, family, design.terms, options.control, find_sets, fixed, sampled)
+    problem = replace(problem, trusts_variance=options.trusts_variance)
     if problem.is_wide and not options.select:
         raise OptionError("There are more columns than rows, so select=False has no answer. Leave select on.")
     if family.needs_shape:
@@ -88,14 +92,38 @@ def pose(design: Design, rows: Rows, options: Options) -> tuple[Problem, Prior]:
     return problem, Prior(precision, str(options.select or "laplace"), options.min_log_bayes_factor)
 
 
-def multilevel_plan(design: Design, options: Options) -> MultilevelPlan:
+def _as_meant(design: Design, rows: Rows, options: Options) -> tuple[Family, Rows, bool]:
+    """The family and the rows, and whether those have sampling weights.
+
+    Weights that cannot be numbers of rows or trials are sampling weights, and a Poisson response that cannot
+    be a count is an amount.
+    """
+    family, roles = design.family, design.roles
+    sampled, from_precision = "sampling_weights" in roles, False
+    if sampled and options.components is not None:
+        raise OptionError("A mixture cannot allow for sampling_weights. Leave out one of the two.")
+    is_poisson = family.name == "poisson"
+    if not options.trusts_variance and (is_poisson or {"freq_weights", "var_weights"} & set(roles)):
+        found = find_fractions(rows)
+        from_precision = found.precision and design.response_levels is not None
+        sampled = sampled or found.rows or from_precision
+        if is_poisson and found.events and found.response:
+            family = make_family("quasipoisson", family.link.name)
+    if sampled:
+        rows = as_sample(rows, family, from_precision)
+    if family.has_trials and family.has_dispersion:
+        rows = rows.transform(without_trials)
+    return family, rows, sampled
+
+
+def multilevel_plan(design: Design, options: Options, sampled: bool = False) -> MultilevelPlan:
     """The options that concern groups."""
     return MultilevelPlan(
         merge=str(options.merge) if options.merge else None,
         shrink=options.shrink,
         alpha=options.alpha,
         null=options.null,
-        cov_type=options.covariance(design.family.is_fixed_count),
+        cov_type=options.covariance(sampled),
         estimate_shape=design.family.needs_shape,
         seed=options.random_state,
     )
@@ -175,12 +203,12 @@ def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | Non
         record, kept = mixture_record(design, options, problem, mixture), Training(problem, sample)
         return MixtureResult(mark_lone_rows(record, kept, mixture.gating), kept)
     if design.group_labels is None:
-        units, cov_type = problem.rows.together, options.covariance(design.family.is_fixed_count)
+        units, cov_type = problem.rows.together, options.covariance(problem.is_sampled)
         with progress_bar(options.control, "Fitting") as bar, problem.rows.reporting(bar.update):
             model, unpruned = fit_single(problem, units, prior, cov_type)
         training = ModelTraining(problem, sample, units, model, unpruned)
         return ModelResult(single_record(design, options, problem, model, unpruned), training)
-    found, tests = fit_multilevel(problem, prior, multilevel_plan(design, options))
+    found, tests = fit_multilevel(problem, prior, multilevel_plan(design, options, problem.is_sampled))
     return MultilevelResult(
         multilevel_record(design, options, tests.problem, found),
         MultilevelTraining(tests.problem, sample, found, tests),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
-from mmstats.engine.likelihood import FitStatistics, best_shape, fit_statistics, reported_llf
+from mmstats.engine.likelihood import FitStatistics, best_shape, reported_statistics
 from mmstats.engine.problem import Problem, by_unit
 from mmstats.engine.sums import Sums, expand
 from mmstats.inference.unpruned import (
@@ -66,7 +66,7 @@ def fit_selected(
         evidence = SingleEvidence(sums, problem.basis.terms, first_noise(problem, units, sums, prior))
         fit = fit_high_dimensional if is_high_dimensional(problem, units) else fit_ard
         ard = fit(problem, units, evidence, prior)
-    statistics = fit_statistics(problem, units, ard.posterior.coefs, np.array([ard.posterior.dispersion]))
+    statistics = reported_statistics(problem, units, ard.posterior.coefs)
     return _model(problem, units, ard, statistics, estimate)
 
 
@@ -79,7 +79,7 @@ def unpruned_models(problem: Problem, units: Ints, estimates: list[UnprunedFit])
         _unselected(problem, alone, sums.take(place), estimate)
         for (alone, place), estimate in zip(own, estimates, strict=True)
     ]
-    statistics = fit_statistics(problem, units, coefs, np.array([ard.posterior.dispersion for ard in ards]))
+    statistics = reported_statistics(problem, units, coefs)
     return [
         _model(problem, alone, ard, statistics.take(place), estimate)
         for (alone, place), ard, estimate in zip(own, ards, estimates, strict=True)
@@ -93,7 +93,7 @@ def _model(
     statistics: FitStatistics,
     estimate: UnprunedFit | None,
 ) -> ModelFit:
-    point, evidence, count = ard.posterior, ard.evidence, float(problem.count(units)[0])
+    point, evidence = ard.posterior, ard.evidence
     llf, pearson = float(statistics.llf[0]), float(statistics.pearson[0])
     # The variational bound carries its own loss, so only the likelihood's constant is added to it.
     slack = 0.0
@@ -105,11 +105,11 @@ def _model(
         edf=evidence.degrees_of_freedom(point),
         log_bayes_factors=evidence.log_bayes_factors(point),
         leverage=point.common.full_cov(),
-        dispersion=float(point.dispersion),
-        llf=float(reported_llf(problem.family, statistics, np.array([count]), point.dispersion)[0]),
+        dispersion=float(point.dispersion) if problem.family.has_dispersion else 1.0,
+        llf=llf,
         deviance=float(statistics.deviance[0]),
         pearson=pearson,
-        log_evidence=ard.log_evidence(llf + slack, count, problem.basis.has_constant),
+        log_evidence=ard.log_evidence(problem, units, statistics) + slack,
         converged=ard.converged and (estimate is None or estimate.converged),
         passes=ard.passes + (0 if estimate is None else estimate.passes),
     )

@@ -179,7 +179,7 @@ def _require_rows(counts: RowCounts) -> None:
 
 def _weights(roles: Mapping[str, str], outcome: Response | None, rows: FrameRows) -> Floats:
     """How many rows each row stands for: its frequency weight times its trials."""
-    weights = read_role(rows, roles, "freq_weights")
+    weights = read_role(rows, roles, "freq_weights") if "freq_weights" in roles else None
     trials = None
     if outcome is not None and outcome.proportion:
         trials = read_role(rows, roles, "var_weights")

@@ -11,7 +11,7 @@ from mmstats.encoding.expressions import read_vector, undefined
 from mmstats.encoding.frame_rows import ColumnType, FrameRows, infinite
 from mmstats.formula.expression import Expression
 
-NUMERIC_ROLES = ("freq_weights", "var_weights", "offset", "exposure")
+NUMERIC_ROLES = ("freq_weights", "var_weights", "sampling_weights", "offset", "exposure")
 ROLES = (*NUMERIC_ROLES, "clusters")
 
 
@@ -115,7 +115,12 @@ class Inputs:
 
 
 def read_role(rows: FrameRows, roles: Mapping[str, str], role: str) -> Floats | None:
-    """A new array of the weights, offset or exposure, NaN where missing. None if there is no such role."""
+    """A new array of the weights, offset or exposure, NaN where missing. None if there is no such role.
+
+    Sampling weights are read as "freq_weights": in every estimate and average, they count in the same way.
+    """
+    if role == "freq_weights" and "sampling_weights" in roles:
+        role = "sampling_weights"
     if role not in roles:
         return None
     name = roles[role]

@@ -68,7 +68,8 @@ def make_plan(
 ) -> Plan:
     """Parse the formulas and find every column that they and the other arguments name.
 
-    ``roles`` are any of ``freq_weights``, ``var_weights``, ``offset``, ``exposure`` and ``clusters``.
+    ``roles`` are any of ``freq_weights``, ``var_weights``, ``sampling_weights``, ``offset``, ``exposure`` and
+    ``clusters``.
     """
     if unknown := roles.keys() - ROLES:
         raise TypeError(f"There is no argument {min(unknown)!r}.")
@@ -79,6 +80,10 @@ def make_plan(
     responses = tuple(map(scope.expression, parsed.responses))
     offsets = tuple(map(scope.expression, parsed.offsets))
     named = {role: arguments.column(role, roles[role]) for role in ROLES if roles.get(role) is not None}
+    if {"freq_weights", "sampling_weights"} <= named.keys():
+        raise OptionError(
+            "Pass freq_weights or sampling_weights, not both. Their product is a sampling weight."
+        )
     kmeans = groups if isinstance(groups, KMeans) else None
     if kmeans and not (
         random_state is None or (isinstance(random_state, Integral) and int(random_state) >= 0)

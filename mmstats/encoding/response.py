@@ -14,7 +14,7 @@ from mmstats.encoding.factors import checked_values
 from mmstats.encoding.frame_rows import FrameRows
 from mmstats.encoding.labels import Labels, Seen, in_order, merge_seen, refuse_spoilt_numbers
 from mmstats.errors import DataError, LimitError, OptionError
-from mmstats.families import Family, resolve_family
+from mmstats.families import Family, make_family, resolve_family
 from mmstats.formula.expression import Expression
 from mmstats.formula.limits import MAX_RESPONSE_SIZE
 
@@ -130,11 +130,13 @@ def settle_response(
                 f"{1 / MAX_RESPONSE_SIZE:g} and {MAX_RESPONSE_SIZE:g}. Change its units."
             )
         return Response(name, parts, family or resolve_family("gaussian"), guessed)
-    if not (shares and weighted):
-        found = "proportions" if shares else f"values from {ends[0]:g} to {ends[-1]:g}"
+    if not shares:
         raise DataError(
-            f"The binomial response {name} holds {found}, but no numbers of trials. {_WITH_TRIALS}."
+            f"The binomial response {name} holds values from {ends[0]:g} to {ends[-1]:g}, "
+            f"but no numbers of trials. {_WITH_TRIALS}."
         )
+    if not weighted:
+        return Response(name, parts, make_family("quasibinomial", chosen.link.name), guessed)
     return Response(name, parts, chosen, guessed, proportion=True)
 
 

@@ -7,6 +7,7 @@ rows times trials.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,8 @@ class Block:
     """Rows sorted by unit: rows ``edges[i]:edges[i + 1]`` belong to ``units[i]``.
 
     Each array has an entry for each line. ``weight`` is ``count`` times the variance weight. A binomial ``y``
-    is a proportion. ``position`` is the line's place among those used.
+    is a proportion. ``position`` is the line's place among those used. If the lines are ``sampled``,
+    ``count`` holds their sampling weights, and each is one row.
     """
 
     _x: Floats
@@ -45,6 +47,7 @@ class Block:
     trials: Floats | None = None
     clusters: Ints | None = None
     gating: Floats | None = None
+    sampled: bool = False
 
     @property
     def width(self) -> int:
@@ -53,7 +56,12 @@ class Block:
 
     @property
     def rows(self) -> Floats:
-        """The frequency weights: each line's count without its trials."""
+        """The number of independent rows that each line stands for."""
+        return np.broadcast_to(1.0, len(self.y)) if self.sampled else self.repeats
+
+    @property
+    def repeats(self) -> Floats:
+        """The frequency or sampling weights: each line's count without its trials."""
         return self.count if self.trials is None else self.count / self.trials
 
     @property
@@ -114,6 +122,20 @@ class Block:
             np.matmul(matrices[unit], x[span].T, out=product[span].T)
         return np.einsum("ij,ij->i", product, x)
 
+    def along(self, directions: Floats) -> Floats:
+        """xᵀd (directions × lines), given each unit's directions d as the columns of a matrix."""
+        product = np.empty((directions.shape[2], len(self.y)))
+        for unit, span in self.spans():
+            np.matmul(directions[unit].T, self._x[span].T, out=product[:, span])
+        return product
+
+    def fourth_moments(self, directions: Floats, weights: Floats) -> Floats:
+        """Σ weights·(xᵀd)⁴, by unit and direction."""
+        powers = self.along(directions)
+        for _ in range(2):
+            np.square(powers, out=powers)
+        return np.array([powers[:, span] @ weights[span] for _, span in self.spans()])
+
     def grams(self, weights: Floats) -> Floats:
         """Σ weights·xxᵀ over all the lines, for each row of ``weights`` (models × lines)."""
         return (weights[:, None] * self._x.T) @ self._x
@@ -160,9 +182,8 @@ class Block:
     def join(cls, blocks: Sequence["Block"]) -> "Block":
         """The lines of several blocks as one."""
         names = [name for name in ("_x", *_PER_ROW) if getattr(blocks[0], name) is not None]
-        whole = replace(
-            blocks[0], **{name: np.concatenate([getattr(b, name) for b in blocks]) for name in names}
-        )
+        joined: dict[str, Any] = {name: np.concatenate([getattr(b, name) for b in blocks]) for name in names}
+        whole = replace(blocks[0], **joined)
         return whole.by_label(np.concatenate([block.unit_of_row() for block in blocks]))
 
     def by_label(self, labels: Ints) -> "Block":
@@ -179,7 +200,7 @@ class Block:
             for name in _PER_ROW
             if (value := getattr(self, name)) is not None
         }
-        return Block(x, units=units, edges=edges, **vectors)
+        return Block(x, units=units, edges=edges, sampled=self.sampled, **vectors)
 
     def regroup(self, units: Ints) -> "Block | None":
         """The block as a pass with these units sees it, or None if the pass needs none of its rows."""

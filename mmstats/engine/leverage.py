@@ -41,7 +41,7 @@ def lone_directions(rows: Rows, partitions: Sequence[Ints]) -> list[list[Floats]
 
 
 def _gram(block: Block) -> Parts:
-    return (block.gram(block.count / block.rows),)
+    return (block.gram(block.count / block.repeats),)
 
 
 def _lone_grams(inverses: list[Floats], block: Block) -> Parts:

@@ -36,18 +36,6 @@ def fit_statistics(problem: Problem, units: Ints, coefs: Floats, dispersion: Flo
     )
 
 
-def reported_llf(family: Family, statistics: FitStatistics, count: Floats, dispersion: float) -> Floats:
-    """The log-likelihoods as R and statsmodels report them: for a linear model, at the variance RSS/n.
-    The units share that variance."""
-    if not family.is_linear:
-        return statistics.llf
-    variance = max(statistics.pearson.sum() / count.sum(), 1e-30 * dispersion)
-    return (
-        statistics.llf
-        + (statistics.pearson * (1 / dispersion - 1 / variance) - count * np.log(variance / dispersion)) / 2
-    )
-
-
 def best_shape(problem: Problem, units: Ints, coefs: Floats) -> float:
     """The negative binomial alpha with the highest likelihood at these coefficients."""
 
@@ -75,10 +63,34 @@ def _unit_statistics(family: Family, coefs: Floats, dispersion: Floats, block: B
     )
 
 
-def null_statistics(problem: Problem, units: Ints, dispersion: Floats) -> list[tuple[float, float, float]]:
-    """The intercept, log-likelihood and deviance of each unit's model without features."""
-    rows = MappedRows(problem.rows, Block.featureless)
-    fit = newton(rows, problem.family, units, np.zeros((len(dispersion), 1)), problem.count(units))
-    statistics = fit_statistics(replace(problem, rows=rows), units, fit.coefs, dispersion)
-    intercepts = fit.coefs[:, 0] + problem.basis.base
+def reported_statistics(problem: Problem, units: Ints, coefs: Floats, shared: bool = False) -> FitStatistics:
+    """With the log-likelihood at about its best dispersion, so that a larger model is never less likely.
+
+    As in R, that is the mean deviance, but a Tweedie zero, whose chance has no constant, does not count as a
+    row. With ``shared``, the units have one dispersion.
+    """
+    dispersion = np.ones(len(coefs))
+    if problem.family.has_dispersion:
+        deviance, count = problem.rows.total(partial(_deviance, problem.family, coefs), units)
+        deviance = np.maximum(deviance, 1e-4 * problem.least_pearson(units, 0))
+        if shared:
+            deviance, count = deviance.sum(), count.sum()
+        dispersion *= np.where(count > 0, deviance / np.maximum(count, 1e-300), 1)
+    return fit_statistics(problem, units, coefs, dispersion)
+
+
+def null_statistics(problem: Problem, units: Ints, has_intercept: bool) -> list[tuple[float, float, float]]:
+    """The intercept, log-likelihood and deviance of each unit's model without features. As in R, a formula
+    without an intercept has none here either."""
+    rows, count = MappedRows(problem.rows, Block.featureless), problem.count(units)
+    coefs = np.full((len(count), 1), -problem.basis.base)
+    if has_intercept:
+        coefs = newton(rows, problem.family, units, np.zeros_like(coefs), count).coefs
+    statistics = reported_statistics(replace(problem, rows=rows), units, coefs)
+    intercepts = coefs[:, 0] + problem.basis.base
     return list(zip(intercepts.tolist(), statistics.llf.tolist(), statistics.deviance.tolist(), strict=True))
+
+
+def _deviance(family: Family, coefs: Floats, block: Block) -> Parts:
+    deviance = family.deviance(family.within_range(block.predictor(coefs)), block.y)
+    return block.sum(block.weight * deviance), block.sum(block.count * (family.variance(block.y) > 0))

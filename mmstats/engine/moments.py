@@ -22,7 +22,7 @@ class Moments:
 @dataclass(frozen=True)
 class Totals:
     """By group: its lines, rows and count, and the response summed over that count; then weighted sums of 1,
-    y, y², the offset and exp(offset)."""
+    y, y², the offset and exp(offset); and the count without its trials."""
 
     lines: Floats
     rows: Floats
@@ -33,6 +33,7 @@ class Totals:
     weighted_square: Floats
     offset: Floats
     exposure: Floats
+    repeats: Floats
 
 
 def column_moments(rows: Rows) -> Moments:
@@ -74,4 +75,9 @@ def _totals(block: Block) -> Parts:
     rows, weight, y = block.rows, block.weight, block.y
     values = (rows, block.count, block.count * y, weight, weight * y, weight * y**2, weight * block.offset)
     exposure = weight * np.exp(block.offset)
-    return (np.diff(block.edges).astype(float), *map(block.sum, values), block.sum(exposure))
+    return (
+        np.diff(block.edges).astype(float),
+        *map(block.sum, values),
+        block.sum(exposure),
+        block.sum(block.repeats),
+    )

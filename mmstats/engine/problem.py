@@ -22,7 +22,11 @@ LEAST_SHARE = 1e-14
 
 @dataclass(frozen=True)
 class Problem:
-    """``rows`` are in the coordinates of ``basis``; ``moments`` describe the user's columns."""
+    """``rows`` are in the coordinates of ``basis``; ``moments`` describe the user's columns.
+
+    If the rows have sampling weights (``is_sampled``), their count is the effective size. Unless it
+    ``trusts_variance``, the evidence allows for counts and trials that vary more than their family says.
+    """
 
     rows: Rows
     family: Family
@@ -30,11 +34,26 @@ class Problem:
     totals: Totals
     moments: Moments
     control: Control
+    is_sampled: bool = False
+    trusts_variance: bool = True
 
     @property
     def is_wide(self) -> bool:
         """Whether there are more columns than rows, so that maximum likelihood means nothing."""
-        return len(self.basis.centre) > self.totals.count.sum()
+        return len(self.basis.centre) > (self.totals.rows if self.is_sampled else self.totals.count).sum()
+
+    @property
+    def has_single_trials(self) -> bool:
+        """Whether each row is one trial, so that its mean fixes its variance."""
+        family, totals = self.family, self.totals
+        return (
+            family.has_trials and not family.has_dispersion and np.array_equal(totals.repeats, totals.weight)
+        )
+
+    @property
+    def may_overdisperse(self) -> bool:
+        """Whether the evidence is to measure a dispersion that the family fixes at 1."""
+        return not (self.trusts_variance or self.family.has_dispersion or self.has_single_trials)
 
     def count(self, units: Ints) -> Floats:
         """The rows of each unit, counting frequency weights and trials."""
@@ -62,16 +81,24 @@ def prepare(
     control: Control,
     find_sets: Callable[[Rows, Moments, Totals, Floats, list[int]], list[CollinearSet]] | None = None,
     apart: Collection[int] = (),
+    sampled: bool = False,
 ) -> Problem:
     """Learn one basis from all the rows, and move them into it. ``rows`` must not be used afterwards."""
     totals, moments = group_totals(rows), column_moments(rows)
     if not (np.isfinite(moments.cov).all() and np.isfinite(totals.weighted_square).all()):
         raise DataError("The data hold numbers so large that their squares overflow. Rescale them.")
     finder = find_sets and partial(find_sets, rows, moments, totals)
-    basis = learn_basis(moments, terms, totals.count.sum(), _null_predictor(family, totals), finder, apart)
+    basis = learn_basis(
+        moments,
+        terms,
+        max(totals.count.sum(), totals.rows.sum()) if sampled else totals.count.sum(),
+        _null_predictor(family, totals),
+        finder,
+        apart,
+    )
     if not basis.width:
         raise DataError("Every column of the model is zero in these rows, so there is nothing to estimate.")
-    return Problem(rows.transform(basis.rebase), family, basis, totals, moments, control)
+    return Problem(rows.transform(basis.rebase), family, basis, totals, moments, control, sampled)
 
 
 def _null_predictor(family: Family, totals: Totals) -> float:

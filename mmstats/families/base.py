@@ -98,7 +98,7 @@ class Family(ABC):
     @property
     def is_logistic(self) -> bool:
         """Whether this is the logistic model."""
-        return self.link is LOGIT
+        return self.link is LOGIT and not self.has_dispersion
 
     @property
     def is_restricted(self) -> bool:

@@ -8,9 +8,21 @@ from mmstats.families.base import Family
 from mmstats.families.binomial import Binomial
 from mmstats.families.negative_binomial import NegativeBinomial
 from mmstats.families.power import Gamma, InverseGaussian, Normal, Poisson, Tweedie
+from mmstats.families.quasi import QuasiBinomial, QuasiPoisson
 
 FAMILIES: dict[str, type[Family]] = {
-    kind.name: kind for kind in (Binomial, Normal, Poisson, Gamma, NegativeBinomial, Tweedie, InverseGaussian)
+    kind.name: kind
+    for kind in (
+        Binomial,
+        Normal,
+        Poisson,
+        Gamma,
+        NegativeBinomial,
+        Tweedie,
+        InverseGaussian,
+        QuasiPoisson,
+        QuasiBinomial,
+    )
 }
 _SPELLINGS: dict[str, tuple[str, str | None]] = {
     **{name.replace("_", ""): (name, None) for name in FAMILIES},
@@ -19,6 +31,10 @@ _SPELLINGS: dict[str, tuple[str, str | None]] = {
     **{link: ("binomial", link) for link in ("probit", "cloglog")},
     "normal": ("gaussian", None),
 }
+_TWEEDIE = (
+    r"\s*tweedie\s*\(\s*(?:(?:var[._])?p(?:ower)?\s*=\s*)?(?P<power>\d+\.?\d*)\s*"
+    r"(?:,\s*(?:link\s*=)?['\"\s]*(?P<link>\w+)['\"\s]*)?\)\s*"
+)
 
 
 def make_family(name: str, link: str | None = None, shape: float | None = None) -> Family:
@@ -33,10 +49,13 @@ def make_family(name: str, link: str | None = None, shape: float | None = None) 
 
 
 def resolve_family(spec: Any) -> Family:
-    """Read a name such as "poisson" or "binomial(probit)", or a statsmodels family or its class."""
+    """Read a name such as "poisson", "binomial(probit)" or "tweedie(1.7)", or a statsmodels family or its
+    class."""
     if isinstance(spec, Family):
         return spec
     if isinstance(spec, str):
+        if power := re.fullmatch(_TWEEDIE, spec.lower()):
+            return make_family("tweedie", power["link"], float(power["power"]))
         parts = re.fullmatch(r"([^(]*)(?:\((?:\s*link\s*=)?['\"\s]*(\w*)['\"\s]*\))?\s*", spec.lower())
         name, link = _SPELLINGS.get(re.sub(r"[\s._-]", "", parts[1]) if parts else spec, (spec, None))
         return make_family(name, (parts and parts[2]) or link)

@@ -12,6 +12,7 @@ import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.linalg import inverse_root
+from mmstats.inference.estimate import Estimate
 from mmstats.inference.outcomes import Outcome
 from mmstats.similarity import Gaussian, chi2_logsf, f_logsf, separation
 
@@ -71,6 +72,17 @@ class Sandwich:
         return (1.0 if self.correction is None else min(shown * self.correction, 1.0)), df
 
 
+@dataclass(frozen=True)
+class OwnSandwich:
+    """The sandwich of one of our estimates, which knows its degrees of freedom."""
+
+    estimate: Estimate
+
+    def quality(self, contrasts: Floats) -> tuple[float, float]:
+        """As `Sandwich.quality`."""
+        return 1.0, self.estimate.wishart_df(contrasts)
+
+
 def worth_listing(units: float, width: int) -> bool:
     """Whether a sandwich has so few units that each one's information should be looked at."""
     return units <= _MOST_UNITS and units * width**2 <= _MOST_CELLS
@@ -96,7 +108,7 @@ class ComparedEstimate:
     null: Floats
     scale: Floats
     df: float = np.inf
-    sandwich: Sandwich | None = None
+    sandwich: Sandwich | OwnSandwich | None = None
 
     def gaussian(self, contrasts: Floats) -> Gaussian:
         """The distribution of some combinations of the coefficients."""

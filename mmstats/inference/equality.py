@@ -12,8 +12,9 @@ from mmstats.engine.copies import COPY_CELLS, gather, stack
 from mmstats.engine.linalg import add_by, solve, with_ridge
 from mmstats.engine.newton import newton, rough_tolerance
 from mmstats.engine.problem import Problem
-from mmstats.engine.rows import Rows
+from mmstats.engine.rows import MappedRows, Rows
 from mmstats.engine.sums import Sums, expand
+from mmstats.engine.weights import as_lines
 from mmstats.inference.outcomes import Outcome
 from mmstats.inference.robust import Contrast, robust_log_p
 from mmstats.inference.shuffles import shuffles
@@ -122,10 +123,29 @@ class EqualityTests:
             )
             log_p = np.where(df_resid > 0, log_p, np.nan)
         else:
-            log_p = self._robust(rows, units, sums, count, contrast)
+            lines = self.add(problem.totals.rows, parts)
+            trials = (
+                family.has_trials
+                and problem.may_overdisperse
+                and not (rows.has_clusters or problem.is_sampled)
+            )
+            log_p = self._robust(
+                rows, units, sums, lines if problem.is_sampled else count, contrast, lines if trials else None
+            )
         # Many small groups can show that they differ, though no two of them could.
         sizes = np.bincount(owner)
-        judged = (df > 0) & ((sizes > 2) | (np.bincount(owner, count > problem.basis.width) == 2))
+        judged = (df > 0) & (
+            (sizes > 2)
+            | (
+                np.bincount(
+                    owner,
+                    self.add(problem.totals.rows, parts) > problem.basis.width
+                    if problem.is_sampled
+                    else count > problem.basis.width,
+                )
+                == 2
+            )
+        )
         # Differences at the level of rounding, as in a perfect fit, are no evidence.
         log_p = np.where(judged, np.where(statistic < 1e-6, 0, log_p), np.nan)
         if self.null == "permutation":
@@ -140,14 +160,26 @@ class EqualityTests:
         guess = centre + solve(information, self.add(self._target, unions) - np.matvec(information, centre))
         return np.array([self.fitted.get(frozenset(u), row) for u, row in zip(unions, guess, strict=True)])
 
-    def _robust(self, rows: Rows, units: Ints, sums: Sums, count: Floats, contrast: Contrast) -> Floats:
+    def _robust(
+        self,
+        rows: Rows,
+        units: Ints,
+        sums: Sums,
+        count: Floats,
+        contrast: Contrast,
+        lines: Floats | None = None,
+    ) -> Floats:
         """The robust tests, joined by a weighted Bonferroni rule.
 
         Groups most often differ in intercept, and often one alone, which a test of many coefficients can
         miss.
         """
         basis = self.problem.basis
-        found = robust_log_p(rows, self.problem.family, units, sums, count, contrast, basis.has_constant)
+        if self.problem.is_sampled:
+            rows = MappedRows(rows, as_lines)
+        found = robust_log_p(
+            rows, self.problem.family, units, sums, count, contrast, basis.has_constant, lines
+        )
         narrower = []
         # Where the intercept is all that there is, its test is the whole test again.
         if found.intercept is not None and basis.width > 1:

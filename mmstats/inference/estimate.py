@@ -32,6 +32,12 @@ class Covariance:
         total = np.vecdot(along, along if self.signs is None else along * self.signs)
         return np.maximum(total if self.diagonal is None else total + rows**2 @ self.diagonal, 0)
 
+    @property
+    def own(self) -> Floats:
+        """The variance of each coefficient."""
+        total = np.vecdot(self.root, self.root if self.signs is None else self.root * self.signs)
+        return np.maximum(total if self.diagonal is None else total + self.diagonal, 0)
+
     def between(self, rows: Floats | None = None) -> Floats:
         """The covariance matrix of some combinations or, by default, of the coefficients."""
         along = self.root if rows is None else rows @ self.root
@@ -58,6 +64,10 @@ class Estimate:
     ``null`` has the directions that are not estimable. Under separation, ``separating`` has the columns along
     which the likelihood keeps rising. ``lone`` has the directions that would not be estimable without the
     rows that alone determine one. Saving moves those into ``null``, and marks the estimate as ``withheld``.
+
+    Under a small-sample sandwich, each coefficient has its own degrees of freedom in ``column_df``, which are
+    0 if too few clusters inform it, and ``noise`` is the sum of the variances of the whitened covariance's
+    entries.
     """
 
     coefs: Floats
@@ -70,6 +80,8 @@ class Estimate:
     converged: bool = True
     lone: Directions | None = None
     withheld: bool = False
+    column_df: Floats | None = None
+    noise: float = 0.0
 
     @property
     def separated(self) -> bool:
@@ -78,6 +90,34 @@ class Estimate:
     @property
     def estimable_columns(self) -> Bools:
         return ~touched(self.null, len(self.coefs))
+
+    @property
+    def unmeasured(self) -> Bools:
+        """The coefficients that too few clusters inform."""
+        return np.zeros(len(self.coefs), dtype=bool) if self.column_df is None else self.column_df == 0
+
+    def degrees(self, rows: Floats) -> Floats:
+        """The degrees of freedom of each combination's variance.
+
+        The coefficients' own count by their shares of it. Where those cancel, the result is held near the
+        least of them.
+        """
+        if self.column_df is None or self.cov is None or self.df == np.inf:
+            return np.full(len(rows), self.df)
+        own = self.cov.own
+        used = (rows != 0) & ((own > 0) | self.unmeasured)
+        low = np.where(used, self.column_df, self.df).min(axis=1)
+        high = np.maximum(np.where(used, self.column_df, 0).max(axis=1), low)
+        pooled = self.cov.variances(rows) / (rows**2 @ (own / np.maximum(self.column_df, 1)) + 1e-300)
+        return np.where(low > 0, np.clip(pooled, np.maximum(0.7 * low, np.minimum(low, 1)), high), 0)
+
+    def wishart_df(self, rows: Floats) -> float:
+        """The degrees of freedom of the Wishart matrix that resembles these combinations' covariance."""
+        each, size = self.degrees(rows), len(rows)
+        if size == 1 or not each.all() or self.df == np.inf:
+            return float(each.min())
+        # No set of combinations is noisier than all of them together.
+        return min(max(size / (1 / each).sum(), size * (size + 1) / self.noise if self.noise else 0), self.df)
 
     def is_estimable(self, rows: Floats) -> Bools:
         """Whether the data determine each of these combinations (rows × columns) of the coefficients."""
@@ -89,13 +129,12 @@ class Estimate:
         """The standard error of each combination; infinite where the data say nothing."""
         if self.cov is None:
             return np.full(len(rows), np.inf)
-        return np.where(self.is_estimable(rows), np.sqrt(self.cov.variances(rows)), np.inf)
+        known = self.is_estimable(rows) & ~rows[:, self.unmeasured].any(axis=1)
+        return np.where(known, np.sqrt(self.cov.variances(rows)), np.inf)
 
     def band(self, x: Floats) -> Band:
         """The band of these rows of the design."""
-        return Band(
-            x @ self.coefs, self.errors(x), np.full(len(x), self.df), np.full(len(x), self.dispersion)
-        )
+        return Band(x @ self.coefs, self.errors(x), self.degrees(x), np.full(len(x), self.dispersion))
 
 
 def covariances(to_user: Floats, covs: Floats) -> list[Covariance | None]:

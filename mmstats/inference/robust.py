@@ -25,9 +25,9 @@ from mmstats.engine.linalg import add_by, inverse_root
 from mmstats.engine.rows import Rows
 from mmstats.engine.sums import Sums
 from mmstats.families import Family
+from mmstats.inference.cells import Cells, cluster_scores, outcome_scores
 from mmstats.inference.lone import lone_log_p
-from mmstats.inference.sandwich import Cells, cluster_scores, outcome_scores
-from mmstats.similarity.tails import chi2_logsf
+from mmstats.similarity.tails import chi2_logsf, f_logsf
 
 # A unit's own dispersion outweighs the pooled one at this many rows for each unit of excess kurtosis.
 _ROWS_PER_KURTOSIS = 10
@@ -115,9 +115,20 @@ class _Scatter(NamedTuple):
 
 
 def robust_log_p(
-    rows: Rows, family: Family, units: Ints, sums: Sums, count: Floats, full: Contrast, has_constant: bool
+    rows: Rows,
+    family: Family,
+    units: Ints,
+    sums: Sums,
+    count: Floats,
+    full: Contrast,
+    has_constant: bool,
+    lines: Floats | None = None,
 ) -> RobustLogP:
-    """One more pass, or two with clusters. ``full`` is the contrast of all the columns of ``sums``."""
+    """One more pass, or two with clusters. ``full`` is the contrast of all the columns of ``sums``.
+
+    Given each unit's number of ``lines`` of trials, no p-value is less than that of the quasi-binomial F
+    test.
+    """
     contrasts = [full]
     if has_constant:
         contrasts.append(Contrast.of(sums.score[:, :1], sums.information[:, :1, :1], full.owner))
@@ -141,6 +152,14 @@ def robust_log_p(
         found.append(_matched_log_p(contrast, observed, sums.information, dispersion, diagonal[:, 1]))
     if has_constant and cells is None:
         found.append(_lone_intercept(family, sums, count, full, scatter, low_mean))
+    if lines is not None:
+        df_resid = full.add(lines) - full.rank
+        free = np.maximum(df_resid, 1)
+        quasi = np.maximum(full.add(sums.pearson) - full.statistic, 0) / free + 1e-100
+        for at, contrast in enumerate([*contrasts, contrasts[-1]][: len(found)]):
+            df = np.maximum(contrast.df, 1)
+            floor = f_logsf(contrast.statistic / df / quasi, df, free)
+            found[at] = np.where(df_resid >= 1, np.maximum(found[at], floor), found[at])
     return RobustLogP(*found)
 
 
@@ -211,12 +230,12 @@ def _cluster_traces(contrast: Contrast, full: Contrast, cells: Cells) -> Floats:
     width, results = contrast.own.shape[1], []
     for test in range(len(contrast.df)):
         mine = contrast.owner[cells.unit] == test
-        unit, mass = cells.unit[mine], cells.mass[mine]
+        unit, mass = cells.unit[mine], cells.values[mine, full.own.shape[1] :]
         cluster = np.unique(cells.cluster[mine], return_inverse=True)[1]
         size = int(cluster.max()) + 1
         mass = add_by(cluster, mass, size)
         leverage = ((mass[:, :-1] @ full.pooled_root[test]) ** 2).sum(axis=1) / (mass[:, -1] + 1e-300)
-        score = cells.score[mine, :width] / np.sqrt(np.maximum(1 - leverage, 0.05))[cluster, None]
+        score = cells.values[mine, :width] / np.sqrt(np.maximum(1 - leverage, 0.05))[cluster, None]
         members, starts, place = np.unique(unit, return_index=True, return_inverse=True)
         own = np.vstack(
             [

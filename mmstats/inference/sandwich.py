@@ -1,83 +1,79 @@
-"""Covariances that do not trust the family's variance, and the scores of clusters."""
+"""The one covariance that does not trust the family's variance: HC2 for rows, and CR2 for clusters.
+
+Each row is whitened to z, so that Σzzᵀ = I and its leverage is h = |z|². A fit leaves its residual only 1 − h
+of the variance, so each score is enlarged to match. How unevenly the rows share a coefficient's information
+gives the degrees of freedom of its variance (Bell and McCaffrey).
+"""
 
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from mmstats.arrays import Floats, Ints
+from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block, Parts
-from mmstats.engine.linalg import add_by, inverse_root
-from mmstats.engine.problem import Problem, by_unit
 from mmstats.engine.rows import Rows
 from mmstats.families import Family
+from mmstats.inference.scatter import Frame, Scatter, enlargement
+
+# The power of 1 − h by which a squared residual is divided.
+POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}
+# Above this many degrees of freedom, a t quantile is the same with or without the cross terms.
+_AMPLE_DF = 200
+# The cross terms cost lines × columns³. Without them, the degrees of freedom are low by a share of about h.
+_MOST_PRODUCTS = 4e9
+_MOST_CELLS = 1e7
 
 
-class Cells(NamedTuple):
-    """For each cluster's rows in each unit, sorted by unit: Σ score·x, and Σ information·(x, 1)."""
-
-    unit: Ints
-    cluster: Ints
-    score: Floats
-    mass: Floats
-
-
-def cluster_scores(rows: Rows, family: Family, units: Ints, coefs: Floats) -> Cells:
-    """One pass. A cluster may span blocks and units."""
-    return rows.fold(partial(_block_cells, family, coefs), _join_cells, units)
-
-
-def sandwiches(
-    problem: Problem, units: Ints, coefs: Floats, penalty: Floats, rank: Ints, clustered: bool
-) -> tuple[Floats, Floats | None]:
-    """Each unit's robust covariance, and its number of clusters. NaN where there is too little to measure."""
-    observed, meat = problem.rows.total(partial(_bread_and_meat, problem.family, coefs), units)
-    rows, clusters = by_unit(problem.totals.rows, units), None
-    factor = np.where(rows > rank, 1.0, np.nan)
-    if clustered:
-        cells = cluster_scores(problem.rows, problem.family, units, coefs)
-        sizes = np.bincount(cells.unit)
-        meat = np.array([score.T @ score for score in np.split(cells.score, np.cumsum(sizes)[:-1])])
-        clusters = sizes.astype(float)
-        factor *= np.where(clusters > 1, clusters / np.maximum(clusters - 1, 1), np.nan)
-        factor *= (rows - 1) / np.maximum(rows - rank, 1e-9)
-    bread = inverse_root(observed + penalty).pseudo_inverse
-    return factor[:, None, None] * (bread @ meat @ bread), clusters
+def row_scatter(
+    rows: Rows, family: Family, units: Ints, frame: Frame, cov_type: str, lines: float
+) -> Scatter:
+    """One pass, and another where some coefficient has few degrees of freedom."""
+    root, axes = frame.root, frame.axes
+    meat, lone, noise, joint, *spread = rows.total(partial(_sums, family, frame, POWERS[cov_type]), units)
+    lone = root.mT @ lone @ root
+    unmeasured = (axes * (lone @ axes)).sum(axis=1)
+    few = noise.max(axis=0) * _AMPLE_DF > 1
+    cells = few.sum() * root.shape[1] ** 2
+    if spread:
+        # A sampling weight makes a row count for more without making it any less variable.
+        noise /= (frame.reach * (spread[0] @ frame.reach)).sum(axis=1) ** 2 + 1e-300
+    elif cells and lines * cells <= _MOST_PRODUCTS and len(root) * cells <= _MOST_CELLS:
+        own, *grams = rows.total(partial(_cross_terms, family, frame, few), units)
+        noise[:, few] = own + np.column_stack(
+            [((root.mT @ gram @ root) ** 2).sum(axis=(1, 2)) for gram in grams]
+        )
+    return Scatter(root.mT @ meat @ root, lone, unmeasured, noise, joint)
 
 
-def _bread_and_meat(family: Family, coefs: Floats, block: Block) -> Parts:
-    eta = block.predictor(coefs)
-    curvature = block.weight * family.observed_weight(eta, block.y)
-    # Frequency weights repeat a row. Trials do not: a sandwich is asked for when they may be dependent.
-    meat = block.gram((block.weight * family.row_terms(eta, block.y).score) ** 2 / block.rows)
-    return block.gram(np.maximum(curvature, 0)) - block.gram(np.maximum(-curvature, 0)), meat
+def _leverage(family: Family, frame: Frame, block: Block) -> tuple[Floats, Floats, Floats, Floats]:
+    """Of one of each line's rows: the score, the information, h, and 1/(1 − h), or 0 where h is 1."""
+    terms, each = family.row_terms(block.predictor(frame.coefs), block.y), block.weight / block.rows
+    information = each * terms.weight
+    leverage = information * block.quadratic(frame.inverse)
+    return each * terms.score, information, leverage, enlargement(leverage)
 
 
-def _block_cells(family: Family, coefs: Floats, block: Block) -> Cells:
-    assert block.clusters is not None
-    terms = family.row_terms(block.predictor(coefs), block.y)
-    weight = block.weight * terms.weight
-    score, mass = (
-        block.line_moments(block.weight * terms.score),
-        np.vstack([block.line_moments(weight), weight]),
-    )
-    return _add_cells(block.unit_of_row(), block.clusters, score.T, mass.T)
-
-
-def _join_cells(parts: list[Cells]) -> Cells:
-    return _add_cells(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def _add_cells(unit: Ints, cluster: Ints, score: Floats, mass: Floats) -> Cells:
-    names, codes = np.unique(cluster, return_inverse=True)
-    keys, cell = np.unique(unit * len(names) + codes, return_inverse=True)
-    return Cells(
-        keys // len(names),
-        names[keys % len(names)],
-        *(add_by(cell, part, len(keys)) for part in (score, mass)),
+def _sums(family: Family, frame: Frame, power: int, block: Block) -> Parts:
+    score, information, leverage, factor = _leverage(family, frame, block)
+    rows, lone = block.rows, factor == 0
+    meat, weights = block.gram(rows * score**2 * factor**power), rows * information**2 * factor
+    alone = block.gram(information * lone) if lone.any() else np.zeros_like(meat)
+    joint = block.sum(2 * rows * leverage**2 * factor)
+    if not block.sampled:
+        return meat, alone, block.fourth_moments(frame.reach, weights), joint
+    size = block.repeats
+    return (
+        meat,
+        alone,
+        block.fourth_moments(frame.reach, weights * size**2),
+        joint,
+        block.gram(information * size),
     )
 
 
-def outcome_scores(family: Family, eta: Floats) -> list[Floats]:
-    """The score of one trial in each line: if it is a success, and if it is a failure."""
-    return [family.row_terms(eta, np.full_like(eta, y)).score for y in (1, 0)]
+def _cross_terms(family: Family, frame: Frame, columns: Bools, block: Block) -> Parts:
+    """With g = zᵀu/√(1 − h), the noise is Σg⁴(1 − 2h) + ‖Σg²zzᵀ‖²."""
+    _, information, leverage, factor = _leverage(family, frame, block)
+    squares = block.along(frame.reach[:, :, columns]) ** 2 * (information * factor)
+    own = block.sum((squares**2 * (block.rows * (1 - 2 * leverage))).T)
+    return own, *(block.gram(block.rows * information * square) for square in squares)

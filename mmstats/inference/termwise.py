@@ -17,6 +17,7 @@ from mmstats.engine.linalg import add_by, inverse_root
 from mmstats.engine.problem import Problem, by_unit
 from mmstats.engine.sums import Sums, expand
 from mmstats.families import Family
+from mmstats.inference.cells import cluster_scores, outcome_scores
 from mmstats.inference.contrasts import (
     ComparedEstimate,
     Pair,
@@ -27,7 +28,6 @@ from mmstats.inference.contrasts import (
 )
 from mmstats.inference.equality import Groups
 from mmstats.inference.outcomes import Outcome
-from mmstats.inference.sandwich import cluster_scores, outcome_scores
 from mmstats.inference.unpruned import UnprunedFit, weak_precision
 from mmstats.similarity import chi2_logsf
 
@@ -69,7 +69,7 @@ def measure(problem: Problem, units: Ints, estimate: UnprunedFit) -> Measured:
     cov = bread @ meat @ bread
     if problem.rows.has_clusters:
         cells = cluster_scores(problem.rows, family, units, coefs)
-        clusters, pulls = cells.cluster, cells.score @ bread
+        clusters, pulls = cells.cluster, cells.values[:, :width] @ bread
         cov = pulls.T @ pulls
     count = None if clusters is None else len(clusters)
     sandwich = describe_sandwich(problem, units, estimate.coefs, count, 1.0, trials=True)

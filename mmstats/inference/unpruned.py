@@ -9,12 +9,12 @@ from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.linalg import inverse_root
 from mmstats.engine.newton import newton
-from mmstats.engine.problem import Problem
+from mmstats.engine.problem import Problem, by_unit
 from mmstats.engine.rows import MemoryRows, only
 from mmstats.engine.sums import Sums
 from mmstats.families import IDENTITY
-from mmstats.inference.overdispersion import floored_sandwiches, is_overdispersed
-from mmstats.inference.sandwich import sandwiches
+from mmstats.inference.covariance import uncertainty
+from mmstats.inference.scatter import Frame
 
 # A standard deviation of 2.5 in η for each standard deviation of a term, and of 10 for the intercept.
 WEAK_PRECISION = 1 / 2.5**2
@@ -26,8 +26,8 @@ class UnprunedFit:
     """One unit's unpruned fit, in working coordinates.
 
     ``cov`` includes the dispersion, and is NaN where the data cannot estimate that. The columns of ``null``
-    are the directions that are not estimable from the unit's rows. ``df_tests`` is None when tests use the
-    normal distribution. Under separation, ``separating_direction`` is the direction in which the likelihood
+    are the directions that are not estimable from the unit's rows. ``df``, ``column_df`` and ``noise`` are as
+    in `Uncertainty`. Under separation, ``separating_direction`` is the direction in which the likelihood
     keeps rising.
     """
 
@@ -36,12 +36,14 @@ class UnprunedFit:
     null: Floats
     rank: int
     dispersion: float
-    df_tests: float | None
+    df: float
     cov_type: str
     separated: bool
     separating_direction: Floats
     converged: bool
     passes: int
+    column_df: Floats | None = None
+    noise: float = 0.0
 
     def is_estimable(self, directions: Floats) -> Bools:
         """Whether the unit's rows determine each of these combinations of the coefficients."""
@@ -62,8 +64,7 @@ def weak_precision(problem: Problem) -> Floats:
 def fit_unpruned(
     problem: Problem, units: Ints, start: Floats | None = None, cov_type: str = "nonrobust"
 ) -> tuple[list[UnprunedFit], Sums]:
-    """Each unit's estimate, and its sums there. ``cov_type`` is "nonrobust", "HC0" or "cluster"; or, for
-    counts, "overdispersed", which the units that show no overdispersion get as "nonrobust"."""
+    """Each unit's estimate, and its sums there. ``cov_type`` is as for `uncertainty`."""
     count, control, width = problem.count(units), problem.control, problem.basis.width
     zeros = np.zeros((len(count), width))
     # Under other links the steps shrink only by a factor each, so the last one leaves more behind.
@@ -92,40 +93,29 @@ def fit_unpruned(
         sums = sums.where(separated, weak.sums)
 
     penalty = np.where(separated[:, None, None], np.diag(weak_precision(problem)), 0.0)
-    df_resid = count - root.rank
+    rows = by_unit(problem.totals.rows, units)
+    df_resid = count - root.rank * (count / rows if problem.is_sampled else 1)
     dispersion = np.ones(len(count))
     if problem.family.has_dispersion:
         dispersion = np.where(df_resid > 1e-9, sums.pearson / np.maximum(df_resid, 1e-9), np.nan)
     bread = inverse_root(sums.information + penalty)
-    covs = bread.pseudo_inverse * dispersion[:, None, None]
-    df_tests = df_resid if problem.family.has_dispersion else None
-    plain = np.zeros(len(count), dtype=bool)
-    if cov_type == "overdispersed":
-        wide = is_overdispersed(problem, units, coefs, covs) & (df_resid >= 1)
-        plain, df_tests = ~wide, df_resid
-        if wide.any():
-            floor = np.maximum(sums.pearson[wide] / df_resid[wide], 1)
-            covs[wide] = floored_sandwiches(
-                problem, only(units, wide), coefs[wide], bread.inverse[wide], floor
-            )
-    elif cov_type != "nonrobust":
-        robust, clusters = sandwiches(problem, units, coefs, penalty, root.rank, cov_type == "cluster")
-        # Separated rows have no residuals, so a sandwich would call their coefficients certain.
-        covs = np.where(separated[:, None, None], robust + covs, robust)
-        df_tests = df_tests if clusters is None else clusters - 1
+    frame = Frame(coefs, bread.inverse, problem.basis.to_user)
+    found = uncertainty(problem, units, frame, sums.pearson, root.rank, cov_type, separated)
     estimates = [
         UnprunedFit(
             coefs=coefs[u],
-            cov=covs[u],
+            cov=found.cov[u],
             null=root.null[u][:, : width - root.rank[u]],
             rank=int(root.rank[u]),
             dispersion=float(dispersion[u]),
-            df_tests=None if df_tests is None or plain[u] else float(df_tests[u]),
-            cov_type="nonrobust" if plain[u] else cov_type,
+            df=float(found.df[u]),
+            cov_type=found.cov_type[u],
             separated=bool(separated[u]),
             separating_direction=fit.coefs[u] - coefs[u],
             converged=bool(converged[u]),
             passes=fit.passes,
+            column_df=None if found.column_df is None else found.column_df[u],
+            noise=0.0 if found.noise is None else float(found.noise[u]),
         )
         for u in range(len(count))
     ]

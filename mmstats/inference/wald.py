@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import compress
 
 import numpy as np
-from scipy import stats
+from scipy import linalg, stats
 
 from mmstats.arrays import Bools, Floats
 from mmstats.checks import require_probability
@@ -26,7 +26,12 @@ class Wald:
 
     @cached_property
     def known(self) -> Bools:
-        return self.estimate.estimable_columns & ~np.isin(np.arange(len(self.names)), self.aliased)
+        estimate = self.estimate
+        return (
+            estimate.estimable_columns
+            & ~estimate.unmeasured
+            & ~np.isin(np.arange(len(self.names)), self.aliased)
+        )
 
     @property
     def params(self) -> Floats:
@@ -48,12 +53,19 @@ class Wald:
         return self.params / np.where(self.bse > 0, self.bse, np.nan)
 
     @property
+    def df(self) -> Floats:
+        """Each coefficient's degrees of freedom."""
+        own = self.estimate.column_df
+        return np.full(len(self.names), self.estimate.df) if own is None else own
+
+    @property
     def log_pvalues(self) -> Floats:
-        df = self.estimate.df
-        return f_logsf(self.tvalues**2, 1, df) if df < np.inf else chi2_logsf(self.tvalues**2, 1)
+        if self.estimate.df == np.inf:
+            return chi2_logsf(self.tvalues**2, 1)
+        return f_logsf(self.tvalues**2, 1, np.where(self.known, self.df, 1))
 
     def conf_int(self, alpha: float) -> Floats:
-        reach = quantile(alpha, self.estimate.df) * self.bse
+        reach = quantile(alpha, self.df) * self.bse
         return np.column_stack([self.params - reach, self.params + reach])
 
     def joint(self, matrix: Floats, values: Floats) -> tuple[float, int]:
@@ -72,12 +84,27 @@ class Wald:
             root.rank
         )
 
+    def f_test(self, matrix: Floats, values: Floats) -> tuple[float, int, float]:
+        """The same as an F statistic with its two degrees of freedom; under a sandwich, Hotelling's."""
+        statistic, size = self.joint(matrix, values)
+        if self.estimate.column_df is None or self.estimate.df == np.inf:
+            return statistic / size, size, self.estimate.df
+        independent = linalg.qr((matrix * np.nan_to_num(self.bse)).T, mode="r", pivoting=True)[1][:size]
+        wishart = self.estimate.wishart_df(matrix[independent])
+        if (df := wishart - size + 1) < 0.5:
+            raise UnavailableError("There are too few rows or clusters to test so many constraints at once.")
+        return statistic / size * df / wishart, size, df
+
     def cov_of(self, matrix: Floats) -> Floats:
         """The covariance of contrasts (any number × columns), which must be estimable."""
         if matrix[:, list(self.aliased)].any() or not self.estimate.is_estimable(matrix).all():
             unknown = compress(self.names, matrix.any(axis=0) & ~self.known)
             raise UnavailableError(
                 f"These rows cannot determine {', '.join(unknown)}, so this cannot be tested."
+            )
+        if unmeasured := list(compress(self.names, matrix.any(axis=0) & self.estimate.unmeasured)):
+            raise UnavailableError(
+                f"Too few clusters inform {', '.join(unmeasured)}, so this cannot be tested."
             )
         if self.estimate.cov is None:
             raise UnavailableError(

@@ -37,7 +37,7 @@ def estimates(sample: MixtureProblem, unpruned: Unpruned) -> list[UnprunedFit]:
             null=np.zeros((width, 0)),
             rank=width,
             dispersion=float(reached.mixture.dispersion[k] * inflation[k]),
-            df_tests=float(df_resid[k]) if has_dispersion else None,
+            df=float(df_resid[k]) if has_dispersion else np.inf,
             cov_type="nonrobust",
             separated=unpruned.held,
             separating_direction=np.zeros(width),

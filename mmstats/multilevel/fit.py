@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.engine.likelihood import best_shape, fit_statistics, reported_llf
+from mmstats.engine.likelihood import best_shape, reported_statistics
 from mmstats.engine.linalg import add_by, inverse_root
 from mmstats.engine.newton import newton, rough_tolerance
 from mmstats.engine.problem import Problem
@@ -99,9 +99,8 @@ def fit_multilevel(
     # One model learns no noise from a partition, so it is the plain fit that there would be without groups.
     if plan.shrink and len(estimates) > 1:
         models, unseen = _projected(problem, pooling, assignment), point.common.mean
-        dispersion = np.full(len(groups), point.dispersion)
-        llf = fit_statistics(problem, problem.rows.apart, point.coefs, dispersion).llf.sum()
-        log_evidence = pooling.log_evidence(llf, problem.totals.count.sum(), problem.basis.has_constant)
+        statistics = reported_statistics(problem, problem.rows.apart, point.coefs, shared=True)
+        log_evidence = pooling.log_evidence(problem, problem.rows.apart, statistics)
     else:
         models = [
             fit_selected(
@@ -221,8 +220,7 @@ def _projected(problem: Problem, pooling: Pooling, assignment: Ints) -> list[Mod
     point, evidence = pooling.posterior, pooling.evidence
     coefs, hats = project(pooling, assignment)
     leverage = hats @ inverse_root(add_by(assignment, evidence.sums.information, len(coefs))).pseudo_inverse
-    statistics = fit_statistics(problem, assignment, coefs, np.full(len(coefs), point.dispersion))
-    llf = reported_llf(problem.family, statistics, problem.count(assignment), point.dispersion)
+    statistics = reported_statistics(problem, assignment, coefs, shared=True)
     variances = point.variances.shared * point.dispersion + _spread(pooling)
     factors = whole_log_bayes_factors(evidence, point)
     return [
@@ -232,8 +230,8 @@ def _projected(problem: Problem, pooling: Pooling, assignment: Ints) -> list[Mod
             edf=evidence.by_term(np.diag(hats[m])),
             log_bayes_factors=factors,
             leverage=leverage[m],
-            dispersion=float(point.dispersion),
-            llf=float(llf[m]),
+            dispersion=float(point.dispersion) if problem.family.has_dispersion else 1.0,
+            llf=float(statistics.llf[m]),
             deviance=float(statistics.deviance[m]),
             pearson=float(statistics.pearson[m]),
             log_evidence=np.nan,

@@ -52,8 +52,8 @@ def group_intervals(problem: Problem, pooling: Pooling, separated: bool) -> Grou
 
 
 def _group_dispersions(problem: Problem, pooling: Pooling) -> Floats:
-    point, family, count = pooling.posterior, problem.family, problem.totals.count
-    if family.has_trials:
+    point, family, count = pooling.posterior, problem.family, problem.totals.rows
+    if family.has_trials and not (family.has_dispersion or problem.may_overdisperse):
         return np.ones(len(count))
     weight, squares, fourths = problem.rows.total(
         partial(_pearson_powers, family, point.coefs), problem.rows.apart
@@ -72,6 +72,6 @@ def _group_dispersions(problem: Problem, pooling: Pooling) -> Floats:
 def _pearson_powers(family: Family, coefs: Floats, block: Block) -> Parts:
     """Rows count by their information: overdispersion grows with the mean, and so does a row's influence."""
     terms = family.row_terms(block.predictor(coefs), block.y)
-    square = block.precision * terms.pearson
+    square = block.weight / block.repeats * terms.pearson
     weight = block.weight * terms.weight + 1e-300
     return block.sum(weight), block.sum(weight * square), block.sum(weight * square**2)

@@ -6,11 +6,9 @@ import numpy as np
 
 from mmstats.arrays import Floats
 from mmstats.encoding.coding import Coding, layout_coding, plain_coding
-from mmstats.inference.contrasts import ComparedEstimate, Sandwich, unknown_directions
+from mmstats.inference.contrasts import ComparedEstimate, OwnSandwich
 from mmstats.inference.estimate import Estimate, dense
-from mmstats.inference.termwise import describe_sandwich
 from mmstats.records.record import SingleRecord
-from mmstats.records.training import ModelTraining
 from mmstats.similarity import Gaussian
 
 
@@ -53,29 +51,15 @@ def of_gaussian(given: Gaussian) -> Fitted:
     return Fitted(compared, plain_coding(given.names or range(len(known))), named=given.names is not None)
 
 
-def of_record(record: SingleRecord, estimate: Estimate, training: ModelTraining | None) -> Fitted:
+def of_record(record: SingleRecord, estimate: Estimate) -> Fitted:
     """Our own model, by its unpruned estimate."""
     design, columns, rows, width = record.design, record.columns, record.model.rows, len(estimate.coefs)
-    null, sandwich = dense(estimate.null, width), None
-    if record.options.asks_sandwich and estimate.cov is not None:
-        clusters, rank = (
-            estimate.df + 1 if estimate.cov_type == "cluster" else None,
-            columns.rank - null.shape[1],
-        )
-        correction = clusters / (clusters - 1) * (rows - 1) / (rows - rank) if clusters else 1.0
-        sandwich = Sandwich(clusters or rows, rank, correction)
-        if training is not None and training.unpruned is not None:
-            problem = training.problem
-            sandwich = describe_sandwich(
-                problem, training.units, training.unpruned.coefs, clusters, correction, False
-            )
-            if sandwich.root is not None:
-                sandwich = replace(sandwich, root=problem.basis.to_user @ sandwich.root)
+    sandwich = None if estimate.cov_type == "nonrobust" else OwnSandwich(estimate)
     cov, unknown = np.zeros((width, width)), np.eye(width)
     if estimate.cov is not None:
-        cov, unknown = (
-            estimate.cov.between(),
-            unknown_directions(np.hstack([null, dense(columns.aliases, width)]), sandwich),
+        cov = estimate.cov.between()
+        unknown = np.hstack(
+            [dense(estimate.null, width), dense(columns.aliases, width), unknown[:, estimate.unmeasured]]
         )
     plain = record.family.is_linear and estimate.cov_type == "nonrobust" and estimate.cov is not None
     event = None if design.response_levels is None else str(design.response_levels[1])

@@ -67,11 +67,12 @@ class GroupTotals:
     weight: Floats
     mean: Floats
     exposure: Floats
+    sampled: bool = False
 
     @property
     def is_one_row(self) -> Bools:
         """The groups that are one line, and not of several trials."""
-        return (self.lines == 1) & (self.count == self.rows)
+        return (self.lines == 1) & ((self.count == self.rows) | self.sampled)
 
     def typical(self, sums: Floats) -> Floats:
         """Sums by group, with those of a group of one row made up from the other groups' average row."""

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import linalg
 
 from mmstats.arrays import Floats, Ints
-from mmstats.encoding import Encoded, Sample
+from mmstats.encoding import Design, Encoded, Sample
 from mmstats.engine.leverage import lone_directions
 from mmstats.engine.likelihood import null_statistics
 from mmstats.engine.problem import Problem
@@ -85,16 +85,15 @@ class ModelTraining(Training):
         assert self.unpruned is not None
         return replace(self, fit=unpruned_models(self.problem, self.units, [self.unpruned])[0])
 
-    @cached_property
-    def null(self) -> NullModel:
-        return NullModel(*null_statistics(self.problem, self.units, np.array([self.fit.dispersion]))[0])
+    def null(self, design: Design) -> NullModel:
+        return NullModel(*null_statistics(self.problem, self.units, "Intercept" in design.columns)[0])
 
     def measures(self, record: SingleRecord) -> Measures:
         return Translation(record.design, self.problem).measures(self.fit, record.groups)
 
     def complete(self, record: SingleRecord) -> SingleRecord:
         """The record with all that it lacks without the rows."""
-        model = replace(record.model, null=self.null)
+        model = replace(record.model, null=self.null(record.design))
         if model.estimate is None:
             # There is no covariance to give rows away, but a level's own slope may have seen only one.
             within = (
@@ -126,7 +125,7 @@ class MultilevelTraining(Training):
     def complete(self, record: MultilevelRecord) -> MultilevelRecord:
         """The record with all that its models lack without the rows. They share the passes."""
         problem, fit, translation = self.problem, self.fit, Translation(record.design, self.problem)
-        nulls = null_statistics(problem, fit.assignment, np.array([model.dispersion for model in fit.models]))
+        nulls = null_statistics(problem, fit.assignment, "Intercept" in record.design.columns)
         unpruned = unpruned_models(problem, fit.assignment, fit.estimates)
         models = [
             replace(

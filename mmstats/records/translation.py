@@ -64,7 +64,16 @@ class Translation:
         events = totals.response if self.problem.family.has_zeros else np.full(len(totals.count), np.nan)
         exposure = totals.exposure if "exposure" in self.design.roles else np.full(len(totals.count), np.nan)
         mean = totals.weighted_response / totals.weight
-        return GroupTotals(totals.lines, totals.rows, totals.count, events, totals.weight, mean, exposure)
+        return GroupTotals(
+            totals.lines,
+            totals.rows,
+            totals.count,
+            events,
+            totals.weight,
+            mean,
+            exposure,
+            self.problem.is_sampled,
+        )
 
     def relevance(self, variances: Floats, edf: Floats, log_bayes_factors: Floats) -> Relevance:
         """From arrays by working term. A combined term shows the precision and evidence of its stronger
@@ -127,11 +136,13 @@ class Translation:
                 coefs=basis.user_coefs(fit.coefs),
                 cov=cov,
                 dispersion=fit.dispersion,
-                df=np.inf if fit.df_tests is None else fit.df_tests,
+                df=fit.df,
                 cov_type=fit.cov_type,
                 null=user_directions(basis.to_user, fit.null),
                 separating=self._separating(fit.separating_direction) if fit.separated else None,
                 converged=fit.converged,
+                column_df=fit.column_df,
+                noise=fit.noise,
             )
             for fit, cov in zip(
                 fits, covariances(basis.to_user, np.array([fit.cov for fit in fits])), strict=True

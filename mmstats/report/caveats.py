@@ -25,15 +25,13 @@ def caveats_section(result: AnyResult) -> Section:
 
 
 def _assumptions(result: AnyResult) -> list[tuple[str, str]]:
-    design, options, family = result.design, result.options, result.record.family
+    design, family = result.design, result.record.family
     dependence = "Rows are independent. If several come from one subject, refit with clusters=."
     if "clusters" in design.roles:
         dependence = "Clusters are independent; the rows of one cluster need not be."
     variance = f"The standard errors trust the variance of the {family.title} family."
-    if "overdispersed" in cov_types(result.record):
-        variance = "The standard errors allow for overdispersion in each model whose counts clearly show it."
-    if options.asks_sandwich:
-        variance = "The standard errors do not rely on the family's variance, but need many rows or clusters."
+    if cov_types(result.record) != ["nonrobust"]:
+        variance = "The standard errors do not rely on the family's variance."
     items = [
         ("Form", f"Within each model, the terms add up on the scale of the {family.link} link."),
         ("Independence", dependence),

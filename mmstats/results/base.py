@@ -165,7 +165,9 @@ class Result(ABC, Generic[R, T]):
         else:
             frame = as_frame(new)
             roles = self.design.roles
-            weights = {roles[role] for role in ("freq_weights", "var_weights") if role in roles} - {ARRAY}
+            weights = {
+                roles[role] for role in ("freq_weights", "var_weights", "sampling_weights") if role in roles
+            } - {ARRAY}
             response = self._has_response(frame) and weights <= set(frame.columns)
             encoded = self._encode(frame, unseen=unseen, response=response, **given)
         added: dict[str, Any] = {".fitted": self.record.scoring.predict_encoded(encoded).to_numpy()}

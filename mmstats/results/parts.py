@@ -14,9 +14,8 @@ from mmstats.results.tables import combination_table
 
 COVARIANCES = {
     "nonrobust": "model-based",
-    "HC0": "sandwich (HC0)",
+    **{name: f"sandwich ({name})" for name in ("HC0", "HC1", "HC2", "HC3")},
     "cluster": "cluster-robust",
-    "overdispersed": "overdispersion-robust",
 }
 
 
@@ -27,7 +26,16 @@ def header(record: Record, *extra: tuple[str, str]) -> Fields:
     if design.event is not None:
         items.append(("Event", design.event))
     rows = f"{format_count(counts.used)} used"
-    if (total := record.totals.count.sum()) != counts.used:
+    total = record.totals.count.sum()
+    if record.totals.sampled:
+        told = "sampling_weights" in design.roles
+        why = (
+            "Sampling weights"
+            if told
+            else "They cannot be numbers of rows, so they are taken for sampling weights"
+        )
+        extra = (("Weights", f"{why}, worth {format_count(round(total))} rows drawn at random"), *extra)
+    elif total != counts.used:
         rows += f", standing for {format_count(total)}"
     reasons = ", ".join(f"{reason}: {format_count(count)}" for reason, count in counts.dropped.items())
     rows += (
@@ -110,4 +118,6 @@ def _family(record: Record) -> str:
     if family.shape is not None:
         text += f", {family.shape_name} {format_number(family.shape)}"
         text += " (estimated)" * (design.family.shape is None)
+    if family.name != design.family.name:
+        text += " (the response holds amounts, not counts)"
     return text + " (chosen from the response)" * design.family_guessed

@@ -1,6 +1,6 @@
 """What went wrong in a fit, in sentences with names. `fit` warns of these once, and summaries repeat them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import compress
 from typing import Any
 
@@ -39,6 +39,7 @@ def of_model(record: SingleRecord) -> list[str]:
         )
     elif model.measures.perfect:
         found.append(_PERFECT)
+    found += _unmeasured(record, [estimate])
     if estimate is not None and estimate.null is not None:
         names = list_names(compress(record.design.columns, ~estimate.estimable_columns))
         withheld = f"The saved model has no tests of {names}: they would give single rows away."
@@ -68,6 +69,7 @@ def of_multilevel(record: MultilevelRecord) -> list[str]:
         )
     if unsure := [label for label, estimate in estimates.items() if estimate.cov is None]:
         found.append(f"There are too few rows or clusters for standard errors in {list_names(unsure)}.")
+    found += _unmeasured(record, estimates.values())
     converged = record.converged and all(estimate.converged for estimate in estimates.values())
     return found + [_PERFECT] * record.perfect + _of_search(record, converged, bool(names))
 
@@ -213,3 +215,14 @@ def _groups(record: Record, groups: Collection[int]) -> str:
 def _separators(record: Record, estimate: Estimate) -> str:
     names = [record.design.columns[column] for column in estimate.separating or ()]
     return f" by {list_names(names, 5)}" if names else ""
+
+
+def _unmeasured(record: Record, estimates: Iterable[Estimate | None]) -> list[str]:
+    marks = [each.unmeasured & each.estimable_columns for each in estimates if each and each.cov]
+    if not np.any(marks):
+        return []
+    names = list_names(compress(record.design.columns, np.any(marks, axis=0)))
+    return [
+        f"Too few clusters inform {names}, so there is no test: a single cluster decides much of the "
+        "estimate, and leaves no residual to measure its error."
+    ]

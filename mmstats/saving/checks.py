@@ -58,6 +58,7 @@ def check_record(record: Record) -> None:
 
 def _check_estimate(estimate: Estimate, width: int) -> None:
     _shaped(estimate, (width,), "coefs")
+    _shaped(estimate, (width,), "column_df")
     _within(estimate.separating or (), width, "columns")
     expect(
         all(found is None or found.shape[0] == width for found in (estimate.null, estimate.lone)),

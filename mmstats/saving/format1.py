@@ -265,7 +265,7 @@ class _Context:
             },
             **{
                 "df": np.inf if old.df_tests is None else old.df_tests,
-                "cov_type": old.cov_type,
+                "cov_type": "HC3" if old.cov_type == "overdispersed" else old.cov_type,
                 "converged": old.converged,
             },
             "not_estimable": _directions(null),

@@ -60,7 +60,7 @@ def exposed_rows(record: Record) -> str | None:
     alone = [
         label
         for label, model in zip(labels, record.models, strict=True)
-        if model.lines == 1 and model.count == model.rows
+        if model.lines == 1 and (model.count == model.rows or record.totals.sampled)
     ]
     if grouping is not None and alone and record.columns.rank > 1:
         return (

@@ -9,12 +9,16 @@ import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block, Parts
+from mmstats.engine.likelihood import FitStatistics
 from mmstats.engine.newton import rough_tolerance
-from mmstats.engine.problem import LEAST_SHARE, Problem
+from mmstats.engine.problem import LEAST_SHARE, Problem, by_unit
 from mmstats.engine.sums import Sums, expand_some
 from mmstats.families import logistic_bound
 from mmstats.selection.evidence import Evidence, Noise, P, Variances
 from mmstats.selection.variances import Prior, select
+
+# A dispersion that only tempers the evidence is settled once it moves by less than 0.1%.
+_DISPERSION_WEIGHT = 1e6
 
 Chooser = Callable[[Evidence[P], Prior, Variances], P]
 
@@ -45,14 +49,19 @@ class ArdFit(Generic[P]):
         sums = self.evidence.sums
         return float((sums.loss + sums.rise(self.posterior.coefs)).sum())
 
-    def log_evidence(self, llf: float, count: float, has_constant: bool) -> float:
-        """ln evidence, given the log-likelihood at the mode.
+    def log_evidence(self, problem: Problem, units: Ints, statistics: FitStatistics) -> float:
+        """ln evidence, given the reported statistics at the mode.
 
         A flat prior would make it arbitrary, so unpenalised terms other than the intercept are charged as if
         their prior held the information of one row.
         """
         common, dispersion = self.posterior.common, self.posterior.dispersion
-        flat = common.active[(common.precision == 0) & (common.active >= has_constant)]
+        llf, count = statistics.llf.sum(), problem.count(units).sum()
+        if problem.family.is_linear:
+            # The evidence is then exact, at its own dispersion.
+            ratio = max(statistics.deviance.sum() / count / dispersion, 1e-30)
+            llf += count * (np.log(ratio) + 1 - ratio) / 2
+        flat = common.active[(common.precision == 0) & (common.active >= problem.basis.has_constant)]
         variance = (
             dispersion
             * count
@@ -76,6 +85,8 @@ def fit_ard(problem: Problem, units: Ints, evidence: Evidence[P], prior: Prior) 
 
 def first_noise(problem: Problem, units: Ints, sums: Sums, prior: Prior, share: float = LEAST_SHARE) -> Noise:
     """The dispersion that the sums suggest. ``share`` is as for `Problem.least_pearson`."""
+    if problem.may_overdisperse:
+        return Noise(_overdispersion(problem, units, sums.pearson.sum(), problem.basis.width))
     if not problem.family.has_dispersion:
         return Noise()
     count, least = float(problem.count(units).sum()), float(problem.least_pearson(units, share).sum())
@@ -115,6 +126,11 @@ def iterate(
             dispersion = (max((sums.pearson + 2 * sums.rise(point.coefs)).sum(), 0) + noise.least) / df_resid
             change += count * np.log(dispersion / noise.dispersion) ** 2
             noise = replace(noise, dispersion=dispersion)
+        elif problem.may_overdisperse:
+            pearson = sums.pearson.sum() + 2 * sums.rise(point.coefs).sum()
+            dispersion = _overdispersion(problem, units, pearson, evidence.degrees_of_freedom(point).sum())
+            change += _DISPERSION_WEIGHT * limit * np.log(dispersion / noise.dispersion) ** 2
+            noise = replace(noise, dispersion=dispersion)
         if change <= limit:
             return ArdFit(point, evidence, True, passes)
         if np.vdot(last_step, push) < 0 and change > last_change / 4:
@@ -123,6 +139,13 @@ def iterate(
         sums = _advance(problem, units, sums, step * (max(damping, 0.5) if settled else damping))
         evidence = evidence.refreshed(sums, noise)
     return ArdFit(evidence.at(variances), evidence, False, problem.control.max_iterations)
+
+
+def _overdispersion(problem: Problem, units: Ints, pearson: float, edf: float) -> float:
+    """Pearson's dispersion of the lines of counts or trials, but at least 1."""
+    rows = by_unit(problem.totals.rows, units).sum()
+    pearson *= rows / by_unit(problem.totals.repeats, units).sum()
+    return max(float(pearson / (rows - edf)), 1.0) if rows - edf >= 1 else 1.0
 
 
 def _advance(problem: Problem, units: Ints, sums: Sums, step: Floats) -> Sums:

@@ -8,7 +8,8 @@ import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block
-from mmstats.engine.problem import Problem
+from mmstats.engine.likelihood import reported_statistics
+from mmstats.engine.problem import Problem, by_unit
 from mmstats.engine.rows import MappedRows
 from mmstats.engine.sums import expand
 from mmstats.selection.ard import ArdFit, iterate
@@ -36,7 +37,7 @@ def fit_high_dimensional(
     fit, merit = _best_sparse(problem, units, evidence, explore, generous.shared)
     if problem.basis.width <= count and not prior.min_log_bayes_factor:
         dense = iterate(problem, units, evidence, explore, generous, select_shared)
-        if _merit(problem, dense, count) - np.log(len(evidence.terms)) > merit:
+        if _merit(problem, units, dense) - np.log(len(evidence.terms)) > merit:
             return iterate(problem, units, dense.evidence, prior, generous, select_shared)
     return (
         fit
@@ -67,7 +68,7 @@ def _best_sparse(
             seen.add(support)
             fit = _refine(problem, units, evidence, prior, variances)
             evidence, variances = fit.evidence, fit.posterior.variances.shared
-            merit = _merit(problem, fit, count) - size_cost(prior, variances, count)
+            merit = _merit(problem, units, fit) - size_cost(prior, variances, count)
             # Each precision was fitted to these rows, which flatters the larger of two sparse models.
             score = merit - np.count_nonzero(variances)
             if best is None or score > best[0]:
@@ -104,10 +105,16 @@ def _refine(
     return replace(fit, converged=converged and fit.converged, passes=passes + fit.passes)
 
 
-def _merit(problem: Problem, fit: ArdFit[Posterior], count: float) -> float:
+def _merit(problem: Problem, units: Ints, fit: ArdFit[Posterior]) -> float:
     """The log evidence, less a constant that does not depend on where the likelihood was expanded."""
     point, sums = fit.posterior, fit.evidence.sums
+    if problem.may_overdisperse:
+        deviance, rows = (
+            reported_statistics(problem, units, point.coefs).deviance.sum(),
+            by_unit(problem.totals.rows, units).sum(),
+        )
+        return fit.occam - (deviance / point.dispersion + rows * np.log(point.dispersion)) / 2
     if not problem.family.has_dispersion:
         return fit.occam - fit.loss
     misfit = float((sums.pearson + 2 * sums.rise(point.coefs)).sum())
-    return fit.occam - (misfit / point.dispersion + count * np.log(point.dispersion)) / 2
+    return fit.occam - (misfit / point.dispersion + problem.count(units).sum() * np.log(point.dispersion)) / 2

@@ -16,6 +16,6 @@ _LINKS = {
 
 def statsmodels_family(family: Family) -> families.Family:
     """A new object. Never share one: a binomial remembers the trials of its last model."""
-    kind = getattr(families, family.title.title().replace(" ", ""))
+    kind = getattr(families, family.title.removeprefix("quasi").title().replace(" ", ""))
     shape = [] if family.shape_name is None else [family.shape or 1.0]
     return kind(_LINKS[family.link.name](), *shape, check_link=False)

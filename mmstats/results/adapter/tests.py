@@ -8,6 +8,7 @@ import pandas as pd
 from statsmodels.genmod.generalized_linear_model import GLMResults
 from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults, t_test_multi
 
+from mmstats.arrays import Floats
 from mmstats.errors import OptionError, UnavailableError
 from mmstats.formula.constraints import read_constraints
 from mmstats.results.adapter.arguments import refuse
@@ -35,7 +36,7 @@ class TestMethods(SingleResult, GLMResults):
 
     @property
     def pvalues(self) -> pd.Series:
-        """Two-sided p-values: from Student's t with clusters, or a dispersion or overdispersion."""
+        """Two-sided p-values: from Student's t, unless the family's variance is taken as known."""
         return pd.Series(np.exp(self.inference.log_pvalues), self.params.index)
 
     @property
@@ -68,7 +69,9 @@ class TestMethods(SingleResult, GLMResults):
         effect, sd = matrix @ wald.estimate.coefs, np.sqrt(np.diag(wald.cov_of(matrix)))
         statistic = (effect - values) / np.where(sd > 0, sd, np.nan)
         if self.use_t and use_t is not False:
-            return ContrastResults(effect=effect, t=statistic, sd=sd, df_denom=wald.estimate.df)
+            return ContrastResults(
+                effect=effect, t=statistic, sd=sd, df_denom=_one_or_each(wald.estimate.degrees(matrix))
+            )
         return ContrastResults(
             effect=effect, statistic=statistic, sd=sd, df_denom=np.inf, distribution="norm"
         )
@@ -84,11 +87,11 @@ class TestMethods(SingleResult, GLMResults):
     ) -> ContrastResults:
         """Test linear constraints together."""
         refuse(_INSTEAD, cov_p=cov_p, invcov=invcov, df_constraints=df_constraints)
-        statistic, df = self.inference.joint(*read_constraints(r_matrix, self.design.columns))
+        constraints = read_constraints(r_matrix, self.design.columns)
         if use_f or (self.use_t and use_f is None):
-            return ContrastResults(
-                F=statistic / df, df_denom=min(self.inference.estimate.df, _ENDLESS_DF), df_num=df
-            )
+            statistic, df, df_denom = self.inference.f_test(*constraints)
+            return ContrastResults(F=statistic, df_denom=min(df_denom, _ENDLESS_DF), df_num=df)
+        statistic, df = self.inference.joint(*constraints)
         return ContrastResults(
             chi2=statistic, df_denom=df, statistic=statistic, distribution="chi2", distargs=(df,)
         )
@@ -106,16 +109,19 @@ class TestMethods(SingleResult, GLMResults):
         tests = [(name, matrix) for name, matrix in own if len(matrix) > skip_single]
         for part in combine_terms or ():
             tests.append((part, np.vstack([identity[:0], *(matrix for name, matrix in own if part in name)])))
-        rows, inference = {}, self.inference
+        rows = {}
         for name, matrix in [*tests, *(extra_constraints or ())]:
             try:
                 test = self.wald_test(matrix)
-                rows[name] = test.statistic, float(test.pvalue), test.df_num if self.use_t else test.df_denom
+                df = test.df_num if self.use_t else test.df_denom
+                rows[name] = test.statistic, float(test.pvalue), df, test.df_denom
             except UnavailableError:
-                rows[name] = (np.nan, np.nan, 0)
-        table = pd.DataFrame.from_dict(rows, "index", columns=["statistic", "pvalue", "df_constraint"])
-        if self.use_t:
-            table["df_denom"] = inference.estimate.df
+                rows[name] = (np.nan, np.nan, 0, np.nan)
+        table = pd.DataFrame.from_dict(
+            rows, "index", columns=["statistic", "pvalue", "df_constraint", "df_denom"]
+        )
+        if not self.use_t:
+            del table["df_denom"]
         return WaldTestResults(None, "F" if self.use_t else "chi2", None, table=table)
 
     def t_test_pairwise(
@@ -142,3 +148,8 @@ class TestMethods(SingleResult, GLMResults):
             contrast_labels=labels,
             term_encoding_matrix=coding,
         )
+
+
+def _one_or_each(df: Floats) -> Floats | float:
+    """statsmodels has one number, which stays so where the constraints agree."""
+    return float(df[0]) if (df == df[0]).all() else df

@@ -56,9 +56,7 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
             return self
         training = self.training and self.training.as_unpruned
         measures = model.unpruned or self._training("The unpruned likelihood").as_unpruned.measures(record)
-        # The null model's likelihood depends on the dispersion, which differs between the two fits.
-        null = None if record.family.has_dispersion else model.null
-        model = replace(model, measures=measures, is_unpruned=True, unpruned=None, null=null)
+        model = replace(model, measures=measures, is_unpruned=True, unpruned=None)
         return type(self)(
             replace(record, scoring=record.scoring.with_one(estimate.coefs), models=(model,)), training
         )
@@ -91,7 +89,7 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
         return self.record if self.training is None else self.training.complete(self.record)
 
     def summary(self, alpha: float | None = None) -> Summary:
-        null = self.record.model.null or (self.training.null if self.training else None)
+        null = self.record.model.null or (self.training.null(self.design) if self.training else None)
         return summarise_model(
             self.record, self.inference if self.record.model.estimate else None, null, self.aic, alpha
         )
@@ -122,7 +120,7 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
 
     @property
     def _null(self) -> NullModel:
-        return self.record.model.null or self._training("The null model").null
+        return self.record.model.null or self._training("The null model").null(self.design)
 
     def _own_rows(self) -> Ints | None:
         if self.record.groups is None:

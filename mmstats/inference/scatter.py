@@ -1,0 +1,59 @@
+"""What the residuals show of the coefficients' variance, on axes where the family's variance is the
+identity."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from mmstats.arrays import Floats
+
+# From this leverage on, a row or cluster leaves no residual that is more than rounding.
+_LONE = 1 - 1e-7
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """For each unit: its coefficients, and a root of its inverse information. The rows of ``contrasts`` are
+    the user's coefficients."""
+
+    coefs: Floats
+    root: Floats
+    contrasts: Floats
+
+    @cached_property
+    def inverse(self) -> Floats:
+        return self.root @ self.root.mT
+
+    @cached_property
+    def axes(self) -> Floats:
+        """Each contrast as a whitened unit vector u (units × width × contrasts)."""
+        axes = (self.contrasts @ self.root).mT
+        lengths = np.linalg.norm(axes, axis=1, keepdims=True)
+        return axes / np.where(lengths > 0, lengths, 1)
+
+    @cached_property
+    def reach(self) -> Floats:
+        """The same for rows that are not whitened."""
+        return self.root @ self.axes
+
+
+class Scatter(NamedTuple):
+    """By unit. ``meat`` is the sum of the squared scores, and ``lone`` the information of the rows or
+    clusters that have no residual.
+
+    For each contrast, ``unmeasured`` is their share, and ``noise`` is one over the degrees of freedom of the
+    rest. ``joint`` is the sum of the variances of the meat's entries.
+    """
+
+    meat: Floats
+    lone: Floats
+    unmeasured: Floats
+    noise: Floats
+    joint: Floats
+
+
+def enlargement(leverage: Floats) -> Floats:
+    """1/(1 − h), or 0 where no residual is left to enlarge."""
+    return (leverage < _LONE) / np.maximum(1 - leverage, 1 - _LONE)
