@@ -77,7 +77,9 @@ def compare(
     False
     """
     given, labels = _labelled(results, names)
-    fits = [_read_fit(result, str(label)) for result, label in zip(given, labels, strict=True)]
+    fits = [
+        _read_fit(result, str(label), equal_variance) for result, label in zip(given, labels, strict=True)
+    ]
     chosen = None if terms is None else chosen_columns([fit.coding for fit in fits], terms)
     _check_independence(given)
     pairs = list(combinations(range(len(fits)), 2))
@@ -228,7 +230,8 @@ def _test(first: Fitted, second: Fitted, chosen: set[str] | None, both: str, poo
     if not (first.variance and second.variance):
         raise OptionError(
             f"equal_variance=True is for linear models with the usual covariance and some residual variance, "
-            f"which {both} are not. Leave it out."
+            f"which {both} are not. Leave it out or, for a model that is to be saved, fit with "
+            "cov_type='nonrobust'."
         )
     a, b = first.compared, second.compared
     variance = (a.df * first.variance + b.df * second.variance) / (a.df + b.df)
@@ -285,12 +288,16 @@ def _is_fit(given: Any) -> bool:
     return isinstance(given, Result) or (hasattr(given, "params") and hasattr(given, "model"))
 
 
-def _read_fit(given: Any, label: str) -> Fitted:
-    """Read one argument of `compare`. Messages call it ``label``."""
+def _read_fit(given: Any, label: str, plain: bool = False) -> Fitted:
+    """Read one argument of `compare`. Messages call it ``label``. With ``plain``, the default covariance
+    gives way to the family's, if the rows are there."""
     if isinstance(given, Gaussian):
         return of_gaussian(given)
     if isinstance(given, ModelResult):
-        return with_rounding(of_record(given.record, given.inference.estimate))
+        estimate, record = given.inference.estimate, given.record
+        if plain and given.training and record.options.cov_type is None and not record.totals.sampled:
+            estimate = given.training.plain_estimate(record.design)
+        return with_rounding(of_record(record, estimate))
     if isinstance(given, Result):
         raise OptionError(
             f"{label} is a {type(given).__name__}, which holds several models. Its own comparisons has their "

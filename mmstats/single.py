@@ -27,7 +27,8 @@ class ModelFit:
     """The coefficients that predict, in working coordinates, and how well they fit their rows.
 
     ``variances`` (of the prior), ``edf`` and ``log_bayes_factors`` have an entry for each working term.
-    ``leverage`` is the matrix L for which a row's hat value is its information times xᵀLx.
+    ``leverage`` is the matrix L for which a row's hat value is its information times xᵀLx. ``priced`` says
+    that the terms were so many that each had to pay for their number.
     """
 
     coefs: Floats
@@ -42,6 +43,7 @@ class ModelFit:
     log_evidence: float
     converged: bool
     passes: int
+    priced: bool = False
 
 
 def fit_single(
@@ -60,14 +62,14 @@ def fit_selected(
 ) -> ModelFit:
     """Select the terms, starting from the unpruned estimate and its sums."""
     if estimate is not None and (prior.precision == 0).all():
-        ard = _unselected(problem, units, sums, estimate)
+        ard, priced = _unselected(problem, units, sums, estimate), False
     else:
         prior = bounded(problem, units, prior, estimate is None or estimate.separated)
         evidence = SingleEvidence(sums, problem.basis.terms, first_noise(problem, units, sums, prior))
-        fit = fit_high_dimensional if is_high_dimensional(problem, units) else fit_ard
-        ard = fit(problem, units, evidence, prior)
+        priced = bool(is_high_dimensional(problem, units))
+        ard = (fit_high_dimensional if priced else fit_ard)(problem, units, evidence, prior)
     statistics = reported_statistics(problem, units, ard.posterior.coefs)
-    return _model(problem, units, ard, statistics, estimate)
+    return replace(_model(problem, units, ard, statistics, estimate), priced=priced)
 
 
 def unpruned_models(problem: Problem, units: Ints, estimates: list[UnprunedFit]) -> list[ModelFit]:
@@ -150,7 +152,7 @@ def _unselected(problem: Problem, units: Ints, sums: Sums, estimate: UnprunedFit
             (problem.least_pearson(units) / problem.count(units))[0] / 1e12,
         )
     variances = np.full(len(terms), np.inf)
-    if estimate.separated:
+    if estimate.separated and not estimate.is_firth:
         variances = 1 / weak_precision(problem)[[term.start for term in terms]]
     evidence = SingleEvidence(sums, terms, Noise(dispersion))
     return ArdFit(replace(evidence.at(Variances(variances)), coefs=estimate.coefs[None]), evidence, True, 0)

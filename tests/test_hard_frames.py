@@ -124,6 +124,7 @@ def test_frequency_weights_are_repeated_rows(kind):
     ],
 )
 def test_aggregated_trials_are_their_rows(kind, options):
+    options = options | {"cov_type": "nonrobust"}
     rows = make_frame(800).assign(x=lambda frame: frame.x.round())
     cells = rows.groupby(["g", "x", "a"]).event.agg(hits="sum", n="size").reset_index()
     expected = fit("event ~ x + a", rows, kind, **options)

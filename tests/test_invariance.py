@@ -49,9 +49,19 @@ def test_one_model(seed, family):
     assert second.log_evidence == pytest.approx(first.log_evidence)
     # Lower-order terms are tested where the higher ones are zero, and moving the origin moves that.
     highest = ["I(x ** 2)", "twin1", "twin2", "noise", "f:z"]
-    pd.testing.assert_frame_equal(
-        *(result.wald_test_terms().table.loc[highest] for result in (first, second))
-    )
+    tables = [result.wald_test_terms().table.loc[highest] for result in (first, second)]
+    pd.testing.assert_frame_equal(*(table[:-1] for table in tables))
+    # The degrees of freedom of a joint test are built from the coefficients' own, so they are only nearly
+    # free of the reference level.
+    chi2 = [
+        result.wald_test(
+            np.eye(len(first.params))[["f" in name and ":" in name for name in result.params.index]],
+            use_f=False,
+        )
+        for result in (first, second)
+    ]
+    assert chi2[0].statistic == pytest.approx(chi2[1].statistic)
+    assert tables[0].pvalue["f:z"] == pytest.approx(tables[1].pvalue["f:z"], rel=0.05, abs=0.002)
 
 
 @settings(derandomize=True, deadline=None, max_examples=18)
@@ -73,4 +83,9 @@ def test_groups(seed, family, options):
     pd.testing.assert_series_equal(first.overall, second.overall, rtol=1e-5)
     pd.testing.assert_frame_equal(first.heterogeneity, second.heterogeneity, rtol=1e-4, atol=1e-6)
     intervals = [result.get_prediction().summary_frame().sort_index() for result in (first, second)]
+    if options == {"shrink": False}:
+        # Under the sandwich, a prediction's degrees of freedom are approximate in the same way.
+        ends = [frame[["mean_ci_lower", "mean_ci_upper"]].diff(axis=1).iloc[:, 1] for frame in intervals]
+        pd.testing.assert_series_equal(*ends, rtol=0.25)
+        intervals = [frame[["mean", "mean_se"]] for frame in intervals]
     pd.testing.assert_frame_equal(*intervals, rtol=1e-5, atol=1e-7)

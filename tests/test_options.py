@@ -33,7 +33,7 @@ def test_an_unknown_keyword_is_refused():
         ({}, {}),
         ({"select": True, "merge": True, "alpha": None, "keep": None, "control": {}}, {}),
         ({"select": None, "merge": None}, {"select": False, "merge": False}),
-        ({"keep": "x", "cov_type": "sandwich"}, {"keep": ["x"], "cov_type": "HC0"}),
+        ({"keep": "x", "cov_type": "sandwich"}, {"keep": ["x"], "cov_type": "HC2"}),
         (
             {"clusters": "x", "precision": {"x": np.float32(2)}},
             {"cov_type": "cluster", "precision": {"x": 2}},

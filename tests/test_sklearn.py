@@ -87,7 +87,7 @@ def test_a_grid_search_over_a_pipeline_in_two_processes(data):
 
 def test_the_parameters_are_the_keywords_of_fit(data):
     model = MultimodelClassifier(cov_type="sandwich").fit(*data)
-    assert model.result_.options.cov_type == "HC0"
+    assert model.result_.options.cov_type == "HC2"
     keywords = set(inspect.signature(mmstats.fit).parameters)
     assert set(model.get_params()) == keywords - {"data", "freq_weights"} | {"unseen"}
     with pytest.raises(TypeError, match="unexpected keyword argument 'freq_weights'"):

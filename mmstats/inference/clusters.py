@@ -16,7 +16,7 @@ from mmstats.engine.linalg import add_by
 from mmstats.engine.rows import Rows
 from mmstats.families import Family
 from mmstats.inference.cells import Cells, by_cell
-from mmstats.inference.scatter import Frame, Scatter, enlargement
+from mmstats.inference.scatter import Frame, Meat, enlargement
 
 _CROSS_CELLS = 2e7
 
@@ -28,7 +28,7 @@ class _Roots(NamedTuple):
     rows: Floats
 
 
-def cluster_scatter(rows: Rows, family: Family, units: Ints, frame: Frame) -> tuple[Scatter, Cells]:
+def cluster_scatter(rows: Rows, family: Family, units: Ints, frame: Frame) -> tuple[Meat, Cells]:
     """Two passes. The cells hold each cluster's whitened score, enlarged."""
     size, width = frame.coefs.shape
     cells = by_cell(rows, units, partial(_cell_values, family, frame))
@@ -53,11 +53,11 @@ def cluster_scatter(rows: Rows, family: Family, units: Ints, frame: Frame) -> tu
             joint[u] += extra_joint
     meat = np.array([own.T @ own for own in np.split(scores, np.cumsum(np.bincount(unit))[:-1])])
     unmeasured = (frame.axes * (lone @ frame.axes)).sum(axis=1)
-    return Scatter(meat, lone, unmeasured, noise, joint), cells._replace(values=scores)
+    return Meat(meat, lone, unmeasured, noise, joint), cells._replace(values=scores)
 
 
 def _adjust(roots: _Roots, scores: Floats, contrasts: Floats) -> tuple[Floats, Floats, float]:
-    """Enlarge the scores of one unit's heavy cells in place, and give their part of its `Scatter`."""
+    """Enlarge the scores of one unit's heavy cells in place, and give their part of its `Meat`."""
     names, starts, sizes = np.unique(roots.cell, return_index=True, return_counts=True)
     width, k = contrasts.shape
     exact = len(names) * width * k <= _CROSS_CELLS and width**2 * k <= _CROSS_CELLS

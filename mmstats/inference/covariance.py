@@ -19,7 +19,7 @@ class Uncertainty(NamedTuple):
     """By unit. ``cov`` is NaN where nothing measures it. ``df`` is infinite for the normal distribution.
 
     Under a sandwich, ``column_df`` has the degrees of freedom of each of the user's coefficients, or 0 if it
-    cannot be tested, and ``noise`` is as in `Scatter.joint`.
+    cannot be tested, and ``noise`` is as in `Meat.joint`.
     """
 
     cov: Floats
@@ -57,13 +57,13 @@ def uncertainty(
 
     if clustered:
         scatter, cells = cluster_scatter(problem.rows, family, units, frame)
-        df, meat = np.bincount(cells.unit) - 1.0, scatter.meat
+        df, meat = np.bincount(cells.unit) - 1.0, scatter.squares
         meat[(df < 1) | ~measured] = np.nan
         noise = np.where(scatter.unmeasured > _MOST_UNMEASURED, np.inf, scatter.noise)
     else:
         scatter = row_scatter(problem.rows, family, units, frame, cov_type, totals.lines.sum())
         # A row without a residual is given the variance that the others show.
-        meat = scatter.meat + scatter.lone * dispersion[:, None, None] * bool(POWERS[cov_type])
+        meat = scatter.squares + scatter.lone * dispersion[:, None, None] * bool(POWERS[cov_type])
         meat *= (1 + rank / df * (cov_type == "HC1"))[:, None, None]
         noise = scatter.noise + scatter.unmeasured**2 / df[:, None]
     # Separated rows have no residuals, so a sandwich would call their coefficients certain.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import interpolate, linalg, sparse
 
 from mmstats.arrays import Bools, Floats, Ints
 
@@ -47,6 +47,26 @@ class Covariance:
         return matrix + (np.diag(self.diagonal) if rows is None else rows * self.diagonal @ rows.T)
 
 
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """Some ``values`` of one coefficient, the last being 0, with the signed ``roots`` of their likelihood
+    ratios."""
+
+    column: int
+    roots: Floats
+    values: Floats
+
+    def ends(self, estimate: float, reach: float) -> Floats:
+        """The values at which the root is −reach and reach."""
+        roots, places = np.unique(np.append(0, self.roots).round(6), return_index=True)
+        values, wanted = np.append(estimate, self.values)[places], np.array([-reach, reach])
+        if len(roots) < 2 or reach == np.inf:
+            return wanted * np.inf
+        curve, inside = interpolate.PchipInterpolator(roots, values), np.clip(wanted, roots[0], roots[-1])
+        # Far out, the log-likelihood falls in a straight line at worst.
+        return curve(inside) + curve(inside, 1) * (wanted**2 - inside**2) / (2 * inside + 1e-300 * wanted)
+
+
 class Band(NamedTuple):
     """For each row: the unpruned linear predictor, its standard error, the degrees of freedom of Student's t
     (infinite for the normal), and the dispersion."""
@@ -68,6 +88,8 @@ class Estimate:
     Under a small-sample sandwich, each coefficient has its own degrees of freedom in ``column_df``, which are
     0 if too few clusters inform it, and ``noise`` is the sum of the variances of the whitened covariance's
     entries.
+
+    Firth's fit has ``profiles`` for the coefficients on which Wald's test would fail.
     """
 
     coefs: Floats
@@ -82,6 +104,8 @@ class Estimate:
     withheld: bool = False
     column_df: Floats | None = None
     noise: float = 0.0
+    is_firth: bool = False
+    profiles: tuple[Profile, ...] = ()
 
     @property
     def separated(self) -> bool:

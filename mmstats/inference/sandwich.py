@@ -13,7 +13,7 @@ from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.rows import Rows
 from mmstats.families import Family
-from mmstats.inference.scatter import Frame, Scatter, enlargement
+from mmstats.inference.scatter import Frame, Meat, enlargement
 
 # The power of 1 − h by which a squared residual is divided.
 POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}
@@ -24,9 +24,7 @@ _MOST_PRODUCTS = 4e9
 _MOST_CELLS = 1e7
 
 
-def row_scatter(
-    rows: Rows, family: Family, units: Ints, frame: Frame, cov_type: str, lines: float
-) -> Scatter:
+def row_scatter(rows: Rows, family: Family, units: Ints, frame: Frame, cov_type: str, lines: float) -> Meat:
     """One pass, and another where some coefficient has few degrees of freedom."""
     root, axes = frame.root, frame.axes
     meat, lone, noise, joint, *spread = rows.total(partial(_sums, family, frame, POWERS[cov_type]), units)
@@ -42,7 +40,7 @@ def row_scatter(
         noise[:, few] = own + np.column_stack(
             [((root.mT @ gram @ root) ** 2).sum(axis=(1, 2)) for gram in grams]
         )
-    return Scatter(root.mT @ meat @ root, lone, unmeasured, noise, joint)
+    return Meat(root.mT @ meat @ root, lone, unmeasured, noise, joint)
 
 
 def _leverage(family: Family, frame: Frame, block: Block) -> tuple[Floats, Floats, Floats, Floats]:

@@ -39,15 +39,15 @@ class Frame:
         return self.root @ self.axes
 
 
-class Scatter(NamedTuple):
-    """By unit. ``meat`` is the sum of the squared scores, and ``lone`` the information of the rows or
+class Meat(NamedTuple):
+    """By unit. ``squares`` is the sum of the squared scores, and ``lone`` the information of the rows or
     clusters that have no residual.
 
     For each contrast, ``unmeasured`` is their share, and ``noise`` is one over the degrees of freedom of the
     rest. ``joint`` is the sum of the variances of the meat's entries.
     """
 
-    meat: Floats
+    squares: Floats
     lone: Floats
     unmeasured: Floats
     noise: Floats

@@ -40,7 +40,7 @@ def check_whole(rows: Rows) -> None:
 
 def _is_whole(block: Block) -> bool:
     repeats = _outcome_counts(block)
-    return np.allclose(repeats, repeats.round())
+    return np.allclose(repeats, repeats.round()) and not block.sampled
 
 
 def _outcome_counts(block: Block) -> Floats:

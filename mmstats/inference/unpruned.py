@@ -1,6 +1,6 @@
-"""The fit that intervals and tests come from: maximum likelihood, or a weak prior under separation."""
+"""The fit that intervals and tests come from: maximum likelihood or, where events are few, Firth's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -10,15 +10,18 @@ from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.linalg import inverse_root
 from mmstats.engine.newton import newton
 from mmstats.engine.problem import Problem, by_unit
-from mmstats.engine.rows import MemoryRows, only
-from mmstats.engine.sums import Sums
-from mmstats.families import IDENTITY
+from mmstats.engine.rows import MappedRows, MemoryRows, only
+from mmstats.engine.sums import Sums, expand
+from mmstats.families import IDENTITY, Family
 from mmstats.inference.covariance import uncertainty
+from mmstats.inference.firth import fit_firth, is_biased
 from mmstats.inference.scatter import Frame
 
 # A standard deviation of 2.5 in η for each standard deviation of a term, and of 10 for the intercept.
 WEAK_PRECISION = 1 / 2.5**2
 WEAK_INTERCEPT_PRECISION = 1 / 10**2
+# A row with less than this share of the typical variance is at the edge of the valid means.
+_EDGE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class UnprunedFit:
     passes: int
     column_df: Floats | None = None
     noise: float = 0.0
+    is_firth: bool = False
 
     def is_estimable(self, directions: Floats) -> Bools:
         """Whether the unit's rows determine each of these combinations of the coefficients."""
@@ -66,7 +70,7 @@ def fit_unpruned(
 ) -> tuple[list[UnprunedFit], Sums]:
     """Each unit's estimate, and its sums there. ``cov_type`` is as for `uncertainty`."""
     count, control, width = problem.count(units), problem.control, problem.basis.width
-    zeros = np.zeros((len(count), width))
+    family, to_user, zeros = problem.family, problem.basis.to_user, np.zeros((len(count), width))
     # Under other links the steps shrink only by a factor each, so the last one leaves more behind.
     tolerance = control.tolerance * (1 if problem.family.is_canonical else 1e-5)
     solver = partial(
@@ -77,30 +81,40 @@ def fit_unpruned(
         max_iterations=control.max_iterations,
     )
     fit = solver(units, _start(problem, units) if start is None else start, count)
-    coefs, sums, converged, separated = fit.coefs.copy(), fit.sums, fit.converged.copy(), fit.diverged.copy()
+    coefs, converged = fit.coefs.copy(), fit.converged.copy()
+    inner, sums = _off_the_edge(problem, units, coefs, fit.sums)
     root = inverse_root(sums.information)
+    separated = fit.diverged & (not family.is_restricted)
     if (suspect := root.rank < width).any():
         # Separation can also show as a direction whose information has vanished on the way.
-        flat = problem.rows.total(_plain_gram, units)[0]
-        root = inverse_root(flat)
+        root = inverse_root(problem.rows.total(_plain_gram, units)[0])
         separated |= suspect & (inverse_root(sums.information).rank < root.rank)
-    separated &= not problem.family.is_unbounded
-    if separated.any():
-        weak = solver(
-            only(units, separated), zeros[separated], count[separated], precision=weak_precision(problem)
-        )
-        coefs[separated], converged[separated] = weak.coefs, weak.converged
-        sums = sums.where(separated, weak.sums)
+    separated &= not family.is_unbounded
+    penalised = separated.copy()
+    if not (problem.trusts_variance or family.has_dispersion or family.is_restricted):
+        penalised |= is_biased(problem, units, Frame(coefs, inverse_root(sums.information).inverse, to_user))
+    # Jeffreys' prior grows without bound at the edge of a restricted link, and needs a known dispersion.
+    is_firth = penalised & (not family.is_restricted and not family.has_dispersion)
+    penalty = np.where((penalised & ~is_firth)[:, None, None], np.diag(weak_precision(problem)), 0.0)
+    if penalised.any():
+        chosen = only(units, penalised)
+        weak = solver(chosen, zeros[penalised], count[penalised], precision=weak_precision(problem))
+        coefs[penalised], converged[penalised] = weak.coefs, weak.converged
+        if is_firth.any():
+            coefs[penalised], converged[penalised] = fit_firth(
+                problem, chosen, weak.coefs, root.null[penalised]
+            )
+        moved = expand(problem.rows, family, chosen, coefs[penalised])
+        fit = replace(fit, sums=fit.sums.where(penalised, moved))
+        inner, sums = _off_the_edge(problem, units, coefs, fit.sums)
 
-    penalty = np.where(separated[:, None, None], np.diag(weak_precision(problem)), 0.0)
     rows = by_unit(problem.totals.rows, units)
     df_resid = count - root.rank * (count / rows if problem.is_sampled else 1)
     dispersion = np.ones(len(count))
-    if problem.family.has_dispersion:
+    if family.has_dispersion:
         dispersion = np.where(df_resid > 1e-9, sums.pearson / np.maximum(df_resid, 1e-9), np.nan)
-    bread = inverse_root(sums.information + penalty)
-    frame = Frame(coefs, bread.inverse, problem.basis.to_user)
-    found = uncertainty(problem, units, frame, sums.pearson, root.rank, cov_type, separated)
+    frame = Frame(coefs, inverse_root(sums.information + penalty).inverse, to_user)
+    found = uncertainty(inner, units, frame, sums.pearson, root.rank, cov_type, separated)
     estimates = [
         UnprunedFit(
             coefs=coefs[u],
@@ -114,12 +128,35 @@ def fit_unpruned(
             separating_direction=fit.coefs[u] - coefs[u],
             converged=bool(converged[u]),
             passes=fit.passes,
+            is_firth=bool(is_firth[u]),
             column_df=None if found.column_df is None else found.column_df[u],
             noise=0.0 if found.noise is None else float(found.noise[u]),
         )
         for u in range(len(count))
     ]
-    return estimates, sums
+    return estimates, fit.sums
+
+
+def _off_the_edge(problem: Problem, units: Ints, coefs: Floats, sums: Sums) -> tuple[Problem, Sums]:
+    """The problem and its sums without the rows whose mean has reached the end of its range.
+
+    Such a row has no variance, and its endless information would make the coefficients look certain.
+    """
+    if not (problem.family.is_restricted and problem.family.has_zeros):
+        return problem, sums
+    typical = problem.family.variance(
+        by_unit(problem.totals.weighted_response, units) / by_unit(problem.totals.weight, units)
+    )
+    rows = MappedRows(problem.rows, partial(_without_edge, problem.family, coefs, _EDGE * typical))
+    return replace(problem, rows=rows), expand(rows, problem.family, units, coefs)
+
+
+def _without_edge(family: Family, coefs: Floats, least: Floats, block: Block) -> Block:
+    inside = (
+        family.variance(family.mean(block.predictor(coefs)))
+        > least[block.unit_of_row()] + 1e-10 * family.has_trials
+    )
+    return replace(block, weight=block.weight * (inside | (family.variance(block.y) > 0)))
 
 
 def _start(problem: Problem, units: Ints) -> Floats:

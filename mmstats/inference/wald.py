@@ -1,4 +1,4 @@
-"""Standard errors, intervals and Wald tests of an estimate's coefficients."""
+"""Standard errors, intervals and tests of an estimate's coefficients."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,7 @@ from mmstats.arrays import Bools, Floats
 from mmstats.checks import require_probability
 from mmstats.engine.linalg import inverse_root
 from mmstats.errors import UnavailableError
-from mmstats.inference.estimate import Estimate
+from mmstats.inference.estimate import Estimate, Profile
 from mmstats.similarity import chi2_logsf, f_logsf
 
 
@@ -50,7 +50,15 @@ class Wald:
 
     @property
     def tvalues(self) -> Floats:
-        return self.params / np.where(self.bse > 0, self.bse, np.nan)
+        """A profiled coefficient has the signed root of its likelihood ratio."""
+        values = self.params / np.where(self.bse > 0, self.bse, np.nan)
+        for profile in self.profiles:
+            values[profile.column] = -profile.roots[-1]
+        return values
+
+    @property
+    def profiles(self) -> list[Profile]:
+        return [profile for profile in self.estimate.profiles if self.known[profile.column]]
 
     @property
     def df(self) -> Floats:
@@ -65,8 +73,11 @@ class Wald:
         return f_logsf(self.tvalues**2, 1, np.where(self.known, self.df, 1))
 
     def conf_int(self, alpha: float) -> Floats:
-        reach = quantile(alpha, self.df) * self.bse
-        return np.column_stack([self.params - reach, self.params + reach])
+        reach = quantile(alpha, self.df)
+        ends = self.params[:, None] + np.outer(reach * self.bse, [-1, 1])
+        for profile in self.profiles:
+            ends[profile.column] = profile.ends(self.params[profile.column], reach[profile.column])
+        return ends
 
     def joint(self, matrix: Floats, values: Floats) -> tuple[float, int]:
         """The statistic of "matrix·coefficients = values", and its degrees of freedom."""

@@ -42,8 +42,10 @@ def fit_unpruned_mixture(sample: MixtureProblem, weak: Objective, found: Climb) 
     reached = climb(sample, objective, mixture, tolerance, control.max_iterations, drop=False)
     highest = reached.point.expectation.llf
     cov, retained, errors = _uncertainty(sample, reached.point)
-    held = not (
-        reached.converged and errors.max() < _DIVERGED_ERROR and survivors(sample, reached.point).all()
+    # A mixture too large for its Hessian has no errors to judge by.
+    diverged = reached.point.observed is not None and not errors.max() < _DIVERGED_ERROR
+    held = diverged or not (
+        reached.converged and reached.point.is_finite and survivors(sample, reached.point).all()
     )
     if held:
         objective = weak

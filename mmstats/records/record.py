@@ -106,7 +106,8 @@ class Relevance:
 
 @dataclass(frozen=True, eq=False)
 class Measures:
-    """How one set of coefficients fits a model's rows. A ``perfect`` fit leaves only rounding."""
+    """How one set of coefficients fits a model's rows. A ``perfect`` fit leaves only rounding. ``priced`` is
+    as in `ModelFit`."""
 
     relevance: Relevance
     dispersion: float
@@ -117,6 +118,7 @@ class Measures:
     passes: int
     converged: bool = True
     perfect: bool = False
+    priced: bool = False
 
     @property
     def edf(self) -> float:

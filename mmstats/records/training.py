@@ -16,8 +16,9 @@ from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MappedRows
 from mmstats.errors import UnavailableError
 from mmstats.inference.equality import EqualityTests
-from mmstats.inference.estimate import Estimate, touched, user_directions
-from mmstats.inference.unpruned import UnprunedFit
+from mmstats.inference.estimate import Estimate, Profile, touched, user_directions
+from mmstats.inference.profiles import find_profiles
+from mmstats.inference.unpruned import UnprunedFit, fit_unpruned
 from mmstats.mixture.parameters import Gating
 from mmstats.multilevel.fit import MultilevelFit
 from mmstats.records.record import (
@@ -88,12 +89,29 @@ class ModelTraining(Training):
     def null(self, design: Design) -> NullModel:
         return NullModel(*null_statistics(self.problem, self.units, "Intercept" in design.columns)[0])
 
+    @cached_property
+    def profiles(self) -> tuple[Profile, ...]:
+        return () if self.unpruned is None else find_profiles(self.problem, self.units, self.unpruned)
+
+    def profiled(self, model: ModelRecord) -> ModelRecord:
+        """The model with the profiles of its estimate, which are too slow to make for every fit."""
+        estimate = model.estimate
+        return (
+            replace(model, estimate=replace(estimate, profiles=self.profiles))
+            if estimate and estimate.is_firth
+            else model
+        )
+
+    def plain_estimate(self, design: Design) -> Estimate:
+        """The unpruned estimate with the family's own covariance."""
+        return Translation(design, self.problem).estimates(fit_unpruned(self.problem, self.units)[0])[0]
+
     def measures(self, record: SingleRecord) -> Measures:
         return Translation(record.design, self.problem).measures(self.fit, record.groups)
 
     def complete(self, record: SingleRecord) -> SingleRecord:
         """The record with all that it lacks without the rows."""
-        model = replace(record.model, null=self.null(record.design))
+        model = replace(self.profiled(record.model), null=self.null(record.design))
         if model.estimate is None:
             # There is no covariance to give rows away, but a level's own slope may have seen only one.
             within = (
@@ -129,11 +147,13 @@ class MultilevelTraining(Training):
         unpruned = unpruned_models(problem, fit.assignment, fit.estimates)
         models = [
             replace(
-                model,
+                self.of_model(m).profiled(model),
                 null=NullModel(*null),
                 unpruned=None if model.is_unpruned else translation.measures(alone, part),
             )
-            for model, null, alone, part in zip(record.models, nulls, unpruned, record.parts, strict=True)
+            for m, (model, null, alone, part) in enumerate(
+                zip(record.models, nulls, unpruned, record.parts, strict=True)
+            )
         ]
         of_groups, own, (whole,) = lone_directions(
             problem.rows, [problem.rows.apart, fit.assignment, problem.rows.together]

@@ -119,6 +119,7 @@ class Translation:
                 fit.converged,
             ),
             self.is_perfect(fit.deviance, groups),
+            fit.priced,
         )
 
     def is_perfect(self, deviance: float, groups: Groups | None = None) -> bool:
@@ -143,6 +144,7 @@ class Translation:
                 converged=fit.converged,
                 column_df=fit.column_df,
                 noise=fit.noise,
+                is_firth=fit.is_firth,
             )
             for fit, cov in zip(
                 fits, covariances(basis.to_user, np.array([fit.cov for fit in fits])), strict=True

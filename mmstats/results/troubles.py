@@ -8,6 +8,7 @@ import numpy as np
 
 from mmstats.display.numbers import count_of, list_names
 from mmstats.inference.estimate import Estimate
+from mmstats.mixture.objective import MOST_NEWTON_PARAMETERS
 from mmstats.records.record import (
     MixtureRecord,
     MultilevelRecord,
@@ -17,9 +18,6 @@ from mmstats.records.record import (
 )
 
 _PERFECT = "The fit is perfect: the residuals are only rounding, so the tests mean nothing."
-_WEAK_PRIOR = (
-    "so maximum likelihood has no finite answer. The unpruned fit has a weak prior, and its tests are rough."
-)
 
 
 def of_model(record: SingleRecord) -> list[str]:
@@ -32,7 +30,7 @@ def of_model(record: SingleRecord) -> list[str]:
             "allow for their number, and there are no standard errors or p-values."
         )
     elif estimate.separated:
-        found.append(f"The response is separated{_separators(record, estimate)}, {_WEAK_PRIOR}")
+        found.append(f"The response is separated{_separators(record, estimate)}, {_remedy([estimate])}")
     elif estimate.cov is None:
         found.append(
             "There are too few rows or clusters for so many columns, so there are no standard errors."
@@ -61,7 +59,7 @@ def of_multilevel(record: MultilevelRecord) -> list[str]:
         if estimate.separated
     ]
     if names:
-        found.append(f"The response is separated in {list_names(names, 5)}, {_WEAK_PRIOR}")
+        found.append(f"The response is separated in {list_names(names, 5)}, {_remedy(estimates.values())}")
     if hidden := [group for group in record.separated if len(record.parts[record.assignment[group]]) > 1]:
         found.append(
             f"The response is separated within {_groups(record, hidden)}. "
@@ -82,6 +80,8 @@ def of_mixture(record: MixtureRecord) -> list[str]:
             "Maximum likelihood has no single finite answer, as when a component has no events, or it or the "
             "gate separates the rows. The unpruned fit has a weak prior, and its standard errors are rough."
         )
+    if record.joint.cov is None and len(record.joint.coefs) > MOST_NEWTON_PARAMETERS:
+        found.append(f"Above {MOST_NEWTON_PARAMETERS} parameters, a mixture has no standard errors.")
     if known.weak:
         found.append(
             f"The mixture is weakly identified: in its worst direction the data hold {known.retained:.1%} of "
@@ -226,3 +226,9 @@ def _unmeasured(record: Record, estimates: Iterable[Estimate | None]) -> list[st
         f"Too few clusters inform {names}, so there is no test: a single cluster decides much of the "
         "estimate, and leaves no residual to measure its error."
     ]
+
+
+def _remedy(estimates: Iterable[Estimate]) -> str:
+    is_firth = any(estimate.is_firth for estimate in estimates)
+    instead = "is Firth's" if is_firth else "has a weak prior, and its tests are rough"
+    return f"so maximum likelihood has no finite answer. The unpruned fit {instead}."

@@ -23,7 +23,9 @@ def check_record(record: Record) -> None:
     columns, width, n_groups = record.columns, len(record.design.columns), len(record.totals.count)
     grouping, scoring = record.design.grouping, record.scoring
     expect(n_groups == (1 if grouping is None else len(grouping.values)), "totals for each group")
-    _shaped(record.totals, (n_groups,), *(field.name for field in fields(GroupTotals)))
+    _shaped(
+        record.totals, (n_groups,), *(field.name for field in fields(GroupTotals) if field.name != "sampled")
+    )
     _shaped(columns, (width,), "mean", "sd", "is_indicator", "vif")
     _within(
         [*columns.aliased, *columns.lone, *(j for found in columns.sets for j in found.columns)],
@@ -60,6 +62,9 @@ def _check_estimate(estimate: Estimate, width: int) -> None:
     _shaped(estimate, (width,), "coefs")
     _shaped(estimate, (width,), "column_df")
     _within(estimate.separating or (), width, "columns")
+    for profile in estimate.profiles:
+        _within([profile.column], width, "columns")
+        _shaped(profile, (max(profile.roots.size, 1),), "roots", "values")
     expect(
         all(found is None or found.shape[0] == width for found in (estimate.null, estimate.lone)),
         "directions",

@@ -13,7 +13,7 @@ from cattrs import gen
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.encoding.values import expect
 from mmstats.engine.basis import CollinearSet
-from mmstats.inference.estimate import Covariance, Directions, Estimate
+from mmstats.inference.estimate import Covariance, Directions, Estimate, Profile
 from mmstats.inference.outcomes import Comparison, Outcome
 from mmstats.mixture.adequacy import Merge, SizeTest
 from mmstats.mixture.fit import Identification
@@ -62,11 +62,12 @@ SCHEMA: dict[type, str] = {
     CollinearSet: "columns weights correlation combined",
     GroupTotals: "lines rows count events weight mean exposure sampled",
     ModelRecord: "lines rows count events mean measures estimate is_unpruned unpruned null",
-    Measures: "relevance dispersion llf deviance pearson log_evidence passes converged perfect",
+    Measures: "relevance dispersion llf deviance pearson log_evidence passes converged perfect priced",
     Relevance: "status precision edf log_bayes_factor enough alike",
     NullModel: "intercept llf deviance",
     Estimate: "coefs cov dispersion df cov_type not_estimable separating converged lone withheld "
-    "column_df noise",
+    "column_df noise firth profiles",
+    Profile: "column roots values",
     Covariance: "root signs diagonal",
     Outcome: "statistic df log_p",
     Comparison: "first second test log_p_adjusted",

@@ -86,7 +86,8 @@ def _without_lone(estimate: Estimate, instead: Floats, scale: Floats) -> Estimat
         root = np.zeros((len(root), lower.shape[1]))
         root[free] = lower
         cov = Covariance(root)
-    return replace(estimate, coefs=coefs, cov=cov, null=null, lone=None, withheld=True)
+    profiles = tuple(each for each in estimate.profiles if each.column not in null.indices)
+    return replace(estimate, coefs=coefs, cov=cov, null=null, lone=None, withheld=True, profiles=profiles)
 
 
 def _coarse(columns: ColumnRecord) -> ColumnRecord:

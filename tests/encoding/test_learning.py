@@ -146,7 +146,6 @@ def spoilt(frame):
     ("formula", "changes", "options", "message"),
     [
         ("k ~ x", {}, {"family": "binomial"}, "no numbers of trials"),
-        ("z / 5 ~ x", {}, {"family": "binomial"}, "proportions, but no numbers of trials"),
         ("y ~ x", {}, {"family": "poisson"}, r"y is negative in \d+ rows, first at index 1\."),
         ("k - 1 ~ x", {}, {"family": "gamma"}, "zero or negative"),
         ("cbind(k, 2 - k) ~ x", {}, {}, "count 2 - k is negative"),

@@ -52,7 +52,7 @@ def test_weights_and_trials_count_as_rows():
     cells = data.groupby(["x", "g"]).y.agg(s="sum", n="size").reset_index().eval("f = n - s")
     expected = mmstats.fit("y ~ x", data, groups="g").differences
     counted = mmstats.fit("y ~ x", data.value_counts().reset_index(), groups="g", freq_weights="count")
-    for result in (counted, mmstats.fit("s + f ~ x", cells, groups="g")):
+    for result in (counted, mmstats.fit("s + f ~ x", cells, groups="g", cov_type="nonrobust")):
         pd.testing.assert_frame_equal(result.differences, expected, rtol=1e-3)
 
 

@@ -56,7 +56,7 @@ def test_weights_follow_the_noise_and_signs_the_direction():
     standardised = (result.params * data.std())[table.index]
     np.testing.assert_allclose(standardised / standardised.abs().sum(), table["weight"] * table["sign"])
     assert "Collinear features" in str(result.summary())
-    np.testing.assert_allclose(result.pvalues, OLS(data["y"], add_constant(data.iloc[:, :4])).fit().pvalues)
+    np.testing.assert_allclose(result.bse, OLS(data["y"], add_constant(data.iloc[:, :4])).fit().HC2_se)
 
 
 def test_a_member_that_matters_alone_is_told_from_its_neighbours():

@@ -144,7 +144,9 @@ def test_trials_are_rows(data):
     counted = rows.groupby(["x", "fold"]).y.agg(hits="sum", trials="size").reset_index()
     expected = cross_validate("y ~ x", rows, cv="fold").overall
     pd.testing.assert_frame_equal(
-        cross_validate("hits + I(trials - hits) ~ x", counted, cv="fold").overall, expected, rtol=1e-4
+        cross_validate("hits + I(trials - hits) ~ x", counted, cv="fold", cov_type="nonrobust").overall,
+        expected,
+        rtol=1e-4,
     )
 
 

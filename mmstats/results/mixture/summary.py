@@ -15,6 +15,7 @@ from mmstats.display.numbers import (
     stars,
 )
 from mmstats.mixture.adequacy import SizeTest
+from mmstats.mixture.bootstrap import MOST_ROWS
 from mmstats.multilevel.comparisons import MOST_PAIRS_SHOWN
 from mmstats.records.record import MixtureRecord, Record
 from mmstats.results import troubles
@@ -181,7 +182,12 @@ def _tests(record: MixtureRecord) -> Table:
             "With n samples, p cannot be below 1/(n + 1)."
         )
     if "bound" in map(_null, record.tests):
-        notes.append("Bound: the true p-value is at most this, by the larger mixture's marginal likelihood.")
+        notes.append(
+            "Bound: the true p-value is at most this, by the larger mixture's marginal "
+            "likelihood. It "
+            f"stands in for the bootstrap where it is decisive, or the rows are too many (at most {MOST_ROWS:,}, fewer "
+            "with many parameters)."
+        )
     notes.append(
         f"The tests trust the formula and the {record.family.name} family. A missing curve, outliers or "
         "overdispersion also call for more components, which need not be real segments."

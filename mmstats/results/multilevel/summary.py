@@ -19,6 +19,7 @@ from mmstats.display.numbers import (
 from mmstats.families import IDENTITY
 from mmstats.families.links import LOGIT
 from mmstats.inference.outcomes import Comparison, Outcome
+from mmstats.multilevel.comparisons import MOST_PAIRS_FOR_HOLM
 from mmstats.multilevel.power import USUAL_POWER
 from mmstats.records.record import MultilevelRecord
 from mmstats.results import troubles
@@ -188,7 +189,8 @@ def _tests(
             "for the number of pairs, and is no smaller than that of all groups. merge='tree' is safer."
         )
     elif total:
-        notes.append("Adjusted p-values allow for the number of pairs.")
+        rule = "Holm" if total <= MOST_PAIRS_FOR_HOLM else "Bonferroni"
+        notes.append(f"Adjusted p-values allow for the number of pairs, by {rule}'s rule.")
     if not record.exact:
         notes.append(
             "The search for the largest clique was cut short, and took the largest that it had found."

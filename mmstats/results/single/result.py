@@ -40,17 +40,18 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
 
     @cached_property
     def inference(self) -> Wald:
-        if self.record.model.estimate is None:
+        model = self.record.model
+        if (estimate := (self.training.profiled(model) if self.training else model).estimate) is None:
             raise UnavailableError(
                 f"There are more columns ({len(self.params):,}) than rows, so there is no unpruned fit, and "
                 "no standard error, interval or p-value would be true. "
                 "Refit the selected terms on other rows."
             )
-        return Wald(self.record.model.estimate, self.record.columns.aliased, self.design.columns)
+        return Wald(estimate, self.record.columns.aliased, self.design.columns)
 
     @cached_property
     def unpruned(self) -> Self:
-        """The maximum-likelihood fit of all the terms; under separation, the fit with a weak prior."""
+        """The maximum-likelihood fit of all the terms or, where events are few, Firth's."""
         estimate, record, model = self.inference.estimate, self.record, self.record.model
         if model.is_unpruned:
             return self

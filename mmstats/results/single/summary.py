@@ -59,7 +59,10 @@ def _verdict(record: SingleRecord) -> str:
         return (
             "Too many terms matter for these rows to choose among them, so all are kept and shrunken alike."
         )
-    return evidence_verdict(record)
+    priced = " The rows are few for so many terms, so each also had to beat odds that allow for their number."
+    return evidence_verdict(record) + priced * (
+        record.model.measures.priced and record.model.estimate is not None
+    )
 
 
 def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | None) -> Table:
@@ -97,6 +100,14 @@ def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | N
             f"Estimate is shrunken, and predicts. The {COVARIANCES[inference.estimate.cov_type]} standard "
             "errors and the tests are those of Unpruned. Kept does not mean significant: the evidence "
             "keeps about one useless column in three, strongly shrunken."
+        )
+    if inference.estimate.is_firth:
+        notes.append(
+            "Events are few for some coefficients, so the unpruned fit is Firth's penalised likelihood."
+        )
+    if profiled := [record.design.columns[profile.column] for profile in inference.profiles]:
+        notes.append(
+            f"The tests and intervals of {list_names(profiled, 6)} come from the profile likelihood."
         )
     if record.groups is not None and record.options.merge:
         notes.append("The tests take this model's groups as given, though the same data chose them.")

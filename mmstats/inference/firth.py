@@ -1,0 +1,94 @@
+"""Firth's fit: the likelihood times Jeffreys' prior, |H|^½.
+
+It is finite under separation, and for canonical links it has no bias of the first order.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.engine.blocks import Block, Parts
+from mmstats.engine.linalg import solve
+from mmstats.engine.problem import Problem
+from mmstats.engine.rows import only
+from mmstats.engine.sums import expand
+from mmstats.families import Family
+from mmstats.families.links import LOGIT
+from mmstats.inference.scatter import Frame
+
+# Maximum likelihood gives way where its bias passes this many standard errors: in a cell, below four events.
+_MOST_BIAS = 0.25
+_STEP = 1e-3
+# The longest step, as the root mean square change in η along a standardised column.
+_LONGEST = 3.0
+
+
+class WeightSlopes(NamedTuple):
+    """The first derivative in η of a row's log information, and the second's negative, or 0."""
+
+    slope: Floats
+    bend: Floats
+
+
+def weight_slopes(family: Family, eta: Floats, weight: Floats) -> WeightSlopes:
+    """``weight`` is the information at ``eta``."""
+    if family.link is LOGIT:
+        return WeightSlopes(-np.tanh(eta / 2), 2 * weight)
+    if (power := family.log_link_power) is not None:
+        return WeightSlopes(np.full_like(eta, 2 - power), np.zeros_like(eta))
+    low, high = (
+        np.log((family.row_terms(eta + step, 0 * eta).weight + 1e-300) / (weight + 1e-300))
+        for step in (-_STEP, _STEP)
+    )
+    return WeightSlopes((high - low) / (2 * _STEP), np.maximum(-(high + low) / _STEP**2, 0))
+
+
+def is_biased(problem: Problem, units: Ints, frame: Frame) -> Bools:
+    """Whether each unit has so few events that Firth's fit would move a coefficient by a visible share of its
+    standard error."""
+    (pull,) = problem.rows.total(
+        partial(_prior_terms, problem.family, frame.coefs, frame.inverse, False), units
+    )
+    return np.abs(np.vecmat(pull, frame.reach)).max(axis=1) > _MOST_BIAS
+
+
+def fit_firth(problem: Problem, units: Ints, start: Floats, null: Floats) -> tuple[Floats, Bools]:
+    """Each unit's coefficients, and whether they converged. ``null`` has the directions that are not
+    estimable."""
+    rows, family, size = problem.rows, problem.family, len(start)
+    blind = null @ null.mT
+    coefs, step, loss = start.copy(), np.zeros_like(start), np.full(size, np.inf)
+    active = np.ones(size, dtype=bool)
+    for _ in range(3 * problem.control.max_iterations):
+        mine, trial = only(units, active), (coefs + step)[active]
+        sums = expand(rows, family, mine, trial)
+        values, axes = np.linalg.eigh(np.nan_to_num(sums.information, posinf=0, neginf=0) + blind[active])
+        values = np.maximum(values, 1e-15 * values[:, -1:] + 1e-100)
+        reached = sums.loss - np.log(values).sum(axis=1) / 2
+        inverse = axes / values[:, None, :] @ axes.mT
+        pull, bend = rows.total(partial(_prior_terms, family, trial, inverse, True), mine)
+        better = (reached <= loss[active] + 1e-13 * np.abs(reached)) & np.isfinite(
+            bend.sum(axis=(1, 2)) + pull.sum(axis=1)
+        )
+        gradient = (sums.score + pull)[better]
+        onward = solve((sums.information + bend)[better], gradient)
+        moved, failed = np.flatnonzero(active)[better], np.flatnonzero(active)[~better]
+        coefs[moved], loss[moved] = trial[better], reached[better]
+        step[moved] = onward / np.maximum(np.abs(onward).max(axis=1, keepdims=True) / _LONGEST, 1)
+        step[failed] /= 3
+        active[moved] = np.vecdot(onward, gradient) > problem.control.tolerance
+        active[failed] = np.abs(step[failed]).max(axis=1) > 1e-9
+        if not active.any():
+            break
+    return coefs, ~active
+
+
+def _prior_terms(family: Family, coefs: Floats, inverse: Floats, curved: bool, block: Block) -> Parts:
+    """The gradient of ½ ln|H| and, if ``curved``, the main part of its curvature."""
+    eta = block.predictor(coefs)
+    weight = family.row_terms(eta, block.y).weight
+    half, slopes = block.weight * weight * block.quadratic(inverse) / 2, weight_slopes(family, eta, weight)
+    pull = block.moment(half * slopes.slope)
+    return (pull, block.gram(np.maximum(half, 0) * slopes.bend)) if curved else (pull,)

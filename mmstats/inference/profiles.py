@@ -1,0 +1,139 @@
+"""Profiles of Firth's penalised likelihood, for the coefficients whose likelihood is far from quadratic.
+
+Moving one coefficient, with the others following, changes η visibly in only some rows. Those are gathered
+and treated exactly, and the rest count by their quadratic expansion. So a rare level costs little, however
+large the data.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from mmstats.arrays import Floats, Ints
+from mmstats.engine.blocks import Block, Parts
+from mmstats.engine.linalg import inverse_root
+from mmstats.engine.problem import Problem
+from mmstats.engine.sums import expand
+from mmstats.families import Family
+from mmstats.inference.estimate import Profile
+from mmstats.inference.firth import weight_slopes
+from mmstats.inference.scatter import Frame
+from mmstats.inference.unpruned import UnprunedFit
+
+# Below this skewness, the ends of Wald's 95% interval are within about 3% of its half width of the profile's.
+_LEAST_SKEW = 0.1
+# A row is gathered if one standard error of the coefficient moves its η by more than this.
+_LEAST_SHIFT = 0.01
+# The signed roots of the likelihood ratio at which the profile is solved; other levels are interpolated.
+_ROOTS = special.ndtri([0.0005, 0.025, 0.15, 0.85, 0.975, 0.9995])
+_LONGEST_SHIFT = 5.0
+_MOST_STEPS = 100
+
+
+class _Moved(NamedTuple):
+    """Gathered rows. ``reach`` (lines × directions) is how each whitened direction moves their η."""
+
+    reach: Floats
+    eta: Floats
+    y: Floats
+    weight: Floats
+
+
+def find_profiles(problem: Problem, units: Ints, fit: UnprunedFit) -> tuple[Profile, ...]:
+    """Of the model of unit 0. Under a sandwich, the likelihood ratio is divided by the ratio of the
+    variances."""
+    rows, family, basis, coefs = problem.rows, problem.family, problem.basis, fit.coefs[None]
+    if not (fit.is_firth and np.isfinite(fit.cov).all()):
+        return ()
+    root = inverse_root(expand(rows, family, units, coefs).information).inverse
+    frame = Frame(coefs, root[:, :, root[0].any(axis=0)], basis.to_user)
+    skew = np.abs(rows.total(partial(_third_moments, family, frame), units)[0][0])
+    columns = np.flatnonzero((skew > _LEAST_SKEW) & fit.is_estimable(basis.to_user))
+    if not len(columns):
+        return ()
+    parts = rows.collect(partial(_moved_rows, family, frame, columns), units)
+    moved = _Moved(*map(np.concatenate, zip(*parts, strict=True)))
+    found = []
+    for column, estimate in zip(columns.tolist(), basis.user_coefs(fit.coefs)[columns], strict=True):
+        axis, contrast = frame.axes[0, :, column], basis.to_user[column]
+        error = np.linalg.norm(contrast @ frame.root[0])
+        own = _Moved(*(part[np.abs(moved.reach @ axis) > _LEAST_SHIFT] for part in moved))
+        # Outside the span of these rows and of the contrast, nothing moves.
+        span = np.linalg.qr(np.vstack([axis, own.reach]).T)[0]
+        own = own._replace(reach=own.reach @ span)
+        with np.errstate(all="ignore"):
+            roots, shifts = _solve(family, own, axis @ span, -estimate / error)
+        if np.isfinite(roots[-1]):
+            solved, ratio = np.isfinite(roots), np.sqrt(contrast @ fit.cov @ contrast) / error
+            values = np.append(estimate + error * shifts[:-1], 0)
+            found.append(Profile(column, roots[solved] / ratio, values[solved]))
+    return tuple(found)
+
+
+def _solve(family: Family, rows: _Moved, axis: Floats, to_zero: float) -> tuple[Floats, Floats]:
+    """The signed roots and the shifts along ``axis`` at `_ROOTS`, and then at the shift ``to_zero``. A root
+    is NaN where the search failed. This is Venzon and Moolgavkar's iteration."""
+    points = np.zeros((len(_ROOTS) + 1, len(axis)))
+    start = family.row_terms(rows.eta, rows.y).weight * rows.weight
+    rest = np.eye(len(axis)) - rows.reach.T * start @ rows.reach
+    base, tilt, _ = _penalised(family, rows, rest, points[:1])
+    pace, last = np.ones(len(points)), np.zeros_like(points)
+    for _ in range(_MOST_STEPS):
+        loss, gradient, curvature = _penalised(family, rows, rest, points)
+        rise, gradient = loss - base + points @ tilt[0], gradient - tilt
+        inverse = np.linalg.inv(curvature)
+        free, along = np.matvec(inverse, gradient), inverse @ axis
+        room = np.maximum(_ROOTS**2 + (np.vecdot(gradient, free) - 2 * rise)[:-1], 0)
+        reach = np.append(np.sign(_ROOTS) * np.sqrt(room), to_zero - (points + free)[-1] @ axis)
+        variance = along @ axis
+        step = free + along * (reach / np.append(np.sqrt(variance[:-1]), variance[-1]))[:, None]
+        done = np.vecdot(step, np.matvec(curvature, step)) + (step @ axis) ** 2 < 1e-10
+        if done.all():
+            break
+        pace = np.where(
+            np.vecdot(step, last) < -np.vecdot(last, last) / 2, pace / 2, np.minimum(1.2 * pace, 1)
+        )
+        longest = np.abs(step @ rows.reach.T).max(axis=1, initial=0)
+        points, last = points + step * (pace / np.maximum(longest / _LONGEST_SHIFT, 1))[:, None], step
+    roots = np.append(_ROOTS, np.sign(to_zero) * np.sqrt(2 * max(rise[-1], 0)))
+    return np.where(done, roots, np.nan), points @ axis
+
+
+def _penalised(family: Family, rows: _Moved, rest: Floats, points: Floats) -> tuple[Floats, Floats, Floats]:
+    """At each point, less a linear term: the penalised loss, its downhill gradient and about its
+    curvature."""
+    eta, reach = rows.eta + points @ rows.reach.T, rows.reach
+    terms = family.row_terms(eta, rows.y)
+    weight, slopes = rows.weight * terms.weight, weight_slopes(family, eta, terms.weight)
+    information = np.nan_to_num(rest + weight[:, None] * reach.T @ reach) + 1e-13 * np.eye(len(rest))
+    half = weight * np.vecdot(reach @ np.linalg.inv(information), reach) / 2
+    loss = (
+        terms.loss @ rows.weight + (np.vecdot(points @ rest, points) - np.linalg.slogdet(information)[1]) / 2
+    )
+    gradient = (rows.weight * terms.score + half * slopes.slope) @ reach - points @ rest
+    return loss, gradient, information + np.nan_to_num((half * slopes.bend)[:, None] * reach.T @ reach)
+
+
+def _third_moments(family: Family, frame: Frame, block: Block) -> Parts:
+    eta = block.predictor(frame.coefs)
+    weight = family.row_terms(eta, block.y).weight
+    return (
+        block.sum(
+            (
+                block.along(frame.reach) ** 3
+                * (block.weight * weight * weight_slopes(family, eta, weight).slope)
+            ).T
+        ),
+    )
+
+
+def _moved_rows(family: Family, frame: Frame, columns: Ints, block: Block) -> _Moved:
+    moved = np.abs(block.along(frame.reach[:, :, columns])).max(axis=0) > _LEAST_SHIFT
+    return _Moved(
+        block.along(frame.root).T[moved],
+        block.predictor(frame.coefs)[moved],
+        block.y[moved],
+        block.weight[moved],
+    )
