@@ -20,6 +20,7 @@ from mmstats.results.adapter.fits import of_statsmodels
 from mmstats.results.adapter.result import ModelResult
 from mmstats.results.base import Result
 from mmstats.results.mixture.component import ComponentResult
+from mmstats.results.shared_rows import FitRows
 from mmstats.results.tables import comparison_table
 from mmstats.similarity import Gaussian
 
@@ -79,11 +80,11 @@ def compare(
     given, labels = _labelled(results, names)
     fits = [_read_fit(result, str(label)) for result, label in zip(given, labels, strict=True)]
     chosen = None if terms is None else chosen_columns([fit.coding for fit in fits], terms)
-    _check_independence(given)
     pairs = list(combinations(range(len(fits)), 2))
     outcomes = [
         _test(fits[i], fits[j], chosen, f"{labels[i]} and {labels[j]}", equal_variance) for i, j in pairs
     ]
+    _check_independence(given, labels)
     adjusted = similarity.holm([outcome.log_p for outcome in outcomes])
     return comparison_table(
         [Comparison(*pair, outcome, p) for pair, outcome, p in zip(pairs, outcomes, adjusted, strict=True)],
@@ -240,13 +241,20 @@ def _test(first: Fitted, second: Fitted, chosen: set[str] | None, both: str, poo
     return pair.test(matched.contrasts, a.df + b.df)
 
 
-def _check_independence(results: Sequence[Any]) -> None:
+def _check_independence(results: Sequence[Any], labels: Sequence[Any]) -> None:
     components = [result for result in results if isinstance(result, ComponentResult)]
     if len({id(component.design) for component in components}) < len(components):
         raise OptionError(
             "These are components of one mixture, which share their rows, so this test would be false. See "
             "the mixture's own comparisons."
         )
+    for (one, first), (other, second) in combinations(zip(labels, map(FitRows, results), strict=True), 2):
+        if first.overlaps(second):
+            raise DataError(
+                f"{one} and {other} were fitted on the same rows, wholly or in part, and this test is for "
+                "independent samples. To choose between two formulas, compare their aic, or use the larger "
+                "fit's wald_test_terms(). To test a subset, compare it with the other rows."
+            )
     parts = [r for r in results if isinstance(r, ModelResult) and r.record.groups and r.options.merge]
     if len({id(part.design) for part in parts}) < len(parts):
         warnings.warn(

@@ -1,7 +1,9 @@
 """Plain errors for a file that cannot be reached, and writing so that a failure leaves the old file."""
 
+import errno
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,16 @@ from mmstats.errors import FileAccessError, OptionError
 
 FilePath = str | os.PathLike[str]
 
+_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "The disk is full: free some space, or write to another"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Change the permissions, or the path"),
+}
+
+
+def explain(error: OSError) -> str:
+    """The system's reason, and what to do about it."""
+    return f"{error.strerror or error}. {_REMEDIES.get(error.errno or 0, 'Check the path')}."
+
 
 @contextmanager
 def accessing(path: FilePath, what: str, verb: str) -> Iterator[Path]:
@@ -21,9 +33,7 @@ def accessing(path: FilePath, what: str, verb: str) -> Iterator[Path]:
     try:
         yield Path(os.path.realpath(os.path.expanduser(path)))
     except OSError as error:
-        raise FileAccessError(
-            f"The {what} {os.fspath(path)!r} cannot be {verb}: {error.strerror or error}. Check the path."
-        ) from error
+        raise FileAccessError(f"The {what} {os.fspath(path)!r} cannot be {verb}: {explain(error)}") from error
 
 
 def check_writable(path: FilePath, what: str) -> Path:
@@ -33,6 +43,10 @@ def check_writable(path: FilePath, what: str) -> Path:
             raise OSError("it is not a regular file")
         if not target.parent.is_dir():
             raise OSError("its folder does not exist")
+        # Replacing a file asks only for its folder's permission, and the superuser has every permission.
+        if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
+            raise OSError(errno.EACCES, "it is read-only")
+        tempfile.TemporaryFile(dir=target.parent).close()
     return target
 
 

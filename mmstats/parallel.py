@@ -1,4 +1,4 @@
-"""Independent fits side by side: in joblib's processes, or on the active Dask cluster."""
+"""Independent fits side by side: in joblib's processes, or on a Dask cluster if that is asked for."""
 
 import sys
 from collections.abc import Callable, Generator, Iterable
@@ -8,8 +8,8 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 import joblib
-from threadpoolctl import threadpool_limits
 
+from mmstats.blas import ONE_THREAD
 from mmstats.control import Control
 from mmstats.errors import OptionError
 from mmstats.progress import progress_bar
@@ -29,8 +29,8 @@ def parallel_map(
 ) -> list[R]:
     """``[function(item) for item in items]``, with a progress bar as ``control`` asks.
 
-    ``n_jobs`` counts processes, and -1 means one a core. Unless it is 1, an active ``distributed.Client``
-    does the work instead. The answer is the same everywhere if each item carries its own seed.
+    ``n_jobs`` counts processes, and -1 means one a core. Unless it is 1, a `requested_client` does
+    the work instead. The answer is the same everywhere if each item carries its own seed.
 
     >>> parallel_map(lambda x: x * x, range(4))
     [0, 1, 4, 9]
@@ -38,11 +38,12 @@ def parallel_map(
     if n_jobs is not None and (isinstance(n_jobs, bool) or not isinstance(n_jobs, Integral) or n_jobs == 0):
         raise OptionError(f"n_jobs must be a number of processes, or -1 for one a core, not {n_jobs!r}.")
     tasks, results = list(items), []
-    client = None if n_jobs == 1 else active_client()
+    client = None if n_jobs == 1 else requested_client()
     if client is not None:
         answers = on_cluster(client, function, tasks)
+    elif (workers := min(joblib.effective_n_jobs(n_jobs), len(tasks))) <= 1:
+        answers = (_call_alone(function, task) for task in tasks)
     else:
-        workers = max(min(joblib.effective_n_jobs(n_jobs), len(tasks)), 1)
         # Without max_nbytes=None, large arrays would reach the workers read-only.
         run = joblib.Parallel(workers, return_as="generator", max_nbytes=None)
         answers = run(joblib.delayed(_call_alone)(function, task) for task in tasks)
@@ -53,18 +54,21 @@ def parallel_map(
     return results
 
 
-def active_client() -> Any:
-    """The Dask client, or None if there is none or if this code is itself running on a worker."""
+def requested_client() -> Any:
+    """The Dask client inside ``with joblib.parallel_config(backend="dask")``, and otherwise None.
+
+    A client that is merely open may serve other work, and must not be sent the caller's rows.
+    """
+    client = getattr(joblib.parallel.get_active_backend()[0], "client", None)
     # Whoever has a client has imported distributed, so there is no need to import it here.
-    if (distributed := sys.modules.get("distributed")) is None:
+    distributed = sys.modules.get("distributed")
+    if distributed is None or not isinstance(client, distributed.Client):
         return None
     with suppress(ValueError):
         # A task that waited for tasks of its own could leave no worker free to run them.
         distributed.get_worker()
         return None
-    with suppress(ValueError):
-        return distributed.default_client()
-    return None
+    return client
 
 
 def on_cluster(client: Any, function: Callable[[T], R], tasks: list[T]) -> Generator[R, None, None]:
@@ -86,5 +90,5 @@ def on_cluster(client: Any, function: Callable[[T], R], tasks: list[T]) -> Gener
 
 def _call_alone(function: Callable[[T], R], item: T) -> R:
     # The number of BLAS threads changes the rounding, and so must not depend on n_jobs.
-    with threadpool_limits(1, "blas"):
+    with ONE_THREAD:
         return function(item)

@@ -4,12 +4,12 @@ import difflib
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
+from mmstats.blas import ONE_THREAD
 from mmstats.control import Control
 from mmstats.encoding import Design, Sample
 from mmstats.engine.blocks import Block, make_blocks
@@ -115,9 +115,7 @@ def mixture_plan(design: Design, options: Options) -> MixturePlan:
 
 def blas_threads(design: Design) -> AbstractContextManager:
     """Keep BLAS to one thread while the passes share the blocks among ours."""
-    if len(design.columns) >= _FEWEST_COLUMNS_FOR_BLAS_THREADS:
-        return nullcontext()
-    return _thread_pools().limit(limits=1, user_api="blas")
+    return ONE_THREAD if len(design.columns) < _FEWEST_COLUMNS_FOR_BLAS_THREADS else nullcontext()
 
 
 @contextmanager
@@ -140,11 +138,6 @@ def require_finite(*measures: float) -> None:
     """Inside `refusing_breakdown`, refuse a fit that has no likelihood."""
     if not np.isfinite(measures).all():
         raise FloatingPointError("the likelihood is not finite")
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 def _find_term(design: Design, name: object) -> int:

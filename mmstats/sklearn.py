@@ -48,6 +48,14 @@ class _Multimodel(BaseEstimator):
         for name, value in with_defaults(type(self).__name__, keywords, _KEYWORDS).items():
             setattr(self, name, value)
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "results_")
+
+    def _forget(self) -> None:
+        """If a fit fails, the last one's models must not be left to predict under its columns and classes."""
+        for name in ("results_", "classes_"):
+            vars(self).pop(name, None)
+
     def _training(self, X: Any, y: Any, sample_weight: Any) -> tuple[pd.DataFrame, Any, Floats | None]:
         if y is None:
             raise DataError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
@@ -196,6 +204,7 @@ class MultimodelClassifier(ClassifierMixin, _Multimodel):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit. ``sample_weight`` counts as frequency weights: a weight of 2 is a row given twice."""
+        self._forget()
         family = resolve_family(self.family or "binomial")
         if not family.has_trials:
             raise OptionError(f"A classifier is binomial, not {family.name}. Use MultimodelRegressor.")
@@ -249,6 +258,7 @@ class MultimodelRegressor(RegressorMixin, _Multimodel):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit. ``sample_weight`` counts as frequency weights: a weight of 2 is a row given twice."""
+        self._forget()
         frame, y, weights = self._training(X, y, sample_weight)
         y = check_array(y, ensure_2d=False, dtype=float, input_name="y")
         self.results_ = [self._fit(frame, y, weights, resolve_family(self.family or "gaussian"))]

@@ -1,6 +1,7 @@
 import os
 import threading
 
+import joblib
 import pytest
 
 from mmstats import Control, MMStatsError
@@ -13,7 +14,7 @@ def test_processes_keep_the_order_and_take_lambdas():
     assert os.getpid() not in {pid for _, pid in answers}
 
 
-def test_an_active_client_does_the_work():
+def test_an_open_client_does_the_work_only_when_asked():
     distributed = pytest.importorskip("distributed")
     with distributed.Client(
         processes=False,
@@ -22,11 +23,13 @@ def test_an_active_client_does_the_work():
         dashboard_address=None,
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
     ):
-        answers = parallel_map(lambda x: (x, threading.current_thread().name), [(1, 2), (1, 2), "a"])
-        here = parallel_map(lambda _: threading.current_thread().name, [0], n_jobs=1)
+        unasked = parallel_map(lambda _: threading.current_thread().name, [0, 1])
+        with joblib.parallel_config(backend="dask"):
+            answers = parallel_map(lambda x: (x, threading.current_thread().name), [(1, 2), (1, 2), "a"])
+            here = parallel_map(lambda _: threading.current_thread().name, [0, 1], n_jobs=1)
     assert [item for item, _ in answers] == [(1, 2), (1, 2), "a"]
     assert all("Dask" in name for _, name in answers)
-    assert here == [threading.current_thread().name]
+    assert here == unasked == [threading.current_thread().name] * 2
 
 
 def test_the_bar_is_shown_when_asked_for(capsys):

@@ -10,12 +10,14 @@ from scipy import special
 import mmstats
 
 pytest.importorskip("sklearn")
+from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
+from sklearn.utils.validation import check_is_fitted
 
 from mmstats.sklearn import MultimodelClassifier, MultimodelRegressor
 
@@ -132,3 +134,14 @@ def test_scikit_learn_is_imported_only_when_asked_for():
         "print(mmstats.sklearn.MultimodelRegressor())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "MultimodelRegressor()"
+
+
+@pytest.mark.parametrize("model", [MultimodelClassifier(), MultimodelRegressor()])
+def test_a_failed_refit_leaves_the_estimator_unfitted(model):
+    X = pd.DataFrame({"x": np.sin(np.arange(60))})
+    model.fit(X, np.arange(60) % 2)
+    with pytest.raises(mmstats.MMStatsError, match="NaN"):
+        model.fit(X.mask(X > 0.9), np.arange(60) % 2 + 5)
+    for use in (lambda: model.predict(X), lambda: check_is_fitted(model), lambda: model.result_):
+        with pytest.raises(NotFittedError):
+            use()

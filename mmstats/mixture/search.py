@@ -15,7 +15,7 @@ from mmstats.mixture.sample import MixtureProblem
 from mmstats.mixture.starts import scattered
 from mmstats.mixture.unpruned import Unpruned, fit_unpruned_mixture
 from mmstats.mixture.variational import fit_variational
-from mmstats.parallel import active_client, on_cluster
+from mmstats.parallel import on_cluster, requested_client
 from mmstats.selection.variances import Prior
 
 _STARTS, _SPARSE_STARTS = 12, 2
@@ -82,7 +82,7 @@ class ModeSearch:
         problem, sparse = self.sample.problem, self.concentration < _SPARSE
         numbers = list(range(problem.control.restarts or (_SPARSE_STARTS if sparse else _STARTS)))
         # Rows that are not in this process spread each pass over the cluster instead.
-        client = active_client() if problem.rows.is_local else None
+        client = requested_client() if problem.rows.is_local else None
         run, results = partial(self._start, size), []
         for found, mode in map(run, numbers) if client is None else on_cluster(client, run, numbers):
             kept, point, trace = self._keep(mode).mixture.size, found.point, np.array(found.trace)

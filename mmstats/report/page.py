@@ -2,10 +2,13 @@
 
 import base64
 import io
+import re
+import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.resources import files
-from typing import Any
+from typing import Any, cast
 
 from mmstats.display import html, latex, markdown
 from mmstats.display.blocks import Element, Paragraph
@@ -16,6 +19,8 @@ from mmstats.report.parts import Equation, Part, Picture, Section
 
 # Text stays text, for the browser to draw in any script, and a fixed salt makes the file repeatable.
 _SVG = {"svg.fonttype": "none", "svg.hashsalt": "mmstats"}
+# matplotlib's style belongs to the process, so two reports must not set and restore it across each other.
+_DRAWING = threading.Lock()
 _LATEX_OPENING = r"""\documentclass{article}
 \usepackage[T1]{fontenc}
 \usepackage[margin=25mm]{geometry}
@@ -51,14 +56,26 @@ def _for_template(part: Part) -> tuple[str, Any] | None:
 def _svg(picture: Picture) -> str:
     """In base 64. It avoids pyplot and the caller's style, so that their figures play no part."""
     figure_class, image = optional_module("matplotlib.figure").Figure, io.BytesIO()
-    with optional_module("matplotlib.style").context(["default", _SVG]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+    with _DRAWING, optional_module("matplotlib.style").context(["default", _SVG]), _without_glyph_warnings():
         figure = figure_class()
         picture.draw(ax=figure)
         figure.savefig(
             image, format="svg", dpi=150, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
         )
     return base64.b64encode(image.getvalue()).decode("ascii")
+
+
+@contextmanager
+def _without_glyph_warnings() -> Iterator[None]:
+    """The browser has the fonts. Under ``catch_warnings``, another thread could make the filter stay."""
+    filters = cast(list, warnings.filters)
+    entry = ("ignore", re.compile("Glyph .* missing from"), UserWarning, None, 0)
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(entry)
 
 
 def as_markdown(title: str, sections: Sequence[Section]) -> str:

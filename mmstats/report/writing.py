@@ -25,6 +25,7 @@ from mmstats.results.mixture.component import ComponentResult
 from mmstats.results.mixture.result import MixtureResult
 from mmstats.results.multilevel.result import MultilevelResult
 from mmstats.validation.cross import cross_validate
+from mmstats.validation.origin import Origin
 from mmstats.validation.result import CrossValidation
 from mmstats.validation.stability_result import Stability
 
@@ -105,10 +106,14 @@ def _check_subjects(result: object, validation: Any, stability: Any) -> None:
         )
     if not isinstance(stability, Stability | None):
         raise OptionError(f"stability must be what mmstats.stability gave, not {type(stability).__name__}.")
-    if isinstance(validation, CrossValidation):
-        own = (result.design.formula, len(result.record.models), isinstance(result, ModelResult))
-        if own != (validation.formula, validation.n_models, "model" in validation.methods):
-            raise OptionError("validation is of another fit. Pass cross_validate(result) for this result.")
+    for name, given, maker in (
+        ("validation", validation, "cross_validate"),
+        ("stability", stability, "stability"),
+    ):
+        if not isinstance(given, bool | None) and (why := given.origin.difference(Origin.of(result))):
+            raise OptionError(
+                f"{name} is of another fit: {why}. Pass mmstats.{maker}(result) for this result."
+            )
 
 
 def _validated(result: AnyResult, validation: CrossValidation | bool) -> CrossValidation | str:

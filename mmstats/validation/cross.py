@@ -22,6 +22,7 @@ from mmstats.results.base import Result
 from mmstats.validation.holdout import hold_out
 from mmstats.validation.methods import TITLES, Forecast, forecast_split, rivals
 from mmstats.validation.metrics import HeldOutRows
+from mmstats.validation.origin import Origin
 from mmstats.validation.refit import Procedure
 from mmstats.validation.result import CrossValidation
 from mmstats.validation.splits import Scheme, make_scheme, row_values
@@ -72,7 +73,7 @@ def cross_validate(
     level
         The confidence level of the intervals.
     n_jobs
-        Processes; -1 means one a core. Unless it is 1, an active Dask client does the work.
+        Processes; -1 means one a core. Inside ``joblib.parallel_config(backend="dask")``, the cluster works.
     progress
         Whether to show a progress bar. By default, as the fit's ``control`` says.
     random_state
@@ -131,7 +132,14 @@ def cross_validate(
     scored = _gather(model.record.family, design, sample, scheme, split_by, forecasts)
     n_models = len(model.record.models)
     return CrossValidation(
-        design.formula, scheme.description, n_models, 1 - level, min_gain, _notes(scored), scored
+        design.formula,
+        scheme.description,
+        n_models,
+        1 - level,
+        min_gain,
+        _notes(scored),
+        scored,
+        Origin.of(model),
     )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.errors import UnavailableError
+from mmstats.validation.origin import Origin
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,6 +24,7 @@ class StabilityDraws:
     fraction: float
     quantiles: tuple[float, ...]
     failures: int
+    origin: Origin
 
     @property
     def frequency(self) -> pd.Series:

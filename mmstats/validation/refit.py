@@ -5,7 +5,6 @@ of the response is carried over: the family, what ``.`` stood for, the caller's 
 levels. So every repeat has the same columns, and a level that its rows lack has a coefficient of 0.
 """
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +16,7 @@ from mmstats.encoding import Design, Sample
 from mmstats.encoding.frame_rows import ColumnType, FrameRows
 from mmstats.encoding.learning import learn_table
 from mmstats.encoding.planning import Plan
-from mmstats.errors import MMStatsWarning, OptionError
+from mmstats.errors import OptionError
 from mmstats.options import Options
 from mmstats.pipeline import fit_rows, memory_rows
 from mmstats.records.training import needs_rows
@@ -100,8 +99,7 @@ class Procedure:
             roles["freq_weights"] = "<freq_weights>"
             frame = frame.assign(**{roles["freq_weights"]: freq_weights})
         plan = replace(self.plan, roles=roles, random_state=options.random_state)
-        with warnings.catch_warnings(action="ignore", category=MMStatsWarning):
-            design, sample = learn_table(plan, FrameRows(frame, self.types))
+        design, sample = learn_table(plan, FrameRows(frame, self.types))
         sample = replace(sample, plan=plan.with_functions({}))
         return fit_rows(design, memory_rows(design, sample, options.control), options, sample)
 

@@ -1,6 +1,5 @@
 """Which rows each fit learns from, and which it is scored on."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -176,17 +175,17 @@ def _from_splitter(sample: Sample, splitter: Any, blocks: Ints | None) -> list[S
         return _from_pairs(splitter.split(), sample.kept, len(sample.frame))
     n = len(sample.y)
     groups = next((codes for codes in (blocks, sample.clusters, sample.groups) if codes is not None), None)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The groups parameter is ignored")
-        try:
-            return _from_pairs(
-                splitter.split(sample.frame.iloc[sample.kept], sample.y, groups), np.arange(n), n
-            )
-        except (OptionError, LimitError):
-            raise
-        except (ValueError, TypeError) as error:
-            hint = " To give it groups, pass split_by=." * (groups is None)
-            raise OptionError(f"{type(splitter).__name__} cannot split these rows: {error}{hint}") from error
+    # scikit-learn's own splitters warn of groups that they have no use for.
+    is_sklearns = getattr(splitter.split, "__module__", "").startswith("sklearn.")
+    unwanted = is_sklearns and not splitter.get_metadata_routing().consumes("split", ["groups"])
+    try:
+        pairs = splitter.split(sample.frame.iloc[sample.kept], sample.y, None if unwanted else groups)
+        return _from_pairs(pairs, np.arange(n), n)
+    except (OptionError, LimitError):
+        raise
+    except (ValueError, TypeError) as error:
+        hint = " To give it groups, pass split_by=." * (groups is None)
+        raise OptionError(f"{type(splitter).__name__} cannot split these rows: {error}{hint}") from error
 
 
 def _from_pairs(pairs: Iterable[Any], kept: Ints, total: int) -> list[Split]:

@@ -18,6 +18,7 @@ from mmstats.parallel import parallel_map
 from mmstats.records.record import Record
 from mmstats.records.training import Training
 from mmstats.results.base import Result
+from mmstats.validation.origin import Origin
 from mmstats.validation.refit import Procedure
 from mmstats.validation.stability_result import Stability
 from mmstats.validation.subsamples import Subsampler
@@ -214,4 +215,5 @@ def _collect(
         fraction=fraction,
         quantiles=levels,
         failures=failures,
+        origin=Origin.of(result),
     )

@@ -13,6 +13,7 @@ from mmstats.arrays import Bools, Floats, Ints
 from mmstats.errors import UnavailableError
 from mmstats.families import Family
 from mmstats.validation.metrics import HeldOutRows, Score, measure
+from mmstats.validation.origin import Origin
 from mmstats.validation.uncertainty import Dependence
 from mmstats.validation.verdict import Gain, Verdict, judge
 
@@ -55,6 +56,7 @@ class ValidationTables:
     min_gain: float
     notes: tuple[str, ...]
     scored: ScoredSplits
+    origin: Origin
 
     @property
     def methods(self) -> list[str]:

@@ -5,6 +5,7 @@ import signal
 import time
 from functools import partial
 
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -68,14 +69,21 @@ def test_an_error_on_a_worker_comes_back_and_nothing_stays(cluster, data, split)
 def test_the_starts_of_a_mixture_run_on_the_cluster(cluster, data, assert_same):
     expected = mmstats.fit("t ~ x", data, **MIXTURE)
     with distributed.Client(cluster), distributed.get_task_stream() as stream:
-        found = mmstats.fit("t ~ x", data, **MIXTURE)
+        mmstats.fit("t ~ x", data, **MIXTURE)
+        with joblib.parallel_config(backend="dask"):
+            found = mmstats.fit("t ~ x", data, **MIXTURE)
+    # Only the fit that asked.
     assert sum("call_alone" in str(task["key"]) for task in stream.data) == 4
     assert_same(found, expected)
 
 
 def test_cross_validation_runs_on_the_cluster(cluster, data):
     expected = mmstats.cross_validate("t ~ x", data, cv=2, repeats=1, **MIXTURE)
-    with distributed.Client(cluster), distributed.get_task_stream() as stream:
+    with (
+        distributed.Client(cluster),
+        joblib.parallel_config(backend="dask"),
+        distributed.get_task_stream() as stream,
+    ):
         found = mmstats.cross_validate("t ~ x", data, cv=2, repeats=1, **MIXTURE)
     # The four starts of the whole fit, and one task a fold, whose starts stay on its worker.
     assert sum("call_alone" in str(task["key"]) for task in stream.data) == 4 + 2
@@ -93,7 +101,7 @@ def test_the_data_are_sent_once_and_ctrl_c_cancels_the_rest(cluster, monkeypatch
     def interrupt(bar):
         raise KeyboardInterrupt
 
-    with distributed.Client(cluster):
+    with distributed.Client(cluster), joblib.parallel_config(backend="dask"):
         parallel_map(Nap(), [0])
         for_one = len(sent)
         parallel_map(Nap(), [0] * 20)

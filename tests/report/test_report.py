@@ -123,6 +123,26 @@ def test_a_given_validation_decides_unless_it_asks_another_question(differing, r
         read(mmstats.fit("y ~ x", make([1])), validation=strict)
 
 
+def test_a_validation_must_be_of_the_same_rows_and_options(read, tmp_path):
+    frame = make([1, -1], rows=100)
+    result = mmstats.fit("y ~ x", frame, "g")
+    given = {"validation": mmstats.cross_validate(result, cv=2), "stability": mmstats.stability(result, 2)}
+    for why, other in [
+        ("their rows", mmstats.fit("y ~ x", frame.iloc[1:], "g")),
+        ("their rows", mmstats.fit("y ~ x", frame.assign(x=-frame.x), "g")),
+        ("alpha", mmstats.fit("y ~ x", frame, "g", alpha=0.04)),
+    ]:
+        for name, found in given.items():
+            with pytest.raises(OptionError, match=f"{name} is of another fit: they differ in {why}"):
+                read(other, **{"validation": False, name: found})
+    result.save(tmp_path / "model.json")
+    for same in (
+        mmstats.load(tmp_path / "model.json"),
+        mmstats.fit("y ~ x", frame[::-1], "g", random_state=1),
+    ):
+        assert headline(read(same, **given)) == headline(read(result, **given))
+
+
 def test_each_segments_missing_values(read):
     frame = make([1, 1, 1], rows=100).assign(unused=np.nan).set_axis([7] * 300)
     frame.iloc[[0, 1, 2, 100], 1] = np.nan

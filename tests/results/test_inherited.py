@@ -8,6 +8,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy.special import expit
 from statsmodels.genmod.generalized_linear_model import GLMResults
+from statsmodels.iolib.summary2 import summary_col
 
 import mmstats
 
@@ -171,3 +172,17 @@ def test_without_its_rows_it_still_tests_and_says_what_it_cannot_do(data, ours):
     assert result.unpruned.llf == ours.unpruned.llf
     with pytest.raises(mmstats.MMStatsError, match="needs the training rows"):
         result.get_influence()
+
+
+@pytest.mark.parametrize("kind", ["response", "pearson", "deviance", "working", "anscombe_scaled"])
+def test_residuals_of_a_proportion(data, kind):
+    shares = data.assign(p=np.random.default_rng(0).binomial(data.w + 4, 0.4) / (data.w + 4), n=data.w + 4)
+    ours = mmstats.fit("p ~ x", shares, family="binomial", var_weights="n", select=False)
+    theirs = smf.glm("p ~ x", shares, family=sm.families.Binomial(), var_weights=shares.n).fit(tol=1e-13)
+    np.testing.assert_allclose(*(getattr(fit, f"resid_{kind}") for fit in (ours, theirs)), atol=1e-7)
+
+
+def test_summary_col_takes_only_coefficients_that_go_with_their_stars(ours, theirs):
+    with pytest.raises(mmstats.MMStatsError, match=r"summary_col\(\[result.unpruned\]\)"):
+        summary_col([ours], stars=True)
+    assert str(summary_col([ours.unpruned], stars=True)) == str(summary_col([theirs], stars=True))

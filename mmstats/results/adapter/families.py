@@ -18,4 +18,7 @@ def statsmodels_family(family: Family) -> families.Family:
     """A new object. Never share one: a binomial remembers the trials of its last model."""
     kind = getattr(families, family.title.title().replace(" ", ""))
     shape = [] if family.shape_name is None else [family.shape or 1.0]
-    return kind(_LINKS[family.link.name](), *shape, check_link=False)
+    made = kind(_LINKS[family.link.name](), *shape, check_link=False)
+    # The fit has already accepted the link, so statsmodels need not warn of it.
+    made.safe_links = [type(made.link)]
+    return made

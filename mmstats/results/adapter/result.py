@@ -1,5 +1,6 @@
 """One model as a ``GLMResults``, with statsmodels' attributes, and its arguments beside our own."""
 
+import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import pandas as pd
 from mmstats.checks import require_choice
 from mmstats.display.document import Summary
 from mmstats.encoding import Encoded
-from mmstats.errors import DataError, OptionError
+from mmstats.errors import DataError, OptionError, UnavailableError
 from mmstats.records.record import SingleRecord
 from mmstats.records.training import ModelTraining
 from mmstats.results.adapter.arguments import either, refuse
@@ -96,6 +97,19 @@ class ModelResult(TestMethods, RowMethods):
         if kind.lower().startswith("mcf"):
             return value
         return -np.expm1(2 * (self.llnull - self.llf) / self.record.model.rows)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Intervals around the unpruned estimates."""
+        # summary_col reads params, bse and pvalues as one fit's. It has no hook, so only its call shows it.
+        if (
+            sys._getframe(1).f_globals.get("__name__") == "statsmodels.iolib.summary2"
+            and self.unpruned is not self
+        ):
+            raise UnavailableError(
+                "This table would put the unpruned fit's errors and stars on shrunken coefficients. Pass "
+                "result.unpruned, as in summary_col([result.unpruned])."
+            )
+        return super().conf_int(alpha)
 
     def summary(self, alpha: float | None = None, *, title: str | None = None, **unsupported: Any) -> Summary:
         """A report in the manner of R. With ``alpha``, it also shows intervals at that level.

@@ -1,6 +1,5 @@
 """The methods of ``GLMResults`` that look at single rows: residuals, influence, margins and their plots."""
 
-import warnings
 from functools import cached_property
 from typing import Any
 
@@ -47,11 +46,7 @@ class RowMethods(SingleResult, GLMResults):
             )
         exog = pd.DataFrame(rows.x, rows.index, self.params.index, copy=False)
         weights = {"freq_weights": rows.freq_weights, "var_weights": rows.var_weights}
-        # The fit has already accepted the link, so statsmodels need not doubt it again.
-        with warnings.catch_warnings(action="ignore"):
-            model = GLM(
-                endog, exog, self.family, offset=rows.offset if rows.offset.any() else None, **weights
-            )
+        model = GLM(endog, exog, self.family, offset=rows.offset if rows.offset.any() else None, **weights)
         model.df_model, model.df_resid = self.df_model, self.df_resid
         return model
 
@@ -71,7 +66,9 @@ class RowMethods(SingleResult, GLMResults):
 
     @property
     def resid_response(self) -> pd.Series:
-        return self._series(self._plain.resid_response)
+        """In the response's own units: a proportion's is a proportion, and two columns' is in successes."""
+        is_counts = len(self.design.outcome.parts) == 2
+        return self._series(self._plain.resid_response if is_counts else self.model.endog - self.mu)
 
     @property
     def resid_pearson(self) -> pd.Series:

@@ -1,0 +1,97 @@
+"""Whether two fits have rows in common, judged by what they hold anyway: no file gets a digest of rows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.results.adapter.result import ModelResult
+
+# Independent samples can agree in a few cells of a table. They do not agree in this many values by chance.
+_FEWEST_AGREEMENTS = 12
+# Sums over the same rows differ by rounding alone.
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class FitRows:
+    """The rows of one argument of `compare`: our result, statsmodels', or a `Gaussian`, which has none."""
+
+    fit: Any
+
+    def overlaps(self, other: "FitRows") -> bool:
+        """True only on good evidence, so some shared rows go unnoticed."""
+        mine, theirs = self._outcomes, other._outcomes
+        if mine is None or theirs is None:
+            return _same_totals(self.fit, other.fit)
+        if self.fit is other.fit:
+            return True
+        # Two tables of counts have the same lines, and only their weights tell them apart.
+        mine, theirs = mine.align(theirs, "inner", axis=1)
+        if mine.index.is_unique and theirs.index.is_unique:
+            at = theirs.index.get_indexer(mine.index)
+            if _agree(mine.to_numpy()[at >= 0], theirs.to_numpy()[at[at >= 0]]):
+                return True
+        if len(mine) != len(theirs) or not np.array_equal(np.sort(mine["y"]), np.sort(theirs["y"])):
+            return False
+        if _agree(mine.to_numpy(), theirs.to_numpy()):
+            return True
+        # They may be the same rows, shuffled and numbered afresh.
+        columns = self._columns().align(other._columns(), "inner", axis=1)
+        first, second = (
+            np.sort(pd.util.hash_pandas_object(pd.DataFrame(np.hstack([outcomes, x])), index=False))
+            for outcomes, x in zip((mine, theirs), columns, strict=True)
+        )
+        return np.array_equal(first, second) and len(np.unique(first)) >= _FEWEST_AGREEMENTS
+
+    @cached_property
+    def _outcomes(self) -> pd.DataFrame | None:
+        """The response and any frequency weights, by row label. None if the rows are gone."""
+        fit = self.fit
+        if isinstance(fit, ModelResult):
+            if fit.training is None or (sample := fit.training.sample) is None:
+                return None
+            y, weights, labels, own = sample.y, sample.freq_weights, sample.index, fit._own_rows()
+        elif (y := getattr(getattr(fit, "model", None), "endog", None)) is not None:
+            weights, labels, own = getattr(fit.model, "freq_weights", None), fit.model.data.row_labels, None
+        else:
+            return None
+        frame = pd.DataFrame({"y": y}, labels)
+        if weights is not None and np.any(weights != 1):
+            frame["weight"] = weights
+        return frame if own is None else frame.iloc[own]
+
+    def _columns(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            self.fit.model.exog, columns=self.fit.model.exog_names[: self.fit.model.exog.shape[1]]
+        )
+
+
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    """Of rows × values. Changes are counted, not rows, since sorted outcomes agree in long runs."""
+    return np.array_equal(first, second) and np.diff(first, axis=0).any(axis=1).sum() >= _FEWEST_AGREEMENTS
+
+
+def _same_totals(first: Any, second: Any) -> bool:
+    """For our results without their rows, as after `load`."""
+    if not (isinstance(first, ModelResult) and isinstance(second, ModelResult)):
+        return False
+    a, b = (
+        pd.DataFrame(
+            {"mean": fit.record.columns.mean, "sd": fit.record.columns.sd, "coef": fit.unpruned.params}
+        )
+        for fit in (first, second)
+    )
+    shared = a.index.intersection(b.index)
+    # One design can serve two experiments, and then only the coefficients tell them apart.
+    parts = ["mean", "sd", "coef"] if len(shared) == len(a) == len(b) else ["mean", "sd"]
+    totals = (
+        np.append(table.loc[shared, parts], [fit.record.model.rows, fit.null_deviance])
+        for table, fit in ((a, first), (b, second))
+    )
+    # Counts in a few cells are often equal by chance.
+    is_measured = (a["sd"] > 0) & ~first.record.columns.is_indicator
+    telling = first.record.family.has_dispersion or is_measured[shared].any()
+    return telling and np.allclose(next(totals), next(totals), _ROUNDING, _ROUNDING**2)
