@@ -1,27 +1,30 @@
 """The command line: ``mmstats fit`` and ``mmstats predict``."""
 
 import argparse
-import io
+import errno
 import os
 import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from typing import Any, NoReturn, get_origin
 
 import pandas as pd
+import pyarrow as pa
 
 from mmstats._version import __version__
 from mmstats.api import fit
 from mmstats.checks import is_between
+from mmstats.cli.datafiles.output import check_format, write_table
 from mmstats.cli.datafiles.sheet import Format
-from mmstats.cli.datafiles.tables import is_parquet, read_for_fit, read_for_model, write_table
+from mmstats.cli.datafiles.tables import read_for_fit, read_for_model
 from mmstats.display.characters import printable
 from mmstats.display.numbers import count_of
 from mmstats.encoding import KMeans
 from mmstats.errors import DataError, MMStatsError, MMStatsWarning, OptionError
-from mmstats.files import check_writable
+from mmstats.files import check_writable, explain
 from mmstats.options import COLUMN_ROLES, KEYWORDS, Keyword
 from mmstats.report.writing import check_report, report
 from mmstats.results.loading import load
@@ -35,21 +38,25 @@ _CONTROL = re.compile(r"(?:control=)?(?:mmstats\.)?Control\((\w+=[^(),]+)\)")
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit status is 0, 1 for an error, or 2 for a mistake in the arguments."""
     arguments = _parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", MMStatsWarning)
             notes = arguments.run(arguments)
         sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python's own flush at exit must not fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except KeyboardInterrupt:
         return 130
-    except (MMStatsError, OSError, MemoryError) as error:
+    except (MMStatsError, MemoryError) as error:
         _tell("error", str(error) or "There is not enough memory.")
+        return 1
+    except OSError as error:
+        # Closing drops what could not be written, on which Python's own flush at exit would fail again.
+        if error.errno in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            with suppress(OSError):
+                sys.stdout.close()
+        if isinstance(error, BrokenPipeError):
+            # The reader has left, as `head` does.
+            return 141
+        _tell("error", explain(error))
         return 1
     for note in notes:
         _tell("note", note)
@@ -94,19 +101,24 @@ def _fit(arguments: argparse.Namespace) -> list[str]:
         options["groups"] = KMeans(arguments.kmeans)
     elif groups:
         options["groups"] = groups if len(groups) > 1 else groups[0]
-    result = fit(arguments.formula, table.data, namespace={}, **options)
+    # The file's text would otherwise stay in memory throughout the fit.
+    data, notes = table.data, list(table.notes)
+    del table
+    pa.default_memory_pool().release_unused()
+    result = fit(arguments.formula, data, namespace={}, **options)
     if arguments.save:
         result.save(arguments.save)
     if arguments.report:
         report(result, arguments.report, validation=not arguments.no_validation)
-    print(result.summary())
-    return table.notes
+    encoding = sys.stdout.encoding or "utf-8"
+    print(str(result.summary()).encode(encoding, "backslashreplace").decode(encoding))
+    return notes
 
 
 def _predict(arguments: argparse.Namespace) -> list[str]:
     output = None if arguments.output == "-" else arguments.output
     _check_outputs({"output file": output}, [arguments.file, arguments.model])
-    is_parquet(output or "")
+    check_format(output or "")
     result = load(arguments.model)
     table = read_for_model(arguments.file, _format(arguments), result.design)
     name = arguments.column
@@ -119,7 +131,7 @@ def _predict(arguments: argparse.Namespace) -> list[str]:
     write_table(table, added, output)
     lacking = added.index[added[name].isna()]
     if lacking.empty:
-        return table.notes
+        return list(table.notes)
     where = f"the first at {lacking.name} {lacking[0]:,}"
     return [
         *table.notes,
@@ -142,8 +154,7 @@ def _check_outputs(outputs: Mapping[str, str | None], inputs: Sequence[str]) -> 
 
 
 def _format(arguments: argparse.Namespace) -> Format:
-    text = getattr(arguments, "text", ())
-    return Format(arguments.delimiter, arguments.decimal, arguments.encoding, arguments.missing, text)
+    return Format(**{field.name: getattr(arguments, field.name, field.default) for field in fields(Format)})
 
 
 class _Parser(argparse.ArgumentParser):
@@ -191,10 +202,18 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         command.set_defaults(run=run)
         add_arguments(command)
-        command.add_argument("file", metavar="FILE", help="CSV, gzipped CSV or Parquet; - is standard input")
-        add = command.add_argument_group("reading CSV").add_argument
-        add("--delimiter", type=_delimiter, help="by default the one of , ; tab | that shows the columns")
+        command.add_argument(
+            "file", metavar="FILE", help="CSV, Excel, Parquet, Stata or SAS; - is standard input"
+        )
+        add = command.add_argument_group("reading the file").add_argument
+        add(
+            "--delimiter",
+            type=_delimiter,
+            help="by default the one of , ; tab | space that shows the columns",
+        )
         add("--decimal", choices=[".", ","], metavar="MARK", help=". or , where the numbers do not show it")
+        add("--dates", choices=["day-first", "month-first"], help="where the dates do not show their order")
+        add("--sheet", metavar="NAME", help="by default the workbook's sheet that has the columns")
         add("--encoding", default=Format.encoding, help="by default UTF-8")
         add(
             "--missing",

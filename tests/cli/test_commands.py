@@ -1,3 +1,5 @@
+import csv
+import errno
 import io
 import os
 import subprocess
@@ -97,7 +99,7 @@ def test_advice_names_the_flag(run):
 def test_predict_keeps_every_row_and_cell(run, model):
     lines = [
         "id;g;x;kind;note;note",
-        '0012;007;1,50;u;"a;""b""";=1+1',
+        '0012;007;1,50;u;"a;""b""";1+1',
         "12345678901234567890;NA;;v; c ;",
         "3;7; -2e0;v;NA;é",
     ]
@@ -111,6 +113,51 @@ def test_predict_keeps_every_row_and_cell(run, model):
         *(text.replace(".", ",") for text in (repr(wanted[0]), "", repr(wanted[1]))),
     )
     assert "No prediction for 1 row, the first at line 3" in err
+
+
+@pytest.mark.parametrize("source", ["new.csv", "new.parquet"])
+def test_text_that_a_spreadsheet_would_run_stays_text(run, model, source):
+    running = ["=1+1", "@SUM(A1)", "+A1", "-2+3", " =A1", "\t=A1", "-cmd|' /C calc'!A0"]
+    harmless = ["-1.5", "+44 20 7946", "-", "-2e-3", "-$5", "a=b", "a\r=b"]
+    new = pd.DataFrame({"g": "7", "x": -1.5, "kind": "u", "=note": pd.Categorical(running + harmless)})
+    new.to_csv("new.csv", index=False, quoting=csv.QUOTE_ALL)
+    new.to_parquet("new.parquet")
+    for target in ("out.csv", "out.parquet"):
+        assert run("predict", "model.json", source, "-o", target, "--column", "@p")[0] == 0
+    out = pd.read_csv("out.csv")
+    assert out["'=note"].tolist() == [f"'{cell}" for cell in running] + harmless
+    assert out["'@p"].notna().all() and (out["x"] == -1.5).all()
+    assert pd.read_parquet("out.parquet")["=note"].tolist() == running + harmless
+
+
+def test_a_target_that_cannot_be_written_is_refused_before_the_data_are_read(run, monkeypatch):
+    Path("kept.json").write_text("old")
+    Path("kept.json").chmod(0o444)
+    assert (
+        "it is read-only. Change the permissions"
+        in run("fit", "y ~ x", "absent.csv", "--save", "kept.json")[2]
+    )
+    assert Path("kept.json").read_text() == "old"
+
+    def refuse(**_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    # The superuser may write in any folder that a test could make.
+    monkeypatch.setattr("tempfile.TemporaryFile", refuse)
+    assert "Read-only file system" in run("fit", "y ~ x", "absent.csv", "--report", "r.md")[2]
+
+
+def test_standard_output_keeps_its_settings_and_may_be_full(run, frame, monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, _):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    frame.rename(columns={"x": "é"}).to_csv("data.csv", index=False)
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run("fit", "y ~ é", "data.csv")[0] == 0
+    assert rb"\xe9" in out.buffer.getvalue() and out.errors == "strict"
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(Full()))
+    assert "The disk is full" in run("fit", "y ~ é", "data.csv")[2]
 
 
 def test_numerals_can_be_declared_labels(run, frame):
@@ -162,7 +209,10 @@ def test_a_failure_destroys_nothing(run, model, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full_disk)
-    assert "No space left" in run("predict", "model.json", "data.csv", "-o", "out.csv")[2]
+    assert (
+        "No space left on device. The disk is full"
+        in run("predict", "model.json", "data.csv", "-o", "out.csv")[2]
+    )
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
@@ -171,7 +221,8 @@ def test_a_failure_destroys_nothing(run, model, monkeypatch):
     [
         (["fit", "y ~ x", "absent.csv"], 1, "'absent.csv' cannot be read"),
         (["fit", "y ~ knid", "data.csv"], 1, "Did you mean 'kind'?"),
-        (["fit", "y ~ x", "book.xlsx"], 1, "workbook"),
+        (["fit", "y ~ x", "survey.sav"], 1, "is SPSS"),
+        (["predict", "model.json", "data.csv", "-o", "book.xlsx"], 1, "workbook"),
         (["fit", "y ~ log(y)", "data.csv"], 1, "first at line"),
         ([*FIT, "--report", "r.pdf"], 1, "must end in .html"),
         ([*FIT, "--merge", "some"], 1, "merge must be one of"),

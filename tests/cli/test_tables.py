@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmstats.cli.datafiles.sheet import Format, read_sheet
+from mmstats.cli.datafiles.formats import read_sheet
+from mmstats.cli.datafiles.sheet import Format
 from mmstats.cli.datafiles.tables import read_for_fit
 from mmstats.errors import DataError
 
@@ -34,6 +36,15 @@ def read(tmp_path):
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , "),
+        CLEAN.replace("y,x,g", "Y,X,G"),
+        CLEAN.replace("y,x,g", "y,x,g,"),
+        CLEAN.replace("007", "007,,").replace("NA\n", "NA\n  \n"),
+        "Outcome y by x and g\nResponse,y\n" + CLEAN,
+        '"y" "x" "g"\n"1" 1 1234.5 "NA"\n"2" 0 -0.25 "007"\n"3" 1 NA "7"\n',
+        "y,x,g\na,1,1234.5,NA\nb,0,-0.25,007\nc,1,NA,7\n",
+        'y,x,g\n1,"$1,234.50",NA\n0,-$0.25,007\n1,,7',
+        'y,x,g\n1," $1,234.50 ",NA\n0,($0.25),007\n1,,7',
+        "y;x;g\n1;1.234,50 €;NA\n0;-0,25\u00a0€;007\n1;;7",
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace("\n0", "\n\n,,\n0") + ",,\n",
         'Loans, by x,,\n"An open quotation\n\n' + CLEAN,
@@ -62,6 +73,15 @@ def test_a_spreadsheets_forms_give_the_same_frame(read, content):
         ('y,x,note\n1,2.5,"two\nlines"\n0,-,\n', "Line 4: '-' in column 'x' .* --missing=-"),
         ("y,x\n1,12%\n0,7%\n", "Line 2: '12%' .* not a plain number"),
         ("y,x\n1,01/02/2024\n", "Line 2: '01/02/2024' .* 2024-01-31"),
+        ("y,x\n1,13/02/2024\n0,02/14/2024\n", "Line 2: '13/02/2024' .* not a month-first date"),
+        ("y,x\n1,31/01/24\n", "Line 2: '31/01/24' .* no century. Pass --dates day-first"),
+        ("y,x\n1,2024-13-01\n", "Line 2: '2024-13-01' .* not a real date"),
+        ("y,x\n1,2024-01-01\n1,2024-01-02\n0,soon\n", "Line 4: 'soon' .* not a date"),
+        ("y,x\n1,2024-01-01T10:00+01:00\n1,2024-07-02T10:00+02:00\n", "mixes time zones"),
+        ("y,x\n1,$5\n0,€5\n", "Line 3: '€5' .* one currency"),
+        ("y,x\n1,(1)\n0,(2)\n", r"Line 2: '\(1\)' .* not a plain number"),
+        ('y,x,note\n1,2,"a\n0,4,b\n1,5,"c\n', "Line 2 cannot be read as CSV"),
+        ('y,x,note\n1,2,"a\nb"\n\n0,4\n', "Line 5 has 2 cells"),
         ("y,x\n1,own\n0,Own\n", "'own' on line 2 and 'Own' on line 3.* --text x"),
         ("y,x\n1,2\ny,x\n", "Line 3 repeats the header"),
         ("g,y,x\na,1,2\nTotal,1,2\n", "Line 3 .* totals"),
@@ -82,6 +102,96 @@ def test_the_fixes_work(read):
     assert read("y,x\n1,2.5\n0,-\n", missing=["-"]).data["x"].isna().tolist() == [False, True]
     assert read("y,x\n1,12%\n0,7%\n", text=["x"]).data["x"].tolist() == ["12%", "7%"]
     assert read("y,x\n1,Zoë\n".encode("cp1252"), encoding="cp1252").data["x"].tolist() == ["Zoë"]
+
+
+def test_any_character_can_be_the_delimiter(read):
+    assert read('y§x\n1§"a§b"\n0§c§\n', delimiter="§").data["x"].tolist() == ["a§b", "c"]
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        *("%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%d %b %Y", "%d-%b-%Y"),
+        *("%B %d, %Y", "%d%b%Y", "%d/%m/%Y %H:%M", "%m/%d/%Y %I:%M %p"),
+    ],
+)
+def test_dates_in_any_order_that_they_show(read, spelling):
+    days = pd.to_datetime(["2024-05-01", None, "2024-06-02", "2024-01-31"])
+    content = pd.DataFrame({"y": 1, "x": days.strftime(spelling)}).to_csv(index=False)
+    assert read(content).data["x"].tolist() == days.tolist()
+
+
+def test_the_order_of_doubtful_dates_can_be_given(read):
+    def day(cell, **form):
+        return str(read(f"y,x\n1,{cell}\n", **form).data["x"].item().date())
+
+    assert (
+        day("01/02/2024", dates="day-first")
+        == day("01.02.2024")
+        == day("1/2/24", dates="day-first")
+        == "2024-02-01"
+    )
+    assert day("01/02/2024", dates="month-first") == day("2024-01-02", dates="day-first") == "2024-01-02"
+
+
+def test_numbers_are_exact(read):
+    assert read(f"y,x\n1,{2**59 + 1}\n0,NA\n").data["x"].tolist() == [2**59 + 1, pd.NA]
+    assert read('y,x\n1,"$1,234"\n0,$+5\n').data["x"].tolist() == [1234, 5]
+    numbers = np.random.default_rng(0).normal(size=2000) * 10.0 ** np.arange(-100, 100).repeat(10)
+    assert read(pd.DataFrame({"y": 1, "x": numbers}).to_csv()).data["x"].tolist() == numbers.tolist()
+
+
+def test_only_a_column_of_the_formula_takes_its_case(read):
+    assert list(read("Y,c,k,Log\n1,2,3,4\n", "y ~ . + C(k) + log(c)").data) == ["y", "c", "k", "Log"]
+    assert read("y,X,x\n1,2,3\n").data["x"].item() == 3
+    assert "x" not in read("y,X,X \n1,2,3\n").data
+
+
+def test_a_column_without_a_name_gets_a_note(read):
+    assert read("y,x,,\n1,2,3,\n").notes == ["Column 3 holds data but has no name, so it was not used."]
+
+
+def workbook(**sheets):
+    with pd.ExcelWriter(content := io.BytesIO(), engine="openpyxl") as writer:
+        for name, rows in sheets.items():
+            pd.DataFrame(rows).to_excel(writer, sheet_name=name, header=False, index=False)
+    return content.getvalue()
+
+
+def test_a_workbook(read):
+    day = pd.Timestamp("2024-02-01")
+    rows = [["Loans"], [], ["Y", "x", "g", "day"], [1, 1.234, "007", day], [], [0, "2.5", 7, "2024-02-01"]]
+    table = read(workbook(notes=[["y", "the outcome"]], empty=[], loans=rows), "y ~ x + day", "d.XLSX")
+    assert table.data.to_dict("list") == {
+        "y": [1, 0],
+        "x": [1.234, 2.5],
+        "g": ["007", "7"],
+        "day": [day, day],
+    }
+    assert table.data.index.tolist() == [4, 6]
+    twins = workbook(a=[["y", "x"], [1, 2]], b=[["y", "x"], [1, 3.125]])
+    with pytest.raises(DataError, match=r"'a' and 'b' both have the columns.* --sheet=a"):
+        read(twins, name="d.xlsx")
+    assert read(twins, name="d.xlsx", sheet="b", decimal=",").data["x"].item() == 3.125
+
+
+def test_stata(read):
+    frame = pd.DataFrame({"Y": [1, 0, 1], "x": [30, 40, 99], "g": ["a", "", "b"]})
+    labels = {"Y": {0: "paid", 1: "late"}, "x": {99: "99 or more"}}
+    frame.to_stata(content := io.BytesIO(), write_index=False, value_labels=labels)
+    data = read(content.getvalue(), name="d.dta").data
+    assert data["y"].tolist() == ["late", "paid", "late"]
+    assert data["y"].cat.categories.tolist() == ["paid", "late"]
+    assert data["x"].tolist() == [30, 40, 99]
+    assert data["g"].isna().tolist() == [False, True, False]
+
+
+def test_sas(read):
+    """ReadStat wrote the file."""
+    data = read(Path(__file__).with_name("loans.xpt").read_bytes(), name="d.xpt").data
+    assert data["y"].tolist() == [1, 0, 1]
+    assert data["x"].tolist() == pytest.approx([1234.5, -0.25, np.nan], nan_ok=True)
+    assert data["g"].fillna("missing").tolist() == ["NA", "007", "missing"]
 
 
 def test_a_columns_place_in_the_formula_decides_its_type(read):
@@ -111,7 +221,7 @@ def test_gzip_and_parquet(read):
     pd.testing.assert_frame_equal(read(gzip.compress(CLEAN.encode()), name="d.csv.gz").data, wanted)
     found = read(wanted.set_index("g").to_parquet(), name="d.parquet").data
     assert found[["y", "g"]].to_dict("list") == wanted[["y", "g"]].to_dict("list")
-    for name in ("d.csv.gz", "d.parquet"):
+    for name in ("d.csv.gz", "d.parquet", "d.xlsx", "d.dta", "d.sas7bdat"):
         with pytest.raises(DataError, match=name):
             read(CLEAN, name=name)
 
@@ -123,4 +233,4 @@ def test_any_cell_that_the_csv_module_writes_is_read_as_typed(tmp_path_factory, 
     csv.writer(text, delimiter=delimiter).writerows([["y", "x"], *rows])
     path = tmp_path_factory.getbasetemp() / "cells.csv"
     path.write_bytes(text.getvalue().encode())
-    assert read_sheet(str(path), Format(), {"y", "x"}.__contains__).cells.to_numpy().tolist() == rows
+    assert read_sheet(str(path), Format(), {"y", "x"}).cells.to_numpy().tolist() == rows

@@ -1,1 +1,1 @@
-"""The command line's CSV and Parquet files, in and out."""
+"""The command line's data files, in and out. pyarrow and pandas read them, and the rest is judged here."""

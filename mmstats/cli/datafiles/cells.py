@@ -1,6 +1,5 @@
-"""Cells of text as numbers, codes, truth values and dates. What could be read in two ways is an error."""
+"""One column of text: what kind of thing it holds, and its cells as labels or truth values."""
 
-import shlex
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,43 +8,62 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from mmstats.cli.datafiles.sheet import Format
+from mmstats.arrays import Ints
+from mmstats.cli.datafiles.sheet import TEXT, Format, folded
 from mmstats.errors import DataError
 
-MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "<na>")
+CURRENCIES = "$€£¥₽₹"
+OTHER_MARK = {".": ",", ",": "."}
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[A-Za-z]{0,6}[.]?"
+_DAY = r"\d{1,4}(?:st|nd|rd|th)?"
+DATE = rf"(?:{_DAY}(?:[-/.] ?\d\d?[-/.] ?|[-/. ]*{_MONTH}[-/, ]*)|{_MONTH}[- ]{_DAY}[-, ]+)\d{{1,4}}(?:,?[ T].*)?"
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>")
 # These may stand for a missing value or for zero.
 _DOUBTFUL = ("-", "--", "–", "—", ".", "?", "missing", "unknown")
 # Up to this many whole numbers among words, such as 1, 2, 3+, are codes rather than spoilt measurements.
 _FEW_CODES = 10
 _SPACES = " '’\u00a0\u202f"
-_OTHER = {".": ",", ",": "."}
-_EITHER = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
-_DECORATED = rf"[-+(]*(?:[$€£¥₽₹] ?)?-?[0-9][0-9.,{_SPACES}]*[%$€£¥₽₹)-]?"
-_DATE = r"[0-9]{1,4}(?:[-/.][0-9]{1,2}[-/.]|[- ][A-Za-z]{3,9}[- ])[0-9]{1,4}(?:[ T].*)?"
-_YEAR_FIRST = r"[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}(?:[ T].*)?"
+_DECORATED = rf"[-+−(]*(?:[{CURRENCIES}] ?)?[-−(]?[0-9][0-9.,{_SPACES}]*[%{CURRENCIES})-]?"
 _TRUTH = {"true": True, "false": False}
+_SAME_DIGIT = bytes.maketrans(b"12345678", b"9" * 8)
 
 
 def _numeral(mark: str) -> str:
-    grouped = rf"[1-9][0-9]{{0,2}}(?:[{_OTHER[mark]}{_SPACES}][0-9]{{3}})+"
-    return rf"[-+]?(?:(?:[0-9]+|{grouped})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?"
+    """A number or an amount. Brackets mean a minus only in money: elsewhere (1) may be a code."""
+    grouped = rf"[1-9][0-9]{{0,2}}(?:[{OTHER_MARK[mark]}{_SPACES}][0-9]{{3}})+"
+    size, sign = rf"(?:(?:[0-9]+|{grouped})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)", "[-+−]?"
+    unit = rf"[{_SPACES}]*[{CURRENCIES}][{_SPACES}]*"
+    money = rf"(?:{unit}{size}|{size}{unit})"
+    return rf"(?:{sign}(?:{size}(?:[eE]{sign}[0-9]+)?|{money})|\({money}\)|{unit}(?:{sign}{size}|\({size}\)))"
+
+
+def _firsts(codes: Ints) -> Ints:
+    """Where each code first appears, given that they are numbered in that order."""
+    return np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """One column of a sheet. Its distinct cells are judged once each, under the first line that has them."""
+    """Cells are judged in small sets, `values` or `examples`, each under the first line that has it."""
 
     name: str
     cells: pd.Series
     form: Format
 
     @cached_property
-    def _coded(self) -> tuple[np.ndarray, pd.Series]:
+    def text(self) -> pd.Series:
+        """The cells without the spaces around them, and missing where the user says so."""
+        text = self.cells.str.strip()
+        return text.mask(text.isin(self.form.missing), "") if self.form.missing else text
+
+    @cached_property
+    def _coded(self) -> tuple[Ints, pd.Series]:
+        codes, distinct = pd.factorize(self.text)
         # An accent is the same whether it is typed with its letter or after it.
-        text = self.cells.str.strip().str.normalize("NFC")
-        text = text.mask(text.isin(["", *self.form.missing]))
-        return pd.factorize(text)[0], text.dropna().drop_duplicates()
+        same, distinct = pd.factorize(pd.Series(distinct.array).str.normalize("NFC").replace("", None))
+        return same[codes], pd.Series(distinct.array, self.cells.index[_firsts(same[codes])], TEXT)
 
     @property
     def values(self) -> pd.Series:
@@ -53,30 +71,44 @@ class Column:
         return self._coded[1]
 
     @cached_property
-    def present(self) -> pd.Series:
-        """The same, without the usual words for a missing value, and with plain minus signs."""
-        return self.values[~self.values.str.lower().isin(MISSING)].str.replace("−", "-")
+    def shapes(self) -> pd.Series:
+        """One cell of each shape, such as -99.09. A million measurements have only a few."""
+        text = pa.table({self.name: self.text})[0].combine_chunks()
+        valid, offsets, characters = text.buffers()
+        buffers = [valid, offsets, pa.py_buffer(characters.to_pybytes().translate(_SAME_DIGIT))]
+        shapes = pa.Array.from_buffers(text.type, len(text), buffers, offset=text.offset)
+        return self.text.iloc[_firsts(shapes.dictionary_encode().indices.to_numpy())]
 
     @cached_property
-    def _reads(self) -> dict[str, pd.Series]:
-        """Which cells are numbers, under each decimal mark."""
-        return {mark: self.present.str.fullmatch(_numeral(mark)) for mark in _OTHER}
+    def examples(self) -> pd.Series:
+        """The `shapes` that are not missing."""
+        return self.present(self.shapes)
+
+    @staticmethod
+    def present(cells: pd.Series) -> pd.Series:
+        """Without empty cells and the usual words for a missing value."""
+        return cells[~cells.str.lower().isin(_MISSING)]
+
+    @cached_property
+    def reads(self) -> dict[str, pd.Series]:
+        """Which examples are numbers, under each decimal mark."""
+        return {mark: self.examples.str.fullmatch(_numeral(mark)) for mark in OTHER_MARK}
 
     def shows(self, mark: str) -> pd.Series:
-        """The cells that are numbers only if this is the decimal mark."""
-        return self.present[self._reads[mark] & ~self._reads[_OTHER[mark]]]
+        """The examples that are numbers only if this is the decimal mark."""
+        return self.examples[self.reads[mark] & ~self.reads[OTHER_MARK[mark]]]
 
     @cached_property
     def kind(self) -> str:
-        """One of "number", "bool", "time" or "label". Spoilt numbers are a "number", to be refused."""
-        present = self.present
-        if present.empty:
+        """One of "number", "bool", "time" or "label". Spoilt numbers and dates keep their kind, to be refused."""
+        if (self.reads["."] | self.reads[","]).all():
             return "number"
+        present = self.present(self.values)
         if present.str.lower().isin(list(_TRUTH)).all():
             return "bool"
-        if present.str.fullmatch(_DATE).all() and not (self._reads["."] | self._reads[","]).all():
+        if present.str.fullmatch(DATE).mean() > 0.5:
             return "time"
-        numeric = self._reads["."] | self._reads[","] | present.str.fullmatch(_DECORATED)
+        numeric = present.str.fullmatch(f"(?:{_numeral('.')}|{_numeral(',')}|{_DECORATED})")
         words, numerals = present[~numeric], present[numeric]
         if numerals.empty:
             return "label"
@@ -84,43 +116,16 @@ class Column:
         measured = len(numerals) > _FEW_CODES or not numerals.str.fullmatch("-?[0-9]+").all()
         return "number" if only_blanks or (measured and len(numerals) > len(words)) else "label"
 
-    def numbers(self, mark: str | None) -> pd.Series:
-        """``mark`` is the file's decimal mark, or None if nothing shows it."""
-        present, fix = self.present, f"or pass --text {shlex.quote(self.name)} if the column holds labels"
-        if len(words := present[~(self._reads["."] | self._reads[","])]):
-            missing = shlex.quote(f"--missing={words.iloc[0][:40]}")
-            self.refuse(words, f"is not a plain number. Correct it, pass {missing} if it is missing, {fix}")
-        if mark and len(others := self.shows(_OTHER[mark])):
-            self.refuse(
-                others, f"is not a number if the decimal mark is {mark!r}. Correct it, or change --decimal"
-            )
-        either = present[present.str.fullmatch(_EITHER)]
-        if mark:
-            grouped = self.form.decimal or self.shows(mark).str.contains(_OTHER[mark], regex=False).any()
-            either = either.iloc[:0] if grouped else either[either.str.contains(_OTHER[mark], regex=False)]
-        if len(either):
-            value = either.iloc[0]
-            inside = value[-4]
-            self.refuse(
-                either,
-                f"could be {value.replace(',', '.')} or {value.replace(inside, '')}. Pass --decimal "
-                f"'{inside}' for the first, or --decimal '{_OTHER[inside]}' for the second",
-            )
-        mark = mark or "."
-        plain = present.str.replace(f"[{_OTHER[mark]}{_SPACES}]", "", regex=True).str.replace(mark, ".")
-        numbers = self._spread(plain.astype(object).astype(float)).astype(float)
-        whole = plain.str.fullmatch("[-+]?[0-9]{1,15}").all() and not numbers.hasnans
-        return numbers.astype(int) if whole else numbers
-
     def labels(self, words_are_missing: bool = False) -> pd.Series:
         """Text as typed. "NA" may be Namibia, so it is missing only on request."""
-        return self._spread(self.values[self.present.index] if words_are_missing else self.values)
+        values = self.present(self.values) if words_are_missing else self.values
+        return self.spread(pd.Series(values.tolist(), values.index, str))
 
     def lookalikes(self) -> str | None:
         """Words for two labels that differ only in case, Unicode form or a full stop, if there are any."""
         # Short codes, such as grades a and A, may well differ by case alone.
-        words = self.values[self.values.str.len() > 2]
-        key = words.str.normalize("NFKC").str.casefold().str.rstrip(".")
+        words = self.values[self.values.str.len() > 2].astype(object)
+        key = words.map(lambda word: folded(word).rstrip("."))
         if not (again := key.duplicated()).any():
             return None
         (line, one), (other_line, other), *_ = words[key == key[again].iloc[0]].items()
@@ -128,9 +133,9 @@ class Column:
 
     def codes(self) -> pd.Series:
         """Labels, as whole numbers if those print exactly as typed, so that 2 comes before 10."""
-        if not self.values.str.fullmatch("0|-?[1-9][0-9]{0,14}").all():
+        if not self.values.str.fullmatch("(?:0|-?[1-9][0-9]{0,14})").all():
             return self.labels()
-        return self._spread(self.values.astype(int)).astype("Int64")
+        return self.spread(self.values.astype("int64[pyarrow]").astype("Int64"))
 
     def matching(self, known: Iterable[Any]) -> pd.Series:
         """The labels of a fit, of whatever type, that the cells spell. Other cells stay as text."""
@@ -141,38 +146,25 @@ class Column:
         # Where the labels are not text, NA cannot be one.
         values = self.values
         if not any(isinstance(label, str) for label in spellings.values()):
-            values = values[self.present.index]
-        return self._spread(pd.Series([spellings.get(cell, cell) for cell in values], values.index, object))
+            values = self.present(values)
+        return self.spread(pd.Series([spellings.get(cell, cell) for cell in values], values.index, object))
 
     def truths(self) -> pd.Series:
         """TRUE and FALSE in any case, or 1 and 0."""
-        truths = self.present.str.lower().map(_TRUTH | {"1": True, "0": False})
-        if truths.hasnans:
-            self.refuse(self.present[truths.isna()], "is neither true nor false. Correct it")
-        return self._spread(truths).astype("boolean")
-
-    def times(self) -> pd.Series:
-        """Only year-month-day is read, since 01/02/2024 is two different days."""
-        iso = self.present.where(self.present.str.fullmatch(_YEAR_FIRST))
-        try:
-            times = pd.to_datetime(iso, format="ISO8601", errors="coerce")
-        except ValueError as error:
-            raise DataError(f"Column {self.name!r} mixes time zones. Write all its times in one.") from error
-        if times.hasnans:
-            fix = f"or pass --text {shlex.quote(self.name)} to take the column for labels"
-            self.refuse(
-                self.present[times.isna()], f"is not a date of the form 2024-01-31. Rewrite it so, {fix}"
-            )
-        return self._spread(times)
+        present = self.present(self.values)
+        truths = present.str.lower().map(_TRUTH | {"1": True, "0": False})
+        self.refuse(present[truths.isna()], "is neither true nor false. Correct it")
+        return self.spread(truths.astype("boolean"))
 
     def refuse(self, bad: pd.Series, problem: str) -> None:
-        """Raise, naming the first of these cells."""
-        raise DataError(f"Line {bad.index[0]:,}: {bad.iloc[0][:80]!r} in column {self.name!r} {problem}.")
+        """If there are any such cells, raise, naming the first."""
+        if len(bad):
+            raise DataError(f"Line {bad.index[0]:,}: {bad.iloc[0][:80]!r} in column {self.name!r} {problem}.")
 
-    def _spread(self, read: pd.Series) -> pd.Series:
-        """From some of the distinct cells to every row. The others are missing."""
-        distinct = read.reindex(self.values.index).reset_index(drop=True)
-        return distinct.reindex(self._coded[0]).set_axis(self.cells.index)
+    def spread(self, read: pd.Series) -> pd.Series:
+        """From some of the `values` to every row. The others are missing."""
+        distinct = read.reindex(self.values.index).array
+        return pd.Series(distinct.take(self._coded[0], allow_fill=True), self.cells.index, read.dtype)
 
 
 def _spellings(label: Any) -> list[str]:
@@ -186,22 +178,3 @@ def _spellings(label: Any) -> list[str]:
         if isinstance(label, pd.Timestamp)
         else [unicodedata.normalize("NFC", str(label).strip())]
     )
-
-
-def decimal_mark(columns: Iterable[Column], delimiter: str, form: Format) -> str | None:
-    """The mark that was given, or else the one that these numeric columns show."""
-    if form.decimal:
-        return form.decimal
-    shown: dict[str, tuple[Column, pd.Series]] = {}
-    for column in columns:
-        for mark in _OTHER:
-            if len(cells := column.shows(mark)):
-                shown.setdefault(mark, (column, cells))
-    if len(shown) == 2:
-        (usual, seen), (column, odd) = sorted(shown.values(), key=lambda found: -len(found[1]))
-        column.refuse(
-            odd,
-            f"has another decimal mark than {seen.iloc[0]!r} in column {usual.name!r} on line "
-            f"{seen.index[0]:,}. Use one mark throughout",
-        )
-    return next(iter(shown), "." if delimiter == "," else None)

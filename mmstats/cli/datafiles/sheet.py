@@ -1,22 +1,17 @@
-"""A CSV file as a sheet of cells, each as it was typed."""
+"""A table of cells as they were typed: where its header is, and which of its rows are data."""
 
-import csv
-import gzip
-import io
-import sys
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+import unicodedata
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import pandas as pd
+import pyarrow as pa
 
 from mmstats.display.numbers import count_of
-from mmstats.errors import DataError, OptionError
-from mmstats.files import accessing
+from mmstats.errors import DataError
 
-DELIMITERS = (",", ";", "\t", "|")
-_MOST_ROWS_ABOVE_HEADER = 50
+TEXT = pd.ArrowDtype(pa.string())
+MOST_ROWS_ABOVE_HEADER = 50
 _TOTALS = {"total", "totals", "grand total", "sum"}
 
 
@@ -29,123 +24,70 @@ class Format:
     encoding: str = "utf-8-sig"
     missing: Sequence[str] = ()
     text: Sequence[str] = ()
+    dates: str | None = None
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """``cells`` has the header's cells as columns, and each row's line in the file as its index."""
+    """``cells`` has the header's cells as columns, and each row's line in the file as its index.
+
+    ``typed`` has the columns as a model takes them, if the file states their types.
+    """
 
     cells: pd.DataFrame
-    delimiter: str
-    notes: list[str]
+    notes: Sequence[str] = ()
+    delimiter: str = ","
+    typed: pd.DataFrame | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the columns that a model could take."""
+        return [str(name).strip() for name in (self.cells if self.typed is None else self.typed)]
 
 
-def read_bytes(path: str) -> bytes:
-    """A file's content, unzipped if its name ends in .gz. "-" is standard input."""
-    if path == "-":
-        return sys.stdin.buffer.read()
-    with accessing(path, "data file", "read"), open(path, "rb") as file:
-        content = file.read()
-    try:
-        return gzip.decompress(content) if path.lower().endswith(".gz") else content
-    except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"{path!r} is not a whole gzip file ({error}). Compress it again.") from error
+def folded(name: str) -> str:
+    """What is left of a name when its case and Unicode form do not matter."""
+    return unicodedata.normalize("NFKC", name.strip()).casefold()
 
 
-def read_sheet(path: str, form: Format, is_wanted: Callable[[str], bool]) -> Sheet:
-    """The header is the row, and the delimiter the character, that give the most columns that are wanted."""
-    text = _decode(read_bytes(path), form.encoding)
-    delimiter, header_line = _find_header(text, [form.delimiter] if form.delimiter else DELIMITERS, is_wanted)
-    (_, header), *body = _records(text, delimiter, header_line)
-    width = len(header)
-    while not header[width - 1].strip() and not any(
-        "".join(row[width - 1 : width]).strip() for _, row in body
-    ):
-        width -= 1
-    # With one column, a quoted empty cell is how a missing value is written.
-    rows = {line: row for line, row in body if "".join(row).strip() or (width == 1 and row == [""])}
-    if not rows:
-        raise DataError(f"There are no rows under the header on line {header_line}. Check the file.")
-    for line, row in rows.items():
-        if len(row) != width:
-            rows[line] = _fitted(row, line, width, header_line, delimiter)
-    cells = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="line"), header[:width], dtype="str")
-    _refuse_extra_rows(cells)
-    skipped = [f"{count_of(header_line - 1, 'line')} above the header"] * (header_line > 1)
-    skipped += [count_of(len(body) - len(rows), "empty row")] * (len(body) > len(rows))
-    return Sheet(cells, delimiter, [f"Skipped {' and '.join(skipped)}."] if skipped else [])
+def find_header(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tuple[int, bool, int]:
+    """How many wanted columns the likeliest header has, whether it spans the table, and its line.
 
-
-def _decode(content: bytes, encoding: str) -> str:
-    try:
-        return content.decode(encoding)
-    except LookupError:
-        raise OptionError(
-            f"There is no text encoding {encoding!r}. Give one such as cp1252 or utf-16."
-        ) from None
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise DataError(
-            f"Line {line:,} is not {encoding.removesuffix('-sig')} text. Save the file as CSV UTF-8, or "
-            "name its encoding, as in --encoding cp1252 or --encoding utf-16."
-        ) from error
-
-
-def _records(text: str, delimiter: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
-    """Each row from this line on, with the line on which it starts."""
-    lines = islice(io.StringIO(text, newline=""), first_line - 1, None)
-    reader, line = csv.reader(lines, delimiter=delimiter, strict=True), first_line
-    try:
-        for row in reader:
-            yield line, row
-            line = first_line + reader.line_num
-    except csv.Error as error:
-        raise DataError(
-            f"Line {line:,} cannot be read as CSV ({error}). Close every quotation mark, and double any "
-            "that is inside a quoted cell."
-        ) from error
-
-
-def _find_header(text: str, delimiters: Sequence[str], is_wanted: Callable[[str], bool]) -> tuple[str, int]:
-    """The delimiter and the header's line.
-
-    If no row has a wanted column, the first that has several cells will let the fit say which is missing.
+    If no row has a wanted column, the first that spans the table will let the fit say which is missing.
     """
-    top = list(islice(io.StringIO(text, newline=""), _MOST_ROWS_ABOVE_HEADER))
-    if "\0" in "".join(top):
-        raise DataError(
-            "The file is not plain text. Save it as CSV UTF-8, or name its encoding with --encoding."
-        )
-    found = []
-    for delimiter in delimiters:
-        for start in range(len(top)):
-            try:
-                names = {cell.strip() for cell in next(csv.reader(top[start:], delimiter=delimiter))} - {""}
-            except csv.Error:
-                continue
-            if names:
-                found.append(((sum(map(is_wanted, names)), len(names) > 1, -start, len(names)), delimiter))
-    if not found:
-        raise DataError(
-            f"There is no header in the first {_MOST_ROWS_ABOVE_HEADER} lines. Is the file empty?"
-        )
-    score, delimiter = max(found, key=lambda candidate: candidate[0])
-    return delimiter, 1 - score[2]
+    filled = [[folded(cell) for cell in row if cell.strip()] for row in rows]
+    names, half = set(map(folded, wanted)), max([2, *map(len, filled)]) / 2
+    ranks = [(len(names.intersection(row)), len(row) > half, at) for at, row in enumerate(filled, 1) if row]
+    return max(ranks, key=lambda rank: rank[:2], default=(-1, False, 0))
 
 
-def _fitted(row: list[str], line: int, width: int, header_line: int, delimiter: str) -> list[str]:
-    """A row without its surplus empty cells."""
-    if len(row) > width and not "".join(row[width:]).strip():
-        return row[:width]
-    advice = (
-        f"Put quotation marks round any value that holds {delimiter!r}, or pass the right --delimiter."
-        if len(row) > width
-        else "Complete the row, or delete it if it is not data."
-    )
-    raise DataError(
-        f"Line {line:,} has {count_of(len(row), 'cell')}, but the header on line {header_line} has "
-        f"{width:,}: {delimiter.join(row)[:80]!r}. {advice}"
-    )
+def tidy(cells: pd.DataFrame, header_line: int, delimiter: str = ",", blank_lines: int = 0) -> Sheet:
+    """The sheet without empty rows and empty last columns. ``blank_lines`` have been left out already."""
+    # With one column, an empty cell that is there at all is a missing value.
+    empty = cells[cells.iloc[:, 0].isna()] if cells.shape[1] == 1 else cells
+    for at in range(cells.shape[1]):
+        empty = empty[_is_blank(empty.iloc[:, at])]
+    if len(empty) == len(cells):
+        raise DataError(f"There are no rows under the header on line {header_line}. Check the file.")
+    cells = cells.drop(empty.index) if len(empty) else cells
+    while not cells.columns[-1].strip() and _is_blank(cells.iloc[:, -1]).all():
+        cells = cells.iloc[:, :-1]
+    _refuse_extra_rows(cells)
+    blank_lines += len(empty)
+    skipped = [f"{count_of(header_line - 1, 'line')} above the header"] * (header_line > 1)
+    skipped += [count_of(blank_lines, "empty row")] * (blank_lines > 0)
+    notes = [f"Skipped {' and '.join(skipped)}."] if skipped else []
+    notes += [
+        f"Column {at + 1} holds data but has no name, so it was not used."
+        for at, name in enumerate(cells.columns)
+        if not name.strip() and not _is_blank(cells.iloc[:, at]).all()
+    ]
+    return Sheet(cells.rename_axis("line"), notes, delimiter)
+
+
+def _is_blank(cells: pd.Series) -> pd.Series:
+    return (cells.str.strip() == "").fillna(True)
 
 
 def _refuse_extra_rows(cells: pd.DataFrame) -> None:

@@ -1,0 +1,141 @@
+"""The formats of a data file. Its suffix picks the reader."""
+
+import gzip
+import io
+import re
+import shlex
+import sys
+import zlib
+from collections.abc import Collection
+from pathlib import PurePath
+from typing import Any
+
+import pandas as pd
+from pyarrow import parquet
+
+from mmstats.cli.datafiles.delimited import read_delimited
+from mmstats.cli.datafiles.sheet import MOST_ROWS_ABOVE_HEADER, TEXT, Format, Sheet, find_header, tidy
+from mmstats.errors import DataError, MMStatsError, OptionError
+from mmstats.files import accessing
+
+_FORMATS = {
+    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "a workbook"),
+    **dict.fromkeys((".sas7bdat", ".xpt"), "SAS"),
+    **dict.fromkeys((".rds", ".rda", ".rdata"), "R data"),
+    ".dta": "Stata",
+    ".sav": "SPSS",
+    ".zip": "an archive",
+}
+# pandas reads the zero of a SAS transport file as the format's smallest number.
+_TRANSPORT_ZERO = 16.0**-65
+
+
+def format_of(path: str) -> str:
+    """The format's name, as a message gives it."""
+    return _FORMATS.get(PurePath(path.lower().removesuffix(".gz")).suffix, "CSV")
+
+
+def read_sheet(path: str, form: Format, wanted: Collection[str]) -> Sheet:
+    """Read a file that should have these columns. "-" is standard input."""
+    if (kind := format_of(path)) == "CSV":
+        return read_delimited(_read_bytes(path), form, wanted)
+    if kind not in _READERS:
+        raise OptionError(
+            f"{path!r} is {kind}, which mmstats does not read. Save the table as CSV or Parquet."
+        )
+    content = io.BytesIO(_read_bytes(path))
+    try:
+        return _READERS[kind](content, form, wanted)
+    except (MMStatsError, MemoryError):
+        raise
+    except Exception as error:
+        # On a damaged file, these readers raise errors of every class.
+        raise DataError(f"{path!r} cannot be read as {kind} ({error}). Save it again, or as CSV.") from error
+
+
+def _read_bytes(path: str) -> bytes:
+    if path == "-":
+        return sys.stdin.buffer.read()
+    with accessing(path, "data file", "read"), open(path, "rb") as file:
+        content = file.read()
+    try:
+        return gzip.decompress(content) if path.lower().endswith(".gz") else content
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{path!r} is not a whole gzip file ({error}). Compress it again.") from error
+
+
+def _read_workbook(content: io.BytesIO, form: Format, wanted: Collection[str]) -> Sheet:
+    """Cells become text, since a column may mix numbers and dates with the same typed as text."""
+
+    def spelled(cell: Any) -> str:
+        text = str(cell)
+        if isinstance(cell, float):
+            return text.replace(".", form.decimal or ".")
+        return text if isinstance(cell, str) else text.removesuffix(" 00:00:00")
+
+    book = pd.read_excel(content, None, header=None, dtype=object, na_filter=False, engine="calamine")
+    if form.sheet not in (None, *book):
+        raise OptionError(f"--sheet: there is no sheet {form.sheet!r}. Choose among {list(book)}.")
+    headers = {
+        name: find_header(grid.head(MOST_ROWS_ABOVE_HEADER).map(spelled).to_numpy().tolist(), wanted)
+        for name, grid in book.items()
+        if form.sheet in (None, name)
+    }
+    name, *rivals = (name for name, rank in headers.items() if rank[:2] == max(headers.values())[:2])
+    count, _, line = headers[name]
+    if not line:
+        raise DataError(f"There is no header in the first {MOST_ROWS_ABOVE_HEADER} rows. Is the sheet empty?")
+    if rivals and count:
+        raise DataError(
+            f"The sheets {name!r} and {rivals[0]!r} both have the columns. Choose one, as with "
+            f"{shlex.quote(f'--sheet={name}')}."
+        )
+    header, *rows = book[name].iloc[line - 1 :].map(spelled).to_numpy().tolist()
+    return tidy(pd.DataFrame(rows, range(line + 1, line + 1 + len(rows)), header, TEXT), line)
+
+
+def _read_parquet(content: io.BytesIO, *_: object) -> Sheet:
+    # Arrow's own types keep large integers exact beside nulls. A stored index becomes a plain column.
+    cells = parquet.read_table(content).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+    cells = cells.drop(columns=[name for name in cells.columns if re.fullmatch(r"__index_level_\d+__", name)])
+    data = pd.read_parquet(content)
+    data = data.reset_index([name for name in data.index.names if name and name not in data.columns])
+    exact = [name for name in data.select_dtypes(float) if name in cells and cells[name].dtype.kind in "iu"]
+    return _typed(data.assign(**{name: cells[name].array for name in exact}), cells)
+
+
+def _read_stata(content: io.BytesIO, *_: object) -> Sheet:
+    data, codes = (
+        pd.read_stata(io.BytesIO(content.getvalue()), convert_categoricals=labelled, order_categoricals=False)
+        for labelled in (True, False)
+    )
+    # A variable with labels for only some values, such as 99 for "refused", is still a measurement.
+    partly = [
+        n
+        for n, column in data.select_dtypes("category").items()
+        if column.cat.categories.inferred_type != "string"
+    ]
+    return _typed(data.assign(**codes[partly]).pipe(_blank_as_missing))
+
+
+def _read_sas(content: io.BytesIO, form: Format, _: object) -> Sheet:
+    is_transport = content.getvalue().startswith(b"HEADER RECORD")
+    stated = not is_transport and form.encoding == Format.encoding
+    data = pd.read_sas(
+        content, format="xport" if is_transport else "sas7bdat", encoding="infer" if stated else form.encoding
+    )
+    return _typed(data.mask(data == _TRANSPORT_ZERO, 0.0).pipe(_blank_as_missing))
+
+
+def _blank_as_missing(data: pd.DataFrame) -> pd.DataFrame:
+    """Stata and SAS have no other missing text."""
+    return data.mask(data == "")
+
+
+def _typed(data: pd.DataFrame, cells: pd.DataFrame | None = None) -> Sheet:
+    index = pd.RangeIndex(1, len(data) + 1, name="row")
+    return Sheet((data if cells is None else cells).set_axis(index), typed=data.set_axis(index))
+
+
+_READERS = {"a workbook": _read_workbook, "Parquet": _read_parquet, "Stata": _read_stata, "SAS": _read_sas}
