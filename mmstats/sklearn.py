@@ -54,7 +54,7 @@ class _Multimodel(BaseEstimator):
     def _forget(self) -> None:
         """If a fit fails, the last one's models must not be left to predict under its columns and classes."""
         for name in ("results_", "classes_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def _training(self, X: Any, y: Any, sample_weight: Any) -> tuple[pd.DataFrame, Any, Floats | None]:
         if y is None:

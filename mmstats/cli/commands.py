@@ -154,7 +154,8 @@ def _check_outputs(outputs: Mapping[str, str | None], inputs: Sequence[str]) -> 
 
 
 def _format(arguments: argparse.Namespace) -> Format:
-    return Format(**{field.name: getattr(arguments, field.name, field.default) for field in fields(Format)})
+    names = {field.name for field in fields(Format)}
+    return Format(**{name: value for name, value in vars(arguments).items() if name in names})
 
 
 class _Parser(argparse.ArgumentParser):
@@ -203,7 +204,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         add_arguments(command)
         command.add_argument(
-            "file", metavar="FILE", help="CSV, Excel, Parquet, Stata or SAS; - is standard input"
+            "file", metavar="FILE", help="CSV, Excel, Parquet, Stata, SAS or SPSS; - is standard input"
         )
         add = command.add_argument_group("reading the file").add_argument
         add(

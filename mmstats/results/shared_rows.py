@@ -54,8 +54,9 @@ class FitRows:
             if fit.training is None or (sample := fit.training.sample) is None:
                 return None
             y, weights, labels, own = sample.y, sample.freq_weights, sample.index, fit._own_rows()
-        elif (y := getattr(getattr(fit, "model", None), "endog", None)) is not None:
-            weights, labels, own = getattr(fit.model, "freq_weights", None), fit.model.data.row_labels, None
+        elif hasattr(fit, "model") and fit.model.endog is not None:
+            y, weights = fit.model.endog, getattr(fit.model, "freq_weights", None)
+            labels, own = fit.model.data.row_labels, None
         else:
             return None
         frame = pd.DataFrame({"y": y}, labels)

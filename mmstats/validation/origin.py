@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from mmstats.arrays import Floats
-from mmstats.results.base import Result
 
 # The same rows in another order, or on Dask, give the same fit to about this share of its largest number.
 _AGREEMENT = 1e-6
@@ -20,7 +19,8 @@ class Origin:
     found: tuple[Floats, ...]
 
     @classmethod
-    def of(cls, result: Result) -> "Origin":
+    def of(cls, result: Any) -> "Origin":
+        """The origin of any kind of result."""
         design, options = result.design, result.options.changed()
         settings = {"formula": design.formula, "family": design.family.name, "groups": design.group_name}
         # These two matter only if they change what is found.

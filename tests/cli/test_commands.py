@@ -221,7 +221,7 @@ def test_a_failure_destroys_nothing(run, model, monkeypatch):
     [
         (["fit", "y ~ x", "absent.csv"], 1, "'absent.csv' cannot be read"),
         (["fit", "y ~ knid", "data.csv"], 1, "Did you mean 'kind'?"),
-        (["fit", "y ~ x", "survey.sav"], 1, "is SPSS"),
+        (["fit", "y ~ x", "survey.rds"], 1, "is R data"),
         (["predict", "model.json", "data.csv", "-o", "book.xlsx"], 1, "workbook"),
         (["fit", "y ~ log(y)", "data.csv"], 1, "first at line"),
         ([*FIT, "--report", "r.pdf"], 1, "must end in .html"),

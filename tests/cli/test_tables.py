@@ -1,10 +1,10 @@
 import csv
 import gzip
 import io
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyreadstat
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -78,6 +78,8 @@ def test_a_spreadsheets_forms_give_the_same_frame(read, content):
         ("y,x\n1,2024-13-01\n", "Line 2: '2024-13-01' .* not a real date"),
         ("y,x\n1,2024-01-01\n1,2024-01-02\n0,soon\n", "Line 4: 'soon' .* not a date"),
         ("y,x\n1,2024-01-01T10:00+01:00\n1,2024-07-02T10:00+02:00\n", "mixes time zones"),
+        ("y,x\n" + "".join(f"1,{n}.5 kg\n" for n in range(11)), "Line 2: '0.5 kg' .* not a plain number"),
+        ('y,x\n1,2\n1,"3', "Line 3 cannot be read as CSV"),
         ("y,x\n1,$5\n0,€5\n", "Line 3: '€5' .* one currency"),
         ("y,x\n1,(1)\n0,(2)\n", r"Line 2: '\(1\)' .* not a plain number"),
         ('y,x,note\n1,2,"a\n0,4,b\n1,5,"c\n', "Line 2 cannot be read as CSV"),
@@ -184,11 +186,19 @@ def test_stata(read):
     assert data["y"].cat.categories.tolist() == ["paid", "late"]
     assert data["x"].tolist() == [30, 40, 99]
     assert data["g"].isna().tolist() == [False, True, False]
+    assert read(content.getvalue(), name="d.dta", missing=["99"]).data["x"].max() == 40
 
 
-def test_sas(read):
-    """ReadStat wrote the file."""
-    data = read(Path(__file__).with_name("loans.xpt").read_bytes(), name="d.xpt").data
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [("d.xpt", pyreadstat.write_xport), ("d.sav", pyreadstat.write_sav), ("d.dta", pyreadstat.write_dta)],
+)
+def test_zeros_gaps_and_dates_of_other_programs(read, tmp_path, name, write):
+    frame = pd.DataFrame({"Y": [1, 0, 1], "X": [1234.5, -0.25, None], "G": ["NA", "007", ""]})
+    days = pd.date_range("2024-01-31", periods=3)
+    write(frame.assign(DAY=days.date, NOTE=["a remark longer than the rest", "", ""]), tmp_path / name)
+    data = read((tmp_path / name).read_bytes(), name=name).data
+    assert data["DAY"].tolist() == days.tolist()
     assert data["y"].tolist() == [1, 0, 1]
     assert data["x"].tolist() == pytest.approx([1234.5, -0.25, np.nan], nan_ok=True)
     assert data["g"].fillna("missing").tolist() == ["NA", "007", "missing"]

@@ -18,7 +18,8 @@ CURRENCIES = "$€£¥₽₹"
 OTHER_MARK = {".": ",", ",": "."}
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[A-Za-z]{0,6}[.]?"
 _DAY = r"\d{1,4}(?:st|nd|rd|th)?"
-DATE = rf"(?:{_DAY}(?:[-/.] ?\d\d?[-/.] ?|[-/. ]*{_MONTH}[-/, ]*)|{_MONTH}[- ]{_DAY}[-, ]+)\d{{1,4}}(?:,?[ T].*)?"
+_BEFORE_LAST = rf"{_DAY}[-/.] ?\d\d?[-/.] ?|{_DAY}[-/. ]*{_MONTH}[-/, ]*|{_MONTH}[- ]{_DAY}[-, ]+"
+DATE = rf"(?:{_BEFORE_LAST})\d{{1,4}}(?:,?[ T].*)?"
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>")
 # These may stand for a missing value or for zero.
 _DOUBTFUL = ("-", "--", "–", "—", ".", "?", "missing", "unknown")
@@ -26,6 +27,8 @@ _DOUBTFUL = ("-", "--", "–", "—", ".", "?", "missing", "unknown")
 _FEW_CODES = 10
 _SPACES = " '’\u00a0\u202f"
 _DECORATED = rf"[-+−(]*(?:[{CURRENCIES}] ?)?[-−(]?[0-9][0-9.,{_SPACES}]*[%{CURRENCIES})-]?"
+# Such as 12.5 kg. Whole numbers, as in 36 months, are as likely to be labels.
+_WITH_UNIT = r"-?\d+[.,]\d+ ?[A-Za-zµ°/²³]{1,6}"
 _TRUTH = {"true": True, "false": False}
 _SAME_DIGIT = bytes.maketrans(b"12345678", b"9" * 8)
 
@@ -41,7 +44,7 @@ def _numeral(mark: str) -> str:
 
 def _firsts(codes: Ints) -> Ints:
     """Where each code first appears, given that they are numbered in that order."""
-    return np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
+    return np.maximum.accumulate(codes).searchsorted(np.arange(codes.max() + 1, dtype=codes.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +59,9 @@ class Column:
     def text(self) -> pd.Series:
         """The cells without the spaces around them, and missing where the user says so."""
         text = self.cells.str.strip()
-        return text.mask(text.isin(self.form.missing), "") if self.form.missing else text
+        text = text.mask(text.isin(self.form.missing), "") if self.form.missing else text
+        # Most columns are clean, and need not be held twice.
+        return self.cells if text.equals(self.cells) else text
 
     @cached_property
     def _coded(self) -> tuple[Ints, pd.Series]:
@@ -100,7 +105,7 @@ class Column:
 
     @cached_property
     def kind(self) -> str:
-        """One of "number", "bool", "time" or "label". Spoilt numbers and dates keep their kind, to be refused."""
+        """One of "number", "bool", "time" or "label". Spoilt cells do not change it, and are refused."""
         if (self.reads["."] | self.reads[","]).all():
             return "number"
         present = self.present(self.values)
@@ -108,6 +113,8 @@ class Column:
             return "bool"
         if present.str.fullmatch(DATE).mean() > 0.5:
             return "time"
+        if present.str.fullmatch(_WITH_UNIT).sum() > max(_FEW_CODES, len(present) / 2):
+            return "number"
         numeric = present.str.fullmatch(f"(?:{_numeral('.')}|{_numeral(',')}|{_DECORATED})")
         words, numerals = present[~numeric], present[numeric]
         if numerals.empty:

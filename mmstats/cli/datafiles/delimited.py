@@ -43,6 +43,9 @@ def read_delimited(content: bytes, form: Format, wanted: Collection[str]) -> She
 
 
 def _as_utf8(content: bytes, encoding: str) -> bytes:
+    # Copying a large file that needs no change would take a quarter of the time to read it.
+    if encoding == Format.encoding and content.isascii():
+        return content
     try:
         return content.decode(encoding).encode()
     except LookupError:
@@ -104,7 +107,7 @@ def _split(content: bytes, delimiter: str, width: int) -> tuple[pd.DataFrame, di
                 content.replace(delimiter.encode(), stand_in.encode()) if stand_in != delimiter else content
             ),
             # Only one thread can number the records.
-            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=2**23),
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=2**21),
             arrow_csv.ParseOptions(
                 delimiter=stand_in,
                 newlines_in_values=b'"' in content,
@@ -131,15 +134,15 @@ def _record_lines(content: bytes, delimiter: str, first: int, count: int) -> pd.
 
     A record of several lines may come of a stray quotation mark, after which pyarrow would swallow rows.
     """
-    if b'"' not in content or count == sum(1 for _ in _lines(content)):
+    if b'"' not in content or (content.count(b'"') % 2 == 0 and count == sum(1 for _ in _lines(content))):
         return pd.RangeIndex(first, first + count)
     reader, starts = csv.reader(_lines(content), delimiter=delimiter, strict=True), [first]
     try:
         starts.extend(first + reader.line_num for _ in reader)
     except csv.Error as error:
         raise DataError(
-            f"Line {starts[-1]:,} cannot be read as CSV ({error}). Close every quotation mark, and double any "
-            "that is inside a quoted cell."
+            f"Line {starts[-1]:,} cannot be read as CSV ({error}). Close every quotation mark, and double "
+            "any that is inside a quoted cell."
         ) from error
     return pd.Index(starts[:-1])
 

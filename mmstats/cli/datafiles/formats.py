@@ -6,11 +6,13 @@ import re
 import shlex
 import sys
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 from pyarrow import parquet
 
 from mmstats.cli.datafiles.delimited import read_delimited
@@ -21,14 +23,13 @@ from mmstats.files import accessing
 _FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "Parquet"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "a workbook"),
-    **dict.fromkeys((".sas7bdat", ".xpt"), "SAS"),
     **dict.fromkeys((".rds", ".rda", ".rdata"), "R data"),
     ".dta": "Stata",
+    ".sas7bdat": "SAS",
+    ".xpt": "SAS transport",
     ".sav": "SPSS",
     ".zip": "an archive",
 }
-# pandas reads the zero of a SAS transport file as the format's smallest number.
-_TRANSPORT_ZERO = 16.0**-65
 
 
 def format_of(path: str) -> str:
@@ -95,47 +96,48 @@ def _read_workbook(content: io.BytesIO, form: Format, wanted: Collection[str]) -
     return tidy(pd.DataFrame(rows, range(line + 1, line + 1 + len(rows)), header, TEXT), line)
 
 
-def _read_parquet(content: io.BytesIO, *_: object) -> Sheet:
+def _read_parquet(content: io.BytesIO, form: Format, _: object) -> Sheet:
     # Arrow's own types keep large integers exact beside nulls. A stored index becomes a plain column.
-    cells = parquet.read_table(content).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+    cells = parquet.read_table(content).to_pandas(types_mapper=_exact_type, ignore_metadata=True)
     cells = cells.drop(columns=[name for name in cells.columns if re.fullmatch(r"__index_level_\d+__", name)])
     data = pd.read_parquet(content)
     data = data.reset_index([name for name in data.index.names if name and name not in data.columns])
     exact = [name for name in data.select_dtypes(float) if name in cells and cells[name].dtype.kind in "iu"]
-    return _typed(data.assign(**{name: cells[name].array for name in exact}), cells)
+    return _typed(data.assign(**{name: cells[name].array for name in exact}), cells, form)
 
 
-def _read_stata(content: io.BytesIO, *_: object) -> Sheet:
-    data, codes = (
-        pd.read_stata(io.BytesIO(content.getvalue()), convert_categoricals=labelled, order_categoricals=False)
-        for labelled in (True, False)
-    )
-    # A variable with labels for only some values, such as 99 for "refused", is still a measurement.
-    partly = [
-        n
-        for n, column in data.select_dtypes("category").items()
-        if column.cat.categories.inferred_type != "string"
-    ]
-    return _typed(data.assign(**codes[partly]).pipe(_blank_as_missing))
+def _exact_type(kind: pa.DataType) -> pd.ArrowDtype | None:
+    """pandas cannot read back a Parquet file that it wrote from Arrow's dictionaries or lists."""
+    return None if pa.types.is_dictionary(kind) or pa.types.is_nested(kind) else pd.ArrowDtype(kind)
 
 
-def _read_sas(content: io.BytesIO, form: Format, _: object) -> Sheet:
-    is_transport = content.getvalue().startswith(b"HEADER RECORD")
-    stated = not is_transport and form.encoding == Format.encoding
-    data = pd.read_sas(
-        content, format="xport" if is_transport else "sas7bdat", encoding="infer" if stated else form.encoding
-    )
-    return _typed(data.mask(data == _TRANSPORT_ZERO, 0.0).pipe(_blank_as_missing))
+def _read_labelled(reader: str, content: io.BytesIO, form: Format, _: object) -> Sheet:
+    """Stata, SAS or SPSS. pandas' own reader can lose the last row of a SAS transport file, and its zeros."""
+    import pyreadstat  # noqa: PLC0415
+
+    encoding = None if form.encoding == Format.encoding else form.encoding
+    data, about = getattr(pyreadstat, reader)(content, dates_as_pandas_datetime=True, encoding=encoding)
+    # These formats have no other missing text.
+    data = data.mask(data == "").infer_objects()
+    for name, labels in about.variable_value_labels.items():
+        # A variable with labels for only some values, such as 99 for "refused", is still a measurement.
+        if data[name].dropna().isin(list(labels)).all():
+            data[name] = pd.Categorical(data[name].map(labels), list(dict.fromkeys(labels.values())))
+    return _typed(data, data, form)
 
 
-def _blank_as_missing(data: pd.DataFrame) -> pd.DataFrame:
-    """Stata and SAS have no other missing text."""
-    return data.mask(data == "")
-
-
-def _typed(data: pd.DataFrame, cells: pd.DataFrame | None = None) -> Sheet:
+def _typed(data: pd.DataFrame, cells: pd.DataFrame, form: Format) -> Sheet:
+    if form.missing:
+        data = data.mask(data.isin([*form.missing, *pd.to_numeric(list(form.missing), errors="coerce")]))
     index = pd.RangeIndex(1, len(data) + 1, name="row")
-    return Sheet((data if cells is None else cells).set_axis(index), typed=data.set_axis(index))
+    return Sheet(cells.set_axis(index), typed=data.set_axis(index))
 
 
-_READERS = {"a workbook": _read_workbook, "Parquet": _read_parquet, "Stata": _read_stata, "SAS": _read_sas}
+_READERS: dict[str, Callable[[io.BytesIO, Format, Collection[str]], Sheet]] = {
+    "a workbook": _read_workbook,
+    "Parquet": _read_parquet,
+    "Stata": partial(_read_labelled, "read_dta"),
+    "SAS": partial(_read_labelled, "read_sas7bdat"),
+    "SAS transport": partial(_read_labelled, "read_xport"),
+    "SPSS": partial(_read_labelled, "read_sav"),
+}

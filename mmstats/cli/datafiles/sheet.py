@@ -67,7 +67,7 @@ def tidy(cells: pd.DataFrame, header_line: int, delimiter: str = ",", blank_line
     # With one column, an empty cell that is there at all is a missing value.
     empty = cells[cells.iloc[:, 0].isna()] if cells.shape[1] == 1 else cells
     for at in range(cells.shape[1]):
-        empty = empty[_is_blank(empty.iloc[:, at])]
+        empty = empty[_is_blank(empty.iloc[:, at])] if len(empty) else empty
     if len(empty) == len(cells):
         raise DataError(f"There are no rows under the header on line {header_line}. Check the file.")
     cells = cells.drop(empty.index) if len(empty) else cells
