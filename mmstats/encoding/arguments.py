@@ -39,6 +39,14 @@ class Arguments:
             if str(value) not in self.columns:
                 raise DataError(f"{argument}: {no_such_column(str(value), self.columns)}")
             return str(value)
+        if argument != "groups" and len(names := self._names(value)) > 1:
+            advice = "Combine them in one column."
+            if argument == "clusters":
+                advice = (
+                    "Clustering in several ways at once is not supported. If they are nested, name the "
+                    f"coarsest. For their combinations, pass clusters=data.groupby({names}).ngroup()."
+                )
+            raise OptionError(f"{argument} takes one column, but names {len(names)}. {advice}")
         if self.frame is None:
             raise OptionError(f"With partitioned data, {argument} must be the name of a column.")
         if argument in ("offset", "exposure") and isinstance(value, Real):
@@ -70,6 +78,14 @@ class Arguments:
 
     def _names_column(self, value: Any) -> bool:
         return isinstance(value, str | int) and str(value) in self.columns
+
+    def _names(self, value: Any) -> list[str]:
+        """The columns that a frame or a short list names."""
+        if isinstance(value, pd.DataFrame):
+            return list(map(str, value.columns))
+        if not isinstance(value, list | tuple) or (self.frame is not None and len(value) == len(self.frame)):
+            return []
+        return list(value) if any(isinstance(name, str) and name in self.columns for name in value) else []
 
     def _several(self, values: Any) -> bool:
         """Whether a list holds columns, rather than a label for each row."""

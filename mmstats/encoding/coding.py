@@ -22,6 +22,7 @@ from mmstats.encoding.layout import Layout
 from mmstats.errors import OptionError
 from mmstats.formula.contrasts import LevelCoding
 from mmstats.formula.expression import Expression
+from mmstats.formula.lexer import spelt
 from mmstats.formula.transforms import TRANSFORMS
 
 _VARIABLE = re.compile(r"""Q\(['"](.+?)['"]\)|(?<![\w.])(?!np\.|pd\.)([^\W\d]\w*)(?!\w|\(|=[^=])""")
@@ -219,7 +220,7 @@ def _reason(name: str, first: FactorCoding, second: FactorCoding) -> str:
     if first.reference is not None and second.reference is not None and first.reference != second.reference:
         return (
             f"{name} has the reference level {first.reference!r} in one and {second.reference!r} in the "
-            f"other. Give both the same, as in C({_variable(name)}, Treatment({first.reference!r}))"
+            f"other. Give both the same, as in C({spelt(_variable(name))}, Treatment({first.reference!r}))"
         )
     if first.has_levels and second.has_levels and not first.learned + second.learned:
         return f"{name} is coded with different contrasts or levels. Give both the same"

@@ -24,11 +24,15 @@ from mmstats.engine.terms import Term
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family
 from mmstats.formula.expression import Expression
+from mmstats.formula.limits import MAX_COLUMNS
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Design:
-    """A formula with its levels, knots and groups. It holds no rows; ``learn`` makes one."""
+    """A formula with its levels, knots and groups. It holds no rows; ``learn`` makes one.
+
+    ``response_means`` are those of the rows used and of the rows dropped, if these are many and differ.
+    """
 
     formula: str
     counts: RowCounts
@@ -39,6 +43,7 @@ class Design:
     role_columns: Mapping[str, str]
     grouping: Grouping | None
     gating_layout: Layout | None
+    response_means: tuple[float, float] | None = None
 
     def __repr__(self) -> str:
         return f"<Design {self.formula!r}: {len(self.columns)} columns, {self.family.name}>"
@@ -143,8 +148,14 @@ class Design:
         for role, name in (*self.role_columns.items(), *(("groups", name) for name in groups)):
             if is_array(name, role):
                 raise OptionError(f"{role} was an array, so other rows cannot be sampled. Make it a column.")
-        inputs = Inputs(self.types, self.outcome.parts, self.expressions, self.role_columns, groups)
-        return self.sample_of(inputs.select(FrameRows(as_frame(frame), self.types)), hashed_clusters)
+        return self.sample_of(self.select(FrameRows(as_frame(frame), self.types)), hashed_clusters)
+
+    def select(self, rows: FrameRows) -> UsedRows:
+        """Apply the fit's mask to some rows."""
+        groups = self.grouping.columns if self.grouping else ()
+        return Inputs(self.types, self.outcome.parts, self.expressions, self.role_columns, groups).select(
+            rows
+        )
 
     def sample_of(self, used: UsedRows, code_clusters: Callable[[Labels], Ints]) -> Sample:
         """The sample of rows that have passed the mask."""
@@ -189,23 +200,32 @@ class Design:
         groups: Any = None,
         response: bool = False,
         with_groups: bool = True,
+        needed: Bools | None = None,
+        gating_needed: Bools | None = None,
     ) -> Encoded:
         """Arrays with a row for every row of ``new``, in order.
 
         ``offset``, ``exposure`` and ``groups`` replace the columns named at the fit. An unseen group is an
         error, has the code -1 (``unseen="pooled"``), or makes its row incomplete (``"nan"``). An unseen level
         is an error unless ``unseen="nan"``. ``response=True`` also reads the response and the named weights.
+        Whatever serves none of the columns marked ``needed`` may be absent, missing or unseen.
         """
         if not isinstance(unseen, str) or unseen not in ("error", "pooled", "nan"):
             raise OptionError(f"unseen must be 'error', 'pooled' or 'nan', not {unseen!r}.")
-        frame = as_frame(new)
+        named = [offset, exposure, *(groups[:MAX_COLUMNS] if isinstance(groups, list | tuple) else [groups])]
+        frame = as_frame(
+            new, {*self.columns_read, *(str(name) for name in named if isinstance(name, str | int))}
+        )
         arguments = Arguments(frame.columns, frame)
         rows = FrameRows(frame, self.types, arguments.arrays)
         total, complete = self._offset(rows, arguments, {"offset": offset, "exposure": exposure})
-        x, complete = encode_matrix(self.layout, rows, complete, unseen == "nan")
+        x, complete, partial = encode_matrix(self.layout, rows, complete, unseen == "nan", needed)
         gating = codes = None
         if self.gating_layout is not None:
-            gating, complete = encode_matrix(self.gating_layout, rows, complete, unseen == "nan")
+            gating, complete, more = encode_matrix(
+                self.gating_layout, rows, complete, unseen == "nan", gating_needed
+            )
+            partial = partial | more
         if with_groups and self.grouping is not None:
             codes = self._groups(self.grouping, rows, arguments, groups, complete, unseen)
             complete = complete if unseen == "pooled" else complete & (codes >= 0)
@@ -214,12 +234,12 @@ class Design:
         for values in (x, total, gating):
             if values is not None:
                 values[~complete] = 0.0
-        encoded = Encoded(frame.index, x, complete, total, codes, gating)
+        encoded = Encoded(frame.index, x, complete, total, codes, gating, partial=partial & complete)
         return self._with_response(encoded, rows) if response else encoded
 
     def var_weights(self, new: Any) -> Floats | None:
         """The variance weights of new rows, if the fit named a column that they have."""
-        frame = as_frame(new)
+        frame = as_frame(new, [self.roles["var_weights"]])
         if self.roles["var_weights"] == ARRAY or self.roles["var_weights"] not in frame.columns:
             return None
         return read_role(FrameRows(frame, self.types, {}), self.roles, "var_weights")
@@ -255,7 +275,7 @@ class Design:
         unseen: str,
     ) -> Ints:
         if given is None and grouping.segments and grouping.layout:
-            x, complete = encode_matrix(grouping.layout, rows, complete, unseen != "error")
+            x, complete, _ = encode_matrix(grouping.layout, rows, complete, unseen != "error")
             return np.where(complete, grouping.segments.assign(x), -1)
         if given is None:
             columns = tuple(_fitted_column(name, "groups", rows) for name in grouping.columns)
@@ -265,7 +285,7 @@ class Design:
             raise OptionError(
                 f"groups must have {len(grouping.names)} columns, as at the fit, not {len(columns)}."
             )
-        return grouping.codes(rows, columns, complete & (unseen == "error"))
+        return grouping.codes(rows, columns, complete & (unseen == "error"), unseen == "pooled")
 
     def _with_response(self, encoded: Encoded, rows: FrameRows) -> Encoded:
         mask = defined_rows(self.outcome.parts, rows)

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.encoding.factors import Factor
 from mmstats.encoding.frame_rows import FrameRows, all_finite
 from mmstats.encoding.layout import Layout
 from mmstats.encoding.mask import Mask
+from mmstats.errors import DataError, FormulaError
 from mmstats.formula.expression import Expression
 
 
@@ -19,6 +21,7 @@ class Encoded:
     """Rows that are not ``complete`` cannot be predicted, and hold zeros in ``x``, ``offset`` and ``gating``.
 
     ``offset`` includes the log of the exposure. A code of -1 in ``groups`` is an unseen or a missing group.
+    Rows marked ``partial`` lack only what the caller could do without, and hold stand-ins in those columns.
     """
 
     index: pd.Index
@@ -31,6 +34,7 @@ class Encoded:
     trials: Floats | None = None
     freq_weights: Floats | None = None
     var_weights: Floats | None = None
+    partial: Bools | bool = False
 
 
 def defined_rows(expressions: Sequence[Expression], rows: FrameRows, among: Bools | None = None) -> Mask:
@@ -52,23 +56,47 @@ def spread(values: Any, marked: Bools, fill: float) -> Any:
 
 
 def encode_matrix(
-    layout: Layout, rows: FrameRows, among: Bools, unseen_allowed: bool
-) -> tuple[Floats, Bools]:
-    """The matrix of all rows, and which of the rows ``among`` it could be computed for."""
-    mask = defined_rows(layout.expressions, rows, among)
+    layout: Layout, rows: FrameRows, among: Bools, unseen_allowed: bool, needed: Bools | None = None
+) -> tuple[Floats, Bools, Bools]:
+    """The matrix, which of the rows ``among`` have its ``needed`` columns, and which lack any other."""
+    optional = set() if needed is None else layout.factors.keys() - layout.factors_of(needed)
+    expressions = [factor.expression for code, factor in layout.factors.items() if code not in optional]
+    mask = defined_rows(expressions, rows, among)
     defined = mask.remaining()
-    good = np.ones(len(defined), dtype=bool)
+    good, whole = np.ones((2, len(defined)), dtype=bool)
 
     def fetch(code: str) -> Any:
         factor = layout.factors[code]
-        if factor.levels is not None:
-            codes = factor.codes(defined, unseen_allowed)
-            good[codes < 0] = False
-            return np.maximum(codes, 0)
-        values = factor.numbers(defined)
-        if factor.expression.column is None and not all_finite(values):
-            good[np.isnan(values).any(axis=1)] = False
-            return np.nan_to_num(values)
+        values, known = (
+            _attempt(factor, defined) if code in optional else _read(factor, defined, unseen_allowed)
+        )
+        if known is not None:
+            (whole if code in optional else good)[~known] = False
         return values
 
-    return spread(layout.assemble(len(defined), fetch), mask.keep, 0.0), spread(good, mask.keep, False)
+    x = layout.assemble(len(defined), fetch)
+    return spread(x, mask.keep, 0.0), spread(good, mask.keep, False), spread(~whole, mask.keep, False)
+
+
+def _read(factor: Factor, rows: FrameRows, unseen_allowed: bool) -> tuple[Any, Any]:
+    """A factor's codes or numbers, and which rows have them. None means all."""
+    if factor.levels is not None:
+        codes = factor.codes(rows, unseen_allowed)
+        return np.maximum(codes, 0), codes >= 0
+    values = factor.numbers(rows)
+    if factor.expression.column is None and not all_finite(values):
+        return np.nan_to_num(values), ~np.isnan(values).any(axis=1)
+    return values, None
+
+
+def _attempt(factor: Factor, rows: FrameRows) -> tuple[Any, Bools | None]:
+    """As `_read`, for a factor whose columns may be absent or hold anything."""
+    try:
+        mask = defined_rows([factor.expression], rows)
+        values, known = _read(factor, mask.remaining(), unseen_allowed=True)
+    except (DataError, FormulaError):
+        nothing = (
+            np.zeros((len(rows), factor.width)) if factor.levels is None else np.zeros(len(rows), np.intp)
+        )
+        return nothing, np.zeros(len(rows), dtype=bool)
+    return spread(values, mask.keep, 0), mask.keep if known is None else spread(known, mask.keep, False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from mmstats.encoding.frame_rows import FrameRows, all_finite, infinite, kind_of
 from mmstats.encoding.labels import Labels, refuse_spoilt_numbers
 from mmstats.errors import FormulaError, MMStatsError
 from mmstats.formula.expression import Expression, Unlearned
-from mmstats.formula.tree import Learned
+from mmstats.formula.tree import Learned, Syntax
 
 NOT_FINITE = "Correct those rows or change the expression; np.log1p(x), for one, allows zeros."
 
@@ -63,14 +64,23 @@ def read_labels(expression: Expression, rows: FrameRows) -> Labels:
 
 def undefined(expression: Expression, rows: FrameRows) -> Bools:
     """The rows where it has no value, such as the log of a negative, whatever its steps may learn."""
-    found = np.zeros(len(rows), dtype=bool)
     if not len(rows) or (expression.may_lack and expression.steps):
-        return found
+        return np.zeros(len(rows), dtype=bool)
+    return reduce(np.logical_or, (_valueless(expression, part, rows) for part in expression.fixed_parts))
+
+
+def unfilled(expression: Expression, call: Syntax, rows: FrameRows) -> Bools:
+    """The rows to which a call of the caller's code gives no value: all, if it cannot bear missing ones."""
+    try:
+        return _valueless(expression, call, rows)
+    except FormulaError:
+        return np.ones(len(rows), dtype=bool)
+
+
+def _valueless(expression: Expression, part: Syntax, rows: FrameRows) -> Bools:
     with explained(expression, rows):
-        for part in expression.fixed_parts:
-            result = _by_row(expression.evaluate(rows.series, part), len(rows))
-            found |= np.asarray(pd.isna(result)).reshape(len(rows), -1).any(axis=1)
-    return found
+        result = _by_row(expression.evaluate(rows.series, part), len(rows))
+        return np.asarray(pd.isna(result)).reshape(len(rows), -1).any(axis=1)
 
 
 def summarise(expression: Expression, rows: FrameRows, weights: Floats) -> tuple[Learned, Any] | None:

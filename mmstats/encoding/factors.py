@@ -10,9 +10,19 @@ import pandas as pd
 from mmstats.arrays import Floats, Ints
 from mmstats.encoding.expressions import NOT_FINITE, read_labels, read_numbers, read_values, undefined
 from mmstats.encoding.frame_rows import TIME_TYPES, FrameRows, all_finite, infinite
-from mmstats.encoding.labels import Labels, Seen, in_order, merge_seen, plain, refuse_spoilt_numbers
+from mmstats.encoding.labels import (
+    Labels,
+    Seen,
+    in_order,
+    merge_seen,
+    plain,
+    refuse_rounded,
+    refuse_spoilt_numbers,
+)
+from mmstats.encoding.matching import recoded
 from mmstats.errors import DataError, FormulaError, LimitError, MMStatsError
 from mmstats.formula.expression import Expression
+from mmstats.formula.lexer import spelt
 from mmstats.formula.limits import MAX_LEVELS, check_columns
 from mmstats.formula.names import Feature
 
@@ -31,6 +41,8 @@ class Factor:
     def codes(self, rows: FrameRows, unseen_allowed: bool = False) -> Ints:
         """Each row's position among the levels, or -1."""
         labels = read_labels(self.expression, rows)
+        if self.expression.column is not None:
+            labels = recoded(labels, self.levels or (), subject(self.expression))
         codes = labels.positions(self.levels or ())
         if not unseen_allowed and (unseen := (codes < 0) & (labels.codes >= 0)).any():
             raise DataError(
@@ -63,6 +75,8 @@ def survey(feature: Feature, rows: FrameRows) -> int | Seen:
     if not isinstance(values, Labels):
         return values.size // len(rows)
     seen = values.seen()
+    if expression.column is not None:
+        refuse_rounded(seen.values, subject(expression))
     if feature.levels is not None and (outside := values.positions(feature.levels) < 0).any():
         raise DataError(
             f"{subject(expression)} has {values.describe(outside)}, which its levels= leaves out."
@@ -94,6 +108,8 @@ def _refuse_dependence(expression: Expression, rows: FrameRows, values: Floats |
     keys = values.codes if isinstance(values, Labels) else values.reshape(len(rows), -1)[:, 0]
     alone = {0, len(rows) - 1, int(keys.argmin()), int(keys.argmax())}
     for name in expression.columns:
+        if expression.fillers and (gaps := rows.missing(name, rows.types[name].numeric)) is not None:
+            alone.add(int(gaps.argmax()))
         if rows.types[name].numeric:
             column = np.nan_to_num(rows.numbers(name))
             alone |= {int(column.argmin()), int(column.argmax())}
@@ -105,6 +121,27 @@ def _refuse_dependence(expression: Expression, rows: FrameRows, values: Floats |
             same = False
         if not same:
             raise _dependence(expression)
+    if expression.functions and not isinstance(values, Labels):
+        _refuse_wrapping(expression, rows.take(extremes := np.array(sorted(alone))), values[extremes])
+
+
+def _refuse_wrapping(expression: Expression, rows: FrameRows, values: Floats) -> None:
+    """The caller's function may make a NumPy array of integers, which wraps round. Python's own cannot."""
+    if not (names := [name for name in expression.columns if rows.types[name].kind == "integer"]):
+        return
+    try:
+        exact = expression.evaluate(
+            lambda name: rows.series(name).astype(object) if name in names else rows.series(name)
+        )
+        wrapped = not np.allclose(np.asarray(exact, dtype=float).reshape(values.shape), values, rtol=1e-6)
+    except Exception:
+        # Much of NumPy cannot take Python's integers.
+        return
+    if wrapped:
+        raise FormulaError(
+            f"{expression.name} overflows its integers. Write {spelt(names[0])}.astype(float) in place of "
+            f"{spelt(names[0])}."
+        )
 
 
 def _dependence(expression: Expression) -> FormulaError:
@@ -138,13 +175,13 @@ def settle(feature: Feature, parts: Sequence[int | Seen], observations: float) -
         return Factor(expression, parts[0])
     seen = merge_seen(labelled)
     if not feature.categorical and seen.categories is None:
-        _refuse_doubtful_labels(expression, seen)
+        _refuse_doubtful_labels(feature, seen, observations)
     count = len(seen.values if feature.levels is None else feature.levels)
-    if count > MAX_LEVELS or len(seen.values) > max(_ID_LEVELS, 0.9 * observations):
+    if count > MAX_LEVELS or _is_identifier(seen, observations):
         raise LimitError(
             f"{subject(expression)} has {count:,} different values, and as a factor would make a column for "
             f"each. The limit is {MAX_LEVELS:,} levels, and well under one a row. If it is an identifier, "
-            f"leave it out, as in y ~ . - {expression.columns[0]}, or pass it as groups= or clusters=."
+            f"leave it out, as in y ~ . - {spelt(expression.columns[0])}, or pass it as groups= or clusters=."
         )
     if feature.levels is not None:
         return Factor(expression, levels=tuple(map(plain, feature.levels)))
@@ -153,12 +190,21 @@ def settle(feature: Feature, parts: Sequence[int | Seen], observations: float) -
     return Factor(expression, levels=(False, True) if flags else levels)
 
 
-def _refuse_doubtful_labels(expression: Expression, seen: Seen) -> None:
-    name = expression.name
-    if seen.values.dtype.kind in "Mm" or pd.api.types.infer_dtype(seen.values) in TIME_TYPES:
+def _is_identifier(seen: Seen, observations: float) -> bool:
+    return len(seen.values) > min(MAX_LEVELS, max(_ID_LEVELS, 0.9 * observations))
+
+
+def _refuse_doubtful_labels(feature: Feature, seen: Seen, observations: float) -> None:
+    expression, typed = feature.expression, feature.typed
+    as_levels = f", or write C({typed}) for a level a value" * (not _is_identifier(seen, observations))
+    found = pd.api.types.infer_dtype(seen.values)
+    if seen.values.dtype.kind in "Mm" or found in TIME_TYPES:
+        duration = seen.values.dtype.kind == "m" or found.startswith("timedelta")
+        if expression.column is None:
+            typed = f"pd.to_datetime({typed})" if found == "date" else f"I({typed})"
+        number = f"{typed}.dt.days" if duration else f"{typed}.dt.year or {typed}.dt.month"
         raise DataError(
-            f"{subject(expression)} holds dates or durations. Make a number of it, as in {name}.dt.year or "
-            f"{name}.dt.days, write C({name}) for a level a value, or leave it out."
+            f"{subject(expression)} holds dates or durations. Make a number of it, as in {number}{as_levels}."
         )
     if expression.column is not None:
-        refuse_spoilt_numbers(seen, expression.column, f", or write C({name}) if its values are categories")
+        refuse_spoilt_numbers(seen, expression.column, as_levels)

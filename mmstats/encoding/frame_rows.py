@@ -11,7 +11,10 @@ import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.encoding.labels import Labels, count_rows, is_ordered_dictionary, plain
+from mmstats.encoding.matching import recoded
+from mmstats.encoding.times import as_times, zone_of
 from mmstats.errors import DataError
+from mmstats.formula.arithmetic import EXACT_FLOATS, Integers
 from mmstats.formula.limits import MAX_MAGNITUDE
 from mmstats.formula.names import no_such_column
 
@@ -30,11 +33,15 @@ _WIDENING = ("empty", "bool", "integer", "number", "time", "label")
 
 @dataclass(frozen=True)
 class ColumnType:
-    """How a column was read at the fit, and so how it is read from new data."""
+    """How a column was read at the fit, and so how it is read from new data.
+
+    A column of dates has a time ``zone``, which may be `NAIVE`. Without one, dates are read as they come.
+    """
 
     kind: str
     categories: tuple[Any, ...] | None = None
     ordered: bool = False
+    zone: str | None = None
 
     @property
     def numeric(self) -> bool:
@@ -62,7 +69,8 @@ def merge_types(parts: Sequence[ColumnType]) -> ColumnType:
     kind = max((part.kind for part in parts), key=_WIDENING.index)
     declared = sorted((part.categories for part in parts if part.categories), key=len, reverse=True)
     categories = tuple(dict.fromkeys(value for values in declared for value in values))
-    return ColumnType(kind, categories or None, any(part.ordered for part in parts))
+    zone = next((part.zone for part in parts if part.zone), None)
+    return ColumnType(kind, categories or None, any(part.ordered for part in parts), zone)
 
 
 def to_numbers(column: pd.Series, name: str) -> Floats:
@@ -151,7 +159,8 @@ class FrameRows:
         if with_categories and (categorical or is_ordered_dictionary(column.dtype)):
             categories = tuple(map(plain, self.labels(name).values.tolist()))
             return ColumnType("label", categories, not categorical or bool(column.dtype.ordered))
-        return ColumnType(kind_of(column) if len(column) else "empty")
+        kind = kind_of(column) if len(column) else "empty"
+        return ColumnType(kind, zone=zone_of(column) if kind == "time" else None)
 
     def numbers(self, name: str) -> Floats:
         """A column as float64. It may be a view, so do not write to it."""
@@ -165,29 +174,48 @@ class FrameRows:
         return self._labels[name] if self.chosen is None else self._labels[name].take(self.chosen)
 
     def series(self, name: str) -> pd.Series:
-        """A private copy of a column for an expression to work on, with the type that it had at the fit.
-
-        Integers become floats, whose powers do not wrap round.
-        """
+        """A private copy of a column for an expression to work on, with the type that it had at the fit."""
         column_type = self.types[name]
+        if column_type.kind == "integer":
+            return self._integers(name)
         if column_type.numeric:
             return pd.Series(self.numbers(name), name=name, copy=True)
         if column_type.kind == "bool":
             flags = pd.Series(self.numbers(name), name=name)
             return flags.astype("boolean" if flags.hasnans else bool)
         labels = self.labels(name)
-        values = labels.values.tolist()
         if column_type.categories is None:
-            known = pd.Index(values, tupleize_cols=False)
+            if column_type.kind == "label" and len(labels.values) and self.column(name).dtype.kind in "iufbM":
+                raise DataError(
+                    f"Column {name!r} held labels at the fit, but holds {self.column(name).dtype} now, which "
+                    f"an expression would misread. Convert it, as with data[{name!r}].astype(str)."
+                )
+            known = pd.Index(labels.values.tolist(), tupleize_cols=False)
             if column_type.kind == "time":
-                # One unit, whatever the frame's, in case the expression makes a number of it.
-                known = (known if known.dtype.kind == "m" else pd.to_datetime(known)).as_unit("us")
+                known = as_times(known, column_type.zone, name)
             return pd.Series(known.array.take(labels.codes, allow_fill=True), name=name)
+        labels = recoded(labels, column_type.categories, f"Column {name!r}")
+        values = labels.values.tolist()
         categories = list(dict.fromkeys([*column_type.categories, *values]))
         index = pd.Index(categories, tupleize_cols=False)
         return pd.Series(
             pd.Categorical.from_codes(labels.positions(categories), index, column_type.ordered), name=name
         )
+
+    def _integers(self, name: str) -> pd.Series:
+        column = self.column(name) if self.chosen is None else self.column(name).iloc[self.chosen]
+        if isinstance(column.dtype, np.dtype) and column.dtype.kind == "i":
+            return Integers(column.to_numpy(np.int64, copy=True), name=name, copy=False)
+        numbers = self.numbers(name)
+        gaps = np.isnan(numbers)
+        if (np.abs(numbers) >= EXACT_FLOATS).any():
+            exact = pd.Series(column.dropna().tolist())
+            if exact.dtype.kind in "iu":
+                exact = exact.convert_dtypes().set_axis(np.flatnonzero(~gaps)) if gaps.any() else exact
+                return Integers(exact.reindex(range(len(gaps))), name=name)
+        elif (gaps | (numbers == np.rint(numbers))).all():
+            return Integers(numbers.astype(float if gaps.any() else np.int64), name=name, copy=False)
+        return pd.Series(numbers, name=name, copy=True)
 
     def missing(self, name: str, numeric: bool) -> Bools | None:
         """Which rows lack a value in a column. None means that none do."""

@@ -11,8 +11,9 @@ import pandas as pd
 from mmstats.arrays import Bools, Ints
 from mmstats.encoding.frame_rows import FrameRows
 from mmstats.encoding.kmeans import Segments
-from mmstats.encoding.labels import Labels, Seen, in_order, merge_seen, plain
+from mmstats.encoding.labels import Labels, Seen, in_order, merge_seen, plain, refuse_rounded
 from mmstats.encoding.layout import Layout
+from mmstats.encoding.matching import recoded
 from mmstats.errors import DataError, LimitError
 from mmstats.formula.limits import MAX_GROUPS
 
@@ -45,9 +46,15 @@ class Grouping:
         codes = [level.get_indexer_for(column) for level, column in zip(levels, columns, strict=True)]
         return pd.MultiIndex(levels, codes, names=self.names)
 
-    def codes(self, rows: FrameRows, columns: Sequence[str], must_know: Bools) -> Ints:
-        """Each row's group, or -1. An unseen group in ``must_know`` is an error."""
-        labels = joint_labels(rows, columns)
+    def codes(self, rows: FrameRows, columns: Sequence[str], must_know: Bools, pooled: bool = False) -> Ints:
+        """Each row's group, or -1. An unseen group in ``must_know`` is an error. If unseen groups are to be
+        ``pooled``, so are labels of a type that could match no group."""
+        known = zip(*self.values, strict=True) if columns[1:] else [self.values]
+        parts = [
+            recoded(rows.labels(name), list(dict.fromkeys(values)), f"Column {title!r}", pooled)
+            for name, title, values in zip(columns, self.names, known, strict=True)
+        ]
+        labels = _joined(parts)
         codes = labels.positions(self.values)
         if (unseen := (codes < 0) & (labels.codes >= 0) & must_know).any():
             titles = ", ".join(map(repr, self.names))
@@ -61,7 +68,10 @@ class Grouping:
 
 def joint_labels(rows: FrameRows, columns: Sequence[str]) -> Labels:
     """One column's labels, or the tuples that several make."""
-    parts = [rows.labels(name) for name in columns]
+    return _joined([rows.labels(name) for name in columns])
+
+
+def _joined(parts: Sequence[Labels]) -> Labels:
     if len(parts) == 1:
         return parts[0]
     present = np.flatnonzero(np.all([part.codes >= 0 for part in parts], axis=0))
@@ -70,7 +80,7 @@ def joint_labels(rows: FrameRows, columns: Sequence[str]) -> Labels:
         joint = pd.factorize(joint * len(part.values) + part.codes[present])[0]
     example = np.zeros(joint.max(initial=-1) + 1, dtype=np.intp)
     example[joint] = present
-    codes = np.full(len(rows), -1, dtype=np.intp)
+    codes = np.full(len(parts[0].codes), -1, dtype=np.intp)
     codes[present] = joint
     tuples = zip(*(part.values[part.codes[example]].tolist() for part in parts), strict=True)
     return Labels(codes, _flat(tuples))
@@ -91,6 +101,8 @@ def _check_count(count: int) -> None:
 
 def survey_groups(columns: Sequence[str], rows: FrameRows) -> list[Seen]:
     """The groups of one partition, followed by the labels of each column if there are several."""
+    for name in columns:
+        refuse_rounded(rows.labels(name).values, f"groups ({name!r})")
     joint = joint_labels(rows, columns).seen()
     _check_count(len(joint.values))
     return [joint, *(rows.labels(name).seen() for name in columns if len(columns) > 1)]
@@ -111,6 +123,7 @@ def settle_groups(surveys: Sequence[list[Seen]]) -> tuple[Any, ...]:
 
 def hashed_clusters(labels: Labels) -> Ints:
     """Codes that agree between partitions, even where one holds as 7.0 what another holds as 7."""
+    refuse_rounded(labels.values, "clusters")
     whole = (
         int(value) if isinstance(value, float) and value.is_integer() else value
         for value in labels.values.tolist()
@@ -121,6 +134,7 @@ def hashed_clusters(labels: Labels) -> Ints:
 
 def numbered_clusters(labels: Labels) -> Ints:
     """Codes from 0 up, without gaps, in an order that ignores that of the rows."""
+    refuse_rounded(labels.values, "clusters")
     seen = labels.seen()
     if labels.values.dtype == object:
         return labels.positions(in_order(seen))

@@ -65,8 +65,8 @@ class Labels:
 
     def positions(self, known: Sequence[Any]) -> Ints:
         """Each row's position in ``known``, or -1."""
-        lookup = {_comparable(value): position for position, value in enumerate(known)}
-        found = [lookup.get(_comparable(value), -1) for value in self.values.tolist()]
+        lookup = {comparable(value): position for position, value in enumerate(known)}
+        found = [lookup.get(comparable(value), -1) for value in self.values.tolist()]
         return np.array([*found, -1], dtype=np.intp)[self.codes]
 
     def describe(self, rows: Bools) -> str:
@@ -101,10 +101,10 @@ def plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _comparable(value: Any) -> Any:
+def comparable(value: Any) -> Any:
     """A day is the same label whether it comes as a date or as a midnight."""
     if type(value) is tuple:
-        return tuple(map(_comparable, value))
+        return tuple(map(comparable, value))
     return datetime.datetime(value.year, value.month, value.day) if type(value) is datetime.date else value
 
 
@@ -116,6 +116,9 @@ def merge_seen(parts: Sequence[Seen]) -> Seen:
     values = parts[0].values.append([part.values for part in parts[1:]]).unique()
     declared = [part.categories for part in parts if part.categories is not None]
     longest = max(declared, key=len, default=None)
+    if longest is not None and len(declared) == len(parts) and not values.isin(longest).all():
+        # Each partition found its own categories. For all the rows together, pandas would have sorted them.
+        longest = pd.Index(in_order(Seen(values, None)), tupleize_cols=False)
     return Seen(values, longest if longest is not None and values.isin(longest).all() else None)
 
 
@@ -138,6 +141,15 @@ def _compare_mixed(one: Any, other: Any) -> int:
     except TypeError:
         mine, theirs = ((not isinstance(x, Number), type(x).__name__, repr(x)) for x in (one, other))
         return -1 if mine < theirs else 1
+
+
+def refuse_rounded(values: pd.Index, subject: str, bits: int = 53) -> None:
+    """Raise if the labels are floats of so many ``bits``, and too large to tell integers apart."""
+    if values.dtype.kind == "f" and pd.Series(abs(values)).between(2**bits, 2.0**64).any():
+        raise DataError(
+            f"{subject} holds floats above 2**{bits}, so different identifiers may have become one. Read it "
+            "as integers or text, as with read_parquet(..., dtype_backend='numpy_nullable')."
+        )
 
 
 def refuse_spoilt_numbers(seen: Seen, name: str, otherwise: str = "") -> None:

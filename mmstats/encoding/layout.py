@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mmstats.arrays import Floats
+from mmstats.arrays import Bools, Floats
 from mmstats.encoding.factors import Factor
 from mmstats.encoding.frame_rows import all_finite
 from mmstats.engine.terms import Term
@@ -44,6 +44,15 @@ class Layout:
     def widths(self, product: Product) -> list[int]:
         """How many columns each factor of a product has."""
         return [(contrast or self.factors[code]).width for code, contrast in product.items()]
+
+    def factors_of(self, columns: Bools) -> set[str]:
+        """The codes of the factors that the marked columns are made of."""
+        edges = itertools.accumulate(
+            (math.prod(self.widths(product)) for product in self.products), initial=0
+        )
+        spans = zip(self.products, itertools.pairwise(edges), strict=True)
+        marked = columns.tolist()
+        return {code for product, (start, stop) in spans if any(marked[start:stop]) for code in product}
 
     def main_effect(self, name: str) -> tuple[int, Floats] | None:
         """The first column and the contrast (levels × columns) of a factor that has a term of its own."""

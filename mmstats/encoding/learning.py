@@ -14,10 +14,11 @@ import pandas as pd
 from mmstats.arrays import Floats
 from mmstats.encoding.arguments import Arguments
 from mmstats.encoding.design import Design, summed_offset
+from mmstats.encoding.dropped import with_response_means
 from mmstats.encoding.expressions import explained, summarise
 from mmstats.encoding.factors import checked_values, settle, survey
 from mmstats.encoding.frame_rows import ColumnType, FrameRows, merge_types
-from mmstats.encoding.frames import as_frame
+from mmstats.encoding.frames import as_frame, is_polars_frame
 from mmstats.encoding.grouping import Grouping, numbered_clusters, settle_groups, survey_groups
 from mmstats.encoding.kmeans import Pieces, find_segments
 from mmstats.encoding.labels import count_rows
@@ -27,9 +28,11 @@ from mmstats.encoding.planning import Plan, make_plan
 from mmstats.encoding.response import Response, settle_response, survey_response
 from mmstats.encoding.sample import Recipe, Sample
 from mmstats.errors import DataError, OptionError
+from mmstats.families import Family, resolve_family
 from mmstats.formula.expression import Expression
 from mmstats.formula.limits import MAX_LOG_OFFSET_RANGE
 from mmstats.formula.names import Feature
+from mmstats.formula.tree import Builtin, walk
 
 T = TypeVar("T")
 # Runs a function on the rows used of each partition that has any.
@@ -59,25 +62,34 @@ def learn(formula: str, data: Any, **options: Any) -> tuple[Design, Sample]:
     array([[1.  , 0.  ],
            [1.  , 0.69]])
     """
-    frame = as_frame(data)
+    frame, unread = as_frame(data, wanted=(), copy=True), None
     arguments = Arguments(dict.fromkeys(frame.columns.tolist()), frame)
     plan = make_plan(formula, arguments, **options)
+    if is_polars_frame(data):
+        wanted = _columns_read(plan)
+        frame = as_frame(data, wanted, copy=True)
+        unread = (
+            data[[name for name in data.columns if name not in wanted]]
+            if set(data.columns) - wanted
+            else None
+        )
     rows = FrameRows(frame, columns=dict(arguments.arrays))
     design, sample = learn_table(plan, replace(rows, types=_column_types(_typed_columns(plan), rows)))
-    return design, replace(sample, plan=plan.with_functions({}), arrays=arguments.arrays)
+    return design, replace(sample, plan=plan.with_functions({}), arrays=arguments.arrays, unread=unread)
 
 
 def learn_table(plan: Plan, rows: FrameRows) -> tuple[Design, Sample]:
     """The second half of ``learn``, for rows whose column types are known."""
     used = _inputs(plan, rows.types).select(rows)
     design = _learn(plan, rows.types, used.counts, lambda fn: [fn(used.rows)])
+    design = with_response_means(design, lambda fn: [fn(used.rows)])
     return design, design.sample_of(used, numbered_clusters)
 
 
 def learn_partitions(formula: str, partitions: Partitions, **options: Any) -> Design:
     """Learn the design that ``learn`` would from all the rows. ``design.sample`` then reads a partition."""
     plan = make_plan(formula, Arguments(dict.fromkeys(partitions.columns), None), **options)
-    partitions.open({*_typed_columns(plan), *plan.roles.values(), *plan.group_columns})
+    partitions.open(_columns_read(plan))
     found = partitions.map(partial(_types_in, _typed_columns(plan)))
     inputs = _inputs(plan, {name: merge_types([part[name] for part in found]) for name in found[0]})
     counts = merge_counts(partitions.map(partial(_counts_in, inputs)))
@@ -85,7 +97,12 @@ def learn_partitions(formula: str, partitions: Partitions, **options: Any) -> De
     def over(fn: Callable[[FrameRows], Any]) -> list[Any]:
         return [result for part in partitions.map(partial(_on_rows, inputs, fn)) for result in part]
 
-    return _learn(plan, inputs.types, counts, over)
+    design = _learn(plan, inputs.types, counts, over)
+    return with_response_means(design, lambda fn: partitions.map(partial(_on_any_rows, inputs, fn)))
+
+
+def _columns_read(plan: Plan) -> set[str]:
+    return {*_typed_columns(plan), *plan.roles.values(), *plan.group_columns}
 
 
 def _typed_columns(plan: Plan) -> dict[str, bool]:
@@ -122,6 +139,10 @@ def _on_rows(inputs: Inputs, fn: Callable[[FrameRows], T], frame: pd.DataFrame) 
     return [fn(rows)] if len(rows) else []
 
 
+def _on_any_rows(inputs: Inputs, fn: Callable[[FrameRows], T], frame: pd.DataFrame) -> T:
+    return fn(_select(inputs, frame).rows)
+
+
 def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over: Pass) -> Design:
     _require_rows(counts)
     responses = _learn_steps(plan.responses, over, partial(_weights, plan.roles, None))
@@ -129,6 +150,9 @@ def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over:
     outcome = settle_response(
         plan.response_name, responses, surveys, plan.family, "var_weights" in plan.roles
     )
+    guessed_linear = outcome.guessed and outcome.family.is_linear
+    if guessed_linear and (plan.offsets or "offset" in plan.roles) and all(over(partial(_is_count, outcome))):
+        outcome = replace(outcome, family=_family_of_counts(plan))
     if "exposure" in plan.roles and not outcome.family.link.takes_exposure:
         raise OptionError(
             f"exposure needs a log link, but this is a {outcome.family.name} model with the "
@@ -166,6 +190,22 @@ def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over:
         grouping = Grouping.of_segments(segments, space)
     model, gating = layouts["model"], layouts.get("gating")
     return Design(plan.formula, counts, types, outcome, model, offsets, plan.roles, grouping, gating)
+
+
+def _is_count(outcome: Response, rows: FrameRows) -> bool:
+    y = outcome.read(rows)[0]
+    return bool((y == np.abs(np.rint(y))).all())
+
+
+def _family_of_counts(plan: Plan) -> Family:
+    """An offset is on the scale of the link, so only one that shows its logarithm settles the family."""
+    nodes = walk(*(offset.tree for offset in plan.offsets))
+    if not any(node in (Builtin("log"), Builtin("np.log")) for node in nodes):
+        raise OptionError(
+            f"{plan.response_name} holds counts, and the meaning of the offset depends on the family. Pass "
+            "family='poisson' if it is the log of an exposure, or family='gaussian' to add it to the mean."
+        )
+    return resolve_family("poisson")
 
 
 def _require_rows(counts: RowCounts) -> None:

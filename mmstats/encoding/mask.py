@@ -1,15 +1,16 @@
 """The one mask that decides which rows a fit uses."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from mmstats.arrays import Bools, Floats
-from mmstats.encoding.expressions import read_vector, undefined
+from mmstats.encoding.expressions import read_vector, undefined, unfilled
 from mmstats.encoding.frame_rows import ColumnType, FrameRows, infinite
 from mmstats.formula.expression import Expression
+from mmstats.formula.tree import columns_in
 
 NUMERIC_ROLES = ("freq_weights", "var_weights", "offset", "exposure")
 ROLES = (*NUMERIC_ROLES, "clusters")
@@ -57,11 +58,16 @@ class Mask:
             whole[self.keep] = marked
             self.drop(reason, whole)
 
-    def drop_missing(self, expressions: Iterable[Expression]) -> None:
+    def drop_missing(self, expressions: Sequence[Expression]) -> None:
         """Drop the rows that lack a column. Judging by the result would take NaN > 0 for False."""
-        names = (name for item in expressions for name in item.columns if name not in item.may_lack)
-        for name in dict.fromkeys(names):
+        for name in dict.fromkeys(name for item in expressions for name in item.required):
             self.drop(f"missing {name}", self.rows.missing(name, self.rows.types[name].numeric))
+        for item in expressions:
+            for call in item.fillers:
+                for name in (name for name in columns_in(call) if name not in item.may_lack):
+                    gaps = (rows := self.remaining()).missing(name, rows.types[name].numeric)
+                    if gaps is not None and gaps.any():
+                        self.drop_remaining(f"missing {name}", gaps & unfilled(item, call, rows))
 
     def drop_undefined(self, expressions: Sequence[Expression]) -> None:
         """Refuse infinities, then drop the rows where an expression has no value."""

@@ -13,9 +13,11 @@ from mmstats.encoding.expressions import read_labels, read_vector
 from mmstats.encoding.factors import checked_values
 from mmstats.encoding.frame_rows import FrameRows
 from mmstats.encoding.labels import Labels, Seen, in_order, merge_seen, refuse_spoilt_numbers
+from mmstats.encoding.matching import recoded
 from mmstats.errors import DataError, LimitError, OptionError
 from mmstats.families import Family, resolve_family
 from mmstats.formula.expression import Expression
+from mmstats.formula.lexer import spelt
 from mmstats.formula.limits import MAX_RESPONSE_SIZE
 
 _WITH_TRIALS = "Write successes + failures ~ ..., or model the proportion with the trials as var_weights="
@@ -68,7 +70,7 @@ class Response:
             if ((events := values == levels[1]) | (values == levels[0])).all():
                 return events.astype(float)
         labels = read_labels(part, rows)
-        codes = labels.positions(levels)
+        codes = recoded(labels, levels, f"The response {self.name}").positions(levels)
         if (other := (codes < 0) & (labels.codes >= 0)).any():
             raise DataError(
                 f"The response {self.name} has {labels.describe(other)}, but its two values are "
@@ -113,7 +115,7 @@ def settle_response(
     spans = [survey for survey in surveys if isinstance(survey, ResponseRange)]
     if not spans:
         seen = merge_seen([survey for survey in surveys if isinstance(survey, Seen)])
-        return Response(name, parts, chosen, guessed, _two_labels(name, seen, chosen))
+        return Response(name, parts, chosen, guessed, _two_labels(name, parts[0].column, seen, chosen))
     ends = sorted({end for span in spans for end in (span.low, span.high)})
     few = len(ends) <= 2 and not any(span.between for span in spans)
     shares = ends[0] >= 0 and ends[-1] <= 1
@@ -138,7 +140,7 @@ def settle_response(
     return Response(name, parts, chosen, guessed, proportion=True)
 
 
-def _two_labels(name: str, seen: Seen, family: Family) -> tuple[Any, Any] | None:
+def _two_labels(name: str, column: str | None, seen: Seen, family: Family) -> tuple[Any, Any] | None:
     count = len(seen.values)
     if (
         seen.categories is None
@@ -154,13 +156,16 @@ def _two_labels(name: str, seen: Seen, family: Family) -> tuple[Any, Any] | None
             f"The {family.name} family needs a numeric response, but {name} holds labels: {shown}."
         )
     if count != 2:
+        typed = name if column is None else spelt(column)
         raise DataError(
             f"The response {name} must hold numbers or two different labels, but has {count:,}: {shown}. "
-            + (f"To model one of them, write I({name} == {seen.values[:1].tolist()[0]!r})." * (count > 2))
+            + (f"To model one of them, write I({typed} == {seen.values[:1].tolist()[0]!r})." * (count > 2))
         )
     levels = in_order(seen)
     if seen.categories is None and all(isinstance(level, str) for level in levels):
-        levels = tuple(sorted(levels, key=_collated))
+        # Dask makes text of Python's numbers, which must keep their order.
+        numerals = pd.notna(pd.to_numeric(levels, errors="coerce")).all()
+        levels = tuple(sorted(levels, key=float if numerals else _collated))
     return levels[0], levels[1]
 
 

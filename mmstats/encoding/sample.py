@@ -1,6 +1,6 @@
 """The rows that a fit uses."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import pandas as pd
 
 from mmstats.arrays import Floats, Ints
 from mmstats.encoding.frame_rows import ColumnType, FrameRows
+from mmstats.encoding.frames import as_frame
 from mmstats.encoding.layout import Layout
 from mmstats.encoding.planning import Plan
 
@@ -61,7 +62,8 @@ class Sample:
 
     Every array has a value for each row used. A binomial ``y`` is a proportion, of ``trials`` if that is
     given. ``offset`` does not include the exposure. ``plan`` and ``arrays``, the arguments that were not
-    columns, are what it takes to learn the design again from other rows.
+    columns, are what it takes to learn the design again from other rows. ``unread`` has the columns of a
+    polars frame that the fit did not convert, which ``frame`` has by name alone.
     """
 
     frame: pd.DataFrame
@@ -78,6 +80,14 @@ class Sample:
     gating: Recipe | None
     plan: Plan | None = None
     arrays: Mapping[str, pd.Series] = field(default_factory=dict)
+    unread: Any = None
+
+    def data(self, wanted: Collection[str] | None = None) -> pd.DataFrame:
+        """``frame``, with the values of all its columns, or at least of those ``wanted``."""
+        if self.unread is None:
+            return self.frame
+        rest = as_frame(self.unread, wanted)
+        return pd.concat([self.frame.drop(columns=rest.columns), rest], axis=1)[self.frame.columns]
 
     @property
     def index(self) -> pd.Index:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypedDict, get_args, get_origin
+from typing import Any, Literal, NotRequired, TypedDict, get_args, get_origin
 
 import cattrs
 import numpy as np
@@ -17,6 +17,7 @@ from mmstats.encoding.layout import Layout
 from mmstats.encoding.mask import ROLES, RowCounts
 from mmstats.encoding.response import Response
 from mmstats.encoding.saved_expressions import SavedExpression, read_expression, write_expression
+from mmstats.encoding.times import is_zone
 from mmstats.encoding.values import check_labels, expect, read_value, write_value
 from mmstats.engine.terms import Term
 from mmstats.errors import ModelFileError
@@ -30,6 +31,7 @@ class SavedColumn(TypedDict):
     kind: Literal["empty", "bool", "integer", "number", "time", "label"]
     categories: list[Any] | None
     ordered: bool
+    zone: NotRequired[str]
 
 
 class SavedResponse(TypedDict):
@@ -86,6 +88,7 @@ class SavedDesign(TypedDict):
     family_guessed: bool
     rows_used: int
     rows_dropped: list[tuple[str, int]]
+    response_means: NotRequired[tuple[float, float]]
     columns: list[SavedColumn]
     roles: dict[str, str]
     response: SavedResponse
@@ -144,6 +147,8 @@ def write_design(design: Design) -> dict[str, Any]:
         "groups": None,
         "segments": None,
     }
+    if design.response_means:
+        saved["response_means"] = design.response_means
     if grouping and grouping.segments and grouping.layout:
         saved["segments"] = {
             "layout": _write_layout(grouping.layout, numbers),
@@ -172,12 +177,15 @@ def _write_labels(labels: tuple[Any, ...] | None) -> Any:
 
 def _write_column(name: str, found: ColumnType) -> SavedColumn:
     kind: Any = found.kind
-    return {
+    saved: SavedColumn = {
         "name": name,
         "kind": kind,
         "categories": _write_labels(found.categories),
         "ordered": found.ordered,
     }
+    if found.zone:
+        saved["zone"] = found.zone
+    return saved
 
 
 def _write_factor(factor: Factor) -> SavedFactor:
@@ -222,10 +230,7 @@ def read_design(saved: Any, family: Family, functions: Mapping[str, Any]) -> Des
     design = Design(
         formula=found["formula"],
         counts=RowCounts(used + sum(dropped.values()), used, dropped),
-        types={
-            column["name"]: ColumnType(column["kind"], _read_labels(column["categories"]), column["ordered"])
-            for column in found["columns"]
-        },
+        types={column["name"]: _read_column(column) for column in found["columns"]},
         outcome=Response(
             response["name"], parts, family, found["family_guessed"], levels, response["proportion"]
         ),
@@ -234,12 +239,19 @@ def read_design(saved: Any, family: Family, functions: Mapping[str, Any]) -> Des
         role_columns={role: found["roles"][role] for role in ROLES if role in found["roles"]},
         grouping=_read_grouping(found["groups"], found["segments"], factors),
         gating_layout=None if found["gating"] is None else _read_layout(found["gating"], factors),
+        response_means=found.get("response_means"),
     )
     for item in (*parts, *design.expressions):
         expect(
             item.columns and all(name in design.types for name in item.columns), f"the types of {item.name}"
         )
     return design
+
+
+def _read_column(saved: SavedColumn) -> ColumnType:
+    zone = saved.get("zone")
+    expect(zone is None or is_zone(zone), "a time zone")
+    return ColumnType(saved["kind"], _read_labels(saved["categories"]), saved["ordered"], zone)
 
 
 def _read_labels(saved: list[Any] | None, most: float = math.inf) -> Any:

@@ -96,11 +96,11 @@ def learn_basis(
     width = len(moments.mean)
     wide = width > count
     centre, cov = moments.mean, moments.cov
-    relations = _relations(cov, wide)
+    relations = find_relations(cov, wide)
     constant = _constant(relations, moments)
     if constant is None:
         centre, cov = np.zeros(width), cov + np.outer(centre, centre)
-        relations = _relations(cov, wide)
+        relations = find_relations(cov, wide)
     scale = np.sqrt(np.diag(cov))
     scale = np.where(scale > 0, scale, 1)
     corr = cov / np.outer(scale, scale)
@@ -148,19 +148,21 @@ class _Piece:
     matrix: Floats
 
 
-def _relations(cov: Floats, wide: bool) -> dict[int, Floats]:
+def find_relations(cov: Floats, wide: bool, least: Floats | None = None) -> dict[int, Floats]:
     """For each column that earlier ones determine, the combination of columns that has no variance.
 
     With more columns than rows every late column is such a one, so only constants are reported.
+    ``least`` is the variance that each must keep, if not the usual share of its own.
     """
     width = len(cov)
+    least = _ALIAS * np.diag(cov) if least is None else least
     relations = {}
     lower = np.zeros((width, 0 if wide else width))
     kept: list[int] = []
     for j in range(width):
         k = len(kept)
         left = cov[j, j] - lower[j, :k] @ lower[j, :k]
-        if left <= _ALIAS * cov[j, j]:
+        if left <= least[j]:
             relation = np.zeros(width)
             relation[j] = 1
             if kept and cov[j, j] > 0:

@@ -11,6 +11,7 @@ from mmstats.control import Control
 from mmstats.engine.basis import Basis, CollinearSet, learn_basis
 from mmstats.engine.linalg import add_by
 from mmstats.engine.moments import Moments, Totals, column_moments, group_totals
+from mmstats.engine.near_aliases import set_apart
 from mmstats.engine.rows import Rows
 from mmstats.engine.terms import Term
 from mmstats.errors import DataError
@@ -68,7 +69,11 @@ def prepare(
     if not (np.isfinite(moments.cov).all() and np.isfinite(totals.weighted_square).all()):
         raise DataError("The data hold numbers so large that their squares overflow. Rescale them.")
     finder = find_sets and partial(find_sets, rows, moments, totals)
-    basis = learn_basis(moments, terms, totals.count.sum(), _null_predictor(family, totals), finder, apart)
+    count = totals.count.sum()
+    columns = set_apart(rows, moments, terms, count)
+    basis = columns.to_original(
+        learn_basis(columns.moments, columns.terms, count, _null_predictor(family, totals), finder, apart)
+    )
     if not basis.width:
         raise DataError("Every column of the model is zero in these rows, so there is nothing to estimate.")
     return Problem(rows.transform(basis.rebase), family, basis, totals, moments, control)

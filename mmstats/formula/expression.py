@@ -83,6 +83,17 @@ class Expression:
                     found.update(columns_in(*args))
         return found
 
+    @cached_property
+    def fillers(self) -> tuple[Syntax, ...]:
+        """The outermost calls of the caller's code that are shown missing values, and may fill them."""
+        return tuple(filter(_is_filler, walk(self.tree, stop=_is_filler)))
+
+    @cached_property
+    def required(self) -> tuple[str, ...]:
+        """The columns without which a row has no value, whatever the expression would make of it."""
+        read = (node.name for node in walk(self.tree, stop=_is_filler) if isinstance(node, ColumnRef))
+        return tuple(name for name in read if name not in self.may_lack)
+
     @property
     def rowwise(self) -> bool:
         """Whether its form alone shows that it treats each row by itself."""
@@ -108,6 +119,10 @@ class Expression:
     def evaluate(self, read: Callable[[str], Any], part: Syntax | None = None) -> Any:
         """Whatever the tree, or a part of it, gives. ``read`` gives a column by its name."""
         return _Evaluator(self, read).value(part or self.tree)
+
+
+def _is_filler(node: Syntax) -> bool:
+    return isinstance(node, Operator) and node.symbol == "fill"
 
 
 def _is_rowwise(node: Syntax) -> bool:

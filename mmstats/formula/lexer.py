@@ -7,8 +7,9 @@ In ``y ~ log(`unit price`) + Sepal.Length^2`` the pieces are ``y``, ``~``, ``log
 import keyword
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from mmstats.errors import FormulaError, LimitError
@@ -26,7 +27,10 @@ _WORD = re.compile(
 )
 _SPACED = {*"+-*/%&|<>", "==", "!=", "<=", ">=", "<<", ">>", "**", "//"}
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
-_R_NAMES = {"as.factor": "factor", "as.numeric": "as_numeric"}
+_R_NAMES = {"as.factor": "factor", "as.numeric": "as_numeric", "is.na": "pd.isna"}
+# R's !, & and | bind as Python's not, and, or do. The marker lets & and | be told from those after parsing.
+MARKER = "_elementwise_"
+_R_SYMBOLS = {"!": "not ", "&": f"and {MARKER} and", "|": f"or {MARKER} or"}
 
 
 class Word(NamedTuple):
@@ -55,9 +59,26 @@ class Source:
         code = f"Q({column!r})"
         return cls(code if column == "Intercept" else column, code, column)
 
+    @property
+    def typed(self) -> str:
+        """How to write it in a formula."""
+        return self.formula[self.start : self.end] if self.column is None else spelt(self.column)
+
     def error(self, message: str) -> FormulaError:
         """An error that points at this expression."""
         return point_at(self.formula, self.start, self.end, message)
+
+
+def spelt(column: str) -> str:
+    """A column's name as a formula needs it, so that advice runs as printed.
+
+    >>> spelt("age"), spelt("start day"), spelt("class")
+    ('age', '`start day`', '`class`')
+    """
+    usable = column.isidentifier() and unicodedata.is_normalized("NFKC", column)
+    if usable and not keyword.iskeyword(column) and column not in ("np", "pd"):
+        return column
+    return f"`{column}`" if column and "`" not in column else f"Q({column!r})"
 
 
 def point_at(formula: str, start: int, end: int, message: str) -> FormulaError:
@@ -173,11 +194,17 @@ def to_source(run: Sequence[Word], formula: str, columns: Collection[str]) -> So
             f"The expression {typed[:30]}... is longer than {MAX_EXPRESSION_LENGTH:,} characters. "
             "Compute it as a column of the data."
         )
-    code = _spaced([word._replace(text=_python(word, columns)) for word in run])
-    return Source(_spaced(run), code, None, formula, start, end)
+    return Source(
+        _spaced(run, lambda word: word.text),
+        _spaced(run, partial(_python, columns)),
+        None,
+        formula,
+        start,
+        end,
+    )
 
 
-def _spaced(run: Sequence[Word]) -> str:
+def _spaced(run: Sequence[Word], spell: Callable[[Word], str]) -> str:
     """The words with patsy's spacing, which the names of the columns have to keep."""
     text, opened = [], []
     previous, space_due = Word("symbol", "", 0, 0), False
@@ -193,16 +220,16 @@ def _spaced(run: Sequence[Word]) -> str:
             binary = (word.text in _SPACED and not sign and not star) or (word.text == "=" and not opened)
             before = binary or word.text in ("!", "~")
             after = binary or word.text == "," or (word.text == ":" and opened[-1:] != ["["])
-        text.append(" " * (space_due or before) + word.text)
+        text.append(" " * (space_due or before) + spell(word))
         previous, space_due = word, after
-    return "".join(text)
+    return "".join(text).lstrip()
 
 
-def _python(word: Word, columns: Collection[str]) -> str:
+def _python(columns: Collection[str], word: Word) -> str:
     if word.kind == "column":
         return f"Q({word.text!r})"
     if word.kind != "name":
-        return word.text
+        return _R_SYMBOLS.get(word.text, word.text) if word.kind == "symbol" else word.text
     owner, _, method = word.text.rpartition(".")
     while "." in owner and owner not in columns:
         owner, _, inner = owner.rpartition(".")

@@ -5,8 +5,10 @@ import builtins
 import copy
 import datetime
 import difflib
+import math
+import re
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from numbers import Number
 from typing import Any
@@ -18,8 +20,10 @@ import patsy
 from mmstats.errors import LimitError
 from mmstats.formula.contrasts import CONTRASTS, picklable
 from mmstats.formula.expression import Expression
-from mmstats.formula.lexer import Source
+from mmstats.formula.gaps import may_fill
+from mmstats.formula.lexer import MARKER, Source
 from mmstats.formula.limits import MAX_DEPTH
+from mmstats.formula.r_functions import FUNCTIONS
 from mmstats.formula.transforms import STATISTICS, TRANSFORMS, is_stateful
 from mmstats.formula.tree import (
     Attribute,
@@ -38,7 +42,7 @@ from mmstats.formula.tree import (
     depth,
     walk,
 )
-from mmstats.formula.vocabulary import BUILTINS, FUNCTIONS, MODULES, VALUES
+from mmstats.formula.vocabulary import BUILTINS, COMPARISONS, MODULES, PYTHON, VALUES
 
 _PLAIN = (
     *(Number, str, bytes, type(None), list, tuple, set, frozenset, dict, range, np.ndarray, np.generic),
@@ -70,7 +74,8 @@ _INSTEAD = {
 class Feature:
     """An expression on the right of a formula, with what C() says about it.
 
-    It is ``base`` to the power ``power``, which tells that x is marginal to I(x**2).
+    It is ``base`` to the power ``power``, which tells that x is marginal to I(x**2). Advice quotes it as
+    it was ``typed``.
     """
 
     expression: Expression
@@ -79,6 +84,7 @@ class Feature:
     categorical: bool = False
     contrast: Any = None
     levels: tuple[Any, ...] | None = None
+    typed: str = ""
 
 
 def no_such_column(name: str, columns: Collection[str]) -> str:
@@ -108,14 +114,20 @@ class Scope:
             if source.column not in self.columns:
                 raise source.error(no_such_column(source.column, self.columns))
             tree = ColumnRef(source.column)
-            return Feature(Expression(source.name, tree), tree)
+            return Feature(Expression(source.name, tree), tree, typed=source.typed)
         try:
-            return self._feature(ast.parse(source.code, mode="eval").body, source)
+            python = ast.parse(source.code, mode="eval").body
+            python = _Elementwise().visit(python) if MARKER in source.code else python
+            return replace(self._feature(python, source), typed=source.typed)
         except (SyntaxError, UnicodeError):
             message = (
                 "This is not a valid expression. Join terms with +, and put a column name that has spaces or "
                 "symbols in backticks, as in `unit price`."
             )
+            if re.search(r"%(in|/)?%|&&|\|\|", source.typed):
+                message = (
+                    "Write R's %%, %/%, && and || as %, //, & and |, and x %in% c(1, 2) as x.isin(c(1, 2))."
+                )
             raise source.error(message) from None
         except (RecursionError, MemoryError):
             raise LimitError(f"{source.name[:30]}... is too deeply nested. Compute it as a column.") from None
@@ -166,6 +178,19 @@ def _dotted(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
+class _Elementwise(ast.NodeTransformer):
+    """Makes & and | again of the marked ``and`` and ``or`` that gave them R's precedence."""
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        symbol = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
+        joined: list[ast.expr] = []
+        for value in (values := map(self.visit, node.values)):
+            joined.append(
+                ast.BinOp(joined.pop(), symbol, next(values)) if _dotted(value) == MARKER else value
+            )
+        return ast.BoolOp(node.op, joined) if joined[1:] else joined[0]
+
+
 class _Resolver:
     """Turns Python's syntax tree into ours."""
 
@@ -174,6 +199,7 @@ class _Resolver:
         self.constants: dict[str, Any] = {}
         self.functions: dict[str, Any] = {}
         self.steps = 0
+        self.for_python = False
 
     def compile(self, python: ast.expr) -> Expression:
         tree = self.convert(python)
@@ -186,6 +212,13 @@ class _Resolver:
         }
         return Expression(self.source.name, tree, self.constants, functions)
 
+    def argument(self, node: ast.expr, for_python: bool) -> Syntax:
+        """Python's functions and methods cannot take an unknown truth, so they get Python's comparisons."""
+        outer, self.for_python = self.for_python, for_python
+        tree = self.convert(node)
+        self.for_python = outer
+        return tree
+
     def convert(self, node: ast.expr | None) -> Syntax:
         match node:
             case None:
@@ -195,13 +228,15 @@ class _Resolver:
             case ast.Name() | ast.Attribute() if dotted := _dotted(node):
                 return self.resolve(dotted, called=False)
             case ast.Attribute(owner, name):
-                return Attribute(self.convert(owner), name)
+                return Attribute(self.argument(owner, for_python=True), name)
             case ast.Call(ast.Name("Q"), args):
                 return self.quoted_column(args)
             case ast.Call():
-                return self.call(node)
+                call = self.call(node)
+                return Operator("fill", (call,)) if may_fill(call, self.functions) else call
             case ast.Compare(left, comparisons, rights):
                 symbol = ",".join(_SYMBOLS[type(each)] for each in comparisons)
+                symbol = PYTHON * (self.for_python and symbol in COMPARISONS) + symbol
                 return Operator(symbol, tuple(map(self.convert, [left, *rights])))
             case ast.Slice(start, stop, step):
                 return Operator("slice", tuple(map(self.convert, [start, stop, step])))
@@ -219,8 +254,9 @@ class _Resolver:
     def call(self, node: ast.Call) -> Syntax:
         name = _dotted(node.func)
         function = self.resolve(name, called=True) if name else self.convert(node.func)
-        args = tuple(map(self.convert, node.args))
-        keywords = tuple((item.arg or "**", self.convert(item.value)) for item in node.keywords)
+        ours = isinstance(function, Builtin) and (function.name in FUNCTIONS or function.name in TRANSFORMS)
+        args = tuple(self.argument(arg, not ours) for arg in node.args)
+        keywords = tuple((item.arg or "**", self.argument(item.value, not ours)) for item in node.keywords)
         match function:
             case Attribute(owner, kind):
                 only_ddof = not args and all(key == "ddof" for key, _ in keywords)
@@ -234,12 +270,30 @@ class _Resolver:
                 kind = kind.rpartition(".")[2]
             case Builtin(kind) if kind in TRANSFORMS:
                 pass
+            case Builtin(kind) | Given(kind) if self.overwrites(kind, node):
+                raise self.source.error(
+                    f"{name}() has an argument too many, which NumPy would overwrite with the result. "
+                    "For several columns write pmax(a, b, c) or pmin(a, b, c), and for a base log(x, 2)."
+                )
+            case Builtin("np.power" | "np.square" | "np.multiply" as kind) if (
+                columns_in(*args) and not keywords
+            ):
+                # These wrap round with integers, as np.polyval does. Our operators do not.
+                operands = (*args, Constant(2)) if kind == "np.square" else args
+                return Operator("*" if kind == "np.multiply" else "**", operands)
+            case Builtin("np.polyval") if args[1:]:
+                return Call(function, (args[0], Operator("*", (args[1], Constant(1.0))), *args[2:]), keywords)
             case _:
                 return Call(function, args, keywords)
         if not args:
             raise self.source.error(f"{kind}() needs a column as its first argument.")
         self.steps += 1
         return Learned(kind, args, keywords, self.steps - 1)
+
+    def overwrites(self, name: str, call: ast.Call) -> bool:
+        """Whether an argument would become a ufunc's ``out``."""
+        function = self.functions.get(name, BUILTINS.get(name))
+        return isinstance(function, np.ufunc) and len(call.args) > function.nin
 
     def summarises(self, name: str, call: ast.Call) -> bool:
         """Whether this is a call such as np.mean(x) or max(x)."""
@@ -289,9 +343,9 @@ class _Resolver:
         if name not in self.scope.namespace or name in MODULES:
             return False
         value = self.scope.namespace[name]
-        # math.log cannot take a column, so ours stands in for it.
-        scalar_only = name in FUNCTIONS and getattr(value, "__module__", None) == "math"
-        return not called or (callable(value) and name != "I" and not scalar_only)
+        # math.log cannot take a column, nor np.log a base, so ours stands in for them.
+        namesake = name in FUNCTIONS and any(value is getattr(module, name, None) for module in (math, np))
+        return not called or (callable(value) and name != "I" and not (namesake and value is not np.round))
 
     def given(self, name: str, value: Any, rest: list[str]) -> tuple[Syntax, list[str]]:
         """Follow a dotted name as far as a constant or a function, so that no module has to be kept."""

@@ -60,6 +60,16 @@ def _standardize(state: State, x: Any, center: bool = True, rescale: bool = True
     return (x - state["mean"] * center) / np.where(rescale & (spread > 0), spread, 1.0)
 
 
+def _scale(state: State, x: Any, center: Any = True, scale: Any = True) -> Any:
+    """R's: either argument may be a number, and the spread is about the centre used, with n − 1."""
+    if isinstance(center, bool | np.bool_):
+        center = state["mean"] * center
+    if isinstance(scale, bool | np.bool_):
+        squares = state["squares"] + state["count"] * (state["mean"] - center) ** 2
+        scale = np.where(scale & (squares > 0), np.sqrt(squares / max(state["count"] - 1, 1)), 1.0)
+    return (x - center) / scale
+
+
 def _gather(weights: Floats, x: Any, *args: Any, **options: Any) -> tuple[Floats, Floats, Any, Any]:
     values = np.asarray(x, dtype=float)
     if values.size != len(weights):
@@ -129,7 +139,7 @@ def own_transform(function: Any) -> Transform:
 TRANSFORMS = {
     "center": _from_moments(lambda state, x: x - state["mean"], "mean"),
     "standardize": _from_moments(_standardize, "count", "mean", "squares"),
-    "scale": _from_moments(_standardize, "count", "mean", "squares"),
+    "scale": _from_moments(_scale, "count", "mean", "squares"),
     "bs": _from_column(splines.learn_bs, splines.bs),
     "cr": _from_column(partial(splines.learn_cubic, False), splines.cubic),
     "cc": _from_column(partial(splines.learn_cubic, True), splines.cubic),

@@ -3,7 +3,7 @@
 ``log(age / k)`` is ``Call(Builtin("log"), (Operator("/", (ColumnRef("age"), Given("k"))),))``.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -114,12 +114,12 @@ def children(node: Syntax) -> tuple[Syntax, ...]:
     return ()
 
 
-def walk(*roots: Syntax) -> Iterator[Syntax]:
-    """Every node, each before its children."""
+def walk(*roots: Syntax, stop: Callable[[Syntax], bool] | None = None) -> Iterator[Syntax]:
+    """Every node, each before its children, but none below one that is a ``stop``."""
     pending = list(reversed(roots))
     while pending:
         yield (node := pending.pop())
-        pending += reversed(children(node))
+        pending += () if stop and stop(node) else reversed(children(node))
 
 
 def depth(node: Syntax) -> int:
@@ -136,14 +136,11 @@ def columns_in(*roots: Syntax) -> tuple[str, ...]:
 
 
 def as_power(node: Syntax) -> tuple[Syntax, int]:
-    """Read I(x**2), I(x * x), np.square(x) and np.power(x, 2) as x and 2."""
+    """Read I(x**2) and I(x * x) as x and 2."""
     match node:
-        case Call(Builtin("I" | "np.square" as name), [inner]):
-            base, power = as_power(inner)
-            return base, power if name == "I" else 2 * power
-        case Operator("**", [inner, Constant(int(times) | float(times))]) | Call(
-            Builtin("np.power"), [inner, Constant(int(times) | float(times))]
-        ) if times >= 1 and times % 1 == 0:
+        case Call(Builtin("I"), [inner]):
+            return as_power(inner)
+        case Operator("**", [inner, Constant(int(times) | float(times))]) if times >= 1 and times % 1 == 0:
             base, power = as_power(inner)
             return base, int(times) * power
         case Operator("*", [left, right]):

@@ -7,19 +7,10 @@ import numpy as np
 import pandas as pd
 
 from mmstats.errors import ModelFileError
+from mmstats.formula.arithmetic import arithmetic, comparison, logical
+from mmstats.formula.r_functions import FUNCTIONS
 from mmstats.formula.tree import Attribute, Builtin, Method, Opaque, Operator, Syntax, walk
 
-FUNCTIONS: dict[str, Any] = {
-    "I": lambda values: values,
-    **{name: getattr(np, name) for name in ("log", "log2", "log10", "log1p", "exp", "expm1", "sqrt", "abs")},
-    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "tanh", "floor", "sign", "round")},
-    "ceiling": np.ceil,
-    "pmin": np.minimum,
-    "pmax": np.maximum,
-    "ifelse": np.where,
-    "c": lambda *values: list(values),
-    "as_numeric": lambda values: pd.to_numeric(values).astype(float),
-}
 VALUES: dict[str, Any] = {
     **{"TRUE": True, "FALSE": False, "pi": np.pi, "...": Ellipsis},
     **{kind.__name__: kind for kind in (int, float, str, bool)},
@@ -37,15 +28,28 @@ BUILTINS |= {
     f"{short}.{name}": getattr(MODULES[short], name) for short in MODULES for name in _MEMBERS[short]
 }
 
-ELEMENTWISE: dict[str, Any] = {
+_ARITHMETIC: dict[str, Any] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "**": operator.pow},
-    **{"//": operator.floordiv, "%": operator.mod, "&": operator.and_, "|": operator.or_},
+    **{"//": operator.floordiv, "%": operator.mod, "negate": operator.neg, "plus": operator.pos},
+}
+COMPARISONS: dict[str, Any] = {
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
     **{"==": operator.eq, "!=": operator.ne},
-    **{"negate": operator.neg, "plus": operator.pos, "invert": operator.invert},
+}
+_LOGIC: dict[str, Any] = {"&": operator.and_, "|": operator.or_, "invert": operator.invert}
+# An operator means what it does in R. With this before its symbol, it means what it does in Python.
+PYTHON = "python "
+ELEMENTWISE: dict[str, Any] = {
+    **{symbol: arithmetic(each) for symbol, each in _ARITHMETIC.items()},
+    **{symbol: comparison(each) for symbol, each in COMPARISONS.items()},
+    **{symbol: logical(each, each) for symbol, each in _LOGIC.items()},
+    **{PYTHON + symbol: each for symbol, each in (_ARITHMETIC | COMPARISONS | _LOGIC).items()},
+    "not": logical(operator.invert, operator.not_),
 }
 OPERATORS: dict[str, Any] = ELEMENTWISE | {
-    **{"@": operator.matmul, "<<": operator.lshift, ">>": operator.rshift, "not": operator.not_},
+    **{"@": operator.matmul, "<<": operator.lshift, ">>": operator.rshift},
+    # It marks a call of the caller's code that is shown missing values.
+    "fill": lambda values: values,
     **{"is": operator.is_, "is not": operator.is_not, "index": operator.getitem, "slice": slice},
     "in": lambda item, items: item in items,
     "not in": lambda item, items: item not in items,

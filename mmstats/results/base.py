@@ -130,7 +130,8 @@ class Result(ABC, Generic[R, T]):
     ) -> pd.Series:
         """The expected response of each row of ``new``, in order; of the rows used, if ``new`` is left out.
 
-        A row with a missing value gets NaN. A group that the fit never saw is an error, gets the coefficients
+        A row with a missing value gets NaN, unless only dropped terms read it.
+        A group that the fit never saw is an error, gets the coefficients
         common to all groups (``unseen="pooled"``), or gets NaN (``unseen="nan"``, as does an unseen level).
         An offset, exposure or group that was a column at the fit is read from ``new``, unless it is passed.
         ``which="linear"`` gives the linear predictor. A Dask frame gives a lazy Dask Series.
@@ -160,7 +161,7 @@ class Result(ABC, Generic[R, T]):
         ``.model`` where there are several. ``given`` is passed on as to `predict`."""
         if new is None:
             sample, rows = self._sample("augment() without new rows"), self._own_rows()
-            frame = sample.frame.iloc[sample.kept if rows is None else sample.kept[rows]]
+            frame = sample.data().iloc[sample.kept if rows is None else sample.kept[rows]]
             encoded = encode_sample(sample, rows)
         else:
             frame = as_frame(new)
@@ -215,6 +216,8 @@ class Result(ABC, Generic[R, T]):
         centre, se, df, dispersion = self._band(encoded)
         centre, se = np.where(encoded.complete, [centre + encoded.offset, se], np.nan)
         eta = self.record.scoring.eta(encoded)
+        # The unpruned fit needs every term, so without a dropped one it sets no limits.
+        centre, se = np.where(encoded.partial, eta, centre), np.where(encoded.partial, np.inf, se)
         return Prediction(self.record.family, encoded.index, eta, Band(centre, se, df, dispersion), weights)
 
     def _training(self, what: str) -> T:

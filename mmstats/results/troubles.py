@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from mmstats.display.numbers import count_of, list_names
+from mmstats.display.numbers import count_of, format_number, list_names
+from mmstats.encoding import Design
+from mmstats.encoding.dropped import how_to_keep
 from mmstats.inference.estimate import Estimate
 from mmstats.records.record import (
     MixtureRecord,
@@ -150,8 +152,41 @@ def _terms_of_groups(record: Record) -> list[str]:
     return [term.name for term in record.design.terms if columns.intersection(term.variables)]
 
 
+def _of_dropped_rows(design: Design) -> list[str]:
+    if design.response_means is None:
+        return []
+    counts, binary = design.counts, design.family.has_trials
+    used, dropped = (f"{mean:.1%}" if binary else format_number(mean) for mean in design.response_means)
+    what = f"rate of {design.event}" if binary else f"mean of {design.response}"
+    what += " per unit of exposure" * ("exposure" in design.roles and not binary)
+    return [
+        f"{1 - counts.used / counts.total:.0%} of the rows were dropped, and their {what} is {dropped}, "
+        f"against {used} in the rows used, so the fit may not hold for them. {how_to_keep(design)}"
+    ]
+
+
+def _of_aliases(record: Record) -> list[str]:
+    """High powers can differ from a combination of lower ones by less than a float shows."""
+    design, aliased = record.design, record.columns.aliased
+    curves = [
+        term.numeric and len(term.variables) == 1 and (term.width > 1 or bool(term.parents))
+        for term in design.terms
+        for _ in range(term.width)
+    ]
+    sentences = {
+        "Left out, being constant or an exact combination of earlier columns: {}.": False,
+        "Left out, being within rounding of a combination of earlier columns: {}. Lower the degree, or "
+        "centre the variable.": True,
+    }
+    return [
+        sentence.format(list_names(names))
+        for sentence, curve in sentences.items()
+        if (names := [design.columns[column] for column in aliased if curves[column] == curve])
+    ]
+
+
 def _of_design(record: Record) -> list[str]:
-    design, found = record.design, []
+    design, found = record.design, _of_dropped_rows(record.design)
     for layout in filter(None, (design.layout, design.gating_layout)):
         found += [
             f"{factor.expression.name} is {factor.levels[0]!r} in every row used, "
@@ -159,9 +194,7 @@ def _of_design(record: Record) -> list[str]:
             for factor in layout.factors.values()
             if factor.levels is not None and len(factor.levels) == 1
         ]
-    if record.columns.aliased:
-        names = list_names(design.columns[column] for column in record.columns.aliased)
-        found.append(f"Left out, being constant or an exact combination of earlier columns: {names}.")
+    found += _of_aliases(record)
     features = {
         status
         for status, name in zip(record.relevance.status, record.term_names, strict=True)

@@ -1,6 +1,7 @@
 """Bring the design of a format-1 file to the present schema, from JSON to JSON.
 
-The result is not yet checked: reading it does that.
+The result is not yet checked: reading it does that. In format 1, expressions saw integers as floats,
+operators were Python's, and R's names stood for NumPy's functions. The trees spell that out.
 """
 
 import ast
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from mmstats.errors import ModelFileError
+from mmstats.formula.vocabulary import OPERATORS, PYTHON
 
 _DTYPES = {"f": "<f8", "i": "<i8", "b": "?"}
 # Format 1 used zlib's fastest level, which shrinks even zeros only 230 times.
@@ -33,6 +35,11 @@ _SYMBOLS = {
     },
     **{"Is": "is", "IsNot": "is not", "USub": "negate", "UAdd": "plus", "Invert": "invert", "Not": "not"},
     **{"List": "list", "Tuple": "tuple", "Set": "set", "Subscript": "index", "IfExp": "if"},
+}
+_NAMES = {
+    **{name: f"np.{name}" for name in ("log", "log2", "log10", "log1p", "exp", "expm1", "sqrt", "abs")},
+    **{name: f"np.{name}" for name in ("sin", "cos", "tan", "tanh", "floor", "sign", "round")},
+    **{"ceiling": "np.ceil", "pmin": "np.minimum", "pmax": "np.maximum", "ifelse": "np.where"},
 }
 # Format 1 stored moments that these transforms do not use.
 _UNUSED = {"center": ("count", "squares"), "mean": ("count", "squares"), "var": ("mean",), "std": ("mean",)}
@@ -85,7 +92,10 @@ def migrate_design(saved: dict[str, Any]) -> dict[str, Any]:
         "family_guessed": outcome["guessed"],
         "rows_used": counts["used"],
         "rows_dropped": counts["dropped"],
-        "columns": [{"name": name, **found} for name, found in saved["types"]],
+        "columns": [
+            {"name": name, **found} | ({"kind": "number"} if found["kind"] == "integer" else {})
+            for name, found in saved["types"]
+        ],
         "roles": {str(role): name for role, name in saved["role_columns"]},
         "response": {
             "name": outcome["name"],
@@ -184,6 +194,7 @@ def _expression(saved: dict[str, Any]) -> dict[str, Any]:
         return {"args": list(map(tree, args)), "keywords": [[k.arg or "**", tree(k.value)] for k in keywords]}
 
     def operator(symbol: str, operands: Any) -> dict[str, Any]:
+        symbol = PYTHON + symbol if PYTHON + symbol in OPERATORS else symbol
         return {"operator": symbol, "args": list(map(tree, operands))}
 
     def tree(node: ast.expr | None) -> dict[str, Any]:
@@ -193,7 +204,7 @@ def _expression(saved: dict[str, Any]) -> dict[str, Any]:
             case ast.Constant(value):
                 return {"builtin": "..."} if value is Ellipsis else {"constant": _literal(value)}
             case ast.Name() | ast.Attribute(ast.Name()):
-                return {"builtin": ast.unparse(node)}
+                return {"builtin": _NAMES.get(name := ast.unparse(node), name)}
             case ast.Attribute(owner, name):
                 return {"attribute": name, "of": tree(owner)}
             case ast.Call(ast.Name("Q" | "_given" as hook), [ast.Constant(str(name))]):
@@ -202,7 +213,14 @@ def _expression(saved: dict[str, Any]) -> dict[str, Any]:
                 # Popping keeps a file from using one large state many times.
                 step = steps.pop(at)
                 state = _state(step, own=step["kind"] in functions)
-                return {"learned": step["kind"], "state": state, **arguments(args, keywords)}
+                kind = "standardize" if step["kind"] == "scale" and "scale" not in functions else step["kind"]
+                return {"learned": kind, "state": state, **arguments(args, keywords)}
+            case ast.Call(ast.Name("as_numeric"), args, keywords):
+                parsed = {
+                    "call": {"builtin": "pd.to_numeric"},
+                    **arguments([*args, *(k.value for k in keywords)], []),
+                }
+                return {"method": "astype", "of": parsed, "args": [{"builtin": "float"}], "keywords": []}
             case ast.Call(ast.Attribute(owner, name), args, keywords) if not isinstance(owner, ast.Name):
                 return {"method": name, "of": tree(owner), **arguments(args, keywords)}
             case ast.Call(function, args, keywords):

@@ -53,10 +53,16 @@ class ScoringModel:
         return pd.Series(eta if which == "linear" else self.family.mean(eta), encoded.index)
 
     def encode(self, new: Any, **given: Any) -> Encoded:
-        """The rows of a frame as arrays."""
+        """The rows of a frame as arrays. A term whose coefficients are all 0 is not needed."""
         if given.get("groups") is not None and self.is_single:
             raise OptionError("groups was passed, but this is one model for all rows. Leave it out.")
-        return self.design.encode(new, with_groups=not self.is_single, **given)
+        needed: Any = (self.coefs if self.pooled is None else np.vstack([self.coefs, self.pooled])).any(
+            axis=0
+        )
+        of_gate: Any = None if self.gate is None else self.gate[:, 1:].any(axis=0)
+        return self.design.encode(
+            new, with_groups=not self.is_single, needed=needed, gating_needed=of_gate, **given
+        )
 
     def eta(self, encoded: Encoded) -> Floats:
         """Each row's linear predictor with its offset; NaN if the row is incomplete."""

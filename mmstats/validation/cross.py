@@ -104,8 +104,9 @@ def cross_validate(
         )
     procedure = Procedure.of(model, "Cross-validation")
     design, sample = model.design, model._sample("Cross-validation")
+    notes: list[str] = []
     if holdout is not None:
-        design, sample, scheme = hold_out(design, sample, holdout)
+        design, sample, scheme, notes = hold_out(design, sample, holdout)
         procedure = Procedure.learned(design, sample, model.options)
     else:
         settings = (
@@ -131,7 +132,7 @@ def cross_validate(
     scored = _gather(model.record.family, design, sample, scheme, split_by, forecasts)
     n_models = len(model.record.models)
     return CrossValidation(
-        design.formula, scheme.description, n_models, 1 - level, min_gain, _notes(scored), scored
+        design.formula, scheme.description, n_models, 1 - level, min_gain, (*notes, *_notes(scored)), scored
     )
 
 

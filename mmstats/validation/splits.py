@@ -80,11 +80,16 @@ def make_scheme(
     return replace(scheme, splits=splits, together=blocks)
 
 
-def row_values(sample: Sample, value: Any, argument: str) -> pd.Series:
-    """A column, or an array with a value for each row of the data, cut down to the rows used."""
+def whole_column(sample: Sample, value: Any, argument: str) -> pd.Series:
+    """A column, or an array with a value for each row of the data."""
     arguments = Arguments(sample.frame.columns, sample.frame)
     name = arguments.column(argument, value)
-    values = (arguments.arrays[name] if name in arguments.arrays else sample.frame[name]).iloc[sample.kept]
+    return arguments.arrays[name] if name in arguments.arrays else sample.data([name])[name]
+
+
+def row_values(sample: Sample, value: Any, argument: str) -> pd.Series:
+    """`whole_column`, cut down to the rows used."""
+    values = whole_column(sample, value, argument).iloc[sample.kept]
     if missing := int(values.isna().sum()):
         raise DataError(
             f"{argument} is missing in {count_of(missing, 'row')}. Fill it in, or drop those rows."
@@ -180,7 +185,7 @@ def _from_splitter(sample: Sample, splitter: Any, blocks: Ints | None) -> list[S
         warnings.filterwarnings("ignore", "The groups parameter is ignored")
         try:
             return _from_pairs(
-                splitter.split(sample.frame.iloc[sample.kept], sample.y, groups), np.arange(n), n
+                splitter.split(sample.data().iloc[sample.kept], sample.y, groups), np.arange(n), n
             )
         except (OptionError, LimitError):
             raise

@@ -28,7 +28,7 @@ FORMULAS = [
     "C(k, Poly) + C(a, Helmert)*C(b, Diff)",
     "C(k // 2) + C(a, levels=['top', 'low', 'Mid'])",
     "C(a, [[1, 0], [0, 2], [3, 3]])",
-    "center(x) + standardize(z, ddof=1) + scale(x):a + center(np.log(z))",
+    "center(x) + standardize(z, ddof=1) + standardize(x):a + center(np.log(z))",
     "bs(z, df=5) + bs(x, 4, degree=2, include_intercept=True):b",
     "bs(z, knots=KNOTS, degree=1) + bs(center(x), df=4) + bs(x, df=3, degree=0)",
     "cr(z, df=4) + cc(x, df=4, constraints='center') + cr(x, knots=[0], constraints='center')",

@@ -1,19 +1,24 @@
 import base64
 import copy
 import json
+import re
 import zlib
 from pathlib import Path
 
 import numpy as np
+import patsy
 import pytest
 
+import mmstats
 from mmstats.encoding import learn
 from mmstats.encoding.schema import read_design, write_design
 from mmstats.errors import ModelFileError
 from mmstats.families import resolve_family
+from mmstats.formula.tree import Syntax, children, walk
 from mmstats.saving.format1_encoding import decode, migrate_design
 from tests.encoding.copies import as_text, peak_memory, reloaded
 from tests.saving.design_cases import CASES, DATA, FUNCTIONS, NAMESPACE, encoded
+from tests.saving.format1_meanings import write as meanings
 
 FOLDER = Path(__file__).parent
 RELEASED = json.loads((FOLDER / "format1_designs.json").read_text())
@@ -32,14 +37,41 @@ def packed(array, level=1):
 @pytest.mark.parametrize("name", CASES)
 def test_old_and_new_designs_encode_as_the_release_did(name):
     (formula, options), released = CASES[name], RELEASED[name]
-    learned = learn(formula, DATA, namespace=NAMESPACE, **options)[0]
+    # Format 1's scale() was standardize().
+    learned = learn(formula, DATA, namespace=NAMESPACE | {"scale": patsy.standardize}, **options)[0]
     migrated = opened(released["design"])
     for design in (migrated, reloaded(migrated, FUNCTIONS), learned, reloaded(learned, FUNCTIONS)):
         arrays, about = encoded(design)
         assert (arrays.keys(), about) == (released["arrays"].keys(), released["about"])
         for key, expected in released["arrays"].items():
             np.testing.assert_allclose(arrays[key], expected, rtol=1e-11, atol=1e-12)
-    assert [item.tree for item in migrated.expressions] == [item.tree for item in learned.expressions]
+    assert list(map(shape, migrated.expressions)) == list(map(shape, learned.expressions))
+
+
+def shape(expression):
+    """The nodes in order, without the marks by which format 1's meaning differs from today's."""
+    nodes = (node for node in walk(expression.tree) if getattr(node, "symbol", "") != "fill")
+    return [
+        (
+            type(node),
+            len(children(node)),
+            re.sub(
+                "python |np[.]",
+                "",
+                repr([part for part in vars(node).values() if not isinstance(part, tuple | Syntax)][:1]),
+            ),
+        )
+        for node in nodes
+    ]
+
+
+@pytest.mark.parametrize("name", meanings.FORMULAS)
+def test_formulas_that_now_mean_something_else_predict_as_they_did(name, tmp_path):
+    expected = json.loads((meanings.FOLDER / "predictions.json").read_text())[name]
+    result = mmstats.load(meanings.FOLDER / f"{name}.model.json", meanings.FUNCTIONS)
+    result.save(tmp_path / "again.json")
+    for model in (result, mmstats.load(tmp_path / "again.json", meanings.FUNCTIONS)):
+        np.testing.assert_allclose(model.predict(meanings.NEW), expected, rtol=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -186,6 +186,9 @@ def _read_parquet(path: str) -> DataFile:
     data = data.reset_index([name for name in data.index.names if name and name not in data.columns])
     index = pd.RangeIndex(1, len(data) + 1, name="row")
     cells = cells.drop(columns=[name for name in cells.columns if re.fullmatch(r"__index_level_\d+__", name)])
+    for name in data.select_dtypes(float).columns.intersection(cells.columns):
+        if cells[name].dtype.kind in "iu":
+            data[name] = cells[name].array
     return DataFile(data.set_axis(index), cells.set_axis(index), [])
 
 

@@ -206,7 +206,7 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
             **vars(plain),
             shares=unpruned.chances(encoded),
             means=unpruned.predictors(encoded),
-            spreads=spreads,
+            spreads=np.where(encoded.partial, np.inf, spreads),
         )
 
     def _shares(self, encoded: Encoded, members: Ints | None = None) -> pd.DataFrame:

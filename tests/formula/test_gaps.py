@@ -1,0 +1,78 @@
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+
+from mmstats.encoding import learn
+from mmstats.errors import FormulaError
+from tests.encoding.copies import reloaded
+
+DATA = pd.DataFrame({"y": np.arange(6) / 3, "x": [1, np.nan, -2, 3, np.nan, 5], "a": [*"uv", None, *"uvu"]})
+
+
+def filled(values, value=0):
+    return values.fillna(value)
+
+
+def above(values):
+    return np.where(values > 0, 1, 0)
+
+
+OWN = {
+    "filled": filled,
+    "above": above,
+    "nine": partial(filled, value=9),
+    "by_numpy": lambda v: np.where(np.isnan(v), 0, v),
+    "filled_above": lambda v: above(filled(v, 9)),
+    "through": lambda v: 2 * above(v),
+    "each": np.vectorize(lambda v: 1.0 if v > 0 else 0.0),
+    "half": lambda v: v / 2,
+    "whole": lambda v: v.map(int),
+    "by_median": lambda v: v.fillna(v.median()),
+    "expit": special.expit,
+}
+
+
+@pytest.mark.parametrize(
+    ("term", "expected"),
+    [
+        ("filled(x)", [1, 0, -2, 3, 0, 5]),
+        ("nine(x)", [1, 9, -2, 3, 9, 5]),
+        ("by_numpy(2 * x)", [2, 0, -4, 6, 0, 10]),
+        ("filled_above(x)", [1, 1, 0, 1, 1, 1]),
+        ("I(filled(x) > 0)", [1, 0, 0, 1, 0, 1]),
+        ("center(filled(x, 2.5))", [-1, 0.5, -4, 1, 0.5, 3]),
+        ("x.pipe(filled)", [1, 0, -2, 3, 0, 5]),
+        ("x.map(lambda v: 7 if pd.isna(v) else v)", [1, 7, -2, 3, 7, 5]),
+        ("filled(a, 'w')", [0, 0, 1, 0, 0, 0]),
+    ],
+)
+def test_the_callers_function_may_fill_a_gap(term, expected):
+    design, sample = learn(f"y ~ {term}", DATA, namespace=OWN)
+    np.testing.assert_allclose(sample.matrix()[:, -1], expected)
+    np.testing.assert_allclose(design.encode(DATA).x[:, -1], expected)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        *("above(x)", "through(x)", "each(x)", "half(x)", "center(half(x))", "whole(x)", "expit(x)"),
+        *("I(half(x) > 0)", "half(x > 0)", "filled(x) + x", "I(filled(x) * x)", "x.map(lambda v: v > 0)"),
+    ],
+)
+def test_a_gap_that_is_not_filled_is_still_missing(term):
+    design, _ = learn(f"y ~ {term}", DATA, namespace=OWN)
+    assert design.counts.dropped == {"missing x": 2}
+    np.testing.assert_array_equal(design.encode(DATA).complete, DATA.x.notna())
+
+
+def test_a_loaded_model_fills_too():
+    design = reloaded(learn("y ~ nine(x)", DATA.dropna(), namespace=OWN)[0], OWN)
+    assert design.encode({"x": [np.nan]}).x.tolist() == [[1, 9]]
+
+
+def test_filling_from_other_rows_is_refused():
+    with pytest.raises(FormulaError, match="depends on the other rows"):
+        learn("y ~ by_median(x)", DATA, namespace=OWN)
