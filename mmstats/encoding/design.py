@@ -202,13 +202,15 @@ class Design:
         with_groups: bool = True,
         needed: Bools | None = None,
         gating_needed: Bools | None = None,
+        only_needed: bool = False,
     ) -> Encoded:
         """Arrays with a row for every row of ``new``, in order.
 
         ``offset``, ``exposure`` and ``groups`` replace the columns named at the fit. An unseen group is an
         error, has the code -1 (``unseen="pooled"``), or makes its row incomplete (``"nan"``). An unseen level
         is an error unless ``unseen="nan"``. ``response=True`` also reads the response and the named weights.
-        Whatever serves none of the columns marked ``needed`` may be absent, missing or unseen.
+        Whatever serves none of the columns marked ``needed`` may be absent, missing or unseen, and with
+        ``only_needed`` is not even read.
         """
         if not isinstance(unseen, str) or unseen not in ("error", "pooled", "nan"):
             raise OptionError(f"unseen must be 'error', 'pooled' or 'nan', not {unseen!r}.")
@@ -219,11 +221,13 @@ class Design:
         arguments = Arguments(frame.columns, frame)
         rows = FrameRows(frame, self.types, arguments.arrays)
         total, complete = self._offset(rows, arguments, {"offset": offset, "exposure": exposure})
-        x, complete, partial = encode_matrix(self.layout, rows, complete, unseen == "nan", needed)
+        x, complete, partial = encode_matrix(
+            self.layout, rows, complete, unseen == "nan", needed, only_needed
+        )
         gating = codes = None
         if self.gating_layout is not None:
             gating, complete, more = encode_matrix(
-                self.gating_layout, rows, complete, unseen == "nan", gating_needed
+                self.gating_layout, rows, complete, unseen == "nan", gating_needed, only_needed
             )
             partial = partial | more
         if with_groups and self.grouping is not None:

@@ -56,9 +56,17 @@ def spread(values: Any, marked: Bools, fill: float) -> Any:
 
 
 def encode_matrix(
-    layout: Layout, rows: FrameRows, among: Bools, unseen_allowed: bool, needed: Bools | None = None
+    layout: Layout,
+    rows: FrameRows,
+    among: Bools,
+    unseen_allowed: bool,
+    needed: Bools | None = None,
+    only: bool = False,
 ) -> tuple[Floats, Bools, Bools]:
-    """The matrix, which of the rows ``among`` have its ``needed`` columns, and which lack any other."""
+    """The matrix, which of the rows ``among`` have its ``needed`` columns, and which lack any other.
+
+    With ``only``, no other is read.
+    """
     optional = set() if needed is None else layout.factors.keys() - layout.factors_of(needed)
     expressions = [factor.expression for code, factor in layout.factors.items() if code not in optional]
     mask = defined_rows(expressions, rows, among)
@@ -68,10 +76,13 @@ def encode_matrix(
     def fetch(code: str) -> Any:
         factor = layout.factors[code]
         values, known = (
-            _attempt(factor, defined) if code in optional else _read(factor, defined, unseen_allowed)
+            (_absent if only else _attempt)(factor, defined)
+            if code in optional
+            else _read(factor, defined, unseen_allowed)
         )
         if known is not None:
-            (whole if code in optional else good)[~known] = False
+            marks = whole if code in optional else good
+            marks &= known
         return values
 
     x = layout.assemble(len(defined), fetch)
@@ -89,14 +100,17 @@ def _read(factor: Factor, rows: FrameRows, unseen_allowed: bool) -> tuple[Any, A
     return values, None
 
 
+def _absent(factor: Factor, rows: FrameRows) -> tuple[Any, Bools]:
+    """Stand-ins for a factor that no row has."""
+    shape = (len(rows), factor.width) if factor.levels is None else len(rows)
+    return np.broadcast_to(0.0 if factor.levels is None else 0, shape), np.zeros(len(rows), dtype=bool)
+
+
 def _attempt(factor: Factor, rows: FrameRows) -> tuple[Any, Bools | None]:
     """As `_read`, for a factor whose columns may be absent or hold anything."""
     try:
         mask = defined_rows([factor.expression], rows)
         values, known = _read(factor, mask.remaining(), unseen_allowed=True)
     except (DataError, FormulaError):
-        nothing = (
-            np.zeros((len(rows), factor.width)) if factor.levels is None else np.zeros(len(rows), np.intp)
-        )
-        return nothing, np.zeros(len(rows), dtype=bool)
+        return _absent(factor, rows)
     return spread(values, mask.keep, 0), mask.keep if known is None else spread(known, mask.keep, False)

@@ -14,7 +14,7 @@ NAIVE = "naive"
 
 
 def zone_of(column: pd.Series) -> str | None:
-    """The name of the time zone of a column of dates. Durations have none."""
+    """The name of the time zone of a column of dates. Durations have none, nor do some rare zones."""
     first = next(iter(column.dropna()), None)
     if first is None or column.dtype.kind == "m" or isinstance(first, datetime.timedelta):
         return None
@@ -22,7 +22,9 @@ def zone_of(column: pd.Series) -> str | None:
         return NAIVE
     # dateutil's zones are named by their files.
     name = re.sub(r"tzfile\('(?:.*zoneinfo/)?(.*)'\)", r"\1", str(zone))
-    return name if is_zone(name) else str(datetime.timezone(first.utcoffset()))
+    if not is_zone(name) and zone.utcoffset(None) is not None:
+        name = str(datetime.timezone(zone.utcoffset(None)))
+    return name if is_zone(name) else None
 
 
 def is_zone(name: str) -> bool:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmstats.arrays import Floats
+
 # Up to here a float holds every integer.
 EXACT_FLOATS = 2**53
 # Just short of 2⁶³, since the size of a result is judged from rounded floats.
@@ -43,8 +45,9 @@ def as_number(value: Any) -> Any:
     return value.astype(np.int64)
 
 
-def _size(value: Any) -> float:
-    return np.abs(np.asarray(value, dtype=float)).max(initial=0, where=pd.notna(np.asarray(value)))
+def _ends(value: Any) -> Floats:
+    values = np.asarray(value)
+    return np.array([extreme.reduce(values, axis=None) for extreme in (np.fmin, np.fmax)], dtype=float)
 
 
 def _operands(operation: Callable[..., Any], values: tuple[Any, ...]) -> list[Any]:
@@ -56,12 +59,16 @@ def _operands(operation: Callable[..., Any], values: tuple[Any, ...]) -> list[An
         if operation in _DIVISIONS:
             fits = bool(np.all(numbers[1] != 0))
         else:
-            rough = [np.asarray(value, dtype=float) for value in numbers]
-            fits = not any((np.abs(value) > _LARGEST_INTEGER).any() for value in (*rough, operation(*rough)))
-            fits = fits and not (operation is operator.pow and (rough[1] < 0).any())
+            ends = np.ix_(*map(_ends, numbers))
+            fits = not any((np.abs(value) > _LARGEST_INTEGER).any() for value in (*ends, operation(*ends)))
+            fits = fits and not (operation is operator.pow and (ends[1] < 0).any())
         if not fits:
             return [value.astype(float) if isinstance(value, _NUMPY) else float(value) for value in numbers]
-    elif operation is operator.mod and _kind(numbers[0]) in "iuf" and _size(numbers[0]) > EXACT_FLOATS:
+    elif (
+        operation is operator.mod
+        and _kind(numbers[0]) in "iuf"
+        and max(abs(_ends(numbers[0]))) > EXACT_FLOATS
+    ):
         raise ValueError("a float above 2**53 has lost the digits that % needs. Keep both sides integers")
     return numbers
 
@@ -122,6 +129,10 @@ for _operation in _MAY_WRAP.values():
         _guard(_form.format(_operation.__name__), _operation, reflected="r" in _form)
 
 
+def _missing(value: Any) -> Any:
+    return pd.isna(value.array if isinstance(value, pd.Series) else value)
+
+
 def _with_unknown(truths: Any, unknown: Any) -> Any:
     if np.ndim(truths) != 1 or not np.any(unknown):
         return truths
@@ -132,10 +143,10 @@ def comparison(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any
     """A comparison that is unknown, and not false, where a side is missing or undefined."""
 
     def compare(left: Any, right: Any) -> Any:
-        truths = operation(left, right)
+        truths = operation(_plain(left), _plain(right))
         if not isinstance(truths, _NUMPY):
             return truths
-        return _with_unknown(truths, np.asarray(pd.isna(left)) | np.asarray(pd.isna(right)))
+        return _with_unknown(truths, _missing(left) | _missing(right))
 
     return compare
 
@@ -156,6 +167,7 @@ def logical(operation: Callable[..., Any], of_others: Callable[..., Any]) -> Cal
         if not any(isinstance(value, _NUMPY) for value in values):
             return of_others(*values)
         truths = operation(*map(as_truth, values))
-        return truths.astype(bool) if isinstance(truths, pd.Series) and not truths.hasnans else truths
+        known = isinstance(truths, pd.Series) and truths.dtype != bool and not truths.hasnans
+        return truths.astype(bool) if known else truths
 
     return combine

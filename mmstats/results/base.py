@@ -140,7 +140,9 @@ class Result(ABC, Generic[R, T]):
         if is_dask_frame(new):
             given = {"offset": offset, "exposure": exposure, "groups": groups}
             return predict_partitions(self.record.scoring, new, given, unseen=unseen, which=which)
-        encoded = self._encode(new, unseen=unseen, offset=offset, exposure=exposure, groups=groups)
+        encoded = self._encode(
+            new, unseen=unseen, offset=offset, exposure=exposure, groups=groups, only_needed=True
+        )
         return self.record.scoring.predict_encoded(encoded, which)
 
     def get_prediction(

@@ -45,7 +45,7 @@ class ScoringModel:
 
     def predict(self, new: Any, *, which: str = "mean", **given: Any) -> pd.Series:
         """A prediction for each row of a frame. ``given`` is as for `Design.encode`."""
-        return self.predict_encoded(self.encode(new, **given), which)
+        return self.predict_encoded(self.encode(new, only_needed=True, **given), which)
 
     def predict_encoded(self, encoded: Encoded, which: str = "mean") -> pd.Series:
         """The mean or the linear predictor of each row."""

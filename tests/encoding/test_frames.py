@@ -9,10 +9,12 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from dateutil import tz
 
 import mmstats
 from mmstats.cli import main
 from mmstats.encoding import learn
+from mmstats.encoding.times import zone_of
 from mmstats.errors import DataError, MMStatsError, OptionError
 from tests.encoding.copies import reloaded
 
@@ -54,7 +56,7 @@ def test_long_identifiers_in_parquet(frame, tmp_path):
 
 @pytest.mark.parametrize(
     "zone",
-    ["America/New_York", "dateutil/Europe/London", "UTC", datetime.timezone(datetime.timedelta(hours=5.5))],
+    ["America/New_York", "UTC", datetime.timezone(datetime.timedelta(hours=5.5))],
 )
 def test_the_fits_time_zone_is_kept(frame, zone):
     when = pd.Series(pd.date_range("2024-03-01", periods=120, freq="17h", tz=zone))
@@ -67,6 +69,12 @@ def test_the_fits_time_zone_is_kept(frame, zone):
         design.encode(naive)
     with pytest.raises(DataError, match=r"tz_localize\(None\)"):
         learn("y ~ when.dt.hour", naive)[0].encode({"when": tokyo})
+
+
+def test_dateutils_zones_have_names():
+    zones = {"Europe/Paris": tz.gettz("Europe/Paris"), "UTC+01:00": tz.tzoffset(None, 3600), "UTC": tz.UTC}
+    for name, zone in zones.items():
+        assert zone_of(pd.Series([datetime.datetime(2024, 7, 1, tzinfo=zone)], dtype=object)) == name
 
 
 @pytest.mark.parametrize(
