@@ -75,13 +75,11 @@ def encode_matrix(
 
     def fetch(code: str) -> Any:
         factor = layout.factors[code]
-        values, known = (
-            (_absent if only else _attempt)(factor, defined)
-            if code in optional
-            else _read(factor, defined, unseen_allowed)
-        )
+        if code in optional:
+            marks, (values, known) = whole, (_absent if only else _attempt)(factor, defined)
+        else:
+            marks, (values, known) = good, _read(factor, defined, unseen_allowed)
         if known is not None:
-            marks = whole if code in optional else good
             marks &= known
         return values
 

@@ -1,5 +1,6 @@
 """The values of an expression in some rows, as numbers or labels, and what its steps learn from them."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -66,7 +67,7 @@ def undefined(expression: Expression, rows: FrameRows) -> Bools:
     """The rows where it has no value, such as the log of a negative, whatever its steps may learn."""
     if not len(rows) or (expression.may_lack and expression.steps):
         return np.zeros(len(rows), dtype=bool)
-    return reduce(np.logical_or, (_valueless(expression, part, rows) for part in expression.fixed_parts))
+    return reduce(operator.or_, (_valueless(expression, part, rows) for part in expression.fixed_parts))
 
 
 def unfilled(expression: Expression, call: Syntax, rows: FrameRows) -> Bools:

@@ -68,11 +68,8 @@ def learn(formula: str, data: Any, **options: Any) -> tuple[Design, Sample]:
     if is_polars_frame(data):
         wanted = _columns_read(plan)
         frame = as_frame(data, wanted, copy=True)
-        unread = (
-            data[[name for name in data.columns if name not in wanted]]
-            if set(data.columns) - wanted
-            else None
-        )
+        if others := [name for name in data.columns if name not in wanted]:
+            unread = data[others]
     rows = FrameRows(frame, columns=dict(arguments.arrays))
     design, sample = learn_table(plan, replace(rows, types=_column_types(_typed_columns(plan), rows)))
     return design, replace(sample, plan=plan.with_functions({}), arrays=arguments.arrays, unread=unread)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
 
-from mmstats.formula.tree import Builtin, Given, Learned, Method, Opaque, Operator, Syntax, walk
+from mmstats.formula.tree import Builtin, Given, Learned, Method, Opaque, Operator, Syntax, children, walk
 
 _SPEAKS_OF_GAPS = re.compile(r"fillna|(is|not)(na|null|nan|finite)|nan_to_num|nan|NA|combine_first|fm(ax|in)")
 # Each of these gives NaN the same answer as some ordinary value.
@@ -22,22 +22,31 @@ _COMPARES = re.compile(
 
 
 def may_fill(call: Syntax, functions: Mapping[str, Any]) -> bool:
-    """Whether this call runs code of the caller's that can be trusted with missing values."""
-    words: set[str] = set()
-    own = False
-    for node in walk(call):
-        match node:
-            case Learned():
-                return False
-            case Given(name) if name in functions:
-                own = True
-                words.update([name.rpartition(".")[2]], _function_words(functions[name], set()))
-            case Opaque(code):
-                own = True
-                words.update(_code_words(compile(code, "<formula>", "eval")))
-            case Builtin(name) | Method(_, name) | Operator(name):
-                words.add(re.split("[. ]", name)[-1])
-    return own and (any(map(_SPEAKS_OF_GAPS.fullmatch, words)) or not any(map(_COMPARES.fullmatch, words)))
+    """Whether this call runs code of the caller's, and all in it can be trusted with missing values."""
+
+    def is_own(node: Syntax) -> bool:
+        return isinstance(node, Opaque) or (isinstance(node, Given) and node.name in functions)
+
+    def is_trusted(node: Syntax) -> bool:
+        # What a lambda names outside itself hangs below it.
+        words = [
+            word for part in (walk(node) if is_own(node) else [node]) for word in _words(part, functions)
+        ]
+        return any(map(_SPEAKS_OF_GAPS.fullmatch, words)) or not any(map(_COMPARES.fullmatch, words))
+
+    if not any(map(is_own, children(call))) or any(isinstance(node, Learned) for node in walk(call)):
+        return False
+    return all(map(is_trusted, walk(call, stop=is_own)))
+
+
+def _words(node: Syntax, functions: Mapping[str, Any]) -> Iterator[str]:
+    match node:
+        case Given(name) if name in functions:
+            yield from (name.rpartition(".")[2], *_function_words(functions[name], set()))
+        case Opaque(code):
+            yield from _code_words(compile(code, "<formula>", "eval"))
+        case Builtin(name) | Method(_, name) | Operator(name):
+            yield re.split("[. ]", name)[-1]
 
 
 def _code_words(code: CodeType) -> Iterator[str]:

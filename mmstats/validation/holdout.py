@@ -36,9 +36,8 @@ def hold_out(design: Design, sample: Sample, holdout: Any) -> tuple[Design, Samp
         raise DataError(f"The holdout leaves no usable rows to {'fit' if held.any() else 'score'}.")
     description, notes = f"a holdout of {count_of(marked.sum(), 'row')}", []
     if lost := marked.sum() - held.sum():
-        counts = design.select(
-            FrameRows(sample.frame, design.types, dict(sample.arrays)).where(marked)
-        ).counts
+        rows = FrameRows(sample.frame, design.types, dict(sample.arrays))
+        counts = design.select(rows.where(marked)).counts
         reasons = ", ".join(f"{reason}: {count:,}" for reason, count in counts.dropped.items())
         description += f", of which {lost:,} could not be scored"
         notes.append(
@@ -79,9 +78,8 @@ def _extended(design: Design, sample: Sample, new: pd.DataFrame) -> tuple[Design
 def _spelt_alike(old: pd.Series, new: pd.Series, strict: bool) -> pd.Series:
     """The new labels in the type of the old, without which "7" and 7 would be two groups."""
     known, labels = Labels.read(old, old.name).values.tolist(), Labels.read(new, new.name)
-    if (
-        alike := recoded(labels, known, f"holdout: column {new.name!r}", strict)
-    ) is labels and old.dtype == new.dtype:
+    alike = recoded(labels, known, f"holdout: column {new.name!r}", strict)
+    if alike is labels and old.dtype == new.dtype:
         return new
     return pd.Series(np.fromiter([*alike.values, None], object)[alike.codes], new.index, dtype=object)
 
