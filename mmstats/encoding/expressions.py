@@ -81,7 +81,7 @@ def unfilled(expression: Expression, call: Syntax, rows: FrameRows) -> Bools:
 def _valueless(expression: Expression, part: Syntax, rows: FrameRows) -> Bools:
     with explained(expression, rows):
         result = _by_row(expression.evaluate(rows.series, part), len(rows))
-        return np.asarray(pd.isna(result)).reshape(len(rows), -1).any(axis=1)
+        return np.asarray(pd.isna(result).any(axis=1) if result.ndim == 2 else pd.isna(result))
 
 
 def summarise(expression: Expression, rows: FrameRows, weights: Floats) -> tuple[Learned, Any] | None:

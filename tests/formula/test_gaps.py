@@ -59,7 +59,12 @@ def test_the_callers_function_may_fill_a_gap(term, expected):
     "term",
     [
         *("above(x)", "through(x)", "each(x)", "half(x)", "center(half(x))", "whole(x)", "expit(x)"),
-        *("np.where(x > 0, filled(x), 1)", "np.where(x, filled(x), 1)", "filled(above(x))", "filled(x > 0)"),
+        *(
+            "np.where(x > 0, filled(x), 1)",
+            "np.where(x, filled(x), 1)",
+            "by_numpy(above(x))",
+            "filled(x > 0)",
+        ),
         *("I(half(x) > 0)", "half(x > 0)", "filled(x) + x", "I(filled(x) * x)", "x.map(lambda v: v > 0)"),
     ],
 )
