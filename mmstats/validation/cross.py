@@ -105,8 +105,9 @@ def cross_validate(
         )
     procedure = Procedure.of(model, "Cross-validation")
     design, sample = model.design, model._sample("Cross-validation")
+    notes: list[str] = []
     if holdout is not None:
-        design, sample, scheme = hold_out(design, sample, holdout)
+        design, sample, scheme, notes = hold_out(design, sample, holdout)
         procedure = Procedure.learned(design, sample, model.options)
     else:
         settings = (
@@ -137,7 +138,7 @@ def cross_validate(
         n_models,
         1 - level,
         min_gain,
-        _notes(scored),
+        (*notes, *_notes(scored)),
         scored,
         Origin.of(model),
     )

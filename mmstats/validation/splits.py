@@ -79,11 +79,16 @@ def make_scheme(
     return replace(scheme, splits=splits, together=blocks)
 
 
-def row_values(sample: Sample, value: Any, argument: str) -> pd.Series:
-    """A column, or an array with a value for each row of the data, cut down to the rows used."""
+def whole_column(sample: Sample, value: Any, argument: str) -> pd.Series:
+    """A column, or an array with a value for each row of the data."""
     arguments = Arguments(sample.frame.columns, sample.frame)
     name = arguments.column(argument, value)
-    values = (arguments.arrays[name] if name in arguments.arrays else sample.frame[name]).iloc[sample.kept]
+    return arguments.arrays[name] if name in arguments.arrays else sample.data([name])[name]
+
+
+def row_values(sample: Sample, value: Any, argument: str) -> pd.Series:
+    """`whole_column`, cut down to the rows used."""
+    values = whole_column(sample, value, argument).iloc[sample.kept]
     if missing := int(values.isna().sum()):
         raise DataError(
             f"{argument} is missing in {count_of(missing, 'row')}. Fill it in, or drop those rows."
@@ -179,7 +184,7 @@ def _from_splitter(sample: Sample, splitter: Any, blocks: Ints | None) -> list[S
     is_sklearns = getattr(splitter.split, "__module__", "").startswith("sklearn.")
     unwanted = is_sklearns and not splitter.get_metadata_routing().consumes("split", ["groups"])
     try:
-        pairs = splitter.split(sample.frame.iloc[sample.kept], sample.y, None if unwanted else groups)
+        pairs = splitter.split(sample.data().iloc[sample.kept], sample.y, None if unwanted else groups)
         return _from_pairs(pairs, np.arange(n), n)
     except (OptionError, LimitError):
         raise

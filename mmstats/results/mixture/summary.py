@@ -184,9 +184,8 @@ def _tests(record: MixtureRecord) -> Table:
     if "bound" in map(_null, record.tests):
         notes.append(
             "Bound: the true p-value is at most this, by the larger mixture's marginal "
-            "likelihood. It "
-            f"stands in for the bootstrap where it is decisive, or the rows are too many (at most {MOST_ROWS:,}, fewer "
-            "with many parameters)."
+            "likelihood. It stands in for the bootstrap where it is decisive, or the rows are too many "
+            f"(at most {MOST_ROWS:,}, fewer with many parameters)."
         )
     notes.append(
         f"The tests trust the formula and the {record.family.name} family. A missing curve, outliers or "
