@@ -45,8 +45,11 @@ def sample_blocks(sample: Sample) -> list[Block]:
         order = np.argsort(
             sample.groups.astype(np.min_scalar_type(sample.groups.max(initial=0))), kind="stable"
         )
-    names = ("y", "groups", "freq_weights", "var_weights", "trials", "clusters")
-    vectors = {name: getattr(sample, name) for name in names} | {"offset": total_offset(sample)}
+    names = ("y", "groups", "freq_weights", "trials", "clusters")
+    vectors = {name: getattr(sample, name) for name in names} | {
+        "offset": total_offset(sample),
+        "var_weights": sample.precision,
+    }
     given: dict[str, Any] = {
         name: value if order is None else value[order] for name, value in vectors.items() if value is not None
     }

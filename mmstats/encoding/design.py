@@ -184,6 +184,7 @@ class Design:
             var_weights=var_weights,
             offset=summed_offset(rows, roles, self.offsets),
             exposure=read_role(rows, roles, "exposure"),
+            exposure_power=self.family.exposure_power,
             groups=groups,
             clusters=code_clusters(rows.labels(roles["clusters"])) if "clusters" in roles else None,
             features=Recipe.prepare(self.layout, rows),

@@ -81,6 +81,14 @@ class Sample:
     plan: Plan | None = None
     arrays: Mapping[str, pd.Series] = field(default_factory=dict)
     unread: Any = None
+    exposure_power: float = 0.0
+
+    @property
+    def precision(self) -> Floats | None:
+        """The variance weights, times the power of the exposure that the family asks for."""
+        if self.exposure is None or not self.exposure_power:
+            return self.var_weights
+        return self.exposure**self.exposure_power * (1 if self.var_weights is None else self.var_weights)
 
     def data(self, wanted: Collection[str] | None = None) -> pd.DataFrame:
         """``frame``, with the values of all its columns, or at least of those ``wanted``."""

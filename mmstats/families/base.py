@@ -121,6 +121,11 @@ class Family(ABC):
         """p, if the variance is the mean to the power p and the link is the logarithm."""
         return None
 
+    @property
+    def exposure_power(self) -> float:
+        """The power of a row's exposure by which its variance weight is multiplied."""
+        return 0.0
+
     @abstractmethod
     def variance(self, mean: Floats) -> Floats:
         """The variance of one trial, at unit dispersion."""

@@ -151,6 +151,12 @@ class Tweedie(PowerFamily):
     def power(self) -> float:
         return self.shape or np.nan
 
+    @property
+    def exposure_power(self) -> float:
+        """A total adds up independent claims, so its variance grows only in proportion to the exposure. This
+        gives the fit of the pure premium with the exposure for its weight."""
+        return self.power - 1
+
     def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
         """Dunn and Smyth's series, which is Wright's generalised Bessel function."""
         power, mean = self.power, self.mean(eta)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import linalg
@@ -196,10 +196,11 @@ def encode_sample(sample: Sample, rows: Ints | None = None) -> Encoded:
     """The rows used, or those at some positions among them, in the form that new rows take."""
     chosen = slice(None) if rows is None else rows
     x, offset = sample.matrix(rows), total_offset(sample)
-    vectors = {
+    given = {name: getattr(sample, name) for name in ("groups", "y", "trials", "freq_weights")}
+    vectors: dict[str, Any] = {
         name: value[chosen]
-        for name in ("groups", "y", "trials", "freq_weights", "var_weights")
-        if (value := getattr(sample, name)) is not None
+        for name, value in (given | {"var_weights": sample.precision}).items()
+        if value is not None
     }
     return Encoded(
         index=sample.index[chosen],

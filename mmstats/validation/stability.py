@@ -71,7 +71,8 @@ def stability(
     sample = result._sample("stability()")
     reference = _Reference.of(result.record, result._training("stability()"), sample)
     known_groups = None if procedure.plan.kmeans else sample.groups
-    subsampler = Subsampler.of(len(sample.y), fraction, known_groups, sample.clusters, sample.freq_weights)
+    repeats = sample.freq_weights if "freq_weights" in result.design.roles else None
+    subsampler = Subsampler.of(len(sample.y), fraction, known_groups, sample.clusters, repeats)
     outcomes = parallel_map(
         partial(_repeat, procedure, subsampler, reference),
         np.random.SeedSequence(random_state).spawn(resamples),

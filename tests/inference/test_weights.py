@@ -157,3 +157,25 @@ def test_a_larger_model_is_never_less_likely(family):
             data.loc[::2, "y"] = 0
         result = mmstats.fit("y ~ x", data, family=family, select=False)
         assert result.llf >= result.llnull
+
+
+def test_a_tweedie_total_with_its_exposure_is_the_pure_premium_model():
+    data = DATA.assign(e=DATA.w / 4, paid=DATA["count"] * DATA.cost)
+    result = mmstats.fit("paid ~ z", data, family="tweedie(1.6)", exposure="e", select=False)
+    plain = smf.glm(
+        "I(paid / e) ~ z", data, family=sm.families.Tweedie(var_power=1.6), var_weights=data.e
+    ).fit(tol=1e-12)
+    for name in ("params", "bse", "deviance", "resid_pearson"):
+        np.testing.assert_allclose(getattr(result, name), getattr(plain, name), rtol=1e-5)
+    np.testing.assert_allclose(result.predict(data), plain.fittedvalues * data.e, rtol=1e-5)
+
+
+def test_validation_ignores_the_scale_of_sampling_weights():
+    small, large = (
+        mmstats.fit("y ~ z", DATA, DATA.index % 2, sampling_weights=DATA.w * k) for k in (0.01, 100)
+    )
+    pd.testing.assert_frame_equal(
+        *(mmstats.cross_validate(result).overall for result in (small, large)), rtol=1e-5
+    )
+    first, second = (mmstats.stability(result, 4) for result in (small, large))
+    assert str(first.summary()) == str(second.summary())
