@@ -103,7 +103,7 @@ class Block:
     def gram(self, weights: Floats) -> Floats:
         """Σ weights·xxᵀ, by unit, for weights that are not negative."""
         # BLAS halves the work when it sees a matrix times its own transpose.
-        scaled = self._x * np.sqrt(weights)[:, None]
+        scaled = self._x if (weights == 1).all() else self._x * np.sqrt(weights)[:, None]
         grams = np.empty((len(self.units), scaled.shape[1], scaled.shape[1]))
         for gram, (_, span) in zip(grams, self.spans(), strict=True):
             part = scaled[span]

@@ -60,11 +60,11 @@ class Profile:
         """The values at which the root is −reach and reach."""
         roots, places = np.unique(np.append(0, self.roots).round(6), return_index=True)
         values, wanted = np.append(estimate, self.values)[places], np.array([-reach, reach])
-        if len(roots) < 2 or reach == np.inf:
+        if not roots[0] < 0 < roots[-1] or reach == np.inf:
             return wanted * np.inf
         curve, inside = interpolate.PchipInterpolator(roots, values), np.clip(wanted, roots[0], roots[-1])
         # Far out, the log-likelihood falls in a straight line at worst.
-        return curve(inside) + curve(inside, 1) * (wanted**2 - inside**2) / (2 * inside + 1e-300 * wanted)
+        return curve(inside) + curve(inside, 1) * (wanted**2 - inside**2) / (2 * inside)
 
 
 class Band(NamedTuple):

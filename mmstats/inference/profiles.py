@@ -65,7 +65,7 @@ def find_profiles(problem: Problem, units: Ints, fit: UnprunedFit) -> tuple[Prof
         own = own._replace(reach=own.reach @ span)
         with np.errstate(all="ignore"):
             roots, shifts = _solve(family, own, axis @ span, -estimate / error)
-        if np.isfinite(roots[-1]):
+        if np.isfinite(roots[-1]) and (roots[:-1] < 0).any() and (roots[:-1] > 0).any():
             solved, ratio = np.isfinite(roots), np.sqrt(contrast @ fit.cov @ contrast) / error
             values = np.append(estimate + error * shifts[:-1], 0)
             found.append(Profile(column, roots[solved] / ratio, values[solved]))

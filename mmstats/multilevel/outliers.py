@@ -35,7 +35,7 @@ def outlying_variances(problem: Problem, pooling: Pooling) -> Floats:
             continue
         precision = np.where(seen, precision, np.inf)
         squares = (point.residual[:, span] ** 2).sum(axis=1) / size / precision / point.dispersion
-        sampling = np.maximum(1 - point.spread[:, term.start] * precision, 1e-12)
+        sampling = np.maximum(1 - point.spread[:, term.start] * np.where(seen, precision, 0), 1e-12)
         others = np.maximum((squares.sum() - squares) / (seen.sum() - 2), sampling)
         # Unequal variances within a term lengthen the tail, so count its columns by their spread.
         shape = size**2 * precision**2 / ((projector[:, span, span] ** 2).sum(axis=(1, 2)) + 1e-300)

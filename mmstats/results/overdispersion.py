@@ -19,7 +19,7 @@ def overdispersion_blocks(record: Record, labels: Sequence[str]) -> list[Element
         label: model
         for label, model in models.items()
         if (family.is_fixed_count or model.count > model.rows)
-        and not family.has_dispersion
+        and not record.family.has_dispersion
         and model.estimate is not None
         and model.estimate.cov_type == "nonrobust"
     }

@@ -118,6 +118,4 @@ def _family(record: Record) -> str:
     if family.shape is not None:
         text += f", {family.shape_name} {format_number(family.shape)}"
         text += " (estimated)" * (design.family.shape is None)
-    if family.name != design.family.name:
-        text += " (the response holds amounts, not counts)"
     return text + " (chosen from the response)" * design.family_guessed

@@ -88,3 +88,12 @@ def test_a_merged_model_is_the_projection_of_its_groups():
             np.linalg.lstsq(columns[rows][:, varies], own[rows])[0], rel=1e-6
         )
         assert coefs[~varies].to_numpy() == pytest.approx(apart.pooled_params[~varies].to_numpy())
+
+
+@pytest.mark.filterwarnings("ignore", category=mmstats.MMStatsWarning)
+def test_a_group_with_no_information_on_a_term_does_not_break_the_search_for_outliers():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": np.repeat(range(8), 40), "x": rng.normal(size=320)})
+    data["w"] = np.repeat([-3, -2, -1, 0, 0, 1, 2, 3], 40)
+    data["y"] = data.x + rng.normal(size=8)[data.g] + rng.normal(size=320)
+    assert mmstats.fit("y ~ x + w", data, "g").n_models > 1
