@@ -89,7 +89,8 @@ class Estimate:
     0 if too few clusters inform it, and ``noise`` is the sum of the variances of the whitened covariance's
     entries.
 
-    Firth's fit has ``profiles`` for the coefficients on which Wald's test would fail.
+    Firth's fit has ``profiles`` for the coefficients on which Wald's test would fail. ``at_edge`` says that
+    some row's mean has reached the end of its range.
     """
 
     coefs: Floats
@@ -106,6 +107,7 @@ class Estimate:
     noise: float = 0.0
     is_firth: bool = False
     profiles: tuple[Profile, ...] = ()
+    at_edge: bool = False
 
     @property
     def separated(self) -> bool:

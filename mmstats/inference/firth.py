@@ -16,7 +16,6 @@ from mmstats.engine.rows import only
 from mmstats.engine.sums import expand
 from mmstats.families import Family
 from mmstats.families.links import LOGIT
-from mmstats.inference.scatter import Frame
 
 # Maximum likelihood gives way where its bias passes this many standard errors: in a cell, below four events.
 _MOST_BIAS = 0.25
@@ -45,13 +44,20 @@ def weight_slopes(family: Family, eta: Floats, weight: Floats) -> WeightSlopes:
     return WeightSlopes((high - low) / (2 * _STEP), np.maximum(-(high + low) / _STEP**2, 0))
 
 
-def is_biased(problem: Problem, units: Ints, frame: Frame) -> Bools:
-    """Whether each unit has so few events that Firth's fit would move a coefficient by a visible share of its
-    standard error."""
-    (pull,) = problem.rows.total(
-        partial(_prior_terms, problem.family, frame.coefs, frame.inverse, False), units
-    )
-    return np.abs(np.vecmat(pull, frame.reach)).max(axis=1) > _MOST_BIAS
+def is_biased(problem: Problem, units: Ints, coefs: Floats, inverse: Floats) -> Bools:
+    """Whether each unit has so few events that Firth's fit would move some row's η by a visible share of its
+    standard error. Unlike the coefficients, that does not depend on reference levels."""
+    (pull,) = problem.rows.total(partial(_prior_terms, problem.family, coefs, inverse, False), units)
+    bias = np.matvec(inverse, pull)
+    # No combination of the coefficients is more biased than this, so the second pass is seldom needed.
+    if np.vecdot(bias, pull).max() <= _MOST_BIAS**2:
+        return np.zeros(len(coefs), dtype=bool)
+    excess = bias[:, :, None] * bias[:, None, :] - _MOST_BIAS**2 * inverse
+    return problem.rows.total(partial(_count_positive, excess), units)[0] > 0
+
+
+def _count_positive(matrices: Floats, block: Block) -> Parts:
+    return (block.sum((block.quadratic(matrices) > 0).astype(float)),)
 
 
 def fit_firth(problem: Problem, units: Ints, start: Floats, null: Floats) -> tuple[Floats, Bools]:

@@ -48,6 +48,7 @@ class UnprunedFit:
     column_df: Floats | None = None
     noise: float = 0.0
     is_firth: bool = False
+    at_edge: bool = False
 
     def is_estimable(self, directions: Floats) -> Bools:
         """Whether the unit's rows determine each of these combinations of the coefficients."""
@@ -92,7 +93,7 @@ def fit_unpruned(
     separated &= not family.is_unbounded
     penalised = separated.copy()
     if not (problem.trusts_variance or family.has_dispersion or family.is_restricted):
-        penalised |= is_biased(problem, units, Frame(coefs, inverse_root(sums.information).inverse, to_user))
+        penalised |= is_biased(problem, units, coefs, inverse_root(sums.information).pseudo_inverse)
     # Jeffreys' prior grows without bound at the edge of a restricted link, and needs a known dispersion.
     is_firth = penalised & (not family.is_restricted and not family.has_dispersion)
     penalty = np.where((penalised & ~is_firth)[:, None, None], np.diag(weak_precision(problem)), 0.0)
@@ -115,6 +116,8 @@ def fit_unpruned(
         dispersion = np.where(df_resid > 1e-9, sums.pearson / np.maximum(df_resid, 1e-9), np.nan)
     frame = Frame(coefs, inverse_root(sums.information + penalty).inverse, to_user)
     found = uncertainty(inner, units, frame, sums.pearson, root.rank, cov_type, separated)
+    whole = by_unit(problem.totals.weight, units)
+    at_edge = (whole if inner is problem else inner.rows.total(_weight, units)[0]) < (1 - 1e-12) * whole
     estimates = [
         UnprunedFit(
             coefs=coefs[u],
@@ -129,6 +132,7 @@ def fit_unpruned(
             converged=bool(converged[u]),
             passes=fit.passes,
             is_firth=bool(is_firth[u]),
+            at_edge=bool(at_edge[u]),
             column_df=None if found.column_df is None else found.column_df[u],
             noise=0.0 if found.noise is None else float(found.noise[u]),
         )
@@ -187,3 +191,7 @@ def _thin(block: Block) -> Block:
 
 def _plain_gram(block: Block) -> Parts:
     return (block.gram(block.weight),)
+
+
+def _weight(block: Block) -> Parts:
+    return (block.sum(block.weight),)

@@ -145,6 +145,7 @@ class Translation:
                 column_df=fit.column_df,
                 noise=fit.noise,
                 is_firth=fit.is_firth,
+                at_edge=fit.at_edge,
             )
             for fit, cov in zip(
                 fits, covariances(basis.to_user, np.array([fit.cov for fit in fits])), strict=True

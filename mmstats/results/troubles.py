@@ -234,7 +234,8 @@ def _of_search(record: Record, converged: bool, separated: bool) -> list[str]:
         found.append(
             "The fit did not converge, so its numbers may be off. Raise Control(max_iterations=...)."
         )
-    if record.family.is_restricted and (separated or not converged):
+    at_edge = any(model.estimate and model.estimate.at_edge for model in record.models)
+    if record.family.is_restricted and (separated or at_edge or not converged):
         found.append(
             f"The {record.family.link} link may be pushing means out of range: try the default link."
         )

@@ -66,7 +66,7 @@ SCHEMA: dict[type, str] = {
     Relevance: "status precision edf log_bayes_factor enough alike",
     NullModel: "intercept llf deviance",
     Estimate: "coefs cov dispersion df cov_type not_estimable separating converged lone withheld "
-    "column_df noise firth profiles",
+    "column_df noise firth profiles at_edge",
     Profile: "column roots values",
     Covariance: "root signs diagonal",
     Outcome: "statistic df log_p",
