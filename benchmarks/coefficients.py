@@ -46,9 +46,9 @@ def fans_differ(rng):
     return mmstats.compare(*(mmstats.fit("y ~ x", fan(rng)) for _ in range(2))).pvalue.iloc[0] <= 0.05
 
 
-def trials(rng, lines):
-    s = rng.binomial(50, rng.beta(5.7, 13.3, lines))
-    return pd.DataFrame({"s": s, "f": 50 - s, "x": rng.normal(size=lines), "g": np.arange(lines) % 4})
+def trials(rng, lines, size=50):
+    s = rng.binomial(size, rng.beta(5.7, 13.3, lines))
+    return pd.DataFrame({"s": s, "f": size - s, "x": rng.normal(size=lines), "g": np.arange(lines) % 4})
 
 
 def counts(lines, alpha, rng):
@@ -95,6 +95,9 @@ CASES = {
     "30 overdispersed lines of 50 trials": Case(lambda rng: significant(trials(rng, 30), "s + f")),
     "40 such lines in 4 groups: more than one model": Case(
         lambda rng: mmstats.fit("s + f ~ x", trials(rng, 40), "g").n_models > 1
+    ),
+    "The same, with 5 to 300 trials": Case(
+        lambda rng: mmstats.fit("s + f ~ x", trials(rng, 40, rng.integers(5, 300, 40)), "g").n_models > 1
     ),
     **{
         f"Survey weights as {role}": Case(lambda rng, role=role: significant(survey(rng), **{role: "w"}))

@@ -25,6 +25,7 @@ class Uncertainty(NamedTuple):
     cov: Floats
     df: Floats
     cov_type: Sequence[str]
+    dispersion: Floats
     column_df: Floats | None = None
     noise: Floats | None = None
 
@@ -53,7 +54,7 @@ def uncertainty(
         dispersion = np.ones(size) if cov_type == "nonrobust" else np.fmax(dispersion, 1)
     if cov_type == "nonrobust":
         df = np.where(measured, df, 0) if family.has_dispersion else np.full(size, np.inf)
-        return Uncertainty(frame.inverse * dispersion[:, None, None], df, [cov_type] * size)
+        return Uncertainty(frame.inverse * dispersion[:, None, None], df, [cov_type] * size, dispersion)
 
     if clustered:
         scatter, cells = cluster_scatter(problem.rows, family, units, frame)
@@ -70,10 +71,13 @@ def uncertainty(
     floored = separated | (default and not family.has_dispersion and not problem.is_sampled)
     if (floored := floored & np.isfinite(meat).all(axis=(1, 2))).any():
         values, axes = np.linalg.eigh(meat[floored])
-        meat[floored] = axes * np.maximum(values, 1)[:, None, :] @ axes.mT
+        least = dispersion[floored, None] if family.has_dispersion else 1
+        meat[floored] = axes * np.maximum(values, least)[:, None, :] @ axes.mT
     cov = frame.root @ meat @ frame.root.mT
     kinds = np.where(measured | clustered, cov_type, "nonrobust").tolist()
     if cov_type in ("HC2", "cluster"):
         column_df = np.minimum(1 / np.maximum(noise, 1e-300), df[:, None])
-        return Uncertainty(cov, df, kinds, np.where(np.isinf(df)[:, None], np.inf, column_df), scatter.joint)
-    return Uncertainty(cov, df if family.has_dispersion else np.full(size, np.inf), kinds)
+        return Uncertainty(
+            cov, df, kinds, dispersion, np.where(np.isinf(df)[:, None], np.inf, column_df), scatter.joint
+        )
+    return Uncertainty(cov, df if family.has_dispersion else np.full(size, np.inf), kinds, dispersion)

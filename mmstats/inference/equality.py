@@ -94,6 +94,7 @@ class EqualityTests:
         parts = [part for hypothesis in batch for part in hypothesis]
         owner = np.repeat(np.arange(len(batch)), list(map(len, batch)))
         count = self.add(problem.totals.count, parts)
+        cases = self.add(problem.totals.rows, parts) if problem.is_sampled else count
         total = add_by(owner, count, len(batch))
         unions = [tuple(chain.from_iterable(hypothesis)) for hypothesis in batch]
         pooled = newton(
@@ -123,29 +124,15 @@ class EqualityTests:
             )
             log_p = np.where(df_resid > 0, log_p, np.nan)
         else:
-            lines = self.add(problem.totals.rows, parts)
-            trials = (
+            quasi = (
                 family.has_trials
                 and problem.may_overdisperse
                 and not (rows.has_clusters or problem.is_sampled)
             )
-            log_p = self._robust(
-                rows, units, sums, lines if problem.is_sampled else count, contrast, lines if trials else None
-            )
+            log_p = self._robust(rows, units, sums, cases, contrast, quasi)
         # Many small groups can show that they differ, though no two of them could.
         sizes = np.bincount(owner)
-        judged = (df > 0) & (
-            (sizes > 2)
-            | (
-                np.bincount(
-                    owner,
-                    self.add(problem.totals.rows, parts) > problem.basis.width
-                    if problem.is_sampled
-                    else count > problem.basis.width,
-                )
-                == 2
-            )
-        )
+        judged = (df > 0) & ((sizes > 2) | (np.bincount(owner, cases > problem.basis.width) == 2))
         # Differences at the level of rounding, as in a perfect fit, are no evidence.
         log_p = np.where(judged, np.where(statistic < 1e-6, 0, log_p), np.nan)
         if self.null == "permutation":
@@ -167,7 +154,7 @@ class EqualityTests:
         sums: Sums,
         count: Floats,
         contrast: Contrast,
-        lines: Floats | None = None,
+        by_line: bool = False,
     ) -> Floats:
         """The robust tests, joined by a weighted Bonferroni rule.
 

@@ -27,6 +27,7 @@ from mmstats.engine.sums import Sums
 from mmstats.families import Family
 from mmstats.inference.cells import Cells, cluster_scores, outcome_scores
 from mmstats.inference.lone import lone_log_p
+from mmstats.inference.scatter import enlargement
 from mmstats.similarity.tails import chi2_logsf, f_logsf
 
 # A unit's own dispersion outweighs the pooled one at this many rows for each unit of excess kurtosis.
@@ -122,12 +123,11 @@ def robust_log_p(
     count: Floats,
     full: Contrast,
     has_constant: bool,
-    lines: Floats | None = None,
+    by_line: bool = False,
 ) -> RobustLogP:
     """One more pass, or two with clusters. ``full`` is the contrast of all the columns of ``sums``.
 
-    Given each unit's number of ``lines`` of trials, no p-value is less than that of the quasi-binomial F
-    test.
+    With ``by_line``, no p-value is less than that of an F test in which each line of trials is one unit.
     """
     contrasts = [full]
     if has_constant:
@@ -152,15 +152,48 @@ def robust_log_p(
         found.append(_matched_log_p(contrast, observed, sums.information, dispersion, diagonal[:, 1]))
     if has_constant and cells is None:
         found.append(_lone_intercept(family, sums, count, full, scatter, low_mean))
-    if lines is not None:
-        df_resid = full.add(lines) - full.rank
-        free = np.maximum(df_resid, 1)
-        quasi = np.maximum(full.add(sums.pearson) - full.statistic, 0) / free + 1e-100
-        for at, contrast in enumerate([*contrasts, contrasts[-1]][: len(found)]):
-            df = np.maximum(contrast.df, 1)
-            floor = f_logsf(contrast.statistic / df / quasi, df, free)
-            found[at] = np.where(df_resid >= 1, np.maximum(found[at], floor), found[at])
+    if by_line:
+        floors = _line_log_p(rows, family, units, sums, contrasts)
+        found = [
+            np.where(np.isnan(floor), own, np.maximum(own, floor))
+            for own, floor in zip(found, [*floors, floors[-1]], strict=False)
+        ]
     return RobustLogP(*found)
+
+
+def _line_log_p(
+    rows: Rows, family: Family, units: Ints, sums: Sums, contrasts: list[Contrast]
+) -> list[Floats]:
+    """For each contrast, Q over the dispersion of the lines about their units' own fits; NaN if none is left.
+
+    A line counts by its share of Q, since overdispersion grows with its number of trials.
+    """
+    full, found = contrasts[0], []
+    differences = [contrast.own - contrast.pooled[full.owner] for contrast in contrasts]
+    steps = np.matvec(full.own, sums.score)[:, :, None]
+    parts = rows.total(partial(_line_noise, family, sums.at, steps, full.own, differences), units)
+    for contrast, part in zip(contrasts, parts, strict=True):
+        (share, noise, doubt), df = full.add(part).T + 1e-100, np.maximum(contrast.df, 1)
+        log_p = f_logsf(contrast.statistic / df * share / noise, df, np.maximum(share**2 / doubt, 1))
+        found.append(np.where(share > 1e-9, log_p, np.nan))
+    return found
+
+
+def _line_noise(
+    family: Family, coefs: Floats, steps: Floats, own: Floats, differences: list[Floats], block: Block
+) -> Parts:
+    terms, each = family.row_terms(block.predictor(coefs), block.y), block.weight / block.rows
+    factor = enlargement(each * terms.weight * block.quadratic(own))
+    square = (
+        each * (terms.score - terms.weight * block.along(steps)[0]) ** 2 / (terms.weight + 1e-300) * factor
+    )
+    shares = (
+        each * terms.weight * np.maximum(block.quadratic(difference), 0) * (factor > 0)
+        for difference in differences
+    )
+    return tuple(
+        block.sum((block.rows * share * [np.ones_like(share), square, share * factor]).T) for share in shares
+    )
 
 
 def unit_dispersions(family: Family, squares: Floats, fourths: Floats, count: Floats, owner: Ints) -> Floats:

@@ -42,28 +42,25 @@ class Measured:
     pulls: Floats | None
 
 
-def describe_sandwich(
-    problem: Problem, units: Ints, coefs: Floats, clusters: float | None, correction: float, trials: bool
-) -> Sandwich:
-    """The sandwich of unit 0, over its clusters or else its rows. ``trials`` counts each trial as a row."""
-    totals, width = problem.totals, problem.basis.width
+def _describe_sandwich(problem: Problem, units: Ints, coefs: Floats, clusters: float | None) -> Sandwich:
+    """The sandwich of unit 0, over its clusters or else its trials."""
+    totals, width, trials = problem.totals, problem.basis.width, not problem.is_sampled
     if not worth_listing(clusters or by_unit(totals.lines, units)[0], width):
-        return Sandwich(
-            clusters or by_unit(totals.count if trials else totals.rows, units)[0], width, correction
-        )
+        return Sandwich(clusters or by_unit(totals.count if trials else totals.rows, units)[0], width, 1.0)
     parts = problem.rows.collect(partial(_unit_grams, problem.family, coefs[None], trials), units)
     labels, grams = map(np.concatenate, zip(*parts, strict=True))
     if clusters is None:
-        return Sandwich.of(grams, labels, correction)
+        return Sandwich.of(grams, labels, 1.0)
     names, codes = np.unique(labels, return_inverse=True)
-    return Sandwich.of(add_by(codes, grams, len(names)), np.ones(len(names)), correction)
+    return Sandwich.of(add_by(codes, grams, len(names)), np.ones(len(names)), 1.0)
 
 
 def measure(problem: Problem, units: Ints, estimate: UnprunedFit) -> Measured:
     """Both covariances of the model of unit 0."""
     family, coefs, width = problem.family, estimate.coefs[None], problem.basis.width
-    information = expand(problem.rows, family, units, coefs).information[0]
-    bread = inverse_root(information + estimate.separated * np.diag(weak_precision(problem))).pseudo_inverse
+    sums = expand(problem.rows, family, units, coefs)
+    information, prior = sums.information[0], estimate.separated and not estimate.is_firth
+    bread = inverse_root(information + prior * np.diag(weak_precision(problem))).pseudo_inverse
     meat, squares = (part[0] for part in problem.rows.total(partial(_meat, family, coefs), units))
     clusters = pulls = None
     cov = bread @ meat @ bread
@@ -72,13 +69,16 @@ def measure(problem: Problem, units: Ints, estimate: UnprunedFit) -> Measured:
         clusters, pulls = cells.cluster, cells.values[:, :width] @ bread
         cov = pulls.T @ pulls
     count = None if clusters is None else len(clusters)
-    sandwich = describe_sandwich(problem, units, estimate.coefs, count, 1.0, trials=True)
+    sandwich = _describe_sandwich(problem, units, estimate.coefs, count)
     df_resid = problem.count(units)[0] - estimate.rank
     dispersion = (squares + problem.least_pearson(units)[0]) / max(df_resid, 1e-9)
     null = unknown_directions(estimate.null, sandwich) if df_resid > 1e-9 else np.eye(width)
     plain = ComparedEstimate(estimate.coefs, bread * dispersion, null, np.ones(width), df_resid)
     if not family.has_dispersion:
         plain = replace(plain, cov=bread * (1 if family.has_trials else max(dispersion, 1)), df=np.inf)
+    if family.has_trials and problem.may_overdisperse and estimate.cov_type == "HC2":
+        # Whole lines of trials may vary more than their trials do.
+        plain = replace(plain, cov=bread * max(sums.pearson[0] / estimate.df, 1), df=estimate.df)
     # Separated rows have no residuals, so a sandwich would call their coefficients certain.
     robust = replace(plain, cov=cov + estimate.separated * bread, df=np.inf, sandwich=sandwich)
     return Measured(plain, robust, clusters, pulls)
@@ -155,4 +155,6 @@ def _meat(family: Family, coefs: Floats, block: Block) -> Parts:
         up, down = (score**2 for score in outcome_scores(family, eta))
         square = block.y * up + (1 - block.y) * down
     square = block.weight * square
-    return block.gram(square * block.precision), block.sum(square / (terms.weight + 1e-300))
+    return block.gram(square * block.precision * block.repeats / block.rows), block.sum(
+        square / (terms.weight + 1e-300)
+    )

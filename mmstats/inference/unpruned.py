@@ -1,18 +1,18 @@
 """The fit that intervals and tests come from: maximum likelihood or, where events are few, Firth's."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block, Parts
-from mmstats.engine.linalg import inverse_root
-from mmstats.engine.newton import newton
-from mmstats.engine.problem import Problem, by_unit
-from mmstats.engine.rows import MappedRows, MemoryRows, only
+from mmstats.engine.linalg import Root, inverse_root
+from mmstats.engine.newton import NewtonFit, newton
+from mmstats.engine.problem import Problem
+from mmstats.engine.rows import MemoryRows, only
 from mmstats.engine.sums import Sums, expand
-from mmstats.families import IDENTITY, Family
+from mmstats.families import IDENTITY
+from mmstats.inference.boundary import interior
 from mmstats.inference.covariance import uncertainty
 from mmstats.inference.firth import fit_firth, is_biased
 from mmstats.inference.scatter import Frame
@@ -20,8 +20,6 @@ from mmstats.inference.scatter import Frame
 # A standard deviation of 2.5 in η for each standard deviation of a term, and of 10 for the intercept.
 WEAK_PRECISION = 1 / 2.5**2
 WEAK_INTERCEPT_PRECISION = 1 / 10**2
-# A row with less than this share of the typical variance is at the edge of the valid means.
-_EDGE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -70,97 +68,82 @@ def fit_unpruned(
     problem: Problem, units: Ints, start: Floats | None = None, cov_type: str = "nonrobust"
 ) -> tuple[list[UnprunedFit], Sums]:
     """Each unit's estimate, and its sums there. ``cov_type`` is as for `uncertainty`."""
-    count, control, width = problem.count(units), problem.control, problem.basis.width
-    family, to_user, zeros = problem.family, problem.basis.to_user, np.zeros((len(count), width))
-    # Under other links the steps shrink only by a factor each, so the last one leaves more behind.
-    tolerance = control.tolerance * (1 if problem.family.is_canonical else 1e-5)
-    solver = partial(
-        newton,
-        problem.rows,
-        problem.family,
-        tolerance=tolerance,
-        max_iterations=control.max_iterations,
-    )
-    fit = solver(units, _start(problem, units) if start is None else start, count)
-    coefs, converged = fit.coefs.copy(), fit.converged.copy()
-    inner, sums = _off_the_edge(problem, units, coefs, fit.sums)
-    root = inverse_root(sums.information)
-    separated = fit.diverged & (not family.is_restricted)
-    if (suspect := root.rank < width).any():
-        # Separation can also show as a direction whose information has vanished on the way.
-        root = inverse_root(problem.rows.total(_plain_gram, units)[0])
-        separated |= suspect & (inverse_root(sums.information).rank < root.rank)
-    separated &= not family.is_unbounded
-    penalised = separated.copy()
-    if not (problem.trusts_variance or family.has_dispersion or family.is_restricted):
-        penalised |= is_biased(problem, units, coefs, inverse_root(sums.information).pseudo_inverse)
+    family, width = problem.family, problem.basis.width
+    fit = _solve(problem, units, _start(problem, units) if start is None else start)
+    coefs, converged, sums = fit.coefs.copy(), fit.converged.copy(), fit.sums
+    inner = interior(problem, units, coefs, sums)
+    root, separated = _find_separation(problem, units, fit, inner.sums)
     # Jeffreys' prior grows without bound at the edge of a restricted link, and needs a known dispersion.
-    is_firth = penalised & (not family.is_restricted and not family.has_dispersion)
-    penalty = np.where((penalised & ~is_firth)[:, None, None], np.diag(weak_precision(problem)), 0.0)
+    takes_firth, penalised = not (family.is_restricted or family.has_dispersion), separated.copy()
+    if takes_firth and not problem.trusts_variance:
+        penalised |= is_biased(problem, units, coefs, inverse_root(sums.information).pseudo_inverse)
+    information = inner.sums.information
     if penalised.any():
-        chosen = only(units, penalised)
-        weak = solver(chosen, zeros[penalised], count[penalised], precision=weak_precision(problem))
-        coefs[penalised], converged[penalised] = weak.coefs, weak.converged
-        if is_firth.any():
-            coefs[penalised], converged[penalised] = fit_firth(
-                problem, chosen, weak.coefs, root.null[penalised]
-            )
-        moved = expand(problem.rows, family, chosen, coefs[penalised])
-        fit = replace(fit, sums=fit.sums.where(penalised, moved))
-        inner, sums = _off_the_edge(problem, units, coefs, fit.sums)
+        chosen, precision = only(units, penalised), weak_precision(problem)
+        if family.has_dispersion:
+            precision *= (sums.pearson + problem.least_pearson(units, 1e-6)).sum() / problem.count(
+                units
+            ).sum()
+        weak = _solve(problem, chosen, np.zeros_like(coefs[penalised]), precision)
+        coefs[penalised], converged[penalised] = (
+            fit_firth(problem, chosen, weak.coefs, root.null[penalised])
+            if takes_firth
+            else (weak.coefs, weak.converged)
+        )
+        sums = sums.where(penalised, expand(problem.rows, family, chosen, coefs[penalised]))
+        inner = interior(problem, units, coefs, sums)
+        information = inner.sums.information + (penalised & (not takes_firth))[:, None, None] * np.diag(
+            precision
+        )
 
-    rows = by_unit(problem.totals.rows, units)
-    df_resid = count - root.rank * (count / rows if problem.is_sampled else 1)
-    dispersion = np.ones(len(count))
-    if family.has_dispersion:
-        dispersion = np.where(df_resid > 1e-9, sums.pearson / np.maximum(df_resid, 1e-9), np.nan)
-    frame = Frame(coefs, inverse_root(sums.information + penalty).inverse, to_user)
-    found = uncertainty(inner, units, frame, sums.pearson, root.rank, cov_type, separated)
-    whole = by_unit(problem.totals.weight, units)
-    at_edge = (whole if inner is problem else inner.rows.total(_weight, units)[0]) < (1 - 1e-12) * whole
+    frame = Frame(coefs, inverse_root(information).inverse, problem.basis.to_user)
+    found = uncertainty(inner.problem, units, frame, inner.sums.pearson, root.rank, cov_type, separated)
     estimates = [
         UnprunedFit(
             coefs=coefs[u],
             cov=found.cov[u],
             null=root.null[u][:, : width - root.rank[u]],
             rank=int(root.rank[u]),
-            dispersion=float(dispersion[u]),
+            dispersion=float(found.dispersion[u]) if family.has_dispersion else 1.0,
             df=float(found.df[u]),
             cov_type=found.cov_type[u],
             separated=bool(separated[u]),
             separating_direction=fit.coefs[u] - coefs[u],
             converged=bool(converged[u]),
             passes=fit.passes,
-            is_firth=bool(is_firth[u]),
-            at_edge=bool(at_edge[u]),
+            is_firth=takes_firth and bool(penalised[u]),
+            at_edge=bool(inner.at_edge[u]),
             column_df=None if found.column_df is None else found.column_df[u],
             noise=0.0 if found.noise is None else float(found.noise[u]),
         )
-        for u in range(len(count))
+        for u in range(len(coefs))
     ]
-    return estimates, fit.sums
+    return estimates, sums
 
 
-def _off_the_edge(problem: Problem, units: Ints, coefs: Floats, sums: Sums) -> tuple[Problem, Sums]:
-    """The problem and its sums without the rows whose mean has reached the end of its range.
-
-    Such a row has no variance, and its endless information would make the coefficients look certain.
-    """
-    if not (problem.family.is_restricted and problem.family.has_zeros):
-        return problem, sums
-    typical = problem.family.variance(
-        by_unit(problem.totals.weighted_response, units) / by_unit(problem.totals.weight, units)
+def _solve(problem: Problem, units: Ints, start: Floats, precision: Floats | None = None) -> NewtonFit:
+    # Under other links the steps shrink only by a factor each, so the last one leaves more behind.
+    tolerance = problem.control.tolerance * (1 if problem.family.is_canonical else 1e-5)
+    return newton(
+        problem.rows,
+        problem.family,
+        units,
+        start,
+        problem.count(units),
+        precision=precision,
+        tolerance=tolerance,
+        max_iterations=problem.control.max_iterations,
     )
-    rows = MappedRows(problem.rows, partial(_without_edge, problem.family, coefs, _EDGE * typical))
-    return replace(problem, rows=rows), expand(rows, problem.family, units, coefs)
 
 
-def _without_edge(family: Family, coefs: Floats, least: Floats, block: Block) -> Block:
-    inside = (
-        family.variance(family.mean(block.predictor(coefs)))
-        > least[block.unit_of_row()] + 1e-10 * family.has_trials
-    )
-    return replace(block, weight=block.weight * (inside | (family.variance(block.y) > 0)))
+def _find_separation(problem: Problem, units: Ints, fit: NewtonFit, sums: Sums) -> tuple[Root, Bools]:
+    """A root whose rank and null space are those of each unit's rows, and which units are separated."""
+    root, separated = inverse_root(sums.information), fit.diverged & (not problem.family.is_restricted)
+    if (suspect := root.rank < problem.basis.width).any():
+        # Separation can also show as a direction whose information has vanished on the way.
+        plain = inverse_root(problem.rows.total(_plain_gram, units)[0])
+        root, separated = plain, separated | (suspect & (root.rank < plain.rank))
+    return root, separated & (not problem.family.is_unbounded)
 
 
 def _start(problem: Problem, units: Ints) -> Floats:
@@ -191,7 +174,3 @@ def _thin(block: Block) -> Block:
 
 def _plain_gram(block: Block) -> Parts:
     return (block.gram(block.weight),)
-
-
-def _weight(block: Block) -> Parts:
-    return (block.sum(block.weight),)

@@ -29,9 +29,11 @@ def data_section(result: AnyResult, sample: Sample | None) -> Section:
     align = "l" * len(columns)
     columns["Rows used"] = list(map(format_count, totals.lines))
     if not np.array_equal(totals.count, totals.lines):
-        columns["Standing for"] = list(map(format_count, totals.count))
+        columns["Effective size" if totals.sampled else "Standing for"] = list(
+            map(format_count, totals.count)
+        )
     if record.family.counts_events:
-        columns["Events"] = list(map(format_count, totals.events))
+        columns["Effective events" if totals.sampled else "Events"] = list(map(format_count, totals.events))
     columns["Mean"] = [format_number(mean, 3) for mean in totals.mean]
     if "exposure" in design.roles:
         columns["Exposure"] = [

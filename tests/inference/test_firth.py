@@ -64,7 +64,8 @@ def test_a_fitted_risk_of_one_leaves_usable_errors():
     rng = np.random.default_rng(2)
     data = pd.DataFrame(rng.normal(size=(2, 500)).T, columns=["x", "z"])
     data["y"] = rng.random(500) < np.exp(-0.5 + 0.15 * data.x - 0.15 * data.z)
-    result = mmstats.fit("y ~ x + z", data, family="binomial(log)", select=False)
+    with pytest.warns(mmstats.MMStatsWarning, match="out of range"):
+        result = mmstats.fit("y ~ x + z", data, family="binomial(log)", select=False)
     assert result.predict().max() == pytest.approx(1)
     sandwich = mmstats.fit("y ~ x + z", data, family="poisson", select=False, cov_type="HC0")
     np.testing.assert_allclose(result.bse, sandwich.bse, rtol=0.3)

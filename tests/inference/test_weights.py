@@ -102,6 +102,15 @@ def test_amounts_under_poisson_ignore_their_unit():
     assert small.params["z"] > 0 and "quasipoisson" in text(small)
 
 
+def test_so_they_do_where_a_level_has_none():
+    with pytest.warns(mmstats.MMStatsWarning, match="separated by t"):
+        small, large = (
+            mmstats.fit("y ~ z + t", DATA.assign(y=DATA.cost * (1 - DATA.t) * k), family="poisson")
+            for k in (1e-4, 1e3 / 7)
+        )
+    same_answers(small, large, 1e-3)
+
+
 def test_rates_with_their_exposure_for_weights_are_still_counts():
     rates = mmstats.fit("I(count / w) ~ z", DATA, family="poisson", var_weights="w")
     np.testing.assert_allclose(

@@ -116,9 +116,9 @@ def _models(record: MultilevelRecord, labels: list[str]) -> Table:
     columns = {
         "Model": labels[: len(parts)],
         "Groups": [format_count(len(part)) for part in parts],
-        "Rows": [format_count(model.count) for model in models],
+        "Rows": [format_count(model.rows if record.totals.sampled else model.count) for model in models],
     }
-    if record.family.counts_events:
+    if record.family.counts_events and not record.totals.sampled:
         columns["Events"] = [format_count(model.events) for model in models]
     columns["Mean"] = [format_number(model.mean, 3) for model in models]
     names = [

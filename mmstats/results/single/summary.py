@@ -29,7 +29,7 @@ def summarise_model(
 ) -> Summary:
     fit, extra = record.model.measures, []
     if record.groups is not None:
-        rows = count_of(record.model.count, "row")
+        rows = count_of(record.model.rows if record.totals.sampled else record.model.count, "row")
         extra.append(("This model", f"{rows} of {list_names(record.group_names(record.groups))}"))
     blocks: list[Element] = [header(record, *extra)]
     if not record.model.is_unpruned:
