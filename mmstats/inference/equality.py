@@ -165,7 +165,7 @@ class EqualityTests:
         if self.problem.is_sampled:
             rows = MappedRows(rows, as_lines)
         found = robust_log_p(
-            rows, self.problem.family, units, sums, count, contrast, basis.has_constant, lines
+            rows, self.problem.family, units, sums, count, contrast, basis.has_constant, by_line
         )
         narrower = []
         # Where the intercept is all that there is, its test is the whole test again.

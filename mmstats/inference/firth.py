@@ -17,8 +17,8 @@ from mmstats.engine.sums import expand
 from mmstats.families import Family
 from mmstats.families.links import LOGIT
 
-# Maximum likelihood gives way where its bias passes this many standard errors: in a cell, below four events.
-_MOST_BIAS = 0.25
+# Maximum likelihood gives way where its bias passes this many standard errors: in a cell, below three events.
+_MOST_BIAS = 0.3
 _STEP = 1e-3
 # The longest step, as the root mean square change in η along a standardised column.
 _LONGEST = 3.0

@@ -34,7 +34,7 @@ def ratio(x, y, value):
     return held.fun - optimize.minimize(loss, np.zeros(x.shape[1])).fun
 
 
-@pytest.mark.parametrize(("rows", "events"), [(60, 0), (60, 1), (30000, 0), (30000, 2)])
+@pytest.mark.parametrize(("rows", "events"), [(60, 0), (60, 1), (30000, 0), (30000, 1)])
 def test_tests_and_intervals_come_from_the_profile(rows, events, tmp_path):
     rng = np.random.default_rng(0)
     data = pd.DataFrame({"z": rng.normal(size=rows), "t": (np.arange(rows) < 20) * 1})
