@@ -76,7 +76,8 @@ def uncertainty(
     cov = frame.root @ meat @ frame.root.mT
     kinds = np.where(measured | clustered, cov_type, "nonrobust").tolist()
     if cov_type in ("HC2", "cluster"):
-        column_df = np.minimum(1 / np.maximum(noise, 1e-300), df[:, None])
+        # Without its cross terms the noise can pass 1, which the exact one cannot.
+        column_df = np.where(np.isinf(noise), 0, np.minimum(1 / np.clip(noise, 1e-300, 1), df[:, None]))
         return Uncertainty(
             cov, df, kinds, dispersion, np.where(np.isinf(df)[:, None], np.inf, column_df), scatter.joint
         )
