@@ -60,24 +60,28 @@ def _count_positive(matrices: Floats, block: Block) -> Parts:
     return (block.sum((block.quadratic(matrices) > 0).astype(float)),)
 
 
-def fit_firth(problem: Problem, units: Ints, start: Floats, null: Floats) -> tuple[Floats, Bools]:
+def fit_firth(problem: Problem, units: Ints, null: Floats) -> tuple[Floats, Bools]:
     """Each unit's coefficients, and whether they converged. ``null`` has the directions that are not
     estimable."""
-    rows, family, size = problem.rows, problem.family, len(start)
+    rows, family, size = problem.rows, problem.family, len(null)
     blind = null @ null.mT
-    coefs, step, loss = start.copy(), np.zeros_like(start), np.full(size, np.inf)
+    # From a fit that is nearly separated, the first steps would overshoot wildly. So start from the null
+    # model.
+    coefs, step, loss = np.zeros(null.shape[:2]), np.zeros(null.shape[:2]), np.full(size, np.inf)
     active = np.ones(size, dtype=bool)
     for _ in range(3 * problem.control.max_iterations):
         mine, trial = only(units, active), (coefs + step)[active]
         sums = expand(rows, family, mine, trial)
         values, axes = np.linalg.eigh(np.nan_to_num(sums.information, posinf=0, neginf=0) + blind[active])
-        values = np.maximum(values, 1e-15 * values[:, -1:] + 1e-100)
+        least = 1e-15 * values[:, -1:] + 1e-100
+        values, lost = np.maximum(values, least), (values < least).any(axis=1) & np.isfinite(loss[active])
         reached = sums.loss - np.log(values).sum(axis=1) / 2
         inverse = axes / values[:, None, :] @ axes.mT
         pull, bend = rows.total(partial(_prior_terms, family, trial, inverse, True), mine)
         better = (reached <= loss[active] + 1e-13 * np.abs(reached)) & np.isfinite(
             bend.sum(axis=(1, 2)) + pull.sum(axis=1)
         )
+        better &= ~lost
         gradient = (sums.score + pull)[better]
         onward = solve((sums.information + bend)[better], gradient)
         moved, failed = np.flatnonzero(active)[better], np.flatnonzero(active)[~better]

@@ -79,22 +79,19 @@ def fit_unpruned(
         penalised |= is_biased(problem, units, coefs, inverse_root(sums.information).pseudo_inverse)
     information = inner.sums.information
     if penalised.any():
-        chosen, precision = only(units, penalised), weak_precision(problem)
+        chosen, precision = only(units, penalised), weak_precision(problem) * (not takes_firth)
         if family.has_dispersion:
             precision *= (sums.pearson + problem.least_pearson(units, 1e-6)).sum() / problem.count(
                 units
             ).sum()
-        weak = _solve(problem, chosen, np.zeros_like(coefs[penalised]), precision)
-        coefs[penalised], converged[penalised] = (
-            fit_firth(problem, chosen, weak.coefs, root.null[penalised])
-            if takes_firth
-            else (weak.coefs, weak.converged)
-        )
+        if takes_firth:
+            coefs[penalised], converged[penalised] = fit_firth(problem, chosen, root.null[penalised])
+        else:
+            weak = _solve(problem, chosen, np.zeros_like(coefs[penalised]), precision)
+            coefs[penalised], converged[penalised] = weak.coefs, weak.converged
         sums = sums.where(penalised, expand(problem.rows, family, chosen, coefs[penalised]))
         inner = interior(problem, units, coefs, sums)
-        information = inner.sums.information + (penalised & (not takes_firth))[:, None, None] * np.diag(
-            precision
-        )
+        information = inner.sums.information + penalised[:, None, None] * np.diag(precision)
 
     frame = Frame(coefs, inverse_root(information).inverse, problem.basis.to_user)
     found = uncertainty(inner.problem, units, frame, inner.sums.pearson, root.rank, cov_type, separated)
