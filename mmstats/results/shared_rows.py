@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmstats.arrays import Ints
 from mmstats.results.adapter.result import ModelResult
 
 # Independent samples can agree in a few cells of a table. They do not agree in this many values by chance.
@@ -32,11 +33,11 @@ class FitRows:
         mine, theirs = mine.align(theirs, "inner", axis=1)
         if mine.index.is_unique and theirs.index.is_unique:
             at = theirs.index.get_indexer(mine.index)
-            if _agree(mine.to_numpy()[at >= 0], theirs.to_numpy()[at[at >= 0]]):
+            if self._agrees(other, mine, theirs, at):
                 return True
         if len(mine) != len(theirs) or not np.array_equal(np.sort(mine["y"]), np.sort(theirs["y"])):
             return False
-        if _agree(mine.to_numpy(), theirs.to_numpy()):
+        if self._agrees(other, mine, theirs, np.arange(len(mine))):
             return True
         # They may be the same rows, shuffled and numbered afresh.
         columns = self._columns().align(other._columns(), "inner", axis=1)
@@ -45,6 +46,17 @@ class FitRows:
             for outcomes, x in zip((mine, theirs), columns, strict=True)
         )
         return np.array_equal(first, second) and len(np.unique(first)) >= _FEWEST_AGREEMENTS
+
+    def _agrees(self, other: "FitRows", mine: pd.DataFrame, theirs: pd.DataFrame, at: Ints) -> bool:
+        """Whether each row is the other's row ``at``, where that is not -1."""
+        first, second = mine.to_numpy()[at >= 0], theirs.to_numpy()[at[at >= 0]]
+        if len(first) < _FEWEST_AGREEMENTS or not np.array_equal(first, second):
+            return False
+        if len(np.unique(first[:, 0])) > _FEWEST_AGREEMENTS:
+            return True
+        # A few outcomes can follow one pattern by design, as in two matched studies. The features decide.
+        x, z = (columns.to_numpy() for columns in self._columns().align(other._columns(), "inner", axis=1))
+        return _agree(np.hstack([first, x[at >= 0]]), np.hstack([second, z[at[at >= 0]]]))
 
     @cached_property
     def _outcomes(self) -> pd.DataFrame | None:

@@ -53,3 +53,17 @@ def test_tables_of_counts_are_compared(loaded):
     cells = pd.DataFrame({"y": [0, 1] * 10, "dose": np.arange(20) // 2, "men": 20, "women": [10, 30] * 10})
     men, women = (fit("y ~ dose", cells, freq_weights=name) for name in ("men", "women"))
     assert compare(men, women).pvalue.item() < 0.01
+
+
+@pytest.mark.parametrize("pattern", [[0, 1], [1, 0, 0, 0]])
+def test_two_matched_studies_are_compared(pattern):
+    rng = np.random.default_rng(0)
+    one, other = (pd.DataFrame({"y": np.resize(pattern, 200), "a": rng.normal(size=200)}) for _ in range(2))
+    assert compare(fit("y ~ a", one), fit("y ~ a", other)).pvalue.item() > 0.01
+    assert compare(*(smf.logit("y ~ a", study).fit() for study in (one, other[:120]))).pvalue.item() > 0.01
+
+
+def test_a_subset_of_rows_sorted_by_outcome_is_refused(data):
+    data = data.sort_values("y")
+    with pytest.raises(mmstats.MMStatsError, match="same rows"):
+        compare(fit("y ~ a", data), fit("y ~ a + b", data.assign(b=data.b.mask(data.b > 1))))
