@@ -71,7 +71,7 @@ def undefined(expression: Expression, rows: FrameRows) -> Bools:
 
 
 def unfilled(expression: Expression, call: Syntax, rows: FrameRows) -> Bools:
-    """The rows to which a call of the caller's code gives no value: all, if it cannot bear missing ones."""
+    """The rows to which a part that may fill gaps gives no value: all, if it cannot bear missing ones."""
     try:
         return _valueless(expression, call, rows)
     except FormulaError:

@@ -85,7 +85,7 @@ class Expression:
 
     @cached_property
     def fillers(self) -> tuple[Syntax, ...]:
-        """The outermost calls of the caller's code that are shown missing values, and may fill them."""
+        """The outermost parts that are shown missing values, and may fill them."""
         return tuple(filter(_is_filler, walk(self.tree, stop=_is_filler)))
 
     @cached_property
@@ -132,7 +132,7 @@ def _is_rowwise(node: Syntax) -> bool:
         case Builtin(name):
             return name not in ("c", "str")
         case Operator(symbol):
-            return symbol in ELEMENTWISE
+            return symbol in ELEMENTWISE or symbol == "fill"
     return not isinstance(node, Attribute | Method | Opaque)
 
 

@@ -20,7 +20,7 @@ import patsy
 from mmstats.errors import LimitError
 from mmstats.formula.contrasts import CONTRASTS, picklable
 from mmstats.formula.expression import Expression
-from mmstats.formula.gaps import may_fill
+from mmstats.formula.gaps import may_fill, passing_over
 from mmstats.formula.lexer import MARKER, Source
 from mmstats.formula.limits import MAX_DEPTH
 from mmstats.formula.r_functions import FUNCTIONS
@@ -233,7 +233,7 @@ class _Resolver:
                 return self.quoted_column(args)
             case ast.Call():
                 call = self.call(node)
-                return Operator("fill", (call,)) if may_fill(call, self.functions) else call
+                return Operator("fill", (call,)) if may_fill(call, self.functions) else passing_over(call)
             case ast.Compare(left, comparisons, rights):
                 symbol = ",".join(_SYMBOLS[type(each)] for each in comparisons)
                 symbol = PYTHON * (self.for_python and symbol in COMPARISONS) + symbol
@@ -247,7 +247,7 @@ class _Resolver:
                 return Operator("dict", tuple(map(self.convert, items)))
         if operator := _SYMBOLS.get(type(getattr(node, "op", node))):
             operands = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
-            return Operator(operator, tuple(map(self.convert, operands)))
+            return passing_over(Operator(operator, tuple(map(self.convert, operands))))
         hollow = _Hollower(self, node)
         return Opaque(ast.unparse(hollow.generic_visit(node)), tuple(hollow.args))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.formula.arithmetic import as_number, as_truth
+from mmstats.formula.arithmetic import Integers, as_number, as_truth
 
 
 def _of_one(ufunc: np.ufunc, name: str) -> Callable[[Any], Any]:
@@ -43,7 +43,18 @@ def ifelse(test: Any, yes: Any, no: Any) -> Any:
     test = as_truth(test)
     unknown = np.asarray(pd.isna(test))
     truths = all(isinstance(side, bool) or pd.api.types.is_bool_dtype(side) for side in (yes, no))
-    chosen = np.where(test.fillna(False) if unknown.any() else test, as_number(yes), as_number(no))
+    test = test.fillna(False) if unknown.any() else test
+    sides = [as_number(yes), as_number(no)]
+    for at, side in enumerate(sides):
+        # A gap, even in a row that takes the other side, would make floats of all the integers.
+        if (
+            isinstance(side, pd.Series)
+            and (isinstance(side, Integers) or side.dtype.kind in "iu")
+            and side.hasnans
+        ):
+            unknown = unknown | (side.isna().to_numpy() & (np.asarray(test, bool) == (at == 0)))
+            sides[at] = side.fillna(0)
+    chosen = np.where(test, *sides)
     if chosen.ndim != 1:
         return chosen
     column = pd.Series(chosen).mask(np.broadcast_to(unknown, len(chosen)))

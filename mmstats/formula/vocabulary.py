@@ -48,7 +48,7 @@ ELEMENTWISE: dict[str, Any] = {
 }
 OPERATORS: dict[str, Any] = ELEMENTWISE | {
     **{"@": operator.matmul, "<<": operator.lshift, ">>": operator.rshift},
-    # It marks a call of the caller's code that is shown missing values.
+    # It marks a part that is shown missing values, such as a call of the caller's code.
     "fill": lambda values: values,
     **{"is": operator.is_, "is not": operator.is_not, "index": operator.getitem, "slice": slice},
     "in": lambda item, items: item in items,

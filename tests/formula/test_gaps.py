@@ -7,6 +7,7 @@ from scipy import special
 
 from mmstats.encoding import learn
 from mmstats.errors import FormulaError
+from mmstats.formula.limits import MAX_DEPTH
 from tests.encoding.copies import reloaded
 
 DATA = pd.DataFrame({"y": np.arange(6) / 3, "x": [1, np.nan, -2, 3, np.nan, 5], "a": [*"uv", None, *"uvu"]})
@@ -31,6 +32,10 @@ OWN = {
     "half": lambda v: v / 2,
     "whole": lambda v: v.map(int),
     "by_median": lambda v: v.fillna(v.median()),
+    "unequal": lambda v: np.where(v != v, 0, v),
+    "equal": lambda column: [v if v == v else 4 for v in column],
+    "worded": lambda column: [v if isinstance(v, str) else "w" for v in column],
+    "same": lambda v, w: v == w,
     "expit": special.expit,
 }
 
@@ -47,6 +52,14 @@ OWN = {
         ("x.pipe(filled)", [1, 0, -2, 3, 0, 5]),
         ("x.map(lambda v: 7 if pd.isna(v) else v)", [1, 7, -2, 3, 7, 5]),
         ("filled(a, 'w')", [0, 0, 1, 0, 0, 0]),
+        ("unequal(x)", [1, 0, -2, 3, 0, 5]),
+        ("equal(x)", [1, 4, -2, 3, 4, 5]),
+        ("x.map(lambda v: 7 if v != v else v)", [1, 7, -2, 3, 7, 5]),
+        ("worded(a)", [0, 0, 1, 0, 0, 0]),
+        ("ifelse(y % 1 > 0.2 & y % 1 < 0.5, 8, x)", [1, 8, -2, 3, 8, 5]),
+        ("center(ifelse(y % 1 > 0.2 & y % 1 < 0.5, 2.5, x))", [-1, 0.5, -4, 1, 0.5, 3]),
+        ("I(x > 2 | y > 0)", [0, 1, 1, 1, 1, 1]),
+        ("I(x > 0 & y == 0)", [1, 0, 0, 0, 0, 0]),
     ],
 )
 def test_the_callers_function_may_fill_a_gap(term, expected):
@@ -65,6 +78,8 @@ def test_the_callers_function_may_fill_a_gap(term, expected):
             "by_numpy(above(x))",
             "filled(x > 0)",
         ),
+        *("same(x, 1)", "ifelse(x > 0, 1, 0)", "ifelse(y > 0, x > 0, 0)", "ifelse(y > 0, x.isin([1]), 0)"),
+        *("np.log1p(ifelse(x > 0, 1, 0))", "I(x > 2 | y > 9)", "np.where(x > 2 | y > 9, 1, 0)"),
         *("I(half(x) > 0)", "half(x > 0)", "filled(x) + x", "I(filled(x) * x)", "x.map(lambda v: v > 0)"),
     ],
 )
@@ -82,3 +97,16 @@ def test_a_loaded_model_fills_too():
 def test_filling_from_other_rows_is_refused():
     with pytest.raises(FormulaError, match="depends on the other rows"):
         learn("y ~ by_median(x)", DATA, namespace=OWN)
+
+
+def test_a_long_chain_of_alternatives_is_not_too_deep():
+    chain = " | ".join(["y > 0", *(f"x == {at}" for at in range(MAX_DEPTH - 10))])
+    assert learn(f"y ~ I({chain})", DATA)[0].counts.used == 6
+
+
+@pytest.mark.parametrize("start", [7, 2**60])
+def test_ifelse_keeps_integers_beside_a_gap(start):
+    data = DATA.assign(n=pd.array([start, None, start + 1, None, start, start], dtype="Int64"))
+    design, sample = learn(f"y ~ I(ifelse(is.na(x), 0, n).astype(str) == '{start}')", data)
+    assert design.counts.dropped == {"missing n": 1}
+    assert sample.matrix()[:, -1].tolist() == [1, 0, 0, 0, 1]
