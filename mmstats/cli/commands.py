@@ -120,7 +120,9 @@ def _predict(arguments: argparse.Namespace) -> list[str]:
     _check_outputs({"output file": output}, [arguments.file, arguments.model])
     check_format(output or "")
     result = load(arguments.model)
-    table = read_for_model(arguments.file, _format(arguments), result.design)
+    table = read_for_model(
+        arguments.file, _format(arguments), result.record.scoring, arguments.interval is not None
+    )
     name = arguments.column
     added = pd.DataFrame({name: result.predict(table.data, arguments.unseen)})
     if arguments.interval is not None:

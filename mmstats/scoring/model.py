@@ -56,13 +56,31 @@ class ScoringModel:
         """The rows of a frame as arrays. A term whose coefficients are all 0 is not needed."""
         if given.get("groups") is not None and self.is_single:
             raise OptionError("groups was passed, but this is one model for all rows. Leave it out.")
-        needed: Any = (self.coefs if self.pooled is None else np.vstack([self.coefs, self.pooled])).any(
-            axis=0
-        )
-        of_gate: Any = None if self.gate is None else self.gate[:, 1:].any(axis=0)
+        needed, of_gate = self._needed()
         return self.design.encode(
             new, with_groups=not self.is_single, needed=needed, gating_needed=of_gate, **given
         )
+
+    def _needed(self) -> tuple[Any, Any]:
+        """Which columns of the design, and of any gate, have a coefficient other than 0."""
+        coefs = self.coefs if self.pooled is None else np.vstack([self.coefs, self.pooled])
+        return coefs.any(axis=0), None if self.gate is None else self.gate[:, 1:].any(axis=0)
+
+    def inputs(self) -> set[str]:
+        """The data columns without which it cannot predict."""
+        design, (needed, of_gate) = self.design, self._needed()
+        names = {name for role, name in design.role_columns.items() if role in ("offset", "exposure")}
+        marked = [(design.layout, needed), (design.gating_layout, of_gate)]
+        if design.grouping is not None and not self.is_single:
+            names.update(design.grouping.columns)
+            marked.append((design.grouping.layout, None))
+        expressions = [
+            layout.factors[code].expression
+            for layout, marks in marked
+            if layout is not None
+            for code in (layout.factors if marks is None else layout.factors_of(marks))
+        ]
+        return names.union(*(item.columns for item in (*expressions, *design.offsets)))
 
     def eta(self, encoded: Encoded) -> Floats:
         """Each row's linear predictor with its offset; NaN if the row is incomplete."""

@@ -254,3 +254,25 @@ def test_it_runs_as_a_module_on_standard_input_without_importing_matplotlib(mode
     assert done.stdout.startswith("g,x,kind,prediction\nNA,1,u,0.")
     assert "mmstats.cli" in done.stderr
     assert " matplotlib" not in done.stderr
+
+
+def test_predict_does_not_judge_the_cells_of_dropped_terms(run, frame):
+    data = frame.assign(y=frame.x + frame.y, z=np.arange(300) % 2, day=pd.date_range("2020", periods=300))
+    result = mmstats.fit("y ~ x + z + day.dt.month", data, min_log_bayes_factor=5)
+    result.save("model.json")
+    assert result.selected == ["x"]
+    expected = result.predict({"x": [1.234]}).item()
+    for text in ("x\n1.234\n", "x,z,day\n1.234,?,soon\n", "x;z;day\n1.234;0.5;01/02/2020\n"):
+        Path("new.csv").write_text(text)
+        status, out, _ = run("predict", "model.json", "new.csv")
+        assert status == 0
+        assert out.endswith(f"{expected}\n")
+    assert "day or the month first" in run("predict", "model.json", "new.csv", "--interval", "0.9")[2]
+
+
+@pytest.mark.parametrize("text", ["x,kind,g\nsome,u,7\n", "x,kind\n1,u\n"])
+def test_predict_advises_only_its_own_flags(run, model, text):
+    Path("new.csv").write_text(text)
+    status, _, error = run("predict", "model.json", "new.csv")
+    assert status == 1
+    assert "--text" not in error and "--groups" not in error

@@ -244,3 +244,26 @@ def test_any_cell_that_the_csv_module_writes_is_read_as_typed(tmp_path_factory, 
     path = tmp_path_factory.getbasetemp() / "cells.csv"
     path.write_bytes(text.getvalue().encode())
     assert read_sheet(str(path), Format(), {"y", "x"}).cells.to_numpy().tolist() == rows
+
+
+@pytest.mark.parametrize("suffix", ["sav", "dta"])
+def test_labelled_codes_give_the_order_and_may_be_missing(tmp_path, suffix):
+    path, labels = (
+        str(tmp_path / f"d.{suffix}"),
+        {"y": {1: "yes", 0: "no"}, "x": {9: "refused", 2: "b", 1: "a"}},
+    )
+    frame = pd.DataFrame({"y": [1, 0, 1], "x": [9, 2, 1]})
+    getattr(pyreadstat, f"write_{suffix}")(frame, path, variable_value_labels=labels)
+    for missing in ("9", "refused"):
+        table = read_for_fit(path, Format(missing=[missing]), "y ~ x", [], [])
+        assert table.data["y"].cat.categories.tolist() == ["no", "yes"]
+        assert table.data["x"].isna().tolist() == [True, False, False]
+        assert table.cells["x"].tolist() == ["refused", "b", "a"]
+
+
+@pytest.mark.parametrize("form", ["USD {}.50", "R${}.50", '"1,{}00.50 EUR"'])
+def test_amounts_in_a_lettered_currency_are_not_labels(read, form):
+    with pytest.raises(DataError, match=r"Line 2: .* is not a plain number"):
+        read(
+            "y,x\n" + "".join(f"1,{form.format(at % 10).replace('.5', f'.{at // 10}')}\n" for at in range(30))
+        )

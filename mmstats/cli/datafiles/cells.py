@@ -1,5 +1,6 @@
 """One column of text: what kind of thing it holds, and its cells as labels or truth values."""
 
+import shlex
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,8 +28,9 @@ _DOUBTFUL = ("-", "--", "–", "—", ".", "?", "missing", "unknown")
 _FEW_CODES = 10
 _SPACES = " '’\u00a0\u202f"
 _DECORATED = rf"[-+−(]*(?:[{CURRENCIES}] ?)?[-−(]?[0-9][0-9.,{_SPACES}]*[%{CURRENCIES})-]?"
-# Such as 12.5 kg. Whole numbers, as in 36 months, are as likely to be labels.
-_WITH_UNIT = r"-?\d+[.,]\d+ ?[A-Za-zµ°/²³]{1,6}"
+# Such as 12.5 kg, USD 5.20 or R$5.20. Whole numbers, as in 36 months, are as likely to be labels.
+_FRACTION = r"-?\d+(?:[.,]\d{3})*[.,]\d+"
+_WITH_UNIT = rf"(?:{_FRACTION} ?[A-Za-zµ°/²³]{{1,6}}|-?(?:[A-Z]{{3}} |[A-Z]{{1,2}}\$ ?){_FRACTION})"
 _TRUTH = {"true": True, "false": False}
 _SAME_DIGIT = bytes.maketrans(b"12345678", b"9" * 8)
 
@@ -49,11 +51,20 @@ def _firsts(codes: Ints) -> Ints:
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Cells are judged in small sets, `values` or `examples`, each under the first line that has it."""
+    """Cells are judged in small sets, `values` or `examples`, each under the first line that has it.
+
+    If it is ``fitted``, a model has settled its type.
+    """
 
     name: str
     cells: pd.Series
     form: Format
+    fitted: bool = False
+
+    @property
+    def or_as_labels(self) -> str:
+        """The last of the remedies for a bad cell, which only a fit has."""
+        return "" if self.fitted else f", or pass --text {shlex.quote(self.name)} if the column holds labels"
 
     @cached_property
     def text(self) -> pd.Series:

@@ -1,7 +1,5 @@
 """Dates that pandas parses, once it is settled whether the day or the month comes first."""
 
-import shlex
-
 import pandas as pd
 
 from mmstats.cli.datafiles.cells import DATE, Column
@@ -14,15 +12,15 @@ _FULL_YEAR = r"^[^:]*\d{4}(?:[^:]|$)"
 def read_dates(column: Column) -> pd.Series:
     """The column as times. One date such as 31/01/2024 settles the order for all."""
     text, order = column.present(column.values), column.form.dates
-    labels = f"or pass --text {shlex.quote(column.name)} to take the column for labels"
-    column.refuse(text[~text.str.fullmatch(DATE)], f"is not a date. Write it as 2024-01-31, {labels}")
+    labels = column.or_as_labels
+    column.refuse(text[~text.str.fullmatch(DATE)], f"is not a date. Write it as 2024-01-31{labels}")
     parts = text.str.extract(_NUMBERS).dropna()
     first, second = (parts[name].astype("int64[pyarrow]").astype(int) for name in ("first", "second"))
     year_last = first <= 31
     if order is None:
         flags = "Pass --dates day-first or --dates month-first"
         column.refuse(
-            text[~text.str.contains(_FULL_YEAR)], f"has no century. {flags} for the nearest one, {labels}"
+            text[~text.str.contains(_FULL_YEAR)], f"has no century. {flags} for the nearest one{labels}"
         )
         # Those who write dates with dots put the day first.
         shows_day = (year_last & ((first > 12) | (parts["mark"] == "."))).any()
@@ -42,6 +40,6 @@ def read_dates(column: Column) -> pd.Series:
     swapped = months != second.mask(year_last & (not day_first), first)
     column.refuse(
         text[times.isna() | swapped.reindex(text.index, fill_value=False)],
-        f"is not a {order or 'real'} date. Write all the column's dates in one order, {labels}",
+        f"is not a {order or 'real'} date. Write all the column's dates in one order{labels}",
     )
     return column.spread(times)

@@ -119,18 +119,28 @@ def _read_labelled(reader: str, content: io.BytesIO, form: Format, _: object) ->
     data, about = getattr(pyreadstat, reader)(content, dates_as_pandas_datetime=True, encoding=encoding)
     # These formats have no other missing text.
     data = data.mask(data == "").infer_objects()
+    cells, data = data, _without_missing(data, form)
     for name, labels in about.variable_value_labels.items():
         # A variable with labels for only some values, such as 99 for "refused", is still a measurement.
         if data[name].dropna().isin(list(labels)).all():
-            data[name] = pd.Categorical(data[name].map(labels), list(dict.fromkeys(labels.values())))
-    return _typed(data, data, form)
+            # The codes give the order, and so the event. Stata's missing values, such as .a, are letters.
+            codes = sorted(labels, key=lambda code: (isinstance(code, str), code))
+            levels = list(dict.fromkeys(labels[code] for code in codes))
+            data[name] = pd.Categorical(data[name].map(labels), levels)
+            if cells[name].dropna().isin(codes).all():
+                cells[name] = pd.Categorical(cells[name].map(labels), levels)
+    return _typed(data, cells, form)
+
+
+def _without_missing(data: pd.DataFrame, form: Format) -> pd.DataFrame:
+    if not form.missing:
+        return data.copy(deep=False)
+    return data.mask(data.isin([*form.missing, *pd.to_numeric(list(form.missing), errors="coerce")]))
 
 
 def _typed(data: pd.DataFrame, cells: pd.DataFrame, form: Format) -> Sheet:
-    if form.missing:
-        data = data.mask(data.isin([*form.missing, *pd.to_numeric(list(form.missing), errors="coerce")]))
     index = pd.RangeIndex(1, len(data) + 1, name="row")
-    return Sheet(cells.set_axis(index), typed=data.set_axis(index))
+    return Sheet(cells.set_axis(index), typed=_without_missing(data, form).set_axis(index))
 
 
 _READERS: dict[str, Callable[[io.BytesIO, Format, Collection[str]], Sheet]] = {

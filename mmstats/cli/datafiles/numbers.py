@@ -1,7 +1,7 @@
 """Numbers that pyarrow parses, once it is settled which mark is the decimal one."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
@@ -12,8 +12,8 @@ _EITHER = r"[^0-9]*[1-9][0-9]{0,2}[.,][0-9]{3}[^0-9]*"
 _WHOLE = r"-?[0-9]{1,18}"
 
 
-def decimal_mark(columns: Iterable[Column], delimiter: str) -> str | None:
-    """The mark that these numeric columns show, if they or the delimiter show one."""
+def decimal_mark(columns: Iterable[Column], delimiter: str, spare: Sequence[Column] = ()) -> str | None:
+    """The mark that these numeric columns show, or else that the ``spare`` ones or the delimiter do."""
     shown: dict[str, tuple[Column, pd.Series]] = {}
     for column in columns:
         for mark in OTHER_MARK:
@@ -26,7 +26,8 @@ def decimal_mark(columns: Iterable[Column], delimiter: str) -> str | None:
             f"has another decimal mark than {seen.iloc[0]!r} in column {usual.name!r} on line "
             f"{seen.index[0]:,}. Use one mark throughout",
         )
-    return next(iter(shown), "." if delimiter in ", " else None)
+    marks = list(shown) or [mark for mark in OTHER_MARK if any(len(column.shows(mark)) for column in spare)]
+    return marks[0] if len(marks) == 1 else ("." if delimiter in ", " else None)
 
 
 def read_numbers(column: Column, mark: str | None) -> pd.Series:
@@ -49,10 +50,11 @@ def read_numbers(column: Column, mark: str | None) -> pd.Series:
 
 
 def _refuse_doubts(column: Column, mark: str | None, currencies: list[str]) -> None:
-    examples, fix = column.examples, f"or pass --text {shlex.quote(column.name)} if the column holds labels"
+    examples = column.examples
     if len(words := examples[~(column.reads["."] | column.reads[","])]):
         missing = shlex.quote(f"--missing={words.iloc[0][:40]}")
-        column.refuse(words, f"is not a plain number. Correct it, pass {missing} if it is missing, {fix}")
+        fix = f"{'or ' * column.fitted}pass {missing} if it is missing{column.or_as_labels}"
+        column.refuse(words, f"is not a plain number. Correct it, {fix}")
     if currencies[1:]:
         other = examples[examples.str.contains(currencies[1], regex=False)]
         column.refuse(other, f"stands among amounts in {currencies[0]}. Convert them to one currency")

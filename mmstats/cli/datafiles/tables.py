@@ -13,9 +13,11 @@ from mmstats.cli.datafiles.formats import read_sheet
 from mmstats.cli.datafiles.numbers import decimal_mark, read_numbers
 from mmstats.cli.datafiles.sheet import Format, Sheet, folded
 from mmstats.encoding import Design
+from mmstats.encoding.arguments import is_array
 from mmstats.errors import DataError, MMStatsError
 from mmstats.formula.names import no_such_column
 from mmstats.formula.uses import column_uses, possible_columns
+from mmstats.scoring.model import ScoringModel
 
 
 @dataclass(frozen=True)
@@ -108,14 +110,31 @@ def _doubts(column: Column, kind: str, is_code: bool) -> list[str]:
     ]
 
 
-def read_for_model(path: str, form: Format, design: Design) -> DataFile:
-    """Read each column that a prediction needs as the type that it had at the fit."""
-    kinds, known = _needs(design)
+def read_for_model(path: str, form: Format, model: ScoringModel, whole: bool) -> DataFile:
+    """Read each column that a prediction needs as the type that it had at the fit.
+
+    The columns of dropped terms are read only for the ``whole`` model, from which intervals come.
+    """
+    (kinds, known), inputs = _needs(model.design), model.inputs()
     sheet = read_sheet(path, form, kinds)
     header = _respelled(sheet.names, kinds)
+    # The library would advise an argument that this command does not have.
+    for role, name in _roles(model.design):
+        if name in inputs and name not in header and not is_array(name, role):
+            raise DataError(f"The data have no column {name!r}, which the fit used as {role}. Add it.")
     if sheet.typed is not None:
         return DataFile(sheet.typed.set_axis(header, axis=1), sheet.cells, [])
-    return _convert(sheet, header, form, _columns(sheet, header, form), kinds, known, sheet.notes)
+    columns = _columns(sheet, header, form, fitted=True)
+    # The numbers of a dropped term may still be the ones that show the decimal mark.
+    spare = [columns[name] for name in columns if kinds.get(name) == "number" and name not in inputs]
+    kinds = {name: kind for name, kind in kinds.items() if whole or name in inputs}
+    return _convert(sheet, header, form, columns, kinds, known, sheet.notes, spare)
+
+
+def _roles(design: Design) -> list[tuple[str, str]]:
+    groups = design.grouping.columns if design.grouping else ()
+    roles = [item for item in design.role_columns.items() if item[0] in ("offset", "exposure")]
+    return [*roles, *(("groups", name) for name in groups)]
 
 
 def _needs(design: Design) -> tuple[dict[str, str], dict[str, Collection[Any]]]:
@@ -139,8 +158,10 @@ def _needs(design: Design) -> tuple[dict[str, str], dict[str, Collection[Any]]]:
     return kinds | roles, known
 
 
-def _columns(sheet: Sheet, header: Sequence[str], form: Format) -> dict[str, Column]:
-    return {name: Column(name, sheet.cells.iloc[:, at], form) for at, name in enumerate(header) if name}
+def _columns(sheet: Sheet, header: Sequence[str], form: Format, fitted: bool = False) -> dict[str, Column]:
+    return {
+        name: Column(name, sheet.cells.iloc[:, at], form, fitted) for at, name in enumerate(header) if name
+    }
 
 
 def _convert(
@@ -151,11 +172,12 @@ def _convert(
     kinds: Mapping[str, str],
     known: Mapping[str, Collection[Any]],
     notes: Sequence[str],
+    spare: Sequence[Column] = (),
 ) -> DataFile:
     if twice := [name for name in kinds if header.count(name) > 1]:
         raise DataError(f"The header has several columns named {twice[0]!r}. Rename or delete all but one.")
     numeric = [column for name, column in columns.items() if kinds.get(name) == "number"]
-    mark = form.decimal or decimal_mark(numeric, sheet.delimiter)
+    mark = form.decimal or decimal_mark(numeric, sheet.delimiter, spare)
     readers: dict[str, Callable[[Column], pd.Series]] = {
         "number": lambda column: read_numbers(column, mark),
         "label": lambda column: (
