@@ -123,3 +123,19 @@ def test_rates(name):
     runs, (low, high) = 40, CASES[name].limits
     slack = 2.5 * np.sqrt(0.07 * 0.93 / runs)
     assert low - slack <= rate(CASES[name], runs) <= high + slack
+
+
+@pytest.mark.filterwarnings("ignore:.*separated")
+@pytest.mark.parametrize(
+    ("response", "options"),
+    [
+        ("y", {"clusters": "c"}),
+        ("y", {"sampling_weights": "w"}),
+        ("event", {}),
+        ("cost", {"family": "poisson"}),
+    ],
+)
+def test_partitions_give_the_same_tests(response, options):
+    partitioned = pytest.importorskip("dask.dataframe").from_pandas(DATA, npartitions=4)
+    tables = (mmstats.fit(f"{response} ~ x + z + t", data, **options).tidy() for data in (DATA, partitioned))
+    pd.testing.assert_frame_equal(*tables, rtol=1e-5)
