@@ -12,11 +12,13 @@ from mmstats.engine.rows import Rows
 
 @dataclass(frozen=True)
 class Moments:
-    """Weighted moments of the columns. A constant column has a variance of exactly zero."""
+    """Weighted moments of the columns, and their ranges. A constant column has a variance of exactly zero."""
 
     mean: Floats
     cov: Floats
     two_valued: Bools
+    low: Floats
+    high: Floats
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def column_moments(rows: Rows) -> Moments:
     mean = np.where(varies, mean, high)
     # A variance reaches (high − mean)(mean − low) only when every value is at one of the ends.
     two_valued = np.diag(cov) >= (1 - 1e-9) * (high - mean) * (mean - low)
-    return Moments(mean, cov * np.outer(varies, varies), two_valued)
+    return Moments(mean, cov * np.outer(varies, varies), two_valued, low, high)
 
 
 def group_totals(rows: Rows) -> Totals:

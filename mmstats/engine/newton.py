@@ -80,7 +80,7 @@ def newton(
 
         trial = coefs + length[:, None] * step
         chosen = working[owner]
-        tried = sums.where(chosen, expand_some(rows, family, units, trial[owner], chosen))
+        tried = sums.where(chosen, expand_some(rows, family, units, trial[owner], chosen, sums))
         with np.errstate(all="ignore"):
             reached = tried.combine(owner, trial)
             gain = sets.loss - reached.loss + (coefs**2 - trial**2) @ penalty / 2

@@ -56,6 +56,14 @@ class Problem:
         """Whether the evidence is to measure a dispersion that the family fixes at 1."""
         return not (self.trusts_variance or self.family.has_dispersion or self.has_single_trials)
 
+    @property
+    def radius(self) -> float:
+        """No row is longer than this, in working coordinates."""
+        ends = np.abs([self.moments.low - self.basis.centre, self.moments.high - self.basis.centre]).max(
+            axis=0
+        )
+        return float(np.hypot(np.linalg.norm(ends @ np.abs(self.basis.matrix)), 1))
+
     def count(self, units: Ints) -> Floats:
         """The rows of each unit, counting frequency weights and trials."""
         return by_unit(self.totals.count, units)

@@ -52,20 +52,33 @@ class Sums:
         return Sums(at, *(add_by(owner, part, len(at)) for part in parts))
 
 
-def expand(rows: Rows, family: Family, units: Ints, coefs: Floats) -> Sums:
-    """One pass: each unit's sums at its row of ``coefs``."""
-    sums = Sums(coefs, *rows.total(partial(_expand_block, family, coefs), units))
+def expand(rows: Rows, family: Family, units: Ints, coefs: Floats, information: Floats | None = None) -> Sums:
+    """One pass: each unit's sums at its row of ``coefs``. The information is spared if it is given."""
+    loss, score, pearson, *found = rows.total(
+        partial(_expand_block, family, coefs, information is None), units
+    )
     if rows.on_pass is not None:
         rows.on_pass()
-    return sums
+    return Sums(coefs, loss, score, found[0] if information is None else information, pearson)
 
 
-def expand_some(rows: Rows, family: Family, units: Ints, coefs: Floats, chosen: Bools) -> Sums:
-    """The same for the chosen units alone, reading only their rows."""
-    return expand(rows, family, only(units, chosen), coefs[chosen])
+def expand_some(rows: Rows, family: Family, units: Ints, coefs: Floats, chosen: Bools, last: Sums) -> Sums:
+    """The same for the chosen units alone, reading only their rows. A linear model keeps the information of
+    the ``last`` sums, since no coefficient changes it."""
+    return expand(
+        rows,
+        family,
+        only(units, chosen),
+        coefs[chosen],
+        last.information[chosen] if family.is_linear else None,
+    )
 
 
-def _expand_block(family: Family, coefs: Floats, block: Block) -> Parts:
+def _expand_block(family: Family, coefs: Floats, informed: bool, block: Block) -> Parts:
     terms, weight = family.row_terms(block.predictor(coefs), block.y), block.weight
-    loss, pearson = block.sum(weight * terms.loss), block.sum(weight * terms.pearson)
-    return loss, block.moment(weight * terms.score), block.gram(weight * terms.weight), pearson
+    parts = (
+        block.sum(weight * terms.loss),
+        block.moment(weight * terms.score),
+        block.sum(weight * terms.pearson),
+    )
+    return (*parts, block.gram(weight * terms.weight)) if informed else parts

@@ -15,7 +15,7 @@ from mmstats.engine.problem import Problem
 from mmstats.engine.rows import only
 from mmstats.engine.sums import expand
 from mmstats.families import Family
-from mmstats.families.links import LOGIT
+from mmstats.families.links import LOG, LOGIT
 
 # Maximum likelihood gives way where its bias passes this many standard errors: in a cell, below three events.
 _MOST_BIAS = 0.3
@@ -47,6 +47,10 @@ def weight_slopes(family: Family, eta: Floats, weight: Floats) -> WeightSlopes:
 def is_biased(problem: Problem, units: Ints, coefs: Floats, inverse: Floats) -> Bools:
     """Whether each unit has so few events that Firth's fit would move some row's η by a visible share of its
     standard error. Unlike the coefficients, that does not depend on reference levels."""
+    # Under these links the bias is at most ½√(p·var η), so with many events no pass is needed.
+    widest = problem.basis.width * np.linalg.eigvalsh(inverse).max() * problem.radius**2
+    if problem.family.link in (LOGIT, LOG) and widest <= (2 * _MOST_BIAS) ** 2:
+        return np.zeros(len(coefs), dtype=bool)
     (pull,) = problem.rows.total(partial(_prior_terms, problem.family, coefs, inverse, False), units)
     bias = np.matvec(inverse, pull)
     # No combination of the coefficients is more biased than this, so the second pass is seldom needed.

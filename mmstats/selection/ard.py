@@ -153,7 +153,7 @@ def _advance(problem: Problem, units: Ints, sums: Sums, step: Floats) -> Sums:
     pending = np.ones(len(step), dtype=bool)
     for length in 3.0 ** -np.arange(20):
         trial, before = sums.at + length * step, sums.take(pending)
-        tried = expand_some(problem.rows, problem.family, units, trial, pending)
+        tried = expand_some(problem.rows, problem.family, units, trial, pending, sums)
         taken = length * step[pending]
         with np.errstate(all="ignore"):
             surprise = tried.loss - before.loss - before.rise(tried.at)
