@@ -6,7 +6,7 @@ import numpy as np
 
 from mmstats.arrays import Floats
 from mmstats.encoding.coding import Coding, layout_coding, plain_coding
-from mmstats.inference.contrasts import ComparedEstimate, OwnSandwich
+from mmstats.inference.contrasts import ComparedEstimate, OwnSandwich, Sandwich
 from mmstats.inference.estimate import Estimate, dense
 from mmstats.records.record import SingleRecord
 from mmstats.similarity import Gaussian
@@ -54,7 +54,7 @@ def of_gaussian(given: Gaussian) -> Fitted:
 def of_record(record: SingleRecord, estimate: Estimate) -> Fitted:
     """Our own model, by its unpruned estimate."""
     design, columns, rows, width = record.design, record.columns, record.model.rows, len(estimate.coefs)
-    sandwich = None if estimate.cov_type == "nonrobust" else OwnSandwich(estimate)
+    sandwich = _sandwich(estimate, rows, columns.rank)
     cov, unknown = np.zeros((width, width)), np.eye(width)
     if estimate.cov is not None:
         cov = estimate.cov.between()
@@ -80,3 +80,15 @@ def of_record(record: SingleRecord, estimate: Estimate) -> Fitted:
         centre=columns.mean,
         variance=estimate.dispersion if plain else None,
     )
+
+
+def _sandwich(estimate: Estimate, rows: float, rank: int) -> Sandwich | OwnSandwich | None:
+    """One without degrees of freedom of its own is judged, cautiously, by its number of rows or clusters."""
+    if estimate.cov_type == "nonrobust" or estimate.cov is None:
+        return None
+    if estimate.column_df is not None:
+        return OwnSandwich(estimate)
+    clusters, spare = estimate.df + 1, max(rows - rank, 1)
+    if estimate.cov_type == "cluster":
+        return Sandwich(clusters, rank, clusters / estimate.df * (rows - 1) / spare)
+    return Sandwich(rows, rank, {"HC0": 1.0, "HC1": rows / spare}.get(estimate.cov_type))

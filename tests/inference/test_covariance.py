@@ -139,3 +139,21 @@ def test_partitions_give_the_same_tests(response, options):
     partitioned = pytest.importorskip("dask.dataframe").from_pandas(DATA, npartitions=4)
     tables = (mmstats.fit(f"{response} ~ x + z + t", data, **options).tidy() for data in (DATA, partitioned))
     pd.testing.assert_frame_equal(*tables, rtol=1e-5)
+
+
+def test_compare_allows_for_the_bias_of_hc0():
+    halves = DATA[::2], DATA[1::2].assign(y=DATA.y + 2)
+    plain, small = (
+        mmstats.compare(*(mmstats.fit("y ~ x + z", half, cov_type=kind) for half in halves)).iloc[0]
+        for kind in ("HC0", "HC2")
+    )
+    assert plain.statistic > small.statistic
+    assert plain.pvalue > stats.f.sf(plain.statistic / 3, 3, 27)
+
+
+def test_a_loaded_default_fit_says_how_to_get_chows_test(tmp_path):
+    mmstats.fit("y ~ z", DATA[::2]).save(tmp_path / "model.json")
+    with pytest.raises(mmstats.MMStatsError, match="cov_type='nonrobust'"):
+        mmstats.compare(
+            mmstats.load(tmp_path / "model.json"), mmstats.fit("y ~ z", DATA[1::2]), equal_variance=True
+        )
