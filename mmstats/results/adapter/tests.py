@@ -104,7 +104,7 @@ class TestMethods(SingleResult, GLMResults):
         scalar: bool = True,
     ) -> WaldTestResults:
         """A test for each term. One that the rows cannot determine gets NaN."""
-        identity = np.eye(len(self.params))
+        identity = np.eye(len(self.inference.names))
         own = [(term.name, identity[term.start : term.stop]) for term in self.design.terms]
         tests = [(name, matrix) for name, matrix in own if len(matrix) > skip_single]
         for part in combine_terms or ():
