@@ -203,7 +203,8 @@ class MultimodelClassifier(ClassifierMixin, _Multimodel):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit. ``sample_weight`` counts as frequency weights: a weight of 2 is a row given twice."""
+        """Fit. A ``sample_weight`` of 2 is a row given twice. If any is not whole, they are sampling
+        weights."""
         self._forget()
         family = resolve_family(self.family or "binomial")
         if not family.has_trials:
@@ -257,7 +258,8 @@ class MultimodelRegressor(RegressorMixin, _Multimodel):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit. ``sample_weight`` counts as frequency weights: a weight of 2 is a row given twice."""
+        """Fit. A ``sample_weight`` of 2 is a row given twice. If any is not whole, they are sampling
+        weights."""
         self._forget()
         frame, y, weights = self._training(X, y, sample_weight)
         y = check_array(y, ensure_2d=False, dtype=float, input_name="y")

@@ -43,7 +43,7 @@ def as_sample(rows: Rows, family: Family, from_precision: bool) -> Rows:
 
 def without_trials(block: Block) -> Block:
     """The trials as variance weights, so that a dispersion is measured on the lines."""
-    return block if block.trials is None else replace(block, count=block.count / block.trials, trials=None)
+    return replace(block, count=block.repeats, trials=None)
 
 
 def _fractions(block: Block) -> list[bool]:

@@ -28,15 +28,17 @@ class Covariance:
 
     def variances(self, rows: Floats) -> Floats:
         """The variance of each of these combinations (rows × columns) of the coefficients."""
-        along = rows @ self.root
-        total = np.vecdot(along, along if self.signs is None else along * self.signs)
+        total = self._squares(rows @ self.root)
         return np.maximum(total if self.diagonal is None else total + rows**2 @ self.diagonal, 0)
 
     @property
     def own(self) -> Floats:
         """The variance of each coefficient."""
-        total = np.vecdot(self.root, self.root if self.signs is None else self.root * self.signs)
+        total = self._squares(self.root)
         return np.maximum(total if self.diagonal is None else total + self.diagonal, 0)
+
+    def _squares(self, along: Floats) -> Floats:
+        return np.vecdot(along, along if self.signs is None else along * self.signs)
 
     def between(self, rows: Floats | None = None) -> Floats:
         """The covariance matrix of some combinations or, by default, of the coefficients."""

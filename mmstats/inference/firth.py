@@ -33,7 +33,7 @@ class WeightSlopes(NamedTuple):
 
 def weight_slopes(family: Family, eta: Floats, weight: Floats) -> WeightSlopes:
     """``weight`` is the information at ``eta``."""
-    if family.link is LOGIT:
+    if family.is_logistic:
         return WeightSlopes(-np.tanh(eta / 2), 2 * weight)
     if (power := family.log_link_power) is not None:
         return WeightSlopes(np.full_like(eta, 2 - power), np.zeros_like(eta))

@@ -46,7 +46,7 @@ def _describe_sandwich(problem: Problem, units: Ints, coefs: Floats, clusters: f
     """The sandwich of unit 0, over its clusters or else its trials."""
     totals, width, trials = problem.totals, problem.basis.width, not problem.is_sampled
     if not worth_listing(clusters or by_unit(totals.lines, units)[0], width):
-        return Sandwich(clusters or by_unit(totals.count if trials else totals.rows, units)[0], width, 1.0)
+        return Sandwich(clusters or by_unit(totals.count if trials else totals.rows, units)[0], width)
     parts = problem.rows.collect(partial(_unit_grams, problem.family, coefs[None], trials), units)
     labels, grams = map(np.concatenate, zip(*parts, strict=True))
     if clusters is None:

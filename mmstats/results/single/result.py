@@ -90,7 +90,7 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
         return self.record if self.training is None else self.training.complete(self.record)
 
     def summary(self, alpha: float | None = None) -> Summary:
-        null = self.record.model.null or (self.training.null(self.design) if self.training else None)
+        null = self._null if self.training else self.record.model.null
         return summarise_model(
             self.record, self.inference if self.record.model.estimate else None, null, self.aic, alpha
         )
@@ -119,7 +119,7 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
     def _n_parameters(self) -> float:
         return self.df_model + 1 + self.design.family.needs_shape
 
-    @property
+    @cached_property
     def _null(self) -> NullModel:
         return self.record.model.null or self._training("The null model").null(self.design)
 
