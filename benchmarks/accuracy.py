@@ -7,6 +7,7 @@ import argparse
 import warnings
 
 import numpy as np
+import pandas as pd
 from scipy.special import xlogy
 
 import mmstats
@@ -35,34 +36,36 @@ def held_out(real, **options):
 
 
 def compare_with_peers(real, peers):
-    """In per cent: unmerged against lme4, the default against lme4 and against pooled; then its models."""
-    lme4, pooled = peers.loc[real.name, ["lme4_slopes", "pooled"]]
-    unmerged, (merged, models) = held_out(real, merge=False)[0], held_out(real)
-    return 100 * (unmerged / lme4 - 1), 100 * (merged / lme4 - 1), 100 * (merged / pooled - 1), models
+    """The default's mean number of models and of slope sets; and its and its rivals' excess losses in per
+    cent."""
+    lme4, intercept, pooled = peers.loc[real.name, ["lme4_slopes", "lme4_intercept", "pooled"]]
+    (merged, models), (own, sets) = held_out(real), held_out(real, intercepts="own")
+    ratios = {
+        "`merge=False` v. lme4": held_out(real, merge=False)[0] / lme4,
+        "Default v. lme4": merged / lme4,
+        "Own intercepts v. lme4": own / lme4,
+        "Own intercepts v. lme4's": own / intercept,
+        "Default v. pooled": merged / pooled,
+    }
+    return models, sets, 100 * (pd.Series(ratios) - 1)
 
 
-def rows(folder):
-    peers, found = peer_losses(folder), []
+def main(folder):
+    peers, rows, found = peer_losses(folder), [], []
     for real in real_sets(folder):
         if real.name not in TINY:
-            *excess, models = compare_with_peers(real, peers)
+            models, sets, excess = compare_with_peers(real, peers)
+            with warnings.catch_warnings(action="ignore", category=mmstats.MMStatsWarning):
+                advice = mmstats.cross_validate(real.formula, real.data, **real.options).verdict.advice
             found.append(excess)
-            sizes = f"{len(real.data):,}", real.data[real.groups].nunique(), f"{models:.1f}"
-            yield real.name, *sizes, *(f"{value:+.2f}%" for value in excess)
+            sizes = f"{len(real.data):,}", real.data[real.groups].nunique(), f"{models:.1f}", f"{sets:.1f}"
+            rows.append([real.name, *sizes, *excess.map("{:+.2f}%".format), advice])
     for name, summary in (("median", np.median), ("worst", np.max)):
-        yield f"**{name}**", "", "", "", *(f"{value:+.2f}%" for value in summary(found, axis=0))
+        rows.append([f"**{name}**", *[""] * 4, *map("{:+.2f}%".format, summary(found, axis=0)), ""])
+    print_table(["Data", "Rows", "Groups", "Models", "Slope sets", *found[0].index, "Advice"], rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    header = [
-        "Data",
-        "Rows",
-        "Groups",
-        "Models",
-        "`merge=False` v. lme4",
-        "Default v. lme4",
-        "Default v. pooled",
-    ]
-    print_table(header, rows(parser.parse_args().folder))
+    main(parser.parse_args().folder)

@@ -1,7 +1,7 @@
 """Are the p-values and intervals true, and are real differences found?
 
-python -m benchmarks.calibration [--runs N] [--data FOLDER] [coefficients] [coverage] [splits] [recovery]
-[shuffled]
+python -m benchmarks.calibration [--runs N] [--data FOLDER] [coefficients] [groups] [mixtures] [coverage]
+[splits] [recovery] [shuffled]
 """
 
 import argparse
@@ -14,6 +14,7 @@ from scipy.special import expit
 
 import mmstats
 from benchmarks.coefficients import CASES, rate
+from benchmarks.groups import GROUP_CASES, MIXTURE_CASES
 from benchmarks.markdown import print_table
 from benchmarks.real_sets import real_sets
 
@@ -165,15 +166,18 @@ def percent(values):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=["coefficients", "coverage", "splits", "recovery", "shuffled"]
+        "parts",
+        nargs="*",
+        default=["coefficients", "groups", "mixtures", "coverage", "splits", "recovery", "shuffled"],
     )
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--data", help="the folder of real data sets, for the shuffled labels")
     arguments = parser.parse_args()
     runs, header = arguments.runs, ["More than one model", *(f"p ≤ {level}" for level in LEVELS)]
-    if "coefficients" in arguments.parts:
-        rows = ((name, *percent([rate(case, runs)])) for name, case in CASES.items())
-        print_table(["One model", "Share of runs"], rows)
+    for part, cases in (("coefficients", CASES), ("groups", GROUP_CASES), ("mixtures", MIXTURE_CASES)):
+        if part in arguments.parts:
+            rows = ((name, *percent([rate(case, runs)])) for name, case in cases.items())
+            print_table(["Case", "Share of runs"], rows)
     if "coverage" in arguments.parts:
         cases = (("linear", 30), ("logistic", 300), ("counts", 100))
         rows = ((f"{name}, {n} rows", *percent(coverage(name, n, 4 * runs))) for name, n in cases)

@@ -116,4 +116,4 @@ CASES = {
 def rate(case, runs, seed=0):
     rng = np.random.default_rng(seed)
     with warnings.catch_warnings(action="ignore", category=mmstats.MMStatsWarning):
-        return np.mean([case.run(rng) for _ in range(runs)])
+        return np.nanmean([case.run(rng) for _ in range(runs)])

@@ -205,7 +205,7 @@ def real_power(case: Segments, runs: int, column: str = "level", seed: int = 0) 
     size = np.median([table.loc[0, column] for table in tables if len(table) == len(first)])
     name = "levels" if column == "level" else "slopes"
     fits = (case.fit(rng, **{name: first * size * (-1) ** run}) for run in range(runs))
-    return float(np.mean([fit.overall.pvalue <= 0.05 for fit in fits]))
+    return float(np.mean([fit.tests.pvalue_adjusted.min() <= 0.05 for fit in fits]))
 
 
 def main() -> None:

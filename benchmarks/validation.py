@@ -1,7 +1,6 @@
-"""Whether cross-validation's intervals cover, whether anything leaks, and its verdicts on real data.
+"""Whether cross-validation's intervals cover, and whether anything leaks.
 
 python -m benchmarks.validation coverage|noise [--runs N]
-python -m benchmarks.validation verdicts --folder FOLDER
 """
 
 import argparse
@@ -13,7 +12,6 @@ from scipy import special, stats
 
 import mmstats
 from benchmarks.markdown import print_table
-from benchmarks.real_sets import real_sets
 
 # The arguments of `simulate`, then those of `cross_validate`.
 SETTINGS = {
@@ -97,25 +95,13 @@ def noise_rows(runs):
         yield name, ", ".join(f"{method} {auc.mean():.3f} ± {auc.sem():.3f}" for method, auc in areas.items())
 
 
-def verdict_rows(folder):
-    for real in real_sets(folder):
-        verdict = validate(real.formula, real.data, **real.options).verdict
-        gain = f"{verdict.gain:.2%} ({verdict.conf_low:.2%} to {verdict.conf_high:.2%})"
-        yield real.name, gain, "segment" if verdict else "do not segment", verdict.reason
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["coverage", "noise", "verdicts"])
+    parser.add_argument("table", choices=["coverage", "noise"])
     parser.add_argument("--runs", type=int, default=100)
-    parser.add_argument("--folder")
     given = parser.parse_args()
     if given.table == "coverage":
         header = ["Setting", "Measure", "Separate", "Partial", "Multimodel", "Advised to segment"]
         print_table(header, coverage_rows(given.runs))
-    elif given.table == "noise":
-        print_table(["Noise", "Mean AUC ± its standard error"], noise_rows(given.runs))
-    elif given.folder is None:
-        parser.error("verdicts needs --folder")
     else:
-        print_table(["Data", "Gain (95% interval)", "Verdict", "Reason"], verdict_rows(given.folder))
+        print_table(["Noise", "Mean AUC ± its standard error"], noise_rows(given.runs))

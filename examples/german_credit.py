@@ -9,4 +9,7 @@ result = mmstats.fit(
     groups="checking_status",
 )
 print(result.summary())
-print(f"\nThe full report is in {mmstats.report(result, 'report.html')}.")
+
+validation = mmstats.cross_validate(result)
+print("", *validation.verdict.sentences, sep="\n")
+print(f"\nThe full report is in {mmstats.report(result, 'report.html', validation=validation)}.")

@@ -302,7 +302,7 @@ def _read_fit(given: Any, label: str, plain: bool = False) -> Fitted:
     if isinstance(given, Gaussian):
         return of_gaussian(given)
     if isinstance(given, ModelResult):
-        estimate, record = given.inference.estimate, given.record
+        estimate, record = given._own_estimate, given.record
         if plain and given.training and record.options.cov_type is None and not record.totals.sampled:
             estimate = given.training.plain_estimate(record.design)
         return with_rounding(of_record(record, estimate))

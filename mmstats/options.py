@@ -78,8 +78,23 @@ class Options:
     merge: str | bool = _option(
         "tree",
         "HOW",
-        '"tree", the thesis\'s "pairwise" or "clique", or False for one model a group.',
+        '"tree" (slopes first, then intercepts), the thesis\'s "pairwise" or "clique", or False for '
+        "one model a group.",
         choices=("tree", "pairwise", "clique", False),
+    )
+    vary: tuple[str, ...] | None = _option(
+        None,
+        "TERM",
+        'The terms that may differ between groups: by default all, or "Intercept" alone, or some '
+        "terms beside the "
+        "intercept. The rest are fitted once, for all the groups.",
+    )
+    intercepts: str = _option(
+        "merged",
+        "HOW",
+        '"merged", or "own" for each group to keep its own shrunken intercept, so that the models '
+        "are the slope sets.",
+        choices=("merged", "own"),
     )
     shrink: bool = _option(
         True,
@@ -148,8 +163,9 @@ class Options:
         if isinstance(values.get("gating"), list | tuple):
             values["gating"] = "~ " + " + ".join(map(str, values["gating"]))
         try:
-            keep = values.get("keep", ())
-            values["keep"] = (keep,) if isinstance(keep, str) else tuple(map(str, keep))
+            for name in {"keep", "vary"} & values.keys():
+                terms = values[name]
+                values[name] = (terms,) if isinstance(terms, str) else tuple(map(str, terms))
             values["precision"] = {str(k): _plain(v) for k, v in dict(values.get("precision", {})).items()}
             if isinstance(values.get("control"), Mapping):
                 values["control"] = Control(**values["control"])
@@ -157,11 +173,13 @@ class Options:
             raise
         except (TypeError, ValueError) as error:
             raise OptionError(
-                "keep takes term names, precision a dict from term to number, and control a Control "
+                "keep takes term names, as does vary, precision a dict from term to number, and "
+                "control a Control "
                 f"({error})."
             ) from None
         options = cls(**values)
         options._check_mixture(clustered)
+        options._check_sharing()
         options._check_against(grouped and options.components is None, clustered)
         return options
 
@@ -215,9 +233,24 @@ class Options:
             raise OptionError(
                 "A mixture cannot allow for clusters. Pass them as groups=, so that each has one component."
             )
-        for name in ("null", "shrink", "cov_type"):
+        for name in ("null", "shrink", "cov_type", "vary", "intercepts"):
             if (value := getattr(self, name)) not in (KEYWORDS[name].default, "nonrobust"):
                 raise OptionError(f"{name}={value!r} does not apply to a mixture. Leave it out.")
+
+    def _check_sharing(self) -> None:
+        if self.vary == ():
+            raise OptionError("vary names no term. For the intercept alone, pass vary='Intercept'.")
+        for name in ("vary", "intercepts"):
+            if getattr(self, name) == KEYWORDS[name].default:
+                continue
+            if not self.shrink:
+                raise OptionError(
+                    f"{name} has models share coefficients, which shrink=False forbids. Leave one out."
+                )
+        if self.intercepts == "own" and self.merge in ("pairwise", "clique"):
+            raise OptionError(
+                f"merge={self.merge!r} merges whole models. With intercepts='own', use merge='tree'."
+            )
 
     def _check_against(self, grouped: bool, clustered: bool) -> None:
         if self.cov_type == "cluster" and not clustered:
@@ -238,11 +271,6 @@ class Options:
             raise OptionError(
                 "precision and min_log_bayes_factor steer the selection, which select=False turns off."
             )
-
-    @property
-    def asks_sandwich(self) -> bool:
-        """Whether every model is to have a sandwich covariance, of rows or of clusters."""
-        return self.cov_type not in (None, "nonrobust")
 
     def covariance(self, sampled: bool) -> str:
         """The unpruned fit's covariance. ``sampled``: the rows have sampling weights."""
@@ -296,6 +324,10 @@ def read_keywords(groups: Any, keywords: Mapping[str, Any]) -> tuple[Options, di
     given = with_defaults("fit", keywords, KEYWORDS)
     chosen = {name: given.pop(name) for name in _OPTIONS}
     options = Options.read(chosen, grouped=groups is not None, clustered=given["clusters"] is not None)
+    if groups is None and (options.vary or options.intercepts == "own"):
+        raise OptionError(
+            "vary and intercepts say how groups may differ. Pass groups= too, or leave them out."
+        )
     # Gating goes on as it was given: the names in a list are columns, and must not be parsed as a formula.
     given.update(groups=groups, gating=chosen["gating"], random_state=options.random_state)
     return options, given

@@ -20,11 +20,13 @@ from mmstats.engine.weights import as_sample, find_fractions, without_trials
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family, make_family
 from mmstats.mixture.fit import MixturePlan, check_mixture_limits, fit_mixture
-from mmstats.multilevel.fit import MultilevelPlan, check_group_limits, fit_multilevel
+from mmstats.multilevel.fit import fit_multilevel
+from mmstats.multilevel.plan import MultilevelPlan, check_group_limits
 from mmstats.options import Options
 from mmstats.progress import progress_bar
 from mmstats.records.building import mixture_record, multilevel_record, single_record
-from mmstats.records.training import ModelTraining, MultilevelTraining, Training, mark_lone_rows, total_offset
+from mmstats.records.group_training import MultilevelTraining
+from mmstats.records.training import ModelTraining, Training, mark_lone_rows, total_offset
 from mmstats.results.adapter.result import ModelResult
 from mmstats.results.loading import AnyResult
 from mmstats.results.mixture.result import MixtureResult
@@ -80,9 +82,21 @@ def pose(design: Design, rows: Rows, options: Options) -> tuple[Problem, Prior]:
             f"select='variational' is for logistic models, not {family.name} ones. Use 'laplace'."
         )
     given = dict.fromkeys(options.keep, 0.0) | dict(options.precision)
+    if "Intercept" in given:
+        raise OptionError("The intercept is never penalised or dropped. Leave it out of keep and precision.")
     fixed = {_find_term(design, name): value for name, value in given.items()}
     find_sets = None if options.threshold is None else partial(screened_sets, options.threshold)
-    problem = prepare(rows, family, design.terms, options.control, find_sets, fixed, sampled)
+    problem = prepare(
+        rows,
+        family,
+        design.terms,
+        options.control,
+        find_sets,
+        {*fixed, *(_varying(design, options) or ())},
+        sampled,
+    )
+    if options.vary is not None and not problem.basis.has_constant:
+        raise OptionError("vary leaves each group's intercept free, but the formula has none. Put it back.")
     problem = replace(problem, trusts_variance=options.trusts_variance)
     if problem.is_wide and not options.select:
         raise OptionError("There are more columns than rows, so select=False has no answer. Leave select on.")
@@ -121,9 +135,14 @@ def _as_meant(design: Design, rows: Rows, options: Options) -> tuple[Family, Row
 
 def multilevel_plan(design: Design, options: Options, sampled: bool = False) -> MultilevelPlan:
     """The options that concern groups."""
+    if options.intercepts == "own" and "Intercept" not in design.columns:
+        raise OptionError("intercepts='own' needs a formula with an intercept. Put it back.")
     return MultilevelPlan(
         merge=str(options.merge) if options.merge else None,
         shrink=options.shrink,
+        vary=_varying(design, options),
+        own_intercepts=options.intercepts == "own",
+        ordered=design.grouping is not None and design.grouping.ordered,
         alpha=options.alpha,
         null=options.null,
         cov_type=options.covariance(sampled),
@@ -171,17 +190,20 @@ def require_finite(*measures: float) -> None:
         raise FloatingPointError("the likelihood is not finite")
 
 
+def _varying(design: Design, options: Options) -> frozenset[int] | None:
+    if options.vary is None:
+        return None
+    return frozenset(_find_term(design, name) for name in options.vary if name != "Intercept")
+
+
 def _find_term(design: Design, name: object) -> int:
     names = [term.name for term in design.terms]
-    squeezed = ["".join(term.split()) for term in names]
-    wanted = "".join(str(name).split())
-    if wanted == "Intercept":
-        raise OptionError("The intercept is never penalised or dropped. Leave it out of keep and precision.")
-    if wanted not in squeezed:
+    *spelt, wanted = (sorted("".join(str(each).split()).split(":")) for each in (*names, name))
+    if wanted not in spelt:
         close = difflib.get_close_matches(str(name), names, 1)
         hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(names[:10])}."
         raise OptionError(f"The formula has no term {name!r}. {hint}")
-    return squeezed.index(wanted)
+    return spelt.index(wanted)
 
 
 def fit_rows(design: Design, rows: Rows, options: Options, sample: Sample | None) -> AnyResult:
@@ -204,8 +226,9 @@ def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | Non
             model, unpruned = fit_single(problem, units, prior, cov_type)
         training = ModelTraining(problem, sample, units, model, unpruned)
         return ModelResult(single_record(design, options, problem, model, unpruned), training)
-    found, tests = fit_multilevel(problem, prior, multilevel_plan(design, options, problem.is_sampled))
+    plan = multilevel_plan(design, options, problem.is_sampled)
+    found, tests = fit_multilevel(problem, prior, plan)
     return MultilevelResult(
-        multilevel_record(design, options, tests.problem, found),
-        MultilevelTraining(tests.problem, sample, found, tests),
+        multilevel_record(design, options, found, tests),
+        MultilevelTraining(tests.problem, sample, found, tests, plan.cov_type),
     )

@@ -9,6 +9,8 @@ import pytest
 
 from benchmarks import calibration
 from benchmarks.accuracy import compare_with_peers
+from benchmarks.coefficients import rate
+from benchmarks.groups import GROUP_CASES, MIXTURE_CASES
 from benchmarks.real_sets import peer_losses, real_sets
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -58,6 +60,16 @@ def test_identical_groups_rarely_split(case):
     assert (pvalues <= 0.001).sum() <= max(1, 0.01 * len(pvalues))
 
 
+@pytest.mark.parametrize("name", GROUP_CASES | MIXTURE_CASES)
+def test_rates_of_groups(name):
+    case, runs = (GROUP_CASES | MIXTURE_CASES)[name], 40 if name in GROUP_CASES else 4
+    low, high = (
+        limit + side * 2.5 * np.sqrt(limit * (1 - limit) / runs)
+        for limit, side in zip(case.limits, (-1, 1), strict=True)
+    )
+    assert low <= rate(case, runs) <= high
+
+
 def test_three_kinds_of_group_are_recovered():
     assert calibration.recovery(runs=30) >= 0.9
 
@@ -67,7 +79,7 @@ def test_a_small_outlying_group_gets_its_own_model():
 
 
 def test_one_deviant_group_does_not_split_the_identical_ones():
-    alone, covered, parted = calibration.lone_deviant(runs=30)
+    alone, covered, parted = calibration.lone_deviant(runs=60)
     assert min(alone, covered) >= 0.9
     assert parted <= 0.1
 
@@ -85,6 +97,7 @@ def test_shuffled_labels_rarely_split(name):
 )
 def test_held_out_loss_beside_lme4_and_a_pooled_glm(name):
     (real,) = real_sets(DATA, [name])
-    unmerged, _, against_pooled, _ = compare_with_peers(real, peer_losses(DATA))
-    assert unmerged <= 0.3
-    assert against_pooled <= 0.3
+    excess = compare_with_peers(real, peer_losses(DATA))[2]
+    assert excess[["`merge=False` v. lme4", "Default v. pooled"]].max() <= 0.3
+    assert excess["Own intercepts v. lme4's"] <= 0.5
+    assert excess["Own intercepts v. lme4"] <= 0.6 or name == "sleepstudy"

@@ -141,6 +141,8 @@ def make_case(pick):
             "merge": (["pairwise", "clique", False], 2),
             "null": (["chi2", "permutation"], 3),
             "shrink": ([False], 3),
+            "vary": (["Intercept", "x"], 6),
+            "intercepts": (["own"], 5),
         }
     if shape == "mixture":
         options["components"] = pick([2, 3, "auto", 1])
@@ -191,6 +193,10 @@ def check_result(result, frame, path):
         assert result.comparisons["pvalue_adjusted"].dropna().between(0, 1).all(), "comparisons"
         assert np.isfinite(result.comparisons["s_score"]).all(), "s_score"
         assert result.history is not None
+    if isinstance(result, mmstats.MultilevelResult):
+        for table in (result.tests, result.heterogeneity, result.common, result.differences):
+            assert table["pvalue"].dropna().between(0, 1).all(), "a p-value"
+        assert not (result.power(0.5).select_dtypes("number") < 0).any(axis=None), "power"
     summary = str(result.summary())
     assert all("".join(text.split()) in "".join(summary.split()) for text in result.warnings), "summary"
 
@@ -208,6 +214,9 @@ def check_result(result, frame, path):
         # Saving withholds the tests that rest on one row, and nothing else.
         estimates = [getattr(twin.record, "joint", None), *(model.estimate for model in twin.record.models)]
         withheld = any(estimate and estimate.withheld for estimate in estimates)
+        withheld |= not np.array_equal(
+            twin.record.totals.exposure, result.record.totals.exposure, equal_nan=True
+        )
         assert str(twin.summary()) == summary or withheld, "the summary of a copy"
         errors = twin.tidy()["std_error"].dropna()
         np.testing.assert_allclose(errors, tidy["std_error"][errors.index], rtol=1e-5)
@@ -246,6 +255,7 @@ SHAPES = [
     {"select": "diagonal", "cov_type": "sandwich"},
     {"groups": "g"},
     {"groups": "g", "clusters": "id"},
+    {"groups": "g", "vary": "x"},
     {"groups": ["g", "flag"], "merge": "pairwise", "shrink": False},
     {"groups": "g", "merge": "clique", "null": "chi2"},
     {"groups": mmstats.KMeans(2, ["z"]), "merge": False},

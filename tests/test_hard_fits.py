@@ -48,9 +48,9 @@ def test_a_level_without_events(kind, response, family):
 
 def test_separation_in_one_group_leaves_the_others_their_maximum_likelihood():
     data = FRAME.assign(event=FRAME.event.mask(EAST, 1 * (FRAME.x < 0)))
-    result = finite_fit("event ~ x", data, "multilevel", "(east) by x", merge=False)
+    result = finite_fit("event ~ x", data, "multilevel", "separated within group east", merge=False)
     reference = smf.logit("event ~ x", data[data.g == "north"]).fit(disp=0)
-    north = result.models[result.assignment["north"]]
+    north = result.models[result.assignment["north"]].unpruned
     np.testing.assert_allclose(north.bse, reference.bse, rtol=1e-6)
     assert north.warnings == []
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from statsmodels.stats.multitest import multipletests
 
 import mmstats
 from tests.inference.references import text
@@ -18,10 +19,14 @@ def test_a_crowded_model_is_named(rows, tmp_path):
     assert ("few for so many terms" in text(mmstats.load(tmp_path / "model.json"))) == (rows == 100)
 
 
-@pytest.mark.parametrize(("groups", "rule"), [(12, "Holm"), (13, "Bonferroni")])
-def test_the_adjustment_of_pairs_is_named(groups, rule):
-    data = {"y": np.random.default_rng(0).normal(size=groups * 10), "g": np.arange(groups * 10) % groups}
-    assert f"by {rule}'s rule" in text(mmstats.fit("y ~ 1", data, "g", merge=False))
+@pytest.mark.parametrize("groups", [5, 30])
+def test_pairs_have_holms_adjustment_however_many_they_are(groups):
+    data = {
+        "y": np.random.default_rng(0).normal(np.arange(groups * 10) % groups),
+        "g": np.arange(groups * 10) % groups,
+    }
+    table = mmstats.fit("y ~ 1", data, "g", merge=False).comparisons
+    np.testing.assert_allclose(table.pvalue_adjusted, multipletests(table.pvalue, method="holm")[1])
 
 
 def test_a_mixture_too_large_for_its_hessian_has_not_diverged():

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any, NoReturn, get_origin
+from typing import Any, NoReturn
 
 import pandas as pd
 import pyarrow as pa
@@ -252,7 +252,7 @@ def _parsing(keyword: Keyword) -> dict[str, Any]:
     text = text.replace(" or an array", "").replace(", or a statsmodels family", "")
     if keyword.type is bool:
         return {"action": "store_false", "help": text}
-    if "=" in str(keyword.metavar) or get_origin(keyword.type) is tuple:
+    if "=" in str(keyword.metavar) or keyword.metavar == "TERM":
         read: Any = _pair if "=" in str(keyword.metavar) else str
         return {"action": "append", "type": read, "metavar": keyword.metavar, "help": f"{text} Repeatable."}
     read = {int: int, float: float, str: str, str | None: str}.get(keyword.type, _value)

@@ -133,3 +133,17 @@ def format_group(label: object) -> str:
     ('north', 'north:2')
     """
     return ":".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def format_df(df: float) -> str:
+    """Degrees of freedom, with the digits that their p-value depends on.
+
+    >>> format_df(12), format_df(2.71828), format_df(48211.7), format_df(math.inf)
+    ('12', '2.718', '48,212', 'Inf')
+    """
+    return format_amount(df, 4)
+
+
+def format_amount(value: float, digits: int = 3) -> str:
+    """A total that need not be whole, such as an exposure."""
+    return format_count(round(value)) if 1000 <= value < 1e15 else format_number(value, digits)

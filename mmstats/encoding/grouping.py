@@ -22,7 +22,7 @@ from mmstats.formula.limits import MAX_GROUPS
 class Grouping:
     """Groups read from ``columns``, which have the titles ``names``, or else k-means ``segments``.
 
-    The segments lie in the columns of ``layout``.
+    The segments lie in the columns of ``layout``. ``ordered`` says that the fit read an ordered Categorical.
     """
 
     names: tuple[str, ...]
@@ -30,6 +30,7 @@ class Grouping:
     columns: tuple[str, ...] = ()
     segments: Segments | None = None
     layout: Layout | None = None
+    ordered: bool = False
 
     @classmethod
     def of_segments(cls, segments: Segments, layout: Layout) -> "Grouping":
@@ -108,17 +109,16 @@ def survey_groups(columns: Sequence[str], rows: FrameRows) -> list[Seen]:
     return [joint, *(rows.labels(name).seen() for name in columns if len(columns) > 1)]
 
 
-def settle_groups(surveys: Sequence[list[Seen]]) -> tuple[Any, ...]:
+def settle_groups(names: tuple[str, ...], read: tuple[str, ...], surveys: Sequence[list[Seen]]) -> Grouping:
     """All groups in order."""
     joint, *columns = (merge_seen(parts) for parts in zip(*surveys, strict=True))
     _check_count(len(joint.values))
     if not columns:
-        return in_order(joint)
+        return Grouping(names, in_order(joint), read, ordered=joint.ordered)
     ranks = [{value: rank for rank, value in enumerate(in_order(seen))} for seen in columns]
     groups = map(plain, joint.values.tolist())
-    return tuple(
-        sorted(groups, key=lambda group: [rank[part] for rank, part in zip(ranks, group, strict=True)])
-    )
+    values = sorted(groups, key=lambda group: [rank[part] for rank, part in zip(ranks, group, strict=True)])
+    return Grouping(names, tuple(values), read)
 
 
 def hashed_clusters(labels: Labels) -> Ints:

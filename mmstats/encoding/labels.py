@@ -26,6 +26,7 @@ class Seen:
 
     values: pd.Index
     categories: pd.Index | None
+    ordered: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Labels:
     codes: Ints
     values: pd.Index
     declared: bool = False
+    ordered: bool = False
 
     @classmethod
     def read(cls, column: pd.Series, name: str) -> "Labels":
@@ -42,7 +44,9 @@ class Labels:
         if is_ordered_dictionary(column.dtype):
             column = column.array.__arrow_array__().to_pandas()
         if isinstance(column.dtype, pd.CategoricalDtype):
-            return cls(column.array.codes.astype(np.intp), column.dtype.categories, declared=True)
+            return cls(
+                column.array.codes.astype(np.intp), column.dtype.categories, True, bool(column.dtype.ordered)
+            )
         try:
             codes, values = pd.factorize(column.astype(float) if column.dtype == np.float16 else column)
         except (TypeError, NotImplementedError) as error:
@@ -54,13 +58,15 @@ class Labels:
 
     def take(self, rows: Ints) -> "Labels":
         """The labels of some rows."""
-        return Labels(self.codes[rows], self.values, self.declared)
+        return Labels(self.codes[rows], self.values, self.declared, self.ordered)
 
     def seen(self) -> Seen:
         """Which labels occur."""
         occurs = np.bincount(self.codes + 1, minlength=len(self.values) + 1)[1:] > 0
         return Seen(
-            self.values if occurs.all() else self.values[occurs], self.values if self.declared else None
+            self.values if occurs.all() else self.values[occurs],
+            self.values if self.declared else None,
+            self.ordered,
         )
 
     def positions(self, known: Sequence[Any]) -> Ints:
@@ -119,7 +125,9 @@ def merge_seen(parts: Sequence[Seen]) -> Seen:
     if longest is not None and len(declared) == len(parts) and not values.isin(longest).all():
         # Each partition found its own categories. For all the rows together, pandas would have sorted them.
         longest = pd.Index(in_order(Seen(values, None)), tupleize_cols=False)
-    return Seen(values, longest if longest is not None and values.isin(longest).all() else None)
+    if longest is None or not values.isin(longest).all():
+        return Seen(values, None)
+    return Seen(values, longest, all(part.ordered and longest.equals(part.categories) for part in parts))
 
 
 def in_order(seen: Seen) -> tuple[Any, ...]:

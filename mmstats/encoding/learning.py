@@ -175,9 +175,7 @@ def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over:
         for at, (code, feature) in enumerate(features.items())
     }
     layouts = {purpose: lay_out(terms, features, factors) for purpose, terms in plan.terms.items()}
-    grouping = (
-        Grouping(plan.group_names, settle_groups(groups), plan.group_columns) if plan.group_columns else None
-    )
+    grouping = settle_groups(plan.group_names, plan.group_columns, groups) if plan.group_columns else None
     if plan.kmeans is not None:
         space, k = each_factor(layouts.get("segments", layouts["model"])), int(plan.kmeans.k)
         read = partial(_weighted_matrix, space, weigh)

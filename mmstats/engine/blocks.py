@@ -157,8 +157,10 @@ class Block:
             centred *= np.sqrt(weight)[:, None]
         return weight.sum(), mean, centred.T @ centred, self._x.min(axis=0), self._x.max(axis=0)
 
-    def select(self, columns: Bools) -> "Block":
-        """The block with only the marked columns."""
+    def select(self, columns: Bools | Ints) -> "Block":
+        """The block with only these columns."""
+        if np.array_equal(np.arange(self.width)[columns], np.arange(self.width)):
+            return self
         return self.with_columns(self._x[:, columns])
 
     def with_columns(self, x: Floats) -> "Block":

@@ -1,4 +1,4 @@
-"""Copies of small data under new labels, so that many tests or shuffles can share one pass."""
+"""Copies of small data under new labels, so that many shuffles can share one pass."""
 
 import numpy as np
 

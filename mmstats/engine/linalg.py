@@ -19,12 +19,18 @@ class Root(NamedTuple):
         return self.inverse @ self.inverse.mT
 
 
-def inverse_root(matrices: Floats, tolerance: float = 1e-13) -> Root:
-    """Factor each matrix, taking eigenvalues below ``tolerance`` times the largest for zero."""
+def inverse_root(matrices: Floats, tolerance: float = 1e-13, least: Floats | float = 1e-280) -> Root:
+    """Factor each matrix. An eigenvalue below ``tolerance`` times the largest, or below ``least``, is
+    zero."""
     values, vectors = np.linalg.eigh(matrices)
-    seen = values > np.maximum(tolerance * values[..., -1:], 1e-280)
+    seen = values > np.maximum(tolerance * values[..., -1:], np.asarray(least)[..., None])
     scale = seen / np.sqrt(np.where(seen, values, 1))
     return Root(vectors * scale[..., None, :], vectors * ~seen[..., None, :], seen.sum(axis=-1))
+
+
+def trace(first: Floats, second: Floats | None = None) -> Floats:
+    """The trace of each matrix, or of each product of two."""
+    return np.einsum("...jj", first) if second is None else np.einsum("...jk,...kj", first, second)
 
 
 def solve(matrices: Floats, vectors: Floats) -> Floats:

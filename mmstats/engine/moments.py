@@ -24,7 +24,7 @@ class Moments:
 @dataclass(frozen=True)
 class Totals:
     """By group: its lines, rows and count, and the response summed over that count; then weighted sums of 1,
-    y, y², the offset and exp(offset); and the count without its trials."""
+    y, y², the offset and exp(offset); the count without its trials; and exp(offset) summed over the count."""
 
     lines: Floats
     rows: Floats
@@ -36,6 +36,7 @@ class Totals:
     offset: Floats
     exposure: Floats
     repeats: Floats
+    at_risk: Floats
 
 
 def column_moments(rows: Rows) -> Moments:
@@ -82,4 +83,5 @@ def _totals(block: Block) -> Parts:
         *map(block.sum, values),
         block.sum(exposure),
         block.sum(block.repeats),
+        block.sum(block.count * np.exp(block.offset)),
     )

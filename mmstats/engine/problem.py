@@ -27,6 +27,7 @@ class Problem:
 
     If the rows have sampling weights (``is_sampled``), their count is the effective size. Unless it
     ``trusts_variance``, the evidence allows for counts and trials that vary more than their family says.
+    ``spent`` is the degrees of freedom of whatever was fitted into the offsets.
     """
 
     rows: Rows
@@ -37,6 +38,7 @@ class Problem:
     control: Control
     is_sampled: bool = False
     trusts_variance: bool = True
+    spent: float = 0.0
 
     @property
     def is_wide(self) -> bool:

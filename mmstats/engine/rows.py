@@ -8,12 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
 
-from mmstats.arrays import Bools, Ints
+from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import MANY_UNITS, Block, Parts
 
 T = TypeVar("T")
@@ -43,9 +45,9 @@ class Rows(ABC):
     def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
         """What the function returns for each block. It must pickle, and leave the block as it is."""
 
-    @abstractmethod
     def total(self, function: Callable[[Block], Parts], units: Ints) -> Parts:
         """Sums by unit. The function returns arrays with a row for each of the block's units."""
+        return add_parts([self.fold(partial(_with_units, function), _added, units)], int(units.max()) + 1)
 
     @abstractmethod
     def transform(self, function: Callable[[Block], Block]) -> "Rows":
@@ -115,6 +117,51 @@ class MappedRows(Rows):
 
     def transform(self, function: Callable[[Block], Block]) -> "MappedRows":
         return MappedRows(self, function)
+
+
+class ShiftedRows(Rows):
+    """A view of other rows in which x·shifts[g] is added to the offset of each group g."""
+
+    def __init__(self, rows: Rows, shifts: Floats) -> None:
+        self.rows, self.shifts = rows, shifts
+        self.n_groups, self.has_clusters = rows.n_groups, rows.has_clusters
+
+    def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
+        return self.fold(partial(_listed, function), joined, units)
+
+    def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
+        # The rows beneath keep their groups apart, since the shift must come before the regrouping.
+        each = partial(_shifted, self.shifts, units, function)
+        return self.rows.fold(each, combine, np.where(units < 0, -1, self.apart))
+
+    def transform(self, function: Callable[[Block], Block]) -> MappedRows:
+        return MappedRows(self, function)
+
+
+def _shifted(shifts: Floats, units: Ints, function: Callable[[Block], T], block: Block) -> T:
+    seen = replace(block, offset=block.predictor(shifts)).regroup(units)
+    assert seen is not None
+    return function(seen)
+
+
+def _listed(function: Callable[[Block], T], block: Block) -> list[T]:
+    return [function(block)]
+
+
+def joined(parts: list[list[T]]) -> list[T]:
+    return list(chain.from_iterable(parts))
+
+
+def _with_units(function: Callable[[Block], Parts], block: Block) -> tuple[Ints, Parts]:
+    return block.units, function(block)
+
+
+def _added(parts: list[tuple[Ints, Parts]]) -> tuple[Ints, Parts]:
+    """Sums for the units that occur, so that data sorted by group send little."""
+    present = np.unique(np.concatenate([units for units, _ in parts]))
+    return present, add_parts(
+        ((np.searchsorted(present, units), sums) for units, sums in parts), len(present)
+    )
 
 
 def _after(first: Callable[[Block], Block], second: Callable[[Block], T], block: Block) -> T:

@@ -64,8 +64,3 @@ def _sampled(from_precision: bool, scale: float, block: Block) -> Block:
     return replace(
         block, weight=weight, count=weight if from_precision else block.count * scale, sampled=True
     )
-
-
-def as_lines(block: Block) -> Block:
-    """Each line as one row, with its sampling weight and its trials for its variance weight."""
-    return replace(block, count=block.rows, trials=None, sampled=False)

@@ -167,7 +167,8 @@ def pieces(words: Sequence[Word], formula: str) -> Iterator[Word | list[Word]]:
         if depth == 0 and is_symbol(word, "|"):
             message = (
                 "Random-effect terms such as (1|g) are not written in the formula. Leave the term out and "
-                "pass groups='g', which lets every coefficient vary by group. For 'or', write I(a | b)."
+                "pass groups='g', which lets every coefficient vary by group; for the intercept alone, add "
+                "vary='Intercept' and intercepts='own'. For 'or', write I(a | b)."
             )
             raise point_at(formula, word.start, word.end, message)
         if depth == 0 and (is_symbol(word, *OPERATORS, ")") or (is_symbol(word, "(") and not run)):

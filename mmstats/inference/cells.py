@@ -10,7 +10,6 @@ from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block
 from mmstats.engine.linalg import add_by
 from mmstats.engine.rows import Rows
-from mmstats.families import Family
 
 
 class Cells(NamedTuple):
@@ -51,19 +50,3 @@ def _add_cells(unit: Ints, cluster: Ints, values: Floats) -> Cells:
     names, codes = np.unique(cluster, return_inverse=True)
     keys, cell = np.unique(unit * len(names) + codes, return_inverse=True)
     return Cells(keys // len(names), names[keys % len(names)], add_by(cell, values, len(keys)))
-
-
-def cluster_scores(rows: Rows, family: Family, units: Ints, coefs: Floats) -> Cells:
-    """Each cell's Σ score·x, and then its Σ information·(x, 1)."""
-    return by_cell(rows, units, partial(_scores, family, coefs))
-
-
-def _scores(family: Family, coefs: Floats, block: Block) -> Floats:
-    terms = family.row_terms(block.predictor(coefs), block.y)
-    weight = block.weight * terms.weight
-    return np.vstack([block.line_moments(block.weight * terms.score), block.line_moments(weight), weight]).T
-
-
-def outcome_scores(family: Family, eta: Floats) -> list[Floats]:
-    """The score of one trial in each line: if it is a success, and if it is a failure."""
-    return [family.row_terms(eta, np.full_like(eta, y)).score for y in (1, 0)]

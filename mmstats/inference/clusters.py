@@ -91,7 +91,9 @@ def _cell_values(family: Family, frame: Frame, block: Block) -> Floats:
     terms = family.row_terms(block.predictor(frame.coefs), block.y)
     information, z = block.weight * terms.weight, block.along(frame.root)
     shares = information * block.along(frame.reach) ** 2
-    return np.vstack([z * (block.weight * terms.score), shares, information * (z**2).sum(axis=0)]).T
+    return np.vstack(
+        [z * (block.weight * frame.scores(terms, block)), shares, information * (z**2).sum(axis=0)]
+    ).T
 
 
 def _heavy_rows(family: Family, frame: Frame, heavy: Cells, block: Block) -> _Roots:

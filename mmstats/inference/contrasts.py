@@ -126,13 +126,12 @@ def unknown_directions(null: Floats, sandwich: Sandwich | None) -> Floats:
 @dataclass(frozen=True)
 class Pair:
     """Two estimates of some of the same coefficients: a contrast c of those is ``c @ into_first`` of the
-    first's own. ``cross`` is the covariance of the two estimates, if they are dependent."""
+    first's own."""
 
     first: ComparedEstimate
     second: ComparedEstimate
     into_first: Floats
     into_second: Floats
-    cross: Floats | None = None
 
     def estimable(self, contrasts: Floats) -> Floats:
         """The combinations of these independent contrasts that both fits can estimate."""
@@ -167,14 +166,7 @@ class Pair:
         if not len(contrasts):
             return Outcome(0.0, 0, np.nan)
         a, b = self.gaussians(contrasts)
-        cross = np.zeros_like(a.cov)
-        if self.cross is None:
-            found = separation(a, b)
-        else:
-            cross = contrasts @ self.into_first @ self.cross @ (contrasts @ self.into_second).T
-            # The subtraction may leave a variance just below zero.
-            values, axes = np.linalg.eigh(a.cov + b.cov - cross - cross.T)
-            found = separation(Gaussian(a.mean @ axes, np.maximum(values, 0)), Gaussian(b.mean @ axes, 0))
+        found = separation(a, b)
         if found.df == 0 or found.statistic == np.inf:
             noisy = self.first.sandwich or self.second.sandwich
             return Outcome(found.statistic, found.df, np.nan if noisy else chi2_logsf(found.statistic, 0.0))
@@ -182,9 +174,9 @@ class Pair:
             return Outcome(
                 found.statistic, found.df, f_logsf(found.statistic / found.df, found.df, pooled_df)
             )
-        return Outcome(found.statistic, found.df, self._log_p(contrasts, a, b, cross, found.df))
+        return Outcome(found.statistic, found.df, self._log_p(contrasts, a, b, found.df))
 
-    def _log_p(self, contrasts: Floats, a: Gaussian, b: Gaussian, cross: Floats, size: int) -> float:
+    def _log_p(self, contrasts: Floats, a: Gaussian, b: Gaussian, size: int) -> float:
         estimates, own = (
             (self.first, self.second),
             (contrasts @ self.into_first, contrasts @ self.into_second),
@@ -198,7 +190,6 @@ class Pair:
         covs = np.array([a.cov, b.cov]) / shown[:, None, None]
         total = covs.sum(axis=0)
         sd = np.sqrt(np.diag(total)) + 1e-150
-        total -= (cross + cross.T) / np.sqrt(shown.prod())
         values, axes = np.linalg.eigh(total / np.outer(sd, sd))
         if values[-size] <= 0 or (size < len(values) and dfs.min() < np.inf):
             return np.nan
@@ -209,8 +200,6 @@ class Pair:
         squares, traces = (parts**2).sum(axis=(1, 2)), np.einsum("ijj->i", parts)
         # Krishnamoorthy and Yu's degrees of freedom for the sandwiches, and Satterthwaite's for dispersions.
         wishart = ((squares + traces**2) / dfs).sum() / (size + size**2)
-        if self.cross is not None:
-            wishart = 1 / dfs.min()
         scalar = (squares / [compared.df for compared in estimates]).sum() / size
         shrink = 1 - (size - 1) * wishart
         if shrink < max(wishart / 2, 1e-9):

@@ -45,6 +45,8 @@ def uncertainty(
     df_resid = by_unit(totals.rows, units) - rank
     if cov_type == "nonrobust" and not problem.is_sampled:
         df_resid = problem.count(units) - rank
+    # Coefficients that were fitted into the offsets have shrunk the residuals too.
+    whole, df_resid = df_resid, np.maximum(df_resid - problem.spent, np.minimum(df_resid, 1))
     measured = df_resid > 1e-9
     df = np.where(measured, df_resid, np.inf)
     dispersion = np.where(measured, pearson / df, np.nan)
@@ -64,7 +66,8 @@ def uncertainty(
     else:
         scatter = row_scatter(problem.rows, family, units, frame, cov_type, totals.lines.sum())
         # A row without a residual is given the variance that the others show.
-        meat = scatter.squares + scatter.lone * dispersion[:, None, None] * bool(POWERS[cov_type])
+        meat = scatter.squares * np.where(measured, whole / df, 1)[:, None, None]
+        meat += scatter.lone * dispersion[:, None, None] * bool(POWERS[cov_type])
         meat *= (1 + rank / df * (cov_type == "HC1"))[:, None, None]
         noise = scatter.noise + scatter.unmeasured**2 / df[:, None]
     # Separated rows have no residuals, so a sandwich would call their coefficients certain.

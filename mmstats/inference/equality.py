@@ -1,201 +1,172 @@
-"""Tests of "these sets of groups share one model", many to a pass."""
+"""The test that some sets of groups share some coefficients. It reads only sums, so it needs no pass.
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from itertools import chain
+The likelihood ratio Q at unit dispersion is sᵀAs in the groups' scores s. If those have the variance M, then
+Q has the mean D = tr AM, and Q/D is close to F with D²/tr (AM)² degrees of freedom (Rao and Scott) over those
+of the estimate of D (Welch and Satterthwaite).
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from mmstats.arrays import Floats, Ints
-from mmstats.engine.blocks import Block
-from mmstats.engine.copies import COPY_CELLS, gather, stack
-from mmstats.engine.linalg import add_by, solve, with_ridge
-from mmstats.engine.newton import newton, rough_tolerance
-from mmstats.engine.problem import Problem
-from mmstats.engine.rows import MappedRows, Rows
-from mmstats.engine.sums import Sums, expand
-from mmstats.engine.weights import as_lines
+from mmstats.engine.linalg import add_by, trace
+from mmstats.inference.crossed import crossing
+from mmstats.inference.groupwise import PRIOR_DF, GroupScatter
 from mmstats.inference.outcomes import Outcome
-from mmstats.inference.robust import Contrast, robust_log_p
-from mmstats.inference.shuffles import shuffles
-from mmstats.similarity.tails import chi2_logsf, f_logsf
+from mmstats.inference.ratio import Expansions, Groups, PartSums, Question
+from mmstats.similarity.tails import f_logsf
 
-Groups = tuple[int, ...]
 Hypothesis = Sequence[Groups]
-_Batch = tuple[list[Hypothesis], Rows, Ints]
 
-# The shares of alpha that are spent on shifts of the intercept alone, and on a gross shift in one unit.
-INTERCEPT_SHARE = 0.2
-_LONE_SHARE = 0.03
-# A permutation test stops once this many shuffles have matched the data (Besag and Clifford's rule).
-_ENOUGH_EXCEEDANCES = 20
+# A few skewed rows that missed their tail have too small a Pearson dispersion, and a deviance above it. The
+# gap is added in full at this many degrees of freedom, and at most twice.
+_GAP_DF = 40.0
+# The most numbers in one stack of matrices.
+_BATCH_CELLS = 2**20
+# F quantiles are exact down to this tail, and up to so many residual degrees of freedom.
+_LEAST_TAIL, _MOST_DF = 1e-100, 1e8
 
 
-class EqualityTests:
-    """Runs tests on the rows and remembers them. ``sums`` holds each group's expansion near its own fit."""
+class _Batch(NamedTuple):
+    """Several tests: part ``members[i]`` of ``parts`` is in test ``owner[i]``. ``pooled`` is each test's
+    inverse information, and ``share`` each member's part of its degrees of freedom."""
 
-    def __init__(self, problem: Problem, sums: Sums, null: str, seed: int) -> None:
-        self.problem, self.sums, self.null, self.seed = problem, sums, null, seed
-        self.known: dict[frozenset[Groups], Outcome] = {}
-        self.fitted: dict[frozenset[int], Floats] = {}
-        self._target = sums.target
+    parts: PartSums
+    members: Ints
+    owner: Ints
+    pooled: Floats
+    share: Floats
+
+    def add(self, values: Floats) -> Floats:
+        return add_by(self.owner, values, len(self.pooled))
+
+    def moments(self, scale: float) -> tuple[Floats, Floats]:
+        """Each member's part of tr AM, and each test's tr (AM)², with M in units of ``scale``."""
+        own, pooled = self.parts.own.pseudo_inverse[self.members], self.pooled[self.owner]
+        meat = self.parts.meat[self.members] / scale
+        apart, together = own @ meat, pooled @ meat
+        squares = self.add(trace(apart - 2 * together, apart)) + trace(whole := self.add(together), whole)
+        return np.maximum(trace(apart - together), 0), squares
+
+
+class _NullShape(NamedTuple):
+    """By test: Q's mean for each degree of freedom; what its uneven spectrum adds to 1/df; and the degrees of
+    freedom of the first."""
+
+    dispersion: Floats
+    uneven: Floats
+    df_resid: Floats
+
+
+class Equality:
+    """Tests of one question, which it remembers. ``count`` is each group's number of cases."""
+
+    def __init__(self, scatter: GroupScatter, question: Question, count: Floats) -> None:
+        self.scatter, self.question = scatter, question
+        self._expansions = Expansions(scatter, question, count)
+        self._known: dict[frozenset[Groups], Outcome] = {}
 
     def run(self, hypotheses: Sequence[Hypothesis]) -> list[Outcome]:
         """The outcome of each hypothesis. Its parts must be sorted, and must not overlap each other."""
-        new = list({frozenset(h): h for h in hypotheses if frozenset(h) not in self.known}.values())
-        for batch, rows, units in self._batches(new):
-            self.known.update(zip(map(frozenset, batch), self._test(batch, rows, units), strict=True))
-        return [self.known[frozenset(hypothesis)] for hypothesis in hypotheses]
+        if new := list({frozenset(h): h for h in hypotheses if frozenset(h) not in self._known}.values()):
+            places: dict[Groups, int] = {}
+            members = [places.setdefault(part, len(places)) for hypothesis in new for part in hypothesis]
+            table = self.table(list(places), np.array(members), np.array(list(map(len, new))))
+            self._known.update(zip(map(frozenset, new), map(Outcome, *table.tolist()), strict=True))
+        return [self._known[frozenset(hypothesis)] for hypothesis in hypotheses]
 
-    def add(self, values: Floats, parts: Sequence[Groups]) -> Floats:
-        """Add up one value a group into one a part."""
-        return np.add.reduceat(values[np.concatenate(parts)], np.cumsum([0, *map(len, parts[:-1])]))
+    def pairs(self, parts: Sequence[Groups], first: Ints, second: Ints) -> Floats:
+        """The `table` of these pairs of parts."""
+        return self.table(parts, np.column_stack([first, second]).ravel(), np.full(len(first), 2))
 
-    def _batches(self, hypotheses: list[Hypothesis]) -> Iterator[_Batch]:
-        """Hypotheses that can share their passes, with the rows and units for those."""
-        problem = self.problem
-        small = problem.totals.lines.sum() * problem.basis.width < COPY_CELLS / 4
-        # On small data the passes' overhead is the whole cost, so overlapping tests get copies of the rows.
-        if len(hypotheses) > 2 and small and problem.rows.is_local:
-            return self._copied_batches(hypotheses)
-        return self._disjoint_batches(hypotheses)
-
-    def _copied_batches(self, hypotheses: list[Hypothesis]) -> Iterator[_Batch]:
-        """Each part gets its own copy of its groups' rows."""
-        lines, width, edges = self.problem.totals.lines, self.problem.basis.width, self._everything.edges
-        cells = np.cumsum([(lines[np.concatenate(h)].sum() + len(h) * 8 * width) * width for h in hypotheses])
-        for chunk in np.unique(cells // COPY_CELLS):
-            batch = [hypotheses[i] for i in np.flatnonzero(cells // COPY_CELLS == chunk)]
-            picks = [
-                np.concatenate([np.arange(edges[g], edges[g + 1]) for g in part]) for h in batch for part in h
+    def table(self, parts: Sequence[Groups], members: Ints, sizes: Ints) -> Floats:
+        """A row for each field of `Outcome`. Each hypothesis takes the next of ``members`` by its size."""
+        if not len(sizes):
+            return np.zeros((4, 0))
+        gathered, ends = self._expansions.gather(parts), np.cumsum(sizes)
+        cuts = np.flatnonzero(np.diff(ends * gathered.target.shape[1] ** 2 // _BATCH_CELLS)) + 1
+        return np.hstack(
+            [
+                self._test(parts, gathered, chosen, np.repeat(np.arange(len(own)), own))
+                for chosen, own in zip(np.split(members, ends[cuts - 1]), np.split(sizes, cuts), strict=True)
             ]
-            yield batch, stack(self._everything, picks), np.arange(len(picks))
-
-    def _disjoint_batches(self, hypotheses: list[Hypothesis]) -> Iterator[_Batch]:
-        """Hypotheses that have no group in common are tested on the rows as they are."""
-        rows = self.problem.rows
-        batches: list[tuple[list[Hypothesis], set[int]]] = []
-        for hypothesis in hypotheses:
-            groups = {group for part in hypothesis for group in part}
-            home = next((batch for batch in batches if batch[1].isdisjoint(groups)), None)
-            if home is None:
-                batches.append(home := ([], set()))
-            home[0].append(hypothesis)
-            home[1].update(groups)
-        for batch, _ in batches:
-            yield batch, rows, units_of(list(chain.from_iterable(batch)), rows.n_groups)
-
-    @cached_property
-    def _everything(self) -> Block:
-        return gather(self.problem.rows, self.problem.rows.apart)
-
-    def _test(self, batch: list[Hypothesis], rows: Rows, units: Ints) -> list[Outcome]:
-        problem, family = self.problem, self.problem.family
-        parts = [part for hypothesis in batch for part in hypothesis]
-        owner = np.repeat(np.arange(len(batch)), list(map(len, batch)))
-        count = self.add(problem.totals.count, parts)
-        cases = self.add(problem.totals.rows, parts) if problem.is_sampled else count
-        total = add_by(owner, count, len(batch))
-        unions = [tuple(chain.from_iterable(hypothesis)) for hypothesis in batch]
-        pooled = newton(
-            rows,
-            family,
-            units,
-            self.pooled_guess(unions),
-            total,
-            owner=owner,
-            tolerance=rough_tolerance(problem.control.tolerance, total),
-            max_iterations=problem.control.max_iterations,
         )
-        self.fitted.update((frozenset(unions[i]), pooled.coefs[i]) for i in np.flatnonzero(~pooled.diverged))
-        sums = pooled.sums
-        contrast = Contrast.of(sums.score, sums.information, owner)
-        statistic, df, df_resid = contrast.statistic, contrast.df, total - contrast.rank
-        if family.has_dispersion:
-            least = self.add(problem.least_pearson(problem.rows.apart), unions)
-            unexplained = np.maximum(np.bincount(owner, sums.pearson) - statistic, 0) + least
-            statistic = statistic / unexplained * np.maximum(df_resid, 1)
-        if self.null == "chi2":
-            degrees = np.maximum(df, 1)
-            log_p = (
-                f_logsf(statistic / degrees, degrees, np.maximum(df_resid, 1))
-                if family.has_dispersion
-                else chi2_logsf(statistic, degrees)
-            )
-            log_p = np.where(df_resid > 0, log_p, np.nan)
-        else:
-            quasi = (
-                family.has_trials
-                and problem.may_overdisperse
-                and not (rows.has_clusters or problem.is_sampled)
-            )
-            log_p = self._robust(rows, units, sums, cases, contrast, quasi)
+
+    def _test(self, groups: Sequence[Groups], parts: PartSums, members: Ints, owner: Ints) -> Floats:
+        scatter, tested, sizes = self.scatter, self._expansions.tested, np.bincount(owner)
+        ratio, df, pooled = self._expansions.ratio(parts, members, owner)
+        if np.isnan(scatter.pooled):
+            return np.array([0 * df, df, df * np.nan, df * np.nan])
+        share = parts.own.rank[members] - trace(pooled[owner], parts.information[members, :tested, :tested])
+        batch = _Batch(parts, members, owner, pooled, np.maximum(share, 0) + 1e-9)
+        null = self._trusted(batch) if scatter.is_trusted else self._measured(batch)
+        if scatter.cells is not None:
+            self._allow_for_crossing(groups, batch, null)
+        degrees, df_resid = np.maximum(df, 1), np.maximum(null.df_resid, 1)
+        f = _restated(
+            ratio / null.dispersion / degrees,
+            np.maximum(degrees / (1 + degrees * null.uneven), 1),
+            degrees,
+            df_resid,
+        )
+
         # Many small groups can show that they differ, though no two of them could.
-        sizes = np.bincount(owner)
-        judged = (df > 0) & ((sizes > 2) | (np.bincount(owner, cases > problem.basis.width) == 2))
-        # Differences at the level of rounding, as in a perfect fit, are no evidence.
-        log_p = np.where(judged, np.where(statistic < 1e-6, 0, log_p), np.nan)
-        if self.null == "permutation":
-            for i in np.flatnonzero(~np.isnan(log_p)):
-                log_p[i] = self._permute(batch[i], sums.at[owner == i][0], log_p[i])
-        return [Outcome(float(q), int(d), float(p)) for q, d, p in zip(statistic, df, log_p, strict=True)]
-
-    def pooled_guess(self, unions: list[Groups]) -> Floats:
-        """Each union's pooled fit: as already found, or where its groups' expansions put it."""
-        centre = self.add(self.sums.at, unions) / np.array([[len(union)] for union in unions])
-        information = self.add(self.sums.information, unions)
-        guess = centre + solve(information, self.add(self._target, unions) - np.matvec(information, centre))
-        return np.array([self.fitted.get(frozenset(u), row) for u, row in zip(unions, guess, strict=True)])
-
-    def _robust(
-        self,
-        rows: Rows,
-        units: Ints,
-        sums: Sums,
-        count: Floats,
-        contrast: Contrast,
-        by_line: bool = False,
-    ) -> Floats:
-        """The robust tests, joined by a weighted Bonferroni rule.
-
-        Groups most often differ in intercept, and often one alone, which a test of many coefficients can
-        miss.
-        """
-        basis = self.problem.basis
-        if self.problem.is_sampled:
-            rows = MappedRows(rows, as_lines)
-        found = robust_log_p(
-            rows, self.problem.family, units, sums, count, contrast, basis.has_constant, by_line
+        judged = (df > 0) & (
+            (sizes > 2) | (np.bincount(owner, parts.cases[members] > len(scatter.fits.own)) == 2)
         )
-        narrower = []
-        # Where the intercept is all that there is, its test is the whole test again.
-        if found.intercept is not None and basis.width > 1:
-            narrower.append((found.intercept, INTERCEPT_SHARE))
-        if found.lone is not None:
-            narrower.append((found.lone, _LONE_SHARE))
-        tests = [(found.whole, 1 - sum(share for _, share in narrower)), *narrower]
-        return np.minimum(np.fmin.reduce([log_p - np.log(share) for log_p, share in tests]), 0)
+        if scatter.kind == "borrowed" and self.question.own_intercepts:
+            # These very differences are all the residuals that there are.
+            judged &= sizes < len(scatter.df)
+        return np.array([f * df, df, *np.where(judged, [f_logsf(f, degrees, df_resid), df_resid], np.nan)])
 
-    def _permute(self, hypothesis: Hypothesis, coefs: Floats, observed: float) -> float:
-        """ln p from shuffling the rows between the parts, with the robust p-value as the statistic."""
-        problem, units = self.problem, units_of(hypothesis, self.problem.rows.n_groups)
-        done = matched = 0
-        limit = problem.control.permutations
-        for rows, count in shuffles(
-            gather(problem.rows, units), coefs, limit, np.random.default_rng(self.seed)
-        ):
-            owner = rows.apart // len(hypothesis)
-            sums = expand(rows, problem.family, rows.apart, np.tile(coefs, (len(owner), 1)))
-            log_p = self._robust(
-                rows, rows.apart, sums, count, Contrast.of(sums.score, sums.information, owner)
+    def _trusted(self, batch: _Batch) -> _NullShape:
+        """The family's variance, at the dispersion of the test's own groups if it has one."""
+        scatter, degrees = self.scatter, batch.add(batch.share)
+        df, squares = (batch.add(values[batch.members]) for values in (batch.parts.df, batch.parts.squares))
+        shown, spectrum = batch.moments(scatter.pooled)
+        mean = np.maximum(batch.add(shown) / degrees, 1)
+        return _NullShape(
+            mean * np.where(df >= 1, squares / np.maximum(df, 1), scatter.pooled),
+            np.maximum(spectrum / degrees / mean**2 - 1, 0) / degrees,
+            np.where(df >= 1, df, scatter.df.sum()),
+        )
+
+    def _measured(self, batch: _Batch) -> _NullShape:
+        """The sandwich, moderated upwards only: a noisy group is never taken for a quiet one."""
+        scatter, (parts, members, owner, _, share) = self.scatter, batch
+        df, (shown, squares) = batch.add(share), batch.moments(scatter.pooled)
+        weight = np.maximum(shown, share)
+        weight /= batch.add(weight)[owner]
+        noise, mean = batch.add(weight**2 * parts.noise[members]), batch.add(shown) / df
+        pull = scatter.prior_df * noise / (1 + scatter.prior_df * noise)
+        raised = np.maximum(mean + pull * np.maximum(1 - mean, 0), scatter.least / scatter.pooled) + 1e-14
+        gap = np.maximum(batch.add(share * parts.gap[members]) / df, 0) / scatter.pooled
+        raised += np.minimum(_GAP_DF * noise, 2) * gap
+        # Noise makes a spectrum look uneven (Huynh and Feldt), and what was added has an even one.
+        even = mean**2 * (1 / df + 2 * noise / self._expansions.tested)
+        # A measured variance falls with the mean of a skewed group, which matters where one decides the test.
+        beyond = np.maximum(shown - share * scatter.least / scatter.pooled, 0) / (raised * df)[owner]
+        skew = batch.add(beyond**3 * parts.skew[members]) / self._expansions.tested
+        # The pooled dispersion lends its degrees of freedom only to a variance that is not far above it.
+        lent = PRIOR_DF * np.minimum(2 / raised, 1)
+        df_resid = 1 / (1 / np.minimum(1 / (noise + 1e-100) + lent, scatter.df.sum()) + skew)
+        uneven = np.maximum(squares / df**2 - even, 0) / raised**2
+        return _NullShape(raised * scatter.pooled, uneven, df_resid)
+
+    def _allow_for_crossing(self, groups: Sequence[Groups], batch: _Batch, null: _NullShape) -> None:
+        assert self.scatter.cells is not None
+        parts, df = batch.parts, np.maximum(batch.add(batch.share), 1)
+        for test, chosen in enumerate(np.split(batch.members, np.flatnonzero(np.diff(batch.owner)) + 1)):
+            found = crossing(
+                *(self.scatter.cells, self._expansions.axes, [groups[part] for part in chosen]),
+                *(parts.lift[chosen], parts.own.inverse[chosen], batch.pooled[test]),
             )
-            running = matched + np.cumsum(~(log_p > observed + 1e-6))
-            if running[-1] >= _ENOUGH_EXCEEDANCES:
-                return float(
-                    np.log(_ENOUGH_EXCEEDANCES / (done + np.argmax(running >= _ENOUGH_EXCEEDANCES) + 1))
-                )
-            done, matched = done + len(log_p), running[-1]
-        return float(np.log((matched + 1) / (done + 1)))
+            null.dispersion[test] *= max(found.ratio, 1e-14)
+            null.uneven[test] = max(found.squares - 1 / df[test], 0)
+            null.df_resid[test] = min(null.df_resid[test], found.df_resid)
 
 
 def each_alone(groups: Iterable[int]) -> list[Groups]:
@@ -210,20 +181,25 @@ def units_of(parts: Sequence[Groups], n_groups: int) -> Ints:
     return units
 
 
-def rough_statistics(tests: EqualityTests, parts: Sequence[Groups]) -> Floats:
-    """The statistic of every pair of parts from the sums alone, at the larger of the two dispersions.
+def _restated(f: Floats, degrees: Floats, df: Floats, df_resid: Floats) -> Floats:
+    """The F ratios on ``df`` degrees of freedom that have the same tails as these on fewer ``degrees``, so
+    that df can stay the number of coefficients compared."""
+    if not (fewer := (degrees < df * (1 - 1e-9)) & (f > 0)).any():
+        return f
+    given, degrees, df, df_resid = f[fewer], degrees[fewer], df[fewer], np.minimum(df_resid[fewer], _MOST_DF)
 
-    It only ranks pairs and spares the tests of those that are far apart. It is never reported.
-    """
-    problem, sums = tests.problem, tests.sums
-    information, target = tests.add(sums.information, parts), tests.add(sums.target, parts)
-    dispersion = tests.add(sums.pearson, parts) / tests.add(problem.totals.count, parts)
-    dispersion = np.maximum(dispersion, 1e-100 if problem.family.has_dispersion else 1)
-    covs = np.linalg.inv(with_ridge(information))
-    means = np.matvec(covs, target)
-    statistics = np.zeros((len(parts), len(parts)))
-    for i in range(1, len(parts)):
-        gaps = means[:i] - means[i]
-        solved = np.linalg.solve(covs[:i] + covs[i], gaps[:, :, None])[:, :, 0]
-        statistics[i, :i] = np.vecdot(gaps, solved) / np.maximum(dispersion[:i], dispersion[i])
-    return statistics + statistics.T
+    def quantile(tail: Floats, df: Floats) -> Floats:
+        with np.errstate(divide="ignore", over="ignore"):
+            return (
+                special.betainccinv(df / 2, df_resid / 2, tail)
+                / special.betaincinv(df_resid / 2, df / 2, tail)
+                * df_resid
+                / df
+            )
+
+    tail = np.clip(np.exp(f_logsf(given, degrees, df_resid)), _LEAST_TAIL, 1 - 1e-12)
+    # Beyond the least tail, the two statistics go on in step.
+    beyond = np.maximum(given - quantile(tail, degrees), 0) * (tail == _LEAST_TAIL)
+    f = f.copy()
+    f[fewer] = quantile(tail, df) + beyond * degrees / df
+    return f

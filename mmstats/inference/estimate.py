@@ -92,7 +92,8 @@ class Estimate:
     entries.
 
     Firth's fit has ``profiles`` for the coefficients on which Wald's test would fail. ``at_edge`` says that
-    some row's mean has reached the end of its range.
+    some row's mean has reached the end of its range. One that ``is_pooled`` comes from the partial pooling of
+    groups, and is not the fit of a model's own rows.
     """
 
     coefs: Floats
@@ -110,6 +111,7 @@ class Estimate:
     is_firth: bool = False
     profiles: tuple[Profile, ...] = ()
     at_edge: bool = False
+    is_pooled: bool = False
 
     @property
     def separated(self) -> bool:

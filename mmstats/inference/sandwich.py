@@ -43,16 +43,16 @@ def row_scatter(rows: Rows, family: Family, units: Ints, frame: Frame, cov_type:
     return Meat(root.mT @ meat @ root, lone, unmeasured, noise, joint)
 
 
-def _leverage(family: Family, frame: Frame, block: Block) -> tuple[Floats, Floats, Floats, Floats]:
+def row_leverage(family: Family, frame: Frame, block: Block) -> tuple[Floats, Floats, Floats, Floats]:
     """Of one of each line's rows: the score, the information, h, and 1/(1 − h), or 0 where h is 1."""
     terms, each = family.row_terms(block.predictor(frame.coefs), block.y), block.weight / block.rows
     information = each * terms.weight
     leverage = information * block.quadratic(frame.inverse)
-    return each * terms.score, information, leverage, enlargement(leverage)
+    return each * frame.scores(terms, block), information, leverage, enlargement(leverage)
 
 
 def _sums(family: Family, frame: Frame, power: int, block: Block) -> Parts:
-    score, information, leverage, factor = _leverage(family, frame, block)
+    score, information, leverage, factor = row_leverage(family, frame, block)
     rows, lone = block.rows, factor == 0
     meat, weights = block.gram(rows * score**2 * factor**power), rows * information**2 * factor
     alone = block.gram(information * lone) if lone.any() else np.zeros_like(meat)
@@ -71,7 +71,7 @@ def _sums(family: Family, frame: Frame, power: int, block: Block) -> Parts:
 
 def _cross_terms(family: Family, frame: Frame, columns: Bools, block: Block) -> Parts:
     """With g = zᵀu/√(1 − h), the noise is Σg⁴(1 − 2h) + ‖Σg²zzᵀ‖²."""
-    _, information, leverage, factor = _leverage(family, frame, block)
+    _, information, leverage, factor = row_leverage(family, frame, block)
     squares = block.along(frame.reach[:, :, columns]) ** 2 * (information * factor)
     own = block.sum((squares**2 * (block.rows * (1 - 2 * leverage))).T)
     return own, *(block.gram(block.rows * information * square) for square in squares)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mmstats.arrays import Floats
+from mmstats.engine.blocks import Block
+from mmstats.families.base import RowTerms
 
 # From this leverage on, a row or cluster leaves no residual that is more than rounding.
 _LONE = 1 - 1e-7
@@ -16,11 +18,23 @@ _LONE = 1 - 1e-7
 @dataclass(frozen=True, eq=False)
 class Frame:
     """For each unit: its coefficients, and a root of its inverse information. The rows of ``contrasts`` are
-    the user's coefficients."""
+    the user's coefficients.
+
+    With a ``step``, the residuals are those that the expansion gives that far from ``coefs``. With ``own``,
+    the contrasts rest on that many leading axes alone.
+    """
 
     coefs: Floats
     root: Floats
     contrasts: Floats
+    step: Floats | None = None
+    own: int | None = None
+
+    def scores(self, terms: RowTerms, block: Block) -> Floats:
+        """The score of one trial in each line."""
+        if self.step is None:
+            return terms.score
+        return terms.score - terms.weight * block.along(self.step[:, :, None])[0]
 
     @cached_property
     def inverse(self) -> Floats:
@@ -30,6 +44,7 @@ class Frame:
     def axes(self) -> Floats:
         """Each contrast as a whitened unit vector u (units × width × contrasts)."""
         axes = (self.contrasts @ self.root).mT
+        axes[:, axes.shape[1] if self.own is None else self.own :] = 0
         lengths = np.linalg.norm(axes, axis=1, keepdims=True)
         return axes / np.where(lengths > 0, lengths, 1)
 

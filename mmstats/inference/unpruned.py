@@ -29,7 +29,7 @@ class UnprunedFit:
     ``cov`` includes the dispersion, and is NaN where the data cannot estimate that. The columns of ``null``
     are the directions that are not estimable from the unit's rows. ``df``, ``column_df`` and ``noise`` are as
     in `Uncertainty`. Under separation, ``separating_direction`` is the direction in which the likelihood
-    keeps rising.
+    keeps rising. One that ``is_pooled`` comes from the partial pooling of groups.
     """
 
     coefs: Floats
@@ -47,6 +47,7 @@ class UnprunedFit:
     noise: float = 0.0
     is_firth: bool = False
     at_edge: bool = False
+    is_pooled: bool = False
 
     def is_estimable(self, directions: Floats) -> Bools:
         """Whether the unit's rows determine each of these combinations of the coefficients."""

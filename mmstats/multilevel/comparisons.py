@@ -1,70 +1,91 @@
-"""Pairs of models: which to test, and how to adjust their p-values for their number and for the merging."""
+"""Pairs of models: their tests, adjusted for their number and for the merging."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
-from mmstats.arrays import Floats
-from mmstats.inference.equality import EqualityTests, rough_statistics
-from mmstats.inference.outcomes import Comparison
+from mmstats.arrays import Floats, Ints
+from mmstats.errors import LimitError
+from mmstats.inference.equality import units_of
+from mmstats.inference.outcomes import Comparison, Outcome
 from mmstats.multilevel.fit import MultilevelFit
+from mmstats.multilevel.structure import Stage, Structure
 from mmstats.similarity import holm
 
-# A summary shows every pair up to this many, and else a choice of them.
-MOST_PAIRS_SHOWN = 21
-# Up to this many pairs, all are tested together, so that Holm's adjustment can replace Bonferroni's.
-MOST_PAIRS_FOR_HOLM = 66
-_MOST_MODELS_RANKED = 200
+MAX_COMPARED_MODELS = 2000
+# A summary shows every pair up to this many, and else a choice of them; but none of more models than this.
+MOST_PAIRS_SHOWN, MOST_MODELS_RANKED = 21, 100
+
+
+class _Parted(NamedTuple):
+    """Some ``pairs`` of models, by position, and for each the two parts of ``stage`` that they lie in."""
+
+    stage: Stage
+    pairs: Ints
+    first: Ints
+    second: Ints
 
 
 def all_pairs(fit: MultilevelFit) -> list[tuple[int, int]]:
     return list(combinations(range(len(fit.models)), 2))
 
 
-def pairs_to_show(fit: MultilevelFit, tests: EqualityTests, merged: bool) -> list[tuple[int, int]]:
-    """All pairs if they are few. Else the closest of merged models, or the furthest of unmerged groups."""
-    size = len(fit.models)
-    if size * (size - 1) // 2 <= MOST_PAIRS_SHOWN:
-        return all_pairs(fit)
-    if size > _MOST_MODELS_RANKED:
-        return []
-    first, second = np.triu_indices(size, 1)
-    rough = rough_statistics(tests, fit.partition.parts)[first, second]
-    chosen = np.argsort(rough if merged else -rough, kind="stable")[:MOST_PAIRS_SHOWN]
-    return list(zip(first[chosen].tolist(), second[chosen].tolist(), strict=True))
-
-
-def compare_pairs(
-    fit: MultilevelFit, tests: EqualityTests, pairs: Sequence[tuple[int, int]], merged: bool
-) -> list[Comparison]:
-    """Test the pairs. A pair's adjusted p-value does not depend on which others are asked for."""
-    parts, size = fit.partition.parts, len(fit.models)
-    total = size * (size - 1) // 2
-    together = fit.partition.tree is None and total <= MOST_PAIRS_FOR_HOLM
-    tested = all_pairs(fit) if together else pairs
-    outcomes = tests.run([(parts[i], parts[j]) for i, j in tested])
-    log_p = np.array([outcome.log_p for outcome in outcomes])
-    if fit.partition.tree is None:
-        log_p = holm(log_p) if together else np.minimum(log_p + np.log(total), 0)
+def compare_pairs(fit: MultilevelFit, merged: bool) -> list[Comparison]:
+    """Each pair has the test that parted it: of its slope sets or, within one, of its intercepts."""
+    if len(fit.models) > MAX_COMPARED_MODELS:
+        raise LimitError(
+            f"comparisons tests every pair, and takes at most {MAX_COMPARED_MODELS:,} models, not "
+            f"{len(fit.models):,}. Pass the models that matter to mmstats.compare."
+        )
+    pairs = all_pairs(fit)
+    table, tested = np.zeros((4, len(pairs))), np.empty(len(pairs), dtype=object)
+    for stage, chosen, first, second in _by_stage(fit.structure):
+        distinct, back = np.unique(np.sort([first, second], axis=0), axis=1, return_inverse=True)
+        table[:, chosen] = stage.test.pairs(stage.partition.parts, *distinct)[:, back.ravel()]
+        tested[chosen] = stage.tested
+    adjusted = table[2] if fit.tree else holm(table[2])
     if merged:
-        log_p = np.maximum(log_p, selection_log_p(fit, tested))
-    found = {
-        pair: Comparison(*pair, outcome, float(p))
-        for pair, outcome, p in zip(tested, outcomes, log_p, strict=True)
-    }
-    return [found[pair] for pair in pairs]
+        adjusted = np.maximum(adjusted, selection_log_p(fit))
+    sides = np.array(pairs, dtype=int).reshape(-1, 2).T.tolist()
+    return list(map(Comparison, sides[0], sides[1], map(Outcome, *table.tolist()), adjusted.tolist(), tested))
 
 
-def selection_log_p(fit: MultilevelFit, pairs: Iterable[tuple[int, int]]) -> Floats:
-    """For each pair, ln p of the test that licensed parting its groups, which owes nothing to the merging:
-    the adjusted tests of the tree's node and of the pair's own groups, or else the test of all groups."""
-    tree, parts = fit.partition.tree, fit.partition.parts
-    if tree is None:
-        return np.array([fit.overall.log_p if fit.overall else np.nan for _ in pairs])
-    by_node = {step.node: step.log_p_adjusted for step in fit.partition.steps}
-    confirmed = {frozenset(s.parts): s.log_p_adjusted for s in fit.partition.steps if s.action == "confirm"}
-    both = [(parts[i], parts[j]) for i, j in pairs]
-    return np.array(
-        [max(by_node[tree.ancestor(a + b)], confirmed.get(frozenset((a, b)), -np.inf)) for a, b in both]
-    )
+def pairs_to_show(pairs: Sequence[Comparison], sets: Ints, merged: bool) -> list[Comparison]:
+    """Each test once, if they are few. Else the closest of merged models, or the furthest of unmerged groups.
+
+    ``sets`` has each model's slope set.
+    """
+    leaders = set(np.unique(sets, return_index=True)[1].tolist())
+    distinct = [pair for pair in pairs if pair.tested != "slopes" or {pair.first, pair.second} <= leaders]
+    if len(distinct) <= MOST_PAIRS_SHOWN:
+        return sorted(distinct, key=lambda pair: pair.tested != "slopes")
+    log_p = np.nan_to_num([pair.outcome.log_p for pair in distinct])
+    return [distinct[i] for i in np.argsort(-log_p if merged else log_p, kind="stable")[:MOST_PAIRS_SHOWN]]
+
+
+def selection_log_p(fit: MultilevelFit) -> Floats:
+    """For each pair, ln p of the tests that licensed parting its groups: the tree's, or that of all
+    groups."""
+    log_p = np.full(len(all_pairs(fit)), fit.overall.log_p if fit.overall else np.nan)
+    for stage, chosen, first, second in _by_stage(fit.structure) if fit.tree else ():
+        parts, pairs = stage.partition.parts, list(zip(first.tolist(), second.tolist(), strict=True))
+        licences = {(i, j): stage.partition.licence(parts[i], parts[j]) for i, j in set(pairs)}
+        log_p[chosen] = [licences[pair] for pair in pairs]
+    return log_p
+
+
+def _by_stage(structure: Structure) -> list[_Parted]:
+    members, size = [part[0] for part in structure.parts], len(structure.assignment)
+    first, second = np.triu_indices(len(members), 1)
+    sets = structure.sets[members]
+    # A pair in different sets belongs to the first stage, which gets the number −1.
+    home = np.where(sets[first] == sets[second], sets[first], -1)
+    found = []
+    for place in np.unique(home).tolist():
+        stage, chosen = structure.within.get(place, structure.first), np.flatnonzero(home == place)
+        assert stage is not None
+        part = units_of(stage.partition.parts, size)[members]
+        found.append(_Parted(stage, chosen, part[first[chosen]], part[second[chosen]]))
+    return found

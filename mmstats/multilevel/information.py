@@ -5,47 +5,51 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
-from mmstats.engine.linalg import add_by, inverse_root
-from mmstats.inference.unpruned import UnprunedFit
+from mmstats.engine.linalg import add_by, inverse_root, trace
+from mmstats.multilevel.questions import GroupTests
 
 
 @dataclass(frozen=True, eq=False)
 class GroupInformation:
-    """Information at unit dispersion, with one column for the intercept and one for a typical standardised
-    slope.
+    """A row a group, with one column for the intercept and one for a typical standardised slope.
 
-    ``among_all`` and ``in_model`` are what is left of each group's ``own`` for a difference, once
-    coefficients common to all groups, or to those of its model, are fitted. Little is left if its features
-    are unlike theirs. ``precision`` has a row for each model: that of its estimates, or NaN if it is unknown.
-    ``dispersions`` has each group's, and then that of all.
+    ``own`` is the information at unit dispersion. ``among_all`` and ``in_model`` are what is left of it for a
+    difference, once coefficients common to all groups, or to those that share them with it, are fitted.
+    Little is left if its features are unlike theirs. The tests take the variance for ``dispersions`` times
+    the family's, on ``df`` degrees of freedom. ``slopes`` counts the slopes that may differ.
     """
 
     own: Floats
     among_all: Floats
     in_model: Floats
-    precision: Floats
     dispersions: Floats
+    df: Floats
+    slopes: int
 
 
-def group_information(
-    information: Floats,
-    assignment: Ints,
-    estimates: list[UnprunedFit],
-    dispersions: Floats,
-    has_constant: bool,
-) -> GroupInformation:
-    """From each group's information (groups × width × width), and each model's unpruned fit."""
-    own, first = np.einsum("gjj->gj", information), int(has_constant)
-    diagonals = [own]
-    for owner in (np.zeros_like(assignment), assignment):
+def group_information(tests: GroupTests, assignment: Ints, sets: Ints) -> GroupInformation:
+    """``sets`` are those of the groups that share their slopes."""
+    information, first, slopes = tests.sums.information, tests.problem.basis.has_constant, tests.slope_columns
+    own = np.einsum("gjj->gj", information)
+
+    def left(owner: Ints) -> Floats:
         root = inverse_root(add_by(owner, information, int(owner.max()) + 1)).inverse
-        left = own - ((information @ root[owner]) ** 2).sum(axis=2)
-        diagonals.append(np.where(left > 1e-9 * own, left, 0))
-    variances = np.array([np.diag(estimate.cov) for estimate in estimates])
-    precisions = 1 / np.where(variances > 0, variances, np.inf)
-    diagonals.append(np.where(precisions.any(axis=1, keepdims=True), precisions, np.nan))
-    slopes = max(own.shape[1] - first, 1)
-    own, among_all, in_model, precision = (
-        np.column_stack([d[:, :first].sum(axis=1), d[:, first:].sum(axis=1) / slopes]) for d in diagonals
+        kept = own - ((information @ root[owner]) ** 2).sum(axis=2)
+        return np.where(kept > 1e-9 * own, kept, 0)
+
+    def typical(of_intercept: Floats, of_slopes: Floats) -> Floats:
+        return np.column_stack(
+            [of_intercept[:, 0] * first, of_slopes[:, slopes].sum(axis=1) / max(len(slopes), 1)]
+        )
+
+    scatters = tests.intercept_scatter() if first else tests.scatter(), tests.scatter()
+    dispersions = []
+    for scatter, span in zip(scatters, (slice(1), slice(int(first), None)), strict=True):
+        given = trace(scatter.fits.information[:, span, span])
+        ratio = trace(scatter.cautious(scatter.fits.information)[:, span, span]) / (given + 1e-300)
+        dispersions.append(np.where(given > 0, ratio, scatter.pooled))
+    among_all = left(0 * sets)
+    return GroupInformation(
+        *(typical(own, own), typical(among_all, among_all), typical(left(assignment), left(sets))),
+        *(np.column_stack(dispersions), np.column_stack([scatter.df for scatter in scatters]), len(slopes)),
     )
-    return GroupInformation(own, among_all, in_model, precision, dispersions)

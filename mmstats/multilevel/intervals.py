@@ -1,77 +1,133 @@
-"""How uncertain each group's coefficients are under partial pooling, for prediction intervals."""
+"""How uncertain each group's and each merged model's coefficients are under partial pooling.
+
+No term is pruned. Given μ, a group's δ is G(h − Hμ) with G = (H + T⁻¹)⁻¹. Its error has the variance
+GMG + (I − GH)T(I − GH)ᵀ, where M is that of the group's score, as in the tests. For that variance each spread
+is raised by its standard error, because an estimate of zero does not prove a term shared. The move in δ that
+this would cause counts too (Kass and Steffey): it is alike in all groups, so it does not average out in a
+model.
+"""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 
 import numpy as np
 
 from mmstats.arrays import Floats
-from mmstats.engine.blocks import Block, Parts
-from mmstats.engine.problem import Problem
-from mmstats.families import Family
-from mmstats.inference.robust import unit_dispersions
-from mmstats.inference.unpruned import WEAK_PRECISION
+from mmstats.engine.linalg import trace
+from mmstats.inference.groupwise import PRIOR_DF, GroupScatter
+from mmstats.inference.unpruned import UnprunedFit
+from mmstats.multilevel.common import Common
 from mmstats.multilevel.pooling import Pooling
-from mmstats.selection.evidence import Noise, Variances
+from mmstats.multilevel.projection import Projection
+
+# Any further off, and a coefficient would lie outside its own 95% interval.
+_MOST_ERRORS = 1.96
 
 
-@dataclass(frozen=True)
-class GroupIntervals:
-    """A row for each group, then one for a group that the fit never saw."""
+@dataclass(frozen=True, eq=False)
+class Posteriors:
+    """By group, in the own columns: ``spread`` is T's diagonal, ``deviations`` δ, and ``covs`` its variance
+    given μ, on ``df`` degrees of freedom. δ falls by ``pull`` times a rise in μ, and would move by ``drift``
+    under the raised spreads."""
 
-    means: Floats
+    common: Common
+    pooling: Pooling
+    spread: Floats
+    deviations: Floats
+    drift: Floats
     covs: Floats
-    dispersions: Floats
+    pull: Floats
+    df: Floats
 
+    @classmethod
+    def of(cls, common: Common, pooling: Pooling, scatter: GroupScatter) -> "Posteriors":
+        evidence, point, own = pooling.evidence, pooling.posterior, pooling.evidence.own
+        spread = (point.spread + np.repeat(common.doubt, evidence.sizes))[:, own]
+        rows = evidence.sums.information[:, own]
+        left = np.linalg.inv(np.eye(len(own)) + spread[:, :, None] * rows[:, :, own])
+        gain = left * spread[:, None, :]
+        score = evidence.sums.score[:, own] + np.matvec(rows, evidence.sums.at - common.estimate.coefs)
+        sampling = gain @ scatter.cautious(rows[:, :, own]) @ gain.mT
+        covs = sampling + point.dispersion * gain @ left.mT
+        share = np.nan_to_num(trace(sampling) / (trace(covs) + 1e-300), nan=1)
+        df = np.minimum((scatter.df + PRIOR_DF) / (share**2 + 1e-100), max(scatter.df.sum(), 1))
+        found = point.spread[:, own]
+        deviations = np.linalg.solve(
+            np.eye(len(own)) + found[:, :, None] * rows[:, :, own], (found * score)[:, :, None]
+        )[:, :, 0]
+        drift = np.matvec(gain, score) - deviations
+        return cls(common, pooling, point.dispersion * spread, deviations, drift, covs, gain @ rows, df)
 
-def group_intervals(problem: Problem, pooling: Pooling, separated: bool) -> GroupIntervals:
-    """The posterior of each group's coefficients, with no term pruned and each group's own dispersion.
+    def of_groups(self) -> tuple[Floats, Floats]:
+        """Each group's mean and covariance."""
+        return self._whole(self.deviations, self.drift, self.covs, self.pull, self._doubt)
 
-    Each spread is raised by its standard error, because an estimate of zero does not prove a term shared.
-    """
-    point, evidence = pooling.posterior, pooling.evidence
-    n_terms, sums = len(evidence.terms), evidence.sums
-    curvature = Variances.from_vector(np.diag(evidence.slopes(point).expected), n_terms).between
-    # A term that only one group can estimate has no curvature: the data say nothing about its spread.
-    typical = np.einsum("gjj->", sums.information) / sums.score.size
-    doubt = 1 / np.sqrt(np.maximum(curvature, 1e-8 * typical**2 + 1e-100))
-    dispersions = _group_dispersions(problem, pooling)
-    scale = point.dispersion / dispersions
-    rescaled = replace(
-        sums, score=sums.score * scale[:, None], information=sums.information * scale[:, None, None]
-    )
-    wider = evidence.refreshed(rescaled, Noise(point.dispersion))
-    common = np.full(n_terms, 1 / WEAK_PRECISION if separated else np.inf)
-    unpruned = wider.at(Variances(common, point.variances.between + doubt))
-    new_group = unpruned.common.full_cov() + np.diag(unpruned.spread.mean(axis=0))
-    return GroupIntervals(
-        np.vstack([unpruned.coefs, unpruned.common.mean]),
-        np.concatenate([wider.unit_covs(unpruned), [new_group]]) * point.dispersion,
-        np.append(dispersions, point.dispersion),
-    )
+    def of_new_group(self) -> tuple[Floats, Floats]:
+        """The mean and covariance of a group that the fit never saw."""
+        cov, own = self.common.estimate.cov + np.diag(self._doubt), self.pooling.evidence.own
+        cov[own, own] += self.spread.mean(axis=0)
+        return self.common.estimate.coefs, cov
 
+    def of_models(self, projection: Projection, to_user: Floats, own_intercepts: bool) -> list[UnprunedFit]:
+        """The common estimate where the models agree, and elsewhere the average over their groups. A refit
+        would be biased, since the groups were chosen by their noise."""
+        common, differing = self.common.estimate, projection.differing
+        if own_intercepts and projection.weights.any():
+            differing = np.union1d([0], differing)
+        if not len(differing):
+            return [common] * (int(projection.assignment.max()) + 1)
+        if not projection.sets.any():
+            projection = replace(projection, slopes=0 * projection.slopes)
+        means, covs = self._whole(
+            projection.apply(self.deviations[:, :, None])[:, :, 0],
+            projection.apply(self.drift[:, :, None])[:, :, 0],
+            projection.variance(self.covs),
+            projection.apply(self.pull),
+            self._doubt * np.isin(np.arange(len(common.coefs)), differing),
+        )
+        assert common.column_df is not None
+        own = to_user[:, differing].any(axis=1) & (common.column_df > 0)
+        # An intercept rests on its model's groups, and a slope on those of its whole set.
+        dfs = np.zeros((len(means), len(to_user)))
+        dfs[projection.assignment] = np.bincount(projection.sets, self.df)[projection.sets, None]
+        if differing[0] == 0:
+            dfs[:, to_user[:, 0] != 0] = np.bincount(projection.assignment, self.df)[:, None]
+        return [
+            replace(
+                common,
+                coefs=mean,
+                cov=cov,
+                column_df=np.where(own, np.minimum(df, common.df), common.column_df),
+            )
+            for mean, cov, df in zip(means, covs, dfs, strict=True)
+        ]
 
-def _group_dispersions(problem: Problem, pooling: Pooling) -> Floats:
-    point, family, count = pooling.posterior, problem.family, problem.totals.rows
-    if family.has_trials and not (family.has_dispersion or problem.may_overdisperse):
-        return np.ones(len(count))
-    weight, squares, fourths = problem.rows.total(
-        partial(_pearson_powers, family, point.coefs), problem.rows.apart
-    )
-    dispersions = unit_dispersions(
-        family, squares / weight * count, fourths / weight * count, count, problem.rows.together
-    )
-    # The fit has shrunk the residuals, so an estimated dispersion only takes its proportions from them.
-    return (
-        dispersions * point.dispersion / np.average(dispersions, weights=count)
-        if family.has_dispersion
-        else dispersions
-    )
+    def of_plain_model(self, plain: UnprunedFit, to_user: Floats) -> UnprunedFit:
+        """The common estimate, if it can describe one model that ignores the groups. It cannot where a
+        feature's effect between the groups is not that within them, and then that gap is part of the model's
+        error."""
+        common = self.common.estimate
+        gap = plain.coefs - common.coefs
+        if not (
+            (to_user @ gap) ** 2 > _MOST_ERRORS**2 * np.vecdot(to_user @ common.cov, to_user) + 1e-20
+        ).any():
+            return common
+        return replace(common, coefs=plain.coefs, cov=common.cov + np.outer(gap, gap))
 
+    @cached_property
+    def _doubt(self) -> Floats:
+        """What the raised spreads add to the variance of each of μ's columns."""
+        doubt = np.repeat(self.common.doubt, self.pooling.evidence.sizes)
+        return doubt * self.pooling.posterior.dispersion / len(self.df)
 
-def _pearson_powers(family: Family, coefs: Floats, block: Block) -> Parts:
-    """Rows count by their information: overdispersion grows with the mean, and so does a row's influence."""
-    terms = family.row_terms(block.predictor(coefs), block.y)
-    square = block.weight / block.repeats * terms.pearson
-    weight = block.weight * terms.weight + 1e-300
-    return block.sum(weight), block.sum(weight * square), block.sum(weight * square**2)
+    def _whole(
+        self, deviations: Floats, drift: Floats, covs: Floats, pull: Floats, doubt: Floats
+    ) -> tuple[Floats, Floats]:
+        """μ plus the deviations, in all the columns."""
+        common, own = self.common.estimate, self.pooling.evidence.own
+        means, slope = np.tile(common.coefs, (len(covs), 1)), np.tile(np.eye(len(doubt)), (len(covs), 1, 1))
+        means[:, own] += deviations
+        slope[:, own] -= pull
+        whole = slope @ (common.cov + np.diag(doubt)) @ slope.mT
+        whole[:, own[:, None], own] += covs + drift[:, :, None] * drift[:, None, :]
+        return means, whole

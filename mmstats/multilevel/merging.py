@@ -1,188 +1,203 @@
 """Three ways to reach an adequate multimodel: one in which every pair of models differs at level α."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import combinations
 
 import numpy as np
-from scipy import special
 
-from mmstats.arrays import Bools, Floats
-from mmstats.inference.equality import EqualityTests, Groups, each_alone, rough_statistics
+from mmstats.arrays import Ints
+from mmstats.errors import LimitError
+from mmstats.inference.equality import Equality, each_alone
 from mmstats.inference.outcomes import Outcome
+from mmstats.inference.ratio import Groups
 from mmstats.multilevel.cliques import largest_clique
 from mmstats.multilevel.tree import Tree
 
-# With more models than this, only each one's nearest neighbour is confirmed.
-_MOST_MODELS_CONFIRMED = 7
-# When all the pairs together hold more numbers than this, large models that are far apart are not tested.
-_MOST_CELLS_TESTED_IN_FULL = 10**7
-# With more models than this, nor are small ones, until merging has brought the number down.
-_MOST_MODELS_SMALL = 40
+# Every pair of merged models is tested.
+MAX_MERGED_MODELS = 5000
 
 
 @dataclass(frozen=True)
 class MergeStep:
     """``action`` is "split" or "keep" for the test of a tree's node, and "merge" for a merge. A clique's
-    outcome is that of its least similar pair. "confirm" is the test of all the groups of two final models."""
+    outcome is that of its least similar pair. "confirm" is the test of all the groups of two final models.
+    ``tested`` is as in `Comparison`."""
 
     action: str
     parts: tuple[Groups, ...]
     outcome: Outcome
     log_p_adjusted: float = np.nan
     node: int | None = None
+    tested: str = "coefficients"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Partition:
-    """Each model's groups, and how they were found. ``exact`` is false if a clique search was cut short."""
+    """Some groups in parts, and how those were found. The leaves of ``tree`` are these groups in order.
+    ``exact`` is false if a clique search was cut short."""
 
     parts: list[Groups]
     steps: list[MergeStep] = field(default_factory=list)
     tree: Tree | None = None
     exact: bool = True
 
+    @cached_property
+    def groups(self) -> Ints:
+        return np.sort(np.concatenate(self.parts))
 
-def merge_by_tree(tests: EqualityTests, tree: Tree, alpha: float, tick: Callable[[], object]) -> Partition:
-    """From the root down, split a node of k groups out of K only if they differ at level α·k/K.
+    def licence(self, first: Groups, second: Groups) -> float:
+        """ln p of the adjusted tests that let a tree part these two, which owe nothing to the merging."""
+        assert self.tree is not None
+        node = self.tree.ancestor(np.searchsorted(self.groups, first + second))
+        return max(self._adjusted[node], self._adjusted.get(frozenset((first, second)), -np.inf))
+
+    @cached_property
+    def _adjusted(self) -> dict[int | frozenset[Groups], float]:
+        return {
+            frozenset(step.parts) if step.node is None else step.node: step.log_p_adjusted
+            for step in self.steps
+            if step.action != "merge"
+        }
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Parts must differ at level ``alpha``, or only neighbours must if the groups are ``ordered``.
+
+    A set of k groups out of all ``n_groups`` is tested at ``share``·α·k/K.
+    """
+
+    alpha: float
+    n_groups: int
+    share: float = 1.0
+    ordered: bool = False
+    tick: Callable[[], object] = lambda: None
+
+    def adjusted(self, outcome: Outcome, size: int) -> float:
+        return float(np.minimum(outcome.log_p + np.log(self.n_groups / size / self.share), 0))
+
+
+def merge_by_tree(test: Equality, tree: Tree, groups: Ints, rule: Rule) -> Partition:
+    """From the root down, split a node only if its groups differ.
 
     The test compares all the node's groups, not its two branches: those were built to look different.
     """
+
+    def under(node: int) -> Groups:
+        return tuple(groups[list(tree.leaves(node))].tolist())
+
     parts: list[Groups] = []
     steps: list[MergeStep] = []
     level = {tree.root: -np.inf}
     while level:
-        parts += [(node,) for node in level if node < tree.n_groups]
-        nodes = {node: tree.leaves(node) for node in level if node >= tree.n_groups}
-        outcomes = tests.run([each_alone(groups) for groups in nodes.values()])
+        parts += [under(node) for node in level if node < tree.n_groups]
+        nodes = {node: under(node) for node in level if node >= tree.n_groups}
+        outcomes = test.run(list(map(each_alone, nodes.values())))
         below = {}
-        for (node, groups), outcome in zip(nodes.items(), outcomes, strict=True):
-            adjusted = float(np.clip(outcome.log_p + np.log(tree.n_groups / len(groups)), level[node], 0))
-            split = adjusted <= np.log(alpha)
-            steps.append(
-                MergeStep(
-                    "split" if split else "keep",
-                    tuple(map(tree.leaves, tree.split(node))),
-                    outcome,
-                    adjusted,
-                    node,
-                )
-            )
-            if split:
+        for (node, members), outcome in zip(nodes.items(), outcomes, strict=True):
+            adjusted = float(np.maximum(rule.adjusted(outcome, len(members)), level[node]))
+            action = "split" if adjusted <= np.log(rule.alpha) else "keep"
+            steps.append(MergeStep(action, tuple(map(under, tree.split(node))), outcome, adjusted, node))
+            if action == "split":
                 below.update(dict.fromkeys(tree.split(node), adjusted))
             else:
-                parts.append(groups)
+                parts.append(members)
         level = below
-        tick()
+        rule.tick()
     # A node may have been cut along its noise. Then two of the pieces, taken together, pass as one model.
+    table = _PairTable(test, parts, rule)
     while True:
-        closing = merge_pairwise(tests, parts, alpha, tick)
-        parts, steps = closing.parts, steps + closing.steps
-        checks = _confirmations(tests, parts, alpha)
+        steps += _merge_alike(table)
+        checks = _confirmations(table)
         weakest = max(
             checks, key=lambda check: (round(check.log_p_adjusted, 9), check.outcome.log_p), default=None
         )
-        if weakest is None or weakest.log_p_adjusted <= np.log(alpha):
-            return Partition(parts, steps + checks, tree)
+        if weakest is None or weakest.log_p_adjusted <= np.log(rule.alpha):
+            return Partition(table.parts, steps + checks, tree)
         steps.append(replace(weakest, action="merge"))
-        parts = _merged(parts, weakest.parts)
+        table.merge(weakest.parts)
 
 
-def _confirmations(tests: EqualityTests, parts: list[Groups], alpha: float) -> list[MergeStep]:
-    """Test each pair of models as if its groups were a node of the tree, unless it is far past any doubt."""
-    problem, statistic = tests.problem, _pair_table(tests, parts, alpha)[1]
-    sizes, count = np.array(list(map(len, parts))), tests.add(problem.totals.count, parts)
-    several = [part for part in parts if len(part) > 1]
-    within = np.zeros(len(parts))
-    within[sizes > 1] = [outcome.statistic for outcome in tests.run(list(map(each_alone, several)))]
-    noise = np.maximum(tests.add(tests.sums.pearson, parts) / count, 1) ** (not problem.family.has_dispersion)
-    df = (np.add.outer(sizes, sizes) - 1) * problem.basis.width
-    excess = (statistic + np.add.outer(within, within)) / np.maximum.outer(noise, noise) - df
-    deviations = (excess - 20) / np.sqrt(2 * df + 1e-9) + np.diag(np.full(len(parts), np.inf))
-    sure = (deviations > 15) & (not problem.rows.has_clusters)
-    if len(parts) > _MOST_MODELS_CONFIRMED:
-        # A model that differs from its nearest neighbour differs from the rest.
-        nearest = deviations == deviations.min(axis=0)
-        sure |= ~(nearest | nearest.T)
-    pairs = [(parts[i], parts[j]) for i, j in zip(*np.nonzero(np.triu(~sure, 1)), strict=True)]
-    outcomes = tests.run([each_alone(first + second) for first, second in pairs])
+def merge_pairwise(test: Equality, parts: list[Groups], rule: Rule) -> Partition:
+    """Merge the pair with the largest p-value, and repeat until none exceeds α."""
+    table = _PairTable(test, parts, rule)
+    steps = _merge_alike(table)
+    return Partition(table.parts, steps)
+
+
+def merge_cliques(test: Equality, parts: list[Groups], rule: Rule) -> Partition:
+    """Merge the largest set of models of which no two differ, and repeat. Among sets of one size, the thesis
+    takes the smallest sum of p-values."""
+    table, steps, exact = _PairTable(test, parts, rule), list[MergeStep](), True
+    while True:
+        log_p = np.nan_to_num(table.log_p, neginf=-np.inf)
+        members, complete = largest_clique(np.exp(log_p), rule.alpha)
+        exact &= complete
+        if len(members) < 2:
+            return Partition(table.parts, steps, exact=exact)
+        clique = tuple(table.parts[i] for i in members)
+        i, j = min(combinations(members, 2), key=lambda pair: log_p[pair])
+        steps.append(MergeStep("merge", clique, test.run([(table.parts[i], table.parts[j])])[0]))
+        table.merge(clique)
+
+
+class _PairTable:
+    """ln p and the statistic of every pair of parts. A pair that may not merge has −∞ and ∞."""
+
+    def __init__(self, test: Equality, parts: list[Groups], rule: Rule) -> None:
+        if len(parts) > MAX_MERGED_MODELS:
+            raise LimitError(
+                f"The groups differ so clearly that they need about {len(parts):,} models, and "
+                "merging takes at "
+                f"most {MAX_MERGED_MODELS:,}. Pass merge=False."
+            )
+        self.test, self.parts, self.rule = test, parts, rule
+        self.log_p, self.statistic = (np.full((len(parts),) * 2, value) for value in (-np.inf, np.inf))
+        self._fill(*np.triu_indices(len(parts), 1))
+
+    def merge(self, chosen: Sequence[Groups]) -> None:
+        """Replace these parts by their union, which comes last."""
+        kept = [i for i, part in enumerate(self.parts) if part not in chosen]
+        self.parts = [self.parts[i] for i in kept] + [tuple(sorted(sum(chosen, ())))]
+        self.log_p = np.pad(self.log_p[np.ix_(kept, kept)], (0, 1), constant_values=-np.inf)
+        self.statistic = np.pad(self.statistic[np.ix_(kept, kept)], (0, 1), constant_values=np.inf)
+        self._fill(np.arange(len(kept)), np.full(len(kept), len(kept)))
+        self.rule.tick()
+
+    def _fill(self, first: Ints, second: Ints) -> None:
+        if self.rule.ordered:
+            place = np.argsort(np.argsort([part[0] for part in self.parts]))
+            first, second = np.array([first, second])[:, np.abs(place[first] - place[second]) == 1]
+        statistic, _, log_p, _ = self.test.pairs(self.parts, first, second)
+        self.log_p[first, second] = self.log_p[second, first] = log_p
+        self.statistic[first, second] = self.statistic[second, first] = statistic
+
+
+def _merge_alike(table: _PairTable) -> list[MergeStep]:
+    steps = []
+    while (alike := np.triu(~(table.log_p <= np.log(table.rule.alpha)), 1)).any():
+        # Once no tested pair is left to merge, a part too small to test joins the one most similar to it.
+        first, second = np.nonzero(alike)
+        ranks = -np.nan_to_num(table.log_p[alike], nan=-np.inf).round(9)
+        best = np.lexsort((table.statistic[alike], ranks))[0]
+        pair = (table.parts[first[best]], table.parts[second[best]])
+        steps.append(MergeStep("merge", pair, table.test.run([pair])[0]))
+        table.merge(pair)
+    return steps
+
+
+def _confirmations(table: _PairTable) -> list[MergeStep]:
+    """Test the groups of each part and of its nearest as if they were a node of the tree."""
+    nearest = {
+        (min(i, j), max(i, j)) for i, j in enumerate(table.statistic.argmin(axis=1).tolist()) if i != j
+    }
+    pairs = [(table.parts[i], table.parts[j]) for i, j in sorted(nearest)]
+    outcomes = table.test.run([each_alone(first + second) for first, second in pairs])
     return [
         MergeStep(
-            "confirm",
-            pair,
-            outcome,
-            float(np.fmin(outcome.log_p + np.log(sizes.sum() / sum(map(len, pair))), 0)),
+            "confirm", pair, outcome, float(np.fmin(table.rule.adjusted(outcome, sum(map(len, pair))), 0))
         )
         for pair, outcome in zip(pairs, outcomes, strict=True)
     ]
-
-
-def merge_pairwise(
-    tests: EqualityTests, parts: list[Groups], alpha: float, tick: Callable[[], object]
-) -> Partition:
-    """Merge the pair with the largest p-value, refit, and repeat until none exceeds α."""
-    steps: list[MergeStep] = []
-    while True:
-        log_p, statistic = _pair_table(tests, parts, alpha)
-        alike = np.triu(~(log_p <= np.log(alpha)), 1)
-        if not alike.any():
-            return Partition(parts, steps)
-        # Once no tested pair is left to merge, a part too small to test joins the one most similar to it.
-        first, second = np.nonzero(alike)
-        best = np.lexsort((statistic[alike], -np.nan_to_num(log_p[alike], nan=-np.inf).round(9)))[0]
-        pair = (parts[first[best]], parts[second[best]])
-        steps.append(MergeStep("merge", pair, tests.run([pair])[0]))
-        parts = _merged(parts, pair)
-        tick()
-
-
-def merge_cliques(
-    tests: EqualityTests, parts: list[Groups], alpha: float, tick: Callable[[], object]
-) -> Partition:
-    """Merge the largest set of models of which no two differ, refit, and repeat. Among sets of one size,
-    the thesis takes the smallest sum of p-values."""
-    steps: list[MergeStep] = []
-    exact = True
-    while True:
-        log_p = np.nan_to_num(_pair_table(tests, parts, alpha)[0], neginf=-np.inf)
-        members, complete = largest_clique(np.exp(log_p), alpha)
-        exact &= complete
-        if len(members) < 2:
-            return Partition(parts, steps, exact=exact)
-        clique = tuple(parts[i] for i in members)
-        i, j = min(combinations(members, 2), key=lambda pair: log_p[pair])
-        steps.append(MergeStep("merge", clique, tests.run([(parts[i], parts[j])])[0]))
-        parts = _merged(parts, clique)
-        tick()
-
-
-def _merged(parts: list[Groups], chosen: tuple[Groups, ...]) -> list[Groups]:
-    return [part for part in parts if part not in chosen] + [tuple(sorted(sum(chosen, ())))]
-
-
-def _pair_table(tests: EqualityTests, parts: list[Groups], alpha: float) -> tuple[Floats, Floats]:
-    """ln p and the statistic of every pair. A pair that is spared its test has ln p = −∞, and a rough
-    statistic."""
-    size, width = len(parts), tests.problem.basis.width
-    needed = np.triu(np.ones((size, size), dtype=bool), 1)
-    log_p, statistic = np.full((size, size), -np.inf), np.zeros((size, size))
-    costly = (size - 1) * tests.problem.totals.count.sum() * width > _MOST_CELLS_TESTED_IN_FULL
-    if costly and not tests.problem.rows.has_clusters:
-        statistic = rough_statistics(tests, parts)
-        large = _large(tests, parts)
-        far = statistic > 4 * special.chdtri(width, alpha) + 20
-        needed &= ~(far & np.outer(large, large))
-    outcomes = tests.run([(parts[i], parts[j]) for i, j in zip(*np.nonzero(needed), strict=True)])
-    log_p[needed] = log_p.T[needed] = [outcome.log_p for outcome in outcomes]
-    statistic[needed] = statistic.T[needed] = [outcome.statistic for outcome in outcomes]
-    return log_p, statistic
-
-
-def _large(tests: EqualityTests, parts: list[Groups]) -> Bools:
-    """The parts in which a few heavy-tailed rows are unlikely to leave the robust test unsure."""
-    problem, width = tests.problem, tests.problem.basis.width
-    if problem.family.has_trials:
-        return tests.add(np.einsum("gjj->g", tests.sums.information), parts) >= 2 * width**2
-    return tests.add(problem.totals.count, parts) >= width * (
-        1000 if len(parts) <= _MOST_MODELS_SMALL else 15
-    )

@@ -1,5 +1,7 @@
 """Groups that lie too far out for a normal prior, which would pull them most of the way back."""
 
+from itertools import compress
+
 import numpy as np
 from scipy import special
 
@@ -24,12 +26,15 @@ def outlying_variances(problem: Problem, pooling: Pooling) -> Floats:
     extra = np.zeros((n_groups, width))
     if n_groups < 4:
         return extra
-    projector = point.damped - point.damped @ point.common.full_cov() @ point.damped
+    projectors = evidence.projectors(point)
     # A noisy group is not an outlying one.
     noise = np.maximum(sums.pearson / problem.totals.count / point.dispersion, 1)
-    for term in evidence.terms:
+    terms = list(compress(evidence.terms, evidence.may_vary))
+    for term in terms:
         span, size = slice(term.start, term.stop), term.width
-        precision = np.einsum("gjj->g", projector[:, span, span]) / size
+        own = np.searchsorted(evidence.own, term.start) + np.arange(size)
+        projector = projectors[:, own[:, None], own]
+        precision = np.einsum("gjj->g", projector) / size
         seen = precision > 1e-9 * precision.max()
         if seen.sum() < 4 or not precision.max() > 0:
             continue
@@ -38,10 +43,10 @@ def outlying_variances(problem: Problem, pooling: Pooling) -> Floats:
         sampling = np.maximum(1 - point.spread[:, term.start] * np.where(seen, precision, 0), 1e-12)
         others = np.maximum((squares.sum() - squares) / (seen.sum() - 2), sampling)
         # Unequal variances within a term lengthen the tail, so count its columns by their spread.
-        shape = size**2 * precision**2 / ((projector[:, span, span] ** 2).sum(axis=(1, 2)) + 1e-300)
+        shape = size**2 * precision**2 / ((projector**2).sum(axis=(1, 2)) + 1e-300)
         df = np.clip(shape, 1, size)
         tail = special.fdtrc(df, df * (seen.sum() - 2), squares / (others + sampling * (noise - 1)))
-        outlying = seen & (tail < _LEVEL / seen.sum() / len(evidence.terms))
+        outlying = seen & (tail < _LEVEL / seen.sum() / len(terms))
         if not problem.family.has_dispersion:
             outlying &= np.einsum("gjj->g", sums.information[:, span, span]) >= _LEAST_INFORMATION * size
         extra[outlying, span] = (squares / precision)[outlying, None]

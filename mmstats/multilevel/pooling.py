@@ -9,133 +9,158 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.engine.linalg import add_by, with_ridge
+from mmstats.engine.basis import Basis
+from mmstats.engine.linalg import inverse_root
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import Sums
+from mmstats.inference.ratio import centring
 from mmstats.selection.ard import ArdFit, first_noise, fit_ard
 from mmstats.selection.evidence import ColumnSlopes, Evidence, Marginal, Posterior, Variances
 from mmstats.selection.variances import Prior
 
 # Pooling solves with the variances over the dispersion, so a perfect fit must leave it more digits.
 _LEAST_SHARE = 1e-10
+# With less than this share of its information within the groups, a direction is a feature of the groups.
+_LEAST_WITHIN = 1e-9
 
 
 @dataclass(frozen=True)
 class PooledPosterior(Posterior):
-    """For each group: ``spread`` is T's diagonal, ``damping`` R, ``damped`` RH and ``residual`` Rh − RHμ."""
+    """For each group: ``spread`` is T's diagonal, ``damped`` RH and ``residual`` Rh − RHμ."""
 
     spread: Floats
-    damping: Floats
     damped: Floats
     residual: Floats
 
     @property
-    def outlying(self) -> Bools:
-        """The groups whose prior was widened."""
-        return (self.spread > self.spread.min(axis=0)).any(axis=1)
+    def deviations(self) -> Floats:
+        """Each group's δ."""
+        return self.spread * self.residual
 
 
 @dataclass(frozen=True, eq=False)
 class PooledEvidence(Evidence[PooledPosterior]):
     """The evidence in the variances of μ (shared) and of δ (between). ``extra`` (groups × columns) widens
-    T."""
+    T, which is 0 outside the columns ``own``, and for the terms that are ``fixed``."""
 
     extra: Floats
+    own: Ints
+    fixed: Bools
+
+    @property
+    def may_vary(self) -> Bools:
+        return np.isin([term.start for term in self.terms], self.own) & ~self.fixed
+
+    def spreading(self, point: PooledPosterior, columns: Ints) -> PooledPosterior:
+        """The posterior in which some of these columns vary. The evidence may see no spread where a test
+        does, and then all of them get an equal say."""
+        if point.spread[:, columns].any() or not len(columns):
+            return point
+        chosen = np.isin([term.start for term in self.terms], columns)
+        between = point.variances.between + chosen * self.generous_variances(point.dispersion).between
+        return self.at(replace(point.variances, between=between))
 
     def generous_variances(self, dispersion: float) -> Variances:
         return replace(
-            super().generous_variances(dispersion), between=self.term_means(self._sampling_variance)
+            super().generous_variances(dispersion),
+            between=self.term_means(self._sampling_variance) * self.may_vary,
         )
 
     def at(self, variances: Variances) -> PooledPosterior:
         shared = np.repeat(variances.shared, self.sizes)
         information, spread = self.sums.information, np.repeat(variances.between, self.sizes) + self.extra
-        damping, log_det = _damping(information, spread)
-        damped, target = damping @ information, np.matvec(damping, self.target)
+        damped, target, log_det = _damp(information, self.target, spread)
         common = Marginal.solve(damped.sum(axis=0), target.sum(axis=0), shared)
         residual = target - damped @ common.mean
         coefs = common.mean + spread * residual
         penalty, log_det = common.penalty + (residual**2 * spread).sum(), log_det + common.log_det
         value, dispersion = self._value(coefs, common, penalty, log_det)
         return PooledPosterior(
-            variances, value, coefs, common, dispersion, penalty, log_det, spread, damping, damped, residual
+            variances, value, coefs, common, dispersion, penalty, log_det, spread, damped, residual
         )
 
     def degrees_of_freedom(self, point: PooledPosterior) -> Floats:
-        explained = np.vecdot(point.damped @ point.common.full_cov(), point.damped)
-        own = (point.spread * (np.einsum("gjj->gj", point.damped) - explained)).sum(axis=0)
+        own = np.zeros(point.spread.shape[1])
+        own[self.own] = (point.spread[:, self.own] * np.einsum("gjj->gj", self.projectors(point))).sum(axis=0)
         return super().degrees_of_freedom(point) + self.by_term(own)
 
+    def projectors(self, point: PooledPosterior) -> Floats:
+        """Each group's D − DΣD in the own columns: the precision of its deviation from the others."""
+        damped = point.damped[:, self.own]
+        return damped[:, :, self.own] - damped @ point.common.full_cov() @ damped.mT
+
     def unit_covs(self, point: PooledPosterior) -> Floats:
-        return (
-            point.spread[:, :, None] * point.damping
-            + point.damping.mT @ point.common.full_cov() @ point.damping
-        )
+        damping = np.eye(point.spread.shape[1]) - point.damped * point.spread[:, None, :]
+        return point.spread[:, :, None] * damping + damping.mT @ point.common.full_cov() @ damping
 
     def _column_slopes(self, point: PooledPosterior) -> ColumnSlopes:
         """Between groups g and k, P is [g = k]·D_g − D_g Σ D_k, with D = RH. For μ, sum over both."""
-        common, damped, residual = point.common, point.damped, point.residual
-        shared = super()._column_slopes(point)
-        half = damped[:, :, common.active] @ common.root
-        own = half @ half.mT
-        cross = damped - half.sum(axis=0) @ half.mT
+        common, own, shared = point.common, self.own, super()._column_slopes(point)
+        rows, residual = point.damped[:, own], point.residual[:, own]
+        damped, half = rows[:, :, own], rows[:, :, common.active] @ common.root
+        within = half @ half.mT
+        cross = rows.mT - common.information[:, common.active] @ common.root @ half.mT
         pulls = np.einsum("gj,gjk->jk", residual, half)
-        products = (damped * (damped - 2 * own)).sum(axis=0) + _cross_products(half)
+        products = (damped * (damped - 2 * within)).sum(axis=0) + _cross_products(half)
         weighted = np.einsum("gj,gjk,gk->jk", residual, damped, residual) - pulls @ pulls.T
         mixed = (cross**2).sum(axis=0)
         mixed_weighted = common.residual()[:, None] * np.einsum("gjk,gk->jk", cross, residual)
+        spread = np.eye(len(common.mean))[own]
         return ColumnSlopes(
-            np.append(shared.squares, (residual**2).sum(axis=0)),
-            np.append(shared.traces, np.einsum("gjj->j", damped - own)),
-            _quarters(shared.products, mixed, products),
-            _quarters(shared.weighted, mixed_weighted, weighted),
+            np.append(shared.squares, (residual**2).sum(axis=0) @ spread),
+            np.append(shared.traces, np.einsum("gjj->j", damped - within) @ spread),
+            _quarters(shared.products, mixed @ spread, spread.T @ products @ spread),
+            _quarters(shared.weighted, mixed_weighted @ spread, spread.T @ weighted @ spread),
         )
 
 
-Pooling = ArdFit[PooledPosterior]
+@dataclass(frozen=True)
+class Pooling(ArdFit[PooledPosterior]):
+    evidence: PooledEvidence
 
 
-def pool(problem: Problem, sums: Sums, prior: Prior, extra: Floats | None = None) -> Pooling:
-    """Pool the groups, starting from their sums."""
+def pool(problem: Problem, sums: Sums, prior: Prior, own: Ints, extra: Floats | None = None) -> Pooling:
+    """Pool the groups, starting from their sums. They may differ in the columns ``own``."""
     groups = problem.rows.apart
     noise = first_noise(problem, groups, sums, prior, _LEAST_SHARE)
     extra = np.zeros_like(sums.at) if extra is None else extra
-    return fit_ard(problem, groups, PooledEvidence(sums, problem.basis.terms, noise, extra), prior)
-
-
-def project(pooling: Pooling, assignment: Ints) -> tuple[Floats, Floats]:
-    """Each merged model's coefficients, and their derivative in its true coefficients (the hat matrix).
-
-    Shared terms keep their value. The others minimise Σ (w − w_g)ᵀH_g(w − w_g) over the model's groups:
-    refitting on the merged rows would learn the very noise that chose the partition.
-    """
-    point, size = pooling.posterior, int(assignment.max()) + 1
-    varies = point.spread.any(axis=0)
-    information = pooling.evidence.sums.information
-    metric = with_ridge(information)[:, varies][:, :, varies]
-    shares = np.zeros_like(information)
-    shares[np.ix_(np.arange(len(shares)), varies, varies)] = np.linalg.solve(
-        add_by(assignment, metric, size)[assignment], metric
+    evidence = PooledEvidence(sums, problem.basis.terms, noise, extra, own, _fixed_terms(problem.basis, sums))
+    fit = fit_ard(problem, groups, evidence, prior)
+    return Pooling(
+        fit.posterior, evidence.refreshed(fit.evidence.sums, fit.evidence.noise), fit.converged, fit.passes
     )
-    coefs = point.common.mean + add_by(assignment, np.matvec(shares, point.spread * point.residual), size)
-    own = add_by(assignment, shares * point.spread[:, None] @ point.damped, size)
-    shared = point.common.full_cov() @ add_by(assignment, point.damped, size)
-    return coefs, own + shared - own @ shared
 
 
-def _damping(information: Floats, spread: Floats) -> tuple[Floats, float]:
-    """(I + HT)⁻¹ for each group, and the sum of ln|I + HT|. Only the columns that vary need solving."""
+def _fixed_terms(basis: Basis, sums: Sums) -> Bools:
+    """The terms whose spread could only take over another's: a feature of the groups, whose slope would stand
+    in for their intercepts, and the intercept where such features give each group its own already."""
+    if not basis.has_constant:
+        return np.zeros(len(basis.terms), dtype=bool)
+    within = (sums.information @ centring(sums.information)).sum(axis=0)
+    whole = sums.information.sum(axis=0)
+    fixed = (
+        np.add.reduceat(np.diag(within) - _LEAST_WITHIN * np.diag(whole), [t.start for t in basis.terms]) <= 0
+    )
+    root = inverse_root(whole)
+    fixed[0] = root.rank - inverse_root(
+        root.inverse.T @ within @ root.inverse, least=_LEAST_WITHIN
+    ).rank >= len(sums.at)
+    return fixed
+
+
+def _damp(information: Floats, target: Floats, spread: Floats) -> tuple[Floats, Floats, float]:
+    """RH and Rh for each group, and the sum of ln|I + HT|. Only the columns that vary need solving."""
     varies = np.flatnonzero(spread.any(axis=0))
-    damping = np.tile(np.eye(spread.shape[1]), (len(information), 1, 1))
     if not len(varies):
-        return damping, 0.0
+        return information, target, 0.0
     pull = information[:, :, varies] * spread[:, None, varies]
     inner = pull[:, varies] + np.eye(len(varies))
     inverse = np.linalg.inv(inner)
-    columns = -pull @ inverse
-    columns[:, varies] = inverse
-    damping[:, :, varies] = columns
-    return damping, float(np.linalg.slogdet(inner)[1].sum())
+    rows, aims = inverse @ information[:, varies], np.matvec(inverse, target[:, varies])
+    damped, target = information - pull @ rows, target - np.matvec(pull, aims)
+    # In these rows the subtraction would lose the digits of a group that outweighs its prior.
+    damped[:, varies], damped[:, :, varies], target[:, varies] = rows, rows.mT, aims
+    return damped, target, float(np.linalg.slogdet(inner)[1].sum())
 
 
 def _cross_products(half: Floats) -> Floats:

@@ -1,12 +1,12 @@
-"""A binary tree of the groups, from the s-scores of their posteriors under the pooled prior."""
+"""Binary trees of the groups, which order the tests."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
-from mmstats.multilevel.pooling import Pooling
+from mmstats.multilevel.pooling import PooledPosterior
 
 _APART = 1e100
 
@@ -36,10 +36,10 @@ class Tree:
         order, starts, sizes = self._layout
         return tuple(np.sort(order[starts[node] : starts[node] + sizes[node]]).tolist())
 
-    def ancestor(self, groups: tuple[int, ...]) -> int:
+    def ancestor(self, groups: Ints) -> int:
         """The lowest node above all these groups."""
         _, starts, sizes = self._layout
-        places = starts[list(groups)]
+        places = starts[groups]
         return int(np.argmax((starts <= places.min()) & (starts + sizes > places.max())))
 
     @cached_property
@@ -54,17 +54,18 @@ class Tree:
         return np.argsort(starts[: self.n_groups]), np.array(starts), np.array(sizes)
 
 
-def grow_tree(pooling: Pooling) -> Tree:
-    """Join the two most similar posteriors, add up their sums, and repeat.
+def grow_tree(point: PooledPosterior, information: Floats, columns: Ints, ordered: bool) -> Tree:
+    """Join the two most similar posteriors, add up their sums, and repeat. They are compared in these
+    ``columns``. If the groups are ``ordered``, only neighbours are joined.
 
     The posteriors are taken on axes where the prior and the average information are both diagonal, and each
     keeps only its diagonal there. That makes a comparison cost O(p), so thousands of groups are quick.
 
     Outlying groups join the others last: among many groups, two halves of mere noise lie further apart.
     """
-    outlying = pooling.posterior.outlying
+    outlying = (point.spread > point.spread.min(axis=0))[:, columns].any(axis=1)
     apart = _APART * np.array([outlying, ~outlying])
-    data, target = _diagonal_sums(pooling)
+    data, target = _diagonal_sums(point, information, columns)
     n_groups = data.shape[1]
     variance = 1 / (1 + data)
     mean, gone = target * variance, np.zeros(n_groups)
@@ -75,6 +76,9 @@ def grow_tree(pooling: Pooling) -> Tree:
         gaps /= variance + variance[:, i, None]
         found = gaps.sum(axis=0) + gone + apart[int(outlying[i])]
         found[i] = np.inf
+        if ordered:
+            left = np.flatnonzero(gone == 0)
+            found[left[np.abs(np.arange(len(left)) - np.searchsorted(left, i)) > 1]] = np.inf
         return found
 
     nearest, gap = np.zeros(n_groups, dtype=np.intp), np.zeros(n_groups)
@@ -104,17 +108,39 @@ def grow_tree(pooling: Pooling) -> Tree:
     return Tree(np.array(children, dtype=np.intp).reshape(-1, 2), np.array(heights))
 
 
-def _diagonal_sums(pooling: Pooling) -> tuple[Floats, Floats]:
+def cut_tree(values: Floats, weights: Floats, ordered: bool) -> Tree:
+    """Sort the groups by value, unless they are ``ordered``; cut where the weighted sum of squares falls
+    most; and repeat on each side."""
+    size = len(values)
+    order = np.arange(size) if ordered else np.argsort(values, kind="stable")
+    weights = weights[order] + 1e-12 * weights.max() + 1e-300
+    totals = np.pad(np.cumsum([weights, weights * (values[order] - values.mean())], axis=1), [(0, 0), (1, 0)])
+    children, heights = np.zeros((size - 1, 2), dtype=np.intp), np.zeros(size - 1)
+    pending, free = [(0, size, size - 2)] * (size > 1), size - 3
+    while pending:
+        start, stop, join = pending.pop()
+        left, right = (
+            totals[:, start + 1 : stop] - totals[:, start, None],
+            totals[:, stop, None] - totals[:, start + 1 : stop],
+        )
+        falls = (left[1] / left[0] - right[1] / right[0]) ** 2 / (1 / left[0] + 1 / right[0])
+        # Equal values are cut in the middle, which keeps the tree shallow.
+        cut = start + 1 + int(falls.argmax()) if np.ptp(values[order[start:stop]]) else (start + stop) // 2
+        heights[join] = falls[cut - start - 1]
+        for side, (low, high) in enumerate([(start, cut), (cut, stop)]):
+            children[join, side] = order[low] if high - low == 1 else size + free
+            if high - low > 1:
+                pending.append((low, high, free))
+                free -= 1
+    return Tree(children, heights)
+
+
+def _diagonal_sums(point: PooledPosterior, information: Floats, columns: Ints) -> tuple[Floats, Floats]:
     """Each group's information and target (a column a group) for δ, on axes where δ's prior is N(0, I)."""
-    point, evidence = pooling.posterior, pooling.evidence
-    if not point.variances.varying.any():
-        # The evidence sees no spread, yet a test may. Then every term gets an equal say.
-        between = evidence.generous_variances(point.dispersion).between
-        point = evidence.at(replace(point.variances, between=between))
-    varies = np.flatnonzero(point.spread.any(axis=0))
+    varies = columns[point.spread[:, columns].any(axis=0)]
     root = np.sqrt(point.spread.mean(axis=0)[varies])
-    scaled = evidence.sums.information[:, varies][:, :, varies] * np.outer(root, root)
+    scaled = information[:, varies[:, None], varies] * np.outer(root, root)
     axes = np.linalg.eigh(scaled.sum(axis=0))[1]
     data = np.maximum(np.einsum("gjk,jk->kg", scaled @ axes, axes), 0)
-    mean = ((point.spread * point.residual)[:, varies] / root @ axes).T / np.sqrt(point.dispersion)
+    mean = (point.deviations[:, varies] / root @ axes).T / np.sqrt(point.dispersion)
     return np.ascontiguousarray(data), np.ascontiguousarray(mean * (1 + data))

@@ -7,15 +7,20 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from mmstats.arrays import Floats
+from mmstats.arrays import Floats, Ints
 from mmstats.encoding import Design
 from mmstats.engine.problem import Problem
 from mmstats.inference.estimate import Estimate, covariances
+from mmstats.inference.groupwise import PRIOR_DF, GroupScatter
 from mmstats.inference.unpruned import UnprunedFit
 from mmstats.mixture.fit import MixtureFit
 from mmstats.multilevel.fit import MultilevelFit
+from mmstats.multilevel.models import spreads
+from mmstats.multilevel.questions import GroupTests
 from mmstats.options import Options
-from mmstats.records.record import MixtureRecord, MultilevelRecord, SingleRecord
+from mmstats.records.mixture import MixtureRecord
+from mmstats.records.multilevel import MultilevelRecord, OwnFit
+from mmstats.records.record import SingleRecord
 from mmstats.records.translation import Translation
 from mmstats.scoring.model import ScoringModel
 from mmstats.single import ModelFit
@@ -35,34 +40,57 @@ def single_record(
 
 
 def multilevel_record(
-    design: Design, options: Options, problem: Problem, fit: MultilevelFit
+    design: Design, options: Options, fit: MultilevelFit, tests: GroupTests
 ) -> MultilevelRecord:
-    translation, partition, count = Translation(design, problem), fit.partition, problem.totals.count
-    coefs = translation.coefs([*(model.coefs for model in fit.models), fit.unseen])
-    df_resid = np.bincount(fit.assignment, count) - [estimate.rank for estimate in fit.estimates]
-    # Shrinking leaves a trace of residual, so it is the unpruned fits that show perfection.
-    squares = np.nansum(df_resid * [estimate.dispersion for estimate in fit.estimates])
+    problem, structure, merged, own = tests.problem, fit.structure, fit.merged, fit.merged.own
+    translation, assignment = Translation(design, problem), structure.assignment
+    coefs = translation.coefs([*(model.coefs for model in fit.models), merged.unseen])
     by_term = np.logical_or.reduceat(fit.not_estimable, [term.start for term in design.terms], axis=1)
-    by_term[count <= problem.basis.width] = False
-    # The pooled posterior trusts the family's variance, so under a sandwich each model's estimate serves.
-    *posteriors, unseen = _posteriors(translation, fit, options.shrink and not options.asks_sandwich)
+    by_term[problem.totals.count <= len(tests.own)] = False
+    # Shrinking leaves a trace of residual, so it is the groups' own fits that show perfection.
+    plain = tests.scatter(trusting=True)
+    perfect = (
+        plain.kind == "equal"
+        and plain.df.sum() > 0
+        and translation.is_perfect(plain.fits.squares[plain.df > 0].sum())
+    )
+    *posteriors, unseen = _posteriors(translation, fit, plain, options.shrink)
+    several = _of_several(
+        translation, options, fit.models, fit.estimates, spreads(structure.pooling), options.shrink
+    )
+    if options.shrink:
+        information = np.einsum("gjj->", tests.sums.information) / len(fit.models) / problem.basis.width
+        several["precision"] = float(information / structure.pooling.posterior.dispersion)
     return MultilevelRecord(
-        **_of_several(translation, options, fit.models, fit.estimates, fit.spread, options.shrink),
-        scoring=ScoringModel(design, problem.family, coefs[:-1], fit.assignment, coefs[-1]),
-        models=translation.models(fit.models, fit.estimates, partition.parts),
-        llf=sum(model.llf for model in fit.models),
-        log_evidence=fit.log_evidence,
+        **several,
+        scoring=ScoringModel(
+            design,
+            problem.family,
+            coefs[:-1],
+            assignment,
+            coefs[-1],
+            shifts=None if own is None else own.shifts,
+        ),
+        models=translation.models(fit.models, fit.estimates, structure.parts),
+        llf=own.llf if own else sum(model.llf for model in fit.models),
+        log_evidence=merged.log_evidence,
         converged=all(model.converged for model in fit.models),
-        perfect=translation.is_perfect(squares),
-        steps=tuple(partition.steps),
-        tree=partition.tree,
-        exact=partition.exact,
+        perfect=bool(perfect),
+        steps=tuple(fit.steps),
+        tree=fit.tree,
+        exact=structure.first is None or structure.first.partition.exact,
         overall=fit.overall,
         posteriors=tuple(posteriors),
         unseen=unseen,
         information=fit.information,
         not_estimable=tuple(tuple(np.flatnonzero(groups).tolist()) for groups in by_term.T),
         separated=tuple(np.flatnonzero(fit.separated).tolist()),
+        sets=_slope_sets(problem, fit),
+        roots=tuple(fit.roots),
+        common=translation.estimates([fit.posteriors.common.estimate])[0],
+        ordered=design.grouping is not None and design.grouping.ordered and options.merge == "tree",
+        merging_cost=merged.merging_cost,
+        own=OwnFit(own.deviance, own.edf) if own else None,
     )
 
 
@@ -138,27 +166,28 @@ def _of_several(
     }
 
 
-def _posteriors(translation: Translation, fit: MultilevelFit, of_groups: bool) -> list[Estimate]:
-    """Each group's if ``of_groups``, and last that of a group that the fit never saw."""
-    problem, intervals, n_groups = translation.problem, fit.intervals, len(fit.assignment)
-    df = (
-        max(problem.totals.count.sum() - problem.basis.width * len(fit.models), 1)
-        if problem.family.has_dispersion
-        else np.inf
-    )
-    dfs = [float(df)] * (n_groups * of_groups) + [max(n_groups - 1.0, 1.0)]
-    means, covs, dispersions = (
-        part[-len(dfs) :] for part in (intervals.means, intervals.covs, intervals.dispersions)
-    )
-    return list(
-        map(
-            Estimate,
-            problem.basis.user_coefs(means),
-            covariances(problem.basis.to_user, covs),
-            dispersions.tolist(),
-            dfs,
-        )
-    )
+def _slope_sets(problem: Problem, fit: MultilevelFit) -> Ints:
+    """Each model's, the largest first."""
+    slopes = np.array([model.coefs[int(problem.basis.has_constant) :] for model in fit.models])
+    sets = np.unique(slopes, axis=0, return_inverse=True)[1].ravel()
+    sizes = np.bincount(sets[fit.structure.assignment], problem.totals.count)
+    return np.argsort(np.lexsort((np.unique(sets, return_index=True)[1], -sizes)))[sets]
+
+
+def _posteriors(
+    translation: Translation, fit: MultilevelFit, plain: GroupScatter, of_groups: bool
+) -> list[Estimate]:
+    """Each group's if ``of_groups``, and last that of a group that the fit never saw. ``plain`` has the
+    dispersions of new values."""
+    basis, posteriors = translation.problem.basis, fit.posteriors
+    means, covs = (part[None] for part in posteriors.of_new_group())
+    dispersions, dfs = [plain.pooled], [max(len(plain.df) - 1.0, 1.0)]
+    if of_groups:
+        means, covs = map(np.concatenate, zip(posteriors.of_groups(), (means, covs), strict=True))
+        own = plain.pooled + (plain.dispersion - plain.pooled) * (1 - PRIOR_DF / (plain.df + PRIOR_DF))
+        dispersions, dfs = [*own.tolist(), *dispersions], [*posteriors.df.tolist(), *dfs]
+    known = np.nan_to_num(dispersions, nan=posteriors.pooling.posterior.dispersion).tolist()
+    return list(map(Estimate, basis.user_coefs(means), covariances(basis.to_user, covs), known, dfs))
 
 
 def _joint(translation: Translation, fit: MixtureFit) -> Estimate:

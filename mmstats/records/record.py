@@ -1,8 +1,7 @@
 """The records. An array has an entry for each of the formula's terms, columns or groups, as its name says."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,19 +9,12 @@ import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.display.numbers import format_group
-from mmstats.encoding import Design, Encoded
+from mmstats.encoding import Design
 from mmstats.engine.basis import CollinearSet
 from mmstats.families import Family
-from mmstats.inference.equality import Groups
-from mmstats.inference.estimate import Band, Directions, Estimate
-from mmstats.inference.outcomes import Comparison, Outcome
-from mmstats.mixture.adequacy import Merge, SizeTest
-from mmstats.mixture.fit import Identification
-from mmstats.mixture.search import Start
-from mmstats.multilevel.information import GroupInformation
-from mmstats.multilevel.merging import MergeStep
-from mmstats.multilevel.power import PowerStudy
-from mmstats.multilevel.tree import Tree
+from mmstats.inference.estimate import Directions, Estimate
+from mmstats.inference.outcomes import Comparison
+from mmstats.inference.ratio import Groups
 from mmstats.options import Options
 from mmstats.scoring.model import ScoringModel
 from mmstats.similarity import model_count_bounds
@@ -139,7 +131,8 @@ class ModelRecord:
     """One model, with the totals of its own rows. ``measures`` are those of the coefficients that predict.
 
     ``estimate`` is the unpruned fit, or None with more columns than rows. If it ``is_unpruned``, the model
-    predicts with that. ``unpruned`` and ``null`` are filled in on demand.
+    predicts with that. If it is pooled, ``alone`` is the fit of the model's own rows. That, its measures
+    ``unpruned``, and ``null`` are filled in on demand.
     """
 
     lines: float
@@ -152,6 +145,7 @@ class ModelRecord:
     is_unpruned: bool = False
     unpruned: Measures | None = None
     null: NullModel | None = None
+    alone: Estimate | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -184,7 +178,12 @@ class Record:
     @property
     def too_small(self) -> Ints:
         """The groups that have no more rows than coefficients."""
-        return np.flatnonzero(self.totals.count <= self.columns.rank)
+        return np.flatnonzero(self.totals.count <= self.own_rank)
+
+    @property
+    def own_rank(self) -> int:
+        """The number of coefficients in which groups may differ."""
+        return self.columns.rank
 
     @property
     def dispersions(self) -> Floats:
@@ -245,128 +244,14 @@ class SeveralRecord(Record):
         return self.joint_relevance
 
     def bounds(self, alpha: float | None = None) -> tuple[int, int]:
-        """The thesis's bounds on the number of models, at this length and precision."""
-        if not (self.length > 0 and self.precision > 0):
-            return 1, 1
-        level = self.options.alpha if alpha is None else alpha
-        return model_count_bounds(
-            self.columns.rank, norm=self.length, variance=1 / self.precision, alpha=level
-        )
+        """The thesis's bounds on the number of models, at this length and precision.
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class MultilevelRecord(SeveralRecord):
-    """Known groups. ``overall`` tests them all at once, and ``shown`` has the pairs that the summary shows.
-
-    ``posteriors`` give each group's prediction intervals, unless its model's estimate does and they are
-    empty. ``unseen`` serves any other group. ``not_estimable`` has, for each term, the groups of fair size
-    that cannot estimate it alone, and ``separated`` the groups whose features predict their outcomes
-    perfectly.
-    """
-
-    steps: tuple[MergeStep, ...]
-    tree: Tree | None
-    exact: bool
-    overall: Outcome | None
-    posteriors: tuple[Estimate, ...]
-    unseen: Estimate
-    information: GroupInformation
-    not_estimable: tuple[tuple[int, ...], ...]
-    separated: tuple[int, ...]
-    shown: tuple[Comparison, ...] = ()
-
-    @property
-    def assignment(self) -> Ints:
-        assert self.scoring.assignment is not None
-        return self.scoring.assignment
-
-    @cached_property
-    def parts(self) -> list[Groups]:
-        """Each model's groups."""
-        order, ends = np.argsort(self.assignment, kind="stable"), np.cumsum(np.bincount(self.assignment))
-        return [tuple(part.tolist()) for part in np.split(order, ends[:-1])]
-
-    @property
-    def typical_information(self) -> GroupInformation:
-        """One row says nothing of what its group's next rows would show, and must not be saved."""
-        names = ("own", "among_all", "in_model")
-        return replace(
-            self.information, **{name: self.totals.typical(getattr(self.information, name)) for name in names}
-        )
-
-    @property
-    def power(self) -> PowerStudy:
-        clusters = np.array([model.estimate.df + 1 if model.estimate else 0 for model in self.models])
-        totals, columns = self.totals, self.columns
-        mean = np.where(
-            totals.is_one_row, np.array([model.mean for model in self.models])[self.assignment], totals.mean
-        )
-        return PowerStudy(
-            *(
-                self.family,
-                self.options,
-                columns.rank,
-                columns.has_constant,
-                self.typical_information,
-                self.assignment,
-            ),
-            *(self.overall, totals.count, totals.typical(totals.weight), mean, clusters),
-        )
-
-    def band(self, encoded: Encoded) -> Band:
-        """Each row's band, from its group's estimate."""
-        band = np.empty((4, len(encoded.x)))
-        for group, rows in pd.Series(encoded.groups).groupby(encoded.groups).indices.items():
-            x, own = encoded.x[rows], self.models[self.assignment[group]].estimate
-            estimate = (
-                self.unseen
-                if group < 0 or own is None
-                else self.posteriors[group]
-                if self.posteriors
-                else own
+        They are for models of one length, so merged models, which were told apart, may be more.
+        """
+        level, found = self.options.alpha if alpha is None else alpha, (1, 1)
+        if self.length > 0 and self.precision > 0:
+            found = model_count_bounds(
+                self.columns.rank, norm=self.length, variance=1 / self.precision, alpha=level
             )
-            band[:, rows] = estimate.band(x)
-            if self.posteriors and estimate.withheld:
-                # Where saving withheld what the group's own rows say, it is like a group that was never seen.
-                band[:, rows] = np.where(estimate.is_estimable(x), band[:, rows], self.unseen.band(x))
-        return Band(*band)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class MixtureRecord(SeveralRecord):
-    """A mixture. ``joint`` is the unpruned estimate of all coefficients and gates, a model after a model.
-
-    ``emptied`` counts the components that ran out of rows, as against those in ``merges``.
-    """
-
-    proportions: Floats
-    gate_rank: int
-    joint: Estimate
-    identification: Identification
-    starts: tuple[Start, ...]
-    merges: tuple[Merge, ...]
-    tests: tuple[SizeTest, ...]
-    emptied: int
-    met_collapse: bool
-    trace: Floats
-
-    @property
-    def unpruned(self) -> ScoringModel:
-        """The mixture at the joint estimate."""
-        coefs, gate = np.split(
-            self.joint.coefs.reshape(len(self.models), -1), [len(self.design.columns)], axis=1
-        )
-        return replace(self.scoring, coefs=coefs, gate=gate)
-
-    def gate_errors(self, model: int) -> Floats:
-        """The standard errors of a model's log odds against the first, by gating column; NaN where
-        unknown."""
-        models = np.eye(len(self.models))
-        gate = np.eye(len(self.joint.coefs) // len(models))[len(self.design.columns) :]
-        errors = self.joint.errors(np.kron(models[model] - models[0], gate))
-        return np.where(errors < np.inf, errors, np.nan)
-
-    @property
-    def deciding_test(self) -> SizeTest | None:
-        """The test of this number of components against one fewer; None if there is one."""
-        return next((test for test in self.tests if test.size == len(self.models)), None)
+        least = len(self.models) if self.options.merge and level >= self.options.alpha else 1
+        return max(found[0], least), max(found[1], least)

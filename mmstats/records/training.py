@@ -15,22 +15,12 @@ from mmstats.engine.likelihood import null_statistics
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MappedRows
 from mmstats.errors import UnavailableError
-from mmstats.inference.equality import EqualityTests
 from mmstats.inference.estimate import Estimate, Profile, touched, user_directions
 from mmstats.inference.profiles import find_profiles
 from mmstats.inference.unpruned import UnprunedFit, fit_unpruned
 from mmstats.mixture.parameters import Gating
-from mmstats.multilevel.fit import MultilevelFit
-from mmstats.records.record import (
-    ColumnRecord,
-    Measures,
-    MixtureRecord,
-    ModelRecord,
-    MultilevelRecord,
-    NullModel,
-    Record,
-    SingleRecord,
-)
+from mmstats.records.mixture import MixtureRecord
+from mmstats.records.record import ColumnRecord, Measures, ModelRecord, NullModel, Record, SingleRecord
 from mmstats.records.translation import Translation
 from mmstats.selection.collinear import variance_inflation
 from mmstats.single import ModelFit, unpruned_models
@@ -63,7 +53,11 @@ class Training:
         columns, to_user = self.with_collinearity(record.columns), self.problem.basis.to_user
         lone = np.flatnonzero(touched(user_directions(to_user, whole), len(to_user)))
         marked = (
-            replace(model, estimate=model.estimate and self._with_lone(model.estimate, directions))
+            replace(
+                model,
+                estimate=model.estimate and self._with_lone(model.estimate, directions),
+                alone=model.alone and self._with_lone(model.alone, directions),
+            )
             for model, directions in zip(models, own, strict=False)
         )
         return replace(record, columns=replace(columns, lone=tuple(lone.tolist())), models=tuple(marked))
@@ -85,6 +79,10 @@ class ModelTraining(Training):
         """The same with the unpruned fit as the model."""
         assert self.unpruned is not None
         return replace(self, fit=unpruned_models(self.problem, self.units, [self.unpruned])[0])
+
+    def alone(self, design: Design) -> Estimate | None:
+        """The unpruned fit of the model's rows alone, if its estimate is another."""
+        return None
 
     def null(self, design: Design) -> NullModel:
         return NullModel(*null_statistics(self.problem, self.units, "Intercept" in design.columns)[0])
@@ -121,45 +119,12 @@ class ModelTraining(Training):
             lone = tuple(np.flatnonzero(within & (record.columns.sd > 0)).tolist())
             return replace(record, models=(model,), columns=replace(record.columns, lone=lone))
         if not model.is_unpruned:
-            model = replace(model, unpruned=self.as_unpruned.measures(record))
+            model = replace(
+                model, unpruned=self.as_unpruned.measures(record), alone=self.alone(record.design)
+            )
         rows = self.problem.rows
         *own, (whole,) = lone_directions(rows, [-self.units] * (record.groups is not None) + [rows.together])
         return self.marked(record, [model], own[0] if own else [whole], whole)
-
-
-@dataclass(frozen=True, eq=False)
-class MultilevelTraining(Training):
-    """The rows of a fit with groups, and the tests that can compare further pairs."""
-
-    fit: MultilevelFit
-    tests: EqualityTests
-
-    def of_model(self, m: int) -> ModelTraining:
-        fit = self.fit
-        return ModelTraining(
-            self.problem, self.sample, np.where(fit.assignment == m, 0, -1), fit.models[m], fit.estimates[m]
-        )
-
-    def complete(self, record: MultilevelRecord) -> MultilevelRecord:
-        """The record with all that its models lack without the rows. They share the passes."""
-        problem, fit, translation = self.problem, self.fit, Translation(record.design, self.problem)
-        nulls = null_statistics(problem, fit.assignment, "Intercept" in record.design.columns)
-        unpruned = unpruned_models(problem, fit.assignment, fit.estimates)
-        models = [
-            replace(
-                self.of_model(m).profiled(model),
-                null=NullModel(*null),
-                unpruned=None if model.is_unpruned else translation.measures(alone, part),
-            )
-            for m, (model, null, alone, part) in enumerate(
-                zip(record.models, nulls, unpruned, record.parts, strict=True)
-            )
-        ]
-        of_groups, own, (whole,) = lone_directions(
-            problem.rows, [problem.rows.apart, fit.assignment, problem.rows.together]
-        )
-        posteriors = tuple(map(self._with_lone, record.posteriors, of_groups))
-        return self.marked(replace(record, posteriors=posteriors), models, own, whole)
 
 
 def mark_lone_rows(record: MixtureRecord, training: Training, gating: Gating) -> MixtureRecord:

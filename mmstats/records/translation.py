@@ -11,8 +11,8 @@ from mmstats.encoding import Design
 from mmstats.engine.basis import REMAINDER
 from mmstats.engine.linalg import solve
 from mmstats.engine.problem import Problem
-from mmstats.inference.equality import Groups
 from mmstats.inference.estimate import Directions, Estimate, covariances, echelon, user_directions
+from mmstats.inference.ratio import Groups
 from mmstats.inference.unpruned import UnprunedFit
 from mmstats.records.record import ColumnRecord, GroupTotals, Measures, ModelRecord, Relevance
 from mmstats.single import ModelFit
@@ -62,7 +62,15 @@ class Translation:
     def totals(self) -> GroupTotals:
         totals = self.problem.totals
         events = totals.response if self.problem.family.has_zeros else np.full(len(totals.count), np.nan)
-        exposure = totals.exposure if "exposure" in self.design.roles else np.full(len(totals.count), np.nan)
+        design, family = self.design, self.problem.family
+        logged = (
+            family.counts_events
+            and family.link.is_multiplicative
+            and (design.offsets or "offset" in design.roles)
+        )
+        exposure = (
+            totals.at_risk if logged or "exposure" in design.roles else np.full(len(totals.count), np.nan)
+        )
         mean = totals.weighted_response / totals.weight
         return GroupTotals(
             totals.lines,
@@ -146,6 +154,7 @@ class Translation:
                 noise=fit.noise,
                 is_firth=fit.is_firth,
                 at_edge=fit.at_edge,
+                is_pooled=fit.is_pooled,
             )
             for fit, cov in zip(
                 fits, covariances(basis.to_user, np.array([fit.cov for fit in fits])), strict=True
@@ -172,7 +181,9 @@ class Translation:
             lines, rows, count, events, total, weight = (
                 (table if groups is None else table[:, groups]).sum(axis=1).tolist()
             )
-            same = bool(unpruned) and np.array_equal(fit.coefs, unpruned[m].coefs)
+            same = (
+                bool(unpruned) and not unpruned[m].is_pooled and np.array_equal(fit.coefs, unpruned[m].coefs)
+            )
             records.append(
                 ModelRecord(
                     lines, rows, count, events, total / weight, self.measures(fit, groups), estimate, same

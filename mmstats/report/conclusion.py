@@ -1,25 +1,25 @@
 """The section that comes first: what to do, and why, in plain sentences."""
 
 import numpy as np
-import pandas as pd
 
 from mmstats.display.blocks import Paragraph
 from mmstats.display.numbers import count_of, list_names
-from mmstats.records.record import MixtureRecord, MultilevelRecord, SingleRecord
+from mmstats.records.mixture import MixtureRecord
+from mmstats.records.multilevel import MultilevelRecord
+from mmstats.records.record import SingleRecord
 from mmstats.report.models import kept_anywhere
 from mmstats.report.parts import Section
 from mmstats.results.loading import AnyResult
 from mmstats.results.mixture.summary import mixture_verdict
-from mmstats.results.multilevel.summary import multilevel_verdict, power_line
+from mmstats.results.multilevel.result import MultilevelResult
+from mmstats.results.multilevel.verdict import multilevel_verdict, remarks
 from mmstats.results.parts import evidence_verdict
 from mmstats.validation.result import CrossValidation
 
 _MOST_GROUPS_NAMED = 12
 
 
-def conclusion_section(
-    result: AnyResult, validation: CrossValidation | None, differences: pd.DataFrame | None
-) -> Section:
+def conclusion_section(result: AnyResult, validation: CrossValidation | None) -> Section:
     """Where validation has asked whether segmenting pays, it decides. Otherwise the tests do."""
     held_out = list(validation.verdict.sentences) if validation else ["No held-out rows have checked this."]
     if isinstance(record := result.record, SingleRecord):
@@ -29,12 +29,12 @@ def conclusion_section(
     else:
         decides = validation is not None and validation.verdict.segment is not None
         headline = held_out.pop(0) if decides else _advice_of_tests(record)
-        if decides and validation and not validation.verdict.segment and result.n_models > 1:
-            held_out.insert(0, "But separate models must also predict better to be worth keeping.")
+        if decides and validation and not validation.verdict.segment and record.n_slope_sets > 1:
+            held_out.insert(0, "But separate slopes must also predict better to be worth keeping.")
         paragraphs = [
-            _tests(record),
+            _tests(result._tested if isinstance(result, MultilevelResult) else record),
             " ".join(held_out),
-            _features(result) + _differing(result, differences),
+            _features(result) + _differing(result),
         ]
     if troubles := len(result.warnings):
         paragraphs.append(f"The fit gave {count_of(troubles, 'warning')}: see the last section.")
@@ -42,18 +42,25 @@ def conclusion_section(
 
 
 def _advice_of_tests(record: MultilevelRecord | MixtureRecord) -> str:
-    test = record.deciding_test if isinstance(record, MixtureRecord) else record.overall
-    if isinstance(record, MultilevelRecord) and (test is None or np.isnan(test.log_p)):
+    test = record.deciding_test
+    if isinstance(record, MultilevelRecord) and np.isnan(record.deciding_test.log_p_adjusted):
         return "Do not segment yet: there is too little data to compare the groups."
-    if len(record.models) == 1 or test is None or not test.rejects(record.options.alpha):
+    several = len(record.models) > 1 or record.scoring.shifts is not None
+    if not several or test is None or not test.rejects(record.options.alpha):
         return "Do not segment: the tests do not support several models."
+    if record.n_slope_sets == 1 or (
+        isinstance(record, MultilevelRecord)
+        and record.roots
+        and not record.roots[1].rejects(record.options.alpha)
+    ):
+        return "Do not segment: the tests support own intercepts, but not own slopes."
     return f"The tests support {len(record.models):,} models. Validate them before you segment."
 
 
 def _tests(record: MultilevelRecord | MixtureRecord) -> str:
     if isinstance(record, MixtureRecord):
         return mixture_verdict(record)
-    sentences = [multilevel_verdict(record), *power_line(record)]
+    sentences = [multilevel_verdict(record), *remarks(record)]
     if len(record.models) > 1 and len(record.assignment) <= _MOST_GROUPS_NAMED:
         served = [
             f"{label} serves {list_names(record.group_names(part), 4)}"
@@ -71,13 +78,15 @@ def _features(result: AnyResult) -> str:
     return evidence_verdict(result.record)
 
 
-def _differing(result: AnyResult, differences: pd.DataFrame | None) -> str:
-    if differences is None or differences.empty:
+def _differing(result: AnyResult) -> str:
+    if not isinstance(result, MultilevelResult) or not result._tested.roots:
         return ""
-    terms = differences.loc[differences["pvalue_adjusted"] <= result.options.alpha, "term"].unique()
-    if not len(terms):
-        return " No single term can be shown to account for the difference between the models."
+    terms = result.heterogeneity.query("status == 'varies'").index
+    if terms.empty:
+        return " No single term can be shown to account for the difference between the models." * (
+            result.n_models > 1
+        )
     slopes = [term for term in terms if term != "Intercept"]
     ways = ["in their intercepts"] * (len(slopes) < len(terms))
     ways += [f"in the effect{'s' * (len(slopes) > 1)} of {list_names(slopes, 5)}"] * bool(slopes)
-    return f" The models are shown to differ {', and '.join(ways)}."
+    return f" The groups are shown to differ {', and '.join(ways)}."

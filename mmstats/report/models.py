@@ -54,8 +54,20 @@ def models_section(result: AnyResult, overview: list[Table]) -> Section:
         parts.append(
             Paragraph(f"Tables stop after {_MOST_TABLES} models{cut}. tidy() has all {len(models):,}.")
         )
+    if isinstance(result, MultilevelResult) and record.scoring.shifts is not None:
+        parts.append(_own_intercepts(result))
     parts.append(Picture("The coefficients on a common scale.", partial(result.plot, "coefficients")))
     return Section("Models", parts)
+
+
+def _own_intercepts(result: MultilevelResult) -> Table:
+    columns = {
+        "Group": result.record.group_names(range(len(result.assignment))),
+        "Model": result.assignment.tolist(),
+        "Intercept": [format_number(value, _DIGITS) for value in result.group_params.loc["Intercept"]],
+    }
+    note = "A group's own intercept replaces the first number in its model's equation."
+    return table_of("Own intercepts", columns, "llr", [note])
 
 
 def _how_to_read(result: AnyResult) -> str:
@@ -65,7 +77,13 @@ def _how_to_read(result: AnyResult) -> str:
         text += "The equations use the estimates, which are shrunken and predict. "
     errors = " or ".join(COVARIANCES[kind] for kind in cov_types(result.record))
     text += f"Intervals and p-values are those of the unpruned fit, with {errors} errors"
-    if isinstance(result, MultilevelResult) and record.options.merge:
+    if any(model.estimate and model.estimate.is_pooled for model in record.models):
+        text = text.replace("the unpruned fit", "the unpruned, partially pooled fit")
+        text += (
+            ": the common effect of all the groups where the models share a term, and else the average "
+            "of a model's groups"
+        )
+    elif isinstance(result, MultilevelResult) and record.options.merge:
         text += "; they take each model's groups as given, though the same data chose them"
     ratio = record.family.ratio_names.get(record.family.link)
     return f"{text}." + (
@@ -144,9 +162,10 @@ def features_section(result: AnyResult) -> Section:
         "Status": status.mask(some, "kept in " + kept.map(partial(count_of, noun="model"))),
     }
     notes = []
-    if isinstance(result, MultilevelResult) and len(models) > 1:
-        columns["Between models"] = result.heterogeneity["status"][kept.index].where(kept > 0, "")
-        notes.append("These marks come from the evidence, and are not tests.")
+    if isinstance(result, MultilevelResult):
+        marks = result.heterogeneity["status"][kept.index]
+        columns["Between groups"] = marks.where(marks != "dropped", "")
+        notes.append('A term "varies" only if a test shows it.')
     align = "l" * len(columns) + "r"
     parts: list[Part] = []
     if result.options.select:

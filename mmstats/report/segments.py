@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.display.blocks import Paragraph
-from mmstats.display.numbers import format_count, format_number
+from mmstats.display.numbers import format_amount, format_count, format_number
 from mmstats.encoding import Design, Sample
 from mmstats.encoding.arguments import is_array
 from mmstats.encoding.frame_rows import FrameRows
@@ -34,11 +34,14 @@ def data_section(result: AnyResult, sample: Sample | None) -> Section:
         )
     if record.family.counts_events:
         columns["Effective events" if totals.sampled else "Events"] = list(map(format_count, totals.events))
-    columns["Mean"] = [format_number(mean, 3) for mean in totals.mean]
-    if "exposure" in design.roles:
-        columns["Exposure"] = [
-            "NA" if np.isnan(total) else format_count(round(total)) for total in totals.exposure
-        ]
+    if np.isnan(totals.exposure).all():
+        columns["Mean"] = [format_number(mean, 3) for mean in totals.mean]
+    else:
+        columns["Effective exposure" if totals.sampled else "Exposure"] = list(
+            map(format_amount, totals.exposure)
+        )
+        amounts = totals.events if record.family.has_zeros else totals.mean * totals.count
+        columns["Rate"] = [format_number(rate, 3) for rate in amounts / totals.exposure]
     notes = []
     if sample is not None:
         size = len(names)

@@ -6,7 +6,7 @@ from functools import partial
 import pandas as pd
 
 from mmstats.display.blocks import Paragraph, Table
-from mmstats.display.numbers import format_count, format_number, format_probability, list_names
+from mmstats.display.numbers import format_count, format_df, format_number, format_probability, list_names
 from mmstats.report.parts import Part, Picture, Section, table_of
 from mmstats.results.mixture.result import MixtureResult
 from mmstats.results.multilevel.result import MultilevelResult
@@ -53,21 +53,26 @@ def _history(result: MultilevelResult) -> Table:
     steps = result.record.steps
     columns = {
         "Step": [str(number) for number in range(1, len(steps) + 1)],
-        "Decision": [step.action for step in steps],
+        "Decision": [step.action + f" {step.tested}" * result.record.slopes_first for step in steps],
         "Groups": [
             " | ".join(list_names(result.record.group_names(p), 5) for p in step.parts) for step in steps
         ],
         "Statistic": [format_number(step.outcome.statistic) for step in steps],
-        "df": [format_count(step.outcome.df) for step in steps],
+        "df": [format_df(step.outcome.df) for step in steps],
+        "Resid. df": [format_df(step.outcome.df_resid) for step in steps],
         "p-value": [format_probability(step.outcome.log_p) for step in steps],
         "Adjusted": [format_probability(step.log_p_adjusted).replace("NA", "") for step in steps],
     }
     note = "A merge unites models that cannot be told apart."
     if result.record.tree is not None:
         note = (
-            "The groups are first joined into a tree by s-score. From its root down, each set is tested, "
-            f"and is split at the bar if its groups differ, or else kept whole. {note} To confirm two "
-            "models is to test all their groups together."
+            (
+                "The groups are first joined into a tree by s-score. From its root down, each set is tested, "
+                f"and is split at the bar if its groups differ, or else kept whole. {note} To confirm two "
+                "models is to test all their groups together."
+            )
+            + " This is done for the slopes, and then for the intercepts within each slope set."
+            * result.record.slopes_first
         )
     return table_of("Merge history", columns, "lllr", [note])
 

@@ -144,18 +144,13 @@ def _sections(
 ) -> list[Section]:
     summary = result.summary()
     overview, tests = summary.named("models", "gate"), summary.named("tests", "similarity")
-    differences, testing = None, []
+    testing = []
     if isinstance(result, MultilevelResult):
-        differences = _differences(result)
-        testing = [multilevel_tests(result, tests, differences)]
+        testing = [multilevel_tests(result, tests, _differences(result))]
     elif isinstance(result, MixtureResult):
         testing = [mixture_tests(result, tests)]
     return [
-        conclusion_section(
-            result,
-            None if isinstance(validation, str) else validation,
-            None if isinstance(differences, str) else differences,
-        ),
+        conclusion_section(result, None if isinstance(validation, str) else validation),
         data_section(result, result.training.sample if result.training else None),
         models_section(result, overview),
         *testing,
@@ -167,6 +162,8 @@ def _sections(
 
 def _differences(result: MultilevelResult) -> pd.DataFrame | str:
     """The tests of each term, or why there are none."""
+    if result.n_slope_sets == 1:
+        return pd.DataFrame()
     if result.n_models > _MOST_MODELS_COMPARED:
         return f"There are more than {_MOST_MODELS_COMPARED} models: see the result's differences."
     try:

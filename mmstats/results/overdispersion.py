@@ -24,6 +24,11 @@ def overdispersion_blocks(record: Record, labels: Sequence[str]) -> list[Element
         and model.estimate.cov_type == "nonrobust"
     }
     blocks: list[Element] = []
+    if not record.options.trusts_variance:
+        # A pooled estimate takes the family's variance only where the tests do, and their note says so.
+        plain = {
+            label: model for label, model in plain.items() if model.estimate and not model.estimate.is_pooled
+        }
     if saturated := [label for label, model in plain.items() if model.rows <= record.columns.rank]:
         blocks.append(
             Paragraph(

@@ -11,7 +11,8 @@ from mmstats.display.plots import intervals
 from mmstats.display.plots.canvas import Target
 from mmstats.encoding import Encoded, Sample
 from mmstats.errors import OptionError, UnavailableError
-from mmstats.records.record import MultilevelRecord, Record
+from mmstats.records.multilevel import MultilevelRecord
+from mmstats.records.record import Record
 from mmstats.results.tables import relevance_table
 
 MOST_TERMS = 40

@@ -13,7 +13,6 @@ from mmstats.records.record import SeveralRecord
 from mmstats.records.training import Training
 from mmstats.results.adapter.result import ModelResult
 from mmstats.results.base import Result
-from mmstats.results.tables import heterogeneity_table
 
 R = TypeVar("R", bound=SeveralRecord)
 T = TypeVar("T", bound=Training)
@@ -38,13 +37,6 @@ class SeveralModels(Result[R, T]):
         """The coefficients that predict: a row a column of the design, and a column a model."""
         return pd.DataFrame(self.record.scoring.coefs.T, self.design.columns, self.labels, copy=True)
 
-    @property
-    def heterogeneity(self) -> pd.DataFrame:
-        """A row a term. ``status`` says whether its coefficients are "shared" by all models, "varies" between
-        them, or is "dropped". ``sd`` is how much its part of the linear predictor varies between the groups,
-        or between a mixture's models, which count by their proportions."""
-        return heterogeneity_table(self.record)
-
     def bounds(self, alpha: float | None = None) -> tuple[int, int]:
         """Lower and upper bounds on how many models of this size and precision could all be told apart.
 
@@ -62,7 +54,8 @@ class SeveralModels(Result[R, T]):
         return self._summary()
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
-        """A row for each coefficient of each model. The tests take the models as given."""
+        """A row for each coefficient of each model, with the test and interval of its ``unpruned``
+        estimate."""
         table = pd.concat([model.tidy(alpha) for model in self.models.values()], ignore_index=True)
         table.insert(0, "model", np.repeat(self.labels, len(self.design.columns)))
         return table

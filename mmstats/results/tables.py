@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from mmstats.arrays import Bools, Floats
 from mmstats.inference.outcomes import Comparison, Outcome
 from mmstats.records.record import Record, SeveralRecord
 
@@ -45,22 +46,28 @@ def combination_table(record: Record) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["set", "term", "weight", "sign", "correlation", "enough"])
 
 
-def heterogeneity_table(record: SeveralRecord) -> pd.DataFrame:
-    """A row a term."""
-    coefs, starts = record.scoring.coefs, [term.start for term in record.design.terms]
-    varies = np.logical_or.reduceat((coefs != coefs[0]).any(axis=0), starts)
-    status = np.select([varies, record.relevance.kept], ["varies", "shared"], "dropped")
+def heterogeneity_table(record: SeveralRecord, shown: Bools, coefs: Floats) -> pd.DataFrame:
+    """A row a term. ``shown`` marks those that a test shows to vary, and ``coefs`` are all that predict."""
+    starts = [term.start for term in record.design.terms]
+    differs = np.logical_or.reduceat((coefs != coefs[0]).any(axis=0), starts)
+    status = np.select([shown, differs, record.relevance.kept], ["varies", "may vary", "shared"], "dropped")
     return pd.DataFrame({"status": status, "sd": record.spread}, record.term_names)
 
 
-def outcome_columns(outcomes: Sequence[Outcome], log_p_adjusted: Sequence[float]) -> dict[str, np.ndarray]:
-    """The columns that every table of tests has. The logarithms survive where the values underflow."""
+def outcome_columns(
+    outcomes: Sequence[Outcome], log_p_adjusted: Sequence[float], of_groups: bool = True
+) -> dict[str, np.ndarray]:
+    """The columns that every table of tests has. The logarithms survive where the values underflow. The test
+    ``of_groups`` has two degrees of freedom, which need not be whole."""
     statistic = np.array([outcome.statistic for outcome in outcomes], dtype=float)
     log_p = np.array([outcome.log_p for outcome in outcomes], dtype=float)
+    degrees = {"df": np.array([outcome.df for outcome in outcomes], dtype=float if of_groups else int)}
+    if of_groups:
+        degrees["df_resid"] = np.array([outcome.df_resid for outcome in outcomes], dtype=float)
     return {
         "s_score": np.exp(-statistic / 2),
         "statistic": statistic,
-        "df": np.array([outcome.df for outcome in outcomes], dtype=int),
+        **degrees,
         "pvalue": np.exp(log_p),
         "pvalue_adjusted": np.exp(log_p_adjusted),
         "log_pvalue": log_p,
@@ -68,12 +75,17 @@ def outcome_columns(outcomes: Sequence[Outcome], log_p_adjusted: Sequence[float]
     }
 
 
-def comparison_table(comparisons: Sequence[Comparison], labels: Sequence[str]) -> pd.DataFrame:
+def comparison_table(
+    comparisons: Sequence[Comparison], labels: Sequence[str], of_groups: bool = False
+) -> pd.DataFrame:
     """A row a pair."""
     names = {
         "first": [labels[c.first] for c in comparisons],
         "second": [labels[c.second] for c in comparisons],
     }
     return pd.DataFrame(
-        names | outcome_columns([c.outcome for c in comparisons], [c.log_p_adjusted for c in comparisons])
+        names
+        | outcome_columns(
+            [c.outcome for c in comparisons], [c.log_p_adjusted for c in comparisons], of_groups
+        )
     )

@@ -11,13 +11,9 @@ from mmstats.encoding import Design
 from mmstats.encoding.dropped import how_to_keep
 from mmstats.inference.estimate import Estimate
 from mmstats.mixture.objective import MOST_NEWTON_PARAMETERS
-from mmstats.records.record import (
-    MixtureRecord,
-    MultilevelRecord,
-    Record,
-    SeveralRecord,
-    SingleRecord,
-)
+from mmstats.records.mixture import MixtureRecord
+from mmstats.records.multilevel import MultilevelRecord
+from mmstats.records.record import Record, SeveralRecord, SingleRecord
 
 _PERFECT = "The fit is perfect: the residuals are only rounding, so the tests mean nothing."
 
@@ -49,7 +45,7 @@ def of_model(record: SingleRecord) -> list[str]:
 
 def of_multilevel(record: MultilevelRecord) -> list[str]:
     """The trouble of a fit with groups."""
-    found = _of_several(record) + _not_estimable_terms(record)
+    found = _of_several(record) + _not_estimable_terms(record) + _of_pooling(record)
     estimates = {
         label: model.estimate
         for label, model in zip(record.scoring.labels, record.models, strict=True)
@@ -62,16 +58,35 @@ def of_multilevel(record: MultilevelRecord) -> list[str]:
     ]
     if names:
         found.append(f"The response is separated in {list_names(names, 5)}, {_remedy(estimates.values())}")
-    if hidden := [group for group in record.separated if len(record.parts[record.assignment[group]]) > 1]:
+    named = [estimate.separated for estimate in estimates.values()]
+    if hidden := [group for group in record.separated if not named[record.assignment[group]]]:
         found.append(
             f"The response is separated within {_groups(record, hidden)}. "
-            "Sharing a model keeps the fit finite."
+            "The other groups keep the fit finite."
         )
     if unsure := [label for label, estimate in estimates.items() if estimate.cov is None]:
         found.append(f"There are too few rows or clusters for standard errors in {list_names(unsure)}.")
     found += _unmeasured(record, estimates.values())
     converged = record.converged and all(estimate.converged for estimate in estimates.values())
     return found + [_PERFECT] * record.perfect + _of_search(record, converged, bool(names))
+
+
+def _of_pooling(record: MultilevelRecord) -> list[str]:
+    found, estimate, common = [], record.models[0].estimate, record.common
+    untested = record.overall is not None and np.isnan(record.overall.log_p)
+    if untested and "clusters" in record.design.roles:
+        found.append(
+            "The groups hold too few clusters to be compared. If the clusters are the groups themselves, "
+            "leave "
+            "clusters out: common already allows for the groups."
+        )
+    is_plain = len(record.models) == 1 and record.options.shrink and not record.own
+    if is_plain and estimate and common and not np.allclose(estimate.coefs, common.coefs, equal_nan=True):
+        found.append(
+            "The effects within the groups (see common) are not those of one model that ignores them, so its "
+            "intervals are widened. Pass intercepts='own' for the effects within the groups."
+        )
+    return found
 
 
 def of_mixture(record: MixtureRecord) -> list[str]:
@@ -134,7 +149,7 @@ def _of_groups(record: Record) -> list[str]:
     elif len(small := record.too_small):
         found.append(
             f"Too little data to judge {_groups(record, small)}: a group needs more rows than the "
-            f"{count_of(record.columns.rank, 'coefficient')}. "
+            f"{count_of(record.own_rank, 'coefficient')}. "
             "Sharing a model does not show that it is the same."
         )
     for word, marked in _one_sided(record, record.totals.events, record.totals.count).items():

@@ -8,14 +8,9 @@ import numpy as np
 
 from mmstats.encoding.values import expect
 from mmstats.inference.estimate import Estimate
-from mmstats.records.record import (
-    GroupTotals,
-    MixtureRecord,
-    MultilevelRecord,
-    Record,
-    SeveralRecord,
-    SingleRecord,
-)
+from mmstats.records.mixture import MixtureRecord
+from mmstats.records.multilevel import MultilevelRecord
+from mmstats.records.record import GroupTotals, Record, SeveralRecord, SingleRecord
 
 
 def check_record(record: Record) -> None:
@@ -41,8 +36,8 @@ def check_record(record: Record) -> None:
         _shaped(relevance, (len(record.design.terms),), "kept", "precision", "edf", "log_bayes_factor")
         expect(len(relevance.enough) == len(columns.sets), "a verdict on each collinear set")
     for model in record.models:
-        if model.estimate is not None:
-            _check_estimate(model.estimate, width)
+        for estimate in filter(None, (model.estimate, model.alone)):
+            _check_estimate(estimate, width)
     if isinstance(record, SingleRecord):
         expect(scoring.is_single, "one model")
         _within(record.groups or (), n_groups, "groups")
@@ -80,11 +75,12 @@ def _check_multilevel(record: MultilevelRecord, n_groups: int, width: int) -> No
         record.scoring.assignment is not None and len(record.posteriors) in (0, n_groups),
         "a model for each group",
     )
-    for estimate in (*record.posteriors, record.unseen):
+    for estimate in filter(None, (*record.posteriors, record.unseen, record.common)):
         _check_estimate(estimate, width)
-    _shaped(record.information, (n_groups, 2), "own", "among_all", "in_model")
-    _shaped(record.information, (len(record.models), 2), "precision")
-    _shaped(record.information, (n_groups + 1,), "dispersions")
+    _shaped(record.information, (n_groups, 2), "own", "among_all", "in_model", "dispersions", "df")
+    _shaped(record, (len(record.models),), "sets")
+    expect(set(record.sets.tolist()) == set(range(record.n_slope_sets)), "a slope set for each model")
+    expect(len(record.roots) in (0, 2) and len(record.terms) in (0, len(record.design.terms)), "each test")
     expect(len(record.not_estimable) == len(record.design.terms), "groups for each term")
     _within(
         chain(record.separated, *record.not_estimable, *(p for step in record.steps for p in step.parts)),

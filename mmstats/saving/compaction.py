@@ -12,7 +12,8 @@ from scipy import linalg
 
 from mmstats.arrays import Floats
 from mmstats.inference.estimate import Covariance, Estimate, triangular
-from mmstats.records.record import MultilevelRecord, Record
+from mmstats.records.multilevel import MultilevelRecord
+from mmstats.records.record import Record
 
 R = TypeVar("R", bound=Record)
 # A term with fewer columns is not worth the work.
@@ -33,11 +34,17 @@ def compacted(record: R) -> R:
         )
 
     models = tuple(
-        replace(model, estimate=model.estimate and compact(model.estimate)) for model in record.models
+        replace(
+            model,
+            estimate=model.estimate and compact(model.estimate),
+            alone=model.alone and compact(model.alone),
+        )
+        for model in record.models
     )
     changes: dict[str, Any] = {"models": models}
     if isinstance(record, MultilevelRecord):
         changes |= {"posteriors": tuple(map(compact, record.posteriors)), "unseen": compact(record.unseen)}
+        changes["common"] = record.common and compact(record.common)
     return replace(record, **changes)
 
 

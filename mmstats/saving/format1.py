@@ -72,11 +72,6 @@ def _multilevel(old: Context, record: Saved) -> tuple[Fields, Fields]:
         )
         return found | own | {"dispersion": intervals.dispersions[g]}
 
-    variances = np.array([np.diag(estimate.cov) for estimate in estimates])
-    inverse = 1 / np.where(variances > 0, variances, np.inf)
-    precision = np.column_stack(
-        [inverse[:, :first].sum(axis=1), inverse[:, first:].sum(axis=1) / max(old.width - first, 1)]
-    )
     blind = np.logical_or.reduceat(decode(fit["blind"]), [term["start"] for term in old.terms], axis=1)
     squares = np.nansum(
         (np.bincount(assignment, count) - [one.rank for one in estimates])
@@ -84,6 +79,9 @@ def _multilevel(old: Context, record: Saved) -> tuple[Fields, Fields]:
     )
     models = zip(fit["models"], fit["estimates"], partition["parts"], record["models"], strict=True)
     of_groups = options["shrink"] and options["cov_type"] not in ("HC0", "cluster")
+    _, leaders, sets = np.unique(
+        [one.coefs[first:] for one in fits], axis=0, return_index=True, return_inverse=True
+    )
     inference = old.several(fits, estimates, decode(fit["spread"]), options["shrink"]) | {
         "models": [old.model(*parts) for parts in models],
         "llf": sum(one.llf for one in fits),
@@ -99,16 +97,42 @@ def _multilevel(old: Context, record: Saved) -> tuple[Fields, Fields]:
         "exact": partition["exact"],
         "posteriors": list(map(posterior, range(len(count) * of_groups))),
         "unseen": posterior(-1),
-        "information": vars(read_record(fit["information"]))
-        | {
-            "precision": np.where(inverse.any(axis=1, keepdims=True), precision, np.nan),
-            "dispersions": intervals.dispersions,
-        },
+        "information": _information(old, fit),
+        "slope_sets": np.argsort(np.argsort(leaders))[sets.ravel()],
         "not_estimable": [np.flatnonzero(groups & (count > old.width)).tolist() for groups in blind.T],
         "separated": np.flatnonzero(decode(fit["separated"])).tolist(),
     }
     groups = {"assignment": [f"M{m + 1}" for m in assignment], "pooled": old.named(decode(fit["unseen"]))}
     return old.scoring(one.coefs for one in fits) | groups, inference
+
+
+def _information(old: Context, fit: Saved) -> Fields:
+    """What `power` needs."""
+    options, count, assignment = old.saved["options"], old.totals.count, decode(fit["assignment"])
+    estimates, intervals = list(map(read_record, fit["estimates"])), read_record(fit["intervals"])
+    first = int(old.basis.has_constant)
+    variances = np.array([np.diag(estimate.cov) for estimate in estimates])
+    inverse = 1 / np.where(variances > 0, variances, np.inf)
+    precision = np.column_stack(
+        [inverse[:, :first].sum(axis=1), inverse[:, first:].sum(axis=1) / max(old.width - first, 1)]
+    )
+    dispersions, df_resid = (
+        np.column_stack([intervals.dispersions[:-1]] * 2),
+        np.maximum(count - old.width, 1),
+    )
+    if options["cov_type"] in ("HC0", "cluster"):
+        # Under a sandwich, a group has the variance that its model's estimate shows.
+        own = np.column_stack([np.bincount(assignment, part) for part in decode(fit["information"]["own"]).T])
+        dispersions = np.divide(own, precision, out=np.full_like(own, np.nan), where=precision > 0)[
+            assignment
+        ]
+        df_resid = (
+            np.array([one.df for one in estimates])[assignment]
+            * count
+            / np.bincount(assignment, count)[assignment]
+        )
+    added = {"dispersions": dispersions, "df": np.column_stack([df_resid] * 2), "slopes": old.width - first}
+    return vars(read_record(fit["information"])) | added
 
 
 def _mixture(old: Context, record: Saved) -> tuple[Fields, Fields]:

@@ -14,7 +14,7 @@ from mmstats.arrays import Bools, Floats, Ints
 from mmstats.encoding.values import expect
 from mmstats.engine.basis import CollinearSet
 from mmstats.inference.estimate import Covariance, Directions, Estimate, Profile
-from mmstats.inference.outcomes import Comparison, Outcome
+from mmstats.inference.outcomes import Adjusted, Comparison, Outcome
 from mmstats.mixture.adequacy import Merge, SizeTest
 from mmstats.mixture.fit import Identification
 from mmstats.mixture.search import Start
@@ -22,13 +22,13 @@ from mmstats.multilevel.information import GroupInformation
 from mmstats.multilevel.merging import MergeStep
 from mmstats.multilevel.tree import Tree
 from mmstats.options import Options
+from mmstats.records.mixture import MixtureRecord
+from mmstats.records.multilevel import MultilevelRecord, OwnFit
 from mmstats.records.record import (
     ColumnRecord,
     GroupTotals,
     Measures,
-    MixtureRecord,
     ModelRecord,
-    MultilevelRecord,
     NullModel,
     Record,
     Relevance,
@@ -55,25 +55,28 @@ _SEVERAL = f"{_SHARED} relevance spread length precision llf log_evidence conver
 SCHEMA: dict[type, str] = {
     SingleRecord: f"{_SHARED} groups",
     MultilevelRecord: f"{_SEVERAL} steps tree exact overall "
-    "posteriors unseen information not_estimable separated shown",
+    "posteriors unseen information not_estimable separated slope_sets shown roots terms common "
+    "ordered merging_cost own",
     MixtureRecord: f"{_SEVERAL} proportions gate_rank joint "
     "identification starts merges tests emptied met_collapse trace",
     ColumnRecord: "mean sd indicator rank has_constant sets aliased aliases vif condition_number lone",
     CollinearSet: "columns weights correlation combined",
     GroupTotals: "lines rows count events weight mean exposure sampled",
-    ModelRecord: "lines rows count events mean measures estimate is_unpruned unpruned null",
+    ModelRecord: "lines rows count events mean measures estimate is_unpruned unpruned null alone",
     Measures: "relevance dispersion llf deviance pearson log_evidence passes converged perfect priced",
     Relevance: "status precision edf log_bayes_factor enough alike",
     NullModel: "intercept llf deviance",
     Estimate: "coefs cov dispersion df cov_type not_estimable separating converged lone withheld "
-    "column_df noise firth profiles at_edge",
+    "column_df noise firth profiles at_edge pooled",
     Profile: "column roots values",
     Covariance: "root signs diagonal",
-    Outcome: "statistic df log_p",
-    Comparison: "first second test log_p_adjusted",
-    MergeStep: "action parts test log_p_adjusted node",
+    Outcome: "statistic df log_p df_resid",
+    Adjusted: "test log_p_adjusted",
+    OwnFit: "deviance edf",
+    Comparison: "first second test log_p_adjusted tested",
+    MergeStep: "action parts test log_p_adjusted node tested",
     Tree: "children heights",
-    GroupInformation: "own among_all in_model precision dispersions",
+    GroupInformation: "own among_all in_model dispersions df slopes",
     Identification: "retained held weak",
     Start: "components kept objective llf steps converged trace",
     Merge: "size chosen kept statistic",

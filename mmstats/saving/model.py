@@ -33,6 +33,8 @@ def write_scoring(model: ScoringModel) -> dict[str, Any]:
             "assignment": [labels[m] for m in model.assignment],
             "pooled": _named(columns, model.pooled),
         }
+    if model.shifts is not None:
+        saved["intercept_shifts"] = model.shifts.tolist()
     if model.gate is not None:
         # The gate always has a constant, which stands for the gating formula's own.
         names = model.design.gating_columns or ()
@@ -62,7 +64,15 @@ def read_scoring(saved: Mapping[str, Any], functions: Mapping[str, Any]) -> Scor
     if "assignment" in saved:
         assignment = np.array([labels[label] for label in saved["assignment"]], np.intp)
         expect(len(assignment) == n_groups and len(set(assignment)) == len(labels), "a model for each group")
-        return replace(model, assignment=assignment, pooled=_in_order(design.columns, saved["pooled"]))
+        shifts = read_array(saved["intercept_shifts"]) if "intercept_shifts" in saved else None
+        expect(
+            shifts is None
+            or (shifts.shape == (n_groups,) and np.isfinite(shifts).all() and "Intercept" in design.columns),
+            "a shift of the intercept for each group",
+        )
+        return replace(
+            model, assignment=assignment, pooled=_in_order(design.columns, saved["pooled"]), shifts=shifts
+        )
     if "gate" not in saved:
         expect(len(labels) == 1, "one model")
         return model

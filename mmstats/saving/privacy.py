@@ -12,13 +12,9 @@ import numpy as np
 from mmstats.arrays import Floats
 from mmstats.display.numbers import list_names
 from mmstats.inference.estimate import Covariance, Estimate, echelon, triangular
-from mmstats.records.record import (
-    ColumnRecord,
-    GroupTotals,
-    MixtureRecord,
-    MultilevelRecord,
-    Record,
-)
+from mmstats.records.mixture import MixtureRecord
+from mmstats.records.multilevel import MultilevelRecord
+from mmstats.records.record import ColumnRecord, GroupTotals, Record
 
 R = TypeVar("R", bound=Record)
 # A column's moments are exact sums over all rows, and less those in the covariance would leave the lone rows.
@@ -30,7 +26,11 @@ def withhold(record: R) -> R:
     """The record without what its lone rows, and its groups of one line, would give away."""
     sizes, scoring = record.columns.sizes, record.scoring
     models = tuple(
-        replace(model, estimate=model.estimate and _without_lone(model.estimate, coefs, sizes))
+        replace(
+            model,
+            estimate=model.estimate and _without_lone(model.estimate, coefs, sizes),
+            alone=model.alone and _without_lone(model.alone, coefs, sizes),
+        )
         for model, coefs in zip(record.models, scoring.coefs, strict=True)
     )
     changes: dict[str, Any] = {"models": models}
@@ -43,6 +43,8 @@ def withhold(record: R) -> R:
         changes["posteriors"] = tuple(
             _without_lone(own, record.unseen.coefs, sizes) for own in record.posteriors
         )
+        changes["common"] = record.common and _without_lone(record.common, record.scoring.coefs[0], sizes)
+        changes["unseen"] = _without_lone(record.unseen, record.scoring.coefs[0], sizes)
         changes["information"] = record.typical_information
     if isinstance(record, MixtureRecord) and scoring.gate is not None:
         table = np.hstack([scoring.coefs, scoring.gate])

@@ -18,8 +18,9 @@ class ScoringModel:
     """``coefs`` is models × columns. ``family`` differs from the design's only by an estimated shape.
 
     One model has nothing more. With groups, ``assignment`` gives each group's model, and ``pooled`` the
-    coefficients for any other group. A mixture averages its models' means. Their weights are the softmax of
-    ``gate`` (models × a constant and the gating columns) or, for a known group, its row of ``membership``.
+    coefficients for any other group. ``shifts`` are added to the groups' intercepts, if they have their own.
+    A mixture averages its models' means. Their weights are the softmax of ``gate`` (models × a constant and
+    the gating columns) or, for a known group, its row of ``membership``.
     """
 
     design: Design
@@ -29,6 +30,7 @@ class ScoringModel:
     pooled: Floats | None = None
     gate: Floats | None = None
     membership: Floats | None = None
+    shifts: Floats | None = None
 
     @property
     def labels(self) -> list[str]:
@@ -38,6 +40,15 @@ class ScoringModel:
     def is_single(self) -> bool:
         """Whether it is one model for all rows, whatever their groups."""
         return self.assignment is None and self.gate is None
+
+    @property
+    def group_coefs(self) -> Floats:
+        """Groups × columns, in a fit with groups."""
+        assert self.assignment is not None
+        coefs = self.coefs[self.assignment]
+        if self.shifts is not None:
+            coefs[:, self.design.columns.index("Intercept")] += self.shifts
+        return coefs
 
     def with_one(self, coefs: Floats) -> "ScoringModel":
         """The single model that has these coefficients."""
@@ -94,7 +105,8 @@ class ScoringModel:
             return self.family.predictor(mean) - _finite_offset(encoded)
         if self.pooled is None:
             return encoded.x @ self.coefs[0]
-        model, eta = self.model_of(encoded), np.zeros(len(encoded.x))
+        model = self.model_of(encoded)
+        eta = np.zeros(len(model)) if self.shifts is None else np.append(self.shifts, 0)[encoded.groups]
         # A column at a time, so that no second matrix of the size of x is made.
         for column, coefs in zip(encoded.x.T, np.vstack([self.coefs, self.pooled]).T, strict=True):
             eta += column * coefs[model]

@@ -166,6 +166,11 @@ class Evidence(ABC, Generic[P]):
         """Each term's number of columns."""
         return np.array([term.width for term in self.terms])
 
+    @property
+    def may_vary(self) -> Bools:
+        """For each variance between groups, whether it may be more than 0."""
+        return np.zeros(0, dtype=bool)
+
     def generous_variances(self, dispersion: float) -> Variances:
         """A start that is wide enough to hold the present estimates, so that every term can show its
         effect."""

@@ -84,7 +84,7 @@ def overshoot(evidence: Evidence[Posterior], prior: Prior, count: float) -> Floa
     while evidence.sizes @ (variances > 0) < min(count / 4, _LARGEST_OVERSHOOT):
         gain, best = _gains(evidence, evidence.at(Variances(variances)))
         gain[(variances > 0) | ~prior.learned] = 0
-        if gain.max() <= 0:
+        if not (gain.max() > 0 and best[gain.argmax()] > 0):
             break
         variances[gain.argmax()] = best[gain.argmax()]
     return variances

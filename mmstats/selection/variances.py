@@ -48,7 +48,7 @@ def select(evidence: Evidence[P], prior: Prior, start: Variances) -> P:
     """
     n_terms, thresholds = len(evidence.terms), prior.thresholds(evidence.terms)
     variances = replace(start, shared=prior.pin(start.shared, evidence.noise.dispersion))
-    free_shared, free_between = prior.learned, np.ones(len(start.between), dtype=bool)
+    free_shared, free_between = prior.learned, evidence.may_vary.copy()
     held = np.zeros(n_terms, dtype=bool)
     # The least variance that counts as staying: a tenth of the term's sampling variance.
     least = 0.1 / np.maximum(evidence.mean_information, 1e-100)

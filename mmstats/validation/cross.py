@@ -69,7 +69,7 @@ def cross_validate(
         A column or array of labels, such as hospitals, whose rows are held out together. A splitter gets it
         as ``groups``. Left out, the fit's clusters stay together.
     min_gain
-        The share of one pooled model's deviance that segmenting must save to be worth it.
+        The share of the deviance that own intercepts, and then own slopes, must each save to be worth it.
     level
         The confidence level of the intervals.
     n_jobs
@@ -85,9 +85,9 @@ def cross_validate(
     >>> credit = mmstats.datasets.load("german_credit")
     >>> found = mmstats.cross_validate("bad ~ duration_months + age", credit, groups="checking_status")
     >>> found.methods
-    ['pooled', 'separate', 'partial', 'multimodel']
-    >>> found.verdict.segment
-    True
+    ['pooled', 'intercepts', 'separate', 'partial', 'multimodel']
+    >>> found.verdict.advice
+    'own intercepts'
     """
     _check(min_gain, level, holdout, cv=cv, repeats=repeats, test_size=test_size, split_by=split_by)
     if isinstance(model, str):
@@ -120,7 +120,8 @@ def cross_validate(
             sample, events, 5 if cv is None else cv, repeats, test_size, split_by, settings.random_state
         )
     n = len(sample.y)
-    methods = rivals(procedure, min(len(split.train(n)) for split in scheme.splits) > len(design.columns))
+    unprunable = min(len(split.train(n)) for split in scheme.splits) > len(design.columns)
+    methods = rivals(procedure, unprunable, model.record.columns.has_constant)
     control = model.options.control
     forecasts = parallel_map(
         partial(forecast_split, methods),
@@ -141,6 +142,7 @@ def cross_validate(
         (*notes, *_notes(scored)),
         scored,
         Origin.of(model),
+        getattr(model, "n_slope_sets", 1),
     )
 
 

@@ -22,6 +22,7 @@ TITLES = {
     "unpruned": "all terms, unpruned",
     "model": "this model",
     "pooled": "one pooled model",
+    "intercepts": "own intercepts",
     "separate": "separate models",
     "partial": "partial pooling",
     "multimodel": "adequate multimodel",
@@ -40,7 +41,7 @@ class Forecast:
     converged: bool
 
 
-def rivals(procedure: Procedure, unprunable: bool) -> dict[str, Procedure]:
+def rivals(procedure: Procedure, unprunable: bool, has_constant: bool) -> dict[str, Procedure]:
     """The methods by name: the baseline first, and the caller's own last."""
     options = procedure.options
     if options.components is not None:
@@ -48,9 +49,14 @@ def rivals(procedure: Procedure, unprunable: bool) -> dict[str, Procedure]:
         return {"pooled": pooled, "multimodel": procedure}
     if procedure.grouped:
         methods = {"pooled": procedure.pooled()}
+        if has_constant:
+            select = "laplace" if options.select == "diagonal" else options.select
+            methods["intercepts"] = procedure.changed(
+                vary=("Intercept",), intercepts="merged", merge=False, shrink=True, select=select, null="chi2"
+            )
         for name, shrink in (("separate", False), ("partial", True)):
-            same = not options.merge and options.shrink == shrink
-            methods[name] = procedure if same else procedure.changed(merge=False, shrink=shrink)
+            same = not options.merge and options.shrink == shrink and options.vary is None
+            methods[name] = procedure if same else procedure.changed(merge=False, shrink=shrink, vary=None)
         return methods | {"multimodel": procedure}
     plain = procedure.changed(select=False, keep=(), precision={}, min_log_bayes_factor=0.0)
     methods = {"null": replace(plain, plan=replace(plain.plan, terms={"model": ((),)}, features={}))}
@@ -70,7 +76,9 @@ def forecast_split(methods: Mapping[str, Procedure], numbered: tuple[int, Split]
                 done[procedure] = _forecast(procedure, split, with_density)
             except MMStatsError as error:
                 raise type(error)(f"Split {number}, {TITLES[name]}: {error}") from error
-    return {name: done[procedure] for name, procedure in methods.items()}
+    found = {name: done[procedure] for name, procedure in methods.items()}
+    # Own intercepts are fitted as unmerged groups, which share all else, but they are one model.
+    return found | {name: replace(found[name], n_models=1) for name in found.keys() & {"intercepts"}}
 
 
 def _forecast(procedure: Procedure, split: Split, with_density: bool) -> Forecast:

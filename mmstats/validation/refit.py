@@ -87,7 +87,7 @@ class Procedure:
             group_names=(),
             kmeans=None,
         )
-        return replace(self, plan=plan)
+        return replace(self, plan=plan).changed(vary=None, intercepts="merged")
 
     def fit(self, rows: Ints, freq_weights: Ints | None = None) -> AnyResult:
         """Fit these rows, without warning: the trouble is in the result's ``warnings``.

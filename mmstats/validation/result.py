@@ -16,8 +16,8 @@ class CrossValidation(ValidationTables):
     ----------
     formula, scheme
         What was validated, and how the rows were split, in words.
-    n_models
-        How many models the fit of all the rows has.
+    n_models, n_slope_sets
+        How many models, and how many sets of slopes, the fit of all the rows has.
     alpha, min_gain
         Intervals have the level 1 − alpha, and a gain matters from ``min_gain`` up.
     notes

@@ -15,7 +15,7 @@ from mmstats.families import Family
 from mmstats.validation.metrics import HeldOutRows, Score, measure
 from mmstats.validation.origin import Origin
 from mmstats.validation.uncertainty import Dependence
-from mmstats.validation.verdict import Gain, Verdict, judge
+from mmstats.validation.verdict import Gain, Ladder, Verdict
 
 # With fewer independent units or events than this, a group's interval would be too short.
 _FEWEST_UNITS, _FEWEST_EVENTS = 10, 5
@@ -57,6 +57,7 @@ class ValidationTables:
     notes: tuple[str, ...]
     scored: ScoredSplits
     origin: Origin
+    n_slope_sets: int = 1
 
     @property
     def methods(self) -> list[str]:
@@ -131,27 +132,31 @@ class ValidationTables:
         is. The gain is then the fall in deviance that would lower one model's log loss as much.
         """
         baseline, *others = self.methods
-        base, held = self._overall[baseline], self.scored.held
-        loss = "log_loss" if "log_loss" in base else "deviance"
-        rows = {}
-        for method in others:
-            rise = self._dependence.interval(self._overall[method][loss], base[loss], self.alpha)
-            values = 0 - np.concatenate([rise[name] for name in ("estimate", "conf_high", "conf_low")])
-            with np.errstate(all="ignore"):
-                if loss == "log_loss" and held.family.has_dispersion:
-                    rows[method] = -np.expm1(-2 * values)
-                else:
-                    scale = 2 * held.count.sum() / held.weight.sum() if loss == "log_loss" else 1
-                    rows[method] = np.where(values == 0, 0, scale * values / base["deviance"].value)
-        table = pd.DataFrame.from_dict(rows, "index", columns=["gain", "conf_low", "conf_high"])
-        return table.clip(upper=1).rename_axis("method")
+        rows = {method: self._gain(method, baseline) for method in others}
+        return pd.DataFrame.from_dict(rows, "index", columns=["gain", "conf_low", "conf_high"]).rename_axis(
+            "method"
+        )
 
     @cached_property
     def verdict(self) -> Verdict:
-        """Whether segmenting pays: only if the gain is both beyond noise and at least ``min_gain``."""
-        gains = {str(method): Gain(*map(float, row)) for method, row in self.gains.iterrows()}
+        """One model, own intercepts or own slopes. A step is taken only if its gain over the one below is
+        both beyond noise and at least ``min_gain``."""
         loss = "an equivalent deviance" if self.scored.log_densities else "a deviance"
-        return judge(gains, self.n_models, bool(self.scored.unseen.all()), self.min_gain, self.alpha, loss)
+        ladder = Ladder(self._gain, self.methods, self.min_gain, self.alpha, loss)
+        return ladder.judge(self.n_models, self.n_slope_sets, bool(self.scored.unseen.all()))
+
+    def _gain(self, method: str, against: str) -> Gain:
+        base, held = self._overall[against], self.scored.held
+        loss = "log_loss" if "log_loss" in base else "deviance"
+        rise = self._dependence.interval(self._overall[method][loss], base[loss], self.alpha)
+        values = 0 - np.concatenate([rise[name] for name in ("estimate", "conf_high", "conf_low")])
+        with np.errstate(all="ignore"):
+            if loss == "log_loss" and held.family.has_dispersion:
+                values = -np.expm1(-2 * values)
+            else:
+                scale = 2 * held.count.sum() / held.weight.sum() if loss == "log_loss" else 1
+                values = np.where(values == 0, 0, scale * values / base["deviance"].value)
+        return Gain(*np.minimum(values, 1).tolist())
 
     def _measure(self, held: HeldOutRows) -> Scores:
         predictors, densities = self.scored.predictors, self.scored.log_densities

@@ -110,12 +110,12 @@ def test_very_many_clusters_of_two_equal_rows_are_single_rows():
     np.testing.assert_allclose(doubled.inference.df, single.inference.df, rtol=0.05)
 
 
-def test_each_model_of_the_groups_has_the_covariance_of_its_own_rows(tmp_path):
+def test_a_models_unpruned_fit_has_the_covariance_of_its_own_rows(tmp_path):
     data = DATA.assign(g=DATA.index % 2)
     mmstats.fit("y ~ z", data, "g", merge=False).save(tmp_path / "model.json")
     loaded = mmstats.load(tmp_path / "model.json")
     alone = mmstats.fit("y ~ z", data[data.g == 1])
-    np.testing.assert_allclose(loaded.models[loaded.assignment[1]].pvalues, alone.pvalues, rtol=1e-6)
+    np.testing.assert_allclose(loaded.models[loaded.assignment[1]].unpruned.pvalues, alone.pvalues, rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -8,9 +8,7 @@ from scipy import stats
 import mmstats
 from benchmarks.calibration import FORMULA, quiet_fit, simulate
 from benchmarks.compare import NULLS, Segments, Source, false_splits
-from mmstats.engine.copies import gather
 from mmstats.errors import OptionError
-from mmstats.inference.shuffles import shuffles
 
 FEW = {"permutations": 99}
 
@@ -36,13 +34,29 @@ def test_chi2_is_chows_exact_f_for_linear_models(sizes):
 @pytest.mark.parametrize(
     ("response", "family"), [("logistic", sm.families.Binomial), ("counts", sm.families.Poisson)]
 )
-def test_chi2_is_the_score_test_of_the_interactions(response, family):
-    data = draw(response, [150, 90, 200])
-    pooled = smf.glm(FORMULA, data, family=family()).fit()
-    extra = np.hstack([pooled.model.exog * (data.g == g).to_numpy()[:, None] for g in (1, 2)])
-    expected = pooled.score_test(exog_extra=extra)
-    found = overall(data, null="chi2", family=family())
-    assert [found.statistic, found.pvalue] == pytest.approx(np.hstack([expected[0], expected[1]]), rel=1e-3)
+@pytest.mark.parametrize("spread", [0, 0.4])
+def test_the_statistics_are_close_to_the_likelihood_ratios(response, family, spread):
+    data = draw(response, [300, 200, 400], np.random.default_rng(1).normal(0, spread, (3, 4)))
+    one, intercepts, slopes = (
+        smf.glm(formula, data, family=family()).fit().deviance
+        for formula in (FORMULA, f"{FORMULA} + C(g)", "y ~ (x1 + x2 + x3) * C(g)")
+    )
+    result = quiet_fit(FORMULA, data, "g", null="chi2", family=family())
+    found = [*result.tests.statistic, result.overall.statistic]
+    assert found == pytest.approx(
+        [one - intercepts, intercepts - slopes, one - slopes], rel=0.2 if spread else 0.05, abs=0.1
+    )
+
+
+def test_under_chi2_the_two_tests_are_those_of_the_analysis_of_covariance():
+    data = draw("linear", [30, 12, 50, 25]).assign(w=lambda frame: frame.g**2)
+    fits = [smf.ols(f"y ~ {terms}", data).fit() for terms in ("x1 + w", "x1 + C(g)", "x1 * C(g)")]
+    tests = quiet_fit("y ~ x1 + w", data, "g", null="chi2").tests
+    for found, small, large in zip(tests.itertuples(), fits, fits[1:], strict=False):
+        f, pvalue, df = large.compare_f_test(small)
+        assert (found.statistic, found.df, found.df_resid, found.pvalue) == pytest.approx(
+            (f * df, df, large.df_resid, pvalue)
+        )
 
 
 def test_permutations_depend_on_the_seed_and_not_on_the_order_of_rows():
@@ -56,13 +70,22 @@ def test_permutations_depend_on_the_seed_and_not_on_the_order_of_rows():
     ).pvalue == pytest.approx(0.01)
 
 
-def test_a_shuffle_keeps_every_trial_and_the_sizes_of_the_groups():
-    cells = pd.DataFrame({"s": [3, 1, 0, 4], "f": [2, 5, 2, 1], "x": [0, 1, 0, 1], "g": [0, 0, 1, 1]})
-    rows = quiet_fit("s + f ~ x", cells, groups="g").training.problem.rows
-    ((copies, sizes),) = shuffles(gather(rows, rows.apart), np.zeros(2), 5, np.random.default_rng(0))
-    (block,) = copies.blocks
-    assert sizes.tolist() == np.diff(block.edges).tolist() == [7, 11] * 5
-    assert block.sum(block.y).reshape(5, 2).sum(axis=1).tolist() == [8] * 5
+def test_shuffled_trials_give_fishers_exact_test():
+    cells = pd.DataFrame({"s": [9, 3], "f": [4, 10], "g": [0, 1]})
+    assert overall(cells, "s + f ~ 1", null="permutation").pvalue == pytest.approx(
+        stats.fisher_exact(cells[["s", "f"]]).pvalue, rel=0.4
+    )
+
+
+def test_shuffling_tests_slopes_beside_intercepts_that_differ():
+    def slopes(seed, shift):
+        data = draw("linear", [25, 25], [[0] * 4, [5, shift, 0, 0]], seed)
+        return quiet_fit(FORMULA, data, "g", null="permutation", merge=False, control=FEW).tests.pvalue[
+            "slopes"
+        ]
+
+    assert 0.35 < np.mean([slopes(seed, 0) for seed in range(20)]) < 0.7
+    assert slopes(0, 2) < 0.05
 
 
 def test_permutations_refuse_what_they_cannot_shuffle():

@@ -30,7 +30,12 @@ def test_slopes_are_the_derivatives_of_the_evidence(n_groups, noise):
     y = rng.normal(size=(n_groups, 9)) + x[:, :, 1]
     sums = Sums(np.zeros((n_groups, 4)), np.zeros(n_groups), np.vecmat(y, x), x.mT @ x, (y**2).sum(axis=1))
     evidence = PooledEvidence(
-        sums, (Term("a", 0, 1), Term("b", 1, 3), Term("c", 3, 4)), noise, np.zeros((n_groups, 4))
+        sums,
+        (Term("a", 0, 1), Term("b", 1, 3), Term("c", 3, 4)),
+        noise,
+        np.zeros((n_groups, 4)),
+        np.arange(4),
+        np.zeros(3, bool),
     )
 
     def posterior(vector):
@@ -77,7 +82,7 @@ def test_without_selection_it_is_restricted_maximum_likelihood():
 
 def test_a_merged_model_is_the_projection_of_its_groups():
     data = simulate(seed=3)
-    merged, apart = (mmstats.fit("y ~ x + z", data, "g", merge=merge) for merge in ("tree", False))
+    merged, apart = (mmstats.fit("y ~ x + z", data, "g", merge=merge) for merge in ("pairwise", False))
     varies = (merged.heterogeneity["sd"] > 0).to_numpy()
     assert 1 < merged.n_models < 8
     columns = np.column_stack([np.ones(len(data)), data.x, data.z])

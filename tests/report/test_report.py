@@ -190,7 +190,7 @@ def test_a_loaded_result_says_what_is_left_out(differing, read, tmp_path):
     assert headline(page) == "The tests support 2 models. Validate them before you segment."
     left_out = " ".join(re.findall("Left out.*", page.text))
     assert all(part in left_out for part in ("missing values", "single terms", "cross-validation"))
-    assert page.row("All groups") == read(differing, validation=False).row("All groups")
+    assert page.row("Slopes") == read(differing, validation=False).row("Slopes")
 
 
 def test_a_mixture_with_its_stability(read):

@@ -175,7 +175,9 @@ def test_several_results_are_named_and_adjusted():
     assert (table["first"] + table["second"]).tolist() == ["pq", "pr", "qr"]
     assert table.pvalue_adjusted.tolist() == pytest.approx(multipletests(table.pvalue, method="holm")[1])
     pd.testing.assert_frame_equal(table, compare(*fits.values(), names=list("pqr")))
-    assert list(table) == list(mmstats.fit("y ~ x", BOTH, groups="s", merge=False).comparisons)
+    assert list(table) == list(
+        mmstats.fit("y ~ x", BOTH, groups="s", merge=False).comparisons.drop(columns=["df_resid", "tested"])
+    )
 
 
 @pytest.mark.parametrize("fit", [ols, mmstats.fit, formulaic])

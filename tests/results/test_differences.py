@@ -31,18 +31,13 @@ def test_the_term_behind_each_difference_is_found(family):
 
 
 @pytest.mark.parametrize("spanning", [False, True])
-def test_a_term_has_the_smaller_of_the_plain_and_the_sandwich_statistic(spanning):
+def test_a_term_has_the_sandwich_statistic_of_its_interaction(spanning):
     rng = np.random.default_rng(0)
     data = pd.concat([Source(900, funnel=True, clusters=60).draw(rng, g).assign(g=g) for g in (0, 1)])
     table = mmstats.fit(FORMULA, data, groups="g", clusters="cluster" if spanning else None).differences
-    parts = [smf.ols(FORMULA, part).fit() for _, part in data.groupby("g")]
-    plain = (parts[0].params - parts[1].params) ** 2 / (parts[0].bse ** 2 + parts[1].bse ** 2)
-    settings = {"groups": data.cluster, "use_correction": False} if spanning else None
-    joint = smf.ols("y ~ (x1 + x2 + x3) * g", data).fit("pinv", "cluster" if spanning else "HC0", settings)
-    assert joint.tvalues["x1:g"] ** 2 < plain["x1"]
-    for term, statistic in zip(table.term[1:], table.statistic[1:], strict=True):
-        assert statistic in (pytest.approx(plain[term]), pytest.approx(joint.tvalues[f"{term}:g"] ** 2))
-    assert table.statistic[1] == pytest.approx(joint.tvalues["x1:g"] ** 2)
+    settings = {"groups": data.cluster} if spanning else None
+    joint = smf.ols("y ~ (x1 + x2 + x3) * g", data).fit("pinv", "cluster" if spanning else "HC2", settings)
+    assert table.statistic[1:].tolist() == pytest.approx((joint.tvalues[-3:] ** 2).tolist(), rel=0.12)
 
 
 def test_weights_and_trials_count_as_rows():
@@ -114,10 +109,10 @@ def test_power_lists_only_groups_that_were_not_told_apart():
     assert "would have been seen" not in str(result.summary())
 
 
-def test_no_power_is_claimed_for_groups_of_few_clusters():
-    result = fit(*[Source(200, clusters=3)] * 3)
-    assert np.isinf(result.power().level).all()
-    assert "too small for a difference" in " ".join(str(result.summary()).split())
+def test_groups_of_few_clusters_need_a_large_difference():
+    few, many = (fit(*[Source(200, clusters=clusters)] * 3).power().level for clusters in (3, 40))
+    assert (few > 3 * many).all()
+    assert real_power(Segments((Source(200, clusters=3),) * 3), 40) >= 0.65
 
 
 def test_the_default_test_has_the_stated_power():

@@ -32,7 +32,7 @@ def test_models_come_largest_first_and_predict_their_groups(result, data):
         rows = data[data.g.map(result.assignment) == label]
         pd.testing.assert_series_equal(model.params, result.params[label], check_names=False)
         pd.testing.assert_series_equal(model.fittedvalues, result.predict(rows))
-        pd.testing.assert_series_equal(model.bse, mmstats.fit(FORMULA, rows).bse)
+        pd.testing.assert_series_equal(model.unpruned.bse, mmstats.fit(FORMULA, rows).bse)
         assert model.get_hat_matrix_diag().sum() == pytest.approx(model.df_model + 1)
 
 
@@ -40,7 +40,8 @@ def test_each_mark_describes_the_coefficients(result):
     assert result.heterogeneity.loc["x", "status"] == "varies"
     for term, status in result.heterogeneity["status"].items():
         values = result.params.loc[term]
-        assert status == ("varies" if values.nunique() > 1 else "shared" if values.any() else "dropped")
+        differing = "varies" if term == "x" else "may vary"
+        assert status == (differing if values.nunique() > 1 else "shared" if values.any() else "dropped")
 
 
 def test_unseen_groups(result, data):
@@ -78,10 +79,10 @@ def test_the_summary_gives_the_verdict_in_every_format(result):
     for text in (summary.as_text(), summary.as_html(), summary.as_latex(), summary.as_markdown()):
         assert "6 groups need 3 models" in text
         assert "region 3, region 4" in text
-    tests = next(table for table in summary.tables if table.title.startswith("Tests"))
-    assert [float(row[4]) for row in tests.rows[1:]] == pytest.approx(
-        result.comparisons["pvalue"], rel=0.01, abs=0
-    )
+    for table, expected in zip(summary.named("tests"), (result.tests, result.comparisons), strict=True):
+        assert [float(row[5]) for row in table.rows] == pytest.approx(
+            expected["pvalue"].tolist(), rel=0.01, abs=0
+        )
 
 
 def test_identical_groups_have_no_evidence_of_a_difference():

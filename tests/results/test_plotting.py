@@ -68,7 +68,7 @@ def test_every_kind_renders_with_names_that_look_like_mathematics(result, kind):
 def test_tree_shows_each_group_with_its_model_and_each_test(result):
     ax = draw(result)
     assert sorted(row_names(ax)) == sorted(f"{group}  {model}" for group, model in result.assignment.items())
-    tested = result.history.query("action != 'join'")
+    tested = result.history.query("action == 'split' or (action == 'keep' and tested == 'intercepts')")
     assert sorted(map(float, texts(ax))) == pytest.approx(sorted(tested["pvalue_adjusted"]), rel=0.01, abs=0)
     (cut,) = ax.get_xticks()
     assert all((text.xy[0] > cut) == (float(text.get_text()) <= 0.05) for text in ax.texts)
@@ -117,11 +117,13 @@ def test_heat_map_of_groups_matches_a_fit_without_merging(result, frame):
         assert found == pytest.approx(pair.log_pvalue_adjusted / np.log(10), rel=1e-3)
 
 
-def test_null_is_chi_squared_and_marks_the_score():
+def test_null_is_that_of_the_p_value_and_marks_the_score():
     same = mmstats.fit("y ~ x", make(["a"], 400).assign(g=np.arange(400) % 4), groups="g")
     density, observed = draw(same, "null").lines
-    assert density.get_ydata() == pytest.approx(stats.chi2.pdf(density.get_xdata(), 6))
-    assert observed.get_xdata()[0] == same.overall["statistic"]
+    test = same.tests.loc[same.tests.pvalue.idxmin()]
+    null = stats.f(3, test.df_resid, scale=3) if test.df_resid < np.inf else stats.chi2(3)
+    assert density.get_ydata() == pytest.approx(null.pdf(density.get_xdata()))
+    assert observed.get_xdata()[0] == test.statistic
 
 
 def test_coefficients_are_per_standard_deviation_unless_one_is_asked_for(result, frame):

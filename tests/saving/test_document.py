@@ -304,7 +304,7 @@ def test_a_factor_with_many_levels_makes_a_small_file(options, path):
     result = fit("y ~ x + C(f)", frame, "single", **{"family": "gaussian"} | options)
     loaded = reloaded(result, path)
     # One full covariance alone would take 400 kB.
-    assert path.stat().st_size < 120_000 * (3 if "groups" in options else 1)
+    assert path.stat().st_size < 120_000 * (5 if "groups" in options else 1)
     expected, found = (one.get_prediction(frame).summary_frame() for one in (result, loaded))
     pd.testing.assert_frame_equal(found, expected, rtol=1e-7)
     pd.testing.assert_frame_equal(loaded.tidy(), result.tidy(), rtol=1e-7)

@@ -10,7 +10,7 @@ import mmstats
 from benchmarks.real_sets import real_sets
 from benchmarks.validation import NOISE, coverage, noise_auc
 from mmstats import MMStatsError, cross_validate
-from mmstats.validation.verdict import Gain, judge
+from mmstats.validation.verdict import Gain, Ladder
 
 pytestmark = pytest.mark.filterwarnings("ignore::mmstats.MMStatsWarning")
 FOLDER = Path(__file__).parents[3] / "shared" / "data"
@@ -72,20 +72,48 @@ def test_the_verdict_and_summary(found):
     assert f"{deviance['pooled']:.3f}" in text
 
 
+PAYS, UNSURE, SMALL, WORSE = (
+    (0.02, 0.01, 0.03),
+    (0.02, -0.01, 0.05),
+    (0.002, 0.001, 0.003),
+    (-0.02, -0.03, -0.01),
+)
+
+
 @pytest.mark.parametrize(
-    ("gain", "n_models", "reason"),
+    ("intercepts", "slopes", "both", "n_sets", "advice", "reason"),
     [
-        ((0.02, 0.01, 0.03), 2, "pays"),
-        ((0.02, 0.01, 0.03), 1, "one model"),
-        ((0.02, -0.01, 0.05), 2, "within noise"),
-        ((0.002, 0.001, 0.003), 2, "too small"),
-        ((-0.02, -0.03, -0.01), 2, "worse"),
+        (PAYS, PAYS, PAYS, 2, "own slopes", "pays"),
+        (UNSURE, PAYS, PAYS, 2, "own slopes", "pays"),
+        (PAYS, UNSURE, PAYS, 2, "own intercepts", "intercepts"),
+        (PAYS, SMALL, PAYS, 2, "own intercepts", "intercepts"),
+        (PAYS, PAYS, PAYS, 1, "own intercepts", "intercepts"),
+        (UNSURE, UNSURE, UNSURE, 1, "one model", "one model"),
+        (UNSURE, UNSURE, UNSURE, 2, "one model", "within noise"),
+        (SMALL, SMALL, SMALL, 2, "one model", "too small"),
+        (UNSURE, WORSE, WORSE, 2, "one model", "worse"),
     ],
 )
-def test_a_gain_must_be_beyond_noise_and_matter(gain, n_models, reason):
-    verdict = judge({"multimodel": Gain(*gain)}, n_models, False, 0.005, 0.05, "a deviance")
-    assert (verdict.reason, bool(verdict)) == (reason, reason == "pays")
-    assert str(verdict).startswith("Segmenting pays" if reason == "pays" else "Do not segment")
+def test_each_step_must_be_beyond_noise_and_matter(intercepts, slopes, both, n_sets, advice, reason):
+    gains = {
+        ("intercepts", "pooled"): intercepts,
+        ("multimodel", "intercepts"): slopes,
+        ("multimodel", "pooled"): both,
+    }
+    ladder = Ladder(
+        lambda *pair: Gain(*gains[pair]), ["pooled", "intercepts", "multimodel"], 0.005, 0.05, "a deviance"
+    )
+    verdict = ladder.judge(n_sets, n_sets, False)
+    assert (verdict.advice, verdict.reason, bool(verdict)) == (advice, reason, reason == "pays")
+
+
+def test_german_credit_needs_own_intercepts_and_the_rung_is_that_fit():
+    credit, formula = mmstats.datasets.load("german_credit"), "bad ~ duration_months + credit_amount + age"
+    later = credit.index % 2 == 1
+    assert cross_validate(formula, credit, "checking_status").verdict.advice == "own intercepts"
+    advised = mmstats.fit(formula, credit[~later], "checking_status", vary="Intercept", intercepts="own")
+    rung = cross_validate(formula, credit, "checking_status", holdout=later).predictions.intercepts
+    np.testing.assert_allclose(rung, advised.predict(credit[later]), rtol=1e-6)
 
 
 def test_a_holdout_has_the_paired_t_interval(data):

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import stats
 
 from mmstats.arrays import Floats
-from mmstats.display.numbers import format_probability
+from mmstats.display.numbers import format_df, format_probability
 from mmstats.display.plots.canvas import (
     COLOURS,
     WIDTH,
@@ -89,7 +89,7 @@ def _write_cells(axes: Axes, values: Floats, write: Callable[[float], str]) -> N
 
 
 def null_density(
-    statistic: float, df: int, df_resid: float | None, alpha: float, title: str, ax: Target = None
+    statistic: float, df: float, df_resid: float | None, alpha: float, title: str, ax: Target = None
 ) -> Axes:
     """The distribution of the s-score when the coefficients are equal, and the score observed.
 
@@ -101,7 +101,11 @@ def null_density(
     end = max(far, 1.1 * min(statistic, 3 * far))
     q = np.linspace(end / 400, end, 800)
     axes = new_axes(ax, title, 3.4)
-    name = f"χ²({df:,})" if df_resid is None else f"{df:,} × F({df:,}, {df_resid:,.0f})"
+    name = (
+        f"χ²({format_df(df)})"
+        if df_resid is None
+        else f"{format_df(df)} × F({format_df(df)}, {format_df(df_resid)})"
+    )
     axes.plot(q, distribution.pdf(q), color=COLOURS[0], label=f"Null: {name}")
     tail = np.linspace(critical, end, 200)
     axes.fill_between(

@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from typing import TypeVar
 
-import numpy as np
-
 from mmstats.arrays import Ints
-from mmstats.engine.blocks import Block, Parts
+from mmstats.engine.blocks import Block
 from mmstats.engine.partitioned.store import Stage, Store
-from mmstats.engine.rows import Rows, add_parts, visit
+from mmstats.engine.rows import Rows, joined, visit
 
 T = TypeVar("T")
 
@@ -37,14 +34,11 @@ class DaskRows(Rows):
         self.n_groups, self.has_clusters = n_groups, has_clusters
 
     def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
-        return self._store.fold((*self._steps, partial(_collect, function, units)), _joined)
+        return self._store.fold((*self._steps, partial(_collect, function, units)), joined)
 
     def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
         join = partial(_combined, combine)
         return self._store.fold((*self._steps, partial(_fold, function, join, units)), join)[0]
-
-    def total(self, function: Callable[[Block], Parts], units: Ints) -> Parts:
-        return add_parts([self.fold(partial(_with_units, function), _added, units)], int(units.max()) + 1)
 
     def transform(self, function: Callable[[Block], Block]) -> "DaskRows":
         steps: tuple[Stage, ...] = (*self._steps, partial(_changed, function))
@@ -60,10 +54,6 @@ def _collect(function: Callable[[Block], T], units: Ints, part: PartitionBlocks)
     return [seen[1] for block in part.blocks if (seen := visit(function, units, block)) is not None]
 
 
-def _joined(parts: list[list[T]]) -> list[T]:
-    return list(chain.from_iterable(parts))
-
-
 def _fold(
     function: Callable[[Block], T],
     join: Callable[[list[list[T]]], list[T]],
@@ -75,17 +65,5 @@ def _fold(
 
 def _combined(combine: Callable[[list[T]], T], parts: list[list[T]]) -> list[T]:
     """A list of the one combined value, or an empty one if no partition had rows for this pass."""
-    values = _joined(parts)
+    values = joined(parts)
     return [combine(values)] if len(values) > 1 else values
-
-
-def _with_units(function: Callable[[Block], Parts], block: Block) -> tuple[Ints, Parts]:
-    return block.units, function(block)
-
-
-def _added(parts: list[tuple[Ints, Parts]]) -> tuple[Ints, Parts]:
-    """Sums for the units that occur, so that data sorted by group send little."""
-    present = np.unique(np.concatenate([units for units, _ in parts]))
-    return present, add_parts(
-        ((np.searchsorted(present, units), sums) for units, sums in parts), len(present)
-    )

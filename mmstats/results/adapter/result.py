@@ -36,7 +36,7 @@ class ModelResult(TestMethods, RowMethods):
     ``params`` are the estimates that predict: shrunken, and exactly 0 for a dropped term. ``bse``,
     ``pvalues``, ``conf_int`` and all tests are those of ``unpruned``, the maximum-likelihood fit, because
     intervals computed after selection are too short. ``df_model`` and the information criteria use
-    effective degrees of freedom.
+    effective degrees of freedom. A model of some groups takes its tests from their partial pooling instead.
 
     Attributes
     ----------

@@ -121,7 +121,7 @@ class RowMethods(SingleResult, GLMResults):
 
     def score_test(self, *args: Any, **kwargs: Any) -> Any:
         """statsmodels' score test, at the unpruned fit."""
-        if self.cov_type != "nonrobust":
+        if self.unpruned.cov_type != "nonrobust":
             raise UnavailableError("The score test would ignore the robust covariance. Use wald_test.")
         return self._textbook("The score test").score_test(*args, **kwargs)
 
@@ -178,7 +178,7 @@ class RowMethods(SingleResult, GLMResults):
             raise UnavailableError(
                 f"{what} in statsmodels would mistreat weights or trials. Fit one row a case."
             )
-        if self.bse.isna().any() or self.inference.estimate.separated:
+        if self.unpruned.bse.isna().any() or self.unpruned.inference.estimate.separated:
             raise UnavailableError(
                 f"{what} needs a maximum-likelihood estimate of every coefficient: see warnings."
             )

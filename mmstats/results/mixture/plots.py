@@ -9,7 +9,7 @@ from mmstats.display.numbers import count_of
 from mmstats.display.plots import mixture
 from mmstats.display.plots.canvas import Target
 from mmstats.errors import UnavailableError
-from mmstats.records.record import MixtureRecord
+from mmstats.records.mixture import MixtureRecord
 from mmstats.results.plots import Viewed
 
 

@@ -12,7 +12,7 @@ from mmstats.display.plots.choosing import Plots
 from mmstats.encoding import Encoded, as_frame
 from mmstats.errors import UnavailableError
 from mmstats.inference.estimate import Band
-from mmstats.records.record import MixtureRecord
+from mmstats.records.mixture import MixtureRecord
 from mmstats.records.training import Training, encode_sample
 from mmstats.results import troubles
 from mmstats.results.base import Result
@@ -22,7 +22,7 @@ from mmstats.results.mixture.summary import summarise_mixture
 from mmstats.results.mixture.tables import gate_table, history_table, start_table
 from mmstats.results.prediction import MixturePrediction, Prediction
 from mmstats.results.several import SeveralModels
-from mmstats.results.tables import comparison_table
+from mmstats.results.tables import comparison_table, heterogeneity_table
 from mmstats.scoring.mixtures import mean_band, posterior_membership
 
 
@@ -41,6 +41,9 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
     ----------
     n_models, labels
         The number of models, and their labels.
+    n_slope_sets
+        How many sets of slopes the models are shown to have. With one, the rows may be a single population
+        whose errors are skewed or heavy-tailed.
     nobs, llf, edf, aic, bic, converged
         As for one model. ``edf`` is the effective number of parameters.
     log_evidence
@@ -68,6 +71,7 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
 
     def __init__(self, record: MixtureRecord, training: Training | None = None) -> None:
         super().__init__(record, training)
+        self.n_slope_sets = record.n_slope_sets
         self.weakly_identified = record.identification.weak
         self.edf = sum(model.measures.edf + record.family.has_dispersion for model in record.models)
         self.edf += (self.n_models - 1) * record.gate_rank
@@ -81,6 +85,12 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
     def proportions(self) -> pd.Series:
         """Each model's share of the rows, or of the groups if there are any."""
         return pd.Series(self.record.proportions, self.labels, name="proportion", copy=True)
+
+    @property
+    def heterogeneity(self) -> pd.DataFrame:
+        """A row a term. ``status`` is as for groups, by Wald's test. ``sd`` is how much its part of the
+        linear predictor varies between the models, which count by their proportions."""
+        return heterogeneity_table(self.record, self.record.varying_terms, self.record.scoring.coefs)
 
     @property
     def responsibilities(self) -> pd.DataFrame:

@@ -17,7 +17,8 @@ from mmstats.display.numbers import (
 from mmstats.mixture.adequacy import SizeTest
 from mmstats.mixture.bootstrap import MOST_ROWS
 from mmstats.multilevel.comparisons import MOST_PAIRS_SHOWN
-from mmstats.records.record import MixtureRecord, Record
+from mmstats.records.mixture import MixtureRecord
+from mmstats.records.record import Record
 from mmstats.results import troubles
 from mmstats.results.mixture.tables import gate_table
 from mmstats.results.parts import combination_blocks, header, trouble_blocks
@@ -48,7 +49,21 @@ def summarise_mixture(record: MixtureRecord, tidy: pd.DataFrame) -> Summary:
 
 
 def mixture_verdict(record: MixtureRecord) -> str:
-    """The conclusion, in a sentence or two."""
+    """The conclusion, in a few sentences."""
+    size, n_sets = len(record.models), record.n_slope_sets
+    if size == 1:
+        return _number(record)
+    if n_sets > 1:
+        return _number(record) + f" They have {n_sets:,} sets of slopes." * (record.joint.cov is not None)
+    ways = "intercept or dispersion" if record.family.has_dispersion else "intercept"
+    text = f"{_number(record)} They are shown to differ only in {ways}, not in their slopes"
+    if record.design.grouping is not None:
+        return f"{text}."
+    errors = "skewed or heavy-tailed errors" + " (overdispersion)" * (not record.family.has_dispersion)
+    return f"{text}, so this may be one population with {errors}."
+
+
+def _number(record: MixtureRecord) -> str:
     size, alpha, test = len(record.models), record.options.alpha, record.deciding_test
     members = "rows" if record.design.grouping is None else count_of(len(record.totals.count), "group")
     beyond = next((test for test in record.tests if test.size == size + 1), None)

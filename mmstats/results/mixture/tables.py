@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from mmstats.records.record import MixtureRecord
+from mmstats.records.mixture import MixtureRecord
 from mmstats.similarity import chi2_logsf
 
 

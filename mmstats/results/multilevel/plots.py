@@ -12,8 +12,9 @@ from mmstats.display.numbers import count_of, format_probability
 from mmstats.display.plots import scores, tree
 from mmstats.display.plots.canvas import MOST_LABELS, Target
 from mmstats.errors import LimitError, UnavailableError
-from mmstats.records.record import MultilevelRecord
-from mmstats.records.training import MultilevelTraining, needs_rows
+from mmstats.records.group_training import MultilevelTraining
+from mmstats.records.multilevel import MultilevelRecord
+from mmstats.records.training import needs_rows
 from mmstats.results.plots import Viewed
 from mmstats.results.tables import outcome_columns
 from mmstats.similarity import holm
@@ -35,7 +36,7 @@ _HEAT = {
 
 def tree_plot(result: Viewed[MultilevelRecord], ax: Target) -> Any:
     record = result.record
-    if not result.record.options.merge or record.overall is None:
+    if record.overall is None or not (record.tree or record.options.merge in ("pairwise", "clique")):
         raise UnavailableError("No groups could be merged, so there is no tree. Plot 'coefficients' instead.")
     names = result.record.group_names(range(len(record.assignment)))
     if record.tree is None:
@@ -97,19 +98,19 @@ def heat_map_plot(
 def _group_pairs(training: MultilevelTraining | None, order: list[int]) -> dict[str, np.ndarray]:
     if training is None:
         raise needs_rows("Testing all pairs of groups")
-    outcomes = training.tests.run([((i,), (j,)) for i, j in combinations(order, 2)])
+    outcomes = training.tests.whole.run([((i,), (j,)) for i, j in combinations(order, 2)])
     return outcome_columns(outcomes, holm([outcome.log_p for outcome in outcomes]).tolist())
 
 
 def null_plot(result: Viewed[MultilevelRecord], ax: Target) -> Any:
-    record, outcome = result.record, result.record.overall
-    if outcome is None or np.isnan(outcome.log_p):
+    record, outcome = result.record, result.record.deciding_test.outcome
+    if np.isnan(outcome.log_p):
         raise UnavailableError("There are too few groups or rows to test, so there is no null to plot.")
-    df_resid = record.totals.count.sum() - outcome.df - record.columns.rank
-    title = f"One model for all groups: p = {format_probability(outcome.log_p)}"
-    if result.record.options.null != "chi2":
-        title += f"\nThe p-value is from the {result.record.options.null} null, which this curve approximates"
-    df_resid = max(df_resid, 1) if record.family.has_dispersion else None
-    return scores.null_density(
-        outcome.statistic, outcome.df, df_resid, result.record.options.alpha, title, ax
-    )
+    subject = "One model"
+    if record.slopes_first:
+        subject = "One intercept" if outcome is record.roots[0].outcome else "One set of slopes"
+    title = f"{subject} for all groups: p = {format_probability(outcome.log_p)}"
+    if np.isnan(outcome.df_resid):
+        title += f"\nThe p-value is from the {record.options.null} null, which this curve approximates"
+    df_resid = outcome.df_resid if np.isfinite(outcome.df_resid) else None
+    return scores.null_density(outcome.statistic, outcome.df, df_resid, record.options.alpha, title, ax)

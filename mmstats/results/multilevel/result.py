@@ -16,17 +16,17 @@ from mmstats.encoding import Encoded
 from mmstats.encoding.coding import chosen_columns, layout_coding
 from mmstats.errors import LimitError, OptionError
 from mmstats.inference.estimate import Band
-from mmstats.inference.outcomes import Comparison, Outcome
-from mmstats.multilevel.comparisons import all_pairs, compare_pairs, pairs_to_show
+from mmstats.inference.outcomes import UNTESTED, Comparison
+from mmstats.multilevel.comparisons import MOST_MODELS_RANKED, compare_pairs, pairs_to_show
 from mmstats.multilevel.differences import compare_columns
-from mmstats.multilevel.merging import MergeStep
-from mmstats.records.record import MultilevelRecord
-from mmstats.records.training import MultilevelTraining
+from mmstats.records.group_training import MultilevelTraining
+from mmstats.records.multilevel import MultilevelRecord
 from mmstats.results import troubles
 from mmstats.results.adapter.result import ModelResult
 from mmstats.results.base import Result
 from mmstats.results.multilevel.plots import heat_map_plot, null_plot, tree_plot
 from mmstats.results.multilevel.summary import summarise_multilevel
+from mmstats.results.multilevel.tables import common_table, history_table, terms_table, tests_table
 from mmstats.results.several import SeveralModels
 from mmstats.results.tables import comparison_table, outcome_columns
 
@@ -38,12 +38,14 @@ MAX_TERM_TESTS = 50_000
 class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
     """Groups sorted into the fewest models that the data can tell apart.
 
-    The models are labelled M1, M2, ..., the largest first.
+    The models are labelled M1, M2, ..., the largest first. Models with the same slopes are a slope set.
 
     Attributes
     ----------
     n_models, labels
         The number of models, and their labels.
+    n_slope_sets
+        The number of different sets of slopes.
     nobs, llf, deviance, converged
         As for one model, over all the models.
     log_evidence
@@ -54,6 +56,8 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
     >>> import mmstats
     >>> credit = mmstats.datasets.load("german_credit")
     >>> result = mmstats.fit("bad ~ duration_months + age", credit, groups="checking_status")
+    >>> result.n_slope_sets, result.n_models
+    (1, 3)
     >>> result.assignment.to_dict()
     {'0_to_200': 'M2', '200_or_more': 'M2', 'below_0': 'M3', 'no_account': 'M1'}
     """
@@ -69,7 +73,10 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
 
     def __init__(self, record: MultilevelRecord, training: MultilevelTraining | None = None) -> None:
         super().__init__(record, training)
-        self.deviance = sum(model.measures.deviance for model in record.models)
+        self.n_slope_sets = record.n_slope_sets
+        self.deviance = (
+            record.own.deviance if record.own else sum(model.measures.deviance for model in record.models)
+        )
 
     def __repr__(self) -> str:
         groups = count_of(len(self.record.assignment), "group")
@@ -83,6 +90,42 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
         )
 
     @property
+    def slope_sets(self) -> pd.Series:
+        """The label of each group's slope set: S1, S2, ..., the largest first."""
+        labels = np.array(self.record.set_labels)[self.record.assignment]
+        return pd.Series(labels, self.design.group_labels, name="slope_set")
+
+    @property
+    def group_params(self) -> pd.DataFrame:
+        """The coefficients that predict: a row a column of the design, and a column a group.
+
+        They are those of the group's model in ``params``, but for the intercept under ``intercepts="own"``.
+        """
+        return pd.DataFrame(self.record.scoring.group_coefs.T, self.design.columns, self.design.group_labels)
+
+    @property
+    def tests(self) -> pd.DataFrame:
+        """The tests of all the groups' "intercepts", given common slopes, and of their "slopes", given own
+        intercepts. The two share ``alpha`` through ``pvalue_adjusted``."""
+        return tests_table(self.record)
+
+    @property
+    def heterogeneity(self) -> pd.DataFrame:
+        """A row a term, with the test of whether it differs between the groups.
+
+        Its ``status`` is "varies" only if ``pvalue_adjusted`` is at most ``alpha``. Otherwise it is "shared"
+        if all groups have the same coefficients, "may vary" if they do not, or "dropped". ``sd`` is how much
+        its part of the linear predictor varies between the groups.
+        """
+        return terms_table(self._tested)
+
+    @property
+    def common(self) -> pd.DataFrame:
+        """A row a column of the design: its average effect over the groups, unpruned, with a test and an
+        interval at level 1 − ``alpha`` that allow for the variation between them."""
+        return common_table(self._tested)
+
+    @property
     def pooled_params(self) -> pd.Series:
         """The coefficients for a group that the fit never saw."""
         return pd.Series(self.record.scoring.pooled, self.design.columns, copy=True)
@@ -91,10 +134,12 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
     def comparisons(self) -> pd.DataFrame:
         """A row for each pair of models, tested when first asked for.
 
+        The tree ``tested`` the "slopes" of two models' slope sets or, within one set, their "intercepts".
         After merging, a pair's own ``pvalue`` is optimistic, since its groups were chosen to differ: report
         ``pvalue_adjusted``. Both are NaN where there is too little data to judge.
         """
-        return comparison_table(self._pairs, self.labels)
+        table = comparison_table(self._pairs, self.labels, of_groups=True)
+        return table.assign(tested=[pair.tested for pair in self._pairs])
 
     def compare(self, terms: Any = None) -> pd.DataFrame:
         """Like ``comparisons``, for some terms or columns alone, while the others are free to differ.
@@ -140,8 +185,9 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
 
     @property
     def overall(self) -> pd.Series:
-        """The test of "all the groups share one model"."""
-        outcome = self.record.overall or Outcome(0.0, 0, np.nan)
+        """The test of "all the groups share one model", on all their coefficients at once. It can miss what
+        one of ``tests`` sees."""
+        outcome = self.record.overall or UNTESTED
         columns = outcome_columns([outcome], [outcome.log_p])
         return pd.Series({name: values[0] for name, values in columns.items() if "adjusted" not in name})
 
@@ -153,20 +199,7 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
         "keep" each. A "merge" unites models that cannot be told apart, and a "confirm" tests all the groups
         of two models that stay apart.
         """
-        steps, labels = list(self.record.steps), self.assignment.index
-        if (tree := self.record.tree) is not None:
-            joins = zip(tree.children.tolist(), tree.heights, strict=True)
-            steps = [
-                MergeStep("join", tuple(map(tree.leaves, pair)), Outcome(q, 0, np.nan)) for pair, q in joins
-            ] + steps
-        values = labels.tolist()
-        columns = {
-            "action": [step.action for step in steps],
-            "parts": [tuple(tuple(values[group] for group in part) for part in step.parts) for step in steps],
-            "n_groups": [sum(map(len, step.parts)) for step in steps],
-        }
-        tests = outcome_columns([step.outcome for step in steps], [step.log_p_adjusted for step in steps])
-        return pd.DataFrame(columns | tests, pd.RangeIndex(1, len(steps) + 1, name="step"))
+        return history_table(self.record, self.assignment.index)
 
     @property
     def warnings(self) -> list[str]:
@@ -175,13 +208,13 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
     def complete(self) -> MultilevelRecord:
         if self.training is None:
             return self.record
-        in_full = self.n_models <= _MOST_MODELS_KEPT_IN_FULL or "_pairs" in self.__dict__
+        in_full = self.n_models <= _MOST_MODELS_KEPT_IN_FULL or "comparisons" in self.__dict__
         return replace(
-            self.training.complete(self.record), shown=self._shown, pairs=self._pairs if in_full else None
+            self.training.complete(self._tested), shown=self._shown, pairs=self._pairs if in_full else None
         )
 
     def _summary(self) -> Summary:
-        return summarise_multilevel(self.record, self._shown)
+        return summarise_multilevel(self._tested, self._shown)
 
     def _model(self, m: int) -> ModelResult:
         return ModelResult(
@@ -190,26 +223,37 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
 
     def glance(self) -> pd.DataFrame:
         """One row. ``statistic``, ``df`` and ``pvalue`` test "all the groups share one model"."""
-        row = {"n_models": self.n_models, "n_groups": len(self.record.assignment)}
+        row: dict[str, Any] = {"n_models": self.n_models, "n_groups": len(self.record.assignment)}
         row |= {
             name: getattr(self, name) for name in ("nobs", "llf", "deviance", "log_evidence", "converged")
         }
-        row["edf"] = np.sum([model.measures.edf for model in self.record.models])
-        return pd.DataFrame([row | self.overall[["statistic", "df", "pvalue"]].to_dict()])
+        own = self.record.own
+        row["edf"] = own.edf if own else np.sum([model.measures.edf for model in self.record.models])
+        return pd.DataFrame(
+            [
+                row
+                | self.overall[["statistic", "df", "df_resid", "pvalue"]].to_dict()
+                | {"n_slope_sets": self.n_slope_sets}
+            ]
+        )
 
     @cached_property
     def _pairs(self) -> tuple[Comparison, ...]:
         if self.record.pairs is not None:
             return self.record.pairs
         rows = self._training(f"Testing all pairs of {self.n_models} models")
-        return tuple(compare_pairs(rows.fit, rows.tests, all_pairs(rows.fit), bool(self.options.merge)))
+        return tuple(compare_pairs(rows.fit, bool(self.options.merge)))
 
     @cached_property
     def _shown(self) -> tuple[Comparison, ...]:
         if self.training is None:
             return self.record.shown
-        fit, tests, merged = self.training.fit, self.training.tests, bool(self.options.merge)
-        return tuple(compare_pairs(fit, tests, pairs_to_show(fit, tests, merged), merged))
+        pairs = self._pairs if self.n_models <= MOST_MODELS_RANKED else ()
+        return tuple(pairs_to_show(pairs, self.record.sets, bool(self.options.merge)))
+
+    @cached_property
+    def _tested(self) -> MultilevelRecord:
+        return self.record if self.training is None else self.training.tested(self.record)
 
     def _compare_columns(self, terms: dict[str, list[int]]) -> pd.DataFrame:
         """A row for each pair of models and each of these named lists of columns."""
@@ -227,7 +271,7 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
             found = compare_columns(
                 rows.fit, rows.tests, list(terms.values()), intercept, bool(self.options.merge)
             )
-        table = comparison_table(found, self.labels)
+        table = comparison_table(found, self.labels, of_groups=True)
         table.insert(2, "term", list(terms) * n_pairs)
         return table
 

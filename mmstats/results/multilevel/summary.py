@@ -3,124 +3,129 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
 from mmstats.display.blocks import Element, Fields, Paragraph, Table
 from mmstats.display.document import Summary
 from mmstats.display.numbers import (
     STAR_LEGEND,
-    count_of,
+    format_amount,
     format_count,
+    format_df,
     format_number,
     format_probability,
     list_names,
     stars,
 )
-from mmstats.families import IDENTITY
-from mmstats.families.links import LOGIT
 from mmstats.inference.outcomes import Comparison, Outcome
-from mmstats.multilevel.comparisons import MOST_PAIRS_FOR_HOLM
-from mmstats.multilevel.power import USUAL_POWER
-from mmstats.records.record import MultilevelRecord
+from mmstats.records.multilevel import MultilevelRecord
 from mmstats.results import troubles
+from mmstats.results.multilevel.tables import ROOTS, common_inference, terms_table
+from mmstats.results.multilevel.verdict import multilevel_verdict, remarks
 from mmstats.results.overdispersion import overdispersion_blocks
 from mmstats.results.parts import combination_blocks, header, trouble_blocks
-from mmstats.results.tables import heterogeneity_table
 
 _MOST_MODELS_SHOWN = 24
 _MOST_GROUPS_NAMED = 200
-_NULLS = {
-    "robust": "The p-values come from the robust null, which allows for unequal variances and overdispersion",
-    "chi2": (
-        "The p-values come from the chi-squared null (F, if the dispersion is estimated), which trusts the "
-        "family's variance"
-    ),
-    "permutation": "The p-values come from shuffling rows between the groups",
-}
+# The bounds grow as a power of the number of columns, and past this only say "very many".
+_MOST_BOUND_SHOWN = 10_000
+_TEST_TITLES = ["", "s-score", "Statistic", "df", "Resid. df", "p-value", "Adjusted", ""]
 
 
 def summarise_multilevel(record: MultilevelRecord, pairs: Sequence[Comparison]) -> Summary:
-    labels = record.scoring.labels
     blocks: list[Element] = [header(record), Paragraph(multilevel_verdict(record), strong=True)]
-    blocks += [Paragraph(line + " See power()." * ("power" in line)) for line in power_line(record)]
-    blocks += [_models(record, labels), _coefficients(record, labels), *combination_blocks(record)]
+    blocks += map(Paragraph, remarks(record))
     if record.overall is not None:
-        blocks.append(_tests(record, record.overall, labels, pairs))
-    lower, upper = map(format_count, record.bounds())
+        blocks.append(_tests(record, record.overall))
+    blocks += [_models(record), *_coefficients(record), *combination_blocks(record)]
+    if len(record.models) > 1:
+        blocks.append(_pairs(record, pairs))
     items = [
         ("Log-likelihood", format_number(record.llf, 6)),
         ("Log evidence", format_number(record.log_evidence, 6)),
-        ("Bounds", f"roughly {lower} to {upper} models of this size and precision could be told apart"),
+        ("Bounds", _bounds(record)),
     ]
-    blocks += [Fields(items), *overdispersion_blocks(record, labels)]
+    blocks += [Fields(items), *overdispersion_blocks(record, record.scoring.labels)]
     return Summary("Multilevel model", blocks + trouble_blocks(troubles.of_multilevel(record)))
 
 
-def power_line(record: MultilevelRecord) -> list[str]:
-    """A sentence for a fit that found no evidence of a difference; else nothing."""
-    overall, alpha = record.overall, record.options.alpha
-    if overall is None or not overall.log_p > np.log(alpha) or alpha >= USUAL_POWER:
-        return []
-    sizes = record.power.detectable(USUAL_POWER, None)[1][:, 0]
-    if not (sizes > 0).all():
-        return []
-    typical, largest, link = float(np.median(sizes)), float(sizes.max()), record.family.link
-    if typical == np.inf:
-        return [
-            "The groups are too small for a difference in just one of them to have been seen, or their "
-            "features too unlike."
-        ]
-    unit = {IDENTITY: f"in {record.design.response}", LOGIT: "in log-odds"}.get(link, f"on the {link} scale")
-    small = f" ({format_number(largest, 2)} for the least informative group)" * (largest > 1.25 * typical)
-    if largest == np.inf:
-        small = ", though not in the least informative groups"
-    return [
-        f"A difference of about {format_number(typical, 2)} {unit} between one group and the rest would have "
-        f"been seen with {USUAL_POWER:.0%} power{small}."
+def _bounds(record: MultilevelRecord) -> str:
+    lower, upper = record.bounds()
+    if upper < len(record.models):
+        return "fewer models of this size and precision could be told apart than merge=False keeps"
+    number = f"roughly {lower:,} to {upper:,}" if lower < upper else f"about {lower:,}"
+    if upper > _MOST_BOUND_SHOWN:
+        number = f"at least {lower:,}" if lower <= _MOST_BOUND_SHOWN else f"over {_MOST_BOUND_SHOWN:,}"
+    return f"{number} model{'s' * (upper > 1)} of this size and precision could be told apart"
+
+
+def _tests(record: MultilevelRecord, overall: Outcome) -> Table:
+    applies = (record.columns.has_constant, record.information.slopes)
+    rows = [
+        _test_row(name.capitalize(), test.outcome, test.log_p_adjusted)
+        for name, test, applied in zip(ROOTS, record.roots, applies, strict=False)
+        if applied
     ]
-
-
-def multilevel_verdict(record: MultilevelRecord) -> str:
-    """The conclusion, in a sentence or two."""
-    options, overall, n_models = record.options, record.overall, len(record.models)
-    groups = count_of(len(record.assignment), "group")
-    if overall is None:
-        return "There is only one group, and so one model."
-    if np.isnan(overall.log_p):
-        test = f"There is too little data to judge whether the {groups} differ"
-    elif overall.rejects(options.alpha):
-        test = f"The {groups} differ (p = {format_probability(overall.log_p)})"
-    else:
-        test = f"There is no evidence that the groups differ (p = {format_probability(overall.log_p)})"
-    if not options.merge:
-        return f"{test}. Each has its own model, as merge=False asks."
-    if n_models == 1 and overall.rejects(options.alpha):
-        return (
-            f"{test}, but they cannot be parted into models that differ from each other, "
-            "so they share 1 model."
+    notes = [STAR_LEGEND]
+    if len(rows) == len(ROOTS):
+        notes.append(
+            "Intercepts are compared at common slopes, and slopes at own intercepts. Adjusted allows "
+            "for the two tests."
         )
-    if n_models == 1:
-        return f"{test}: {groups} share 1 model."
-    if not overall.rejects(options.alpha):
-        return f"{test}. merge={options.merge!r} leaves {n_models:,} models, which may well be chance."
-    return (
-        f"{groups} need {n_models:,} models: one model for all is rejected (p = "
-        f"{format_probability(overall.log_p)})."
+    if not record.slopes_first:
+        rows.append(_test_row("All coefficients", overall, overall.log_p))
+    return Table("Tests of the groups", _TEST_TITLES, rows, "lrrrrrrl", [*notes, _null(record)], name="tests")
+
+
+def _null(record: MultilevelRecord) -> str:
+    null, tail = record.options.null, "The p-value is the tail of Statistic/df under F(df, Resid. df)."
+    if null == "permutation":
+        return "The p-values come from shuffling rows between the groups."
+    if not record.roots:
+        return f"The p-values come from the {null} null of the release that saved this model."
+    if null == "chi2":
+        return f"{tail} It trusts the family's variance."
+    if "clusters" in record.design.roles:
+        return f"{tail} It allows for unequal variances, and for the clusters."
+    of_intercepts, of_slopes = np.isinf(record.information.df[0]).tolist()
+    if not of_slopes:
+        return (
+            f"{tail} It allows for unequal "
+            f"variances{' and overdispersion' * (not record.family.has_dispersion)}."
+        )
+    if not of_intercepts:
+        return (
+            f"{tail} The groups' own slopes leave no residuals, so their test trusts the family's variance."
+        )
+    return tail + " It trusts the family's variance." * bool(
+        (record.totals.count > record.totals.rows).any() or not record.family.has_trials
     )
 
 
-def _models(record: MultilevelRecord, labels: list[str]) -> Table:
-    small, n_groups = set(record.too_small.tolist()), len(record.assignment)
-    parts, models = record.parts[:_MOST_GROUPS_NAMED], record.models[:_MOST_GROUPS_NAMED]
-    most = max(_MOST_GROUPS_NAMED if n_groups <= _MOST_GROUPS_NAMED else 400 // len(parts), 3)
-    columns = {
-        "Model": labels[: len(parts)],
-        "Groups": [format_count(len(part)) for part in parts],
-        "Rows": [format_count(model.rows if record.totals.sampled else model.count) for model in models],
-    }
-    if record.family.counts_events and not record.totals.sampled:
+def _models(record: MultilevelRecord) -> Table:
+    small, n_groups, totals = set(record.too_small.tolist()), len(record.assignment), record.totals
+    labels, parts = record.scoring.labels, record.parts[:_MOST_GROUPS_NAMED]
+    models, columns = record.models[: len(parts)], {"Model": labels[: len(parts)]}
+    if 1 < record.n_slope_sets < len(labels):
+        columns["Slopes"] = record.set_labels[: len(parts)]
+    align = "l" * len(columns)
+    columns["Groups"] = [format_count(len(part)) for part in parts]
+    columns["Rows"] = [format_count(model.rows if totals.sampled else model.count) for model in models]
+    if record.family.counts_events and not totals.sampled:
         columns["Events"] = [format_count(model.events) for model in models]
-    columns["Mean"] = [format_number(model.mean, 3) for model in models]
+    if np.isnan(totals.exposure).all():
+        columns["Mean"] = [format_number(model.mean, 3) for model in models]
+    else:
+        # A saved model has no exposure for a group of one row.
+        exposure = np.bincount(record.assignment, totals.exposure)[: len(parts)]
+        if not totals.sampled:
+            columns["Exposure"] = [format_amount(total) for total in exposure]
+        columns["Rate"] = [
+            format_number(m.events / total, 3) for m, total in zip(models, exposure, strict=True)
+        ]
+    if _intercepts_apart(record):
+        intercepts = record.scoring.coefs[: len(parts), record.design.columns.index("Intercept")]
+        columns["Intercept"] = list(map(format_number, intercepts))
+    most = max(_MOST_GROUPS_NAMED if n_groups <= _MOST_GROUPS_NAMED else 400 // len(parts), 3)
     names = [
         [name + " (?)" * (g in small) for g, name in zip(part, record.group_names(part), strict=True)]
         for part in parts
@@ -129,81 +134,98 @@ def _models(record: MultilevelRecord, labels: list[str]) -> Table:
     notes = ["(?) Too little data to judge."] * bool(small)
     if len(parts) < len(labels):
         notes.append(f"These are the largest {len(parts)} models; assignment has all {len(labels):,}.")
+    if record.ordered:
+        notes.append("The groups are ordered, so only neighbours share a model.")
     # The groups' title is the user's, and may be that of another column.
     titles, rows = (
         [*columns, record.design.group_name or ""],
         list(zip(*columns.values(), listed, strict=True)),
     )
-    return Table("Models", titles, rows, "l" + "r" * (len(titles) - 2) + "l", notes, name="models")
+    return Table("Models", titles, rows, align.ljust(len(columns), "r") + "l", notes, name="models")
 
 
-def _coefficients(record: MultilevelRecord, labels: list[str]) -> Table:
-    params = pd.DataFrame(record.scoring.coefs.T, record.design.columns, labels)
-    shown = params.iloc[:, :_MOST_MODELS_SHOWN]
-    status = record.per_column(heterogeneity_table(record)["status"])
-    rows = [
-        [name, state, *map(format_number, values)]
-        for name, state, values in zip(shown.index, status, shown.to_numpy(), strict=True)
-    ]
+def _intercepts_apart(record: MultilevelRecord) -> bool:
+    """Whether the coefficients are shown by slope set, and so the intercepts with the models."""
+    return record.n_slope_sets < len(record.models) and "Intercept" in record.design.columns
+
+
+def _coefficients(record: MultilevelRecord) -> list[Table]:
+    names, coefs, labels = np.array(record.design.columns), record.scoring.coefs, record.scoring.labels
+    if by_set := _intercepts_apart(record):
+        leaders = np.unique(record.sets, return_index=True)[1]
+        coefs, labels = coefs[leaders], [record.set_labels[m] for m in leaders]
+    columns = {"": names.tolist(), "Term is": record.per_column(terms_table(record)["status"]).tolist()}
     notes = []
-    if shown.shape[1] < params.shape[1]:
-        notes.append(f"These are the largest {shown.shape[1]} models; params has all {params.shape[1]:,}.")
-    notes.append(
-        'These marks come from the evidence, and are not tests: about one term in three "varies" a little by '
-        'chance. For standard errors and tests, see tidy() or models["M1"].summary().'
-    )
-    return Table(
-        "Coefficients",
-        ["", "Term is", *shown.columns],
-        rows,
-        "ll" + "r" * shown.shape[1],
-        notes,
-        2,
-        "coefficients",
-    )
-
-
-def _tests(
-    record: MultilevelRecord, overall: Outcome, labels: list[str], pairs: Sequence[Comparison]
-) -> Table:
-    options = record.options
-    rows = [_test_row("All groups", overall, overall.log_p)]
-    rows += [_test_row(f"{labels[p.first]} - {labels[p.second]}", p.outcome, p.log_p_adjusted) for p in pairs]
-    clustered = ", and for clusters" * ("clusters" in record.design.roles)
-    notes = [STAR_LEGEND, f"{_NULLS[options.null]}{clustered}."]
-    total = len(labels) * (len(labels) - 1) // 2
-    if len(pairs) < total:
-        which = f"These are the {len(pairs)} {'closest' if options.merge else 'furthest'} pairs; " * bool(
-            pairs
+    if record.terms and record.overall is not None:
+        log_p = record.per_column([test.log_p_adjusted for test in record.terms])
+        columns["Adj. p"] = [format_probability(p).replace("NA", "") for p in log_p]
+        notes.append(
+            'A term "varies" if a test shows it: Adj. p is that test\'s, adjusted for the number of terms.'
         )
-        notes.append(f"{which}comparisons has all {total:,} pairs.")
-    if total and options.merge == "tree":
+    shown = zip(labels[:_MOST_MODELS_SHOWN], coefs, strict=False)
+    columns |= {label: list(map(format_number, own)) for label, own in shown}
+    if len(labels) > _MOST_MODELS_SHOWN:
+        notes.append(f"These are the largest {_MOST_MODELS_SHOWN} of {len(labels):,}; params has all.")
+    if record.own:
+        notes.append("Intercept is that of a model's average group; group_params has each group's own.")
+    if record.common is not None:
+        wald = common_inference(record)
+        columns |= {
+            "Common": list(map(format_number, wald.params)),
+            "Std. Error": list(map(format_number, wald.bse)),
+        }
+        columns["Pr(>|t|)"] = list(map(format_probability, wald.log_pvalues))
+        notes.append(
+            "Common is the average effect over the groups, unpruned. Its test allows for their variation. "
+            "For intervals, see common and tidy()."
+        )
+    rows = [row for row in zip(*columns.values(), strict=True) if not (by_set and row[0] == "Intercept")]
+    title, align = "Slopes" if by_set else "Coefficients", "ll".ljust(len(columns), "r")
+    return [Table(title, list(columns), rows, align, notes, name="coefficients")] * bool(rows)
+
+
+def _pairs(record: MultilevelRecord, pairs: Sequence[Comparison]) -> Element:
+    options, size, notes = record.options, len(record.models), []
+    total = size * (size - 1) // 2
+    if not pairs:
+        return Paragraph(f"comparisons tests all {total:,} pairs of models.")
+    rows = []
+    for pair in pairs:
+        by_set = pair.tested == "slopes" and record.n_slope_sets < size
+        labels = record.set_labels if by_set else record.scoring.labels
+        sides = sorted((labels[pair.first], labels[pair.second]), key=lambda label: int(label[1:]))
+        name = " - ".join(sides) + f" {pair.tested}" * record.slopes_first
+        rows.append(_test_row(name, pair.outcome, pair.log_p_adjusted))
+    distinct = total
+    if record.slopes_first:
+        sizes = np.append(np.bincount(record.sets), record.n_slope_sets)
+        distinct = int(sizes @ (sizes - 1)) // 2
+    if len(pairs) < distinct:
+        which = "closest" if options.merge else "furthest"
+        notes.append(f"These are the {len(pairs)} {which} pairs; comparisons has all {total:,} pairs.")
+    if options.merge == "tree":
         notes.append(
             "A pair's own p-value is optimistic, because its groups were chosen to differ. Report the "
             "adjusted one: it is no smaller than that of the test which parted them."
         )
-    elif total and options.merge:
+    elif options.merge:
         notes.append(
             f"merge={options.merge!r} tests sets of groups that were built to look different, so it often "
             "finds models in pure noise, and a pair's own p-value is too small. The adjusted one allows "
             "for the number of pairs, and is no smaller than that of all groups. merge='tree' is safer."
         )
-    elif total:
-        rule = "Holm" if total <= MOST_PAIRS_FOR_HOLM else "Bonferroni"
-        notes.append(f"Adjusted p-values allow for the number of pairs, by {rule}'s rule.")
+    else:
+        notes.append("Adjusted p-values allow for the number of pairs.")
     if not record.exact:
         notes.append(
             "The search for the largest clique was cut short, and took the largest that it had found."
         )
-    titles = ["", "s-score", "Statistic", "df", "p-value", "Adjusted", ""]
-    return Table("Tests of equal coefficients", titles, rows, "lrrrrrl", notes, name="tests")
+    return Table("Tests of pairs", _TEST_TITLES, rows, "lrrrrrrl", notes, name="tests")
 
 
 def _test_row(name: str, outcome: Outcome, log_p_adjusted: float) -> list[str]:
-    numbers = [
-        format_probability(-outcome.statistic / 2),
-        format_number(outcome.statistic),
-        format_count(outcome.df),
-    ]
+    statistic = np.nan if np.isnan(outcome.log_p) else outcome.statistic
+    numbers = [format_probability(-statistic / 2), format_number(statistic)]
+    numbers += [format_df(outcome.df), format_df(outcome.df_resid)]
     mark = "too little data" if np.isnan(outcome.log_p) else stars(log_p_adjusted)
     return [name, *numbers, format_probability(outcome.log_p), format_probability(log_p_adjusted), mark]

@@ -11,7 +11,7 @@ from mmstats.arrays import Ints
 from mmstats.display.document import Summary
 from mmstats.encoding import Encoded
 from mmstats.errors import UnavailableError
-from mmstats.inference.estimate import Band
+from mmstats.inference.estimate import Band, Estimate
 from mmstats.inference.wald import Wald
 from mmstats.records.record import NullModel, SingleRecord
 from mmstats.records.training import ModelTraining
@@ -51,16 +51,27 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
 
     @cached_property
     def unpruned(self) -> Self:
-        """The maximum-likelihood fit of all the terms or, where events are few, Firth's."""
-        estimate, record, model = self.inference.estimate, self.record, self.record.model
+        """The maximum-likelihood fit of all the terms or, where events are few, Firth's.
+
+        For a model of some groups, it is the fit of their rows alone, and takes those groups as given.
+        """
+        estimate, record, model = self._own_estimate, self.record, self.record.model
         if model.is_unpruned:
             return self
         training = self.training and self.training.as_unpruned
         measures = model.unpruned or self._training("The unpruned likelihood").as_unpruned.measures(record)
-        model = replace(model, measures=measures, is_unpruned=True, unpruned=None)
+        model = replace(
+            model, measures=measures, estimate=estimate, is_unpruned=True, unpruned=None, alone=None
+        )
         return type(self)(
             replace(record, scoring=record.scoring.with_one(estimate.coefs), models=(model,)), training
         )
+
+    @cached_property
+    def _own_estimate(self) -> Estimate:
+        """The unpruned estimate of this model's rows alone."""
+        alone = self.training.alone(self.design) if self.training else self.record.model.alone
+        return alone or self.inference.estimate
 
     @property
     def warnings(self) -> list[str]:

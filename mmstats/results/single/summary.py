@@ -78,7 +78,7 @@ def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | N
     letter = "z" if inference.estimate.df == np.inf else "t"
     log_p = inference.log_pvalues
     if not record.model.is_unpruned:
-        columns.append(("Unpruned", _numbers(inference.params)))
+        columns.append(("Pooled" if inference.estimate.is_pooled else "Unpruned", _numbers(inference.params)))
     columns += [
         ("Std. Error", _numbers(inference.bse)),
         (f"{letter} value", [_statistic(t) for t in inference.tvalues]),
@@ -101,6 +101,13 @@ def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | N
             "errors and the tests are those of Unpruned. Kept does not mean significant: the evidence "
             "keeps about one useless column in three, strongly shrunken."
         )
+    if inference.estimate.is_pooled:
+        notes[1] = (
+            "Estimate is shrunken, and predicts. The tests are those of Pooled: the common effect "
+            "of all the "
+            "groups where the models share a term, and else the partially pooled average of this "
+            "model's groups."
+        )
     if inference.estimate.is_firth:
         notes.append(
             "Events are few for some coefficients, so the unpruned fit is Firth's penalised likelihood."
@@ -109,7 +116,13 @@ def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | N
         notes.append(
             f"The tests and intervals of {list_names(profiled, 6)} come from the profile likelihood."
         )
-    if record.groups is not None and record.options.merge:
+    if record.options.intercepts == "own" and record.options.merge and inference.estimate.is_pooled:
+        notes.append(
+            "The intercept, and so the deviance, is that of this model's average group: group_params has "
+            "each "
+            "one's own."
+        )
+    if record.groups is not None and record.options.merge and not inference.estimate.is_pooled:
         notes.append("The tests take this model's groups as given, though the same data chose them.")
     rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
     return Table("Coefficients", [title for title, _ in columns], rows, align, notes, name="coefficients")

@@ -1,0 +1,219 @@
+"""The likelihood ratio Q of "these parts share some coefficients", from their groups' expansions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from mmstats.arrays import Floats, Ints
+from mmstats.engine.linalg import Root, add_by, inverse_root, trace
+from mmstats.inference.groupwise import GroupScatter
+from mmstats.inference.own_fits import NEGLIGIBLE
+
+Groups = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """Which combinations of the working coefficients are compared: the orthonormal rows of ``contrasts``.
+
+    A part's other own coefficients are free. With ``own_intercepts``, so is each group's intercept, at which
+    it has ``kept`` times the information of its expansion. The shared coefficients are also learned from the
+    other groups of the same one of ``sets``, each of which keeps the share ``ties`` of what it would add if
+    it had no own coefficients.
+    """
+
+    contrasts: Floats
+    own_intercepts: bool = False
+    kept: Floats | float = 1.0
+    sets: Ints | None = None
+    ties: Floats | float = 0.0
+
+
+class PartSums(NamedTuple):
+    """By part, in the tested and then the shared directions. ``tied`` is what its groups would add to a test
+    of others. ``lift`` turns the meat's axes into the tested ones. ``size`` is the trace of its information.
+    ``squares`` is its dispersion times its ``df``, and ``noise`` one over the degrees of freedom of its meat.
+    The rest is as in `GroupScatter`."""
+
+    information: Floats
+    target: Floats
+    tied: Floats
+    set: Ints
+    meat: Floats
+    lift: Floats
+    own: Root
+    size: Floats
+    cases: Floats
+    squares: Floats
+    df: Floats
+    noise: Floats
+    skew: Floats
+    gap: Floats
+
+
+class Expansions:
+    """The groups' sums on the axes of one question: the free, the tested and the shared directions."""
+
+    def __init__(self, scatter: GroupScatter, question: Question, count: Floats) -> None:
+        self.scatter, self.question, self._count = scatter, question, count
+        sums, own = scatter.fits.sums, scatter.fits.own
+        self.tested, self._own = len(question.contrasts), len(own) - question.own_intercepts
+        self._free = self._own - self.tested
+        axes = _axes(sums.information, own, question)
+        kept = np.broadcast_to(question.kept, len(count))[:, None]
+        centred = (kept > 0) * sums.score + kept * np.matvec(sums.information, sums.at - sums.at.mean(axis=0))
+        self._information, self._target = (
+            kept[:, None] * axes.mT @ sums.information @ axes,
+            np.vecmat(centred, axes),
+        )
+        self.axes = axes[:, own, : self._own]
+        self._meat = self.axes.mT @ np.nan_to_num(scatter.meat) @ self.axes
+        if scatter.is_trusted:
+            self._meat *= kept[:, None]
+        self._sets = np.zeros(len(count), dtype=np.intp) if question.sets is None else question.sets
+        self._tied = self._background()
+        self._tied_by_set = add_by(self._sets, self._tied, int(self._sets.max()) + 1)
+
+    def _background(self) -> Floats:
+        """Each group's information, bordered by its target, with most of its own coefficients fitted."""
+        own, information = self._own, self._information
+        if own == information.shape[1]:
+            return np.zeros((len(information), 0, 0))
+        whole = _bordered(information, self._target)
+        rest = _eliminated(whole, own, NEGLIGIBLE * trace(information))
+        ties = np.broadcast_to(self.question.ties, len(whole))[:, None, None]
+        tied = ties * whole
+        tied[:, own:, own:] += (1 - ties) * rest
+        return tied
+
+    def gather(self, parts: Sequence[Groups]) -> PartSums:
+        scatter, free, tested = self.scatter, self._free, self.tested
+        groups, starts = np.concatenate(parts), np.cumsum([0, *map(len, parts[:-1])])
+
+        def add(values: Floats) -> Floats:
+            return np.add.reduceat(values[groups], starts)
+
+        information, target, meat = add(self._information), add(self._target), add(self._meat)
+        size = trace(information)
+        lift = self._freed(information, NEGLIGIBLE * size)
+        information, target = lift.mT @ information @ lift, np.vecmat(target, lift)
+        lift = lift[:, : free + tested, :tested]
+        # Within a part, a group counts by its variance, or by the pooled one where that is more.
+        span = slice(free, self._own)
+        mass = np.fmax(
+            trace(self._meat[:, span, span]), scatter.pooled * trace(self._information[:, span, span])
+        )
+        mass = mass / (mass.max() + 1e-300) + 1e-50
+        shares = np.bincount(
+            scatter.fits.terms, (self.question.contrasts[:, scatter.fits.own] ** 2).sum(axis=0)
+        )
+        df = np.where(np.isfinite(scatter.df), scatter.df, 0)
+        noise = df / np.maximum(df, 1) ** 2 + scatter.excess @ (shares / tested) ** 2
+        total = add(mass)
+        return PartSums(
+            *(information, target, add(self._tied), self._sets[groups[starts]], lift.mT @ meat @ lift, lift),
+            inverse_root(information[:, :tested, :tested], least=NEGLIGIBLE * size + 1e-280),
+            *(size, add(self._count), add(df * scatter.dispersion), add(df)),
+            *(
+                add(mass**2 * noise) / total**2,
+                add(mass**3 * scatter.skew) / total**3,
+                add(mass * scatter.gap) / total,
+            ),
+        )
+
+    def _freed(self, information: Floats, least: Floats) -> Floats:
+        """The tested and shared directions, less what each part's free coefficients can make up for."""
+        free, own = self._free, self._own
+        lift = np.tile(np.eye(information.shape[1])[:, free:], (len(information), 1, 1))
+        if not free:
+            return lift
+        among = information[:, :free, :free]
+        if not self.question.own_intercepts and self.question.contrasts[:, 0].any():
+            # A slope that a part cannot tell from its intercept, as of an absent level, stays the common one.
+            null = inverse_root(
+                _eliminated(information[:, own - 1 :: -1, own - 1 :: -1], self.tested, least), least=least
+            ).null[:, ::-1]
+            keep = np.eye(free) - null @ null.mT
+            among = keep @ among @ keep
+        lift[:, :free] = -inverse_root(among, least=least).pseudo_inverse @ information[:, :free, free:]
+        return lift
+
+    def ratio(self, parts: PartSums, members: Ints, owner: Ints) -> tuple[Floats, Floats, Floats]:
+        """Each test's Q and degrees of freedom, and the inverse of its information on the tested
+        directions."""
+        size, tested = int(owner[-1]) + 1, self.tested
+        information, target, root = (
+            parts.information[members],
+            parts.target[members],
+            parts.own.inverse[members],
+        )
+        total, aim = add_by(owner, information, size), add_by(owner, target, size)
+        starts = np.flatnonzero(np.diff(owner, prepend=-1))
+        least = NEGLIGIBLE * np.minimum.reduceat(parts.size[members], starts)
+        least += 1e-14 * add_by(owner, parts.size[members], size) + 1e-280
+        whole = pooled = inverse_root(total[:, :tested, :tested], least=least)
+        if shared := self._tied.size > 0:
+            least += 1e-13 * trace(self._information).sum()
+            others = self._tied_by_set[parts.set[members[starts]]] - add_by(owner, parts.tied[members], size)
+            others = _eliminated(others, self._own, least)
+            total[:, tested:, tested:] += others[:, :-1, :-1]
+            aim[:, tested:] += others[:, :-1, -1]
+            whole = inverse_root(total, least=least)
+        # Scores at the null fit keep their digits where two sums of squares would cancel.
+        null = np.matvec(whole.inverse, np.vecmat(aim, whole.inverse))
+        score = target - np.matvec(information, null[owner])
+        apart = np.vecmat(score[:, :tested], root)
+        statistic = add_by(owner, np.vecdot(apart, apart), size)
+        df = add_by(owner, parts.own.rank[members].astype(float), size) - whole.rank
+        if shared:
+            cross = information[:, tested:, :tested] @ root
+            rest = inverse_root(
+                total[:, tested:, tested:] - add_by(owner, cross @ cross.mT, size), least=least
+            )
+            along = np.vecmat(add_by(owner, np.matvec(cross, apart), size), rest.inverse)
+            statistic, df = statistic + np.vecdot(along, along), df + rest.rank
+        return statistic * (df > 0), np.maximum(df, 0), pooled.pseudo_inverse
+
+
+def centring(information: Floats) -> Floats:
+    """For each group, the change of columns that centres them on its rows, and so removes its intercept."""
+    lift = np.tile(np.eye(information.shape[1]), (len(information), 1, 1))
+    lift[:, 0] -= information[:, 0] / (information[:, :1, 0] + 1e-300)
+    return lift
+
+
+def _axes(information: Floats, own: Ints, question: Question) -> Floats:
+    """For each group, the free, tested and shared directions as columns.
+
+    Each block is whitened and freed of the earlier ones over all the groups. That changes no test, and keeps
+    a group's rank free of the columns' correlations.
+    """
+    columns = np.eye(information.shape[1])
+    mine = columns[:, own[int(question.own_intercepts) :]]
+    lift = centring(information) if question.own_intercepts else np.broadcast_to(columns, information.shape)
+    total = (information @ lift).sum(axis=0)
+    axes = columns[:, :0]
+    for block in (
+        mine @ linalg.null_space(question.contrasts @ mine),
+        question.contrasts.T,
+        np.delete(columns, own, axis=1),
+    ):
+        left = block - axes @ (axes.T @ total @ block)
+        root = inverse_root(left.T @ total @ left, least=1e-13 * trace(information).sum())
+        axes = np.hstack([axes, left @ root.inverse])
+    return lift @ axes
+
+
+def _bordered(information: Floats, target: Floats) -> Floats:
+    whole = np.pad(information, [(0, 0), (0, 1), (0, 1)])
+    whole[:, -1, :-1] = whole[:, :-1, -1] = target
+    return whole
+
+
+def _eliminated(matrices: Floats, size: int, least: Floats) -> Floats:
+    """The Schur complement of each matrix's leading block."""
+    cross = matrices[:, size:, :size] @ inverse_root(matrices[:, :size, :size], least=least + 1e-280).inverse
+    return matrices[:, size:, size:] - cross @ cross.mT

@@ -1,0 +1,42 @@
+"""Where each group's likelihood is expanded for the tests.
+
+Its partially pooled fit is the pooled one where the groups are alike, which gives many tiny groups the score
+test, and is near its own where it clearly differs. But at a group's own fit the ratio is Wald's, which fades
+as events run out. Half way there, it is the likelihood ratio to a good approximation.
+"""
+
+import numpy as np
+
+from mmstats.engine.problem import Problem
+from mmstats.engine.sums import Sums, expand_some
+from mmstats.multilevel.pooling import Pooling
+
+# A group goes back by at most this many standard errors, so that it can still be compared with its like.
+_MOST_ERRORS = 1.5
+# A smaller move in η changes no row's information by enough to matter.
+_LEAST_MOVE = 0.03
+
+
+def tested_sums(problem: Problem, pooling: Pooling) -> Sums:
+    """The pooling's sums, with no group much more than half way from the pooled fit to its own."""
+    sums, point, family = pooling.evidence.sums, pooling.posterior, problem.family
+    if family.is_linear:
+        return sums
+    away = (sums.at - np.average(sums.at, axis=0, weights=problem.totals.count)) * point.spread.any(axis=0)
+    size = np.vecdot(away, np.matvec(sums.information, away)) + 1e-100
+    # In multiples of that distance: where the group's own fit lies, a standard error, and where it should be.
+    own, error = 1 + np.maximum(np.vecdot(away, sums.score), 0) / size, np.sqrt(point.dispersion / size)
+    wanted = own / 2
+    if family.has_zeros and not family.link.has_units:
+        # Without events, its own fit is infinitely far, and its ratio is largest one unit of η away.
+        wanted = np.minimum(wanted, 1 / (np.linalg.norm(away, axis=1) + 1e-100))
+    back = away * np.clip(1 - np.maximum(wanted, own - _MOST_ERRORS * error), 0, 1)[:, None]
+    moved = np.linalg.norm(back, axis=1) > _LEAST_MOVE * (not family.link.has_units)
+    if not moved.any():
+        return sums
+    tried = sums.where(
+        moved, expand_some(problem.rows, family, problem.rows.apart, sums.at - back, moved, sums)
+    )
+    # Under a restricted link, the way back can take a mean out of range.
+    failed = ~np.isfinite(tried.loss + tried.information.sum(axis=(1, 2)))
+    return tried.where(failed, sums.take(failed))

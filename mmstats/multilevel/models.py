@@ -1,0 +1,144 @@
+"""The merged models' coefficients, with their estimates and how well they fit."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmstats.arrays import Floats, Ints
+from mmstats.engine.likelihood import reported_statistics
+from mmstats.engine.linalg import add_by, inverse_root, solve
+from mmstats.engine.problem import Problem
+from mmstats.engine.sums import Sums
+from mmstats.inference.unpruned import UnprunedFit, fit_unpruned
+from mmstats.multilevel.intervals import Posteriors
+from mmstats.multilevel.plan import MultilevelPlan
+from mmstats.multilevel.pooling import Pooling
+from mmstats.multilevel.projection import Projection
+from mmstats.multilevel.structure import Structure
+from mmstats.selection.variances import Prior, whole_log_bayes_factors
+from mmstats.single import ModelFit, fit_selected, fit_single
+
+
+@dataclass(frozen=True, eq=False)
+class OwnIntercepts:
+    """How far each group's intercept lies from its model's, and the fit statistics of all the rows with
+    them."""
+
+    shifts: Floats
+    llf: float
+    deviance: float
+    edf: float
+
+
+@dataclass(frozen=True, eq=False)
+class Models:
+    """``estimates`` are what the models' tests and intervals come from. ``unseen`` serves a new group.
+
+    ``merging_cost`` is the share of the deviance that own intercepts can be expected to save on new rows.
+    """
+
+    fits: list[ModelFit]
+    estimates: list[UnprunedFit]
+    unseen: Floats
+    log_evidence: float
+    merging_cost: float = 0.0
+    own: OwnIntercepts | None = None
+
+
+def fit_models(
+    problem: Problem, prior: Prior, plan: MultilevelPlan, structure: Structure, posteriors: Posteriors
+) -> Models:
+    pooling, assignment, basis = structure.pooling, structure.assignment, problem.basis
+    if not plan.shrink:
+        return _each_alone(problem, prior, pooling, assignment, plan.cov_type)
+    projection = Projection.of(
+        pooling, basis.has_constant, structure.sets, assignment, structure.apart, by_group=plan.slopes_first
+    )
+    shifts, keeps_own = projection.own_intercepts(), plan.own_intercepts and plan.slopes_first
+    if assignment.any() or keeps_own:
+        statistics = reported_statistics(problem, problem.rows.apart, pooling.posterior.coefs, shared=True)
+        estimates = posteriors.of_models(projection, basis.to_user, keeps_own)
+        log_evidence = pooling.log_evidence(problem, problem.rows.apart, statistics)
+        models = Models(
+            _projected(problem, projection), estimates, pooling.posterior.common.mean, log_evidence
+        )
+    else:
+        # One model learns no noise from a partition, so it is the plain fit that there would be without
+        # groups.
+        models = _each_alone(problem, prior, pooling, assignment, "nonrobust")
+        estimate = posteriors.common.estimate
+        if pooling.posterior.spread.any():
+            estimate = posteriors.of_plain_model(models.estimates[0], basis.to_user)
+        models = replace(models, estimates=[estimate])
+    if keeps_own:
+        return replace(models, own=_with_shifts(problem, projection, models.fits, shifts))
+    cost = pooling.evidence.sums.information[:, 0, 0] @ shifts**2
+    deviance = sum(fit.deviance for fit in models.fits)
+    if problem.family.has_trials:
+        # That of single trials, so that it does not matter how they were totalled into lines.
+        deviance = 2 * float(pooling.evidence.sums.loss.sum())
+    return replace(models, merging_cost=float(cost / max(deviance, cost, 1e-300)) * plan.slopes_first)
+
+
+def spreads(pooling: Pooling) -> Floats:
+    """Each working term's variance between groups, outliers included."""
+    point = pooling.posterior
+    return point.spread.mean(axis=0)[[term.start for term in pooling.evidence.terms]] * point.dispersion
+
+
+def fit_each(problem: Problem, sums: Sums, assignment: Ints, cov_type: str) -> tuple[list[UnprunedFit], Sums]:
+    """Each model's unpruned fit of its own rows, starting from where its groups' sums put it."""
+    size = int(assignment.max()) + 1
+    centre = add_by(assignment, sums.at, size) / np.bincount(assignment)[:, None]
+    pull = add_by(assignment, sums.score + np.matvec(sums.information, sums.at - centre[assignment]), size)
+    return fit_unpruned(
+        problem, assignment, centre + solve(add_by(assignment, sums.information, size), pull), cov_type
+    )
+
+
+def _each_alone(problem: Problem, prior: Prior, pooling: Pooling, assignment: Ints, cov_type: str) -> Models:
+    estimates, sums = fit_each(problem, pooling.evidence.sums, assignment, cov_type)
+    fits = [
+        fit_selected(problem, np.where(assignment == m, 0, -1), prior, sums.take(slice(m, m + 1)), estimate)
+        for m, estimate in enumerate(estimates)
+    ]
+    unseen = fits[0] if len(fits) == 1 else fit_single(problem, problem.rows.together, prior)[0]
+    return Models(fits, estimates, unseen.coefs, sum(fit.log_evidence for fit in fits))
+
+
+def _projected(problem: Problem, projection: Projection) -> list[ModelFit]:
+    pooling, assignment = projection.pooling, projection.assignment
+    point, evidence = pooling.posterior, pooling.evidence
+    coefs, hats = projection.coefs(), projection.hats()
+    leverage = hats @ inverse_root(add_by(assignment, evidence.sums.information, len(coefs))).pseudo_inverse
+    statistics = reported_statistics(problem, assignment, coefs, shared=True)
+    variances = point.variances.shared * point.dispersion + spreads(pooling)
+    factors = whole_log_bayes_factors(evidence, point)
+    return [
+        ModelFit(
+            coefs=coefs[m],
+            variances=variances,
+            edf=evidence.by_term(np.diag(hats[m])),
+            log_bayes_factors=factors,
+            leverage=leverage[m],
+            dispersion=float(point.dispersion) if problem.family.has_dispersion else 1.0,
+            llf=float(statistics.llf[m]),
+            deviance=float(statistics.deviance[m]),
+            pearson=float(statistics.pearson[m]),
+            log_evidence=np.nan,
+            converged=pooling.converged,
+            passes=pooling.passes,
+        )
+        for m in range(len(coefs))
+    ]
+
+
+def _with_shifts(
+    problem: Problem, projection: Projection, fits: list[ModelFit], shifts: Floats
+) -> OwnIntercepts:
+    pooling = projection.pooling
+    coefs = np.array([fit.coefs for fit in fits])[projection.assignment]
+    coefs[:, 0] += shifts
+    statistics = reported_statistics(problem, problem.rows.apart, coefs, shared=True)
+    edf = pooling.evidence.degrees_of_freedom(pooling.posterior)[0] + sum(fit.edf[1:].sum() for fit in fits)
+    return OwnIntercepts(shifts, float(statistics.llf.sum()), float(statistics.deviance.sum()), float(edf))

@@ -1,0 +1,120 @@
+"""The questions that are asked of the groups, each as a case of the one test."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from mmstats.arrays import Floats, Ints
+from mmstats.engine.problem import Problem
+from mmstats.engine.sums import Sums
+from mmstats.inference.equality import Equality, each_alone
+from mmstats.inference.groupwise import GroupScatter, family_scatter, measure_scatter
+from mmstats.inference.outcomes import UNTESTED, Outcome
+from mmstats.inference.own_fits import OwnFits
+from mmstats.inference.ratio import Question
+from mmstats.inference.shuffles import Shuffled
+
+
+@dataclass(frozen=True, eq=False)
+class GroupTests:
+    """``sums`` has each group's expansion.
+
+    The groups may differ in the working columns ``own``. ``spread`` is the variance of their intercepts, over
+    the dispersion.
+    """
+
+    problem: Problem
+    sums: Sums
+    own: Ints
+    spread: float
+    null: str
+    seed: int
+    _scatters: dict[tuple[bytes, bytes, bool], GroupScatter] = field(default_factory=dict)
+
+    @property
+    def slope_columns(self) -> Ints:
+        return self.own[int(self.problem.basis.has_constant) :]
+
+    @cached_property
+    def whole(self) -> Equality:
+        """All the coefficients that may differ."""
+        return self._test(self.scatter(), Question(self._rows(self.own)))
+
+    @cached_property
+    def slopes(self) -> Equality | None:
+        """The slopes, while each group has its own intercept."""
+        question = self._question(self._rows(self.slope_columns))
+        return self._test(self.scatter(), question) if len(self.slope_columns) else None
+
+    @cached_property
+    def intercepts(self) -> Equality | None:
+        """The intercepts, while all groups share their slopes."""
+        return self.intercepts_within(self.problem.rows.together)
+
+    def intercepts_within(self, sets: Ints) -> Equality | None:
+        """The intercepts within sets of groups that share their slopes."""
+        if not self.problem.basis.has_constant:
+            return None
+        # The slope of a feature of the groups can only be learned from the other groups' intercepts.
+        ties = 1 / (1 + self.spread * self.sums.information[:, 0, 0])
+        question = Question(self._rows(self.own[:1]), sets=sets, ties=ties)
+        return self._test(self._scatter(self.own[:1], sets, self.null == "chi2"), question)
+
+    def of(self, contrasts: Floats) -> Equality:
+        """Some orthonormal contrasts of the own columns, while the others are free. Shuffling would mix
+        those, so it is not used."""
+        return Equality(self.scatter(), self._question(contrasts), self.problem.totals.count)
+
+    def of_columns(self, columns: Ints) -> Equality:
+        """The same for some of the own columns."""
+        return self.of(self._rows(columns))
+
+    def among_all(self, test: Equality | None) -> Outcome:
+        """The outcome of "all the groups are alike"."""
+        size = len(self.sums.at)
+        return UNTESTED if test is None or size == 1 else test.run([each_alone(range(size))])[0]
+
+    def scatter(self, trusting: bool | None = None) -> GroupScatter:
+        """The variance about the groups' own fits: the family's if ``trusting``, by default as the tests."""
+        trusting = self.null == "chi2" if trusting is None else trusting
+        found = self._scatter(self.own, self.problem.rows.together, trusting)
+        if np.isnan(found.pooled) and self.problem.basis.has_constant:
+            return self._scatter(self.own[:1], self.problem.rows.together, trusting).widened(found.fits)
+        return found
+
+    def intercept_scatter(self) -> GroupScatter:
+        """The variance about own intercepts and common slopes, as the tests have it."""
+        return self._scatter(self.own[:1], self.problem.rows.together, self.null == "chi2")
+
+    def _question(self, contrasts: Floats) -> Question:
+        """Unless the intercept is tested, each group has its own.
+
+        Given its number of events, a group's information on the slopes follows that number, and not what its
+        shrunken intercept expects. So a group without events says nothing of them.
+        """
+        family, totals = self.problem.family, self.problem.totals
+        if not self.problem.basis.has_constant or contrasts[:, 0].any():
+            return Question(contrasts)
+        if not (family.counts_events and family.is_canonical):
+            return Question(contrasts, True)
+        observed = totals.weighted_response / totals.weight
+        expected = observed - self.sums.score[:, 0] / totals.weight
+        kept = family.variance(observed) / np.maximum(family.variance(expected), 1e-100)
+        return Question(contrasts, True, kept * (1 + family.has_trials / np.maximum(totals.count - 1, 1)))
+
+    def _scatter(self, own: Ints, sets: Ints, trusting: bool) -> GroupScatter:
+        if (key := (own.tobytes(), sets.tobytes(), trusting)) not in self._scatters:
+            stops = [term.stop for term in self.problem.basis.terms]
+            terms = np.unique(np.searchsorted(stops, own, side="right"), return_inverse=True)[1]
+            measure = family_scatter if trusting else measure_scatter
+            self._scatters[key] = measure(self.problem, OwnFits(self.sums, own, terms, sets))
+        return self._scatters[key]
+
+    def _test(self, scatter: GroupScatter, question: Question) -> Equality:
+        if self.null == "permutation":
+            return Shuffled(self.problem, scatter, question, self.seed)
+        return Equality(scatter, question, self.problem.totals.count)
+
+    def _rows(self, columns: Ints) -> Floats:
+        return np.eye(self.problem.basis.width)[columns]

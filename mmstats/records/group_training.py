@@ -1,0 +1,107 @@
+"""The rows of a fit with groups, and the parts of its record that are computed from them on demand."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from mmstats.encoding import Design
+from mmstats.engine.leverage import lone_directions
+from mmstats.engine.likelihood import null_statistics
+from mmstats.inference.estimate import Estimate, Profile
+from mmstats.inference.outcomes import UNTESTED, Adjusted
+from mmstats.inference.profiles import find_profiles
+from mmstats.inference.unpruned import UnprunedFit
+from mmstats.multilevel.fit import MultilevelFit
+from mmstats.multilevel.heterogeneity import term_tests
+from mmstats.multilevel.models import fit_each
+from mmstats.multilevel.questions import GroupTests
+from mmstats.records.multilevel import MultilevelRecord
+from mmstats.records.record import NullModel
+from mmstats.records.training import ModelTraining, Training
+from mmstats.records.translation import Translation
+from mmstats.single import ModelFit, unpruned_models
+
+
+@dataclass(frozen=True, eq=False)
+class MultilevelTraining(Training):
+    """The rows, and the tests that can answer further questions. ``cov_type`` is as for `fit_unpruned`."""
+
+    fit: MultilevelFit
+    tests: GroupTests
+    cov_type: str
+
+    def of_model(self, m: int) -> ModelTraining:
+        fit, units = self.fit, np.where(self.fit.structure.assignment == m, 0, -1)
+        given = (self.problem, self.sample, units, fit.models[m], fit.estimates[m])
+        return PooledTraining(*given, self, m) if fit.estimates[m].is_pooled else ModelTraining(*given)
+
+    @cached_property
+    def profiles(self) -> tuple[Profile, ...]:
+        """Those of the common estimate."""
+        common = self.fit.posteriors.common
+        return find_profiles(common.problem, common.problem.rows.together, common.estimate)
+
+    @cached_property
+    def each_alone(self) -> list[tuple[ModelFit, UnprunedFit]]:
+        """Each model's unpruned fit of its own rows. They share the passes."""
+        assignment, estimates = self.fit.structure.assignment, self.fit.estimates
+        if estimates[0].is_pooled:
+            estimates = fit_each(self.problem, self.tests.sums, assignment, self.cov_type)[0]
+        return list(zip(unpruned_models(self.problem, assignment, estimates), estimates, strict=True))
+
+    def tested(self, record: MultilevelRecord) -> MultilevelRecord:
+        """The record with the test of each term, and the common estimate's profiles."""
+        assert record.common is not None
+        found, basis = self.fit.structure.terms or term_tests(self.tests, self.fit.roots), self.problem.basis
+        found = dict.fromkeys(basis.sources[0] * basis.has_constant, self.fit.roots.intercepts) | found
+        terms = tuple(found.get(t, Adjusted(UNTESTED, np.nan)) for t in range(len(record.design.terms)))
+        return replace(record, terms=terms, common=replace(record.common, profiles=self.profiles))
+
+    def complete(self, record: MultilevelRecord) -> MultilevelRecord:
+        """The record with all that its models lack without the rows."""
+        problem, design, assignment = self.problem, record.design, self.fit.structure.assignment
+        nulls, translation = (
+            null_statistics(problem, assignment, "Intercept" in design.columns),
+            Translation(design, problem),
+        )
+        models = []
+        for m, (model, null, part) in enumerate(zip(record.models, nulls, record.parts, strict=True)):
+            own, unpruned = self.of_model(m), translation.measures(self.each_alone[m][0], part)
+            filled = replace(own.profiled(model), null=NullModel(*null), alone=own.alone(design))
+            models.append(filled if model.is_unpruned else replace(filled, unpruned=unpruned))
+        of_groups, of_models, (whole,) = lone_directions(
+            problem.rows, [problem.rows.apart, assignment, problem.rows.together]
+        )
+        record = replace(
+            record,
+            posteriors=tuple(map(self._with_lone, record.posteriors, of_groups)),
+            common=record.common and self._with_lone(record.common, whole),
+            unseen=self._with_lone(record.unseen, whole),
+        )
+        return self.marked(record, models, of_models, whole)
+
+
+@dataclass(frozen=True, eq=False)
+class PooledTraining(ModelTraining):
+    """Model ``number`` of a fit with groups, whose estimate comes from their partial pooling."""
+
+    whole: MultilevelTraining
+    number: int
+
+    @cached_property
+    def as_unpruned(self) -> ModelTraining:
+        return ModelTraining(self.problem, self.sample, self.units, *self.whole.each_alone[self.number])
+
+    def alone(self, design: Design) -> Estimate:
+        (estimate,) = Translation(design, self.problem).estimates([self.whole.each_alone[self.number][1]])
+        return replace(estimate, profiles=self.as_unpruned.profiles)
+
+    @cached_property
+    def profiles(self) -> tuple[Profile, ...]:
+        """Those of the common estimate, for the coefficients that the model takes from it."""
+        assert self.unpruned is not None
+        moved = self.problem.basis.to_user @ (
+            self.unpruned.coefs - self.whole.fit.posteriors.common.estimate.coefs
+        )
+        return tuple(profile for profile in self.whole.profiles if not moved[profile.column])
