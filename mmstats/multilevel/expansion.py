@@ -5,19 +5,56 @@ test, and is near its own where it clearly differs. But at a group's own fit the
 as events run out. Half way there, it is the likelihood ratio to a good approximation.
 """
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
+from mmstats.arrays import Floats, Ints
+from mmstats.engine.blocks import Block, Parts
+from mmstats.engine.linalg import inverse_root
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import Sums, expand_some
+from mmstats.families import Family
 from mmstats.multilevel.pooling import Pooling
 
 # A group goes back by at most this many standard errors, so that it can still be compared with its like.
 _MOST_ERRORS = 1.5
 # A smaller move in η changes no row's information by enough to matter.
 _LEAST_MOVE = 0.03
+# A trial whose η its group's fit determines with a smaller variance than this needs no curbing.
+_LEAST_REACH = 0.5
 
 
 def tested_sums(problem: Problem, pooling: Pooling) -> Sums:
+    """The sums that the tests read."""
+    sums, family, own = _half_way(problem, pooling), problem.family, pooling.evidence.own
+    if not family.has_trials or family.has_dispersion or problem.may_overdisperse:
+        return sums
+    inverse = inverse_root(sums.information[:, own[:, None], own]).pseudo_inverse
+    (extra,) = problem.rows.total(partial(_curbing, family, sums.at, own, inverse), problem.rows.apart)
+    return replace(sums, information=sums.information + extra)
+
+
+def _curbing(family: Family, coefs: Floats, own: Ints, inverse: Floats, block: Block) -> Parts:
+    """The information that keeps a trial from gaining more than its whole deviance. The expansion alone
+    would credit an improbable outcome in a tiny group with its Pearson χ², which has no bound."""
+    eta, reach = block.predictor(coefs), block.select(own).quadratic(inverse)
+    extra, far = np.zeros(len(eta)), np.flatnonzero(reach > _LEAST_REACH * (not family.link.has_units))
+    for outcome, share in ((0.0, 1 - block.y[far]), (1.0, block.y[far])):
+        y = np.full(len(far), outcome)
+        needed = family.row_terms(eta[far], y).score ** 2 / (
+            family.deviance(family.within_range(eta[far]), y) + 1e-100
+        )
+        extra[far] += share * np.fmax(needed - 1 / reach[far], 0)
+    return (
+        block.gram(block.weight * extra)
+        if extra.any()
+        else np.zeros((len(block.units), block.width, block.width)),
+    )
+
+
+def _half_way(problem: Problem, pooling: Pooling) -> Sums:
     """The pooling's sums, with no group much more than half way from the pooled fit to its own."""
     sums, point, family = pooling.evidence.sums, pooling.posterior, problem.family
     if family.is_linear:
