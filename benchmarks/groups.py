@@ -39,6 +39,12 @@ def table_of_counts(rng, ratio=1.0, shape=1e9):
     return mmstats.fit("y ~ x", {"x": x, "y": y, "g": second}, "g", family="poisson").overall.pvalue <= 0.05
 
 
+def small_groups_are_noisy(rng):
+    g, x = rng.exponential(20, 500).astype(int), rng.normal(size=500)
+    y = rng.normal(x / 2, 0.3 + 3 * (1 - np.exp(-g / 20)) ** 3)
+    return mmstats.fit("y ~ x", {"g": g, "x": x, "y": y}, "g").n_models > 1
+
+
 def own_intercepts(rng, sd, formula="y ~ x + z", groups=40, rows=30, family="gaussian"):
     """A fit, and the groups' true intercepts. Neither z nor the groups' feature w has an effect."""
     g, (intercepts, w) = np.arange(groups * rows) % groups, rng.normal(size=(2, groups))
@@ -111,6 +117,7 @@ GROUP_CASES |= {
     "Size: 8 rows with 3 times the SD against 200": Case(
         partial(first_group_differs, sizes=[8, 200], noise=3)
     ),
+    "Size: 80 groups of 1 to 25 rows, the smallest with 10 times the SD": Case(small_groups_are_noisy),
     "Intercepts differ, 40 groups of 30: the slopes are parted": Case(
         lambda rng: own_intercepts(rng, 0.4)[0].n_slope_sets > 1
     ),

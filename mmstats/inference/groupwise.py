@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from mmstats.arrays import Floats, Ints
+from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.linalg import add_by, inverse_root, trace
 from mmstats.engine.problem import Problem
@@ -105,8 +105,12 @@ def measure_scatter(problem: Problem, fits: OwnFits) -> GroupScatter:
         return family_scatter(problem, fits)
     least, df = _least(problem), found.df
     dispersion, pooled = _dispersions(found.squares, found.information, df, 1e-100 if least == 1 else least)
+    if not problem.rows.has_clusters and (tiny := df < 1).any() and not np.isnan(pooled):
+        dispersion = dispersion + np.maximum(1 - df, 0) * max(
+            _of_tiny_groups(problem, fits, tiny) - pooled, 0
+        )
     root, inverse = fits.roots
-    own = found.meat + np.nan_to_num(pooled) * found.lone
+    own = found.meat + np.nan_to_num(np.maximum(dispersion, pooled))[:, None, None] * found.lone
     # A group whose rows fit exactly shows no shape.
     weight = df / np.maximum(dispersion, 0.1 * pooled)
     shape = _relative(
@@ -154,6 +158,18 @@ def _dispersions(squares: Floats, information: Floats, df: Floats, least: float)
     pooled = max(squares.sum() / information.sum(), least) if df.sum() > 1 - 1e-6 else np.nan
     own, trust = np.maximum(squares / (information + 1e-300), least) * (df > 0), np.minimum(df, 1)
     return trust * own + (1 - trust) * pooled, float(pooled)
+
+
+def _of_tiny_groups(problem: Problem, fits: OwnFits, tiny: Bools) -> float:
+    """The dispersion of the groups that their own fits leave without residuals, and that may well be the
+    noisiest. It is measured about common slopes and, unless a group would still have none, its own
+    intercept."""
+    sums, totals = fits.sums, problem.totals
+    common = np.average(sums.at, axis=0, weights=totals.count)
+    score = (sums.score + np.matvec(sums.information, sums.at - common))[:, 0]
+    own = (totals.rows >= 2) & (len(fits.own) > 1) & problem.basis.has_constant
+    squares = sums.pearson + 2 * sums.rise(common) - own * score**2 / (sums.information[:, 0, 0] + 1e-100)
+    return float(squares[tiny].sum() / ((totals.rows - own) * totals.repeats / totals.rows)[tiny].sum())
 
 
 def _least(problem: Problem) -> float:
