@@ -1,7 +1,7 @@
 """Are the p-values and intervals true, and are real differences found?
 
-python -m benchmarks.calibration [--runs N] [--data FOLDER] [coefficients] [groups] [mixtures] [coverage]
-[splits] [recovery] [shuffled]
+python -m benchmarks.calibration [--runs N] [--data FOLDER] [coefficients] [groups] [mixtures] [shapes]
+[coverage] [splits] [recovery] [shuffled]
 """
 
 import argparse
@@ -17,6 +17,7 @@ from benchmarks.coefficients import CASES, rate
 from benchmarks.groups import GROUP_CASES, MIXTURE_CASES
 from benchmarks.markdown import print_table
 from benchmarks.real_sets import real_sets
+from benchmarks.shape_cases import NOISE_CASES, SHAPE_CASES
 
 FORMULA = "y ~ x1 + x2 + x3"
 SLOPES = np.array([0.8, -0.5, 0.2])
@@ -168,16 +169,32 @@ def main():
     parser.add_argument(
         "parts",
         nargs="*",
-        default=["coefficients", "groups", "mixtures", "coverage", "splits", "recovery", "shuffled"],
+        default=[
+            "coefficients",
+            "groups",
+            "mixtures",
+            "shapes",
+            "coverage",
+            "splits",
+            "recovery",
+            "shuffled",
+        ],
     )
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--data", help="the folder of real data sets, for the shuffled labels")
     arguments = parser.parse_args()
     runs, header = arguments.runs, ["More than one model", *(f"p ≤ {level}" for level in LEVELS)]
-    for part, cases in (("coefficients", CASES), ("groups", GROUP_CASES), ("mixtures", MIXTURE_CASES)):
-        if part in arguments.parts:
-            rows = ((name, *percent([rate(case, runs)])) for name, case in cases.items())
-            print_table(["Case", "Share of runs"], rows)
+    tables = {
+        "coefficients": ("Case", CASES),
+        "groups": ("Groups", GROUP_CASES),
+        "mixtures": ("Mixture", MIXTURE_CASES),
+        "shapes": ("Shapes", SHAPE_CASES | NOISE_CASES),
+    }
+    # These fit many models in each run.
+    fewer = dict.fromkeys(MIXTURE_CASES, 5) | dict.fromkeys(NOISE_CASES, 10)
+    for title, cases in (tables[part] for part in tables if part in arguments.parts):
+        rows = ((name, *percent([rate(case, runs // fewer.get(name, 1))])) for name, case in cases.items())
+        print_table([title, "Share of runs"], rows)
     if "coverage" in arguments.parts:
         cases = (("linear", 30), ("logistic", 300), ("counts", 100))
         rows = ((f"{name}, {n} rows", *percent(coverage(name, n, 4 * runs))) for name, n in cases)

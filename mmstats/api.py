@@ -1,8 +1,10 @@
 """`fit`: the whole pipeline."""
 
 import warnings
+from functools import partial
 from typing import Any, overload
 
+from mmstats.binning import bins_of_sample
 from mmstats.encoding import caller_namespace, is_dask_frame, learn
 from mmstats.errors import MMStatsWarning
 from mmstats.options import KEYWORDS, read_keywords, showing_keywords
@@ -61,7 +63,7 @@ def fit(formula: str, data: Any, groups: Any = None, **keywords: Any) -> Result:
             result = fit_rows(design, rows, options, None)
             result.remove_data()
     else:
-        design, sample = learn(formula, data, **reading)
+        design, sample = learn(formula, data, partial(bins_of_sample, options), **reading)
         check_limits(design, options)
         result = fit_rows(design, memory_rows(design, sample, options.control), options, sample)
     if result.warnings:

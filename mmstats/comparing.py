@@ -81,6 +81,7 @@ def compare(
     fits = [
         _read_fit(result, str(label), equal_variance) for result, label in zip(given, labels, strict=True)
     ]
+    _check_coded(given, terms)
     chosen = None if terms is None else chosen_columns([fit.coding for fit in fits], terms)
     pairs = list(combinations(range(len(fits)), 2))
     outcomes = [
@@ -162,6 +163,7 @@ def _labelled(results: Sequence[Any], names: Sequence[Any] | None) -> tuple[list
 
 
 def _match_two(results: Sequence[Any], terms: Terms) -> _Matched:
+    _check_coded(results, terms)
     first, second = _read_fit(results[0], "The first model"), _read_fit(results[1], "The second model")
     chosen = None if terms is None else chosen_columns([first.coding, second.coding], terms)
     return _match(first, second, chosen, "The two models")
@@ -242,6 +244,18 @@ def _test(first: Fitted, second: Fitted, chosen: set[str] | None, both: str, poo
         second=replace(b, cov=b.cov * variance / second.variance),
     )
     return pair.test(matched.contrasts, a.df + b.df)
+
+
+def _check_coded(results: Sequence[Any], terms: Terms) -> None:
+    designs = [result.design for result in results if isinstance(result, ModelResult)]
+    if terms is None and (
+        names := [each.expression.name for design in designs for each in design.coded.values()]
+    ):
+        raise OptionError(
+            f"The levels of {names[0]} are held as codes, and cannot be compared. Name the other terms in "
+            "terms=, "
+            f"or refit with keep={names[0]!r}."
+        )
 
 
 def _check_independence(results: Sequence[Any], labels: Sequence[Any]) -> None:

@@ -135,6 +135,13 @@ class Options:
     precision: Mapping[str, float] = _option(
         dict, "TERM=VALUE", "Fixed prior precisions by term, for the term standardised."
     )
+    signs: Mapping[str, float] = _option(
+        dict,
+        "TERM=SIGN",
+        "1 or -1 for each coefficient that must not be negative, or positive, in any model. A curve or "
+        "bins must "
+        "then rise or fall.",
+    )
     min_log_bayes_factor: float = _option(
         0.0,
         "X",
@@ -166,16 +173,16 @@ class Options:
             for name in {"keep", "vary"} & values.keys():
                 terms = values[name]
                 values[name] = (terms,) if isinstance(terms, str) else tuple(map(str, terms))
-            values["precision"] = {str(k): _plain(v) for k, v in dict(values.get("precision", {})).items()}
+            for name in ("precision", "signs"):
+                values[name] = {str(k): _plain(v) for k, v in dict(values.get(name, {})).items()}
             if isinstance(values.get("control"), Mapping):
                 values["control"] = Control(**values["control"])
         except OptionError:
             raise
         except (TypeError, ValueError) as error:
             raise OptionError(
-                "keep takes term names, as does vary, precision a dict from term to number, and "
-                "control a Control "
-                f"({error})."
+                "keep takes term names, as does vary, precision a dict from term to number, as does signs, "
+                f"and control a Control ({error})."
             ) from None
         options = cls(**values)
         options._check_mixture(clustered)
@@ -212,6 +219,9 @@ class Options:
             )
         for term, value in self.precision.items():
             require_nonnegative(f"The precision of {term!r}", value)
+        for term, value in self.signs.items():
+            if not isinstance(value, Real) or value not in (1, -1):
+                raise OptionError(f"The sign of {term!r} must be 1 or -1, not {value!r}.")
         if not isinstance(self.gating, str | None):
             raise OptionError(
                 f"gating must be a formula such as '~ x1 + x2' or a list of columns, not {self.gating!r}."
@@ -233,6 +243,8 @@ class Options:
             raise OptionError(
                 "A mixture cannot allow for clusters. Pass them as groups=, so that each has one component."
             )
+        if self.signs:
+            raise OptionError("A mixture cannot hold its coefficients to signs. Leave out one of the two.")
         for name in ("null", "shrink", "cov_type", "vary", "intercepts"):
             if (value := getattr(self, name)) not in (KEYWORDS[name].default, "nonrobust"):
                 raise OptionError(f"{name}={value!r} does not apply to a mixture. Leave it out.")
@@ -282,6 +294,13 @@ class Options:
         return self.cov_type == "nonrobust" or not self.select or self.components is not None
 
     @property
+    def in_columns(self) -> tuple[str, ...] | None:
+        """The terms that need columns however many levels they have, or None for all."""
+        if self.select != "laplace" or self.components is not None:
+            return None
+        return *self.keep, *self.precision, *(self.vary or ()), *self.signs
+
+    @property
     def threshold(self) -> float | bool | None:
         """The correlation above which features are combined, True to leave it to the fit, or None."""
         if not self.select or self.combine is False:
@@ -329,7 +348,12 @@ def read_keywords(groups: Any, keywords: Mapping[str, Any]) -> tuple[Options, di
             "vary and intercepts say how groups may differ. Pass groups= too, or leave them out."
         )
     # Gating goes on as it was given: the names in a list are columns, and must not be parsed as a formula.
-    given.update(groups=groups, gating=chosen["gating"], random_state=options.random_state)
+    given.update(
+        groups=groups,
+        gating=chosen["gating"],
+        random_state=options.random_state,
+        in_columns=options.in_columns,
+    )
     return options, given
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from mmstats.binning import bins_of_rows
 from mmstats.encoding import Design, learn_partitions
 from mmstats.engine.partitioned.rows import DaskRows, PartitionBlocks
 from mmstats.engine.partitioned.store import PartitionFrame, Store
@@ -22,20 +23,32 @@ def encode_partitions(
 ) -> Iterator[tuple[Design, Rows]]:
     """The design of a Dask frame, and its rows until the context ends. ``given`` is as for `learn`."""
     with closing(Store(frame, options.control.threads)) as store:
-        design = learn_partitions(formula, store, **given)
+        design = learn_partitions(
+            formula,
+            store,
+            lambda draft, shapings: bins_of_rows(options, _rows(store, draft), draft, shapings),
+            **given,
+        )
         if options.null == "permutation" and design.grouping and design.counts.used > MAX_PERMUTATION_ROWS:
             raise LimitError(
                 f"null='permutation' brings the rows together to shuffle them, and takes at most "
                 f"{MAX_PERMUTATION_ROWS:,}, not {design.counts.used:,}. Use null='robust'."
             )
-        n_groups = 1 if design.group_labels is None else len(design.group_labels)
-        steps = (partial(_encode, design),)
-        yield design, DaskRows(store, steps, _row_bytes(design), n_groups, "clusters" in design.roles)
+        yield design, _rows(store, design)
+
+
+def _rows(store: Store, design: Design) -> Rows:
+    n_groups = 1 if design.group_labels is None else len(design.group_labels)
+    return DaskRows(
+        store, (partial(_encode, design),), _row_bytes(design), n_groups, "clusters" in design.roles
+    )
 
 
 def _row_bytes(design: Design) -> int:
-    """The columns, the response, the position, and about one vector for each role."""
-    return 8 * (len(design.columns) + len(design.gating_columns or ()) + len(design.roles) + 2)
+    """The columns, the response, the position, the cells, and about one vector for each role."""
+    return 8 * (len(design.columns) + len(design.gating_columns or ()) + len(design.roles) + 2) + 4 * len(
+        design.tallied
+    )
 
 
 def _encode(design: Design, partition: PartitionFrame) -> PartitionBlocks:

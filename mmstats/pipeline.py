@@ -1,11 +1,8 @@
 """The steps between a user's arguments and the numeric code."""
 
-import difflib
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +11,15 @@ from mmstats.blas import ONE_THREAD
 from mmstats.control import Control
 from mmstats.encoding import Design, Sample
 from mmstats.engine.blocks import Block, make_blocks
-from mmstats.engine.problem import Problem, prepare
+from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MemoryRows, Rows
-from mmstats.engine.weights import as_sample, find_fractions, without_trials
 from mmstats.errors import DataError, OptionError
-from mmstats.families import Family, make_family
+from mmstats.inference.unpruned import UnprunedFit
 from mmstats.mixture.fit import MixturePlan, check_mixture_limits, fit_mixture
 from mmstats.multilevel.fit import fit_multilevel
 from mmstats.multilevel.plan import MultilevelPlan, check_group_limits
 from mmstats.options import Options
+from mmstats.posing import coded_factors, find_chains, pose, varying_terms
 from mmstats.progress import progress_bar
 from mmstats.records.building import mixture_record, multilevel_record, single_record
 from mmstats.records.group_training import MultilevelTraining
@@ -31,9 +28,8 @@ from mmstats.results.adapter.result import ModelResult
 from mmstats.results.loading import AnyResult
 from mmstats.results.mixture.result import MixtureResult
 from mmstats.results.multilevel.result import MultilevelResult
-from mmstats.selection.collinear import screened_sets
 from mmstats.selection.variances import Prior
-from mmstats.single import fit_single, with_shape
+from mmstats.single import fit_coded, fit_single, with_shape_beside
 
 # Below this many columns, BLAS's own threads cost more than they save.
 _FEWEST_COLUMNS_FOR_BLAS_THREADS = 200
@@ -47,7 +43,7 @@ def sample_blocks(sample: Sample) -> list[Block]:
         order = np.argsort(
             sample.groups.astype(np.min_scalar_type(sample.groups.max(initial=0))), kind="stable"
         )
-    names = ("y", "groups", "freq_weights", "trials", "clusters")
+    names = ("y", "groups", "freq_weights", "trials", "clusters", "cells")
     vectors = {name: getattr(sample, name) for name in names} | {
         "offset": total_offset(sample),
         "var_weights": sample.precision,
@@ -74,65 +70,6 @@ def memory_rows(design: Design, sample: Sample, control: Control) -> MemoryRows:
     return MemoryRows(sample_blocks(sample), n_groups, control.threads or min(os.cpu_count() or 1, 8))
 
 
-def pose(design: Design, rows: Rows, options: Options) -> tuple[Problem, Prior]:
-    """Move the rows into working coordinates, and say what is known of each term beforehand."""
-    family, rows, sampled = _as_meant(design, rows, options)
-    if options.select == "variational" and not family.is_logistic:
-        raise OptionError(
-            f"select='variational' is for logistic models, not {family.name} ones. Use 'laplace'."
-        )
-    given = dict.fromkeys(options.keep, 0.0) | dict(options.precision)
-    if "Intercept" in given:
-        raise OptionError("The intercept is never penalised or dropped. Leave it out of keep and precision.")
-    fixed = {_find_term(design, name): value for name, value in given.items()}
-    find_sets = None if options.threshold is None else partial(screened_sets, options.threshold)
-    problem = prepare(
-        rows,
-        family,
-        design.terms,
-        options.control,
-        find_sets,
-        {*fixed, *(_varying(design, options) or ())},
-        sampled,
-    )
-    if options.vary is not None and not problem.basis.has_constant:
-        raise OptionError("vary leaves each group's intercept free, but the formula has none. Put it back.")
-    problem = replace(problem, trusts_variance=options.trusts_variance)
-    if problem.is_wide and not options.select:
-        raise OptionError("There are more columns than rows, so select=False has no answer. Leave select on.")
-    if family.needs_shape:
-        problem = with_shape(problem)
-    precision = np.array(
-        [fixed.get(sources[0], np.nan) if options.select else 0 for sources in problem.basis.sources], float
-    )
-    precision[: problem.basis.has_constant] = 0
-    return problem, Prior(precision, str(options.select or "laplace"), options.min_log_bayes_factor)
-
-
-def _as_meant(design: Design, rows: Rows, options: Options) -> tuple[Family, Rows, bool]:
-    """The family and the rows, and whether those have sampling weights.
-
-    Weights that cannot be numbers of rows or trials are sampling weights, and a Poisson response that cannot
-    be a count is an amount.
-    """
-    family, roles = design.family, design.roles
-    sampled, from_precision = "sampling_weights" in roles, False
-    if sampled and options.components is not None:
-        raise OptionError("A mixture cannot allow for sampling_weights. Leave out one of the two.")
-    is_poisson = family.name == "poisson"
-    if not options.trusts_variance and (is_poisson or {"freq_weights", "var_weights"} & set(roles)):
-        found = find_fractions(rows)
-        from_precision = found.precision and design.response_levels is not None
-        sampled = sampled or found.rows or from_precision
-        if is_poisson and found.events and found.response:
-            family = make_family("quasipoisson", family.link.name)
-    if sampled:
-        rows = as_sample(rows, family, from_precision)
-    if family.has_trials and family.has_dispersion:
-        rows = rows.transform(without_trials)
-    return family, rows, sampled
-
-
 def multilevel_plan(design: Design, options: Options, sampled: bool = False) -> MultilevelPlan:
     """The options that concern groups."""
     if options.intercepts == "own" and "Intercept" not in design.columns:
@@ -140,7 +77,7 @@ def multilevel_plan(design: Design, options: Options, sampled: bool = False) -> 
     return MultilevelPlan(
         merge=str(options.merge) if options.merge else None,
         shrink=options.shrink,
-        vary=_varying(design, options),
+        vary=varying_terms(design, options),
         own_intercepts=options.intercepts == "own",
         ordered=design.grouping is not None and design.grouping.ordered,
         alpha=options.alpha,
@@ -148,6 +85,8 @@ def multilevel_plan(design: Design, options: Options, sampled: bool = False) -> 
         cov_type=options.covariance(sampled),
         estimate_shape=design.family.needs_shape,
         seed=options.random_state,
+        shaped=tuple(t for t, (factor, _) in design.layout.main_effects().items() if factor.is_shaped),
+        monotone=tuple(chain.term for chain in find_chains(design, options)),
     )
 
 
@@ -190,22 +129,6 @@ def require_finite(*measures: float) -> None:
         raise FloatingPointError("the likelihood is not finite")
 
 
-def _varying(design: Design, options: Options) -> frozenset[int] | None:
-    if options.vary is None:
-        return None
-    return frozenset(_find_term(design, name) for name in options.vary if name != "Intercept")
-
-
-def _find_term(design: Design, name: object) -> int:
-    names = [term.name for term in design.terms]
-    *spelt, wanted = (sorted("".join(str(each).split()).split(":")) for each in (*names, name))
-    if wanted not in spelt:
-        close = difflib.get_close_matches(str(name), names, 1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(names[:10])}."
-        raise OptionError(f"The formula has no term {name!r}. {hint}")
-    return spelt.index(wanted)
-
-
 def fit_rows(design: Design, rows: Rows, options: Options, sample: Sample | None) -> AnyResult:
     """Fit rows that are already encoded, wherever they are held."""
     with blas_threads(design), refusing_breakdown(design):
@@ -221,14 +144,26 @@ def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | Non
         record, kept = mixture_record(design, options, problem, mixture), Training(problem, sample)
         return MixtureResult(mark_lone_rows(record, kept, mixture.gating), kept)
     if design.group_labels is None:
-        units, cov_type = problem.rows.together, options.covariance(problem.is_sampled)
-        with progress_bar(options.control, "Fitting") as bar, problem.rows.reporting(bar.update):
-            model, unpruned = fit_single(problem, units, prior, cov_type)
-        training = ModelTraining(problem, sample, units, model, unpruned)
-        return ModelResult(single_record(design, options, problem, model, unpruned), training)
+        return _fit_one(design, options, problem, prior, sample)
     plan = multilevel_plan(design, options, problem.is_sampled)
-    found, tests = fit_multilevel(problem, prior, plan)
+    found, tests = fit_multilevel(problem, prior, plan, coded_factors(design))
     return MultilevelResult(
         multilevel_record(design, options, found, tests),
-        MultilevelTraining(tests.problem, sample, found, tests, plan.cov_type),
+        MultilevelTraining(found.problem, sample, found, tests, plan.cov_type),
     )
+
+
+def _fit_one(
+    design: Design, options: Options, problem: Problem, prior: Prior, sample: Sample | None
+) -> ModelResult:
+    units, cov_type, levels = problem.rows.together, options.covariance(problem.is_sampled), None
+    unpruned: UnprunedFit | None
+    with progress_bar(options.control, "Fitting") as bar, problem.rows.reporting(bar.update):
+        if design.coded:
+            if design.family.needs_shape:
+                problem = with_shape_beside(problem, coded_factors(design), prior)
+            problem, model, unpruned, levels = fit_coded(problem, coded_factors(design), prior, cov_type)
+        else:
+            model, unpruned = fit_single(problem, units, prior, cov_type)
+    training = ModelTraining(problem, sample, units, model, unpruned, levels=levels, cov_type=cov_type)
+    return ModelResult(single_record(design, options, problem, model, unpruned, levels), training)

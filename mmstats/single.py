@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
+from mmstats.engine.coded import CodedFactors
 from mmstats.engine.likelihood import FitStatistics, best_shape, reported_statistics
 from mmstats.engine.problem import Problem, by_unit
 from mmstats.engine.sums import Sums, expand
@@ -13,11 +14,14 @@ from mmstats.inference.unpruned import (
     WEAK_PRECISION,
     UnprunedFit,
     fit_unpruned,
+    pending_fit,
     weak_precision,
 )
 from mmstats.selection.ard import ArdFit, first_noise, fit_ard
+from mmstats.selection.credibility import Credibility, fit_credibility, refit_levels
 from mmstats.selection.evidence import Noise, Posterior, SingleEvidence, Variances
 from mmstats.selection.high_dimensional import fit_high_dimensional
+from mmstats.selection.signs import constrain, untied
 from mmstats.selection.sparse import is_high_dimensional
 from mmstats.selection.variances import Prior
 
@@ -28,7 +32,8 @@ class ModelFit:
 
     ``variances`` (of the prior), ``edf`` and ``log_bayes_factors`` have an entry for each working term.
     ``leverage`` is the matrix L for which a row's hat value is its information times xᵀLx. ``priced`` says
-    that the terms were so many that each had to pay for their number.
+    that the terms were so many that each had to pay for their number. The evidence was weighed with
+    this ``information``, over the dispersion.
     """
 
     coefs: Floats
@@ -44,15 +49,28 @@ class ModelFit:
     converged: bool
     passes: int
     priced: bool = False
+    information: Floats | None = None
 
 
 def fit_single(
     problem: Problem, units: Ints, prior: Prior, cov_type: str = "nonrobust"
 ) -> tuple[ModelFit, UnprunedFit | None]:
-    """Fit the groups of unit 0 as one model. With more columns than rows there is no unpruned fit."""
+    """Fit the groups of unit 0 as one model. With more columns than rows there is no unpruned fit.
+
+    That of curves or bins takes several times as long as selecting them, so it is left pending.
+    """
     if problem.is_wide:
         sums = expand(problem.rows, problem.family, units, np.zeros((1, problem.basis.width)))
         return fit_selected(problem, units, prior, sums, None), None
+    if (
+        (problem.has_curves or problem.has_bins)
+        and prior.learned[1:].all()
+        and not is_high_dimensional(problem, units)
+    ):
+        start = np.zeros((1, problem.basis.width))
+
+        model = fit_selected(problem, units, prior, expand(problem.rows, problem.family, units, start), None)
+        return model, pending_fit(problem, model.coefs, cov_type)
     (estimate,), sums = fit_unpruned(problem, units, cov_type=cov_type)
     return fit_selected(problem, units, prior, sums, estimate), estimate
 
@@ -68,8 +86,37 @@ def fit_selected(
         evidence = SingleEvidence(sums, problem.basis.terms, first_noise(problem, units, sums, prior))
         priced = bool(is_high_dimensional(problem, units))
         ard = (fit_high_dimensional if priced else fit_ard)(problem, units, evidence, prior)
+    ard = within_signs(problem, units, ard)
     statistics = reported_statistics(problem, units, ard.posterior.coefs)
     return replace(_model(problem, units, ard, statistics, estimate), priced=priced)
+
+
+def fit_coded(
+    problem: Problem, factors: CodedFactors, prior: Prior, cov_type: str
+) -> tuple[Problem, ModelFit, UnprunedFit, Credibility]:
+    """One model with coded factors, whose effects are in the offset of the problem that comes back."""
+    units, found = problem.rows.together, fit_credibility(problem, factors, prior)
+    (estimate,), _ = fit_unpruned(found.given(found.unpruned()[1]), units, cov_type=cov_type)
+    if estimate.separated and (prior.precision[1:] == 0).any():
+        found = fit_credibility(problem, factors, bounded(problem, units, prior, True))
+    ard, levels = within_signs(found.given(found.effects), units, found.ard), found
+    if ard is not found.ard:
+        levels = refit_levels(found, np.tile(ard.posterior.coefs, (len(units), 1)))
+    given = found.given(levels.effects)
+    model = _model(given, units, ard, reported_statistics(given, units, ard.posterior.coefs), estimate)
+    return given, replace(model, log_evidence=model.log_evidence + found.occam), estimate, levels
+
+
+def within_signs(problem: Problem, units: Ints, ard: ArdFit[Posterior]) -> ArdFit[Posterior]:
+    """The fit with its coefficients held to the problem's chains. A term that they hold at 0 is pruned."""
+    point, evidence = ard.posterior, ard.evidence
+    coefs = constrain(problem, units, point.coefs, np.repeat(point.variances.shared, evidence.sizes)[None])
+    if coefs is point.coefs:
+        return ard
+    shared = np.where(evidence.by_term(np.abs(coefs[0])) > 0, point.variances.shared, 0)
+    shared[: problem.basis.has_constant] = point.variances.shared[: problem.basis.has_constant]
+    held = evidence.at(Variances(shared))
+    return replace(ard, posterior=replace(held, coefs=coefs, dispersion=point.dispersion))
 
 
 def unpruned_models(problem: Problem, units: Ints, estimates: list[UnprunedFit]) -> list[ModelFit]:
@@ -104,7 +151,7 @@ def _model(
     return ModelFit(
         coefs=point.coefs[0],
         variances=point.variances.shared * point.dispersion,
-        edf=evidence.degrees_of_freedom(point),
+        edf=untied(problem, point.coefs[0], evidence.degrees_of_freedom(point)),
         log_bayes_factors=evidence.log_bayes_factors(point),
         leverage=point.common.full_cov(),
         dispersion=float(point.dispersion) if problem.family.has_dispersion else 1.0,
@@ -113,6 +160,7 @@ def _model(
         pearson=pearson,
         log_evidence=ard.log_evidence(problem, units, statistics) + slack,
         converged=ard.converged and (estimate is None or estimate.converged),
+        information=evidence.sums.information[0] / point.dispersion if problem.has_curves else None,
         passes=ard.passes + (0 if estimate is None else estimate.passes),
     )
 
@@ -140,6 +188,15 @@ def with_shape(problem: Problem) -> Problem:
         if abs(shape - previous) < 1e-6 * (shape + 1e-2):
             break
     return replace(problem, family=replace(problem.family, shape=shape))
+
+
+def with_shape_beside(problem: Problem, factors: CodedFactors, prior: Prior) -> Problem:
+    """The same beside coded factors, whose effects were counted as overdispersion until now."""
+    for _ in range(3):
+        found = fit_credibility(problem, factors, prior)
+        shape = best_shape(found.given(found.effects), problem.rows.together, found.ard.posterior.coefs)
+        problem = replace(problem, family=replace(problem.family, shape=shape))
+    return problem
 
 
 def _unselected(problem: Problem, units: Ints, sums: Sums, estimate: UnprunedFit) -> ArdFit[Posterior]:

@@ -1,5 +1,6 @@
 """Adequate multimodels as scikit-learn estimators."""
 
+import re
 from numbers import Integral
 from typing import Any, Self
 
@@ -33,7 +34,7 @@ __all__ = ["MultimodelClassifier", "MultimodelRegressor"]
 
 # The frequency weights are the sample_weight of `fit`.
 _KEYWORDS = [name for name in KEYWORDS if name != "freq_weights"]
-_REMEDY = "Impute them first, as with SimpleImputer, or in the formula, as with x.fillna(0)."
+_REMEDY = "Impute them first, as with SimpleImputer, or in the formula, as with s(x) or x.fillna(0)."
 
 
 class _Multimodel(BaseEstimator):
@@ -50,6 +51,15 @@ class _Multimodel(BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "results_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self._takes_gaps
+        return tags
+
+    @property
+    def _takes_gaps(self) -> bool:
+        return bool(re.search(r"\b(s|bins)\s*\(", str(self.formula)))
 
     def _forget(self) -> None:
         """If a fit fails, the last one's models must not be left to predict under its columns and classes."""
@@ -94,7 +104,12 @@ class _Multimodel(BaseEstimator):
         if not tabular:
             numeric = ~frame.columns.isin(self._labels)
             numbers = check_array(
-                cells[:, numeric], dtype=float, ensure_min_features=0, input_name="X", estimator=self
+                cells[:, numeric],
+                dtype=float,
+                ensure_all_finite="allow-nan" if self._takes_gaps else True,
+                ensure_min_features=0,
+                input_name="X",
+                estimator=self,
             )
             rest = frame.loc[:, ~numeric].infer_objects()
             frame = pd.DataFrame(numbers, columns=frame.columns[numeric]).join(rest)[self._names]
@@ -180,7 +195,8 @@ class MultimodelClassifier(ClassifierMixin, _Multimodel):
     var_weights, offset, exposure, clusters
         Each a column of X.
     unseen
-        A group that the fit never saw gets the common coefficients ("pooled"), or is an "error".
+        A group that the fit never saw gets the common coefficients, and a new level the average effect
+        ("pooled"); or either is an "error".
     namespace
         Your own functions and constants that the formula uses, by name.
 

@@ -12,6 +12,7 @@ from benchmarks.accuracy import compare_with_peers
 from benchmarks.coefficients import rate
 from benchmarks.groups import GROUP_CASES, MIXTURE_CASES
 from benchmarks.real_sets import peer_losses, real_sets
+from benchmarks.shape_cases import NOISE_CASES, SHAPE_CASES
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data sets are not beside the checkout")
@@ -60,9 +61,9 @@ def test_identical_groups_rarely_split(case):
     assert (pvalues <= 0.001).sum() <= max(1, 0.01 * len(pvalues))
 
 
-@pytest.mark.parametrize("name", GROUP_CASES | MIXTURE_CASES)
-def test_rates_of_groups(name):
-    case, runs = (GROUP_CASES | MIXTURE_CASES)[name], 40 if name in GROUP_CASES else 4
+@pytest.mark.parametrize("name", GROUP_CASES | MIXTURE_CASES | SHAPE_CASES)
+def test_rates_of_groups_and_shapes(name):
+    case, runs = (GROUP_CASES | MIXTURE_CASES | SHAPE_CASES)[name], 4 if name in MIXTURE_CASES else 40
     low, high = (
         limit + side * 2.5 * np.sqrt(limit * (1 - limit) / runs)
         for limit, side in zip(case.limits, (-1, 1), strict=True)
@@ -101,3 +102,8 @@ def test_held_out_loss_beside_lme4_and_a_pooled_glm(name):
     assert excess[["`merge=False` v. lme4", "Default v. pooled"]].max() <= 0.3
     assert excess["Own intercepts v. lme4's"] <= 0.5
     assert excess["Own intercepts v. lme4"] <= 0.6 or name == "sleepstudy"
+
+
+@pytest.mark.parametrize("name", NOISE_CASES)
+def test_shapes_find_nothing_in_noise(name):
+    assert rate(NOISE_CASES[name], 6) == pytest.approx(0.5, abs=0.03)

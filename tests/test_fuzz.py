@@ -74,6 +74,10 @@ TERMS = [
     "poly(z, 2) + C(a, Sum)",
     "x + g",
     "a * flag * x + z",
+    "s(x) + bins(z)",
+    "s(a) + s(z) + bins(x, monotone='auto')",
+    "bins(a) + s(log(z)) + bins(w, cuts=[1, 2], special=[0]) + x",
+    "0 + s(x) + bins(z):flag",
 ]
 
 
@@ -126,6 +130,7 @@ def make_case(pick):
         "select": ([False, False, "variational", "diagonal"], 3),
         "combine": ([False, 0.2], 8),
         "keep": (["x"], 12),
+        "signs": ([{"x": 1}, {"x": -1}], 8),
         "precision": ([{"x": 2.0}], 12),
         "freq_weights": (["w"], 6),
         "var_weights": (["w"], 6),
@@ -197,6 +202,8 @@ def check_result(result, frame, path):
         for table in (result.tests, result.heterogeneity, result.common, result.differences):
             assert table["pvalue"].dropna().between(0, 1).all(), "a p-value"
         assert not (result.power(0.5).select_dtypes("number") < 0).any(axis=None), "power"
+    assert np.isfinite(result.effects()["effect"].astype(float)).all(), "effects"
+    assert not np.isinf(result.bins.select_dtypes("number")).any(axis=None), "bins"
     summary = str(result.summary())
     assert all("".join(text.split()) in "".join(summary.split()) for text in result.warnings), "summary"
 
@@ -240,6 +247,14 @@ def test_finite_results_or_a_clear_error(tmp_path, case):
     before = copy.deepcopy(frame)
     event("fitted" if check(formula, frame, options, tmp_path / "model.json") else "refused")
     pd.testing.assert_frame_equal(frame, before, check_exact=True)
+
+
+@searching(40)
+@given(cases())
+def test_the_same_with_every_factor_held_as_codes(tmp_path, monkeypatch, case):
+    monkeypatch.setattr("mmstats.encoding.arranging.MOST_LEVELS_IN_COLUMNS", 1)
+    formula, frame, options = case
+    event("fitted" if check(f"{formula} + id", frame, options, tmp_path / "model.json") else "refused")
 
 
 # Each family as statsmodels has it, and how to draw a response with a given mean.

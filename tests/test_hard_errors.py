@@ -62,7 +62,7 @@ def test_limits_on_columns_and_groups(no_fitting):
     with pytest.raises(mmstats.MMStatsError, match="limit is 100,000"):
         mmstats.fit("y ~ a", data, groups="g")
     with pytest.raises(mmstats.MMStatsError, match="groups × columns²"):
-        mmstats.fit("y ~ C(a)", data, groups="b")
+        mmstats.fit("y ~ C(a)", data, groups="b", vary="C(a)")
     with pytest.raises(mmstats.MMStatsError, match="at most 500 groups"):
         mmstats.fit("y ~ a", data, groups="b", merge="clique")
     with pytest.raises(mmstats.MMStatsError, match="parameters, and the most"):

@@ -119,7 +119,10 @@ def layout_coding(layout: Layout) -> Coding:
         parts: list[_Part] = []
         for code, contrast in product.items():
             expression, levels = layout.factors[code].expression, layout.factors[code].levels
-            coding = FactorCoding(learned=_learned(expression), evaluate=partial(_evaluate, expression))
+            knots = curve.knots if (curve := layout.factors[code].curve) else ()
+            coding = FactorCoding(
+                learned=_learned(expression) + knots, evaluate=partial(_evaluate, expression)
+            )
             parts.append((expression.name, levels, contrast, coding))
         builder.add(math.prod(layout.widths(product)), parts)
     constants = {
@@ -217,6 +220,11 @@ def _recoded(name: str, mine: Coding, theirs: Coding) -> tuple[str, FactorCoding
 
 
 def _reason(name: str, first: FactorCoding, second: FactorCoding) -> str:
+    if re.match(r"(s|bins)\(", name):
+        return (
+            f"{name} took another shape in each. Give both the same, as in bins(x, cuts=[...]) or "
+            "bs(x, knots=..., lower_bound=..., upper_bound=...), or fit once with groups="
+        )
     if first.reference is not None and second.reference is not None and first.reference != second.reference:
         return (
             f"{name} has the reference level {first.reference!r} in one and {second.reference!r} in the "

@@ -1,7 +1,8 @@
 """The encoding that a fit learned, which turns any rows into arrays in the same way."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.encoding.arguments import ARRAY, Arguments, is_array
-from mmstats.encoding.encoded import Encoded, defined_rows, encode_matrix, spread
+from mmstats.encoding.encoded import Encoded, encode_levels, encode_matrix
 from mmstats.encoding.expressions import read_vector
 from mmstats.encoding.factors import Factor
 from mmstats.encoding.frame_rows import ColumnType, FrameRows
@@ -17,7 +18,7 @@ from mmstats.encoding.frames import as_frame
 from mmstats.encoding.grouping import Grouping, hashed_clusters
 from mmstats.encoding.labels import Labels
 from mmstats.encoding.layout import Layout
-from mmstats.encoding.mask import Inputs, RowCounts, UsedRows, read_role
+from mmstats.encoding.mask import Inputs, RowCounts, UsedRows, defined_rows, read_role, spread
 from mmstats.encoding.response import Response
 from mmstats.encoding.sample import Recipe, Sample
 from mmstats.engine.terms import Term
@@ -26,12 +27,15 @@ from mmstats.families import Family
 from mmstats.formula.expression import Expression
 from mmstats.formula.limits import MAX_COLUMNS
 
+_MOST_LEVELS_LISTED = 20
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Design:
     """A formula with its levels, knots and groups. It holds no rows; ``learn`` makes one.
 
     ``response_means`` are those of the rows used and of the rows dropped, if these are many and differ.
+    The ``coded`` factors are terms of the model that are held as codes, and have no columns.
     """
 
     formula: str
@@ -44,6 +48,7 @@ class Design:
     grouping: Grouping | None
     gating_layout: Layout | None
     response_means: tuple[float, float] | None = None
+    coded: Mapping[str, Factor] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<Design {self.formula!r}: {len(self.columns)} columns, {self.family.name}>"
@@ -86,13 +91,14 @@ class Design:
     @property
     def factor_levels(self) -> Mapping[str, tuple[Any, ...]]:
         """The levels of each factor, by its name in the formula."""
-        factors = self.layout.factors.values()
+        factors = (*self.layout.factors.values(), *self.coded.values())
         return {factor.expression.name: factor.levels for factor in factors if factor.levels is not None}
 
     @property
     def variables(self) -> tuple[str, ...]:
         """The data columns that the features read."""
-        return tuple(dict.fromkeys(name for item in self.layout.expressions for name in item.columns))
+        factors = (*self.layout.factors.values(), *self.coded.values())
+        return tuple(dict.fromkeys(name for factor in factors for name in factor.expression.columns))
 
     @property
     def layouts(self) -> list[Layout]:
@@ -102,8 +108,26 @@ class Design:
 
     @property
     def factors(self) -> dict[str, Factor]:
-        """The factors of all the layouts, by their codes."""
-        return {code: factor for layout in self.layouts for code, factor in layout.factors.items()}
+        """The factors of all the layouts, and the coded ones, by their codes."""
+        return {code: factor for layout in self.layouts for code, factor in layout.factors.items()} | dict(
+            self.coded
+        )
+
+    @cached_property
+    def tallied(self) -> list[Factor]:
+        """The factors whose cells the rows carry along: the coded ones; the model's bins, and its factors
+        with too many levels to be read one by one; and last its curves."""
+        names, factors = {term.name for term in self.terms}, self.layout.factors.values()
+        alone = [factor for factor in factors if factor.has_bins or factor.expression.name in names]
+        return [
+            *self.coded.values(),
+            *(
+                factor
+                for factor in alone
+                if factor.has_bins or len(factor.levels or ()) > _MOST_LEVELS_LISTED
+            ),
+            *(factor for factor in alone if factor.curve and factor.width > 1),
+        ]
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
@@ -189,6 +213,8 @@ class Design:
             clusters=code_clusters(rows.labels(roles["clusters"])) if "clusters" in roles else None,
             features=Recipe.prepare(self.layout, rows),
             gating=None if self.gating_layout is None else Recipe.prepare(self.gating_layout, rows),
+            cells=_cells(self.tallied, rows),
+            n_coded=len(self.coded),
         )
 
     def encode(
@@ -204,14 +230,15 @@ class Design:
         needed: Bools | None = None,
         gating_needed: Bools | None = None,
         only_needed: bool = False,
+        coded_needed: Sequence[bool] | None = None,
     ) -> Encoded:
         """Arrays with a row for every row of ``new``, in order.
 
         ``offset``, ``exposure`` and ``groups`` replace the columns named at the fit. An unseen group is an
-        error, has the code -1 (``unseen="pooled"``), or makes its row incomplete (``"nan"``). An unseen level
-        is an error unless ``unseen="nan"``. ``response=True`` also reads the response and the named weights.
-        Whatever serves none of the columns marked ``needed`` may be absent, missing or unseen, and with
-        ``only_needed`` is not even read.
+        error, has the code -1 (``unseen="pooled"``), or makes its row incomplete (``"nan"``). So it is with
+        an unseen level, which if pooled has the average effect. ``response=True`` also reads the response and
+        the named weights. Whatever serves none of the columns marked ``needed`` may be absent, missing or
+        unseen, and with ``only_needed`` is not even read.
         """
         if not isinstance(unseen, str) or unseen not in ("error", "pooled", "nan"):
             raise OptionError(f"unseen must be 'error', 'pooled' or 'nan', not {unseen!r}.")
@@ -222,13 +249,13 @@ class Design:
         arguments = Arguments(frame.columns, frame)
         rows = FrameRows(frame, self.types, arguments.arrays)
         total, complete = self._offset(rows, arguments, {"offset": offset, "exposure": exposure})
-        x, complete, partial = encode_matrix(
-            self.layout, rows, complete, unseen == "nan", needed, only_needed
-        )
-        gating = codes = None
+        x, complete, partial = encode_matrix(self.layout, rows, complete, unseen, needed, only_needed)
+        gating = codes = levels = None
+        if self.coded:
+            levels, complete = encode_levels(list(self.coded.values()), rows, complete, unseen, coded_needed)
         if self.gating_layout is not None:
             gating, complete, more = encode_matrix(
-                self.gating_layout, rows, complete, unseen == "nan", gating_needed, only_needed
+                self.gating_layout, rows, complete, unseen, gating_needed, only_needed
             )
             partial = partial | more
         if with_groups and self.grouping is not None:
@@ -239,7 +266,9 @@ class Design:
         for values in (x, total, gating):
             if values is not None:
                 values[~complete] = 0.0
-        encoded = Encoded(frame.index, x, complete, total, codes, gating, partial=partial & complete)
+        encoded = Encoded(
+            frame.index, x, complete, total, codes, gating, partial=partial & complete, codes=levels
+        )
         return self._with_response(encoded, rows) if response else encoded
 
     def var_weights(self, new: Any) -> Floats | None:
@@ -280,7 +309,9 @@ class Design:
         unseen: str,
     ) -> Ints:
         if given is None and grouping.segments and grouping.layout:
-            x, complete, _ = encode_matrix(grouping.layout, rows, complete, unseen != "error")
+            x, complete, _ = encode_matrix(
+                grouping.layout, rows, complete, "error" if unseen == "error" else "nan"
+            )
             return np.where(complete, grouping.segments.assign(x), -1)
         if given is None:
             columns = tuple(_fitted_column(name, "groups", rows) for name in grouping.columns)
@@ -315,6 +346,13 @@ def summed_offset(rows: FrameRows, roles: Mapping[str, str], terms: Sequence[Exp
     for expression in terms:
         offset = read_vector(expression, rows) + (0.0 if offset is None else offset)
     return offset
+
+
+def _cells(factors: Sequence[Factor], rows: FrameRows) -> Ints | None:
+    cells: Any = np.empty((len(rows), len(factors)), np.int32)
+    for place, factor in enumerate(factors):
+        cells[:, place] = factor.cells(rows)
+    return cells if factors else None
 
 
 def _fitted_column(name: str, role: str, rows: FrameRows) -> str:

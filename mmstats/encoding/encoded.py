@@ -11,9 +11,8 @@ from mmstats.arrays import Bools, Floats, Ints
 from mmstats.encoding.factors import Factor
 from mmstats.encoding.frame_rows import FrameRows, all_finite
 from mmstats.encoding.layout import Layout
-from mmstats.encoding.mask import Mask
+from mmstats.encoding.mask import defined_rows, spread
 from mmstats.errors import DataError, FormulaError
-from mmstats.formula.expression import Expression
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +21,7 @@ class Encoded:
 
     ``offset`` includes the log of the exposure. A code of -1 in ``groups`` is an unseen or a missing group.
     Rows marked ``partial`` lack only what the caller could do without, and hold stand-ins in those columns.
+    ``codes`` (rows × factors) has the levels of the factors that are held as codes.
     """
 
     index: pd.Index
@@ -35,31 +35,14 @@ class Encoded:
     freq_weights: Floats | None = None
     var_weights: Floats | None = None
     partial: Bools | bool = False
-
-
-def defined_rows(expressions: Sequence[Expression], rows: FrameRows, among: Bools | None = None) -> Mask:
-    """The rows that have all that the expressions need."""
-    mask = Mask(rows)
-    mask.drop("", None if among is None else ~among)
-    mask.drop_missing(expressions)
-    mask.drop_undefined(expressions)
-    return mask
-
-
-def spread(values: Any, marked: Bools, fill: float) -> Any:
-    """The values of the marked rows, with ``fill`` for the others."""
-    if marked.all():
-        return values
-    whole = np.full((len(marked), *values.shape[1:]), fill, dtype=values.dtype, order="F")
-    whole[marked] = values
-    return whole
+    codes: Ints | None = None
 
 
 def encode_matrix(
     layout: Layout,
     rows: FrameRows,
     among: Bools,
-    unseen_allowed: bool,
+    unseen: str,
     needed: Bools | None = None,
     only: bool = False,
 ) -> tuple[Floats, Bools, Bools]:
@@ -76,9 +59,12 @@ def encode_matrix(
     def fetch(code: str) -> Any:
         factor = layout.factors[code]
         if code in optional:
-            marks, (values, known) = whole, (_absent if only else _attempt)(factor, defined)
+            marks, (values, known) = (
+                whole,
+                _absent(factor, defined) if only else _attempt(factor, defined, unseen),
+            )
         else:
-            marks, (values, known) = good, _read(factor, defined, unseen_allowed)
+            marks, (values, known) = good, _read(factor, defined, unseen)
         if known is not None:
             marks &= known
         return values
@@ -87,10 +73,22 @@ def encode_matrix(
     return spread(x, mask.keep, 0.0), spread(good, mask.keep, False), spread(~whole, mask.keep, False)
 
 
-def _read(factor: Factor, rows: FrameRows, unseen_allowed: bool) -> tuple[Any, Any]:
+def encode_levels(
+    factors: Sequence[Factor], rows: FrameRows, among: Bools, unseen: str, needed: Sequence[bool] | None
+) -> tuple[Ints, Bools]:
+    """The codes (rows × factors), and which of the rows ``among`` have those that are ``needed``. The others
+    are not read, and get the code of a new level."""
+    codes = np.tile([len(factor.levels or ()) for factor in factors], (len(rows), 1))
+    for place in np.flatnonzero([True] * len(factors) if needed is None else needed).tolist():
+        mask = defined_rows([factors[place].expression], rows, among)
+        codes[:, place] = spread(factors[place].codes(mask.remaining(), unseen), mask.keep, -1)
+    return codes, among & (codes >= 0).all(axis=1)
+
+
+def _read(factor: Factor, rows: FrameRows, unseen: str) -> tuple[Any, Any]:
     """A factor's codes or numbers, and which rows have them. None means all."""
     if factor.levels is not None:
-        codes = factor.codes(rows, unseen_allowed)
+        codes = factor.codes(rows, unseen)
         return np.maximum(codes, 0), codes >= 0
     values = factor.numbers(rows)
     if factor.expression.column is None and not all_finite(values):
@@ -104,11 +102,11 @@ def _absent(factor: Factor, rows: FrameRows) -> tuple[Any, Bools]:
     return np.broadcast_to(0.0 if factor.levels is None else 0, shape), np.zeros(len(rows), dtype=bool)
 
 
-def _attempt(factor: Factor, rows: FrameRows) -> tuple[Any, Bools | None]:
+def _attempt(factor: Factor, rows: FrameRows, unseen: str) -> tuple[Any, Bools | None]:
     """As `_read`, for a factor whose columns may be absent or hold anything."""
     try:
         mask = defined_rows([factor.expression], rows)
-        values, known = _read(factor, mask.remaining(), unseen_allowed=True)
+        values, known = _read(factor, mask.remaining(), "pooled" if unseen == "pooled" else "nan")
     except (DataError, FormulaError):
         return _absent(factor, rows)
     return spread(values, mask.keep, 0), mask.keep if known is None else spread(known, mask.keep, False)

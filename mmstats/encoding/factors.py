@@ -1,14 +1,23 @@
 """Learn what each expression is: so many numeric columns, or a factor with such levels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
-from mmstats.encoding.expressions import NOT_FINITE, read_labels, read_numbers, read_values, undefined
+from mmstats.encoding.binning import Binning
+from mmstats.encoding.curves import Curve
+from mmstats.encoding.expressions import (
+    NOT_FINITE,
+    read_labels,
+    read_numbers,
+    read_values,
+    read_vector,
+    undefined,
+)
 from mmstats.encoding.frame_rows import TIME_TYPES, FrameRows, all_finite, infinite
 from mmstats.encoding.labels import (
     Labels,
@@ -19,6 +28,7 @@ from mmstats.encoding.labels import (
     refuse_rounded,
     refuse_spoilt_numbers,
 )
+from mmstats.encoding.mask import rows_with_value, spread
 from mmstats.encoding.matching import recoded
 from mmstats.errors import DataError, FormulaError, LimitError, MMStatsError
 from mmstats.formula.expression import Expression
@@ -32,33 +42,88 @@ _ID_LEVELS = 100
 
 @dataclass(frozen=True, eq=False)
 class Factor:
-    """A learned expression: ``width`` numeric columns, or one of ``levels`` in each row."""
+    """A learned expression: ``width`` numeric columns, or one of ``levels`` in each row. Those of s() and
+    bins() come from its ``curve`` or its ``binning``."""
 
     expression: Expression
     width: int = 1
     levels: tuple[Any, ...] | None = None
+    curve: Curve | None = None
+    binning: Binning | None = None
 
-    def codes(self, rows: FrameRows, unseen_allowed: bool = False) -> Ints:
-        """Each row's position among the levels, or -1."""
-        labels = read_labels(self.expression, rows)
-        if self.expression.column is not None:
-            labels = recoded(labels, self.levels or (), subject(self.expression))
-        codes = labels.positions(self.levels or ())
-        if not unseen_allowed and (unseen := (codes < 0) & (labels.codes >= 0)).any():
-            raise DataError(
-                f"{subject(self.expression)} has {labels.describe(unseen)}, which the fit never saw. "
-                "Correct it, or pass unseen='nan'."
-            )
-        return codes
+    def binned(self, binning: Binning) -> "Factor":
+        return replace(self, levels=binning.labels, binning=binning)
+
+    @property
+    def has_bins(self) -> bool:
+        """Whether it comes from bins()."""
+        return self.binning is not None and (self.binning.chosen or self.binning.cuts is not None)
+
+    @property
+    def is_shaped(self) -> bool:
+        """Whether it is a curve or has bins."""
+        return self.curve is not None or self.has_bins
+
+    @property
+    def n_cells(self) -> int:
+        if self.curve:
+            return len(self.curve.shares)
+        return len(self.binning.members if self.binning else self.levels or ())
+
+    @property
+    def labels(self) -> tuple[Any, ...] | None:
+        """The values that it knows, if it reads labels. Unlike its levels, they are not merged."""
+        if self.binning is None:
+            return self.levels
+        return self.binning.values if self.binning.cuts is None else None
+
+    def codes(self, rows: FrameRows, unseen: str = "error") -> Ints:
+        """Each row's position among the levels. A new level has -1 or, if ``unseen`` is "pooled", the
+        position after the last, which stands for their average. So has a missing value that is new to a
+        binning."""
+        cells = self.cells(rows, unseen)
+        return cells if self.binning is None else self.binning.bins_of(cells)
+
+    def cells(self, rows: FrameRows, unseen: str = "error") -> Ints:
+        """The same before any are merged; or a curve's nearest points."""
+        if self.curve:
+            return self.curve.cells_of(self._with_gaps(rows))
+        if (binning := self.binning) is None:
+            return self._positions(self.levels or (), rows, unseen, len(self.levels or ()))
+        if binning.cuts is not None:
+            return binning.cells_of(self._with_gaps(rows))
+        mask = rows_with_value(self.expression, rows)
+        known = self._positions(binning.values, mask.remaining(), unseen, len(binning.members))
+        return spread(known, mask.keep, binning.missing_cell)
 
     def numbers(self, rows: FrameRows) -> Floats:
         """The numeric columns, as a matrix."""
+        if self.curve is not None:
+            return self.curve.columns(self._with_gaps(rows))
         values = read_numbers(self.expression, rows)
         if values.size != len(rows) * self.width:
             raise FormulaError(
                 f"{self.expression.name} must give {self.width} columns, as it did at the fit."
             )
         return values.reshape(len(rows), self.width)
+
+    def _with_gaps(self, rows: FrameRows) -> Floats:
+        mask = rows_with_value(self.expression, rows)
+        return spread(read_vector(self.expression, mask.remaining()), mask.keep, np.nan)
+
+    def _positions(self, known: Sequence[Any], rows: FrameRows, unseen: str, pooled: int) -> Ints:
+        labels = read_labels(self.expression, rows)
+        if self.expression.column is not None:
+            labels = recoded(labels, known, subject(self.expression))
+        codes = labels.positions(known)
+        if unseen != "nan" and (new := (codes < 0) & (labels.codes >= 0)).any():
+            if unseen == "error":
+                raise DataError(
+                    f"{subject(self.expression)} has {labels.describe(new)}, which the fit never saw. "
+                    "Correct it, or pass unseen='pooled' or unseen='nan'."
+                )
+            codes[new] = pooled
+        return codes
 
 
 def subject(expression: Expression) -> str:
@@ -179,8 +244,8 @@ def settle(feature: Feature, parts: Sequence[int | Seen], observations: float) -
     count = len(seen.values if feature.levels is None else feature.levels)
     if count > MAX_LEVELS or _is_identifier(seen, observations):
         raise LimitError(
-            f"{subject(expression)} has {count:,} different values, and as a factor would make a column for "
-            f"each. The limit is {MAX_LEVELS:,} levels, and well under one a row. If it is an identifier, "
+            f"{subject(expression)} has {count:,} different values, too many for a factor. "
+            f"The limit is {MAX_LEVELS:,} levels, and well under one a row. If it is an identifier, "
             f"leave it out, as in y ~ . - {spelt(expression.columns[0])}, or pass it as groups= or clusters=."
         )
     if feature.levels is not None:

@@ -6,20 +6,21 @@ Each column is a product of numeric columns and of contrast columns looked up by
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mmstats.arrays import Bools, Floats
-from mmstats.encoding.factors import Factor
+from mmstats.encoding.factors import Factor, subject
 from mmstats.encoding.frame_rows import all_finite
+from mmstats.encoding.memory import empty_matrix
 from mmstats.engine.terms import Term
-from mmstats.errors import DataError
+from mmstats.errors import DataError, LimitError
 from mmstats.formula.contrasts import LevelCoding, Product, StandIn, code_terms
 from mmstats.formula.expression import Expression
-from mmstats.formula.limits import check_columns
+from mmstats.formula.limits import MAX_DUMMIES, check_columns
 from mmstats.formula.names import Feature
 from mmstats.formula.terms import TermCodes
 
@@ -54,6 +55,15 @@ class Layout:
         marked = columns.tolist()
         return {code for product, (start, stop) in spans if any(marked[start:stop]) for code in product}
 
+    def columns_of(self, codes: Collection[str]) -> tuple[int, ...]:
+        """The columns that any of these factors is part of."""
+        marks = [any(code in codes for code in product) for product in self.products]
+        return tuple(
+            np.flatnonzero(
+                np.repeat(marks, [math.prod(self.widths(each)) for each in self.products])
+            ).tolist()
+        )
+
     def main_effect(self, name: str) -> tuple[int, Floats] | None:
         """The first column and the contrast (levels × columns) of a factor that has a term of its own."""
         start = 0
@@ -64,9 +74,34 @@ class Layout:
             start += math.prod(self.widths(product))
         return None
 
+    def main_effects(self) -> dict[int, tuple[Factor, Floats]]:
+        """By the position of its term, each factor that has one to itself, with the columns' values at each
+        of its levels or its curve's points. A plain number has the value 1."""
+        found, start, places = {}, 0, {term.start: t for t, term in enumerate(self.terms)}
+        for product in self.products:
+            width = math.prod(self.widths(product))
+            for code, contrast in product.items() if len(product) == 1 else ():
+                factor, t = self.factors[code], places.get(start)
+                if t is not None and self.terms[t].name == factor.expression.name:
+                    points = factor.curve.coding if factor.curve else np.ones((1, width))
+                    found[t] = factor, contrast.matrix() if contrast else points
+            start += width
+        return found
+
+    def prior_roots(self) -> dict[int, list[Floats]]:
+        """For the terms whose prior has a shape: its parts, each as columns × directions of equal variance.
+        A factor's levels have independent effects, so a rare one is shrunken more."""
+        roots = {}
+        for t, (factor, coding) in self.main_effects().items():
+            if factor.curve:
+                roots[t] = factor.curve.prior_roots()
+            elif len(coding) > 2:
+                roots[t] = [np.linalg.pinv(coding - coding.mean(axis=0), 1e-12)]
+        return roots
+
     def assemble(self, count: int, fetch: Callable[[str], Any]) -> Floats:
         """A new matrix in Fortran order. ``fetch`` gives a factor's codes or its matrix of numbers."""
-        matrix = np.empty((count, len(self.columns)), order="F")
+        matrix = empty_matrix(count, len(self.columns))
         uses = Counter(code for product in self.products for code in product)
         held: dict[str, Any] = {}
         at = 0
@@ -88,10 +123,10 @@ def _fill(column: Floats, product: Product, values: Mapping[str, Any], picks: Se
     for at, ((code, contrast), pick) in enumerate(zip(product.items(), picks, strict=True)):
         if at:
             with np.errstate(all="ignore"):
-                column *= contrast.column(pick).take(values[code]) if contrast else values[code][:, pick]
+                column *= contrast.lookup(pick).take(values[code]) if contrast else values[code][:, pick]
         elif contrast:
             # Unlike the default mode, "clip" writes straight into the column.
-            contrast.column(pick).take(values[code], out=column, mode="clip")
+            contrast.lookup(pick).take(values[code], out=column, mode="clip")
         else:
             column[:] = values[code][:, pick]
 
@@ -107,7 +142,11 @@ def lay_out(
         for code, factor in used.items()
     }
     columns, products, spans = code_terms(terms, stand_ins)
-    return Layout(columns, _describe(spans, features, used), used, products)
+    names = list(columns)
+    for term, span in spans.items():
+        if len(term) == 1 and (curve := used[term[0]].curve):
+            names[span] = [f"{used[term[0]].expression.name}[{label}]" for label in curve.labels]
+    return Layout(tuple(names), _describe(spans, features, used), used, products)
 
 
 def each_factor(layout: Layout) -> Layout:
@@ -128,6 +167,16 @@ def _subsets(items: Sequence[Any]) -> list[frozenset[Any]]:
 
 def _check_width(terms: Sequence[TermCodes], factors: Mapping[str, Factor]) -> None:
     """Count the columns before any is named: each set of factors is coded once beside each set of numbers."""
+    for code in dict.fromkeys(code for term in terms for code in term):
+        if (count := len(factors[code].levels or ())) > MAX_DUMMIES:
+            raise LimitError(
+                f"{subject(factors[code].expression)} has {count:,} different values, and would need a "
+                "column for "
+                f"each. The limit is {MAX_DUMMIES:,} levels. A larger factor must be a term by itself, "
+                "beside an "
+                "intercept, without a contrast, a mixture, or select=, keep=, precision= or vary= that "
+                "concern it."
+            )
     counted: set[tuple[frozenset[str], frozenset[str]]] = set()
     total = 0
     for term in terms:

@@ -13,10 +13,11 @@ import pandas as pd
 
 from mmstats.arrays import Floats
 from mmstats.encoding.arguments import Arguments
+from mmstats.encoding.arranging import BinChooser, large_factors, model_layout, with_bins
 from mmstats.encoding.design import Design, summed_offset
 from mmstats.encoding.dropped import with_response_means
 from mmstats.encoding.expressions import explained, summarise
-from mmstats.encoding.factors import checked_values, settle, survey
+from mmstats.encoding.factors import Factor, checked_values, settle, survey
 from mmstats.encoding.frame_rows import ColumnType, FrameRows, merge_types
 from mmstats.encoding.frames import as_frame, is_polars_frame
 from mmstats.encoding.grouping import Grouping, numbered_clusters, settle_groups, survey_groups
@@ -27,17 +28,21 @@ from mmstats.encoding.mask import Inputs, RowCounts, UsedRows, merge_counts, rea
 from mmstats.encoding.planning import Plan, make_plan
 from mmstats.encoding.response import Response, settle_response, survey_response
 from mmstats.encoding.sample import Recipe, Sample
+from mmstats.encoding.shapes import settle_shape, survey_shape
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family, resolve_family
 from mmstats.formula.expression import Expression
 from mmstats.formula.limits import MAX_LOG_OFFSET_RANGE
 from mmstats.formula.names import Feature
+from mmstats.formula.shaping import Shaping
 from mmstats.formula.tree import Builtin, walk
 
 T = TypeVar("T")
 # Runs a function on the rows used of each partition that has any.
 Pass = Callable[[Callable[[FrameRows], Any]], list[Any]]
 Weigh = Callable[[FrameRows], Floats]
+# A `BinChooser` that is first given the draft's sample.
+SampleChooser = Callable[[Sample, Design, Mapping[str, Shaping]], Mapping[str, Factor]]
 
 
 class Partitions(Protocol):
@@ -52,8 +57,12 @@ class Partitions(Protocol):
         """``fn(frame)`` for each partition. ``fn`` pickles if the formula's own functions do."""
 
 
-def learn(formula: str, data: Any, **options: Any) -> tuple[Design, Sample]:
+def learn(
+    formula: str, data: Any, choose: SampleChooser | None = None, **options: Any
+) -> tuple[Design, Sample]:
     """Learn the encoding of a formula from a frame, and find the rows to fit. The options are `make_plan`'s.
+
+    Without ``choose``, bins() keeps its fine bins.
 
     >>> design, sample = learn("sold ~ log(price)", {"sold": ["no", "yes", "no"], "price": [1, 2, None]})
     >>> design.event, design.columns, design.counts.dropped
@@ -71,19 +80,25 @@ def learn(formula: str, data: Any, **options: Any) -> tuple[Design, Sample]:
         if others := [name for name in data.columns if name not in wanted]:
             unread = data[others]
     rows = FrameRows(frame, columns=dict(arguments.arrays))
-    design, sample = learn_table(plan, replace(rows, types=_column_types(_typed_columns(plan), rows)))
+    design, sample = learn_table(plan, replace(rows, types=_column_types(_typed_columns(plan), rows)), choose)
     return design, replace(sample, plan=plan.with_functions({}), arrays=arguments.arrays, unread=unread)
 
 
-def learn_table(plan: Plan, rows: FrameRows) -> tuple[Design, Sample]:
+def learn_table(plan: Plan, rows: FrameRows, choose: SampleChooser | None = None) -> tuple[Design, Sample]:
     """The second half of ``learn``, for rows whose column types are known."""
     used = _inputs(plan, rows.types).select(rows)
-    design = _learn(plan, rows.types, used.counts, lambda fn: [fn(used.rows)])
+
+    def choose_bins(draft: Design, shapings: Mapping[str, Shaping]) -> Mapping[str, Factor]:
+        return choose(draft.sample_of(used, numbered_clusters), draft, shapings) if choose else {}
+
+    design = _learn(plan, rows.types, used.counts, lambda fn: [fn(used.rows)], choose_bins)
     design = with_response_means(design, lambda fn: [fn(used.rows)])
     return design, design.sample_of(used, numbered_clusters)
 
 
-def learn_partitions(formula: str, partitions: Partitions, **options: Any) -> Design:
+def learn_partitions(
+    formula: str, partitions: Partitions, choose: BinChooser = lambda *_: {}, **options: Any
+) -> Design:
     """Learn the design that ``learn`` would from all the rows. ``design.sample`` then reads a partition."""
     plan = make_plan(formula, Arguments(dict.fromkeys(partitions.columns), None), **options)
     partitions.open(_columns_read(plan))
@@ -94,7 +109,7 @@ def learn_partitions(formula: str, partitions: Partitions, **options: Any) -> De
     def over(fn: Callable[[FrameRows], Any]) -> list[Any]:
         return [result for part in partitions.map(partial(_on_rows, inputs, fn)) for result in part]
 
-    design = _learn(plan, inputs.types, counts, over)
+    design = _learn(plan, inputs.types, counts, over, choose)
     return with_response_means(design, lambda fn: partitions.map(partial(_on_any_rows, inputs, fn)))
 
 
@@ -140,7 +155,9 @@ def _on_any_rows(inputs: Inputs, fn: Callable[[FrameRows], T], frame: pd.DataFra
     return fn(_select(inputs, frame).rows)
 
 
-def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over: Pass) -> Design:
+def _learn(
+    plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over: Pass, choose: BinChooser
+) -> Design:
     _require_rows(counts)
     responses = _learn_steps(plan.responses, over, partial(_weights, plan.roles, None))
     surveys = over(partial(survey_response, responses))
@@ -171,20 +188,32 @@ def _learn(plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over:
         _check_log_offset(np.array(over(partial(_offset_ends, plan.roles, offsets))))
     observations = max(sum(sizes), counts.used)
     factors = {
-        code: settle(feature, [part[at] for part in found], observations)
+        code: (settle_shape if feature.shaping else settle)(
+            feature, [part[at] for part in found], observations
+        )
         for at, (code, feature) in enumerate(features.items())
     }
-    layouts = {purpose: lay_out(terms, features, factors) for purpose, terms in plan.terms.items()}
     grouping = settle_groups(plan.group_names, plan.group_columns, groups) if plan.group_columns else None
+
+    def outline(model: Layout) -> Design:
+        return Design(plan.formula, counts, types, outcome, model, offsets, plan.roles, grouping, None)
+
+    factors = with_bins(plan, factors, outline, choose)
+    coded = large_factors(plan, factors)
+    model = model_layout(plan, factors, coded)
+    layouts = {
+        purpose: lay_out(terms, features, factors)
+        for purpose, terms in plan.terms.items()
+        if purpose != "model"
+    }
     if plan.kmeans is not None:
-        space, k = each_factor(layouts.get("segments", layouts["model"])), int(plan.kmeans.k)
+        space, k = each_factor(layouts.get("segments", model)), int(plan.kmeans.k)
         read = partial(_weighted_matrix, space, weigh)
         matrices = Pieces(over, single=len(sizes) == 1).then(read)
         is_level = np.array([not term.numeric for term in space.terms for _ in range(term.start, term.stop)])
         segments = find_segments(matrices, is_level, k, plan.random_state)
         grouping = Grouping.of_segments(segments, space)
-    model, gating = layouts["model"], layouts.get("gating")
-    return Design(plan.formula, counts, types, outcome, model, offsets, plan.roles, grouping, gating)
+    return replace(outline(model), gating_layout=layouts.get("gating"), coded=coded)
 
 
 def _is_count(outcome: Response, rows: FrameRows) -> bool:
@@ -251,8 +280,9 @@ def _survey(
 ) -> tuple[float, Any, list[Any]]:
     for offset in offsets:
         checked_values(offset, rows, as_labels=False)
-    found = [survey(feature, rows) for feature in features]
-    return float(weigh(rows).sum()), survey_groups(groups, rows) if groups else None, found
+    weights = weigh(rows)
+    found = [survey_shape(each, rows, weights) if each.shaping else survey(each, rows) for each in features]
+    return float(weights.sum()), survey_groups(groups, rows) if groups else None, found
 
 
 def _offset_ends(

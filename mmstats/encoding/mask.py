@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +61,7 @@ class Mask:
 
     def drop_missing(self, expressions: Sequence[Expression]) -> None:
         """Drop the rows that lack a column. Judging by the result would take NaN > 0 for False."""
+        expressions = [item for item in expressions if not item.keeps_gaps]
         for name in dict.fromkeys(name for item in expressions for name in item.required):
             self.drop(f"missing {name}", self.rows.missing(name, self.rows.types[name].numeric))
         for item in expressions:
@@ -74,8 +76,31 @@ class Mask:
         names = dict.fromkeys(name for item in expressions for name in item.columns)
         self.remaining().refuse_infinities(name for name in names if self.rows.types[name].numeric)
         for item in expressions:
-            if item.column is None:
+            if item.column is None and not item.keeps_gaps:
                 self.drop_remaining(f"undefined {item.name}", undefined(item, self.remaining()))
+
+
+def defined_rows(expressions: Sequence[Expression], rows: FrameRows, among: Bools | None = None) -> Mask:
+    """The rows that have all that the expressions need."""
+    mask = Mask(rows)
+    mask.drop("", None if among is None else ~among)
+    mask.drop_missing(expressions)
+    mask.drop_undefined(expressions)
+    return mask
+
+
+def rows_with_value(expression: Expression, rows: FrameRows) -> Mask:
+    """The same for an expression that keeps its gaps."""
+    return defined_rows([replace(expression, keeps_gaps=False)], rows)
+
+
+def spread(values: Any, marked: Bools, fill: float) -> Any:
+    """The values of the marked rows, with ``fill`` for the others."""
+    if marked.all():
+        return values
+    whole = np.full((len(marked), *values.shape[1:]), fill, dtype=values.dtype, order="F")
+    whole[marked] = values
+    return whole
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,10 @@ from mmstats.formula.terms import Formula, Side, TermCodes, expand, parse
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """``terms`` has those of the "model", and of the "gating" and the k-means "segments" if there are any."""
+    """``terms`` has those of the "model", and of the "gating" and the k-means "segments" if there are any.
+
+    ``in_columns`` names the terms that must have columns however many levels they have, or is None for all.
+    """
 
     formula: str
     family: Family | None
@@ -33,6 +36,7 @@ class Plan:
     group_names: tuple[str, ...]
     kmeans: KMeans | None
     random_state: int
+    in_columns: tuple[str, ...] | None = ()
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
@@ -64,6 +68,7 @@ def make_plan(
     gating: Any = None,
     namespace: Mapping[str, Any] | None = None,
     random_state: Any = 0,
+    in_columns: tuple[str, ...] | None = (),
     **roles: Any,
 ) -> Plan:
     """Parse the formulas and find every column that they and the other arguments name.
@@ -115,6 +120,7 @@ def make_plan(
         group_names=group_names,
         kmeans=kmeans,
         random_state=random_state,
+        in_columns=in_columns,
     )
 
 

@@ -63,7 +63,8 @@ class Sample:
     Every array has a value for each row used. A binomial ``y`` is a proportion, of ``trials`` if that is
     given. ``offset`` does not include the exposure. ``plan`` and ``arrays``, the arguments that were not
     columns, are what it takes to learn the design again from other rows. ``unread`` has the columns of a
-    polars frame that the fit did not convert, which ``frame`` has by name alone.
+    polars frame that the fit did not convert, which ``frame`` has by name alone. ``cells`` (rows × factors)
+    is for the design's `tallied` factors, of which the first ``n_coded`` have no columns.
     """
 
     frame: pd.DataFrame
@@ -82,6 +83,8 @@ class Sample:
     arrays: Mapping[str, pd.Series] = field(default_factory=dict)
     unread: Any = None
     exposure_power: float = 0.0
+    cells: Ints | None = None
+    n_coded: int = 0
 
     @property
     def precision(self) -> Floats | None:

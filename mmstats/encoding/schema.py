@@ -3,11 +3,14 @@
 import json
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, NotRequired, TypedDict, get_args, get_origin
 
 import cattrs
 import numpy as np
 
+from mmstats.encoding.binning import Binning
+from mmstats.encoding.curves import Curve
 from mmstats.encoding.design import Design
 from mmstats.encoding.factors import Factor
 from mmstats.encoding.frame_rows import ColumnType
@@ -41,10 +44,28 @@ class SavedResponse(TypedDict):
     proportion: bool
 
 
+class SavedCurve(TypedDict):
+    knots: list[float]
+    shares: list[float]
+    spikes: list[int]
+
+
+class SavedBinning(TypedDict):
+    cuts: list[float] | None
+    values: list[Any]
+    bins: list[int]
+    free: int
+    ordered: bool
+    chosen: bool
+    direction: Literal[-1, 0, 1]
+
+
 class SavedFactor(TypedDict):
     expression: SavedExpression
     width: int
     levels: list[Any] | None
+    curve: NotRequired[SavedCurve]
+    binning: NotRequired[SavedBinning]
 
 
 class SavedPart(TypedDict):
@@ -95,6 +116,7 @@ class SavedDesign(TypedDict):
     offsets: list[SavedExpression]
     factors: list[SavedFactor]
     model: SavedLayout
+    coded: NotRequired[list[int]]
     gating: SavedLayout | None
     groups: SavedGroups | None
     segments: SavedSegments | None
@@ -147,6 +169,8 @@ def write_design(design: Design) -> dict[str, Any]:
         "groups": None,
         "segments": None,
     }
+    if design.coded:
+        saved["coded"] = [numbers[code] for code in design.coded]
     if design.response_means:
         saved["response_means"] = design.response_means
     if grouping and grouping.segments and grouping.layout:
@@ -190,7 +214,29 @@ def _write_column(name: str, found: ColumnType) -> SavedColumn:
 
 def _write_factor(factor: Factor) -> SavedFactor:
     levels = _write_labels(factor.levels)
-    return {"expression": write_expression(factor.expression), "width": factor.width, "levels": levels}
+    saved: SavedFactor = {
+        "expression": write_expression(factor.expression),
+        "width": factor.width,
+        "levels": levels,
+    }
+    if curve := factor.curve:
+        saved["curve"] = {
+            "knots": list(curve.knots),
+            "shares": list(curve.shares),
+            "spikes": list(curve.spikes),
+        }
+    if binning := factor.binning:
+        direction: Any = binning.direction
+        saved["binning"] = {
+            "cuts": None if binning.cuts is None else list(binning.cuts),
+            "values": _write_labels(binning.values),
+            "bins": list(binning.members),
+            "free": binning.free,
+            "ordered": binning.ordered,
+            "chosen": binning.chosen,
+            "direction": direction,
+        }
+    return saved
 
 
 def _write_layout(layout: Layout, numbers: Mapping[str, int]) -> SavedLayout:
@@ -240,7 +286,9 @@ def read_design(saved: Any, family: Family, functions: Mapping[str, Any]) -> Des
         grouping=_read_grouping(found["groups"], found["segments"], factors),
         gating_layout=None if found["gating"] is None else _read_layout(found["gating"], factors),
         response_means=found.get("response_means"),
+        coded={str(at): factors[str(at)] for at in found.get("coded", ())},
     )
+    expect(all(factor.levels for factor in design.coded.values()), "levels of each coded factor")
     for item in (*parts, *design.expressions):
         expect(
             item.columns and all(name in design.types for name in item.columns), f"the types of {item.name}"
@@ -264,8 +312,42 @@ def _read_labels(saved: list[Any] | None, most: float = math.inf) -> Any:
 
 def _read_factor(saved: SavedFactor, functions: Mapping[str, Any]) -> Factor:
     expect(1 <= saved["width"] <= MAX_COLUMNS and saved["levels"] != [], "a factor's width or levels")
-    expression = read_expression(saved["expression"], functions)
-    return Factor(expression, saved["width"], _read_labels(saved["levels"], MAX_LEVELS))
+    curve = _read_curve(saved["curve"]) if "curve" in saved else None
+    binning = _read_binning(saved["binning"]) if "binning" in saved else None
+    expression = replace(read_expression(saved["expression"], functions), keeps_gaps=bool(curve or binning))
+    levels = _read_labels(saved["levels"], MAX_LEVELS + 1)
+    expect(curve is None or (curve.width == saved["width"] and levels is None), "a column for each knot")
+    expect(binning is None or set(binning.members) == set(range(len(levels or ()))), "a label for each bin")
+    return Factor(expression, saved["width"], levels, curve, binning)
+
+
+def _read_curve(saved: SavedCurve) -> Curve:
+    knots, shares = tuple(saved["knots"]), tuple(saved["shares"])
+    expect(knots and _rise(knots) and len(shares) - len(knots) in (0, 1), "rising knots, each with a share")
+    return Curve(knots, shares, tuple(saved["spikes"]))
+
+
+def _read_binning(saved: SavedBinning) -> Binning:
+    cuts = None if saved["cuts"] is None else tuple(saved["cuts"])
+    found = Binning(
+        cuts,
+        _read_labels(saved["values"]),
+        tuple(saved["bins"]),
+        saved["free"],
+        saved["ordered"],
+        saved["chosen"],
+        saved["direction"],
+    )
+    expect(cuts is None or (_rise(cuts) and found.free == len(cuts) + 1), "rising cuts")
+    expect(
+        len(found.members) - found.missing_cell in (0, 1) and 0 <= found.free <= found.missing_cell,
+        "a bin for each cell",
+    )
+    return found
+
+
+def _rise(values: tuple[float, ...]) -> bool:
+    return bool(np.isfinite(values).all() and (np.diff(values) > 0).all())
 
 
 def _read_layout(saved: SavedLayout, factors: Mapping[str, Factor]) -> Layout:

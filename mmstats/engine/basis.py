@@ -5,17 +5,21 @@ centred column of variance 1, and ``g`` two such columns, uncorrelated. ``x:g`` 
 ``g``, so that it is judged by what it adds, and then whitened too. Recoding a term only rotates its working
 columns, and a prior with one precision a term cannot see a rotation.
 
+A term may bring the shape of its prior instead, as a factor and a curve do. Each part of that prior becomes a
+working term, which is freed of the earlier parts, and scaled to an average variance of 1.
+
 A collinear set becomes two working terms: its combination, and the remainder uncorrelated with that.
 """
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from scipy import linalg
 
-from mmstats.arrays import Floats
+from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block
 from mmstats.engine.linalg import inverse_root
 from mmstats.engine.moments import Moments
@@ -23,6 +27,8 @@ from mmstats.engine.terms import Term
 
 # A column is taken for a combination of earlier ones when they leave less than this share of its variance.
 _ALIAS = 1e-12
+# A smaller share of a part of a prior is what rounding leaves once the earlier parts are taken out.
+_LEFT_OVER = 1e-7
 
 
 # The name of a set's second working term. No term of a formula can be spelt so.
@@ -43,6 +49,8 @@ class CollinearSet:
 
 # Given the columns' correlations and the columns that may be combined.
 SetFinder = Callable[[Floats, list[int]], list[CollinearSet]]
+# By term, the parts of its prior, each as its columns × directions of equal variance.
+PriorRoots = Mapping[int, Sequence[Floats]]
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,11 @@ class Basis:
     def width(self) -> int:
         return self.matrix.shape[1]
 
+    @property
+    def shared_columns(self) -> Bools:
+        """Those of the terms that never differ between groups."""
+        return np.repeat([term.shared for term in self.terms], [term.width for term in self.terms])
+
     def columns(self, x: Floats) -> Floats:
         """The working columns of a design matrix."""
         working = (self.matrix.T @ (x - self.centre).T).T
@@ -83,6 +96,15 @@ class Basis:
         """Coefficients, or rows of them, in the user's units."""
         return self.origin + coefs @ self.to_user.T
 
+    def terms_of(self, source: int) -> list[int]:
+        """The working terms of one of the user's, the constant aside."""
+        return [t for t, own in enumerate(self.sources) if source in own and t >= self.has_constant]
+
+    def columns_of(self, source: int) -> Ints:
+        """Their columns."""
+        spans = (range(self.terms[t].start, self.terms[t].stop) for t in self.terms_of(source))
+        return np.array([column for span in spans for column in span], dtype=np.intp)
+
 
 def learn_basis(
     moments: Moments,
@@ -91,6 +113,7 @@ def learn_basis(
     base: float,
     find_sets: SetFinder | None = None,
     apart: Collection[int] = (),
+    roots: PriorRoots | None = None,
 ) -> Basis:
     """Build the working coordinates. The terms ``apart`` are never combined."""
     width = len(moments.mean)
@@ -113,8 +136,16 @@ def learn_basis(
         parents[term_of[column]] |= {t for t in term_of[involved].tolist() if t != term_of[column] and own[t]}
     parents = [chosen if own[t] else set() for t, chosen in enumerate(parents)]
 
-    sets = [] if find_sets is None else find_sets(corr, _combinable(terms, own, parents, moments, apart))
+    sets = (
+        []
+        if find_sets is None
+        else find_sets(corr, _combinable(terms, own, parents, moments, {*apart, *(roots or ())}))
+    )
     pieces = _pieces(terms, own, parents, corr, sets, term_of.tolist())
+    for t, parts in (roots or {}).items():
+        if at := [place for place, piece in enumerate(pieces) if piece.sources == (t,)]:
+            span = slice(terms[t].start, terms[t].stop)
+            pieces[at[0] : at[0] + 1] = _shaped(pieces[at[0]], corr[:, span] * scale[span], parts)
     if constant is not None:
         source = tuple(dict.fromkeys(term_of[constant[1] != 0].tolist()))
         pieces.insert(0, _Piece("Intercept", source, set(), np.zeros((width, 1))))
@@ -146,6 +177,7 @@ class _Piece:
     sources: tuple[int, ...]
     parents: set[int]
     matrix: Floats
+    shared: bool = False
 
 
 def find_relations(cov: Floats, wide: bool, least: Floats | None = None) -> dict[int, Floats]:
@@ -243,10 +275,53 @@ def _pieces(
     return [piece for piece in pieces if piece.matrix.shape[1]]
 
 
+def _shaped(whole: _Piece, cov: Floats, parts: Sequence[Floats]) -> list[_Piece]:
+    """A whitened term as the parts of its prior. ``cov`` is between the standardised columns and its own."""
+    left = np.eye(whole.matrix.shape[1])
+    found: list[_Piece] = []
+    # Whatever the parts miss, as the constant of a formula without an intercept, comes last.
+    for part in [*(whole.matrix.T @ cov @ root for root in parts), left]:
+        axes, sizes, _ = np.linalg.svd(left.T @ part)
+        if rank := np.count_nonzero(sizes > _LEFT_OVER * np.linalg.norm(part)):
+            matrix = (
+                whole.matrix @ left @ (axes[:, :rank] * sizes[:rank] / np.sqrt(np.mean(sizes[:rank] ** 2)))
+            )
+            found.append(replace(whole, matrix=matrix, shared=bool(found)))
+            left = left @ axes[:, rank:]
+    return found
+
+
+def along_shapes(basis: Basis, cov: Floats, shapes: Mapping[int, Floats]) -> tuple[Basis, Floats]:
+    """The basis in which each of these terms of the user's is one column, its shape, and a shared rest; and
+    the matrix that makes its columns of the old ones. A shape is a vector of working coefficients, and
+    ``cov`` that of the working columns."""
+    pieces: list[_Piece] = []
+    columns = np.eye(basis.width)
+    for t, (term, sources) in enumerate(zip(basis.terms, basis.sources, strict=True)):
+        parents = {basis.sources[parent][0] for parent in term.parents}
+        piece = _Piece(term.name, sources, parents, columns[:, term.start : term.stop], term.shared)
+        if sources[0] not in shapes or t < basis.has_constant:
+            pieces.append(piece)
+        elif not term.shared:
+            own, shape = columns[:, basis.columns_of(sources[0])], shapes[sources[0]]
+            rest = own @ linalg.null_space((shape @ cov @ own)[None])
+            rest = rest @ inverse_root(rest.T @ cov @ rest, 0).inverse
+            pieces.append(replace(piece, matrix=shape[:, None] / np.sqrt(shape @ cov @ shape)))
+            pieces += [replace(piece, matrix=rest, shared=True)] * bool(rest.size)
+    change = np.hstack([piece.matrix for piece in pieces])
+    terms, origins = _working_terms(pieces, int(basis.has_constant)), tuple(piece.sources for piece in pieces)
+    return replace(
+        basis, matrix=basis.matrix @ change, to_user=basis.to_user @ change, terms=terms, sources=origins
+    ), change
+
+
 def _working_terms(pieces: list[_Piece], first: int) -> tuple[Term, ...]:
-    place = {piece.sources[0]: t for t, piece in enumerate(pieces) if t >= first}
+    places = defaultdict(list)
+    for t, piece in enumerate(pieces[first:], first):
+        places[piece.sources[0]].append(t)
     edges = np.cumsum([0, *(piece.matrix.shape[1] for piece in pieces)]).tolist()
+    parents = (tuple(sorted(t for parent in piece.parents for t in places[parent])) for piece in pieces)
     return tuple(
-        Term(piece.name, edges[t], edges[t + 1], tuple(sorted(place[p] for p in piece.parents if p in place)))
-        for t, piece in enumerate(pieces)
+        Term(piece.name, start, stop, own, shared=piece.shared)
+        for piece, (start, stop), own in zip(pieces, pairwise(edges), parents, strict=True)
     )

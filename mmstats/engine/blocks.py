@@ -16,7 +16,7 @@ from mmstats.arrays import Bools, Floats, Ints
 Parts = tuple[Floats, ...]
 
 
-_PER_ROW = ("y", "weight", "count", "offset", "position", "trials", "clusters", "gating")
+_PER_ROW = ("y", "weight", "count", "offset", "position", "trials", "clusters", "gating", "cells")
 
 
 # A block of this many numbers stays in the cache, yet keeps Python's share of the time small.
@@ -33,7 +33,8 @@ class Block:
 
     Each array has an entry for each line. ``weight`` is ``count`` times the variance weight. A binomial ``y``
     is a proportion. ``position`` is the line's place among those used. If the lines are ``sampled``,
-    ``count`` holds their sampling weights, and each is one row.
+    ``count`` holds their sampling weights, and each is one row. ``cells`` (lines × factors) has the codes of
+    factors that are not, or not only, held as columns.
     """
 
     _x: Floats
@@ -47,6 +48,7 @@ class Block:
     trials: Floats | None = None
     clusters: Ints | None = None
     gating: Floats | None = None
+    cells: Ints | None = None
     sampled: bool = False
 
     @property
@@ -69,6 +71,10 @@ class Block:
         """The variance weights."""
         return self.weight / self.count
 
+    @property
+    def _is_one_column_of_many_units(self) -> bool:
+        return self.width == 1 and len(self.units) > MANY_UNITS
+
     def spans(self) -> Iterator[tuple[int, slice]]:
         """Each unit with its rows."""
         edges = self.edges.tolist()
@@ -80,6 +86,8 @@ class Block:
 
     def predictor(self, coefs: Floats) -> Floats:
         """η of each row, given a row of coefficients for each unit."""
+        if self._is_one_column_of_many_units:
+            return self._x[:, 0] * coefs[self.unit_of_row(), 0] + self.offset
         eta = np.empty(len(self.y))
         for unit, span in self.spans():
             np.matmul(self._x[span], coefs[unit], out=eta[span])
@@ -100,8 +108,14 @@ class Block:
             return np.add.reduceat(self._x.T * values, self.edges[:-1], axis=1).T
         return np.array([values[span] @ self._x[span] for _, span in self.spans()])
 
+    def moments_under(self, weights: Any) -> Floats:
+        """Σ weights·x over all the lines, for each row of a sparse matrix (any number × lines)."""
+        return weights @ self._x
+
     def gram(self, weights: Floats) -> Floats:
         """Σ weights·xxᵀ, by unit, for weights that are not negative."""
+        if self._is_one_column_of_many_units:
+            return self.sum(weights * self._x[:, 0] ** 2)[:, None, None]
         # BLAS halves the work when it sees a matrix times its own transpose.
         scaled = self._x if (weights == 1).all() else self._x * np.sqrt(weights)[:, None]
         grams = np.empty((len(self.units), scaled.shape[1], scaled.shape[1]))
@@ -124,6 +138,8 @@ class Block:
 
     def along(self, directions: Floats) -> Floats:
         """xᵀd (directions × lines), given each unit's directions d as the columns of a matrix."""
+        if self._is_one_column_of_many_units:
+            return directions[self.unit_of_row(), 0].T * self._x[:, 0]
         product = np.empty((directions.shape[2], len(self.y)))
         for unit, span in self.spans():
             np.matmul(directions[unit].T, self._x[span].T, out=product[:, span])
@@ -193,6 +209,10 @@ class Block:
         present, sizes = np.unique(labels, return_counts=True)
         return self.take(np.argsort(labels, kind="stable"), present, np.append(0, np.cumsum(sizes)))
 
+    def as_one(self) -> "Block":
+        """All the lines as unit 0."""
+        return replace(self, units=np.zeros(1, dtype=np.intp), edges=self.edges[[0, -1]])
+
     def take(self, rows: slice | Ints, units: Ints, edges: Ints) -> "Block":
         """Some of the rows, under new units."""
         x = self._x[rows] if isinstance(rows, slice) else self._x.T.take(rows, axis=1).T
@@ -236,6 +256,7 @@ def make_blocks(
     offset: Floats | None = None,
     clusters: Ints | None = None,
     gating: Floats | None = None,
+    cells: Ints | None = None,
     position: Ints | None = None,
 ) -> list[Block]:
     """Cut arrays, already sorted by group, into blocks that are views of them."""
@@ -253,6 +274,7 @@ def make_blocks(
         trials=trials,
         clusters=clusters,
         gating=gating,
+        cells=cells,
     )
     starts = np.zeros(1, dtype=np.intp) if groups is None else np.flatnonzero(np.diff(groups, prepend=-1))
     size = max(min(_BLOCK_CELLS // max(width, 1), 2**14), 4 * width)

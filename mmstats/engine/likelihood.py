@@ -82,7 +82,7 @@ def reported_statistics(problem: Problem, units: Ints, coefs: Floats, shared: bo
 def null_statistics(problem: Problem, units: Ints, has_intercept: bool) -> list[tuple[float, float, float]]:
     """The intercept, log-likelihood and deviance of each unit's model without features. As in R, a formula
     without an intercept has none here either."""
-    rows, count = MappedRows(problem.rows, Block.featureless), problem.count(units)
+    rows, count = MappedRows(problem.bare_rows or problem.rows, Block.featureless), problem.count(units)
     coefs = np.full((len(count), 1), -problem.basis.base)
     if has_intercept:
         coefs = newton(rows, problem.family, units, np.zeros_like(coefs), count).coefs

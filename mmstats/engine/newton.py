@@ -112,12 +112,16 @@ def _first_sums(rows: Rows, family: Family, units: Ints, owner: Ints, start: Flo
     if not _finite(sums).all():
         start = np.where(np.isin(np.arange(len(start)), owner[~_finite(sums)])[:, None], 0.0, start)
         sums = expand(rows, family, units, start[owner])
+    require_valid_start(family, sums)
+    return start, sums
+
+
+def require_valid_start(family: Family, sums: Sums) -> None:
     if not _finite(sums).all():
         raise DataError(
             f"The {family.name} family with the {family.link} link has no valid mean to start from. "
             "Check the size of the response and the offset, keep the intercept, or use the default link."
         )
-    return start, sums
 
 
 def _finite(sums: Sums) -> Bools:

@@ -8,12 +8,12 @@ import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.control import Control
-from mmstats.engine.basis import Basis, CollinearSet, learn_basis
+from mmstats.engine.basis import Basis, CollinearSet, PriorRoots, learn_basis
 from mmstats.engine.linalg import add_by
 from mmstats.engine.moments import Moments, Totals, column_moments, group_totals
 from mmstats.engine.near_aliases import set_apart
 from mmstats.engine.rows import Rows
-from mmstats.engine.terms import Term
+from mmstats.engine.terms import Chain, Term
 from mmstats.errors import DataError
 from mmstats.families import Family
 
@@ -27,7 +27,9 @@ class Problem:
 
     If the rows have sampling weights (``is_sampled``), their count is the effective size. Unless it
     ``trusts_variance``, the evidence allows for counts and trials that vary more than their family says.
-    ``spent`` is the degrees of freedom of whatever was fitted into the offsets.
+    ``spent`` is the degrees of freedom of whatever was fitted into the offsets. If that is the effects of
+    coded factors, ``bare_rows`` are without them, and their errors add ``offset_cov`` times the dispersion to
+    the covariance of the coefficients. The coefficients that predict obey the ``chains``.
     """
 
     rows: Rows
@@ -39,6 +41,11 @@ class Problem:
     is_sampled: bool = False
     trusts_variance: bool = True
     spent: float = 0.0
+    bare_rows: Rows | None = None
+    offset_cov: Floats | None = None
+    chains: tuple[Chain, ...] = ()
+    has_curves: bool = False
+    has_bins: bool = False
 
     @property
     def is_wide(self) -> bool:
@@ -93,6 +100,7 @@ def prepare(
     find_sets: Callable[[Rows, Moments, Totals, Floats, list[int]], list[CollinearSet]] | None = None,
     apart: Collection[int] = (),
     sampled: bool = False,
+    roots: PriorRoots | None = None,
 ) -> Problem:
     """Learn one basis from all the rows, and move them into it. ``rows`` must not be used afterwards."""
     totals, moments = group_totals(rows), column_moments(rows)
@@ -102,7 +110,9 @@ def prepare(
     count = (totals.rows if sampled else totals.count).sum()
     columns = set_apart(rows, moments, terms, count)
     basis = columns.to_original(
-        learn_basis(columns.moments, columns.terms, count, _null_predictor(family, totals), finder, apart)
+        learn_basis(
+            columns.moments, columns.terms, count, _null_predictor(family, totals), finder, apart, roots
+        )
     )
     if not basis.width:
         raise DataError("Every column of the model is zero in these rows, so there is nothing to estimate.")

@@ -138,6 +138,29 @@ class ShiftedRows(Rows):
         return MappedRows(self, function)
 
 
+class RegroupedRows(Rows):
+    """A view of other rows whose groups are the cells of one factor. ``groups`` has each cell's."""
+
+    def __init__(self, rows: Rows, factor: int, groups: Ints) -> None:
+        self.rows, self.factor, self.groups = rows, factor, groups
+        self.n_groups, self.has_clusters = int(groups.max()) + 1, rows.has_clusters
+
+    def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
+        return self.fold(partial(_listed, function), joined, units)
+
+    def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
+        each = partial(_regrouped, self.factor, units[self.groups], function)
+        return self.rows.fold(each, combine, self.rows.together)
+
+    def transform(self, function: Callable[[Block], Block]) -> MappedRows:
+        return MappedRows(self, function)
+
+
+def _regrouped(factor: int, units: Ints, function: Callable[[Block], T], block: Block) -> T:
+    assert block.cells is not None
+    return function(replace(block, cells=None).by_label(units[block.cells[:, factor]]))
+
+
 def _shifted(shifts: Floats, units: Ints, function: Callable[[Block], T], block: Block) -> T:
     seen = replace(block, offset=block.predictor(shifts)).regroup(units)
     assert seen is not None

@@ -10,6 +10,7 @@ from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.linalg import add_by
 from mmstats.engine.rows import Rows, only
 from mmstats.families import Family
+from mmstats.families.base import RowTerms
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,12 @@ def expand_some(rows: Rows, family: Family, units: Ints, coefs: Floats, chosen: 
 
 
 def _expand_block(family: Family, coefs: Floats, informed: bool, block: Block) -> Parts:
-    terms, weight = family.row_terms(block.predictor(coefs), block.y), block.weight
+    return sum_terms(block, family.row_terms(block.predictor(coefs), block.y), informed)
+
+
+def sum_terms(block: Block, terms: RowTerms, informed: bool) -> Parts:
+    """By unit: the loss, the score, Pearson's χ² and, if ``informed``, the information."""
+    weight = block.weight
     parts = (
         block.sum(weight * terms.loss),
         block.moment(weight * terms.score),

@@ -48,6 +48,11 @@ class LevelCoding:
             return self.dense[:, at]
         return np.eye(1, self.size, at + (self.reference is not None and at >= self.reference))[0]
 
+    def lookup(self, at: int) -> Floats:
+        """The same and then, for a new level, their average: where the prior of the levels is centred."""
+        values = self.column(at)
+        return np.append(values, values.sum() / self.size)
+
     def matrix(self) -> Floats:
         """All the columns: levels × columns."""
         if self.dense is not None:

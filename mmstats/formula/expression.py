@@ -44,13 +44,17 @@ class Unlearned(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """A tree, the caller's ``constants`` and ``functions`` in it, and what each of its steps has learned."""
+    """A tree, the caller's ``constants`` and ``functions`` in it, and what each of its steps has learned.
+
+    If it ``keeps_gaps``, a row in which it has no value is still used.
+    """
 
     name: str
     tree: Syntax
     constants: Mapping[str, Any] = field(default_factory=dict)
     functions: Mapping[str, Any] = field(default_factory=dict)
     states: Mapping[int, State] = field(default_factory=dict)
+    keeps_gaps: bool = False
 
     def __deepcopy__(self, memo: Any) -> "Expression":
         # Nothing here changes, and the caller's objects may not allow copying.

@@ -3,7 +3,8 @@
 from mmstats.errors import LimitError
 
 MAX_COLUMNS = 5_000
-MAX_LEVELS = 1_000
+# A factor that is held as codes, and one that makes a column for each level.
+MAX_LEVELS, MAX_DUMMIES = 100_000, 1_000
 MAX_GROUPS = 100_000
 MAX_SEGMENTS = 1_000
 # Past this a value counts as infinite, since weighted sums of its square would overflow.

@@ -21,9 +21,10 @@ from mmstats.errors import LimitError
 from mmstats.formula.contrasts import CONTRASTS, picklable
 from mmstats.formula.expression import Expression
 from mmstats.formula.gaps import may_fill, passing_over
-from mmstats.formula.lexer import MARKER, Source
+from mmstats.formula.lexer import MARKER, Source, spelt
 from mmstats.formula.limits import MAX_DEPTH
 from mmstats.formula.r_functions import FUNCTIONS
+from mmstats.formula.shaping import ARGUMENTS, Shaping
 from mmstats.formula.transforms import STATISTICS, TRANSFORMS, is_stateful
 from mmstats.formula.tree import (
     Attribute,
@@ -59,7 +60,6 @@ _SYMBOLS: dict[type, str] = {
 _FACTOR_ARGUMENTS = {"C": ("data", "contrast", "levels"), "factor": ("data", "levels")}
 _INSTEAD = {
     "ns": "cr(x, df=4, constraints='center')",
-    "s": "bs(x, df=5)",
     "rcs": "cr(x, df=4, constraints='center')",
     "relevel": "C(x, Treatment('reference level'))",
     "cut": "pd.cut(x, [0, 10, 20])",
@@ -67,12 +67,13 @@ _INSTEAD = {
     "cbind": "it on the left, as in cbind(successes, failures) ~ x",
     "offset": "it as a term of its own, as in y ~ x + offset(z)",
     **dict.fromkeys(_FACTOR_ARGUMENTS, "it outermost, as in C(x > 0)"),
+    **{name: f"it outermost, as in {name}(log(x))" for name in ARGUMENTS},
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Feature:
-    """An expression on the right of a formula, with what C() says about it.
+    """An expression on the right of a formula, with what C(), s() or bins() says about it.
 
     It is ``base`` to the power ``power``, which tells that x is marginal to I(x**2). Advice quotes it as
     it was ``typed``.
@@ -85,6 +86,7 @@ class Feature:
     contrast: Any = None
     levels: tuple[Any, ...] | None = None
     typed: str = ""
+    shaping: Shaping | None = None
 
 
 def no_such_column(name: str, columns: Collection[str]) -> str:
@@ -104,12 +106,20 @@ class Scope:
     columns: Collection[str]
     namespace: Mapping[str, Any]
 
+    @property
+    def shapers(self) -> list[str]:
+        """Those of s and bins that the caller has not defined."""
+        return [name for name in ARGUMENTS if not callable(self.namespace.get(name))]
+
     def expression(self, source: Source) -> Expression:
         """Compile a response or an offset."""
-        return self.feature(source).expression
+        feature = self.feature(source)
+        if feature.shaping:
+            raise source.error(f"{feature.shaping.kind}() is for features, not for a response or an offset.")
+        return feature.expression
 
     def feature(self, source: Source) -> Feature:
-        """Compile an expression, keeping apart the arguments of an outermost C()."""
+        """Compile an expression, keeping apart the arguments of an outermost C(), s() or bins()."""
         if source.column is not None:
             if source.column not in self.columns:
                 raise source.error(no_such_column(source.column, self.columns))
@@ -118,7 +128,9 @@ class Scope:
         try:
             python = ast.parse(source.code, mode="eval").body
             python = _Elementwise().visit(python) if MARKER in source.code else python
-            return replace(self._feature(python, source), typed=source.typed)
+            feature = self._feature(python, source)
+            column = feature.expression.column if feature.shaping else None
+            return replace(feature, typed=source.typed if column is None else spelt(column))
         except (SyntaxError, UnicodeError):
             message = (
                 "This is not a valid expression. Join terms with +, and put a column name that has spaces or "
@@ -133,22 +145,31 @@ class Scope:
             raise LimitError(f"{source.name[:30]}... is too deeply nested. Compute it as a column.") from None
 
     def _feature(self, tree: ast.expr, source: Source) -> Feature:
-        function = _dotted(tree.func) if isinstance(tree, ast.Call) else None
-        if not isinstance(tree, ast.Call) or function not in _FACTOR_ARGUMENTS:
+        function = (_dotted(tree.func) if isinstance(tree, ast.Call) else None) or ""
+        names = _FACTOR_ARGUMENTS.get(function) or (ARGUMENTS[function] if function in self.shapers else None)
+        if not isinstance(tree, ast.Call) or names is None:
             expression = self._reading_rows(tree, source)
             return Feature(expression, *as_power(expression.tree))
-        names = _FACTOR_ARGUMENTS[function]
         given = dict(zip(names, tree.args, strict=False))
         given |= {str(item.arg): item.value for item in tree.keywords}
         if "data" not in given or len(given) != len(tree.args + tree.keywords) or set(given) - set(names):
             raise source.error(f"Write {function}({', '.join(names)}); all but the first may be left out.")
-        expression = self._reading_rows(given.pop("data"), source)
+        data, is_shaped = given.pop("data"), function in ARGUMENTS
+        as_factor = is_shaped and isinstance(data, ast.Call) and _dotted(data.func) in _FACTOR_ARGUMENTS
+        inner = self._feature(data, source) if as_factor else Feature(self._reading_rows(data, source), None)
         options = {name: self._option(node, source) for name, node in given.items()}
+        if is_shaped:
+            try:
+                shaping = Shaping.read(function, options)
+            except (ValueError, TypeError) as error:
+                raise source.error(str(error)) from None
+            expression = replace(inner.expression, keeps_gaps=True)
+            return replace(inner, expression=expression, base=source.code, contrast=None, shaping=shaping)
         levels = options.get("levels")
         if levels is not None and (not np.iterable(levels) or pd.Index(list(levels)).has_duplicates):
             raise source.error("levels must be a list without repeats.")
         levels = None if levels is None else tuple(levels)
-        return Feature(expression, source.code, 1, True, picklable(options.get("contrast")), levels)
+        return Feature(inner.expression, source.code, 1, True, picklable(options.get("contrast")), levels)
 
     def _reading_rows(self, tree: ast.expr, source: Source) -> Expression:
         expression = _Resolver(self, source).compile(tree)
@@ -161,13 +182,11 @@ class Scope:
     def _option(self, tree: ast.expr, source: Source) -> Any:
         expression = _Resolver(self, source).compile(tree)
         if expression.columns:
-            raise source.error(
-                "The levels and the contrast cannot be computed from the data. Write them out."
-            )
+            raise source.error("Levels, contrasts and cuts cannot be computed from the data. Write them out.")
         try:
             return expression.evaluate(lambda column: None)
         except Exception as error:
-            raise source.error(f"The levels or the contrast cannot be evaluated: {error}.") from error
+            raise source.error(f"An argument cannot be evaluated: {error}.") from error
 
 
 def _dotted(node: ast.AST) -> str | None:

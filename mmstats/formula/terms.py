@@ -8,7 +8,7 @@ import ast
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, pairwise
 
 from mmstats.errors import FormulaError, LimitError
 from mmstats.formula.lexer import (
@@ -23,6 +23,7 @@ from mmstats.formula.lexer import (
     to_source,
 )
 from mmstats.formula.limits import MAX_EXPANSION, MAX_INTERACTION, check_columns
+from mmstats.formula.shaping import ARGUMENTS
 
 _PRECEDENCE = {"+": 100, "-": 100, "*": 200, "/": 200, ":": 300, "**": 500}
 
@@ -76,6 +77,11 @@ def _is_call(run: Sequence[Word], function: str) -> bool:
     return inside and run[0].text == function and is_symbol(run[1], "(")
 
 
+def _is_shaped_dot(run: Sequence[Word]) -> bool:
+    is_shaped = any(_is_call(run, function) for function in ARGUMENTS)
+    return is_shaped and is_symbol(run[2], ".") and is_symbol(run[3], ",", ")")
+
+
 def _responses(words: list[Word], formula: str, columns: Collection[str]) -> tuple[Source, ...]:
     """On the left only + is special, so that ``deaths / n ~ x`` is arithmetic, as in R."""
     runs = split(words[2:-1], ",") if _is_call(words, "cbind") else split(words, "+")
@@ -114,7 +120,9 @@ def expand(formula: Formula, columns: Collection[str], dot: Sequence[str]) -> Si
     if expansion.pending:
         raise expansion.broken(expansion.pending[-1])
     intercept = () if found.intercept is False else ((),)
-    return Side((*intercept, *found.terms.values()), expansion.sources, expansion.added)
+    return Side(
+        (*intercept, *expansion.without_named(found.terms.values())), expansion.sources, expansion.added
+    )
 
 
 def _spot_quoted_column(source: Source, columns: Collection[str]) -> Source:
@@ -157,6 +165,9 @@ class _Expansion:
         self.sources: dict[str, Source] = {}
         self.added: Counter[str] = Counter()
         self.made = 0
+        # The columns that each typed expression names, and the one column of each that s(.) or bins(.) made.
+        self.named: dict[str, set[str]] = {}
+        self.shaped: dict[str, str] = {}
 
     def error(self, first: _Terms | Word, last: _Terms | Word, message: str) -> FormulaError:
         return point_at(self.formula, first.start, last.end, message)
@@ -210,12 +221,31 @@ class _Expansion:
         if is_dot:
             check_columns(len(self.dot), "The formula")
             sources = [Source.of_column(column) for column in self.dot]
+        elif _is_shaped_dot(run):
+            check_columns(len(self.dot), "The formula")
+            runs = ([*run[:2], run[2]._replace(kind="column", text=name), *run[3:]] for name in self.dot)
+            sources = [to_source(each, self.formula, self.columns) for each in runs]
+            self.shaped |= {source.code: name for source, name in zip(sources, self.dot, strict=True)}
         else:
             sources = [_spot_quoted_column(to_source(run, self.formula, self.columns), self.columns)]
             self.added[sources[0].code] += 1
+            called = {first.start for first, second in pairwise(run) if is_symbol(second, "(")}
+            names = {
+                word.text for word in run if word.kind in ("name", "column") and word.start not in called
+            }
+            self.named[sources[0].code] = names | {sources[0].column or ""}
         for source in sources:
             self.sources.setdefault(source.code, source)
         return replace(self.collect((source.code,) for source in sources), atom=word if is_dot else None)
+
+    def without_named(self, terms: Collection[TermCodes]) -> list[TermCodes]:
+        """The terms, less those that s(.) or bins(.) made of a column which has a term of its own, or was
+        subtracted."""
+        alone = {term[0] for term in terms if len(term) == 1}
+        codes = [code for code in self.named if code in alone or self.added[code] <= 0]
+        taken = set().union(*(self.named[code] for code in codes))
+        gone = {code for code, column in self.shaped.items() if column in taken and code not in codes}
+        return [term for term in terms if gone.isdisjoint(term)]
 
     def as_terms(self, value: _Terms) -> _Terms:
         """Refuse a number that could only be an exponent."""

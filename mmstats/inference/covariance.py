@@ -30,6 +30,13 @@ class Uncertainty(NamedTuple):
     noise: Floats | None = None
 
 
+def resolved(problem: Problem, cov_type: str) -> str:
+    """What "default" comes to for these rows."""
+    if cov_type != "default":
+        return cov_type
+    return "nonrobust" if problem.has_single_trials and not problem.is_sampled else "HC2"
+
+
 def uncertainty(
     problem: Problem, units: Ints, frame: Frame, pearson: Floats, rank: Ints, cov_type: str, separated: Bools
 ) -> Uncertainty:
@@ -40,8 +47,7 @@ def uncertainty(
     """
     family, totals, size = problem.family, problem.totals, len(rank)
     default, clustered = cov_type == "default", cov_type == "cluster"
-    if default:
-        cov_type = "nonrobust" if problem.has_single_trials and not problem.is_sampled else "HC2"
+    cov_type = resolved(problem, cov_type)
     df_resid = by_unit(totals.rows, units) - rank
     if cov_type == "nonrobust" and not problem.is_sampled:
         df_resid = problem.count(units) - rank
@@ -76,7 +82,9 @@ def uncertainty(
         values, axes = np.linalg.eigh(meat[floored])
         least = dispersion[floored, None] if family.has_dispersion else 1
         meat[floored] = axes * np.maximum(values, least)[:, None, :] @ axes.mT
-    cov = frame.root @ meat @ frame.root.mT
+    with np.errstate(over="ignore", invalid="ignore"):
+        cov = frame.root @ meat @ frame.root.mT
+    cov[~np.isfinite(cov).all(axis=(1, 2))] = np.nan
     kinds = np.where(measured | clustered, cov_type, "nonrobust").tolist()
     if cov_type in ("HC2", "cluster"):
         # Without its cross terms the noise can pass 1, which the exact one cannot.

@@ -93,7 +93,7 @@ class Estimate:
 
     Firth's fit has ``profiles`` for the coefficients on which Wald's test would fail. ``at_edge`` says that
     some row's mean has reached the end of its range. One that ``is_pooled`` comes from the partial pooling of
-    groups, and is not the fit of a model's own rows.
+    groups, and is not the fit of a model's own rows. ``pending`` is as in `UnprunedFit`.
     """
 
     coefs: Floats
@@ -112,6 +112,7 @@ class Estimate:
     profiles: tuple[Profile, ...] = ()
     at_edge: bool = False
     is_pooled: bool = False
+    pending: bool = False
 
     @property
     def separated(self) -> bool:
@@ -171,6 +172,8 @@ def covariances(to_user: Floats, covs: Floats) -> list[Covariance | None]:
     """Covariances of working coefficients (any number × width × width) in the user's units. NaN gives
     None."""
     measured = np.isfinite(covs.sum(axis=(1, 2)))
+    if not measured.any():
+        return [None] * len(covs)
     covs = np.where(measured[:, None, None], covs, 0)
     sd = np.sqrt(np.maximum(np.einsum("gjj->gj", covs), 1e-300))
     values, axes = np.linalg.eigh(covs / sd[:, :, None] / sd[:, None, :])

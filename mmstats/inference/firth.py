@@ -64,15 +64,19 @@ def _count_positive(matrices: Floats, block: Block) -> Parts:
     return (block.sum((block.quadratic(matrices) > 0).astype(float)),)
 
 
-def fit_firth(problem: Problem, units: Ints, null: Floats) -> tuple[Floats, Bools]:
+def fit_firth(problem: Problem, units: Ints, null: Floats, start: Floats) -> tuple[Floats, Bools]:
     """Each unit's coefficients, and whether they converged. ``null`` has the directions that are not
-    estimable."""
+    estimable. From a ``start`` that is nearly separated, the first steps would overshoot wildly."""
+    sizes = np.sqrt(
+        np.maximum(np.einsum("jk,jk->k", problem.basis.matrix, problem.moments.cov @ problem.basis.matrix), 0)
+    )
+    sizes[: problem.basis.has_constant] = 1
     rows, family, size = problem.rows, problem.family, len(null)
     blind = null @ null.mT
-    # From a fit that is nearly separated, the first steps would overshoot wildly. So start from the null
-    # model.
-    coefs, step, loss = np.zeros(null.shape[:2]), np.zeros(null.shape[:2]), np.full(size, np.inf)
+    coefs, step, loss = start.copy(), np.zeros(null.shape[:2]), np.full(size, np.inf)
     active = np.ones(size, dtype=bool)
+    # The last digits come slowly, and a curve's many columns make each step dear.
+    tolerance = problem.control.tolerance ** (1 / 3 if problem.has_curves else 1)
     for _ in range(3 * problem.control.max_iterations):
         mine, trial = only(units, active), (coefs + step)[active]
         sums = expand(rows, family, mine, trial)
@@ -90,9 +94,9 @@ def fit_firth(problem: Problem, units: Ints, null: Floats) -> tuple[Floats, Bool
         onward = solve((sums.information + bend)[better], gradient)
         moved, failed = np.flatnonzero(active)[better], np.flatnonzero(active)[~better]
         coefs[moved], loss[moved] = trial[better], reached[better]
-        step[moved] = onward / np.maximum(np.abs(onward).max(axis=1, keepdims=True) / _LONGEST, 1)
+        step[moved] = onward / np.maximum(np.abs(onward * sizes).max(axis=1, keepdims=True) / _LONGEST, 1)
         step[failed] /= 3
-        active[moved] = np.vecdot(onward, gradient) > problem.control.tolerance
+        active[moved] = np.vecdot(onward, gradient) > tolerance
         active[failed] = np.abs(step[failed]).max(axis=1) > 1e-9
         if not active.any():
             break

@@ -45,12 +45,14 @@ def find_profiles(problem: Problem, units: Ints, fit: UnprunedFit) -> tuple[Prof
     """Of the model of unit 0. Under a sandwich, the likelihood ratio is divided by the ratio of the
     variances."""
     rows, family, basis, coefs = problem.rows, problem.family, problem.basis, fit.coefs[None]
-    if not (fit.is_firth and np.isfinite(fit.cov).all()):
+    if not (fit.is_firth and np.isfinite(fit.cov).all()) or problem.offset_cov is not None:
         return ()
     root = inverse_root(expand(rows, family, units, coefs).information).inverse
     frame = Frame(coefs, root[:, :, root[0].any(axis=0)], basis.to_user)
     skew = np.abs(rows.total(partial(_third_moments, family, frame), units)[0][0])
-    columns = np.flatnonzero((skew > _LEAST_SKEW) & fit.is_estimable(basis.to_user))
+    # A curve is tested as a whole, and its band is not made of these.
+    of_curves = basis.to_user[:, basis.shared_columns].any(axis=1)
+    columns = np.flatnonzero((skew > _LEAST_SKEW) & fit.is_estimable(basis.to_user) & ~of_curves)
     if not len(columns):
         return ()
     parts = rows.collect(partial(_moved_rows, family, frame, columns), units)
@@ -63,8 +65,12 @@ def find_profiles(problem: Problem, units: Ints, fit: UnprunedFit) -> tuple[Prof
         # Outside the span of these rows and of the contrast, nothing moves.
         span = np.linalg.qr(np.vstack([axis, own.reach]).T)[0]
         own = own._replace(reach=own.reach @ span)
-        with np.errstate(all="ignore"):
-            roots, shifts = _solve(family, own, axis @ span, -estimate / error)
+        try:
+            with np.errstate(all="ignore"):
+                roots, shifts = _solve(family, own, axis @ span, -estimate / error)
+        except np.linalg.LinAlgError:
+            # Rows whose information has vanished leave this coefficient with Wald's test.
+            continue
         if np.isfinite(roots[-1]) and (roots[:-1] < 0).any() and (roots[:-1] > 0).any():
             solved, ratio = np.isfinite(roots), np.sqrt(contrast @ fit.cov @ contrast) / error
             values = np.append(estimate + error * shifts[:-1], 0)

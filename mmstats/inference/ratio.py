@@ -106,7 +106,7 @@ class Expansions:
         mass = np.fmax(
             trace(self._meat[:, span, span]), scatter.pooled * trace(self._information[:, span, span])
         )
-        mass = mass / (mass.max() + 1e-300) + 1e-50
+        mass = np.maximum(mass, 0) / (np.abs(mass).max() + 1e-300) + 1e-50
         shares = np.bincount(
             scatter.fits.terms, (self.question.contrasts[:, scatter.fits.own] ** 2).sum(axis=0)
         )

@@ -13,7 +13,7 @@ from mmstats.engine.rows import MemoryRows, only
 from mmstats.engine.sums import Sums, expand
 from mmstats.families import IDENTITY
 from mmstats.inference.boundary import interior
-from mmstats.inference.covariance import uncertainty
+from mmstats.inference.covariance import resolved, uncertainty
 from mmstats.inference.firth import fit_firth, is_biased
 from mmstats.inference.scatter import Frame
 
@@ -29,7 +29,8 @@ class UnprunedFit:
     ``cov`` includes the dispersion, and is NaN where the data cannot estimate that. The columns of ``null``
     are the directions that are not estimable from the unit's rows. ``df``, ``column_df`` and ``noise`` are as
     in `Uncertainty`. Under separation, ``separating_direction`` is the direction in which the likelihood
-    keeps rising. One that ``is_pooled`` comes from the partial pooling of groups.
+    keeps rising. One that ``is_pooled`` comes from the partial pooling of groups. One that is ``pending``
+    only stands in, with its kind of covariance, for a fit that has yet to be made.
     """
 
     coefs: Floats
@@ -48,6 +49,7 @@ class UnprunedFit:
     is_firth: bool = False
     at_edge: bool = False
     is_pooled: bool = False
+    pending: bool = False
 
     def is_estimable(self, directions: Floats) -> Bools:
         """Whether the unit's rows determine each of these combinations of the coefficients."""
@@ -70,13 +72,18 @@ def fit_unpruned(
 ) -> tuple[list[UnprunedFit], Sums]:
     """Each unit's estimate, and its sums there. ``cov_type`` is as for `uncertainty`."""
     family, width = problem.family, problem.basis.width
-    fit = _solve(problem, units, _start(problem, units) if start is None else start)
+    # Jeffreys' prior grows without bound at the edge of a restricted link, and needs a known dispersion.
+    takes_firth = not (family.is_restricted or family.has_dispersion)
+    # The ends of curves have few events as a rule, so their fit is Firth's, and goes on from the start.
+    at_once = takes_firth and problem.has_curves and not problem.trusts_variance
+    fit = _solve(
+        problem, units, _start(problem, units) if start is None else start, steps=1 if at_once else None
+    )
     coefs, converged, sums = fit.coefs.copy(), fit.converged.copy(), fit.sums
     inner = interior(problem, units, coefs, sums)
     root, separated = _find_separation(problem, units, fit, inner.sums)
-    # Jeffreys' prior grows without bound at the edge of a restricted link, and needs a known dispersion.
-    takes_firth, penalised = not (family.is_restricted or family.has_dispersion), separated.copy()
-    if takes_firth and not problem.trusts_variance:
+    penalised = separated | at_once
+    if takes_firth and not (problem.trusts_variance or at_once):
         penalised |= is_biased(problem, units, coefs, inverse_root(sums.information).pseudo_inverse)
     information = inner.sums.information
     if penalised.any():
@@ -86,7 +93,9 @@ def fit_unpruned(
                 units
             ).sum()
         if takes_firth:
-            coefs[penalised], converged[penalised] = fit_firth(problem, chosen, root.null[penalised])
+            coefs[penalised], converged[penalised] = fit_firth(
+                problem, chosen, root.null[penalised], coefs[penalised] * at_once
+            )
         else:
             weak = _solve(problem, chosen, np.zeros_like(coefs[penalised]), precision)
             coefs[penalised], converged[penalised] = weak.coefs, weak.converged
@@ -96,10 +105,13 @@ def fit_unpruned(
 
     frame = Frame(coefs, inverse_root(information).inverse, problem.basis.to_user)
     found = uncertainty(inner.problem, units, frame, inner.sums.pearson, root.rank, cov_type, separated)
+    cov = found.cov
+    if problem.offset_cov is not None:
+        cov = cov + found.dispersion[:, None, None] * problem.offset_cov
     estimates = [
         UnprunedFit(
             coefs=coefs[u],
-            cov=found.cov[u],
+            cov=cov[u],
             null=root.null[u][:, : width - root.rank[u]],
             rank=int(root.rank[u]),
             dispersion=float(found.dispersion[u]) if family.has_dispersion else 1.0,
@@ -119,7 +131,17 @@ def fit_unpruned(
     return estimates, sums
 
 
-def _solve(problem: Problem, units: Ints, start: Floats, precision: Floats | None = None) -> NewtonFit:
+def pending_fit(problem: Problem, coefs: Floats, cov_type: str) -> UnprunedFit:
+    """The stand-in for an unpruned fit that will start from these coefficients."""
+    width, kind = len(coefs), resolved(problem, cov_type)
+    df = problem.totals.rows.sum() if kind in ("HC2", "cluster") or problem.family.has_dispersion else np.inf
+    unknown, none = np.full((width, width), np.nan), np.zeros((width, 0))
+    return UnprunedFit(coefs, unknown, none, width, 1.0, df, kind, False, 0 * coefs, True, 0, pending=True)
+
+
+def _solve(
+    problem: Problem, units: Ints, start: Floats, precision: Floats | None = None, steps: int | None = None
+) -> NewtonFit:
     # Under other links the steps shrink only by a factor each, so the last one leaves more behind.
     tolerance = problem.control.tolerance * (1 if problem.family.is_canonical else 1e-5)
     return newton(
@@ -130,7 +152,7 @@ def _solve(problem: Problem, units: Ints, start: Floats, precision: Floats | Non
         problem.count(units),
         precision=precision,
         tolerance=tolerance,
-        max_iterations=problem.control.max_iterations,
+        max_iterations=steps or problem.control.max_iterations,
     )
 
 

@@ -1,5 +1,6 @@
 """Standard errors, intervals and tests of an estimate's coefficients."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
@@ -7,7 +8,7 @@ from itertools import compress
 import numpy as np
 from scipy import linalg, stats
 
-from mmstats.arrays import Bools, Floats
+from mmstats.arrays import Bools, Floats, Ints
 from mmstats.checks import require_probability
 from mmstats.engine.linalg import inverse_root
 from mmstats.errors import UnavailableError
@@ -18,11 +19,12 @@ from mmstats.similarity import chi2_logsf, f_logsf
 @dataclass(frozen=True)
 class Wald:
     """A coefficient that is ``aliased`` or not estimable has NaN for its standard error, interval and
-    p-value."""
+    p-value. One whose column the response has ``chosen`` has no p-value."""
 
     estimate: Estimate
     aliased: tuple[int, ...]
     names: tuple[str, ...]
+    chosen: tuple[int, ...] = ()
 
     @cached_property
     def known(self) -> Bools:
@@ -68,9 +70,11 @@ class Wald:
 
     @property
     def log_pvalues(self) -> Floats:
+        squares = self.tvalues**2
+        squares[list(self.chosen)] = np.nan
         if self.estimate.df == np.inf:
-            return chi2_logsf(self.tvalues**2, 1)
-        return f_logsf(self.tvalues**2, 1, np.where(self.known, self.df, 1))
+            return chi2_logsf(squares, 1)
+        return f_logsf(squares, 1, np.where(self.known, self.df, 1))
 
     def conf_int(self, alpha: float) -> Floats:
         reach = quantile(alpha, self.df)
@@ -105,6 +109,14 @@ class Wald:
         if (df := wishart - size + 1) < 0.5:
             raise UnavailableError("There are too few rows or clusters to test so many constraints at once.")
         return statistic / size * df / wishart, size, df
+
+    def log_p_of(self, columns: Ints, contrasts: Floats) -> float:
+        """Of "these contrasts of some columns are all 0", as far as the columns are known; or NaN."""
+        matrix = contrasts * self.known[columns] @ np.eye(len(self.names))[columns]
+        if (matrix := matrix[matrix.any(axis=1)]).size:
+            with suppress(UnavailableError):
+                return float(f_logsf(*self.f_test(matrix, np.zeros(len(matrix)))))
+        return np.nan
 
     def cov_of(self, matrix: Floats) -> Floats:
         """The covariance of contrasts (any number × columns), which must be estimable."""

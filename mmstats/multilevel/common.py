@@ -38,7 +38,9 @@ def fit_common(problem: Problem, pooling: Pooling, separated: bool, cov_type: st
 
     spent = np.vdot(point.spread[:, evidence.own], np.einsum("gjj->gj", evidence.projectors(point)))
     if point.spread.any():
-        problem = replace(problem, rows=ShiftedRows(problem.rows, point.deviations), spent=float(spent))
+        problem = replace(
+            problem, rows=ShiftedRows(problem.rows, point.deviations), spent=problem.spent + spent
+        )
     given = fit_unpruned(problem, problem.rows.together, point.common.mean[None], cov_type)[0][0]
     within = evidence.sums.information.sum(axis=0) + np.diag(np.repeat(1 / flat, evidence.sizes))
     between = point.dispersion * (point.common.full_cov() - inverse_root(within).pseudo_inverse)

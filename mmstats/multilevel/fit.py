@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmstats.arrays import Bools
+from mmstats.engine.coded import CodedFactors
 from mmstats.engine.likelihood import best_shape
 from mmstats.engine.linalg import inverse_root
 from mmstats.engine.newton import newton, rough_tolerance
@@ -26,9 +27,11 @@ from mmstats.multilevel.plan import MultilevelPlan, check_group_limits
 from mmstats.multilevel.pooling import Pooling, pool
 from mmstats.multilevel.questions import GroupTests
 from mmstats.multilevel.separation import separated_groups
+from mmstats.multilevel.shapes import share_shapes
 from mmstats.multilevel.structure import Structure, find_structure
 from mmstats.multilevel.tree import Tree
 from mmstats.progress import progress_bar
+from mmstats.selection.credibility import Credibility, fit_credibility, refit_levels
 from mmstats.selection.variances import Prior
 from mmstats.single import ModelFit, bounded
 
@@ -40,7 +43,8 @@ class MultilevelFit:
 
     ``not_estimable`` marks, for each group, the user's columns that may vary but that its rows alone cannot
     estimate, and ``separated`` the groups whose outcomes their features predict perfectly. ``information`` is
-    what the power is worked out from.
+    what the power is worked out from. ``problem`` has the effects of ``levels`` in its offset, and ``shapes``
+    is as in `share_shapes`.
     """
 
     structure: Structure
@@ -53,6 +57,9 @@ class MultilevelFit:
     not_estimable: Bools
     separated: Bools
     information: GroupInformation
+    problem: Problem
+    levels: Credibility | None
+    shapes: Credibility | None
 
     @property
     def models(self) -> list[ModelFit]:
@@ -63,12 +70,24 @@ class MultilevelFit:
         return self.merged.estimates
 
 
-def fit_multilevel(problem: Problem, prior: Prior, plan: MultilevelPlan) -> tuple[MultilevelFit, GroupTests]:
-    """Find which groups need their own model. The tests that come back can answer further questions."""
+def fit_multilevel(
+    problem: Problem, prior: Prior, plan: MultilevelPlan, factors: CodedFactors
+) -> tuple[MultilevelFit, GroupTests]:
+    """Find which groups need their own model. The tests that come back can answer further questions.
+
+    The levels of coded ``factors`` are fitted without the groups for the tests, which so ask what the groups
+    add to them. For the models they are fitted again beside the groups.
+    """
     _check_size(problem, plan)
+    levels = shapes = None
     if plan.null == "permutation":
         check_whole(problem.rows)
     with progress_bar(problem.control, "Comparing groups") as bar, problem.rows.reporting(bar.update):
+        if plan.shaped:
+            problem, prior, shapes = share_shapes(problem, prior, factors, plan.shaped, plan.monotone)
+        if factors.sizes:
+            levels = fit_credibility(problem, factors, prior)
+            problem = levels.given(levels.unpruned()[1])
         problem, pooling, separated = _pool(problem, prior, plan)
         evidence, spread = pooling.evidence, float(pooling.posterior.variances.between[0])
         tests = GroupTests(problem, tested_sums(problem, pooling), evidence.own, spread, plan.null, plan.seed)
@@ -76,6 +95,11 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: MultilevelPlan) -> tupl
         if any(test.rejects(plan.alpha) for test in roots):
             pooling = _release_outliers(problem, _pooled_prior(problem, prior, separated), pooling)
         structure = find_structure(tests, roots, pooling, plan, bar.update)
+        if levels:
+            levels = refit_levels(levels, structure.pooling.posterior.coefs)
+            problem = replace(
+                problem, rows=factors.in_offset(problem.bare_rows or problem.rows, levels.effects)
+            )
         # As in the tests, lines that the groups' own fits leave without residuals have the family's variance.
         scatter = tests.scatter(trusting=plan.cov_type == "nonrobust")
         scatter = tests.scatter(trusting=True) if np.isnan(scatter.pooled) else scatter
@@ -97,6 +121,9 @@ def fit_multilevel(problem: Problem, prior: Prior, plan: MultilevelPlan) -> tupl
         not_estimable=~estimable(directions, inverse_root(scatter.fits.information).null),
         separated=separated_groups(problem, tests.sums),
         information=group_information(tests, structure.assignment, structure.sets),
+        problem=problem,
+        levels=levels,
+        shapes=shapes,
     )
     return fit, tests
 

@@ -57,5 +57,7 @@ def working_columns(basis: Basis, sources: frozenset[int] | set[int] | None) -> 
     intercept. Without those, the result would depend on where the features are centred."""
     chosen = {t for t, own in enumerate(basis.sources) if sources is None or not sources.isdisjoint(own)}
     chosen |= {parent for t in chosen for parent in basis.terms[t].parents} | set(range(basis.has_constant))
-    spans = (range(basis.terms[t].start, basis.terms[t].stop) for t in sorted(chosen))
+    spans = (
+        range(basis.terms[t].start, basis.terms[t].stop) for t in sorted(chosen) if not basis.terms[t].shared
+    )
     return np.array([column for span in spans for column in span], dtype=np.intp)

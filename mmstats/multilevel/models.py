@@ -15,6 +15,7 @@ from mmstats.multilevel.plan import MultilevelPlan
 from mmstats.multilevel.pooling import Pooling
 from mmstats.multilevel.projection import Projection
 from mmstats.multilevel.structure import Structure
+from mmstats.selection.signs import constrain
 from mmstats.selection.variances import Prior, whole_log_bayes_factors
 from mmstats.single import ModelFit, fit_selected, fit_single
 
@@ -59,9 +60,8 @@ def fit_models(
         statistics = reported_statistics(problem, problem.rows.apart, pooling.posterior.coefs, shared=True)
         estimates = posteriors.of_models(projection, basis.to_user, keeps_own)
         log_evidence = pooling.log_evidence(problem, problem.rows.apart, statistics)
-        models = Models(
-            _projected(problem, projection), estimates, pooling.posterior.common.mean, log_evidence
-        )
+        coefs, shifts, unseen = _within_signs(problem, projection, shifts, keeps_own)
+        models = Models(_projected(problem, projection, coefs), estimates, unseen, log_evidence)
     else:
         # One model learns no noise from a partition, so it is the plain fit that there would be without
         # groups.
@@ -106,10 +106,28 @@ def _each_alone(problem: Problem, prior: Prior, pooling: Pooling, assignment: In
     return Models(fits, estimates, unseen.coefs, sum(fit.log_evidence for fit in fits))
 
 
-def _projected(problem: Problem, projection: Projection) -> list[ModelFit]:
+def _within_signs(
+    problem: Problem, projection: Projection, shifts: Floats, keeps_own: bool
+) -> tuple[Floats, Floats, Floats]:
+    """The models' coefficients, the groups' shifts, and the coefficients of a new group."""
+    pooling, assignment, rows = projection.pooling, projection.assignment, problem.rows
+    coefs, point = projection.coefs(), pooling.posterior
+    variances = np.repeat(point.variances.shared, pooling.evidence.sizes) + point.spread.mean(axis=0)
+    unseen = constrain(problem, rows.together, point.common.mean[None], variances[None])[0]
+    if not (keeps_own and problem.chains):
+        return constrain(problem, assignment, coefs, np.tile(variances, (len(coefs), 1))), shifts, unseen
+    own = coefs[assignment]
+    own[:, 0] += shifts
+    own = constrain(problem, rows.apart, own, np.tile(variances, (len(own), 1)))
+    coefs[assignment], weights = own, pooling.evidence.sums.information[:, 0, 0] + 1e-100
+    coefs[:, 0] = np.bincount(assignment, weights * own[:, 0]) / np.bincount(assignment, weights)
+    return coefs, own[:, 0] - coefs[assignment, 0], unseen
+
+
+def _projected(problem: Problem, projection: Projection, coefs: Floats) -> list[ModelFit]:
     pooling, assignment = projection.pooling, projection.assignment
     point, evidence = pooling.posterior, pooling.evidence
-    coefs, hats = projection.coefs(), projection.hats()
+    hats = projection.hats()
     leverage = hats @ inverse_root(add_by(assignment, evidence.sums.information, len(coefs))).pseudo_inverse
     statistics = reported_statistics(problem, assignment, coefs, shared=True)
     variances = point.variances.shared * point.dispersion + spreads(pooling)

@@ -12,7 +12,8 @@ MAX_PAIRWISE_GROUPS = 500
 
 @dataclass(frozen=True)
 class MultilevelPlan:
-    """``vary`` has the formula's terms that may differ beside the intercept, or is None for all."""
+    """``vary`` has the formula's terms that may differ beside the intercept, or is None for all.
+    ``shaped`` has its curves and bins, and ``monotone`` those of them that must keep an order."""
 
     merge: str | None = "tree"
     shrink: bool = True
@@ -24,6 +25,8 @@ class MultilevelPlan:
     cov_type: str = "nonrobust"
     estimate_shape: bool = False
     seed: int = 0
+    shaped: tuple[int, ...] = ()
+    monotone: tuple[int, ...] = ()
 
     @property
     def slopes_first(self) -> bool:

@@ -21,17 +21,32 @@ from mmstats.options import Options
 from mmstats.records.mixture import MixtureRecord
 from mmstats.records.multilevel import MultilevelRecord, OwnFit
 from mmstats.records.record import SingleRecord
+from mmstats.records.shapes import Weighed, level_effects, shape_records
 from mmstats.records.translation import Translation
 from mmstats.scoring.model import ScoringModel
+from mmstats.selection.credibility import Credibility
 from mmstats.single import ModelFit
 
 
 def single_record(
-    design: Design, options: Options, problem: Problem, fit: ModelFit, unpruned: UnprunedFit | None
+    design: Design,
+    options: Options,
+    problem: Problem,
+    fit: ModelFit,
+    unpruned: UnprunedFit | None,
+    levels: Credibility | None,
 ) -> SingleRecord:
     translation = Translation(design, problem)
+    weighed = (
+        Weighed(problem.basis, fit.variances, fit.edf, fit.log_bayes_factors, fit.information)
+        if unpruned
+        else None
+    )
     return SingleRecord(
-        scoring=ScoringModel(design, problem.family, translation.coefs([fit.coefs])),
+        scoring=ScoringModel(
+            design, problem.family, translation.predicting([fit.coefs]), effects=level_effects(levels)
+        ),
+        shapes=shape_records(design, problem, levels, weighed),
         options=options,
         columns=translation.columns(),
         totals=translation.totals(),
@@ -42,9 +57,9 @@ def single_record(
 def multilevel_record(
     design: Design, options: Options, fit: MultilevelFit, tests: GroupTests
 ) -> MultilevelRecord:
-    problem, structure, merged, own = tests.problem, fit.structure, fit.merged, fit.merged.own
+    problem, structure, merged, own = fit.problem, fit.structure, fit.merged, fit.merged.own
     translation, assignment = Translation(design, problem), structure.assignment
-    coefs = translation.coefs([*(model.coefs for model in fit.models), merged.unseen])
+    coefs = translation.predicting([*(model.coefs for model in fit.models), merged.unseen])
     by_term = np.logical_or.reduceat(fit.not_estimable, [term.start for term in design.terms], axis=1)
     by_term[problem.totals.count <= len(tests.own)] = False
     # Shrinking leaves a trace of residual, so it is the groups' own fits that show perfection.
@@ -70,10 +85,14 @@ def multilevel_record(
             assignment,
             coefs[-1],
             shifts=None if own is None else own.shifts,
+            effects=level_effects(fit.levels),
+        ),
+        shapes=shape_records(
+            design, problem, fit.levels, Weighed.of(fit.shapes) if fit.shapes else None, shared=True
         ),
         models=translation.models(fit.models, fit.estimates, structure.parts),
         llf=own.llf if own else sum(model.llf for model in fit.models),
-        log_evidence=merged.log_evidence,
+        log_evidence=merged.log_evidence + (fit.levels.occam if fit.levels else 0),
         converged=all(model.converged for model in fit.models),
         perfect=bool(perfect),
         steps=tuple(fit.steps),
@@ -118,6 +137,7 @@ def mixture_record(design: Design, options: Options, problem: Problem, fit: Mixt
             design, problem.family, translation.coefs(fit.mixture.coefs), gate=gate, membership=membership
         ),
         models=tuple(models),
+        shapes=shape_records(design, problem),
         llf=fit.llf,
         log_evidence=fit.log_evidence,
         converged=fit.converged,

@@ -18,6 +18,7 @@ from mmstats.multilevel.models import fit_each
 from mmstats.multilevel.questions import GroupTests
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import NullModel
+from mmstats.records.term_tests import whole_term_tests
 from mmstats.records.training import ModelTraining, Training
 from mmstats.records.translation import Translation
 from mmstats.single import ModelFit, unpruned_models
@@ -56,7 +57,13 @@ class MultilevelTraining(Training):
         found, basis = self.fit.structure.terms or term_tests(self.tests, self.fit.roots), self.problem.basis
         found = dict.fromkeys(basis.sources[0] * basis.has_constant, self.fit.roots.intercepts) | found
         terms = tuple(found.get(t, Adjusted(UNTESTED, np.nan)) for t in range(len(record.design.terms)))
-        return replace(record, terms=terms, common=replace(record.common, profiles=self.profiles))
+        common = self.fit.posteriors.common
+        whole = whole_term_tests(
+            record, common.problem, record.common, common.estimate.coefs, self.fit.levels
+        )
+        return replace(
+            record, terms=terms, term_tests=whole, common=replace(record.common, profiles=self.profiles)
+        )
 
     def complete(self, record: MultilevelRecord) -> MultilevelRecord:
         """The record with all that its models lack without the rows."""
@@ -68,7 +75,7 @@ class MultilevelTraining(Training):
         models = []
         for m, (model, null, part) in enumerate(zip(record.models, nulls, record.parts, strict=True)):
             own, unpruned = self.of_model(m), translation.measures(self.each_alone[m][0], part)
-            filled = replace(own.profiled(model), null=NullModel(*null), alone=own.alone(design))
+            filled = replace(own.profiled(model, design), null=NullModel(*null), alone=own.alone(design))
             models.append(filled if model.is_unpruned else replace(filled, unpruned=unpruned))
         of_groups, of_models, (whole,) = lone_directions(
             problem.rows, [problem.rows.apart, assignment, problem.rows.together]

@@ -15,6 +15,7 @@ from mmstats.families import Family
 from mmstats.inference.estimate import Directions, Estimate
 from mmstats.inference.outcomes import Comparison
 from mmstats.inference.ratio import Groups
+from mmstats.inference.wald import Wald
 from mmstats.options import Options
 from mmstats.scoring.model import ScoringModel
 from mmstats.similarity import model_count_bounds
@@ -148,15 +149,48 @@ class ModelRecord:
     alone: Estimate | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class ShapeRecord:
+    """A curve, bins or a factor with many levels, by its ``name``, over all the rows.
+
+    ``edf``, ``log_bayes_factor`` and ``precision`` are given where the columns' relevance does not hold them.
+    ``rows`` has an entry for each level or bin, and so have ``cases``, ``response`` and ``at_risk`` for bins,
+    as in `Tally`. A coded factor's effects have standard ``errors``, the last being a new level's. A curve's
+    band comes from the root of a ``prior`` covariance of its coefficients.
+    """
+
+    name: str
+    edf: float | None = None
+    log_bayes_factor: float | None = None
+    precision: float | None = None
+    rows: Floats | None = None
+    cases: Floats | None = None
+    response: Floats | None = None
+    at_risk: Floats | None = None
+    errors: Floats | None = None
+    prior: Floats | None = None
+
+
+@dataclass(frozen=True)
+class TermTest:
+    """The test that a shape, or a combination of features, has no effect. ``terms`` are its names."""
+
+    terms: tuple[str, ...]
+    log_p: float
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Record:
-    """What every fit has. ``models`` has an entry for each row of the scoring model's coefficients."""
+    """What every fit has. ``models`` has an entry for each row of the scoring model's coefficients.
+    ``term_tests`` are filled in on demand."""
 
     scoring: ScoringModel
     options: Options
     columns: ColumnRecord
     totals: GroupTotals
     models: tuple[ModelRecord, ...]
+    shapes: tuple[ShapeRecord, ...] = ()
+    term_tests: tuple[TermTest, ...] = ()
 
     @property
     def design(self) -> Design:
@@ -174,6 +208,17 @@ class Record:
     def relevance(self) -> Relevance:
         """That of all the models together."""
         return self.models[0].measures.relevance
+
+    @property
+    def level_edf(self) -> float:
+        """What the coded factors add to the columns' effective degrees of freedom."""
+        return sum(shape.edf or 0.0 for shape in self.shapes if shape.errors is not None)
+
+    def wald(self, estimate: Estimate) -> Wald:
+        """The tests of an estimate of these columns. The response chose those of any term with bins."""
+        layout = self.design.layout
+        chosen = {code for code, factor in layout.factors.items() if factor.binning and factor.binning.chosen}
+        return Wald(estimate, self.columns.aliased, layout.columns, layout.columns_of(chosen))
 
     @property
     def too_small(self) -> Ints:
@@ -206,6 +251,7 @@ class Record:
             columns=self.columns,
             totals=self.totals,
             models=(self.models[model],),
+            shapes=self.shapes,
             groups=groups,
         )
 

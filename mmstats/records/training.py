@@ -1,7 +1,7 @@
 """The rows of a fit, and the parts of its record that are computed from them on demand."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ import numpy as np
 from scipy import linalg
 
 from mmstats.arrays import Floats, Ints
+from mmstats.blas import ONE_THREAD
 from mmstats.encoding import Design, Encoded, Sample
 from mmstats.engine.leverage import lone_directions
 from mmstats.engine.likelihood import null_statistics
@@ -21,8 +22,10 @@ from mmstats.inference.unpruned import UnprunedFit, fit_unpruned
 from mmstats.mixture.parameters import Gating
 from mmstats.records.mixture import MixtureRecord
 from mmstats.records.record import ColumnRecord, Measures, ModelRecord, NullModel, Record, SingleRecord
+from mmstats.records.term_tests import whole_term_tests
 from mmstats.records.translation import Translation
 from mmstats.selection.collinear import variance_inflation
+from mmstats.selection.credibility import Credibility
 from mmstats.single import ModelFit, unpruned_models
 
 R = TypeVar("R", bound=Record)
@@ -30,10 +33,12 @@ R = TypeVar("R", bound=Record)
 
 @dataclass(frozen=True, eq=False)
 class Training:
-    """The rows as blocks for passes and, if they are in this process, as the user gave them."""
+    """The rows as blocks for passes and, if they are in this process, as the user gave them.
+    ``levels`` is the fit of any coded factors."""
 
     problem: Problem
     sample: Sample | None
+    levels: Credibility | None = field(default=None, kw_only=True)
 
     def with_collinearity(self, columns: ColumnRecord) -> ColumnRecord:
         """The columns with their variance inflation factors, which are NaN for those that do not vary."""
@@ -73,12 +78,23 @@ class ModelTraining(Training):
     units: Ints
     fit: ModelFit
     unpruned: UnprunedFit | None
+    cov_type: str = field(default="nonrobust", kw_only=True)
+
+    @cached_property
+    def finished(self) -> UnprunedFit:
+        """The unpruned fit, made now if it was pending."""
+        assert self.unpruned is not None
+        if not self.unpruned.pending:
+            return self.unpruned
+        with ONE_THREAD:
+            return fit_unpruned(self.problem, self.units, self.unpruned.coefs[None], self.cov_type)[0][0]
 
     @cached_property
     def as_unpruned(self) -> "ModelTraining":
         """The same with the unpruned fit as the model."""
-        assert self.unpruned is not None
-        return replace(self, fit=unpruned_models(self.problem, self.units, [self.unpruned])[0])
+        return replace(
+            self, fit=unpruned_models(self.problem, self.units, [self.finished])[0], unpruned=self.finished
+        )
 
     def alone(self, design: Design) -> Estimate | None:
         """The unpruned fit of the model's rows alone, if its estimate is another."""
@@ -89,15 +105,28 @@ class ModelTraining(Training):
 
     @cached_property
     def profiles(self) -> tuple[Profile, ...]:
-        return () if self.unpruned is None else find_profiles(self.problem, self.units, self.unpruned)
+        return () if self.unpruned is None else find_profiles(self.problem, self.units, self.finished)
 
-    def profiled(self, model: ModelRecord) -> ModelRecord:
-        """The model with the profiles of its estimate, which are too slow to make for every fit."""
-        estimate = model.estimate
+    def profiled(self, model: ModelRecord, design: Design) -> ModelRecord:
+        """The model with the parts of its estimate that are too slow to make for every fit."""
+        if (estimate := model.estimate) and estimate.pending:
+            (estimate,) = Translation(design, self.problem).estimates([self.finished])
+            model = replace(model, estimate=estimate)
         return (
             replace(model, estimate=replace(estimate, profiles=self.profiles))
             if estimate and estimate.is_firth
             else model
+        )
+
+    def tested(self, record: SingleRecord) -> SingleRecord:
+        """The record with the tests of whole terms. One of several models leaves those to the whole fit."""
+        record = replace(record, models=(self.profiled(record.model, record.design),))
+        estimate = record.model.estimate
+        if estimate is None or self.unpruned is None or record.groups is not None or record.term_tests:
+            return record
+        return replace(
+            record,
+            term_tests=whole_term_tests(record, self.problem, estimate, self.finished.coefs, self.levels),
         )
 
     def plain_estimate(self, design: Design) -> Estimate:
@@ -109,7 +138,7 @@ class ModelTraining(Training):
 
     def complete(self, record: SingleRecord) -> SingleRecord:
         """The record with all that it lacks without the rows."""
-        model = replace(self.profiled(record.model), null=self.null(record.design))
+        model = replace(self.profiled(record.model, record.design), null=self.null(record.design))
         if model.estimate is None:
             # There is no covariance to give rows away, but a level's own slope may have seen only one.
             within = (
@@ -173,5 +202,6 @@ def encode_sample(sample: Sample, rows: Ints | None = None) -> Encoded:
         complete=np.ones(len(x), dtype=bool),
         offset=np.zeros(len(x)) if offset is None else offset[chosen],
         gating=sample.gating_matrix(rows),
+        codes=sample.cells[chosen, : sample.n_coded] if sample.cells is not None and sample.n_coded else None,
         **vectors,
     )

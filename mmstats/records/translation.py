@@ -15,6 +15,7 @@ from mmstats.inference.estimate import Directions, Estimate, covariances, echelo
 from mmstats.inference.ratio import Groups
 from mmstats.inference.unpruned import UnprunedFit
 from mmstats.records.record import ColumnRecord, GroupTotals, Measures, ModelRecord, Relevance
+from mmstats.selection.signs import snapped
 from mmstats.single import ModelFit
 
 # Of so many terms, the chance that most get the very same variance is nil, unless it was one for all.
@@ -39,6 +40,11 @@ class Translation:
     def coefs(self, working: Iterable[Floats]) -> Floats:
         """Models × columns. One product for each model keeps the values that they share exactly equal."""
         return np.array([self.problem.basis.user_coefs(coefs) for coefs in working])
+
+    def predicting(self, working: Iterable[Floats]) -> Floats:
+        """The same for coefficients that obey the problem's chains, which they then do to the last digit."""
+        sizes = np.sqrt(np.diag(self.problem.moments.cov))
+        return np.array([snapped(coefs, self.problem.chains, sizes) for coefs in self.coefs(working)])
 
     def share_out(self, values: Floats) -> Floats:
         """One amount a working term, divided equally among the user's terms behind it."""
@@ -98,6 +104,11 @@ class Translation:
             for t, term in enumerate(basis.terms)
             if term.name == REMAINDER and variances[t] > 0
         }
+        parts = matrix & np.array([term.shared for term in basis.terms])
+        # The parts of a curve are uncorrelated, so their evidence adds up.
+        gains = np.where(
+            parts.any(axis=1), np.where(matrix, log_bayes_factors, 0).sum(axis=1), log_bayes_factors[main]
+        )
         learned = variances[np.isfinite(variances)]
         alike = (
             len(learned) >= _FEWEST_ALIKE
@@ -108,7 +119,7 @@ class Translation:
             status=tuple(np.where(kept, "kept", np.where(present, "dropped", "aliased")).tolist()),
             precision=np.divide(1, variances[main], out=np.full(len(main), np.inf), where=kept),
             edf=self.share_out(edf),
-            log_bayes_factor=np.where(present, log_bayes_factors[main], 0),
+            log_bayes_factor=np.where(present, gains, 0),
             enough=tuple(found.combined and found.columns[0] not in differing for found in basis.sets),
             alike=bool(alike),
         )
@@ -155,6 +166,7 @@ class Translation:
                 is_firth=fit.is_firth,
                 at_edge=fit.at_edge,
                 is_pooled=fit.is_pooled,
+                pending=fit.pending,
             )
             for fit, cov in zip(
                 fits, covariances(basis.to_user, np.array([fit.cov for fit in fits])), strict=True
@@ -182,7 +194,9 @@ class Translation:
                 (table if groups is None else table[:, groups]).sum(axis=1).tolist()
             )
             same = (
-                bool(unpruned) and not unpruned[m].is_pooled and np.array_equal(fit.coefs, unpruned[m].coefs)
+                bool(unpruned)
+                and not (unpruned[m].is_pooled or unpruned[m].pending)
+                and np.array_equal(fit.coefs, unpruned[m].coefs)
             )
             records.append(
                 ModelRecord(

@@ -1,5 +1,7 @@
 """The section that comes first: what to do, and why, in plain sentences."""
 
+from typing import cast
+
 import numpy as np
 
 from mmstats.display.blocks import Paragraph
@@ -32,7 +34,7 @@ def conclusion_section(result: AnyResult, validation: CrossValidation | None) ->
         if decides and validation and not validation.verdict.segment and record.n_slope_sets > 1:
             held_out.insert(0, "But separate slopes must also predict better to be worth keeping.")
         paragraphs = [
-            _tests(result._tested if isinstance(result, MultilevelResult) else record),
+            _tests(cast("MultilevelRecord | MixtureRecord", result._tested)),
             " ".join(held_out),
             _features(result) + _differing(result),
         ]
@@ -79,7 +81,7 @@ def _features(result: AnyResult) -> str:
 
 
 def _differing(result: AnyResult) -> str:
-    if not isinstance(result, MultilevelResult) or not result._tested.roots:
+    if not isinstance(result, MultilevelResult) or result.tests["pvalue"].isna().all():
         return ""
     terms = result.heterogeneity.query("status == 'varies'").index
     if terms.empty:

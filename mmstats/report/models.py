@@ -3,8 +3,10 @@
 import math
 from functools import partial
 
+import numpy as np
 import pandas as pd
 
+from mmstats.arrays import Bools
 from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.numbers import count_of, format_number, format_probability, list_names
 from mmstats.encoding.arguments import ARRAY
@@ -16,6 +18,7 @@ from mmstats.results.loading import AnyResult
 from mmstats.results.mixture.result import MixtureResult
 from mmstats.results.multilevel.result import MultilevelResult
 from mmstats.results.parts import COVARIANCES, combination_blocks
+from mmstats.results.whole_terms import combined_columns, shaped_columns
 
 _MOST_TABLES = 24
 _DIGITS = 7
@@ -30,6 +33,7 @@ def models_section(result: AnyResult, overview: list[Table]) -> Section:
     """``overview`` has the summary's tables of all the models together."""
     record, models = result.record, models_of(result)
     parts: list[Part] = [*overview]
+    combined = combined_columns(result._tested)
     if isinstance(result, MixtureResult):
         parts.append(
             Paragraph("A prediction averages the models' means, weighted by the probability of each.")
@@ -48,7 +52,7 @@ def models_section(result: AnyResult, overview: list[Table]) -> Section:
             parts.append(Paragraph(f"{label}, {whom}", strong=True))
         parts.append(equation(record, model.params))
         if number < _MOST_TABLES:
-            parts.append(_coefficients(model))
+            parts.append(_coefficients(model, combined))
     if len(models) > _MOST_TABLES:
         cut = f", and equations after {MOST_ROWS}" * (len(models) > MOST_ROWS)
         parts.append(
@@ -73,6 +77,10 @@ def _own_intercepts(result: MultilevelResult) -> Table:
 def _how_to_read(result: AnyResult) -> str:
     record = result.record
     text = "A name such as x[T.a] is 1 where x is a, and else 0. " * bool(record.design.factor_levels)
+    if any(factor.curve for factor in record.design.factors.values()):
+        text += (
+            "s(x)[5] is 1 where x is 5, and falls in a straight line to 0 at the next knot on either side. "
+        )
     if record.options.select or record.design.grouping:
         text += "The equations use the estimates, which are shrunken and predict. "
     errors = " or ".join(COVARIANCES[kind] for kind in cov_types(result.record))
@@ -103,6 +111,7 @@ def equation(record: Record, params: pd.Series) -> Equation:
         + f" × {name}" * (name != "Intercept")
         for name, value in params[params != 0].items()
     ]
+    terms += [f"+ effect of {factor.expression.name}" for factor in design.coded.values()]
     terms += [f"+ ({offset.name})" for offset in design.offsets]
     for role, form in (("offset", "+ {}"), ("exposure", "+ log({})")):
         if role in design.roles:
@@ -122,9 +131,12 @@ def format_ratio(log_ratio: float) -> str:
     return format_number(math.exp(log_ratio), max(3, 2 - math.floor(math.log10(abs(log_ratio)))))
 
 
-def _coefficients(model: ModelResult) -> Table:
+def _coefficients(model: ModelResult, combined: Bools) -> Table:
     alpha, ratio = model.options.alpha, model.record.family.ratio_names.get(model.record.family.link)
     table = model.tidy(alpha)
+    log_p = model.inference.log_pvalues if model.record.model.estimate else table["pvalue"].to_numpy()
+    listed = ~shaped_columns(model.record)
+    table, log_p, combined = table[listed], log_p[listed], combined[listed]
     kept = table["status"] == "kept"
     columns = {
         "Term": table["term"],
@@ -141,7 +153,9 @@ def _coefficients(model: ModelResult) -> Table:
     ends = zip(table["conf_low"], table["conf_high"], strict=True)
     whose = "" if model.record.model.is_unpruned else "Its "
     columns[f"{whose}{100 - 100 * alpha:g}% interval"] = [span(low, high, write) for low, high in ends]
-    columns["p-value"] = list(map(format_probability, model.inference.log_pvalues))
+    columns["p-value"] = list(map(format_probability, log_p))
+    for title in list(columns)[2 + bool(ratio) :]:
+        columns[title] = np.where(combined, "", np.array(columns[title], dtype=object))
     return table_of("", columns, "lr")
 
 
@@ -151,7 +165,7 @@ def kept_anywhere(result: AnyResult) -> pd.Series:
     return pd.Series(counts).drop("Intercept", errors="ignore")
 
 
-def features_section(result: AnyResult) -> Section:
+def features_section(result: AnyResult, whole_terms: list[Table]) -> Section:
     models, kept = list(models_of(result).values()), kept_anywhere(result)
     if kept.empty:
         return Section("Features", [Paragraph("The formula has only an intercept.")])
@@ -179,4 +193,4 @@ def features_section(result: AnyResult) -> Section:
     else:
         notes.append("select=False keeps every term that the data can determine.")
     combined = combination_blocks(result.record) or [Paragraph("No features were combined.")]
-    return Section("Features", [table_of("Terms", columns, align, notes), *combined, *parts])
+    return Section("Features", [table_of("Terms", columns, align, notes), *combined, *whole_terms, *parts])

@@ -13,6 +13,7 @@ from mmstats.files import FilePath, check_writable, replacing
 from mmstats.report import page
 from mmstats.report.caveats import caveats_section
 from mmstats.report.conclusion import conclusion_section
+from mmstats.report.effects import effects_sections
 from mmstats.report.models import features_section, models_section
 from mmstats.report.parts import Section
 from mmstats.report.segments import data_section
@@ -153,8 +154,9 @@ def _sections(
         conclusion_section(result, None if isinstance(validation, str) else validation),
         data_section(result, result.training.sample if result.training else None),
         models_section(result, overview),
+        *effects_sections(result, summary.named("terms")),
         *testing,
-        features_section(result),
+        features_section(result, [] if result.record.shapes else summary.named("terms")),
         validation_section(result, validation, stability),
         caveats_section(result),
     ]

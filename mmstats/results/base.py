@@ -1,15 +1,15 @@
 """What every result can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property, reduce
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
-from mmstats.checks import require_choice
+from mmstats.checks import require_choice, require_probability
 from mmstats.display.document import Summary
 from mmstats.display.plots.choosing import Plots, choose
 from mmstats.encoding import Design, Encoded, Sample, as_frame, is_dask_frame
@@ -20,8 +20,9 @@ from mmstats.inference.estimate import Band
 from mmstats.options import Options
 from mmstats.records.record import Record
 from mmstats.records.training import Training, encode_sample, needs_rows
+from mmstats.results.effects import bins_table, chosen_effects
 from mmstats.results.performance_plots import calibration_plot, lift_plot, residual_plot, roc_plot
-from mmstats.results.plots import coefficient_plot, relevance_plot
+from mmstats.results.plots import coefficient_plot, effects_plot, relevance_plot
 from mmstats.results.prediction import Prediction
 from mmstats.results.tables import Collinearity, combination_table, relevance_table
 from mmstats.saving.document import read_model, write_model
@@ -40,6 +41,7 @@ class Result(ABC, Generic[R, T]):
     _plots: ClassVar[Plots] = {
         "coefficients": coefficient_plot,
         "relevance": relevance_plot,
+        "effects": effects_plot,
         "calibration": calibration_plot,
         "roc": roc_plot,
         "lift": lift_plot,
@@ -88,6 +90,26 @@ class Result(ABC, Generic[R, T]):
         ``correlation``, and whether the combination alone was ``enough``."""
         return combination_table(self.record)
 
+    def effects(self, terms: str | Sequence[str] | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """The shape of each main effect: a row for each knot, bin or level, and for three values of a plain
+        number. Name ``terms``, or their columns of the data, to get only those.
+
+        ``effect`` is on the scale of the linear predictor, from the term's average. ``rows`` is the number of
+        rows there, and ``conf_low`` and ``conf_high`` the band. With several models, each has its rows.
+        """
+        return chosen_effects(self._effects(require_probability("alpha", alpha)), self.design, terms)
+
+    @property
+    def bins(self) -> pd.DataFrame:
+        """A row for each bin of each bins() term: its ``rows``, ``events`` and ``exposure`` where those
+        apply, ``rate``, ``effect``, weight of evidence ``woe`` and share of the information value ``iv``."""
+        return bins_table(self.record)
+
+    @property
+    def _tested(self) -> R:
+        """The record with the tests that are made on demand."""
+        return self.record
+
     def collinearity(self) -> Collinearity:
         """Variance inflation factors, the condition number, and the columns that others determine."""
         columns, names = self.record.columns, np.array(self.design.columns)
@@ -115,6 +137,10 @@ class Result(ABC, Generic[R, T]):
         """One row that describes the whole fit."""
 
     @abstractmethod
+    def _effects(self, alpha: float) -> pd.DataFrame:
+        """The effects of all the terms."""
+
+    @abstractmethod
     def _band(self, encoded: Encoded) -> Band:
         """The unpruned linear predictor, without the offset, and its uncertainty."""
 
@@ -130,9 +156,9 @@ class Result(ABC, Generic[R, T]):
     ) -> pd.Series:
         """The expected response of each row of ``new``, in order; of the rows used, if ``new`` is left out.
 
-        A row with a missing value gets NaN, unless only dropped terms read it.
-        A group that the fit never saw is an error, gets the coefficients
-        common to all groups (``unseen="pooled"``), or gets NaN (``unseen="nan"``, as does an unseen level).
+        A row with a missing value gets NaN, unless only s(), bins() or dropped terms read it. A group or a
+        level that the fit never saw is an error, or gets NaN (``unseen="nan"``). With ``unseen="pooled"``,
+        the group gets the coefficients common to all groups, and the level the average effect of all levels.
         An offset, exposure or group that was a column at the fit is read from ``new``, unless it is passed.
         ``which="linear"`` gives the linear predictor. A Dask frame gives a lazy Dask Series.
         """
@@ -218,6 +244,12 @@ class Result(ABC, Generic[R, T]):
 
     def _prediction(self, encoded: Encoded, weights: Floats | None) -> Prediction:
         centre, se, df, dispersion = self._band(encoded)
+        if encoded.codes is not None:
+            errors = (shape.errors for shape in self.record.shapes if shape.errors is not None)
+            se = reduce(
+                np.hypot, (own[codes] for own, codes in zip(errors, encoded.codes.T, strict=True)), se
+            )
+            centre = centre + self.record.scoring.level_effects(encoded)
         centre, se = np.where(encoded.complete, [centre + encoded.offset, se], np.nan)
         eta = self.record.scoring.eta(encoded)
         # The unpruned fit needs every term, so without a dropped one it sets no limits.

@@ -2,15 +2,13 @@
 
 from dataclasses import fields
 
-import pandas as pd
-
 from mmstats.display.blocks import Element, Fields, Paragraph, Table
 from mmstats.display.numbers import count_of, format_count, format_number, list_names
 from mmstats.encoding.arguments import ARRAY, is_array
 from mmstats.encoding.grouping import Grouping
 from mmstats.options import Options
 from mmstats.records.record import Record
-from mmstats.results.tables import combination_table
+from mmstats.results.tables import combination_table, relevance_table
 
 COVARIANCES = {
     "nonrobust": "model-based",
@@ -77,11 +75,13 @@ def combination_blocks(record: Record) -> list[Element]:
 
 def evidence_verdict(record: Record) -> str:
     """How many terms the evidence keeps, and which it drops."""
-    kept = pd.Series(record.relevance.kept, record.term_names).drop("Intercept", errors="ignore")
+    kept = relevance_table(record)["kept"].drop("Intercept", errors="ignore")
     if not kept.any():
-        return "The evidence keeps no term: no feature helps to predict."
+        how = " with the sign asked for" * bool(record.options.signs)
+        return f"The evidence keeps no term: no feature helps to predict{how}."
     dropped = "" if kept.all() else f", and drops {list_names(kept.index[~kept], 6)}"
-    return f"The evidence keeps {kept.sum():,} of {count_of(len(kept), 'term')}{dropped}."
+    within = "Within the signs asked for, the" if record.options.signs else "The"
+    return f"{within} evidence keeps {kept.sum():,} of {count_of(len(kept), 'term')}{dropped}."
 
 
 def trouble_blocks(warnings: list[str]) -> list[Element]:

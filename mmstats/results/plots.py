@@ -8,14 +8,17 @@ import pandas as pd
 
 from mmstats.display.numbers import list_names
 from mmstats.display.plots import intervals
-from mmstats.display.plots.canvas import Target
+from mmstats.display.plots.canvas import COLOURS, Target
+from mmstats.display.plots.effects import effect_panels
 from mmstats.encoding import Encoded, Sample
 from mmstats.errors import OptionError, UnavailableError
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import Record
 from mmstats.results.tables import relevance_table
+from mmstats.results.whole_terms import shaped_columns
 
 MOST_TERMS = 40
+_MOST_PANELS = 12
 R_co = TypeVar("R_co", bound=Record, covariant=True)
 
 
@@ -26,6 +29,8 @@ class Viewed(Protocol[R_co]):
     def record(self) -> R_co: ...
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame: ...
+
+    def effects(self, terms: Any = None, alpha: float = 0.05) -> pd.DataFrame: ...
 
     def _encode(self, new: Any, **given: Any) -> Encoded: ...
 
@@ -42,7 +47,8 @@ def coefficient_plot(
     owner = record.per_column(record.term_names)
     title = f"Unpruned coefficients with {100 - 100 * alpha:g}% intervals"
     if terms is None:
-        shown = columns[scale > 0] if (scale > 0).any() else columns
+        plain = (scale > 0) & ~shaped_columns(record)
+        shown = columns[plain] if plain.any() else columns[scale > 0] if (scale > 0).any() else columns
         if len(shown) > MOST_TERMS:
             effect = table["estimate"].abs().groupby(table["term"]).max() * scale
             title += f": the {MOST_TERMS} largest of {len(shown):,}"
@@ -68,6 +74,28 @@ def coefficient_plot(
             values = values.assign(row=table["model"].map(_model_names(record)), series="unpruned")
             values = values.sort_values("centre")
     return intervals.interval_rows(values, title, xlabel, ax)
+
+
+def effects_plot(
+    result: Viewed[Record], ax: Target, terms: str | Sequence[str] | None = None, alpha: float = 0.05
+) -> Any:
+    record, table = result.record, result.effects(terms, alpha)
+    if table.empty:
+        raise UnavailableError("The formula has no main effect of one number or factor to plot.")
+    if terms is None:
+        sizes = table["effect"].abs().groupby(table["term"]).max()
+        gains = relevance_table(record)["log_bayes_factor"].reindex(sizes.index).fillna(sizes)
+        table = table[
+            table["term"].isin((gains[sizes > 0] if sizes.any() else gains).nlargest(_MOST_PANELS).index)
+        ]
+    if "model" not in table:
+        table = table.assign(model="")
+    elif isinstance(record, MultilevelRecord):
+        leaders = np.array(record.scoring.labels)[np.unique(record.sets, return_index=True)[1]]
+        names = dict(zip(record.scoring.labels, record.set_labels, strict=True))
+        table = table[table["model"].isin(leaders[: len(COLOURS)])].replace({"model": names})
+    curves = {factor.expression.name for factor in record.design.factors.values() if factor.levels is None}
+    return effect_panels(table, curves, f"Effect on the {record.family.link} scale", ax)
 
 
 def _model_names(record: Record) -> dict[str, str]:

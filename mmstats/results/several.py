@@ -60,6 +60,10 @@ class SeveralModels(Result[R, T]):
         table.insert(0, "model", np.repeat(self.labels, len(self.design.columns)))
         return table
 
+    def _effects(self, alpha: float) -> pd.DataFrame:
+        tables = {label: model._effects(alpha) for label, model in self.models.items()}
+        return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)
+
     @abstractmethod
     def _model(self, m: int) -> ModelResult: ...
 

@@ -29,9 +29,23 @@ class Collinearity:
 
 
 def relevance_table(record: Record) -> pd.DataFrame:
-    """A row a term."""
+    """A row a term. Those without columns, which are coded or have a single bin, come last."""
     names = ("precision", "edf", "log_bayes_factor", "kept", "status")
-    return pd.DataFrame({name: getattr(record.relevance, name) for name in names}, record.term_names)
+    rows = dict(
+        zip(
+            record.term_names,
+            zip(*(getattr(record.relevance, name) for name in names), strict=True),
+            strict=True,
+        )
+    )
+    for shape in record.shapes:
+        precision, edf, gain, kept, status = rows.get(shape.name, (np.inf, 0.0, 0.0, False, "dropped"))
+        if shape.precision is not None and shape.precision < np.inf:
+            precision, kept, status = shape.precision, True, "kept"
+        if kept and shape.edf:
+            edf, gain = shape.edf, shape.log_bayes_factor
+        rows[shape.name] = precision, edf, gain, kept, status
+    return pd.DataFrame(rows.values(), pd.Index(list(rows), name="term"), names)
 
 
 def combination_table(record: Record) -> pd.DataFrame:

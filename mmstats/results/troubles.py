@@ -15,6 +15,8 @@ from mmstats.records.mixture import MixtureRecord
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import Record, SeveralRecord, SingleRecord
 
+# A deviance of this much for each event of the rarer kind is under a tenth of the null model's.
+_NEARLY_SEPARATED = 0.25
 _PERFECT = "The fit is perfect: the residuals are only rounding, so the tests mean nothing."
 
 
@@ -29,18 +31,40 @@ def of_model(record: SingleRecord) -> list[str]:
         )
     elif estimate.separated:
         found.append(f"The response is separated{_separators(record, estimate)}, {_remedy([estimate])}")
-    elif estimate.cov is None:
+    elif estimate.cov is None and not estimate.pending:
         found.append(
             "There are too few rows or clusters for so many columns, so there are no standard errors."
         )
-    elif model.measures.perfect:
+    if model.measures.perfect and estimate and not estimate.separated and (estimate.cov or record.shapes):
         found.append(_PERFECT)
-    found += _unmeasured(record, [estimate])
+    found += _unmeasured(record, [estimate]) + _of_shapes(record)
     if estimate is not None and estimate.null is not None:
         names = list_names(compress(record.design.columns, ~estimate.estimable_columns))
         withheld = f"The saved model has no tests of {names}: they would give single rows away."
         found.append(withheld if estimate.withheld else f"These rows alone cannot determine {names}.")
     return found + _of_search(record, model.measures.converged, estimate is not None and estimate.separated)
+
+
+def _of_shapes(record: SingleRecord) -> list[str]:
+    """Separation, as far as it shows without the unpruned fit."""
+    found, model, factors = [], record.model, {each.expression.name: each for each in record.design.tallied}
+    for shape in record.shapes if record.groups is None else ():
+        if shape.cases is not None:
+            for word, marked in _one_sided(record, shape.response, shape.cases).items():
+                if names := list(compress(factors[shape.name].levels or (), marked & (shape.cases > 0))):
+                    found.append(
+                        f"There are {word} events where {shape.name} is {list_names(map(str, names), 4)}."
+                    )
+    rarer = min(model.events, model.count - model.events)
+    if (
+        record.shapes
+        and record.design.response_levels
+        and model.measures.deviance < _NEARLY_SEPARATED * rarer
+    ):
+        found.append(
+            "The features predict the response almost perfectly. Check that none of them gives it away."
+        )
+    return found
 
 
 def of_multilevel(record: MultilevelRecord) -> list[str]:
@@ -209,7 +233,7 @@ def _of_design(record: Record) -> list[str]:
             f"{factor.expression.name} is {factor.levels[0]!r} in every row used, "
             "so it has no effect to estimate."
             for factor in layout.factors.values()
-            if factor.levels is not None and len(factor.levels) == 1
+            if factor.levels is not None and len(factor.levels) == 1 and not factor.has_bins
         ]
     found += _of_aliases(record)
     features = {
@@ -217,6 +241,8 @@ def _of_design(record: Record) -> list[str]:
         for status, name in zip(record.relevance.status, record.term_names, strict=True)
         if name != "Intercept"
     }
+    features |= {"kept" if effects.any() else "dropped" for effects in record.scoring.effects}
+    features |= {"dropped" for factor in design.tallied if factor.has_bins}
     if "dropped" in features and "kept" not in features:
         found.append("Every term was pruned, so the predictions ignore the features.")
     return list(dict.fromkeys(found))

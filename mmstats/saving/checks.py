@@ -38,6 +38,7 @@ def check_record(record: Record) -> None:
     for model in record.models:
         for estimate in filter(None, (model.estimate, model.alone)):
             _check_estimate(estimate, width)
+    _check_shapes(record)
     if isinstance(record, SingleRecord):
         expect(scoring.is_single, "one model")
         _within(record.groups or (), n_groups, "groups")
@@ -68,6 +69,26 @@ def _check_estimate(estimate: Estimate, width: int) -> None:
         _shaped(cov, (width, cov.root.shape[-1]), "root")
         _shaped(cov, cov.root.shape[1:], "signs")
         _shaped(cov, (width,), "diagonal")
+
+
+def _check_shapes(record: Record) -> None:
+    design = record.design
+    factors = {
+        factor.expression.name: factor for factor in (*design.layout.factors.values(), *design.coded.values())
+    }
+    for shape in record.shapes:
+        factor = factors[shape.name]
+        _shaped(shape, (len(factor.levels or ()),), "rows", "cases", "response", "at_risk")
+        _shaped(shape, (factor.n_cells + 1,), "errors")
+        _shaped(shape, (factor.width, factor.width), "prior")
+    coded = [shape.name for shape in record.shapes if shape.errors is not None]
+    expect(
+        coded == [factor.expression.name for factor in design.coded.values()], "errors of each coded factor"
+    )
+    expect(
+        all(set(test.terms) <= {*factors, *record.term_names} for test in record.term_tests),
+        "tests of known terms",
+    )
 
 
 def _check_multilevel(record: MultilevelRecord, n_groups: int, width: int) -> None:

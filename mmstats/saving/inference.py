@@ -32,7 +32,9 @@ from mmstats.records.record import (
     NullModel,
     Record,
     Relevance,
+    ShapeRecord,
     SingleRecord,
+    TermTest,
 )
 from mmstats.saving.checks import check_record
 from mmstats.saving.values import (
@@ -47,7 +49,7 @@ from mmstats.scoring.model import ScoringModel
 
 R = TypeVar("R", bound=Record)
 
-_SHARED = "- options columns totals models"
+_SHARED = "- options columns totals models shapes term_tests"
 _SEVERAL = f"{_SHARED} relevance spread length precision llf log_evidence converged perfect pairs"
 # The schema: each object's keys, in the order of its record's fields, whose own names are thus free to
 # change. A dash is a field that this section does not hold. A key is left out where the value is the field's
@@ -65,9 +67,11 @@ SCHEMA: dict[type, str] = {
     ModelRecord: "lines rows count events mean measures estimate is_unpruned unpruned null alone",
     Measures: "relevance dispersion llf deviance pearson log_evidence passes converged perfect priced",
     Relevance: "status precision edf log_bayes_factor enough alike",
+    ShapeRecord: "name edf log_bayes_factor precision rows cases response at_risk errors prior",
+    TermTest: "terms log_p",
     NullModel: "intercept llf deviance",
     Estimate: "coefs cov dispersion df cov_type not_estimable separating converged lone withheld "
-    "column_df noise firth profiles at_edge pooled",
+    "column_df noise firth profiles at_edge pooled pending",
     Profile: "column roots values",
     Covariance: "root signs diagonal",
     Outcome: "statistic df log_p df_resid",

@@ -33,6 +33,9 @@ def write_scoring(model: ScoringModel) -> dict[str, Any]:
             "assignment": [labels[m] for m in model.assignment],
             "pooled": _named(columns, model.pooled),
         }
+    if model.effects:
+        coded = zip(model.design.coded.values(), model.effects, strict=True)
+        saved["level_effects"] = {factor.expression.name: own.tolist() for factor, own in coded}
     if model.shifts is not None:
         saved["intercept_shifts"] = model.shifts.tolist()
     if model.gate is not None:
@@ -59,7 +62,12 @@ def read_scoring(saved: Mapping[str, Any], functions: Mapping[str, Any]) -> Scor
         design,
         family,
         np.array([_in_order(design.columns, saved["coefficients"][label]) for label in labels]),
+        effects=tuple(
+            read_array(saved["level_effects"][each.expression.name]) for each in design.coded.values()
+        ),
     )
+    for factor, own in zip(design.coded.values(), model.effects, strict=True):
+        expect(own.shape == (factor.n_cells,) and np.isfinite(own).all(), "an effect for each level")
     n_groups = None if design.grouping is None else len(design.grouping.values)
     if "assignment" in saved:
         assignment = np.array([labels[label] for label in saved["assignment"]], np.intp)

@@ -21,6 +21,7 @@ class ScoringModel:
     coefficients for any other group. ``shifts`` are added to the groups' intercepts, if they have their own.
     A mixture averages its models' means. Their weights are the softmax of ``gate`` (models × a constant and
     the gating columns) or, for a known group, its row of ``membership``.
+    ``effects`` has those of each coded factor's levels, which all the models share.
     """
 
     design: Design
@@ -31,6 +32,7 @@ class ScoringModel:
     gate: Floats | None = None
     membership: Floats | None = None
     shifts: Floats | None = None
+    effects: tuple[Floats, ...] = ()
 
     @property
     def labels(self) -> list[str]:
@@ -52,7 +54,7 @@ class ScoringModel:
 
     def with_one(self, coefs: Floats) -> "ScoringModel":
         """The single model that has these coefficients."""
-        return ScoringModel(self.design, self.family, coefs[None])
+        return ScoringModel(self.design, self.family, coefs[None], effects=self.effects)
 
     def predict(self, new: Any, *, which: str = "mean", **given: Any) -> pd.Series:
         """A prediction for each row of a frame. ``given`` is as for `Design.encode`."""
@@ -69,7 +71,12 @@ class ScoringModel:
             raise OptionError("groups was passed, but this is one model for all rows. Leave it out.")
         needed, of_gate = self._needed()
         return self.design.encode(
-            new, with_groups=not self.is_single, needed=needed, gating_needed=of_gate, **given
+            new,
+            with_groups=not self.is_single,
+            needed=needed,
+            gating_needed=of_gate,
+            coded_needed=[bool(own.any()) for own in self.effects],
+            **given,
         )
 
     def _needed(self) -> tuple[Any, Any]:
@@ -91,6 +98,11 @@ class ScoringModel:
             if layout is not None
             for code in (layout.factors if marks is None else layout.factors_of(marks))
         ]
+        expressions += [
+            each.expression
+            for each, own in zip(design.coded.values(), self.effects, strict=True)
+            if own.any()
+        ]
         return names.union(*(item.columns for item in (*expressions, *design.offsets)))
 
     def eta(self, encoded: Encoded) -> Floats:
@@ -104,13 +116,19 @@ class ScoringModel:
             mean = (self.chances(encoded) * self.family.mean(self.predictors(encoded))).sum(axis=0)
             return self.family.predictor(mean) - _finite_offset(encoded)
         if self.pooled is None:
-            return encoded.x @ self.coefs[0]
+            return encoded.x @ self.coefs[0] + self.level_effects(encoded)
         model = self.model_of(encoded)
         eta = np.zeros(len(model)) if self.shifts is None else np.append(self.shifts, 0)[encoded.groups]
         # A column at a time, so that no second matrix of the size of x is made.
         for column, coefs in zip(encoded.x.T, np.vstack([self.coefs, self.pooled]).T, strict=True):
             eta += column * coefs[model]
-        return eta
+        return eta + self.level_effects(encoded)
+
+    def level_effects(self, encoded: Encoded) -> Floats | float:
+        """What the coded factors add to each row's linear predictor. A new level adds nothing."""
+        if encoded.codes is None:
+            return 0.0
+        return sum(np.append(own, 0)[codes] for own, codes in zip(self.effects, encoded.codes.T, strict=True))
 
     def model_of(self, encoded: Encoded) -> Ints:
         """Each row's model in a fit with groups. An unseen group gets the number after the last model's."""

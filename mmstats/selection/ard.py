@@ -19,6 +19,9 @@ from mmstats.selection.variances import Prior, select
 
 # A dispersion that only tempers the evidence is settled once it moves by less than 0.1%.
 _DISPERSION_WEIGHT = 1e6
+# The columns of curves are many, and none is read by itself. A last step of this χ² for each, which is still
+# taken, leaves an error of about its square.
+_CURVES_TOLERANCE = 0.01
 
 Chooser = Callable[[Evidence[P], Prior, Variances], P]
 
@@ -86,7 +89,7 @@ def fit_ard(problem: Problem, units: Ints, evidence: Evidence[P], prior: Prior) 
 def first_noise(problem: Problem, units: Ints, sums: Sums, prior: Prior, share: float = LEAST_SHARE) -> Noise:
     """The dispersion that the sums suggest. ``share`` is as for `Problem.least_pearson`."""
     if problem.may_overdisperse:
-        return Noise(_overdispersion(problem, units, sums.pearson.sum(), problem.basis.width))
+        return Noise(overdispersion(problem, units, sums.pearson.sum(), problem.basis.width))
     if not problem.family.has_dispersion:
         return Noise()
     count, least = float(problem.count(units).sum()), float(problem.least_pearson(units, share).sum())
@@ -105,6 +108,8 @@ def iterate(
     """Choose the variances, starting from these, and refresh the sums, until neither moves."""
     count, sums, noise = float(problem.count(units).sum()), evidence.sums, evidence.noise
     limit = float(rough_tolerance(problem.control.tolerance, count)) * max(count / 1000, 1)
+    if problem.has_curves:
+        limit = max(limit, _CURVES_TOLERANCE * problem.basis.width)
     if prior.method == "variational":
         return _variational(
             problem, units, evidence, choose(evidence, prior, variances), prior, choose, limit
@@ -128,20 +133,23 @@ def iterate(
             noise = replace(noise, dispersion=dispersion)
         elif problem.may_overdisperse:
             pearson = sums.pearson.sum() + 2 * sums.rise(point.coefs).sum()
-            dispersion = _overdispersion(problem, units, pearson, evidence.degrees_of_freedom(point).sum())
+            dispersion = overdispersion(problem, units, pearson, evidence.degrees_of_freedom(point).sum())
             change += _DISPERSION_WEIGHT * limit * np.log(dispersion / noise.dispersion) ** 2
             noise = replace(noise, dispersion=dispersion)
         if change <= limit:
             return ArdFit(point, evidence, True, passes)
         if np.vdot(last_step, push) < 0 and change > last_change / 4:
             damping /= 2
+        elif np.vdot(last_step, push) > 0.8 * np.sqrt(change * last_change):
+            # Steps that keep their direction need no damping.
+            damping = min(2 * damping, 1)
         last_change, last_step = change, step
         sums = _advance(problem, units, sums, step * (max(damping, 0.5) if settled else damping))
         evidence = evidence.refreshed(sums, noise)
     return ArdFit(evidence.at(variances), evidence, False, problem.control.max_iterations)
 
 
-def _overdispersion(problem: Problem, units: Ints, pearson: float, edf: float) -> float:
+def overdispersion(problem: Problem, units: Ints, pearson: float, edf: float) -> float:
     """Pearson's dispersion of the lines of counts or trials, but at least 1."""
     rows = by_unit(problem.totals.rows, units).sum()
     pearson *= rows / by_unit(problem.totals.repeats, units).sum()

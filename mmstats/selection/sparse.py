@@ -29,9 +29,11 @@ def is_high_dimensional(problem: Problem, units: Ints) -> bool:
     if problem.family.has_trials:
         events = by_unit(problem.totals.response, units).sum()
         rows = 2 * min(events, count - events)
-    n_terms, width = len(problem.basis.terms), problem.basis.width
+    # The later parts of a curve are smooth, and seldom take more than a degree of freedom between them.
+    widths = [term.width for term in problem.basis.terms if not term.shared]
+    n_terms, width = len(widths), sum(widths) + len(problem.basis.terms) - len(widths)
     return (
-        width > count
+        problem.basis.width > count
         or (n_terms > _FEW_TERMS and _VERY_FEW_ROWS * width > count)
         or (n_terms > _MANY_TERMS and _FEW_ROWS * width > rows)
     )

@@ -59,7 +59,11 @@ def rivals(procedure: Procedure, unprunable: bool, has_constant: bool) -> dict[s
             methods[name] = procedure if same else procedure.changed(merge=False, shrink=shrink, vary=None)
         return methods | {"multimodel": procedure}
     plain = procedure.changed(select=False, keep=(), precision={}, min_log_bayes_factor=0.0)
-    methods = {"null": replace(plain, plan=replace(plain.plan, terms={"model": ((),)}, features={}))}
+    methods = {
+        "null": replace(
+            plain.changed(signs={}), plan=replace(plain.plan, terms={"model": ((),)}, features={})
+        )
+    }
     if options.select and unprunable:
         methods["unpruned"] = plain
     return methods | {"model": procedure}

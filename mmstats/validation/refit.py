@@ -1,17 +1,19 @@
 """Repeat a whole fit on some of its rows.
 
-Splines, centring, k-means, combination, selection and merging are all learned afresh. Only what says nothing
-of the response is carried over: the family, what ``.`` stood for, the caller's functions, and each factor's
-levels. So every repeat has the same columns, and a level that its rows lack has a coefficient of 0.
+Splines, bins, centring, k-means, combination, selection and merging are all learned afresh. Only what says
+nothing of the response is carried over: the family, what ``.`` stood for, the caller's functions, and each
+factor's levels. So every repeat has the same columns, and a level that its rows lack has a coefficient of 0.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from mmstats.arrays import Ints
+from mmstats.binning import bins_of_sample
 from mmstats.encoding import Design, Sample
 from mmstats.encoding.frame_rows import ColumnType, FrameRows
 from mmstats.encoding.learning import learn_table
@@ -61,7 +63,7 @@ class Procedure:
         plan = plan_of(design, sample)
         features = dict(plan.features)
         for code, factor in design.factors.items():
-            if factor.levels is not None and not factor.expression.steps:
+            if factor.levels is not None and not (factor.expression.steps or factor.binning):
                 features[code] = replace(features[code], categorical=True, levels=factor.levels)
         names = design.columns_read
         columns = {name: sample.arrays.get(name, sample.frame.get(name)) for name in names}
@@ -99,7 +101,7 @@ class Procedure:
             roles["freq_weights"] = "<freq_weights>"
             frame = frame.assign(**{roles["freq_weights"]: freq_weights})
         plan = replace(self.plan, roles=roles, random_state=options.random_state)
-        design, sample = learn_table(plan, FrameRows(frame, self.types))
+        design, sample = learn_table(plan, FrameRows(frame, self.types), partial(bins_of_sample, options))
         sample = replace(sample, plan=plan.with_functions({}))
         return fit_rows(design, memory_rows(design, sample, options.control), options, sample)
 

@@ -176,12 +176,16 @@ def _repeat(
 
 
 def _undetermined(record: Record, always: tuple[int, ...]) -> Ints:
-    """The columns whose coefficients mean something else in a subsample that lacks some level."""
+    """The columns whose coefficients mean something else in a subsample: it may lack some level, and has its
+    own knots and bins."""
     term_of = record.per_column(record.term_names)
     lost = np.isin(np.arange(len(term_of)), list(set(record.columns.aliased) - set(always)))
     # Without its reference level, a factor's other levels and the intercept all shift.
     if len(shifted := term_of[lost & (record.columns.mean != 0)]):
         lost |= np.isin(term_of, [*shifted, "Intercept"])
+    layout = record.design.layout
+    if shaped := layout.columns_of({code for code, factor in layout.factors.items() if factor.is_shaped}):
+        lost[list(shaped)], lost[term_of == "Intercept"] = True, True
     return np.flatnonzero(lost)
 
 

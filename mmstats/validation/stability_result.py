@@ -77,7 +77,7 @@ class Stability(StabilityDraws):
 
     def _weight_table(self) -> Table:
         table = self.weights
-        most = (self.weight_draws != 0).mean().nlargest(_MOST_TERMS_SHOWN).index
+        most = (self.weight_draws.dropna(axis=1, how="all") != 0).mean().nlargest(_MOST_TERMS_SHOWN).index
         rows = [
             [name, *map(format_number, values)]
             for name, *values in table[table.index.isin(most)].itertuples()

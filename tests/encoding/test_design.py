@@ -42,7 +42,8 @@ def test_unseen_groups_and_levels(frame):
     assert design.encode(new[["a"]], with_groups=False).groups is None
     new = pd.DataFrame({"a": ["lo", "low"], "region": "north"})
     with pytest.raises(DataError, match=r"Column 'a' has the value 'lo' \(1 row\)"):
-        design.encode(new, unseen="pooled")
+        design.encode(new)
+    np.testing.assert_allclose(design.encode(new, unseen="pooled").x[0], [1, 1 / 3, 1 / 3])
     assert design.encode(new, unseen="nan").complete.tolist() == [False, True]
 
 

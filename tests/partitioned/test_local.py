@@ -25,6 +25,8 @@ FITS = {
     "transforms": ("t ~ standardize(x) * a + bs(z, df=4) + I(e - e.median())", {"cov_type": "sandwich"}),
     "weights": ("k ~ x + a", {"family": "poisson", "exposure": "e", "freq_weights": "w", "groups": "g"}),
     "groups": ("y ~ x + z + a", {"groups": "g"}),
+    "shapes": ("y ~ s(x) + bins(z, monotone='auto') + bins(a) + C(firm * 2 + g % 2)", {"signs": {"x": 1}}),
+    "shapes in groups": ("k ~ bins(x) + s(z) + C(firm * 2 + y)", {"family": "poisson", "groups": "g"}),
     "two columns": ("y ~ x", {"groups": ["g", "a"], "merge": "pairwise", "shrink": False}),
     "clusters": ("y ~ x + z", {"groups": "g", "clusters": "firm"}),
     "permutation": ("y ~ x", {"groups": "a", "null": "permutation", "control": {"permutations": 59}}),

@@ -146,8 +146,8 @@ def _needs(design: Design) -> tuple[dict[str, str], dict[str, Collection[Any]]]:
         name: found.categories for name, found in types.items() if found.categories
     }
     for factor in design.factors.values():
-        if factor.levels and (name := factor.expression.column) and kinds[name] == "label":
-            known[name] = factor.levels
+        if factor.labels and (name := factor.expression.column) and kinds[name] == "label":
+            known[name] = factor.labels
     if grouping is not None:
         for at, name in enumerate(grouping.columns):
             if kinds.setdefault(name, "label") == "label":

@@ -176,6 +176,10 @@ class ModelResult(TestMethods, RowMethods):
         if not isinstance(new, _Matrix):
             return super()._encode(new, **given)
         design, roles = self.design, ("offset", "exposure")
+        if design.coded:
+            raise OptionError(
+                "A factor that is held as codes has no columns, so transform=False cannot give it."
+            )
         needed = {role for role in roles if role in design.roles} | ({"offset"} if design.offsets else set())
         if {role for role in (*roles, "groups") if given.get(role) is not None} != needed:
             wanted = " and ".join(f"{role}=" for role in sorted(needed)) or "no offset or exposure"

@@ -36,7 +36,8 @@ class RowMethods(SingleResult, GLMResults):
 
     @cached_property
     def model(self) -> GLM:
-        """A statsmodels GLM of this model's rows. Its offset includes the log of the exposure."""
+        """A statsmodels GLM of this model's rows. Its offset includes the log of the exposure, and the
+        effects of coded factors."""
         rows = self._rows
         assert rows.y is not None
         endog: Any = pd.Series(rows.y, rows.index, name=self.design.response)
@@ -46,7 +47,8 @@ class RowMethods(SingleResult, GLMResults):
             )
         exog = pd.DataFrame(rows.x, rows.index, self.params.index, copy=False)
         weights = {"freq_weights": rows.freq_weights, "var_weights": rows.var_weights}
-        model = GLM(endog, exog, self.family, offset=rows.offset if rows.offset.any() else None, **weights)
+        offset = rows.offset + self.record.scoring.level_effects(rows)
+        model = GLM(endog, exog, self.family, offset=offset if offset.any() else None, **weights)
         model.df_model, model.df_resid = self.df_model, self.df_resid
         return model
 
@@ -113,9 +115,10 @@ class RowMethods(SingleResult, GLMResults):
 
     def get_margeff(self, *args: Any, **kwargs: Any) -> Any:
         """Marginal effects of the unpruned fit's columns, with statsmodels' arguments."""
-        if self._rows.offset.any():
+        if self._rows.offset.any() or self.design.coded:
             raise UnavailableError(
-                "statsmodels' margins ignore an offset or exposure. Compare predictions instead."
+                "statsmodels' margins ignore an offset or exposure, and a coded factor. Compare "
+                "predictions instead."
             )
         return self._textbook("Margins").get_margeff(*args, **kwargs)
 

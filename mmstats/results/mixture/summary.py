@@ -1,5 +1,7 @@
 """The summary of a mixture."""
 
+from itertools import compress
+
 import numpy as np
 import pandas as pd
 
@@ -22,6 +24,7 @@ from mmstats.records.record import Record
 from mmstats.results import troubles
 from mmstats.results.mixture.tables import gate_table
 from mmstats.results.parts import combination_blocks, header, trouble_blocks
+from mmstats.results.whole_terms import shaped_columns, whole_term_blocks
 
 _MOST_MODELS_SHOWN = 12
 # Starts whose objectives are this close have found the same mode.
@@ -32,7 +35,7 @@ def summarise_mixture(record: MixtureRecord, tidy: pd.DataFrame) -> Summary:
     labels = record.scoring.labels
     blocks: list[Element] = [header(record), Paragraph(mixture_verdict(record), strong=True)]
     blocks += [_models(record, labels), _coefficients(record, tidy, labels)]
-    blocks += combination_blocks(record)
+    blocks += [*whole_term_blocks(record), *combination_blocks(record)]
     if len(labels) > 1 and record.gate_rank > 1:
         blocks.append(_gate(gate_table(record)))
     if len(labels) > 1:
@@ -132,7 +135,7 @@ def _coefficients(record: Record, tidy: pd.DataFrame, labels: list[str]) -> Tabl
     return Table(
         "Coefficients",
         titles,
-        list(zip(*columns, strict=True)),
+        list(compress(zip(*columns, strict=True), ~shaped_columns(record))),
         "l" + "rl" * len(shown),
         notes,
         name="coefficients",

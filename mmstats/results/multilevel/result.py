@@ -229,6 +229,7 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
         }
         own = self.record.own
         row["edf"] = own.edf if own else np.sum([model.measures.edf for model in self.record.models])
+        row["edf"] += self.record.level_edf
         return pd.DataFrame(
             [
                 row

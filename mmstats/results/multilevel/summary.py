@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mmstats.arrays import Floats
 from mmstats.display.blocks import Element, Fields, Paragraph, Table
 from mmstats.display.document import Summary
 from mmstats.display.numbers import (
@@ -23,6 +24,7 @@ from mmstats.results.multilevel.tables import ROOTS, common_inference, terms_tab
 from mmstats.results.multilevel.verdict import multilevel_verdict, remarks
 from mmstats.results.overdispersion import overdispersion_blocks
 from mmstats.results.parts import combination_blocks, header, trouble_blocks
+from mmstats.results.whole_terms import combined_columns, shaped_columns, whole_term_blocks
 
 _MOST_MODELS_SHOWN = 24
 _MOST_GROUPS_NAMED = 200
@@ -36,7 +38,12 @@ def summarise_multilevel(record: MultilevelRecord, pairs: Sequence[Comparison]) 
     blocks += map(Paragraph, remarks(record))
     if record.overall is not None:
         blocks.append(_tests(record, record.overall))
-    blocks += [_models(record), *_coefficients(record), *combination_blocks(record)]
+    blocks += [
+        _models(record),
+        *_coefficients(record),
+        *whole_term_blocks(record),
+        *combination_blocks(record),
+    ]
     if len(record.models) > 1:
         blocks.append(_pairs(record, pairs))
     items = [
@@ -154,7 +161,10 @@ def _coefficients(record: MultilevelRecord) -> list[Table]:
     if by_set := _intercepts_apart(record):
         leaders = np.unique(record.sets, return_index=True)[1]
         coefs, labels = coefs[leaders], [record.set_labels[m] for m in leaders]
-    columns = {"": names.tolist(), "Term is": record.per_column(terms_table(record)["status"]).tolist()}
+    columns = {
+        "": names.tolist(),
+        "Term is": record.per_column(terms_table(record)["status"][record.term_names]).tolist(),
+    }
     notes = []
     if record.terms and record.overall is not None:
         log_p = record.per_column([test.log_p_adjusted for test in record.terms])
@@ -179,9 +189,32 @@ def _coefficients(record: MultilevelRecord) -> list[Table]:
             "Common is the average effect over the groups, unpruned. Its test allows for their variation. "
             "For intervals, see common and tidy()."
         )
-    rows = [row for row in zip(*columns.values(), strict=True) if not (by_set and row[0] == "Intercept")]
+    cells = np.array(list(columns.values()), dtype=object).T
+    cells[combined_columns(record), -3:] = ""
+    rows = cells[~(shaped_columns(record) | (by_set & (names == "Intercept")))].tolist()
+    rows += _scales(record, coefs[:_MOST_MODELS_SHOWN], len(columns), notes)
     title, align = "Slopes" if by_set else "Coefficients", "ll".ljust(len(columns), "r")
     return [Table(title, list(columns), rows, align, notes, name="coefficients")] * bool(rows)
+
+
+def _scales(record: MultilevelRecord, coefs: Floats, width: int, notes: list[str]) -> list[list[str]]:
+    """A row for each curve and each term with bins: how far it moves each model's linear predictor."""
+    tests, rows = terms_table(record), []
+    for t, (factor, coding) in record.design.layout.main_effects().items():
+        if factor.is_shaped and shaped_columns(record)[record.design.terms[t].start]:
+            term = record.design.terms[t]
+            log_p = [format_probability(record.terms[t].log_p_adjusted).replace("NA", "")] * (
+                record.overall is not None
+            )
+            ranges = np.ptp(coefs[:, term.start : term.stop] @ coding.T, axis=1)
+            heights = coefs[:, term.start : term.stop]
+            signs = np.where(heights @ heights[ranges.argmax()] < 0, -1, 1)
+            row = [term.name, tests["status"][term.name], *log_p, *map(format_number, signs * ranges)]
+            rows.append(row + [""] * (width - len(row)))
+    notes += [
+        "A curve or bins shows its range, negative if it is turned over. The models share its shape."
+    ] * bool(rows)
+    return rows
 
 
 def _pairs(record: MultilevelRecord, pairs: Sequence[Comparison]) -> Element:

@@ -10,7 +10,7 @@ from mmstats.inference.outcomes import UNTESTED, Adjusted, Outcome
 from mmstats.inference.wald import Wald
 from mmstats.multilevel.merging import MergeStep
 from mmstats.records.multilevel import MultilevelRecord
-from mmstats.results.tables import heterogeneity_table, outcome_columns
+from mmstats.results.tables import heterogeneity_table, outcome_columns, relevance_table
 
 ROOTS = ("intercepts", "slopes")
 
@@ -27,13 +27,15 @@ def terms_table(record: MultilevelRecord) -> pd.DataFrame:
     table = heterogeneity_table(
         record, shown, scoring.coefs if scoring.shifts is None else scoring.group_coefs
     )
-    return table.join(tests[["pvalue", "pvalue_adjusted"]])
+    kept = relevance_table(record)["kept"]
+    table = table.join(tests[["pvalue", "pvalue_adjusted"]]).reindex(kept.index)
+    return table.fillna({"status": kept.map({True: "shared", False: "dropped"}), "sd": 0.0})
 
 
 def common_inference(record: MultilevelRecord) -> Wald:
     if record.common is None:
         raise UnavailableError("This model was saved before common effects were estimated. Fit it again.")
-    return Wald(record.common, record.columns.aliased, record.design.columns)
+    return record.wald(record.common)
 
 
 def common_table(record: MultilevelRecord) -> pd.DataFrame:

@@ -50,7 +50,7 @@ def _finding(record: MultilevelRecord) -> str:
 
 def remarks(record: MultilevelRecord) -> list[str]:
     """What the conclusion alone would hide."""
-    return _power(record) + _unparted_slopes(record) + _merging_cost(record)
+    return _assumed_shared(record) + _power(record) + _unparted_slopes(record) + _merging_cost(record)
 
 
 def _needs(record: MultilevelRecord) -> str:
@@ -63,6 +63,18 @@ def _needs(record: MultilevelRecord) -> str:
     if n_models > n_sets:
         return f"{slopes} and {n_models:,} intercepts"
     return f"{n_models:,} models: {slopes}" + ", each with its own intercept" * record.columns.has_constant
+
+
+def _assumed_shared(record: MultilevelRecord) -> list[str]:
+    design, found = record.design, []
+    shaped = [t for t, (factor, _) in design.layout.main_effects().items() if factor.is_shaped]
+    if names := [design.terms[t].name for t in shaped if design.terms[t].width > 1]:
+        found.append(
+            f"The groups are taken to share the shape of {list_names(names, 4)}: only its scale is tested."
+        )
+    if names := [factor.expression.name for factor in design.coded.values()]:
+        found.append(f"The levels of {list_names(names, 4)} are taken to be shared, and are not tested.")
+    return [" ".join(found)] * bool(found and record.overall)
 
 
 def _power(record: MultilevelRecord) -> list[str]:

@@ -17,6 +17,7 @@ from mmstats.records.record import NullModel, SingleRecord
 from mmstats.records.training import ModelTraining
 from mmstats.results import troubles
 from mmstats.results.base import Result
+from mmstats.results.effects import effects_table
 from mmstats.results.single.summary import summarise_model
 
 
@@ -30,7 +31,7 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
         model, measures = record.model, record.model.measures
         self.params = pd.Series(record.scoring.coefs[0], record.design.columns, copy=True)
         self.scale, self.nobs = measures.dispersion, int(model.lines)
-        self.df_model = round(measures.edf, 9) - 1
+        self.df_model = round(measures.edf + record.level_edf * (record.groups is None), 9) - 1
         self.df_resid = model.rows - self.df_model - 1
         self.cov_type = model.estimate.cov_type if model.estimate else record.options.cov_type or "nonrobust"
         self.converged, self.log_evidence = measures.converged, measures.log_evidence
@@ -41,13 +42,15 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
     @cached_property
     def inference(self) -> Wald:
         model = self.record.model
-        if (estimate := (self.training.profiled(model) if self.training else model).estimate) is None:
+        if (
+            estimate := (self.training.profiled(model, self.design) if self.training else model).estimate
+        ) is None:
             raise UnavailableError(
                 f"There are more columns ({len(self.params):,}) than rows, so there is no unpruned fit, and "
                 "no standard error, interval or p-value would be true. "
                 "Refit the selected terms on other rows."
             )
-        return Wald(estimate, self.record.columns.aliased, self.design.columns)
+        return self.record.wald(estimate)
 
     @cached_property
     def unpruned(self) -> Self:
@@ -98,12 +101,12 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
         return float(self._n_parameters * np.log(self.record.model.rows) - 2 * self.llf)
 
     def complete(self) -> SingleRecord:
-        return self.record if self.training is None else self.training.complete(self.record)
+        return self.record if self.training is None else self.training.complete(self._tested)
 
     def summary(self, alpha: float | None = None) -> Summary:
         null = self._null if self.training else self.record.model.null
         return summarise_model(
-            self.record, self.inference if self.record.model.estimate else None, null, self.aic, alpha
+            self._tested, self.inference if self.record.model.estimate else None, null, self.aic, alpha
         )
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
@@ -131,6 +134,10 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
         return self.df_model + 1 + self.design.family.needs_shape
 
     @cached_property
+    def _tested(self) -> SingleRecord:
+        return self.record if self.training is None else self.training.tested(self.record)
+
+    @cached_property
     def _null(self) -> NullModel:
         return self.record.model.null or self._training("The null model").null(self.design)
 
@@ -140,6 +147,9 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
         codes = self._sample("Finding a model's rows").groups
         assert codes is not None
         return np.flatnonzero(np.isin(codes, self.record.groups))
+
+    def _effects(self, alpha: float) -> pd.DataFrame:
+        return effects_table(self.record, self.inference if self.record.model.estimate else None, alpha)
 
     def _band(self, encoded: Encoded) -> Band:
         return self.inference.estimate.band(encoded.x)

@@ -18,6 +18,7 @@ from mmstats.records.record import NullModel, SingleRecord
 from mmstats.results import troubles
 from mmstats.results.overdispersion import overdispersion_blocks
 from mmstats.results.parts import COVARIANCES, combination_blocks, evidence_verdict, header, trouble_blocks
+from mmstats.results.whole_terms import combined_columns, shaped_columns, whole_term_blocks
 
 
 def summarise_model(
@@ -35,8 +36,8 @@ def summarise_model(
     if not record.model.is_unpruned:
         blocks.append(Paragraph(_verdict(record), strong=True))
     blocks.append(_coefficients(record, inference, alpha))
-    blocks += combination_blocks(record)
-    edf = format_number(fit.edf, 3)
+    blocks += [*whole_term_blocks(record), *combination_blocks(record)]
+    edf = format_number(fit.edf + record.level_edf * (record.groups is None), 3)
     deviance = f"{format_number(fit.deviance, 6)} with {edf} effective coefficients"
     if null is not None:
         deviance += f"; null {format_number(null.deviance, 6)}"
@@ -73,7 +74,10 @@ def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | N
     ]
     columns = [("", list(record.design.columns)), ("Estimate", estimates)]
     if inference is None:
-        rows = [[record.design.columns[j], estimates[j]] for j in np.flatnonzero(status == "kept")]
+        rows = [
+            [record.design.columns[j], estimates[j]]
+            for j in np.flatnonzero((status == "kept") & ~shaped_columns(record))
+        ]
         return Table("Coefficients of the terms kept", ["", "Estimate"], rows, "lr", name="coefficients")
     letter = "z" if inference.estimate.df == np.inf else "t"
     log_p = inference.log_pvalues
@@ -109,10 +113,14 @@ def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | N
             "model's groups."
         )
     if inference.estimate.is_firth:
-        notes.append(
-            "Events are few for some coefficients, so the unpruned fit is Firth's penalised likelihood."
-        )
-    if profiled := [record.design.columns[profile.column] for profile in inference.profiles]:
+        curved = any(factor.curve for factor in record.design.factors.values())
+        why = "The ends of a curve may have few events" if curved else "Events are few for some coefficients"
+        notes.append(f"{why}, so the unpruned fit is Firth's penalised likelihood.")
+    if profiled := [
+        record.design.columns[profile.column]
+        for profile in inference.profiles
+        if not shaped_columns(record)[profile.column]
+    ]:
         notes.append(
             f"The tests and intervals of {list_names(profiled, 6)} come from the profile likelihood."
         )
@@ -124,7 +132,11 @@ def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | N
         )
     if record.groups is not None and record.options.merge and not inference.estimate.is_pooled:
         notes.append("The tests take this model's groups as given, though the same data chose them.")
-    rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
+    if record.options.signs:
+        notes.append("signs constrains Estimate, but not the tests.")
+    cells = np.array([cells for _, cells in columns], dtype=object).T
+    cells[combined_columns(record), 2:] = ""
+    rows = cells[~shaped_columns(record)].tolist()
     return Table("Coefficients", [title for title, _ in columns], rows, align, notes, name="coefficients")
 
 

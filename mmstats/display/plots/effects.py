@@ -1,0 +1,99 @@
+"""A panel for each term: its effect with a band, over the distribution of the rows."""
+
+import math
+from numbers import Real
+
+import numpy as np
+import pandas as pd
+
+from mmstats.display.plots.canvas import (
+    GREY,
+    WIDTH,
+    Axes,
+    Target,
+    add_legend,
+    literal,
+    new_axes,
+    optional_module,
+    style,
+)
+from mmstats.errors import OptionError
+
+_MOST_LEVELS_NAMED = 30
+_PER_ROW = 3
+
+
+def effect_panels(table: pd.DataFrame, curves: set[str], ylabel: str, target: Target) -> Axes:
+    """``table`` is as from effects(), with a ``model`` column. ``curves`` names the terms of a number."""
+    terms = list(dict.fromkeys(table["term"]))
+    panels = [target]
+    if len(terms) > 1:
+        figure = optional_module("matplotlib.pyplot").figure() if target is None else target
+        if not isinstance(figure, optional_module("matplotlib.figure").Figure):
+            raise OptionError(f"One set of axes shows one term. Pass terms={terms[0]!r}, or an empty figure.")
+        across = 2 if len(terms) in (2, 4) else _PER_ROW
+        down = math.ceil(len(terms) / across)
+        figure.set_size_inches(WIDTH * 1.3, 2.6 * down + 0.3)
+        figure.set_layout_engine("constrained")
+        panels = [figure.add_subplot(down, across, place + 1) for place in range(len(terms))]
+    drawn = [
+        _panel(new_axes(panel, term), table[table["term"] == term], term in curves)
+        for panel, term in zip(panels, terms, strict=True)
+    ]
+    drawn[0].set_ylabel(literal(ylabel))
+    if len(models := list(dict.fromkeys(table["model"]))) > 1:
+        handles = [drawn[0].plot([], [], **style(number))[0] for number in range(len(models))]
+        add_legend(drawn[0], handles, models, loc="best")
+    return drawn[0]
+
+
+def _panel(axes: Axes, table: pd.DataFrame, is_curve: bool) -> Axes:
+    models = [own for _, own in table.groupby("model", sort=False)]
+    values, rows = models[0]["value"].tolist(), models[0]["rows"].to_numpy(float)
+    joined = np.array([is_curve and isinstance(value, Real) for value in values])
+    x, many = np.arange(len(values), dtype=float), not is_curve and len(values) > _MOST_LEVELS_NAMED
+    if is_curve:
+        x[joined] = [value for value, number in zip(values, joined, strict=True) if number]
+        x[~joined] = x[joined].max() + 0.15 * (np.ptp(x[joined]) or 1)
+    elif many:
+        x = np.argsort(np.argsort(models[0]["effect"].to_numpy())).astype(float)
+        axes.set_xlabel(f"{len(values):,} levels, sorted")
+    else:
+        slant = sum(len(str(value)) for value in values) > 24
+        axes.set_xticks(
+            x,
+            [literal(value, 22) for value in values],
+            fontsize=7,
+            rotation=40 * slant,
+            ha="right" if slant else "center",
+        )
+    _distribution(axes, x, rows, joined)
+    axes.axhline(0, color=GREY, linewidth=0.8)
+    for number, own in enumerate(models):
+        effect, low, high = own[["effect", "conf_low", "conf_high"]].to_numpy(float).T
+        look, at = style(number), x + (not is_curve) * 0.5 * ((number + 0.5) / len(models) - 0.5)
+        axes.plot(x[joined], effect[joined], color=look["color"])
+        axes.fill_between(x[joined], low[joined], high[joined], color=look["color"], alpha=0.2, linewidth=0)
+        axes.vlines(
+            at[~joined],
+            low[~joined],
+            high[~joined],
+            look["color"],
+            linewidth=0.3 if many else 1.2,
+            alpha=0.4 if many else 1,
+        )
+        axes.plot(at[~joined], effect[~joined], linestyle="", markersize=1 if many else 4, **look)
+    if is_curve and not joined.all():
+        axes.annotate(
+            "missing", (x[-1], 1), xycoords=("data", "axes fraction"), ha="center", va="top", fontsize=7
+        )
+    return axes
+
+
+def _distribution(axes: Axes, x: np.ndarray, rows: np.ndarray, joined: np.ndarray) -> None:
+    """Grey bars along the foot. On a curve, they are the rows near each knot."""
+    if np.isfinite(rows).all():
+        heights, width = 0.2 * rows / rows.max(), 3 if joined.any() else float(np.clip(100 / len(x), 0.3, 14))
+        axes.vlines(
+            x, 0, heights, colors="#cccccc", linewidth=width, transform=axes.get_xaxis_transform(), zorder=0
+        )

@@ -1,0 +1,52 @@
+"""Which factors are held as codes and which as columns, before and after the bins are chosen."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from mmstats.encoding.design import Design
+from mmstats.encoding.factors import Factor
+from mmstats.encoding.layout import Layout, lay_out
+from mmstats.encoding.planning import Plan
+from mmstats.formula.shaping import Shaping
+
+# Up to this many levels, a factor has a coefficient and a test for each.
+MOST_LEVELS_IN_COLUMNS = 100
+
+# Given a draft in which the fine bins are coded factors, and their arguments: those factors with their bins.
+BinChooser = Callable[[Design, Mapping[str, Shaping]], Mapping[str, Factor]]
+
+
+def large_factors(plan: Plan, factors: Mapping[str, Factor]) -> dict[str, Factor]:
+    """The factors to hold as codes: those with many levels that stand alone in the model."""
+    terms = plan.terms["model"]
+    if plan.in_columns is None or () not in terms:
+        return {}
+    uses = Counter(code for term in terms for code in term)
+    named = {"".join(name.split()).partition("[")[0] for name in plan.in_columns}
+    return {
+        code: factor
+        for code, factor in factors.items()
+        if len(factor.levels or ()) > MOST_LEVELS_IN_COLUMNS
+        and (uses[code] == 1 and (code,) in terms and plan.features[code].contrast is None)
+        and not factor.has_bins
+        and "".join(factor.expression.name.split()).partition("[")[0] not in named
+    }
+
+
+def model_layout(plan: Plan, factors: Mapping[str, Factor], coded: Mapping[str, Factor]) -> Layout:
+    terms = [term for term in plan.terms["model"] if coded.keys().isdisjoint(term)]
+    return lay_out(list(dict.fromkeys([()] * bool(coded) + terms)), plan.features, factors)
+
+
+def with_bins(
+    plan: Plan, factors: Mapping[str, Factor], outline: Callable[[Layout], Design], choose: BinChooser
+) -> dict[str, Factor]:
+    """The factors, once the response has chosen their bins. ``outline`` makes a design of a layout."""
+    shapings = {code: feature.shaping for code, feature in plan.features.items() if feature.shaping}
+    shapings = {code: shaping for code, shaping in shapings.items() if factors[code].has_bins}
+    if not shapings:
+        return dict(factors)
+    coded = {code: factors[code] for code in shapings} | large_factors(plan, factors)
+    draft = replace(outline(model_layout(plan, factors, coded)), coded=coded)
+    return {**factors, **choose(draft, shapings)}

@@ -1,0 +1,70 @@
+"""Learn what s() and bins() make of an expression, before the response has its say."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mmstats.arrays import Floats
+from mmstats.encoding.binning import Binning
+from mmstats.encoding.curves import Curve
+from mmstats.encoding.expressions import read_vector
+from mmstats.encoding.factors import Factor, settle, subject, survey
+from mmstats.encoding.frame_rows import FrameRows
+from mmstats.encoding.histogram import Histogram
+from mmstats.encoding.labels import Seen, merge_seen
+from mmstats.encoding.mask import rows_with_value
+from mmstats.errors import FormulaError
+from mmstats.formula.names import Feature
+
+
+class ShapeSurvey(NamedTuple):
+    """One partition. ``found`` is as `survey` gives it, or None if no row has a value."""
+
+    found: int | Seen | None
+    histogram: Histogram
+
+
+def survey_shape(feature: Feature, rows: FrameRows, weights: Floats) -> ShapeSurvey:
+    mask = rows_with_value(feature.expression, rows)
+    known = mask.remaining()
+    found = survey(feature, known) if len(known) else None
+    if isinstance(found, int) and found > 1:
+        raise FormulaError(f"{feature.expression.name} takes one column, not {found}.")
+    values = read_vector(feature.expression, known) if found == 1 else np.zeros(0)
+    return ShapeSurvey(
+        found, Histogram.of(values, weights[mask.keep][: len(values)], weights[~mask.keep].sum())
+    )
+
+
+def settle_shape(feature: Feature, parts: Sequence[ShapeSurvey], observations: float) -> Factor:
+    """The factor, with every fine cell a bin by itself."""
+    shaping, expression = feature.shaping, feature.expression
+    assert shaping is not None
+    found, histogram = (
+        [part.found for part in parts if part.found],
+        Histogram.join([part.histogram for part in parts]),
+    )
+    if not found:
+        # A column that is always missing is a constant.
+        return Factor(expression, curve=Curve((0.0,), (1.0,)))
+    plain = settle(feature, found, observations)
+    if plain.levels is None and shaping.kind == "s":
+        curve = Curve.of(histogram, int(observations), shaping.knots)
+        return replace(plain, width=curve.width, curve=curve)
+    if plain.levels is None:
+        binning = Binning.of_numbers(histogram, shaping)
+    else:
+        ordered = (
+            feature.levels is not None
+            or merge_seen([part for part in found if isinstance(part, Seen)]).ordered
+        )
+        if shaping.cuts or (shaping.monotone in ("up", "down") and not ordered):
+            raise FormulaError(
+                f"{subject(expression)} is a factor, so {expression.name} can have no cuts, and is "
+                "monotone only "
+                "if it is an ordered Categorical. Give it a bins() term of its own."
+            )
+        binning = Binning.of_levels(plain.levels, ordered, bool(histogram.missing), shaping)
+    return plain.binned(binning)

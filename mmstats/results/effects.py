@@ -1,0 +1,186 @@
+"""The shape of each term, and the table of bins."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Floats
+from mmstats.display.numbers import list_names
+from mmstats.encoding import Design
+from mmstats.encoding.binning import MISSING
+from mmstats.encoding.factors import Factor
+from mmstats.engine.linalg import inverse_root
+from mmstats.errors import OptionError
+from mmstats.inference.wald import Wald, quantile
+from mmstats.records.record import Record, ShapeRecord
+
+_COLUMNS = ["term", "value", "rows", "effect", "conf_low", "conf_high"]
+# A plain number is shown at these many standard deviations from its mean.
+_STEPS = np.array([-2.0, 0, 2])
+
+
+class _Points(NamedTuple):
+    """Where a term is shown: its ``values``, their ``rows``, and the centred ``contrasts`` of its columns."""
+
+    name: str
+    span: slice
+    values: Sequence[Any]
+    rows: Floats
+    contrasts: Floats
+
+
+def effects_table(record: Record, wald: Wald | None, alpha: float) -> pd.DataFrame:
+    """Of a record's one model. A band is stretched, if need be, to hold the effect."""
+    shapes, found = {shape.name: shape for shape in record.shapes}, []
+    for points in _points(record):
+        effect = points.contrasts @ record.scoring.coefs[0, points.span]
+        centre, reach = _band(points, effect, wald, shapes.get(points.name), alpha)
+        found.append((points.name, points.values, points.rows, effect, centre - reach, centre + reach))
+    for factor, effect in zip(record.design.coded.values(), record.scoring.effects, strict=True):
+        shape = shapes[factor.expression.name]
+        assert shape.errors is not None and shape.rows is not None
+        reach = quantile(alpha, np.inf) * shape.errors[:-1]
+        found.append((shape.name, factor.levels or (), shape.rows, effect, effect - reach, effect + reach))
+    tables = [
+        pd.DataFrame(
+            dict(
+                zip(
+                    _COLUMNS,
+                    (
+                        name,
+                        pd.Series(values, dtype=object),
+                        rows,
+                        effect,
+                        np.minimum(low, effect),
+                        np.maximum(high, effect),
+                    ),
+                    strict=True,
+                )
+            )
+        )
+        for name, values, rows, effect, low, high in found
+    ]
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=_COLUMNS)
+
+
+def chosen_effects(table: pd.DataFrame, design: Design, terms: str | Sequence[str] | None) -> pd.DataFrame:
+    """The rows of these terms, which may be named by their columns of the data."""
+    if terms is None:
+        return table
+    names, chosen = list(dict.fromkeys(table["term"])), set()
+    columns = {factor.expression.name: factor.expression.columns for factor in design.factors.values()}
+    for wanted in terms if isinstance(terms, list | tuple) else [terms]:
+        found = [name for name in names if name == wanted] or [
+            name for name in names if columns[name] == (wanted,)
+        ]
+        if not found:
+            raise OptionError(
+                f"There is no effect of {wanted!r} to show. Choose from {list_names(names)}: the main "
+                "effects that "
+                "are a factor, one number, s() or bins()."
+            )
+        chosen.update(found)
+    return table[table["term"].isin(chosen)].reset_index(drop=True)
+
+
+def bins_table(record: Record) -> pd.DataFrame:
+    """The totals are those of all the rows. Of several models, each has its own column of effects."""
+    shapes, family = {shape.name: shape for shape in record.shapes}, record.family
+    titles = (
+        ["effect"] if record.scoring.is_single else [f"effect_{label}" for label in record.scoring.labels]
+    )
+    has_exposure, tables = not np.isnan(record.totals.exposure).all(), []
+    for points in _points(record):
+        if (shape := shapes.get(points.name)) is None or shape.cases is None:
+            continue
+        assert shape.response is not None and shape.at_risk is not None
+        size = shape.at_risk if has_exposure else shape.cases
+        columns: dict[str, Any] = {"term": points.name, "bin": list(points.values), "rows": points.rows}
+        columns |= {"events": shape.response} if family.counts_events else {}
+        columns |= {"exposure": size} if has_exposure else {}
+        columns["rate"] = shape.response / np.where(size > 0, size, np.nan)
+        columns |= zip(titles, record.scoring.coefs[:, points.span] @ points.contrasts.T, strict=True)
+        columns["woe"], columns["iv"] = _evidence(
+            shape.response, size - shape.response * family.has_trials, family.is_unbounded
+        )
+        tables.append(pd.DataFrame(columns))
+    if not tables:
+        return pd.DataFrame(columns=["term", "bin", "rows", "rate", *titles, "woe", "iv"])
+    return pd.concat(tables, ignore_index=True)
+
+
+def _evidence(events: Floats, others: Floats, undefined: bool) -> tuple[Floats, Floats]:
+    """ln(share of the others ÷ share of the events), as scorecards have it, and its part of the
+    divergence."""
+    if undefined or not min(events.sum(), others.sum()) > 0:
+        return events * np.nan, events * np.nan
+    # Half an event keeps a bin that has none finite.
+    bad, good = (
+        np.where(each > 0, each, min(0.5, each[each > 0].min() / 2)) / each.sum() for each in (events, others)
+    )
+    woe = np.log(good / bad) * (events + others > 0)
+    return woe, (good - bad) * woe
+
+
+def _points(record: Record) -> Iterator[_Points]:
+    design, columns, shapes = record.design, record.columns, {shape.name: shape for shape in record.shapes}
+    total = (record.totals.rows if record.totals.sampled else record.totals.count).sum()
+    for t, (factor, coding) in design.layout.main_effects().items():
+        name, span = design.terms[t].name, slice(design.terms[t].start, design.terms[t].stop)
+        if factor.curve or factor.levels:
+            values, shares = _distribution(factor, coding, columns.mean[span], shapes.get(name))
+            tallied = shapes[name].rows if name in shapes else None
+            yield _Points(
+                name, span, values, shares * total if tallied is None else tallied, coding - shares @ coding
+            )
+        elif factor.width == 1:
+            mean, sd = columns.mean[span], columns.sd[span]
+            if columns.is_indicator[span.start]:
+                yield _Points(
+                    name, span, [0, 1], np.append(1 - mean, mean) * total, np.array([-mean, 1 - mean])
+                )
+            else:
+                yield _Points(
+                    name, span, (mean + sd * _STEPS).tolist(), _STEPS * np.nan, (sd * _STEPS)[:, None]
+                )
+    for factor in design.tallied:
+        if factor.levels and len(factor.levels) == 1:
+            yield _Points(
+                factor.expression.name, slice(0), factor.levels, np.array([total]), np.zeros((1, 0))
+            )
+
+
+def _distribution(
+    factor: Factor, coding: Floats, means: Floats, shape: ShapeRecord | None
+) -> tuple[Sequence[Any], Floats]:
+    """A factor's levels or a curve's points, and their shares of the rows."""
+    if factor.curve:
+        return [*factor.curve.knots, *[MISSING] * factor.curve.has_missing], np.array(factor.curve.shares)
+    if shape and (sizes := shape.rows if shape.cases is None else shape.cases) is not None:
+        return factor.levels or (), sizes / sizes.sum()
+    shares = np.linalg.lstsq(np.vstack([np.ones(len(coding)), coding.T]), np.append(1, means))[0]
+    return factor.levels or (), np.maximum(shares, 0)
+
+
+def _band(
+    points: _Points, effect: Floats, wald: Wald | None, shape: ShapeRecord | None, alpha: float
+) -> tuple[Floats, Floats]:
+    """Its centre and its reach. A curve's is its posterior's, and any other the unpruned fit's."""
+    if wald is None or wald.estimate.cov is None:
+        return np.full(len(points.rows), np.nan), np.full(len(points.rows), np.nan)
+    estimate, rows = wald.estimate, np.zeros((len(points.rows), len(wald.names)))
+    rows[:, points.span] = points.contrasts
+    if shape is None or shape.prior is None:
+        return rows @ estimate.coefs, quantile(
+            alpha, np.maximum(estimate.degrees(rows), 1)
+        ) * estimate.errors(rows)
+    known = np.flatnonzero(wald.known[points.span])
+    columns, root = known + points.span.start, shape.prior
+    # With Σ the unpruned covariance and V the prior's, the posterior's is V − V(V + Σ)⁻¹V.
+    inverse = inverse_root(root[known] @ root[known].T + wald.cov[columns[:, None], columns]).inverse
+    along = points.contrasts @ root
+    gain = along @ root[known].T @ inverse
+    errors = np.sqrt(np.maximum(np.vecdot(along, along) - np.vecdot(gain, gain), 0))
+    return effect, quantile(alpha, estimate.df) * errors

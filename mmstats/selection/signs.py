@@ -1,0 +1,122 @@
+"""Hold some coefficients to a sign or an order: the posterior's mode within those constraints."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+from scipy import optimize
+
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.engine.linalg import add_by, inverse_root
+from mmstats.engine.problem import Problem
+from mmstats.engine.sums import expand
+from mmstats.engine.terms import Chain
+
+# A step of less than this share of the largest coefficient's effect is rounding.
+_ROUNDING = 1e-9
+_MOST_PASSES = 25
+
+
+def snapped(coefs: Floats, chains: Sequence[Chain], sizes: Floats) -> Floats:
+    """The user's coefficients, with what rounding left of a tie removed. ``sizes`` are the columns'."""
+    values, least = np.append(coefs, 0), _ROUNDING * np.abs(coefs * sizes).max()
+    for chain in chains:
+        # The zero cannot move, so work outwards from it.
+        zero = chain.columns.index(-1) if -1 in chain.columns else 0
+        for way in (1, -1):
+            for inner, outer in pairwise(chain.columns[zero::way]):
+                if way * chain.direction * (values[outer] - values[inner]) * sizes[outer] <= least:
+                    values[outer] = values[inner]
+    return values[:-1]
+
+
+def untied(problem: Problem, coefs: Floats, edf: Floats) -> Floats:
+    """Each working term's effective degrees of freedom, but no more than the values that a chain leaves
+    apart."""
+    basis, edf = problem.basis, edf.copy()
+    for chain in (chain for chain in problem.chains if len(chain.columns) > 2):
+        values = np.append(basis.user_coefs(coefs), 0)[list(chain.columns)]
+        ties = np.count_nonzero(np.abs(np.diff(values)) <= _ROUNDING * np.ptp(values))
+        terms = basis.terms_of(chain.term)
+        edf[terms] *= min((len(basis.columns_of(chain.term)) - ties) / (edf[terms].sum() + 1e-100), 1)
+    return edf
+
+
+def constrain(problem: Problem, units: Ints, coefs: Floats, variances: Floats) -> Floats:
+    """Each unit's coefficients (units × columns), moved as little as their posterior allows.
+
+    ``variances`` (units × columns) are the prior's, over the dispersion. What all the units share stays
+    shared, and units with the same slopes keep the same slopes.
+    """
+    if not problem.chains:
+        return coefs
+    basis, first = problem.basis, int(problem.basis.has_constant)
+    to_user = np.vstack([basis.to_user, np.zeros(basis.width)])
+    rules = np.vstack(
+        [chain.direction * np.diff(to_user[list(chain.columns)], axis=0) for chain in problem.chains]
+    )
+    rules = rules[rules.any(axis=1)]
+    rules /= np.linalg.norm(rules, axis=1, keepdims=True)
+    if not (coefs @ rules.T < -(rounding := _ROUNDING * np.abs(coefs).max())).any():
+        return coefs
+    shared, slope = (coefs == coefs[0]).all(axis=0), np.arange(basis.width) >= first
+    sets = np.unique(coefs[:, first:], axis=0, return_inverse=True)[1].ravel()
+    free, of_all = (
+        (variances > 0) & slope,
+        ~(np.abs(rules[:, ~shared & slope]) > _ROUNDING).any(axis=1),
+    )
+    stages = [(0 * sets, free & shared, rules[of_all]), (sets, free & ~shared, rules[~of_all])]
+    precision = free / np.where(free, variances, 1)
+    for owner, movable, own in stages:
+        if len(own) and movable.any():
+            coefs = _mode(problem, units, coefs, precision, owner, movable, own)
+    return np.where(slope & (np.abs(coefs) <= rounding), 0, coefs)
+
+
+def _mode(
+    problem: Problem, units: Ints, start: Floats, precision: Floats, sets: Ints, movable: Bools, rules: Floats
+) -> Floats:
+    """Each set's units take one step in their ``movable`` columns, and each its own in the intercept. The
+    prior's pull at the start is whatever balances the score there."""
+    rows, family, (_, leaders) = problem.rows, problem.family, np.unique(sets, return_index=True)
+    coefs, sums = start, expand(rows, family, units, start)
+    balance, scale = sums.score, sums.pearson.sum() / problem.totals.count.sum() + 1e-100
+    for _ in range(_MOST_PASSES):
+        lift = np.tile(np.eye(start.shape[1]), (len(start), 1, 1))
+        score, level = sums.score - balance, np.zeros_like(start)
+        if problem.basis.has_constant:
+            lift[:, 0] -= sums.information[:, 0] / (sums.information[:, :1, 0] + 1e-100)
+            level[:, 0] = score[:, 0] / (sums.information[:, 0, 0] + 1e-100)
+        curvature, pull = (
+            add_by(sets, sums.information @ lift, len(leaders)),
+            add_by(sets, np.vecmat(score, lift), len(leaders)),
+        )
+        steps = np.zeros_like(pull)
+        for number, unit in enumerate(leaders):
+            own, prior = np.flatnonzero(movable[unit]), precision[unit]
+            root = inverse_root((curvature[number] + np.diag(prior))[own[:, None], own]).inverse
+            step = root @ ((pull[number] - prior * (coefs - start)[unit])[own] @ root)
+            steps[number, own] = step + root @ _shortest(
+                rules[:, own] @ root, -(rules @ coefs[unit] + rules[:, own] @ step)
+            )
+        step = level + np.matvec(lift, steps[sets])
+        for length in 0.5 ** np.arange(30):
+            tried = expand(rows, family, units, coefs + length * step)
+            if np.isfinite(tried.loss).all():
+                break
+        coefs, sums = tried.at, tried
+        if np.vdot(step, np.matvec(sums.information, step)) <= 1e-12 * scale:
+            break
+    return coefs
+
+
+def _shortest(rules: Floats, least: Floats) -> Floats:
+    """The shortest y with rules·y ≥ least (Lawson and Hanson). A rule that no y can move is left out."""
+    lengths = np.linalg.norm(rules, axis=1)
+    live = lengths > _ROUNDING * lengths.max()
+    rules, least = rules[live] / lengths[live, None], least[live] / lengths[live]
+    if not (least > 0).any():
+        return np.zeros(rules.shape[1])
+    matrix, aim = np.vstack([rules.T, least / least.max()]), np.eye(rules.shape[1] + 1)[-1]
+    left = matrix @ optimize.nnls(matrix, aim, maxiter=50 * len(least))[0] - aim
+    return left[:-1] * least.max() / max(-left[-1], 1e-12)
