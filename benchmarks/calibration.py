@@ -1,7 +1,7 @@
 """Are the p-values and intervals true, and are real differences found?
 
 python -m benchmarks.calibration [--runs N] [--data FOLDER] [coefficients] [groups] [mixtures] [shapes]
-[coverage] [splits] [recovery] [shuffled]
+[search] [coverage] [splits] [recovery] [shuffled]
 """
 
 import argparse
@@ -17,6 +17,7 @@ from benchmarks.coefficients import CASES, rate
 from benchmarks.groups import GROUP_CASES, MIXTURE_CASES
 from benchmarks.markdown import print_table
 from benchmarks.real_sets import real_sets
+from benchmarks.search_cases import SEARCH_CASES
 from benchmarks.shape_cases import NOISE_CASES, SHAPE_CASES
 
 FORMULA = "y ~ x1 + x2 + x3"
@@ -174,6 +175,7 @@ def main():
             "groups",
             "mixtures",
             "shapes",
+            "search",
             "coverage",
             "splits",
             "recovery",
@@ -189,6 +191,7 @@ def main():
         "groups": ("Groups", GROUP_CASES),
         "mixtures": ("Mixture", MIXTURE_CASES),
         "shapes": ("Shapes", SHAPE_CASES | NOISE_CASES),
+        "search": ("Search", SEARCH_CASES),
     }
     # These fit many models in each run.
     fewer = dict.fromkeys(MIXTURE_CASES, 5) | dict.fromkeys(NOISE_CASES, 10)

@@ -24,7 +24,7 @@ from mmstats.validation.verdict import Verdict
 PAGE = Path(__file__).resolve().with_name("reference.md")
 
 SECTIONS = {
-    "Fitting": "fit KMeans Control datasets.load",
+    "Fitting": "fit Search KMeans Control datasets.load",
     "Results": "Result ModelResult MultilevelResult MixtureResult Prediction Summary Collinearity",
     "Comparing models": "compare s_score s_score_null critical_s_score power rows_needed model_count_bounds "
     "Gaussian kl_divergence jensen_shannon hellinger bhattacharyya",
@@ -36,7 +36,7 @@ SECTIONS = {
 }
 # Users are handed these, and never import them.
 RETURNED = {kind.__name__: kind for kind in (Result, Prediction, Summary, Collinearity, Verdict)}
-_CONSTRUCTED = {"KMeans", "Control", "Gaussian", "MultimodelClassifier", "MultimodelRegressor"}
+_CONSTRUCTED = {"Search", "KMeans", "Control", "Gaussian", "MultimodelClassifier", "MultimodelRegressor"}
 # These have no underscore because other modules of the package use them.
 _INTERNAL = {"kind", "record_type", "complete", "context", "design", "grounds", "inference"}
 _HEADING = re.compile(r"^(\w+)\n-{3,}\n", re.MULTILINE)

@@ -8,7 +8,7 @@ from mmstats._version import __version__
 from mmstats.api import fit
 from mmstats.comparing import compare, power, rows_needed, s_score
 from mmstats.control import Control
-from mmstats.encoding import KMeans
+from mmstats.encoding import KMeans, Search
 from mmstats.errors import MMStatsError, MMStatsWarning
 from mmstats.features.combination import FeatureCombination, combine_features
 from mmstats.features.full_prior import FullCovariancePrior, full_covariance_prior
@@ -44,6 +44,7 @@ __all__ = [
     "MixtureResult",
     "ModelResult",
     "MultilevelResult",
+    "Search",
     "Stability",
     "__version__",
     "bhattacharyya",

@@ -38,7 +38,7 @@ def fit(formula: str, data: Any, groups: Any = None, **keywords: Any) -> Result:
     data
         A pandas, polars or Dask frame, or a dict of columns. It is never changed.
     groups
-        The segments: a column, a list of columns, an array, or ``KMeans(k)``.
+        The segments: a column, a list of columns, an array, ``Search()`` or ``KMeans(k)``.
     {keywords}
 
     Returns

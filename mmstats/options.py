@@ -26,6 +26,7 @@ from mmstats.errors import OptionError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+LIMITS = ("min_rows", "min_events", "max_models")
 _SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
 _COV_TYPE_SYNONYMS = {"model": "nonrobust", "sandwich": "HC2", "robust": "HC2"} | {
     name.lower(): name for name in _SANDWICHES
@@ -96,6 +97,19 @@ class Options:
         "are the slope sets.",
         choices=("merged", "own"),
     )
+    min_rows: int = _option(
+        0,
+        "N",
+        "The fewest rows in a merged model. Smaller ones join their nearest.",
+        check=partial(require_whole, least=0),
+    )
+    min_events: int = _option(
+        0,
+        "N",
+        "The fewest events in a merged model of counts or trials, and the fewest trials without one.",
+        check=partial(require_whole, least=0),
+    )
+    max_models: int | None = _option(None, "K", "The most merged models.")
     shrink: bool = _option(
         True,
         "",
@@ -222,6 +236,8 @@ class Options:
         for term, value in self.signs.items():
             if not isinstance(value, Real) or value not in (1, -1):
                 raise OptionError(f"The sign of {term!r} must be 1 or -1, not {value!r}.")
+        if self.max_models is not None:
+            require_whole("max_models", self.max_models, 1)
         if not isinstance(self.gating, str | None):
             raise OptionError(
                 f"gating must be a formula such as '~ x1 + x2' or a list of columns, not {self.gating!r}."
@@ -245,7 +261,7 @@ class Options:
             )
         if self.signs:
             raise OptionError("A mixture cannot hold its coefficients to signs. Leave out one of the two.")
-        for name in ("null", "shrink", "cov_type", "vary", "intercepts"):
+        for name in ("null", "shrink", "cov_type", "vary", "intercepts", *LIMITS):
             if (value := getattr(self, name)) not in (KEYWORDS[name].default, "nonrobust"):
                 raise OptionError(f"{name}={value!r} does not apply to a mixture. Leave it out.")
 
@@ -347,6 +363,11 @@ def read_keywords(groups: Any, keywords: Mapping[str, Any]) -> tuple[Options, di
         raise OptionError(
             "vary and intercepts say how groups may differ. Pass groups= too, or leave them out."
         )
+    for name in (name for name in LIMITS if getattr(options, name)):
+        if groups is None or not options.merge:
+            raise OptionError(
+                f"{name} limits the models that groups are merged into. Pass groups=, and leave merge on."
+            )
     # Gating goes on as it was given: the names in a list are columns, and must not be parsed as a formula.
     given.update(
         groups=groups,

@@ -46,8 +46,8 @@ def _rows(store: Store, design: Design) -> Rows:
 
 def _row_bytes(design: Design) -> int:
     """The columns, the response, the position, the cells, and about one vector for each role."""
-    return 8 * (len(design.columns) + len(design.gating_columns or ()) + len(design.roles) + 2) + 4 * len(
-        design.tallied
+    return 8 * (len(design.columns) + len(design.gating_columns or ()) + len(design.roles) + 2) + 4 * (
+        len(design.tallied) + len(design.candidates)
     )
 
 

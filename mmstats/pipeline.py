@@ -13,13 +13,13 @@ from mmstats.encoding import Design, Sample
 from mmstats.engine.blocks import Block, make_blocks
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MemoryRows, Rows
-from mmstats.errors import DataError, OptionError
+from mmstats.errors import DataError
 from mmstats.inference.unpruned import UnprunedFit
 from mmstats.mixture.fit import MixturePlan, check_mixture_limits, fit_mixture
 from mmstats.multilevel.fit import fit_multilevel
-from mmstats.multilevel.plan import MultilevelPlan, check_group_limits
+from mmstats.multilevel.plan import check_group_limits
 from mmstats.options import Options
-from mmstats.posing import coded_factors, find_chains, pose, varying_terms
+from mmstats.posing import coded_factors, multilevel_plan, pose
 from mmstats.progress import progress_bar
 from mmstats.records.building import mixture_record, multilevel_record, single_record
 from mmstats.records.group_training import MultilevelTraining
@@ -28,6 +28,7 @@ from mmstats.results.adapter.result import ModelResult
 from mmstats.results.loading import AnyResult
 from mmstats.results.mixture.result import MixtureResult
 from mmstats.results.multilevel.result import MultilevelResult
+from mmstats.searching import fit_searched
 from mmstats.selection.variances import Prior
 from mmstats.single import fit_coded, fit_single, with_shape_beside
 
@@ -68,26 +69,6 @@ def memory_rows(design: Design, sample: Sample, control: Control) -> MemoryRows:
     """Blocks for data that are in this process."""
     n_groups = 1 if design.group_labels is None else len(design.group_labels)
     return MemoryRows(sample_blocks(sample), n_groups, control.threads or min(os.cpu_count() or 1, 8))
-
-
-def multilevel_plan(design: Design, options: Options, sampled: bool = False) -> MultilevelPlan:
-    """The options that concern groups."""
-    if options.intercepts == "own" and "Intercept" not in design.columns:
-        raise OptionError("intercepts='own' needs a formula with an intercept. Put it back.")
-    return MultilevelPlan(
-        merge=str(options.merge) if options.merge else None,
-        shrink=options.shrink,
-        vary=varying_terms(design, options),
-        own_intercepts=options.intercepts == "own",
-        ordered=design.grouping is not None and design.grouping.ordered,
-        alpha=options.alpha,
-        null=options.null,
-        cov_type=options.covariance(sampled),
-        estimate_shape=design.family.needs_shape,
-        seed=options.random_state,
-        shaped=tuple(t for t, (factor, _) in design.layout.main_effects().items() if factor.is_shaped),
-        monotone=tuple(chain.term for chain in find_chains(design, options)),
-    )
 
 
 def mixture_plan(design: Design, options: Options) -> MixturePlan:
@@ -144,7 +125,9 @@ def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | Non
         record, kept = mixture_record(design, options, problem, mixture), Training(problem, sample)
         return MixtureResult(mark_lone_rows(record, kept, mixture.gating), kept)
     if design.group_labels is None:
-        return _fit_one(design, options, problem, prior, sample)
+        one = _fit_one(design, options, problem, prior, sample)
+        assert one.training is not None
+        return fit_searched(one.record, one.training, prior) if design.search else one
     plan = multilevel_plan(design, options, problem.is_sampled)
     found, tests = fit_multilevel(problem, prior, plan, coded_factors(design))
     return MultilevelResult(

@@ -1,6 +1,7 @@
 """From a design, its rows and the options to the problem that the numeric code solves."""
 
 import difflib
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +17,7 @@ from mmstats.engine.terms import Chain
 from mmstats.engine.weights import as_sample, find_fractions, without_trials
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family, make_family
+from mmstats.multilevel.plan import MultilevelPlan
 from mmstats.options import Options
 from mmstats.selection.collinear import screened_sets
 from mmstats.selection.variances import Prior
@@ -25,6 +27,8 @@ from mmstats.single import with_shape
 def pose(design: Design, rows: Rows, options: Options) -> tuple[Problem, Prior]:
     """Move the rows into working coordinates, and say what is known of each term beforehand."""
     family, rows, sampled = _as_meant(design, rows, options)
+    if design.search and options.components is not None:
+        raise OptionError("A mixture cannot search for segments. Leave out components, or name the groups.")
     if options.select == "variational" and not family.is_logistic:
         raise OptionError(
             f"select='variational' is for logistic models, not {family.name} ones. Use 'laplace'."
@@ -97,6 +101,41 @@ def _as_meant(design: Design, rows: Rows, options: Options) -> tuple[Family, Row
     if family.has_trials and family.has_dispersion:
         rows = rows.transform(without_trials)
     return family, rows, sampled
+
+
+def multilevel_plan(design: Design, options: Options, sampled: bool = False) -> MultilevelPlan:
+    """The options that concern groups."""
+    if options.intercepts == "own" and "Intercept" not in design.columns:
+        raise OptionError("intercepts='own' needs a formula with an intercept. Put it back.")
+    return MultilevelPlan(
+        merge=str(options.merge) if options.merge else None,
+        shrink=options.shrink,
+        vary=varying_terms(design, options),
+        own_intercepts=options.intercepts == "own",
+        ordered=design.grouping is not None and design.grouping.ordered,
+        alpha=options.alpha,
+        null=options.null,
+        cov_type=options.covariance(sampled),
+        estimate_shape=design.family.needs_shape,
+        seed=options.random_state,
+        min_rows=options.min_rows,
+        min_events=options.min_events,
+        max_models=options.max_models,
+        straight=_straight_columns(design),
+        shaped=tuple(t for t, (factor, _) in design.layout.main_effects().items() if factor.is_shaped),
+        monotone=tuple(chain.term for chain in find_chains(design, options)),
+    )
+
+
+def _straight_columns(design: Design) -> tuple[int, ...]:
+    """The column of each term that is one number of one variable, which has no other term by itself."""
+    alone = Counter(term.variables for term in design.terms)
+    return tuple(
+        design.terms[t].start
+        for t, (factor, _) in design.layout.main_effects().items()
+        if not (factor.levels or factor.curve)
+        and factor.width == 1 == len(factor.expression.columns) == alone[design.terms[t].variables]
+    )
 
 
 def varying_terms(design: Design, options: Options) -> frozenset[int] | None:

@@ -160,7 +160,7 @@ def _model(
         pearson=pearson,
         log_evidence=ard.log_evidence(problem, units, statistics) + slack,
         converged=ard.converged and (estimate is None or estimate.converged),
-        information=evidence.sums.information[0] / point.dispersion if problem.has_curves else None,
+        information=None if problem.is_wide else evidence.sums.information[0] / point.dispersion,
         passes=ard.passes + (0 if estimate is None else estimate.passes),
     )
 

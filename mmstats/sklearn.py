@@ -14,6 +14,7 @@ from mmstats.checks import require_choice
 from mmstats.display.numbers import count_of
 from mmstats.encoding import KMeans, as_frame
 from mmstats.encoding.frame_rows import kind_of
+from mmstats.encoding.search import Search
 from mmstats.errors import DataError, FormulaError, OptionError
 from mmstats.families import Family, resolve_family
 from mmstats.formula.names import no_such_column
@@ -118,7 +119,7 @@ class _Multimodel(BaseEstimator):
     def _columns(self, role: str) -> list[str] | None:
         """The columns of X that a parameter gives by name or position. None if it gives none."""
         value = getattr(self, role)
-        if value is None or (role == "groups" and isinstance(value, KMeans)):
+        if value is None or (role == "groups" and isinstance(value, KMeans | Search)):
             return None
         names = []
         for item in value if role == "groups" and isinstance(value, list | tuple) else [value]:
@@ -189,7 +190,7 @@ class MultimodelClassifier(ClassifierMixin, _Multimodel):
     formula
         The right of a formula. The columns of an array are x0, x1 and so on.
     groups
-        A column of X by name or position, a list of them, or ``mmstats.KMeans(k)``.
+        A column of X by name or position, a list of them, ``mmstats.Search()`` or ``mmstats.KMeans(k)``.
     family
         "binomial" by default, or with another link, as in "binomial(probit)".
     var_weights, offset, exposure, clusters

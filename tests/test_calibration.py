@@ -12,8 +12,10 @@ from benchmarks.accuracy import compare_with_peers
 from benchmarks.coefficients import rate
 from benchmarks.groups import GROUP_CASES, MIXTURE_CASES
 from benchmarks.real_sets import peer_losses, real_sets
+from benchmarks.search_cases import SEARCH_CASES
 from benchmarks.shape_cases import NOISE_CASES, SHAPE_CASES
 
+RATES = GROUP_CASES | MIXTURE_CASES | SHAPE_CASES | SEARCH_CASES
 DATA = Path(__file__).parents[2] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data sets are not beside the checkout")
 
@@ -61,9 +63,9 @@ def test_identical_groups_rarely_split(case):
     assert (pvalues <= 0.001).sum() <= max(1, 0.01 * len(pvalues))
 
 
-@pytest.mark.parametrize("name", GROUP_CASES | MIXTURE_CASES | SHAPE_CASES)
-def test_rates_of_groups_and_shapes(name):
-    case, runs = (GROUP_CASES | MIXTURE_CASES | SHAPE_CASES)[name], 4 if name in MIXTURE_CASES else 40
+@pytest.mark.parametrize("name", RATES)
+def test_rates_of_groups_shapes_and_searches(name):
+    case, runs = RATES[name], 4 if name in MIXTURE_CASES else 40
     low, high = (
         limit + side * 2.5 * np.sqrt(limit * (1 - limit) / runs)
         for limit, side in zip(case.limits, (-1, 1), strict=True)

@@ -141,13 +141,17 @@ def make_case(pick):
     if shape != "mixture":
         optional |= pick([{"cov_type": (["sandwich"], 2)}, {"clusters": (["id"], 3)}])
     if shape == "groups":
-        options["groups"] = pick(["g", "g", ["g", "flag"], mmstats.KMeans(2)])
+        options["groups"] = pick(
+            ["g", "g", ["g", "flag"], mmstats.KMeans(2), mmstats.Search(min_rows=5, min_events=1)]
+        )
         optional |= {
             "merge": (["pairwise", "clique", False], 2),
             "null": (["chi2", "permutation"], 3),
             "shrink": ([False], 3),
             "vary": (["Intercept", "x"], 6),
             "intercepts": (["own"], 5),
+            "max_models": ([1, 2], 8),
+            "min_rows": ([20], 8),
         }
     if shape == "mixture":
         options["components"] = pick([2, 3, "auto", 1])

@@ -23,8 +23,10 @@ from mmstats.cli.datafiles.tables import read_for_fit, read_for_model
 from mmstats.display.characters import printable
 from mmstats.display.numbers import count_of
 from mmstats.encoding import KMeans
+from mmstats.encoding.search import Search
 from mmstats.errors import DataError, MMStatsError, MMStatsWarning, OptionError
 from mmstats.files import check_writable, explain
+from mmstats.formula.lexer import spelt
 from mmstats.options import COLUMN_ROLES, KEYWORDS, Keyword
 from mmstats.report.writing import check_report, report
 from mmstats.results.loading import load
@@ -89,16 +91,19 @@ def _fit(arguments: argparse.Namespace) -> list[str]:
     options = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
     if "control" in options:
         options["control"] = dict(options["control"])
-    groups = arguments.groups or []
+    groups, candidates = arguments.groups or [], list(filter(None, arguments.search or ()))
+    searched = list(map(spelt, candidates)) or ["."] * bool(arguments.search)
     table = read_for_fit(
         arguments.file,
         _format(arguments),
-        " + ".join([arguments.formula, *filter(None, [arguments.gating])]),
+        " + ".join([arguments.formula, *filter(None, [arguments.gating]), *searched]),
         codes=[*groups, *filter(None, [arguments.clusters])],
         numbers=[options[name] for name in COLUMN_ROLES if name in options and name != "clusters"],
     )
     if arguments.kmeans is not None:
         options["groups"] = KMeans(arguments.kmeans)
+    elif arguments.search:
+        options["groups"] = Search(candidates or None)
     elif groups:
         options["groups"] = groups if len(groups) > 1 else groups[0]
     # The file's text would otherwise stay in memory throughout the fit.
@@ -237,6 +242,13 @@ def _add_fit(command: argparse.ArgumentParser) -> None:
     add("formula", metavar="FORMULA", help="such as 'bad ~ age + log(amount)'")
     segments = command.add_mutually_exclusive_group().add_argument
     segments("--groups", action="append", metavar="COLUMN", help="the segments; repeat it to cross columns")
+    segments(
+        "--search",
+        action="append",
+        nargs="?",
+        metavar="COLUMN",
+        help="search for the segments: among all columns, or repeat it to name them",
+    )
     segments("--kmeans", type=int, metavar="K", help="segment the rows by k-means")
     for name, keyword in _FLAGS.items():
         flag = _flag(f"no_{name}" if keyword.type is bool else name)
@@ -255,7 +267,7 @@ def _parsing(keyword: Keyword) -> dict[str, Any]:
     if "=" in str(keyword.metavar) or keyword.metavar == "TERM":
         read: Any = _pair if "=" in str(keyword.metavar) else str
         return {"action": "append", "type": read, "metavar": keyword.metavar, "help": f"{text} Repeatable."}
-    read = {int: int, float: float, str: str, str | None: str}.get(keyword.type, _value)
+    read = {int: int, int | None: int, float: float, str: str, str | None: str}.get(keyword.type, _value)
     default = "" if keyword.default is None else f" Default: {keyword.default}."
     return {"type": read, "metavar": keyword.metavar, "help": text + default}
 

@@ -7,4 +7,5 @@ from mmstats.encoding.kmeans import KMeans
 from mmstats.encoding.learning import Partitions, learn, learn_partitions
 from mmstats.encoding.mask import RowCounts
 from mmstats.encoding.sample import Sample
+from mmstats.encoding.search import Search
 from mmstats.formula.limits import MAX_COLUMNS, MAX_FORMULA_LENGTH, MAX_GROUPS, MAX_INTERACTION, MAX_LEVELS

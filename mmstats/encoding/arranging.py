@@ -43,10 +43,9 @@ def with_bins(
     plan: Plan, factors: Mapping[str, Factor], outline: Callable[[Layout], Design], choose: BinChooser
 ) -> dict[str, Factor]:
     """The factors, once the response has chosen their bins. ``outline`` makes a design of a layout."""
-    shapings = {code: feature.shaping for code, feature in plan.features.items() if feature.shaping}
-    shapings = {code: shaping for code, shaping in shapings.items() if factors[code].has_bins}
+    shapings = {code: plan.features[code].shaping for code, factor in factors.items() if factor.has_bins}
     if not shapings:
         return dict(factors)
     coded = {code: factors[code] for code in shapings} | large_factors(plan, factors)
     draft = replace(outline(model_layout(plan, factors, coded)), coded=coded)
-    return {**factors, **choose(draft, shapings)}
+    return {**factors, **choose(draft, {code: own for code, own in shapings.items() if own})}

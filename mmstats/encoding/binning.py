@@ -1,6 +1,8 @@
 """The levels of bins(x), and of s() of a factor: fine cells, some of which share a bin."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +12,7 @@ from mmstats.encoding.histogram import Histogram
 from mmstats.formula.shaping import Shaping
 
 _FINE_BINS = 32
-_MOST_NAMED = 8
+_MOST_NAMED, _MOST_IN_RULE = 8, 30
 MISSING = "missing"
 
 
@@ -84,6 +86,41 @@ class Binning:
             labels = [f"{number}: {text}" for number, text in enumerate(texts, 1)]
         return (*labels, *[missing] * (len(labels) < len(cells)))
 
+    def condition(self, name: str, bins: Collection[int]) -> str:
+        """Some bins of the column ``name`` as a rule.
+
+        >>> Binning((1.0, 2.5, 4.0), (), (0, 1, 2, 3, 4), 4, True, False).condition("x", {1, 2, 4})
+        '1 <= x < 4, or x is missing'
+        """
+        cells = [
+            cell for cell, member in enumerate(self.members) if member in bins and cell != self.missing_cell
+        ]
+        if self.cuts is None:
+            values = [str(self.values[cell]) for cell in cells]
+            more = f" and {len(values) - _MOST_IN_RULE:,} more" * (len(values) > _MOST_IN_RULE)
+            parts = [
+                f"{name} {'in' if values[1:] else 'is'} {', '.join(values[:_MOST_IN_RULE])}{more}"
+            ] * bool(values)
+        else:
+            runs = (list(run) for _, run in groupby(cells, lambda cell: cell - cells.index(cell)))
+            parts = [
+                f"{low} <= {name} < {high}"
+                if low and high
+                else f"{name} >= {low}"
+                if low
+                else f"{name} < {high}"
+                if high
+                else f"{name} is known"
+                for low, high in map(self._ends, runs)
+            ]
+        missing = len(self.members) > self.missing_cell and self.members[-1] in bins
+        return ", or ".join(parts + [f"{name} is missing"] * missing)
+
+    def _ends(self, cells: list[int]) -> list[str]:
+        """The cuts below and above some neighbouring intervals, or "" where there is none."""
+        cuts = self.cuts or ()
+        return [f"{cuts[at]:.15g}" if 0 <= at < len(cuts) else "" for at in (cells[0] - 1, cells[-1])]
+
     def _label(self, cells: list[int]) -> Any:
         if self.cuts is None:
             names = [self.values[cell] for cell in cells]
@@ -95,9 +132,7 @@ class Binning:
             return ", ".join(map(str, names[:_MOST_NAMED])) + more
         if cells[0] >= self.free:
             return f"= {self.values[cells[0] - self.free]:.15g}"
-        low, high = (
-            f"{self.cuts[at]:.15g}" if 0 <= at < len(self.cuts) else "" for at in (cells[0] - 1, cells[-1])
-        )
+        low, high = self._ends(cells)
         return (
             f"[{low}, {high})"
             if low and high

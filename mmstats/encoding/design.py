@@ -21,6 +21,7 @@ from mmstats.encoding.layout import Layout
 from mmstats.encoding.mask import Inputs, RowCounts, UsedRows, defined_rows, read_role, spread
 from mmstats.encoding.response import Response
 from mmstats.encoding.sample import Recipe, Sample
+from mmstats.encoding.search import Search
 from mmstats.engine.terms import Term
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family
@@ -35,7 +36,8 @@ class Design:
     """A formula with its levels, knots and groups. It holds no rows; ``learn`` makes one.
 
     ``response_means`` are those of the rows used and of the rows dropped, if these are many and differ.
-    The ``coded`` factors are terms of the model that are held as codes, and have no columns.
+    The ``coded`` factors are terms of the model that are held as codes, and have no columns. Until a
+    ``search`` has been made, ``candidates`` has each column's groups, or None if it can have none.
     """
 
     formula: str
@@ -49,6 +51,8 @@ class Design:
     gating_layout: Layout | None
     response_means: tuple[float, float] | None = None
     coded: Mapping[str, Factor] = field(default_factory=dict)
+    search: Search | None = None
+    candidates: Mapping[str, Factor | None] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<Design {self.formula!r}: {len(self.columns)} columns, {self.family.name}>"
@@ -108,9 +112,12 @@ class Design:
 
     @property
     def factors(self) -> dict[str, Factor]:
-        """The factors of all the layouts, and the coded ones, by their codes."""
-        return {code: factor for layout in self.layouts for code, factor in layout.factors.items()} | dict(
-            self.coded
+        """The factors of all the layouts, the coded ones, and any that makes the groups, by their codes."""
+        rule = {"<groups>": self.grouping.rule} if self.grouping and self.grouping.rule else {}
+        return (
+            {code: factor for layout in self.layouts for code, factor in layout.factors.items()}
+            | dict(self.coded)
+            | rule
         )
 
     @cached_property
@@ -197,6 +204,8 @@ class Design:
         if self.grouping is not None and self.grouping.segments and self.grouping.layout:
             space = Recipe.prepare(self.grouping.layout, rows)
             groups = self.grouping.segments.assign(space.build(rows.frame, kept, None))
+        elif self.grouping is not None and self.grouping.searched:
+            groups = self.grouping.assign(rows, "error")
         elif self.grouping is not None:
             groups = self.grouping.codes(rows, self.grouping.columns, np.ones(len(rows), dtype=bool))
         return Sample(
@@ -213,7 +222,7 @@ class Design:
             clusters=code_clusters(rows.labels(roles["clusters"])) if "clusters" in roles else None,
             features=Recipe.prepare(self.layout, rows),
             gating=None if self.gating_layout is None else Recipe.prepare(self.gating_layout, rows),
-            cells=_cells(self.tallied, rows),
+            cells=_cells([*self.tallied, *filter(None, self.candidates.values())], rows),
             n_coded=len(self.coded),
         )
 
@@ -261,6 +270,7 @@ class Design:
         if with_groups and self.grouping is not None:
             codes = self._groups(self.grouping, rows, arguments, groups, complete, unseen)
             complete = complete if unseen == "pooled" else complete & (codes >= 0)
+            codes = np.where(codes < len(self.grouping.values), codes, -1)
         elif with_groups and groups is not None:
             raise OptionError("groups was passed, but the model was fitted without groups. Leave it out.")
         for values in (x, total, gating):
@@ -308,6 +318,12 @@ class Design:
         complete: Bools,
         unseen: str,
     ) -> Ints:
+        if grouping.searched and given is not None:
+            raise OptionError(
+                "The segments were found by a search, and follow from the rows. Leave groups out."
+            )
+        if grouping.searched:
+            return grouping.assign(rows, unseen)
         if given is None and grouping.segments and grouping.layout:
             x, complete, _ = encode_matrix(
                 grouping.layout, rows, complete, "error" if unseen == "error" else "nan"

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Ints
+from mmstats.encoding.factors import Factor
 from mmstats.encoding.frame_rows import FrameRows
 from mmstats.encoding.kmeans import Segments
 from mmstats.encoding.labels import Labels, Seen, in_order, merge_seen, plain, refuse_rounded
@@ -23,6 +24,7 @@ class Grouping:
     """Groups read from ``columns``, which have the titles ``names``, or else k-means ``segments``.
 
     The segments lie in the columns of ``layout``. ``ordered`` says that the fit read an ordered Categorical.
+    Groups that were ``searched`` for are the levels of a ``rule``, or all the rows if none was found.
     """
 
     names: tuple[str, ...]
@@ -31,11 +33,33 @@ class Grouping:
     segments: Segments | None = None
     layout: Layout | None = None
     ordered: bool = False
+    searched: bool = False
+    rule: Factor | None = None
 
     @classmethod
     def of_segments(cls, segments: Segments, layout: Layout) -> "Grouping":
         """Segments as groups, labelled from 0."""
         return cls(("segment",), tuple(range(len(segments.centres))), segments=segments, layout=layout)
+
+    @classmethod
+    def of_rule(cls, rule: Factor | None) -> "Grouping":
+        """What a search found."""
+        if rule is None:
+            return cls(("segment",), ("all rows",), searched=True)
+        assert rule.binning is not None and rule.levels is not None
+        return cls(
+            rule.expression.columns, rule.levels, ordered=rule.binning.ordered, searched=True, rule=rule
+        )
+
+    def assign(self, rows: FrameRows, unseen: str) -> Ints:
+        """Each row's group under the rule, coded as by `Factor.codes`."""
+        return np.zeros(len(rows), dtype=np.intp) if self.rule is None else self.rule.codes(rows, unseen)
+
+    def describe(self, groups: Iterable[int]) -> str:
+        """The rule that some searched groups make together."""
+        if self.rule is None or self.rule.binning is None:
+            return "all rows"
+        return self.rule.binning.condition(self.names[0], set(groups))
 
     @cached_property
     def index(self) -> pd.Index:

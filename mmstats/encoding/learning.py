@@ -28,7 +28,7 @@ from mmstats.encoding.mask import Inputs, RowCounts, UsedRows, merge_counts, rea
 from mmstats.encoding.planning import Plan, make_plan
 from mmstats.encoding.response import Response, settle_response, survey_response
 from mmstats.encoding.sample import Recipe, Sample
-from mmstats.encoding.shapes import settle_shape, survey_shape
+from mmstats.encoding.shapes import settle_candidate, settle_shape, survey_shape
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family, resolve_family
 from mmstats.formula.expression import Expression
@@ -192,6 +192,15 @@ def _learn(
             feature, [part[at] for part in found], observations
         )
         for at, (code, feature) in enumerate(features.items())
+        if code not in plan.candidates
+    }
+    optional = plan.search is not None and plan.search.candidates is None
+    candidates = {
+        feature.expression.columns[0]: settle_candidate(
+            feature, [part[at] for part in found], observations, optional
+        )
+        for at, (code, feature) in enumerate(features.items())
+        if code in plan.candidates
     }
     grouping = settle_groups(plan.group_names, plan.group_columns, groups) if plan.group_columns else None
 
@@ -213,7 +222,13 @@ def _learn(
         is_level = np.array([not term.numeric for term in space.terms for _ in range(term.start, term.stop)])
         segments = find_segments(matrices, is_level, k, plan.random_state)
         grouping = Grouping.of_segments(segments, space)
-    return replace(outline(model), gating_layout=layouts.get("gating"), coded=coded)
+    return replace(
+        outline(model),
+        gating_layout=layouts.get("gating"),
+        coded=coded,
+        search=plan.search,
+        candidates=candidates,
+    )
 
 
 def _is_count(outcome: Response, rows: FrameRows) -> bool:

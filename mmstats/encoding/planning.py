@@ -1,6 +1,6 @@
 """Everything that can be settled from the arguments and the column names, before a row is read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -8,12 +8,14 @@ from typing import Any
 from mmstats.encoding.arguments import Arguments
 from mmstats.encoding.kmeans import KMeans
 from mmstats.encoding.mask import ROLES
+from mmstats.encoding.search import Search
 from mmstats.errors import FormulaError, OptionError
 from mmstats.families import Family, resolve_family
 from mmstats.formula.expression import Expression
 from mmstats.formula.lexer import Source
 from mmstats.formula.limits import check_columns
 from mmstats.formula.names import Feature, Scope
+from mmstats.formula.shaping import Shaping
 from mmstats.formula.terms import Formula, Side, TermCodes, expand, parse
 
 
@@ -22,6 +24,7 @@ class Plan:
     """``terms`` has those of the "model", and of the "gating" and the k-means "segments" if there are any.
 
     ``in_columns`` names the terms that must have columns however many levels they have, or is None for all.
+    A ``search`` tries the ``candidates``, which are among the features.
     """
 
     formula: str
@@ -37,11 +40,18 @@ class Plan:
     kmeans: KMeans | None
     random_state: int
     in_columns: tuple[str, ...] | None = ()
+    search: Search | None = None
+    candidates: tuple[str, ...] = ()
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
         """The features, then the offsets."""
         return *(feature.expression for feature in self.features.values()), *self.offsets
+
+    @property
+    def finds_groups(self) -> bool:
+        """Whether the groups come from the rows, and so differ from one fit to the next."""
+        return bool(self.kmeans or self.search)
 
     def with_functions(self, functions: Mapping[str, Any]) -> "Plan":
         """The plan with these for the caller's own functions. Without them it pickles, whatever they are."""
@@ -89,12 +99,13 @@ def make_plan(
         raise OptionError(
             "Pass freq_weights or sampling_weights, not both. Their product is a sampling weight."
         )
+    search = groups if isinstance(groups, Search) else None
     kmeans = groups if isinstance(groups, KMeans) else None
     if kmeans and not (
         random_state is None or (isinstance(random_state, Integral) and int(random_state) >= 0)
     ):
         raise OptionError(f"random_state must be a whole number, zero or more, not {random_state!r}.")
-    group_columns, group_names = ((), ()) if groups is None or kmeans else arguments.groups(groups)
+    group_columns, group_names = ((), ()) if groups is None or kmeans or search else arguments.groups(groups)
 
     taken = {
         *named.values(),
@@ -107,13 +118,21 @@ def make_plan(
         sides["gating"] = _gating(gating, scope, dot)
     if kmeans and kmeans.features:
         sides["segments"] = _of_columns(kmeans.features)
+    features, candidates = _features(list(sides.values()), scope, parsed), {}
+    if search:
+        # A column that was subtracted, as one that leaks the response is, must not come back as a segment.
+        used = {column for feature in features.values() for column in feature.expression.columns}
+        free = [
+            name for name in dot if name in used or Source.of_column(name).code not in sides["model"].sources
+        ]
+        candidates = _candidates(search.candidates or free, scope, taken)
     return Plan(
         formula=formula,
         family=None if family is None else resolve_family(family),
         response_name=parsed.response_name,
         responses=responses,
         offsets=offsets,
-        features=_features(list(sides.values()), scope, parsed),
+        features=features | candidates,
         terms={purpose: side.terms for purpose, side in sides.items()},
         roles=named,
         group_columns=group_columns,
@@ -121,6 +140,8 @@ def make_plan(
         kmeans=kmeans,
         random_state=random_state,
         in_columns=in_columns,
+        search=search,
+        candidates=tuple(candidates),
     )
 
 
@@ -128,6 +149,18 @@ def _of_columns(names: Sequence[str]) -> Side:
     check_columns(len(names), "The list of columns")
     sources = {source.code: source for source in map(Source.of_column, names)}
     return Side(((), *((code,) for code in sources)), sources)
+
+
+def _candidates(names: Sequence[str], scope: Scope, taken: Collection[str]) -> dict[str, Feature]:
+    check_columns(len(names), "The list of candidates")
+    features = {}
+    for name in names:
+        feature = scope.feature(Source.of_column(name))
+        if name in taken:
+            raise OptionError(f"{name!r} is the response, a weight or the like, so it cannot be a candidate.")
+        expression = replace(feature.expression, keeps_gaps=True)
+        features[f"<candidate> {name}"] = replace(feature, expression=expression, shaping=Shaping("s"))
+    return features
 
 
 def _gating(gating: Any, scope: Scope, dot: Sequence[str]) -> Side:

@@ -119,6 +119,7 @@ class SavedDesign(TypedDict):
     coded: NotRequired[list[int]]
     gating: SavedLayout | None
     groups: SavedGroups | None
+    searched: NotRequired[int | None]
     segments: SavedSegments | None
 
 
@@ -181,6 +182,8 @@ def write_design(design: Design) -> dict[str, Any]:
             "spread": grouping.segments.spread.tolist(),
             "centres": grouping.segments.centres.tolist(),
         }
+    elif grouping and grouping.searched:
+        saved["searched"] = numbers.get("<groups>")
     elif grouping:
         labels = _write_labels(grouping.values)
         saved["groups"] = {"names": list(grouping.names), "columns": list(grouping.columns), "labels": labels}
@@ -283,7 +286,9 @@ def read_design(saved: Any, family: Family, functions: Mapping[str, Any]) -> Des
         layout=_read_layout(found["model"], factors),
         offsets=tuple(read_expression(offset, functions) for offset in found["offsets"]),
         role_columns={role: found["roles"][role] for role in ROLES if role in found["roles"]},
-        grouping=_read_grouping(found["groups"], found["segments"], factors),
+        grouping=_read_searched(found["searched"], factors)
+        if "searched" in found
+        else _read_grouping(found["groups"], found["segments"], factors),
         gating_layout=None if found["gating"] is None else _read_layout(found["gating"], factors),
         response_means=found.get("response_means"),
         coded={str(at): factors[str(at)] for at in found.get("coded", ())},
@@ -382,6 +387,12 @@ def _read_product(parts: list[SavedPart], factors: Mapping[str, Factor]) -> Prod
         )
         product[code] = LevelCoding(size, reference, dense) if size else None
     return product
+
+
+def _read_searched(rule: int | None, factors: Mapping[str, Factor]) -> Grouping:
+    factor = None if rule is None else factors[str(rule)]
+    expect(factor is None or (factor.binning and factor.expression.column), "the bins of a column as groups")
+    return Grouping.of_rule(factor)
 
 
 def _read_grouping(

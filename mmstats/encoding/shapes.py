@@ -15,8 +15,11 @@ from mmstats.encoding.frame_rows import FrameRows
 from mmstats.encoding.histogram import Histogram
 from mmstats.encoding.labels import Seen, merge_seen
 from mmstats.encoding.mask import rows_with_value
-from mmstats.errors import FormulaError
+from mmstats.errors import FormulaError, MMStatsError
 from mmstats.formula.names import Feature
+from mmstats.formula.shaping import Shaping
+
+_MOST_GROUPS, _ROWS_A_GROUP = 12, 150
 
 
 class ShapeSurvey(NamedTuple):
@@ -68,3 +71,24 @@ def settle_shape(feature: Feature, parts: Sequence[ShapeSurvey], observations: f
             )
         binning = Binning.of_levels(plain.levels, ordered, bool(histogram.missing), shaping)
     return plain.binned(binning)
+
+
+def settle_candidate(
+    feature: Feature, parts: Sequence[ShapeSurvey], observations: float, optional: bool
+) -> Factor | None:
+    """A candidate's groups as a factor. An ``optional`` one that cannot be a factor, as an identifier or a
+    date cannot, gives None."""
+    found, histogram = (
+        [part.found for part in parts if part.found],
+        Histogram.join([part.histogram for part in parts]),
+    )
+    try:
+        plain = settle(feature, found, observations) if found else None
+    except MMStatsError:
+        if optional:
+            return None
+        raise
+    if plain is None or plain.levels is not None:
+        return plain and settle_shape(feature, parts, observations)
+    count = int(np.clip(observations / _ROWS_A_GROUP, 2, _MOST_GROUPS))
+    return plain.binned(Binning.of_numbers(histogram, Shaping("bins", cuts=tuple(histogram.cuts(count)))))

@@ -291,10 +291,12 @@ def _shaped(whole: _Piece, cov: Floats, parts: Sequence[Floats]) -> list[_Piece]
     return found
 
 
-def along_shapes(basis: Basis, cov: Floats, shapes: Mapping[int, Floats]) -> tuple[Basis, Floats]:
-    """The basis in which each of these terms of the user's is one column, its shape, and a shared rest; and
-    the matrix that makes its columns of the old ones. A shape is a vector of working coefficients, and
-    ``cov`` that of the working columns."""
+def along_shapes(
+    basis: Basis, cov: Floats, shapes: Mapping[int, Floats], with_rest: bool = True
+) -> tuple[Basis, Floats]:
+    """The basis in which each of these terms of the user's is one column, its shape, and perhaps a shared
+    rest; and the matrix that makes its columns of the old ones. A shape is a vector of working coefficients,
+    and ``cov`` that of the working columns."""
     pieces: list[_Piece] = []
     columns = np.eye(basis.width)
     for t, (term, sources) in enumerate(zip(basis.terms, basis.sources, strict=True)):
@@ -307,7 +309,7 @@ def along_shapes(basis: Basis, cov: Floats, shapes: Mapping[int, Floats]) -> tup
             rest = own @ linalg.null_space((shape @ cov @ own)[None])
             rest = rest @ inverse_root(rest.T @ cov @ rest, 0).inverse
             pieces.append(replace(piece, matrix=shape[:, None] / np.sqrt(shape @ cov @ shape)))
-            pieces += [replace(piece, matrix=rest, shared=True)] * bool(rest.size)
+            pieces += [replace(piece, matrix=rest, shared=True)] * bool(rest.size and with_rest)
     change = np.hstack([piece.matrix for piece in pieces])
     terms, origins = _working_terms(pieces, int(basis.has_constant)), tuple(piece.sources for piece in pieces)
     return replace(

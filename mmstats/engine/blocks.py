@@ -183,6 +183,14 @@ class Block:
         """The same lines with other columns."""
         return replace(self, _x=x)
 
+    def beside(self, more: Floats) -> "Block":
+        """The block with further columns (lines × any number) after its own."""
+        return self.with_columns(np.vstack([self._x.T, more.T]).T)
+
+    def combined(self, matrix: Floats) -> "Block":
+        """The block with the columns x·matrix, which leaves its own as they are."""
+        return self.with_columns((matrix.T @ self._x.T).T)
+
     def featureless(self) -> "Block":
         """The block with only a constant column."""
         return self.with_columns(np.ones((len(self.y), 1)))
@@ -205,9 +213,12 @@ class Block:
         return whole.by_label(np.concatenate([block.unit_of_row() for block in blocks]))
 
     def by_label(self, labels: Ints) -> "Block":
-        """The block with these labels, one for each line, as its units."""
-        present, sizes = np.unique(labels, return_counts=True)
-        return self.take(np.argsort(labels, kind="stable"), present, np.append(0, np.cumsum(sizes)))
+        """The block with these labels, one for each line, as its units. Lines labelled -1 are left out."""
+        sizes = np.bincount(places := labels + 1)
+        # NumPy sorts the narrowest integers by radix, which is several times as fast.
+        order = np.argsort(places.astype(np.min_scalar_type(len(sizes))), kind="stable")
+        present = np.flatnonzero(sizes[1:])
+        return self.take(order[sizes[0] :], present, np.append(0, np.cumsum(sizes[present + 1])))
 
     def as_one(self) -> "Block":
         """All the lines as unit 0."""

@@ -150,15 +150,27 @@ class RegroupedRows(Rows):
 
     def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
         each = partial(_regrouped, self.factor, units[self.groups], function)
-        return self.rows.fold(each, combine, self.rows.together)
+        return self.rows.fold(each, partial(_combined, combine), self.rows.together)[0]
+
+    def held(self) -> Rows:
+        """The same, sorted once for several passes if the rows are in memory."""
+        if not isinstance(self.rows, MemoryRows):
+            return self
+        return MemoryRows(self.collect(lambda block: block, self.apart), self.n_groups, self.rows.threads)
 
     def transform(self, function: Callable[[Block], Block]) -> MappedRows:
         return MappedRows(self, function)
 
 
-def _regrouped(factor: int, units: Ints, function: Callable[[Block], T], block: Block) -> T:
+def _regrouped(factor: int, units: Ints, function: Callable[[Block], T], block: Block) -> list[T]:
+    """The function's value, unless the pass needs none of the block's rows."""
     assert block.cells is not None
-    return function(replace(block, cells=None).by_label(units[block.cells[:, factor]]))
+    seen = replace(block, cells=None).by_label(units[block.cells[:, factor]])
+    return [function(seen)] if len(seen.units) else []
+
+
+def _combined(combine: Callable[[list[T]], T], parts: list[list[T]]) -> list[T]:
+    return [combine(values)] if (values := joined(parts)) else []
 
 
 def _shifted(shifts: Floats, units: Ints, function: Callable[[Block], T], block: Block) -> T:

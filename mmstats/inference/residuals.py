@@ -57,13 +57,14 @@ def row_residuals(problem: Problem, fits: OwnFits) -> Residuals:
         skew = np.nan_to_num((thirds / squares) ** 2 / squares - 6 / rows**2)
         scale = squares.sum() / information.sum()
         kurtosis = np.nan_to_num(fourths.sum() / scale / scale / even_fourths.sum() - 3, posinf=0)
+        excess = np.nan_to_num(reach_squares / (reach**2 + 1e-300)) - 1 / rows[:, None]
     return Residuals(
         meat=undo @ meat @ undo,
         lone=lone,
         squares=squares,
         information=information,
         df=df,
-        excess=np.maximum(reach_squares / (reach**2 + 1e-300) - 1 / rows[:, None], 0),
+        excess=np.maximum(excess, 0),
         skew=np.clip(skew, 0, 1) * (df > 2),
         gap=gap / information * (df >= 1),
         kurtosis=max(float(kurtosis), 0),

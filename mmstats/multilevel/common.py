@@ -34,7 +34,8 @@ def fit_common(problem: Problem, pooling: Pooling, separated: bool, cov_type: st
     curvature = Variances.from_vector(np.diag(evidence.slopes(point).expected), len(flat)).between
     # A term that only one group can estimate has no curvature: the data say nothing about its spread.
     typical = np.einsum("gjj->", evidence.sums.information) / evidence.sums.score.size
-    doubt = evidence.may_vary / np.sqrt(np.maximum(curvature, 1e-8 * typical**2 + 1e-100))
+    may_vary = evidence.may_vary * (problem.rows.n_groups > 1)
+    doubt = may_vary / np.sqrt(np.maximum(curvature, 1e-8 * typical**2 + 1e-100))
 
     spent = np.vdot(point.spread[:, evidence.own], np.einsum("gjj->gj", evidence.projectors(point)))
     if point.spread.any():

@@ -28,7 +28,12 @@ _LEAST_REACH = 0.5
 
 def tested_sums(problem: Problem, pooling: Pooling) -> Sums:
     """The sums that the tests read."""
-    sums, family, own = _half_way(problem, pooling), problem.family, pooling.evidence.own
+    return curbed(problem, _half_way(problem, pooling), pooling.evidence.own)
+
+
+def curbed(problem: Problem, sums: Sums, own: Ints) -> Sums:
+    """The sums, with what single trials need for a test of the columns ``own``."""
+    family = problem.family
     if not family.has_trials or family.has_dispersion or problem.may_overdisperse:
         return sums
     inverse = inverse_root(sums.information[:, own[:, None], own]).pseudo_inverse

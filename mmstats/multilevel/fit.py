@@ -16,6 +16,7 @@ from mmstats.inference.outcomes import Outcome
 from mmstats.inference.shuffles import check_whole
 from mmstats.inference.unpruned import UnprunedFit, estimable, fit_unpruned
 from mmstats.multilevel.common import fit_common
+from mmstats.multilevel.curves import missed_curves
 from mmstats.multilevel.expansion import tested_sums
 from mmstats.multilevel.heterogeneity import RootTests, root_tests, working_columns
 from mmstats.multilevel.information import GroupInformation, group_information
@@ -60,6 +61,7 @@ class MultilevelFit:
     problem: Problem
     levels: Credibility | None
     shapes: Credibility | None
+    missed_curves: tuple[int, ...]
 
     @property
     def models(self) -> list[ModelFit]:
@@ -90,7 +92,9 @@ def fit_multilevel(
             problem = levels.given(levels.unpruned()[1])
         problem, pooling, separated = _pool(problem, prior, plan)
         evidence, spread = pooling.evidence, float(pooling.posterior.variances.between[0])
-        tests = GroupTests(problem, tested_sums(problem, pooling), evidence.own, spread, plan.null, plan.seed)
+        tests = GroupTests(
+            problem, tested_sums(problem, pooling), evidence.own, spread, plan.null, plan.seed, plan.searched
+        )
         roots = root_tests(tests)
         if any(test.rejects(plan.alpha) for test in roots):
             pooling = _release_outliers(problem, _pooled_prior(problem, prior, separated), pooling)
@@ -124,6 +128,7 @@ def fit_multilevel(
         problem=problem,
         levels=levels,
         shapes=shapes,
+        missed_curves=missed_curves(tests, roots, plan.straight, plan.alpha),
     )
     return fit, tests
 

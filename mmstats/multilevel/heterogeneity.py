@@ -19,8 +19,11 @@ class RootTests(NamedTuple):
 
 
 def root_tests(tests: GroupTests) -> RootTests:
+    """If the groups won a search, the tests allow for the candidates instead."""
     outcomes = [tests.among_all(tests.intercepts), tests.among_all(tests.slopes)]
-    return RootTests(*map(Adjusted, outcomes, holm([outcome.log_p for outcome in outcomes]).tolist()))
+    log_p = [outcome.log_p for outcome in outcomes]
+    adjusted = np.minimum(log_p + np.log(tests.searched), 0) if tests.searched else holm(log_p)
+    return RootTests(*map(Adjusted, outcomes, adjusted.tolist()))
 
 
 def term_tests(tests: GroupTests, roots: RootTests) -> dict[int, Adjusted]:
@@ -37,6 +40,7 @@ def term_tests(tests: GroupTests, roots: RootTests) -> dict[int, Adjusted]:
     log_p = holm([outcome.log_p for outcome in outcomes.values()])
     if not np.isnan(first := roots.intercepts.outcome.log_p):
         log_p = np.minimum(np.minimum(log_p + np.log(2), np.maximum(log_p, first + np.log(2))), 0)
+    log_p = np.minimum(log_p + np.log(max(tests.searched, 1)), 0)
     adjusted = dict(zip(outcomes, log_p.tolist(), strict=True))
     return {source: Adjusted(outcomes.get(own, UNTESTED), adjusted[own]) for source, own in columns.items()}
 

@@ -7,7 +7,7 @@ from itertools import combinations
 
 import numpy as np
 
-from mmstats.arrays import Ints
+from mmstats.arrays import Bools, Ints
 from mmstats.errors import LimitError
 from mmstats.inference.equality import Equality, each_alone
 from mmstats.inference.outcomes import Outcome
@@ -66,7 +66,8 @@ class Partition:
 class Rule:
     """Parts must differ at level ``alpha``, or only neighbours must if the groups are ``ordered``.
 
-    A set of k groups out of all ``n_groups`` is tested at ``share``·α·k/K.
+    A set of k groups out of all ``n_groups`` is tested at ``share``·α·k/K. Even parts that differ are merged
+    while one is not ``large_enough``, or they are more than ``most``.
     """
 
     alpha: float
@@ -74,6 +75,8 @@ class Rule:
     share: float = 1.0
     ordered: bool = False
     tick: Callable[[], object] = lambda: None
+    large_enough: Callable[[Groups], bool] | None = None
+    most: int | None = None
 
     def adjusted(self, outcome: Outcome, size: int) -> float:
         return float(np.minimum(outcome.log_p + np.log(self.n_groups / size / self.share), 0))
@@ -136,6 +139,7 @@ def merge_cliques(test: Equality, parts: list[Groups], rule: Rule) -> Partition:
         members, complete = largest_clique(np.exp(log_p), rule.alpha)
         exact &= complete
         if len(members) < 2:
+            steps += _merge_alike(table)
             return Partition(table.parts, steps, exact=exact)
         clique = tuple(table.parts[i] for i in members)
         i, j = min(combinations(members, 2), key=lambda pair: log_p[pair])
@@ -166,6 +170,18 @@ class _PairTable:
         self._fill(np.arange(len(kept)), np.full(len(kept), len(kept)))
         self.rule.tick()
 
+    def to_merge(self) -> Bools:
+        """The pairs that do not differ or, if there are none, those whose merging the rule's limits ask
+        for."""
+        rule, alike = self.rule, np.triu(~(self.log_p <= np.log(self.rule.alpha)), 1)
+        if alike.any() or not (rule.large_enough or rule.most):
+            return alike
+        small = np.array([not rule.large_enough(part) for part in self.parts]) if rule.large_enough else False
+        wanted = (
+            np.logical_or.outer(small, small) if np.any(small) else len(self.parts) > (rule.most or np.inf)
+        )
+        return np.triu(np.isfinite(self.statistic) & wanted, 1)
+
     def _fill(self, first: Ints, second: Ints) -> None:
         if self.rule.ordered:
             place = np.argsort(np.argsort([part[0] for part in self.parts]))
@@ -177,7 +193,7 @@ class _PairTable:
 
 def _merge_alike(table: _PairTable) -> list[MergeStep]:
     steps = []
-    while (alike := np.triu(~(table.log_p <= np.log(table.rule.alpha)), 1)).any():
+    while (alike := table.to_merge()).any():
         # Once no tested pair is left to merge, a part too small to test joins the one most similar to it.
         first, second = np.nonzero(alike)
         ranks = -np.nan_to_num(table.log_p[alike], nan=-np.inf).round(9)

@@ -13,7 +13,9 @@ MAX_PAIRWISE_GROUPS = 500
 @dataclass(frozen=True)
 class MultilevelPlan:
     """``vary`` has the formula's terms that may differ beside the intercept, or is None for all.
-    ``shaped`` has its curves and bins, and ``monotone`` those of them that must keep an order."""
+    ``shaped`` has its curves and bins, and ``monotone`` those of them that must keep an order. The groups won
+    a search of so many candidates as ``searched``. ``straight`` has the user's columns whose effects might
+    really be curves."""
 
     merge: str | None = "tree"
     shrink: bool = True
@@ -27,6 +29,11 @@ class MultilevelPlan:
     seed: int = 0
     shaped: tuple[int, ...] = ()
     monotone: tuple[int, ...] = ()
+    min_rows: int = 0
+    min_events: int = 0
+    max_models: int | None = None
+    searched: int = 0
+    straight: tuple[int, ...] = ()
 
     @property
     def slopes_first(self) -> bool:

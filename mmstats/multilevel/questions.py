@@ -21,7 +21,7 @@ class GroupTests:
     """``sums`` has each group's expansion.
 
     The groups may differ in the working columns ``own``. ``spread`` is the variance of their intercepts, over
-    the dispersion.
+    the dispersion. ``searched`` is as in `MultilevelPlan`.
     """
 
     problem: Problem
@@ -30,6 +30,7 @@ class GroupTests:
     spread: float
     null: str
     seed: int
+    searched: int = 0
     _scatters: dict[tuple[bytes, bytes, bool], GroupScatter] = field(default_factory=dict)
 
     @property

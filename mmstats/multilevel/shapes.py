@@ -21,7 +21,7 @@ from mmstats.selection.variances import Prior
 from mmstats.single import within_signs
 
 # With a lower log Bayes factor a curve may be noise, and the groups rescale its straight line instead.
-_LEAST_EVIDENCE = 2.0
+LEAST_EVIDENCE = 2.0
 
 
 def share_shapes(
@@ -44,7 +44,7 @@ def share_shapes(
     for term in shaped:
         own, shape = basis.columns_of(term), np.zeros(basis.width)
         shape[own] = point.coefs[0, own]
-        if shape.any() and (term in ordered or not gains[basis.terms_of(term)].sum() <= _LEAST_EVIDENCE):
+        if shape.any() and (term in ordered or not gains[basis.terms_of(term)].sum() <= LEAST_EVIDENCE):
             penalty = np.divide(shape**2, variances, out=0 * shape, where=variances > 0).sum()
             shapes[term], fixed[term] = shape, penalty / point.dispersion / (shape @ cov @ shape)
     new, change = along_shapes(basis, cov, shapes)

@@ -75,16 +75,23 @@ class Structure:
 def find_structure(
     tests: GroupTests, roots: RootTests, pooling: Pooling, plan: MultilevelPlan, tick: Callable[[], object]
 ) -> Structure:
-    size = tests.problem.rows.n_groups
+    rule = Rule(
+        plan.alpha,
+        tests.problem.rows.n_groups,
+        tick=tick,
+        large_enough=_size_rule(tests.problem, plan),
+        most=plan.max_models,
+    )
     if plan.slopes_first:
         # Each kind of split keeps to half of α. With all of it once the other root is rejected, as in Holm's
         # rule, the identical groups beside one real difference would be parted twice as often as α allows.
         share = 1.0 if np.isnan([test.outcome.log_p for test in roots]).any() else 0.5
-        rule = Rule(plan.alpha, size, share, plan.ordered, tick)
+        # After a search there is no split at all unless the slopes differ, so they need not share.
+        rule = replace(rule, share=1 / plan.searched if plan.searched else share, ordered=plan.ordered)
         found = _slope_sets(tests, roots, pooling, rule)
         found = found if plan.own_intercepts else _intercepts(tests, found, rule)
     else:
-        found = _whole_models(tests, pooling, plan, tick)
+        found = _whole_models(tests, pooling, plan, replace(rule, share=1 / max(plan.searched, 1)))
     return replace(found, parts=largest_first(tests.problem, found.parts))
 
 
@@ -93,15 +100,10 @@ def largest_first(problem: Problem, parts: list[Groups]) -> list[Groups]:
     return sorted(parts, key=lambda p: (-count[list(p)].sum(), float(f"{response[list(p)].sum():.9g}"), p))
 
 
-def _whole_models(
-    tests: GroupTests, pooling: Pooling, plan: MultilevelPlan, tick: Callable[[], object]
-) -> Structure:
+def _whole_models(tests: GroupTests, pooling: Pooling, plan: MultilevelPlan, rule: Rule) -> Structure:
     """Merge on all the coefficients at once."""
     groups, test = tests.problem.rows.apart, tests.whole
-    rule, partition = (
-        Rule(plan.alpha, len(groups), tick=tick),
-        Partition(each_alone(groups.tolist())),
-    )
+    partition = Partition(each_alone(groups.tolist()))
     if plan.merge == "tree":
         point = pooling.evidence.spreading(pooling.posterior, tests.own)
         tree = grow_tree(point, pooling.evidence.sums.information, tests.own, plan.ordered)
@@ -143,10 +145,37 @@ def _intercepts(tests: GroupTests, found: Structure, rule: Rule) -> Structure:
     for place, part in enumerate(found.parts):
         tree = cut_tree(values[list(part)], weights[list(part)], rule.ordered)
         within[place] = Stage("intercepts", test, merge_by_tree(test, tree, np.array(part), rule))
+    while rule.most and sum(len(stage.partition.parts) for stage in within.values()) > rule.most:
+        place = max(within, key=lambda place: _weakest(within[place].partition))
+        cut = within[place].partition
+        assert cut.tree is not None
+        fewer = merge_by_tree(test, cut.tree, cut.groups, replace(rule, most=len(cut.parts) - 1))
+        within[place] = Stage("intercepts", test, fewer)
     parts = [part for stage in within.values() for part in stage.partition.parts]
     return replace(
         found, parts=parts, within=within, pooling=pooling if len(parts) > len(within) else found.pooling
     )
+
+
+def _weakest(partition: Partition) -> float:
+    """ln p of its nearest two parts."""
+    confirmed = (step.outcome.log_p for step in partition.steps if step.action == "confirm")
+    return max(np.nan_to_num(list(confirmed)), default=-np.inf)
+
+
+def _size_rule(problem: Problem, plan: MultilevelPlan) -> Callable[[Groups], bool] | None:
+    """Whether some groups have the rows and the events that a model needs."""
+    totals, family = problem.totals, problem.family
+    if not (plan.min_rows or plan.min_events):
+        return None
+    rows = totals.rows if problem.is_sampled else totals.count
+    sizes, least = (
+        [rows, totals.response, totals.count - totals.response],
+        [plan.min_rows, plan.min_events, plan.min_events],
+    )
+    used = 1 + family.counts_events + family.has_trials
+    table, least = np.array(sizes[:used]), least[:used]
+    return lambda part: bool((table[:, list(part)].sum(axis=1) + 1e-6 >= least).all())
 
 
 def _grafted(first: Stage, within: dict[int, Stage]) -> tuple[Tree, list[MergeStep]]:

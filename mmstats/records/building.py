@@ -55,8 +55,9 @@ def single_record(
 
 
 def multilevel_record(
-    design: Design, options: Options, fit: MultilevelFit, tests: GroupTests
+    design: Design, options: Options, fit: MultilevelFit, tests: GroupTests, first: SingleRecord | None = None
 ) -> MultilevelRecord:
+    """Any shapes and levels that were frozen are those of the model ``first``."""
     problem, structure, merged, own = fit.problem, fit.structure, fit.merged, fit.merged.own
     translation, assignment = Translation(design, problem), structure.assignment
     coefs = translation.predicting([*(model.coefs for model in fit.models), merged.unseen])
@@ -85,9 +86,11 @@ def multilevel_record(
             assignment,
             coefs[-1],
             shifts=None if own is None else own.shifts,
-            effects=level_effects(fit.levels),
+            effects=first.scoring.effects if first else level_effects(fit.levels),
         ),
-        shapes=shape_records(
+        shapes=()
+        if first
+        else shape_records(
             design, problem, fit.levels, Weighed.of(fit.shapes) if fit.shapes else None, shared=True
         ),
         models=translation.models(fit.models, fit.estimates, structure.parts),
@@ -109,6 +112,7 @@ def multilevel_record(
         common=translation.estimates([fit.posteriors.common.estimate])[0],
         ordered=design.grouping is not None and design.grouping.ordered and options.merge == "tree",
         merging_cost=merged.merging_cost,
+        missed_curves=fit.missed_curves,
         own=OwnFit(own.deviance, own.edf) if own else None,
     )
 

@@ -17,7 +17,7 @@ from mmstats.multilevel.heterogeneity import term_tests
 from mmstats.multilevel.models import fit_each
 from mmstats.multilevel.questions import GroupTests
 from mmstats.records.multilevel import MultilevelRecord
-from mmstats.records.record import NullModel
+from mmstats.records.record import NullModel, SingleRecord
 from mmstats.records.term_tests import whole_term_tests
 from mmstats.records.training import ModelTraining, Training
 from mmstats.records.translation import Translation
@@ -26,11 +26,13 @@ from mmstats.single import ModelFit, unpruned_models
 
 @dataclass(frozen=True, eq=False)
 class MultilevelTraining(Training):
-    """The rows, and the tests that can answer further questions. ``cov_type`` is as for `fit_unpruned`."""
+    """The rows, and the tests that can answer further questions. ``cov_type`` is as for `fit_unpruned`. If
+    the groups were searched for, ``first`` is the model that the shapes come from."""
 
     fit: MultilevelFit
     tests: GroupTests
     cov_type: str
+    first: tuple[SingleRecord, ModelTraining] | None = None
 
     def of_model(self, m: int) -> ModelTraining:
         fit, units = self.fit, np.where(self.fit.structure.assignment == m, 0, -1)
@@ -58,9 +60,12 @@ class MultilevelTraining(Training):
         found = dict.fromkeys(basis.sources[0] * basis.has_constant, self.fit.roots.intercepts) | found
         terms = tuple(found.get(t, Adjusted(UNTESTED, np.nan)) for t in range(len(record.design.terms)))
         common = self.fit.posteriors.common
-        whole = whole_term_tests(
-            record, common.problem, record.common, common.estimate.coefs, self.fit.levels
-        )
+        if self.first:
+            whole = self.first[1].tested(self.first[0]).term_tests
+        else:
+            whole = whole_term_tests(
+                record, common.problem, record.common, common.estimate.coefs, self.fit.levels
+            )
         return replace(
             record, terms=terms, term_tests=whole, common=replace(record.common, profiles=self.profiles)
         )

@@ -14,6 +14,7 @@ from mmstats.inference.ratio import Groups
 from mmstats.multilevel.information import GroupInformation
 from mmstats.multilevel.merging import MergeStep
 from mmstats.multilevel.power import PowerStudy
+from mmstats.multilevel.search import Candidate
 from mmstats.multilevel.tree import Tree
 from mmstats.records.record import SeveralRecord
 
@@ -37,7 +38,9 @@ class MultilevelRecord(SeveralRecord):
 
     ``sets`` has each model's slope set. ``roots`` are the tests of the intercepts and of the slopes, and
     ``terms`` those of each term, filled in on demand. ``common`` estimates the average effects. Files of
-    format 1 have none of these three. ``merging_cost`` is as in `Models`.
+    format 1 have none of these three. ``merging_cost`` is as in `Models`. Curves of the columns
+    ``missed_curves`` would explain the groups' differences. ``search`` has the candidates that were tried,
+    the best first.
     """
 
     steps: tuple[MergeStep, ...]
@@ -57,6 +60,8 @@ class MultilevelRecord(SeveralRecord):
     ordered: bool = False
     merging_cost: float = 0.0
     own: OwnFit | None = None
+    missed_curves: tuple[int, ...] = ()
+    search: tuple[Candidate, ...] = ()
 
     @property
     def slopes_first(self) -> bool:

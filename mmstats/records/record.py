@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.display.numbers import format_group
-from mmstats.encoding import Design
+from mmstats.display.numbers import format_group, list_names
+from mmstats.encoding import Design, Encoded
 from mmstats.engine.basis import CollinearSet
 from mmstats.families import Family
 from mmstats.inference.estimate import Directions, Estimate
@@ -156,7 +156,8 @@ class ShapeRecord:
     ``edf``, ``log_bayes_factor`` and ``precision`` are given where the columns' relevance does not hold them.
     ``rows`` has an entry for each level or bin, and so have ``cases``, ``response`` and ``at_risk`` for bins,
     as in `Tally`. A coded factor's effects have standard ``errors``, the last being a new level's. A curve's
-    band comes from the root of a ``prior`` covariance of its coefficients.
+    band comes from the root of a ``prior`` covariance of its coefficients. If a fit took the shape as it was,
+    ``frozen`` is the root of the covariance that this leaves out.
     """
 
     name: str
@@ -169,6 +170,7 @@ class ShapeRecord:
     at_risk: Floats | None = None
     errors: Floats | None = None
     prior: Floats | None = None
+    frozen: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -215,10 +217,31 @@ class Record:
         return sum(shape.edf or 0.0 for shape in self.shapes if shape.errors is not None)
 
     def wald(self, estimate: Estimate) -> Wald:
-        """The tests of an estimate of these columns. The response chose those of any term with bins."""
+        """The tests of an estimate of these columns. The response chose those of any term with bins or a
+        frozen shape."""
         layout = self.design.layout
-        chosen = {code for code, factor in layout.factors.items() if factor.binning and factor.binning.chosen}
+        frozen = {shape.name for shape in self.shapes if shape.frozen is not None}
+        chosen = {
+            code
+            for code, factor in layout.factors.items()
+            if (factor.binning and factor.binning.chosen) or factor.expression.name in frozen
+        }
         return Wald(estimate, self.columns.aliased, layout.columns, layout.columns_of(chosen))
+
+    def held_variance(self, encoded: Encoded) -> Floats | float:
+        """What coded levels and frozen shapes, which the estimates take as they are, add to each row's
+        variance."""
+        spans, total = (
+            {term.name: slice(term.start, term.stop) for term in self.design.terms},
+            np.zeros(len(encoded.x)),
+        )
+        for place, shape in enumerate(self.shapes):
+            if shape.errors is not None and encoded.codes is not None:
+                total += shape.errors[encoded.codes[:, place]] ** 2
+            if shape.frozen is not None:
+                span = spans[shape.name]
+                total += (((encoded.x[:, span] - self.columns.mean[span]) @ shape.frozen) ** 2).sum(axis=1)
+        return total
 
     @property
     def too_small(self) -> Ints:
@@ -236,8 +259,19 @@ class Record:
 
     def group_names(self, groups: Iterable[int]) -> list[str]:
         """Group values as text."""
-        assert self.design.group_labels is not None
+        assert self.design.grouping is not None and self.design.group_labels is not None
+        if self.design.grouping.searched:
+            return [self.design.grouping.describe([group]) for group in groups]
         return list(map(format_group, self.design.group_labels[list(groups)]))
+
+    def describe(self, groups: Iterable[int], most: int = 10) -> str:
+        """Some groups in words: at most so many names or, if they were searched for, their rule."""
+        grouping = self.design.grouping
+        return (
+            grouping.describe(groups)
+            if grouping and grouping.searched
+            else list_names(self.group_names(groups), most)
+        )
 
     def per_column(self, values: Any) -> np.ndarray:
         """One value a term, repeated for each of its columns."""

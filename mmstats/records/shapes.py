@@ -1,5 +1,6 @@
 """The records of curves, bins and factors with many levels."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,8 +14,9 @@ from mmstats.engine.linalg import add_by, inverse_root
 from mmstats.engine.problem import Problem
 from mmstats.engine.tallies import tally
 from mmstats.inference.estimate import triangular
-from mmstats.records.record import ShapeRecord
+from mmstats.records.record import ShapeRecord, SingleRecord
 from mmstats.selection.credibility import Credibility
+from mmstats.single import ModelFit
 
 
 class Weighed(NamedTuple):
@@ -66,6 +68,31 @@ def shape_records(
                 log_bayes_factor=float(weighed.log_bayes_factors[parts].sum()),
             )
         found[term.name] = shape
+    return tuple(found.values())
+
+
+def frozen_shapes(
+    record: SingleRecord, problem: Problem, fit: ModelFit, shaped: Sequence[int]
+) -> tuple[ShapeRecord, ...]:
+    """One model's shapes, for a fit that takes its terms ``shaped`` as they are."""
+    found, relevance = {shape.name: shape for shape in record.shapes}, record.relevance
+    if not shaped or fit.information is None:
+        return record.shapes
+    whole = problem.basis.to_user @ inverse_root(fit.information).inverse
+    for t in shaped:
+        term = record.design.terms[t]
+        shape, root = found[term.name], whole[term.start : term.stop]
+        if shape.prior is not None:
+            gain = shape.prior.T @ inverse_root(shape.prior @ shape.prior.T + root @ root.T).inverse
+            values, axes = np.linalg.eigh(np.eye(len(gain)) - gain @ gain.T)
+            root = shape.prior @ axes * np.sqrt(np.maximum(values, 0))
+        found[term.name] = replace(
+            shape,
+            edf=float(relevance.edf[t]),
+            log_bayes_factor=float(relevance.log_bayes_factor[t]),
+            prior=None,
+            frozen=triangular(np.pad(root, [(0, 0), (0, len(root))])),
+        )
     return tuple(found.values())
 
 

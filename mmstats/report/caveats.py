@@ -42,8 +42,13 @@ def _assumptions(result: AnyResult) -> list[tuple[str, str]]:
             ("Dropped rows", "Given the features, whether a row was dropped says nothing of its response.")
         )
     if isinstance(result, MultilevelResult):
+        how = (
+            "by a search, for which the tests of groups allow"
+            if len(result.search)
+            else "without looking at the response"
+        )
         text = (
-            "The groups were chosen without looking at the response. Groups that share a model were not "
+            f"The groups were chosen {how}. Groups that share a model were not "
             "shown to differ, which does not show that they are the same. A term that the formula lacks "
             "can make groups differ."
         )

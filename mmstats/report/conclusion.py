@@ -65,7 +65,7 @@ def _tests(record: MultilevelRecord | MixtureRecord) -> str:
     sentences = [multilevel_verdict(record), *remarks(record)]
     if len(record.models) > 1 and len(record.assignment) <= _MOST_GROUPS_NAMED:
         served = [
-            f"{label} serves {list_names(record.group_names(part), 4)}"
+            f"{label} serves {record.describe(part, 4)}"
             for label, part in zip(record.scoring.labels, record.parts, strict=True)
         ]
         sentences.append("; ".join(served) + ".")

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mmstats.arrays import Bools
 from mmstats.display.blocks import Paragraph, Table
-from mmstats.display.numbers import count_of, format_number, format_probability, list_names
+from mmstats.display.numbers import count_of, format_number, format_probability
 from mmstats.encoding.arguments import ARRAY
 from mmstats.families import IDENTITY
 from mmstats.records.record import Record
@@ -48,7 +48,7 @@ def models_section(result: AnyResult, overview: list[Table]) -> Section:
     for number, (label, model) in enumerate(list(models.items())[:MOST_ROWS]):
         if model is not result:
             groups = model.record.groups
-            whom = f"for {list_names(record.group_names(groups), 60)}" if groups else "a component"
+            whom = f"for {record.describe(groups, 60)}" if groups else "a component"
             parts.append(Paragraph(f"{label}, {whom}", strong=True))
         parts.append(equation(record, model.params))
         if number < _MOST_TABLES:

@@ -54,9 +54,7 @@ def _history(result: MultilevelResult) -> Table:
     columns = {
         "Step": [str(number) for number in range(1, len(steps) + 1)],
         "Decision": [step.action + f" {step.tested}" * result.record.slopes_first for step in steps],
-        "Groups": [
-            " | ".join(list_names(result.record.group_names(p), 5) for p in step.parts) for step in steps
-        ],
+        "Groups": [" | ".join(result.record.describe(p, 5) for p in step.parts) for step in steps],
         "Statistic": [format_number(step.outcome.statistic) for step in steps],
         "df": [format_df(step.outcome.df) for step in steps],
         "Resid. df": [format_df(step.outcome.df_resid) for step in steps],

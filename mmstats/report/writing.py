@@ -144,7 +144,7 @@ def _sections(
     result: AnyResult, validation: CrossValidation | str, stability: Stability | None
 ) -> list[Section]:
     summary = result.summary()
-    overview, tests = summary.named("models", "gate"), summary.named("tests", "similarity")
+    overview, tests = summary.named("models", "gate"), summary.named("search", "tests", "similarity")
     testing = []
     if isinstance(result, MultilevelResult):
         testing = [multilevel_tests(result, tests, _differences(result))]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -244,12 +244,8 @@ class Result(ABC, Generic[R, T]):
 
     def _prediction(self, encoded: Encoded, weights: Floats | None) -> Prediction:
         centre, se, df, dispersion = self._band(encoded)
-        if encoded.codes is not None:
-            errors = (shape.errors for shape in self.record.shapes if shape.errors is not None)
-            se = reduce(
-                np.hypot, (own[codes] for own, codes in zip(errors, encoded.codes.T, strict=True)), se
-            )
-            centre = centre + self.record.scoring.level_effects(encoded)
+        centre = centre + self.record.scoring.level_effects(encoded)
+        se = np.hypot(se, np.sqrt(self.record.held_variance(encoded)))
         centre, se = np.where(encoded.complete, [centre + encoded.offset, se], np.nan)
         eta = self.record.scoring.eta(encoded)
         # The unpruned fit needs every term, so without a dropped one it sets no limits.

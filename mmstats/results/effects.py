@@ -173,9 +173,10 @@ def _band(
     estimate, rows = wald.estimate, np.zeros((len(points.rows), len(wald.names)))
     rows[:, points.span] = points.contrasts
     if shape is None or shape.prior is None:
-        return rows @ estimate.coefs, quantile(
-            alpha, np.maximum(estimate.degrees(rows), 1)
-        ) * estimate.errors(rows)
+        errors = estimate.errors(rows)
+        if shape and shape.frozen is not None:
+            errors = np.hypot(errors, np.linalg.norm(points.contrasts @ shape.frozen, axis=1))
+        return rows @ estimate.coefs, quantile(alpha, np.maximum(estimate.degrees(rows), 1)) * errors
     known = np.flatnonzero(wald.known[points.span])
     columns, root = known + points.span.start, shape.prior
     # With Σ the unpruned covariance and V the prior's, the posterior's is V − V(V + Σ)⁻¹V.

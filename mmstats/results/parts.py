@@ -102,6 +102,8 @@ def _call(record: Record) -> str:
 
 
 def _groups(grouping: Grouping) -> str:
+    if grouping.searched:
+        return "<searched>"
     if grouping.segments is not None:
         return f"<{len(grouping.values)} k-means segments>"
     columns = [_column(column, "groups") for column in grouping.columns]

@@ -93,6 +93,12 @@ def effects_plot(
     elif isinstance(record, MultilevelRecord):
         leaders = np.array(record.scoring.labels)[np.unique(record.sets, return_index=True)[1]]
         names = dict(zip(record.scoring.labels, record.set_labels, strict=True))
+        if record.search:
+            sets = record.sets[record.scoring.assignment]
+            names = {
+                label: record.describe(np.flatnonzero(sets == own))
+                for label, own in zip(names, record.sets, strict=True)
+            }
         table = table[table["model"].isin(leaders[: len(COLOURS)])].replace({"model": names})
     curves = {factor.expression.name for factor in record.design.factors.values() if factor.levels is None}
     return effect_panels(table, curves, f"Effect on the {record.family.link} scale", ax)
@@ -102,8 +108,10 @@ def _model_names(record: Record) -> dict[str, str]:
     labels = record.scoring.labels
     if not isinstance(record, MultilevelRecord):
         return {label: label for label in labels}
-    groups = map(record.group_names, record.parts)
-    return {label: f"{list_names(names, 2)}  {label}" for label, names in zip(labels, groups, strict=True)}
+    return {
+        label: f"{record.describe(part, 2)}  {label}"
+        for label, part in zip(labels, record.parts, strict=True)
+    }
 
 
 def relevance_plot(result: Viewed[Record], ax: Target) -> Any:

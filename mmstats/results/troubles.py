@@ -14,6 +14,7 @@ from mmstats.mixture.objective import MOST_NEWTON_PARAMETERS
 from mmstats.records.mixture import MixtureRecord
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import Record, SeveralRecord, SingleRecord
+from mmstats.results.multilevel.verdict import missed_curve_advice
 
 # A deviance of this much for each event of the rarer kind is under a tenth of the null model's.
 _NEARLY_SEPARATED = 0.25
@@ -69,21 +70,25 @@ def _of_shapes(record: SingleRecord) -> list[str]:
 
 def of_multilevel(record: MultilevelRecord) -> list[str]:
     """The trouble of a fit with groups."""
-    found = _of_several(record) + _not_estimable_terms(record) + _of_pooling(record)
+    found = (
+        missed_curve_advice(record) + _of_several(record) + _not_estimable_terms(record) + _of_pooling(record)
+    )
     estimates = {
         label: model.estimate
         for label, model in zip(record.scoring.labels, record.models, strict=True)
         if model.estimate
     }
     names = [
-        f"{label} ({list_names(record.group_names(part), 3)}){_separators(record, estimate)}"
+        f"{label} ({record.describe(part, 3)}){_separators(record, estimate)}"
         for (label, estimate), part in zip(estimates.items(), record.parts, strict=True)
         if estimate.separated
     ]
     if names:
         found.append(f"The response is separated in {list_names(names, 5)}, {_remedy(estimates.values())}")
     named = [estimate.separated for estimate in estimates.values()]
-    if hidden := [group for group in record.separated if not named[record.assignment[group]]]:
+    if hidden := [
+        group for group in record.separated if not (named[record.assignment[group]] or record.search)
+    ]:
         found.append(
             f"The response is separated within {_groups(record, hidden)}. "
             "The other groups keep the fit finite."
@@ -165,7 +170,10 @@ def _of_response(record: Record, events: float, count: float) -> list[str]:
 
 
 def _of_groups(record: Record) -> list[str]:
-    found = []
+    found: list[str] = []
+    if record.design.grouping and record.design.grouping.searched:
+        # The user did not choose these groups, and the limits see to their size.
+        return _of_response(record, record.totals.events.sum(), record.totals.count.sum())
     if len(record.totals.count) == 1:
         found.append(
             f"There is a single group, {record.group_names([0])[0]}, so there is nothing to compare."
@@ -252,15 +260,11 @@ def _not_estimable_terms(record: MultilevelRecord) -> list[str]:
     """Notes on the terms that a group of fair size cannot estimate by itself."""
     cases = [
         f"{term} in "
-        + (
-            "every group"
-            if len(groups) == len(record.assignment)
-            else list_names(record.group_names(groups), 3)
-        )
+        + ("every group" if len(groups) == len(record.assignment) else record.describe(groups, 3))
         for term, groups in zip(record.term_names, record.not_estimable, strict=True)
         if groups and term not in ("Intercept", *_terms_of_groups(record))
     ]
-    if not cases:
+    if not cases or record.search:
         return []
     listed = "; ".join(cases[:5]) + (f"; and {len(cases) - 5} more" if len(cases) > 5 else "")
     return [
@@ -284,7 +288,7 @@ def _of_search(record: Record, converged: bool, separated: bool) -> list[str]:
 
 
 def _groups(record: Record, groups: Collection[int]) -> str:
-    return f"{'group' if len(groups) == 1 else 'groups'} {list_names(record.group_names(groups))}"
+    return f"{'group' if len(groups) == 1 else 'groups'} {record.describe(groups)}"
 
 
 def _separators(record: Record, estimate: Estimate) -> str:

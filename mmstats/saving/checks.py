@@ -76,11 +76,13 @@ def _check_shapes(record: Record) -> None:
     factors = {
         factor.expression.name: factor for factor in (*design.layout.factors.values(), *design.coded.values())
     }
+    widths = {term.name: term.width for term in design.terms}
     for shape in record.shapes:
         factor = factors[shape.name]
         _shaped(shape, (len(factor.levels or ()),), "rows", "cases", "response", "at_risk")
         _shaped(shape, (factor.n_cells + 1,), "errors")
         _shaped(shape, (factor.width, factor.width), "prior")
+        _shaped(shape, (widths.get(shape.name, 0),) * 2, "frozen")
     coded = [shape.name for shape in record.shapes if shape.errors is not None]
     expect(
         coded == [factor.expression.name for factor in design.coded.values()], "errors of each coded factor"
@@ -108,6 +110,7 @@ def _check_multilevel(record: MultilevelRecord, n_groups: int, width: int) -> No
         n_groups,
         "groups",
     )
+    _within(record.missed_curves, width, "columns")
     pairs = (*record.shown, *(record.pairs or ()))
     _within((model for pair in pairs for model in (pair.first, pair.second)), len(record.models), "models")
     if (tree := record.tree) is not None:

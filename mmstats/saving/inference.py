@@ -20,6 +20,7 @@ from mmstats.mixture.fit import Identification
 from mmstats.mixture.search import Start
 from mmstats.multilevel.information import GroupInformation
 from mmstats.multilevel.merging import MergeStep
+from mmstats.multilevel.search import Candidate
 from mmstats.multilevel.tree import Tree
 from mmstats.options import Options
 from mmstats.records.mixture import MixtureRecord
@@ -58,7 +59,7 @@ SCHEMA: dict[type, str] = {
     SingleRecord: f"{_SHARED} groups",
     MultilevelRecord: f"{_SEVERAL} steps tree exact overall "
     "posteriors unseen information not_estimable separated slope_sets shown roots terms common "
-    "ordered merging_cost own",
+    "ordered merging_cost own missed_curves search",
     MixtureRecord: f"{_SEVERAL} proportions gate_rank joint "
     "identification starts merges tests emptied met_collapse trace",
     ColumnRecord: "mean sd indicator rank has_constant sets aliased aliases vif condition_number lone",
@@ -67,7 +68,7 @@ SCHEMA: dict[type, str] = {
     ModelRecord: "lines rows count events mean measures estimate is_unpruned unpruned null alone",
     Measures: "relevance dispersion llf deviance pearson log_evidence passes converged perfect priced",
     Relevance: "status precision edf log_bayes_factor enough alike",
-    ShapeRecord: "name edf log_bayes_factor precision rows cases response at_risk errors prior",
+    ShapeRecord: "name edf log_bayes_factor precision rows cases response at_risk errors prior frozen",
     TermTest: "terms log_p",
     NullModel: "intercept llf deviance",
     Estimate: "coefs cov dispersion df cov_type not_estimable separating converged lone withheld "
@@ -76,6 +77,7 @@ SCHEMA: dict[type, str] = {
     Covariance: "root signs diagonal",
     Outcome: "statistic df log_p df_resid",
     Adjusted: "test log_p_adjusted",
+    Candidate: "name groups test log_p_adjusted gain",
     OwnFit: "deviance edf",
     Comparison: "first second test log_p_adjusted tested",
     MergeStep: "action parts test log_p_adjusted node tested",

@@ -91,6 +91,7 @@ class ScoringModel:
         marked = [(design.layout, needed), (design.gating_layout, of_gate)]
         if design.grouping is not None and not self.is_single:
             names.update(design.grouping.columns)
+            names.update(design.grouping.rule.expression.columns if design.grouping.rule else ())
             marked.append((design.grouping.layout, None))
         expressions = [
             layout.factors[code].expression

@@ -19,6 +19,7 @@ from mmstats.families import Family
 from mmstats.parallel import parallel_map
 from mmstats.records.training import total_offset
 from mmstats.results.base import Result
+from mmstats.results.multilevel.verdict import missed_curve_advice
 from mmstats.validation.holdout import hold_out
 from mmstats.validation.methods import TITLES, Forecast, forecast_split, rivals
 from mmstats.validation.metrics import HeldOutRows
@@ -143,6 +144,7 @@ def cross_validate(
         scored,
         Origin.of(model),
         getattr(model, "n_slope_sets", 1),
+        "".join(missed_curve_advice(model.record)),
     )
 
 

@@ -73,8 +73,8 @@ class Procedure:
 
     @property
     def grouped(self) -> bool:
-        """Whether it has groups, known or found by k-means."""
-        return bool(self.plan.group_columns or self.plan.kmeans)
+        """Whether it has groups, known or to be found."""
+        return bool(self.plan.group_columns or self.plan.finds_groups)
 
     def changed(self, **changes: Any) -> "Procedure":
         """The same with other values for fields of `Options`."""
@@ -88,8 +88,15 @@ class Procedure:
             group_columns=(),
             group_names=(),
             kmeans=None,
+            search=None,
+            candidates=(),
+            features={
+                code: each for code, each in self.plan.features.items() if code not in self.plan.candidates
+            },
         )
-        return replace(self, plan=plan).changed(vary=None, intercepts="merged")
+        return replace(self, plan=plan).changed(
+            vary=None, intercepts="merged", min_rows=0, min_events=0, max_models=None
+        )
 
     def fit(self, rows: Ints, freq_weights: Ints | None = None) -> AnyResult:
         """Fit these rows, without warning: the trouble is in the result's ``warnings``.

@@ -70,7 +70,7 @@ def stability(
     procedure = Procedure.of(result, "stability()")
     sample = result._sample("stability()")
     reference = _Reference.of(result.record, result._training("stability()"), sample)
-    known_groups = None if procedure.plan.kmeans else sample.groups
+    known_groups = None if procedure.plan.finds_groups else sample.groups
     repeats = sample.freq_weights if "freq_weights" in result.design.roles else None
     subsampler = Subsampler.of(len(sample.y), fraction, known_groups, sample.clusters, repeats)
     outcomes = parallel_map(
@@ -96,7 +96,7 @@ class _Reference:
     """The full fit, by which a repeat's models are recognised.
 
     A *unit* is a group, a mixture's component, or the one model. ``coefs`` has a row for each. ``groups``
-    has each row's group, if k-means found them. A mixture has the ``moments`` of the columns.
+    has each row's group, if the fit found them. A mixture has the ``moments`` of the columns.
     """
 
     columns: pd.Index
@@ -115,7 +115,7 @@ class _Reference:
             return known(
                 pd.Index(scoring.labels, name="model"), scoring.coefs, moments=training.problem.moments
             )
-        groups = sample.groups if sample.plan and sample.plan.kmeans else None
+        groups = sample.groups if sample.plan and sample.plan.finds_groups else None
         return known(record.design.group_labels, scoring.coefs[scoring.assignment], groups)
 
     def match(self, procedure: Procedure, repeat: Result, coefs: Floats) -> Ints:
@@ -130,7 +130,7 @@ class _Reference:
             )
         scoring = repeat.record.scoring
         if self.groups is not None:
-            # k-means draws new segments, so take the model that gets most of each old segment's rows.
+            # A repeat draws new segments, so take the model that gets most of each old segment's rows.
             labels = repeat.augment(procedure.frame, "nan", **procedure.arguments(repeat))[".model"]
             models = pd.Index(scoring.labels).get_indexer(labels)
             return pd.crosstab(self.groups, models).idxmax(axis=1).to_numpy()

@@ -58,6 +58,7 @@ class ValidationTables:
     scored: ScoredSplits
     origin: Origin
     n_slope_sets: int = 1
+    missed_curve: str = ""
 
     @property
     def methods(self) -> list[str]:
@@ -142,7 +143,7 @@ class ValidationTables:
         """One model, own intercepts or own slopes. A step is taken only if its gain over the one below is
         both beyond noise and at least ``min_gain``."""
         loss = "an equivalent deviance" if self.scored.log_densities else "a deviance"
-        ladder = Ladder(self._gain, self.methods, self.min_gain, self.alpha, loss)
+        ladder = Ladder(self._gain, self.methods, self.min_gain, self.alpha, loss, self.missed_curve)
         return ladder.judge(self.n_models, self.n_slope_sets, bool(self.scored.unseen.all()))
 
     def _gain(self, method: str, against: str) -> Gain:

@@ -37,7 +37,7 @@ class Verdict:
         "one model", "own intercepts" or "own slopes"; None if the validation could not ask the question.
     reason
         "pays" for own slopes. Otherwise "intercepts" if those alone pay, or "one model", "worse", "within
-        noise", "too small", "unseen groups" or "no segments".
+        noise", "too small", "missed curve", "unseen groups" or "no segments".
     gain, conf_low, conf_high
         The share of the baseline's held-out deviance that the fit saves, with its interval.
     sentences
@@ -66,13 +66,14 @@ class Verdict:
 @dataclass(frozen=True)
 class Ladder:
     """``gain`` compares one of the ``methods`` with another. ``least`` is the smallest gain that matters, and
-    ``loss`` names what was gained."""
+    ``loss`` names what was gained. ``missed_curve`` is the fit's advice, if a curve explains its groups."""
 
     gain: Callable[[str, str], Gain]
     methods: Sequence[str]
     least: float
     alpha: float
     loss: str
+    missed_curve: str = ""
 
     def judge(self, n_models: int, n_slope_sets: int, all_unseen: bool) -> Verdict:
         """The counts are those of the fit of all the rows."""
@@ -93,7 +94,12 @@ class Ladder:
         first = self.gain(below, baseline) if below != baseline else gain
         said = [self._grounds(below, baseline)] * (below != baseline) + [self._grounds(own, below)]
         pooling = "partial" in self.methods and self.gain("partial", below).pays(self.least)
-        if n_slope_sets > 1 and self.gain(own, below).pays(self.least):
+        if self.missed_curve:
+            advice, reason, opening = None, "missed curve", self.missed_curve
+            said.insert(
+                0, "Validate again with that formula: until then, segments gain what the curve would."
+            )
+        elif n_slope_sets > 1 and self.gain(own, below).pays(self.least):
             advice, reason = "own slopes", "pays"
             opening = "Segmenting pays: own slopes gain more than noise, and enough to matter."
             if pooling and (lead := self.gain("partial", own)).pays(self.least):

@@ -43,7 +43,13 @@ def effect_panels(table: pd.DataFrame, curves: set[str], ylabel: str, target: Ta
     drawn[0].set_ylabel(literal(ylabel))
     if len(models := list(dict.fromkeys(table["model"]))) > 1:
         handles = [drawn[0].plot([], [], **style(number))[0] for number in range(len(models))]
-        add_legend(drawn[0], handles, models, loc="best")
+        # The largest effects leave a corner of their panel free, which error bars do not.
+        add_legend(
+            drawn[terms.index(table["term"].iloc[table["effect"].abs().argmax()])],
+            handles,
+            models,
+            loc="best",
+        )
     return drawn[0]
 
 

@@ -26,7 +26,13 @@ from mmstats.results.adapter.result import ModelResult
 from mmstats.results.base import Result
 from mmstats.results.multilevel.plots import heat_map_plot, null_plot, tree_plot
 from mmstats.results.multilevel.summary import summarise_multilevel
-from mmstats.results.multilevel.tables import common_table, history_table, terms_table, tests_table
+from mmstats.results.multilevel.tables import (
+    common_table,
+    history_table,
+    search_table,
+    terms_table,
+    tests_table,
+)
 from mmstats.results.several import SeveralModels
 from mmstats.results.tables import comparison_table, outcome_columns
 
@@ -94,6 +100,24 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
         """The label of each group's slope set: S1, S2, ..., the largest first."""
         labels = np.array(self.record.set_labels)[self.record.assignment]
         return pd.Series(labels, self.design.group_labels, name="slope_set")
+
+    @property
+    def segmented_by(self) -> str | None:
+        """The column that a `Search` chose; None if it found none, or there was no search."""
+        grouping = self.design.grouping
+        return grouping.names[0] if grouping and grouping.rule else None
+
+    @property
+    def search(self) -> pd.DataFrame:
+        """A row for each candidate of a `Search`, with the test of its groups' slopes. ``pvalue_adjusted``
+        allows for their number. Those that pass come first, by the log evidence that they promise to
+        ``gain``."""
+        return search_table(self.record)
+
+    @property
+    def rules(self) -> pd.Series:
+        """Whom each model serves, in words."""
+        return pd.Series([self.record.describe(part) for part in self.record.parts], self.labels, name="rule")
 
     @property
     def group_params(self) -> pd.DataFrame:

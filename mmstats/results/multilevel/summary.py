@@ -28,6 +28,7 @@ from mmstats.results.whole_terms import combined_columns, shaped_columns, whole_
 
 _MOST_MODELS_SHOWN = 24
 _MOST_GROUPS_NAMED = 200
+_MOST_CANDIDATES_SHOWN = 5
 # The bounds grow as a power of the number of columns, and past this only say "very many".
 _MOST_BOUND_SHOWN = 10_000
 _TEST_TITLES = ["", "s-score", "Statistic", "df", "Resid. df", "p-value", "Adjusted", ""]
@@ -36,6 +37,8 @@ _TEST_TITLES = ["", "s-score", "Statistic", "df", "Resid. df", "p-value", "Adjus
 def summarise_multilevel(record: MultilevelRecord, pairs: Sequence[Comparison]) -> Summary:
     blocks: list[Element] = [header(record), Paragraph(multilevel_verdict(record), strong=True)]
     blocks += map(Paragraph, remarks(record))
+    if record.search:
+        blocks.append(_search(record))
     if record.overall is not None:
         blocks.append(_tests(record, record.overall))
     blocks += [
@@ -65,6 +68,23 @@ def _bounds(record: MultilevelRecord) -> str:
     return f"{number} model{'s' * (upper > 1)} of this size and precision could be told apart"
 
 
+def _search(record: MultilevelRecord) -> Table:
+    shown, tried = record.search[:_MOST_CANDIDATES_SHOWN], len(record.search)
+    rows = [
+        [
+            each.name,
+            format_count(each.n_groups),
+            format_probability(each.log_p_adjusted),
+            format_number(round(each.gain, 1), 3),
+        ]
+        for each in shown
+    ]
+    note = "The test is of equal slopes, and allows for the search. Gain is the log evidence that the "
+    note += "segments promise."
+    note += f" search has all {tried:,} candidates." * (tried > len(shown))
+    return Table("Search", ["", "Groups", "Adjusted p", "Gain"], rows, "lrrr", [note], name="search")
+
+
 def _tests(record: MultilevelRecord, overall: Outcome) -> Table:
     applies = (record.columns.has_constant, record.information.slopes)
     rows = [
@@ -76,7 +96,7 @@ def _tests(record: MultilevelRecord, overall: Outcome) -> Table:
     if len(rows) == len(ROOTS):
         notes.append(
             "Intercepts are compared at common slopes, and slopes at own intercepts. Adjusted allows "
-            "for the two tests."
+            f"for the {'search' if record.search else 'two tests'}."
         )
     if not record.slopes_first:
         rows.append(_test_row("All coefficients", overall, overall.log_p))
@@ -138,6 +158,8 @@ def _models(record: MultilevelRecord) -> Table:
         for part in parts
     ]
     listed = [", ".join(own) if len(own) <= most else list_names(own, most) for own in names]
+    if record.search:
+        listed = list(map(record.describe, parts))
     notes = ["(?) Too little data to judge."] * bool(small)
     if len(parts) < len(labels):
         notes.append(f"These are the largest {len(parts)} models; assignment has all {len(labels):,}.")
@@ -145,7 +167,7 @@ def _models(record: MultilevelRecord) -> Table:
         notes.append("The groups are ordered, so only neighbours share a model.")
     # The groups' title is the user's, and may be that of another column.
     titles, rows = (
-        [*columns, record.design.group_name or ""],
+        [*columns, "Segment" if record.search else record.design.group_name or ""],
         list(zip(*columns.values(), listed, strict=True)),
     )
     return Table("Models", titles, rows, align.ljust(len(columns), "r") + "l", notes, name="models")

@@ -19,6 +19,15 @@ def tests_table(record: MultilevelRecord) -> pd.DataFrame:
     return _table(record.roots, pd.Index(ROOTS, name="test"))
 
 
+def search_table(record: MultilevelRecord) -> pd.DataFrame:
+    found = record.search
+    table = _table(
+        [Adjusted(each.outcome, each.log_p_adjusted) for each in found],
+        pd.Index([each.name for each in found], name="candidate"),
+    )
+    return table.assign(n_groups=[each.n_groups for each in found], gain=[each.gain for each in found])
+
+
 def terms_table(record: MultilevelRecord) -> pd.DataFrame:
     """A row a term, with the test of whether it varies."""
     tests = _table(record.terms, record.term_names)

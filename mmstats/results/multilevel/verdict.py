@@ -5,8 +5,10 @@ import numpy as np
 from mmstats.display.numbers import count_of, format_number, format_probability, list_names
 from mmstats.families import IDENTITY
 from mmstats.families.links import LOGIT
+from mmstats.formula.lexer import spelt
 from mmstats.multilevel.power import USUAL_POWER
 from mmstats.records.multilevel import MultilevelRecord
+from mmstats.records.record import Record
 
 # A loss of this share of the deviance is what cross-validation takes to matter.
 _NOTABLE_COST = 0.005
@@ -14,11 +16,61 @@ _NOTABLE_COST = 0.005
 
 def multilevel_verdict(record: MultilevelRecord) -> str:
     """The conclusion, in a sentence or two."""
-    if (vary := record.options.vary) is None:
-        return _finding(record)
-    names = [name for name in vary if name != "Intercept"]
-    tested = f"the intercept and {list_names(names, 5)} were" if names else "the intercepts were"
-    return f"{_finding(record)} Only {tested} tested: vary= takes the rest to be shared."
+    assert record.design.grouping is not None
+    found = _of_search(record) if record.design.grouping.searched else _finding(record)
+    if (vary := record.options.vary) is not None:
+        names = [name for name in vary if name != "Intercept"]
+        tested = f"the intercept and {list_names(names, 5)} were" if names else "the intercepts were"
+        found += f" Only {tested} tested: vary= takes the rest to be shared."
+    return " ".join([*missed_curve_advice(record), found])
+
+
+def missed_curve_advice(record: Record) -> list[str]:
+    """A sentence, if curves would explain why the groups differ."""
+    if not (isinstance(record, MultilevelRecord) and record.missed_curves):
+        return []
+    factors = {
+        record.design.terms[t].start: factor for t, (factor, _) in record.design.layout.main_effects().items()
+    }
+    names = [spelt(factors[column].expression.columns[0]) for column in record.missed_curves]
+    curves = " + ".join(f"s({name})" for name in names)
+    old = list_names(factors[column].expression.name for column in record.missed_curves)
+    what = "slopes" if record.roots[1].rejects(record.options.alpha) else "intercepts"
+    return [
+        f"A curve that the formula misses explains why the groups' {what} differ: write {curves} in place "
+        f"of {old} "
+        "before you segment."
+    ]
+
+
+def _of_search(record: MultilevelRecord) -> str:
+    assert record.design.grouping is not None
+    tried = count_of(sum(not np.isnan(each.log_p_adjusted) for each in record.search), "candidate")
+    if not record.search or np.isnan(record.search[0].log_p_adjusted):
+        return "The search had no candidate that it could test, so there is one model."
+    best = record.search[0]
+    p = f"p = {format_probability(best.log_p_adjusted)}, allowing for the search"
+    if record.design.grouping.rule:
+        return f"Of {tried}, {best.name} parts the rows best ({p}). {_finding(record)}"
+    if best.log_p_adjusted <= np.log(record.options.alpha):
+        return (
+            f"The search of {tried} found no segments, so there is one model. The slopes vary with "
+            f"{best.name} ({p}), "
+            "but not so that large enough segments can be told apart."
+        )
+    return (
+        f"The search of {tried} found no segments, so there is one model. The nearest was {best.name} ({p})."
+    )
+
+
+def _forced_merges(record: MultilevelRecord) -> list[str]:
+    forced = (
+        step.action == "merge"
+        and np.isnan(step.log_p_adjusted)
+        and step.outcome.rejects(record.options.alpha)
+        for step in record.steps
+    )
+    return ["The limits on the models' size and number have merged groups that differ."] * any(forced)
 
 
 def _finding(record: MultilevelRecord) -> str:
@@ -50,7 +102,13 @@ def _finding(record: MultilevelRecord) -> str:
 
 def remarks(record: MultilevelRecord) -> list[str]:
     """What the conclusion alone would hide."""
-    return _assumed_shared(record) + _power(record) + _unparted_slopes(record) + _merging_cost(record)
+    return (
+        _assumed_shared(record)
+        + _power(record)
+        + _unparted_slopes(record)
+        + _merging_cost(record)
+        + _forced_merges(record)
+    )
 
 
 def _needs(record: MultilevelRecord) -> str:
@@ -79,7 +137,7 @@ def _assumed_shared(record: MultilevelRecord) -> list[str]:
 
 def _power(record: MultilevelRecord) -> list[str]:
     alpha = record.options.alpha
-    if not record.deciding_test.log_p_adjusted > np.log(alpha) or alpha >= USUAL_POWER:
+    if record.search or not record.deciding_test.log_p_adjusted > np.log(alpha) or alpha >= USUAL_POWER:
         return []
     sizes = record.power.detectable(USUAL_POWER, None)[1][:, 0]
     if not (sizes > 0).all():

@@ -31,7 +31,7 @@ def summarise_model(
     fit, extra = record.model.measures, []
     if record.groups is not None:
         rows = count_of(record.model.rows if record.totals.sampled else record.model.count, "row")
-        extra.append(("This model", f"{rows} of {list_names(record.group_names(record.groups))}"))
+        extra.append(("This model", f"{rows} of {record.describe(record.groups)}"))
     blocks: list[Element] = [header(record, *extra)]
     if not record.model.is_unpruned:
         blocks.append(Paragraph(_verdict(record), strong=True))

@@ -1,0 +1,85 @@
+"""The search for segments beside glmtree's, and its held-out loss beside boosting's.
+
+python -m benchmarks.search [--runs N] [--data FOLDER] [rates] [losses]
+
+The rates need R's partykit.
+"""
+
+import argparse
+import subprocess
+import tempfile
+import warnings
+from pathlib import Path
+from statistics import mode
+
+import numpy as np
+import pandas as pd
+
+import mmstats
+from benchmarks.markdown import print_table
+from benchmarks.search_cases import RESPONSES, searched, with_candidates
+from benchmarks.shapes import loss, raw_sets
+
+
+def glmtree(samples, family):
+    with tempfile.TemporaryDirectory() as folder:
+        pd.concat(each.assign(run=run) for run, each in enumerate(samples)).to_csv(
+            f"{folder}/in", index=False
+        )
+        command = ["Rscript", Path(__file__).with_name("search_peers.R"), f"{folder}/in", family]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
+
+
+def rates(runs):
+    cases = {f"Found in noise: {response}": (2000, response, None) for response in RESPONSES}
+    cases |= {"The number wins": (5000, "logistic", "u1"), "The factor wins": (5000, "logistic", "f5")}
+    for name, (rows, response, mover) in cases.items():
+        rng = np.random.default_rng(1)
+        samples = [with_candidates(rng, rows, response, mover) for _ in range(runs)]
+        ours = [searched(each, response).segmented_by or "none" for each in samples]
+        winners = np.array([ours, glmtree(samples, RESPONSES[response][0])])
+        yield (
+            name,
+            *(f"{share:.1%}" for share in (winners == mover if mover else winners != "none").mean(axis=1)),
+        )
+
+
+def losses(folder):
+    peers, gaps = pd.read_csv(folder / "raw_peers.csv", index_col=["dataset", "method"]).loss, []
+    for name, splits in raw_sets(folder):
+        found, totals = [], np.zeros(2)
+        for train, test in splits:
+            fits = [mmstats.fit("y ~ s(.)", train, groups) for groups in (mmstats.Search(), None)]
+            totals += [len(test) * loss(test, fit.predict(test, "pooled")) for fit in fits]
+            found.append((fits[0].segmented_by, fits[0].n_models))
+        mine, plain = totals / sum(len(test) for _, test in splits)
+        gaps.append(mine / np.array([plain, peers[name, "ebm"], peers[name, "lightgbm"]]) - 1)
+        winners, models = zip(*found, strict=True)
+        yield (
+            name,
+            f"{mine:.4f}",
+            *map("{:+.2%}".format, gaps[-1]),
+            mode(winners) or "none",
+            f"{np.mean(models):.1f}",
+        )
+    yield "**median**", "", *map("{:+.2%}".format, np.median(gaps, axis=0)), "", ""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["rates", "losses"])
+    parser.add_argument("--runs", type=int, default=100)
+    parser.add_argument(
+        "--data", type=Path, help="the folder with raw.json and raw_peers.csv, for the losses"
+    )
+    arguments = parser.parse_args()
+    if "rates" in arguments.parts:
+        print_table(["Search", "mmstats", "glmtree"], rates(arguments.runs))
+    if "losses" in arguments.parts and arguments.data:
+        header = ["Data", "Loss", "v. no search", "v. EBM", "v. LightGBM", "Most often by", "Models"]
+        print_table(header, losses(arguments.data))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", mmstats.MMStatsWarning)
+    main()

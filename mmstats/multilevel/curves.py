@@ -1,0 +1,111 @@
+"""Do the groups differ only because the formula misses a curve?
+
+Groups that cover different ranges of a feature get different straight lines from one curve. So the tests are
+repeated with a few smooth columns of such features, which all the groups share.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from scipy import special
+
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.engine.blocks import Block
+from mmstats.engine.linalg import inverse_root, solve
+from mmstats.engine.rows import MappedRows
+from mmstats.engine.sums import expand
+from mmstats.engine.terms import Term
+from mmstats.multilevel.heterogeneity import RootTests
+from mmstats.multilevel.questions import GroupTests
+
+# A curve can pass for a difference only if the groups differ in the feature's mean by this share of its
+# variance, or in its variance by so much.
+_LEAST_BETWEEN, _LEAST_SPREAD = 0.02, 0.1
+_MOST_FEATURES = 5
+_BENDS = 3
+# Curves explain a difference if they leave less of its excess χ² than this, or than half and no significance.
+_MOST_LEFT = 0.2
+
+
+def missed_curves(
+    tests: GroupTests, roots: RootTests, columns: Sequence[int], alpha: float
+) -> tuple[int, ...]:
+    """Those of the user's ``columns`` that are curved within the groups, if that explains why their slopes
+    differ or, where those do not, their intercepts."""
+    problem, name = tests.problem, "slopes" if roots.slopes.rejects(alpha) else "intercepts"
+    before = getattr(roots, name)
+    columns = [column for column in columns if not problem.moments.two_valued[column]]
+    if not (before.rejects(alpha) and columns and problem.basis.has_constant):
+        return ()
+    matrix, cov, chosen = problem.basis.matrix, problem.moments.cov, np.array(columns)
+    # Each feature, standardised, as a combination of the working columns.
+    features = solve(matrix.T @ cov @ matrix, cov[chosen] @ matrix) / np.sqrt(np.diag(cov)[chosen, None])
+    features[:, 0] = 0
+    unlike = _unlikeness(tests.sums.information, features)
+    places = np.argsort(-unlike, kind="stable")[: min(np.count_nonzero(unlike > 1), _MOST_FEATURES)]
+    if len(places):
+        places = places[_are_curved(_with_bends(tests, chosen[places], features[places]), len(places))]
+    if not len(places):
+        return ()
+    bent = _with_bends(tests, chosen[places], features[places])
+    after = bent.among_all(getattr(bent, name))
+    left = (after.statistic - after.df) / (before.outcome.statistic - before.outcome.df)
+    explained = left < _MOST_LEFT or (left < 0.5 and not after.rejects(alpha / 5))
+    return tuple(sorted(chosen[places].tolist())) * bool(explained and not np.isnan(after.log_p))
+
+
+def _unlikeness(information: Floats, features: Floats) -> Floats:
+    """How far each feature's mean or variance differs between the groups, in units of what could matter."""
+    weight = information[:, :1, 0] + 1e-100
+    mean, shares = information[:, 0] @ features.T / weight, weight[:, 0] / weight.sum()
+    variance = np.vecdot(features @ information, features) / weight - mean**2
+    within = shares @ variance + 1e-100
+    between, spread = shares @ (mean - shares @ mean) ** 2 / within, shares @ (variance / within - 1) ** 2
+    return np.maximum(between / _LEAST_BETWEEN, spread / _LEAST_SPREAD)
+
+
+def _with_bends(tests: GroupTests, columns: Ints, features: Floats) -> GroupTests:
+    """The same tests, with the bends of these features as further shared columns."""
+    problem, basis, moments = tests.problem, tests.problem.basis, tests.problem.moments
+    ends = (np.array([moments.low, moments.high]) - moments.mean)[:, columns] / np.sqrt(
+        np.diag(moments.cov)[columns]
+    )
+    rows, wider = (
+        MappedRows(problem.rows, partial(_bent, features, ends)),
+        [(0, 0), (0, _BENDS * len(columns))],
+    )
+    terms = (*basis.terms, Term("bends", basis.width, basis.width + wider[1][1], shared=True))
+    problem = replace(
+        problem, rows=rows, basis=replace(basis, matrix=np.pad(basis.matrix, wider), terms=terms)
+    )
+    sums = expand(rows, problem.family, rows.apart, np.pad(tests.sums.at, wider))
+    return GroupTests(
+        problem, sums, tests.own, tests.spread, "chi2" if tests.null == "chi2" else "robust", tests.seed
+    )
+
+
+def _bent(features: Floats, ends: Floats, block: Block) -> Block:
+    """A square and a cube, which go on straight in the far tails, and a logarithm from the nearer end."""
+    z = replace(block, offset=np.zeros(1)).predictors(features)
+    inner, (low, high) = np.clip(z, -3, 3), ends[:, :, None]
+    distance = np.where(high > -low, z - low, high - z)
+    bends = np.stack(
+        [inner * (2 * z - inner), inner**2 * (3 * z - 2 * inner) / 3, np.log(np.abs(distance) + 0.05)], axis=1
+    )
+    return block.beside(bends.reshape(-1, len(block.y)).T)
+
+
+def _are_curved(bent: GroupTests, count: int) -> Bools:
+    """Whether each feature's bends are significant at 5% while each group has its own lines."""
+    scatter = bent.scatter()
+    frame, found = scatter.fits.frame, []
+    assert frame.step is not None
+    coefs, root = (frame.coefs + frame.step)[0, -_BENDS * count :], frame.root[0, -_BENDS * count :]
+    for own, part in zip(np.split(coefs, count), np.split(root, count), strict=True):
+        whitened = inverse_root(part @ part.T, 1e-10)
+        found.append(
+            special.chdtrc(max(whitened.rank, 1), ((own @ whitened.inverse) ** 2).sum() / scatter.pooled)
+        )
+    return np.array(found) <= 0.05

@@ -1,0 +1,150 @@
+"""A fit whose groups are searched for: one model, a test of each candidate, and then the winner as known
+groups."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from mmstats.arrays import Floats, Ints
+from mmstats.encoding import Design, Search
+from mmstats.encoding.factors import Factor
+from mmstats.encoding.grouping import Grouping
+from mmstats.engine.coded import CodedFactors
+from mmstats.engine.problem import Problem
+from mmstats.engine.tallies import tally
+from mmstats.errors import OptionError
+from mmstats.multilevel.fit import MultilevelFit, fit_multilevel
+from mmstats.multilevel.frozen import freeze
+from mmstats.multilevel.heterogeneity import working_columns
+from mmstats.multilevel.plan import MAX_GROUP_CELLS, MultilevelPlan
+from mmstats.multilevel.questions import GroupTests
+from mmstats.multilevel.search import Candidate, by_candidate, candidate_groups, try_candidate
+from mmstats.options import LIMITS, Options
+from mmstats.posing import multilevel_plan, varying_terms
+from mmstats.progress import progress_bar
+from mmstats.records.building import multilevel_record
+from mmstats.records.group_training import MultilevelTraining
+from mmstats.records.record import SingleRecord
+from mmstats.records.shapes import frozen_shapes
+from mmstats.records.training import ModelTraining
+from mmstats.results.multilevel.result import MultilevelResult
+from mmstats.selection.variances import Prior
+
+_MOST_FITTED = 3
+
+
+class _Offer(NamedTuple):
+    """A candidate's groups as a ``factor``, and as the ``groups`` of the cells at this ``place`` in a block.
+    ``shapes`` are the shaped terms of its column."""
+
+    factor: Factor
+    place: int
+    groups: Ints
+    shapes: tuple[int, ...]
+
+    def pose(self, problem: Problem) -> Problem:
+        """A column's own shape that differs along that column is another curve, and no segment: it is
+        shared."""
+        basis = problem.basis
+        terms = (
+            replace(term, shared=True) if own[0] in self.shapes else term
+            for term, own in zip(basis.terms, basis.sources, strict=True)
+        )
+        return by_candidate(
+            replace(problem, basis=replace(basis, terms=tuple(terms))), self.place, self.groups
+        )
+
+
+def fit_searched(record: SingleRecord, first: ModelTraining, prior: Prior) -> MultilevelResult:
+    """``record`` and ``first`` are of the one model of all the rows, whose shapes all the segments share."""
+    design, options = record.design, record.options
+    names = {shape.name for shape in record.shapes}
+    shaped = [t for t, term in enumerate(design.terms) if term.name in names and term.width > 1]
+    frozen = partial(freeze, first.problem, prior, first.fit, shaped, options.vary is not None)
+    problem, prior, coefs = frozen()
+    candidates, rules = _try_all(design, options, problem, coefs)
+    tried = max(sum(not np.isnan(each.log_p_adjusted) for each in candidates), 1)
+    limits = {name: getattr(options, name) or getattr(design.search, name) for name in LIMITS}
+
+    def segmented(rule: _Offer | None) -> tuple[Design, MultilevelPlan, MultilevelFit, GroupTests]:
+        final = replace(design, grouping=Grouping.of_rule(rule and rule.factor), search=None, candidates={})
+        plan = multilevel_plan(final, options, problem.is_sampled)
+        plan = replace(plan, shaped=(), searched=tried, **limits)
+        grouped = rule.pose(problem) if rule else problem
+        return final, plan, *fit_multilevel(grouped, prior, plan, CodedFactors(()))
+
+    # The limits, or too faint a pattern, can leave a candidate's groups with one set of slopes after all.
+    for place, candidate in enumerate(candidates[:_MOST_FITTED]):
+        if not candidate.log_p_adjusted <= np.log(options.alpha):
+            continue
+        rule: _Offer | None = rules[candidate.name]
+        final, plan, found, tests = segmented(rule)
+        slopes = found.roots.slopes
+        candidates[place] = replace(candidate, outcome=slopes.outcome, log_p_adjusted=slopes.log_p_adjusted)
+        if found.structure.sets.any() and slopes.rejects(options.alpha):
+            candidates.insert(0, candidates.pop(place))
+            break
+    else:
+        rule, (problem, prior, _) = None, frozen(-np.inf)
+        final, plan, found, tests = segmented(None)
+    if (sample := first.sample) is not None:
+        cells, groups = sample.cells, np.zeros(len(sample.y), np.intp)
+        sample = replace(
+            sample, groups=rule.groups[cells[:, rule.place]] if rule and cells is not None else groups
+        )
+    # The limits that were asked for are shown with the call.
+    asked = {name: limit for name, limit in limits.items() if limit != getattr(Search, name)}
+    whole = multilevel_record(final, replace(options, **asked), found, tests, record)
+    shapes = frozen_shapes(record, first.problem, first.fit, shaped)
+    training = MultilevelTraining(found.problem, sample, found, tests, plan.cov_type, (record, first))
+    return MultilevelResult(replace(whole, search=tuple(candidates), shapes=shapes), training)
+
+
+def _try_all(
+    design: Design, options: Options, problem: Problem, coefs: Floats
+) -> tuple[list[Candidate], dict[str, _Offer]]:
+    """The candidates, the best first, and the groups of each that has some."""
+    vary = varying_terms(design, options) or None
+    shapes = [
+        (t, factor.expression.columns)
+        for t, (factor, _) in design.layout.main_effects().items()
+        if factor.is_shaped
+    ]
+    if len(working_columns(problem.basis, vary)) <= problem.basis.has_constant and not design.tallied:
+        raise OptionError("Search looks for segments whose slopes differ, so the formula needs a feature.")
+    usable = {name: factor for name, factor in design.candidates.items() if factor}
+    factors = CodedFactors(tuple(factor.n_cells for factor in (*design.tallied, *usable.values())))
+    sizes = tally(problem.rows, factors.sizes) if usable else None
+    found, rules = {name: Candidate(name, 0) for name in design.candidates}, {}
+    with progress_bar(options.control, "Searching") as bar, problem.rows.reporting(bar.update):
+        for place, (name, factor) in enumerate(usable.items(), len(design.tallied)):
+            assert factor.binning is not None and sizes is not None
+            rows = (sizes.rows if problem.is_sampled else sizes.cases)[factors.spans[place]]
+            groups = candidate_groups(rows, factor.binning.free, factor.binning.ordered)
+            binning = factor.binning.merged(groups, 0)
+            groups = np.array(binning.members)
+            rules[name] = _Offer(
+                factor.binned(binning), place, groups, tuple(t for t, columns in shapes if columns == (name,))
+            )
+            found[name] = Candidate(name, int(groups.max()) + 1)
+            if groups.any() and found[name].n_groups * problem.basis.width**2 <= MAX_GROUP_CELLS:
+                null = "chi2" if options.null == "chi2" else "robust"
+                outcome, gain = try_candidate(rules[name].pose(problem), coefs, vary, null)
+                found[name] = replace(found[name], outcome=outcome, gain=gain)
+    tried = max(sum(not np.isnan(each.outcome.log_p) for each in found.values()), 1)
+    adjusted = [
+        replace(each, log_p_adjusted=float(np.minimum(each.outcome.log_p + np.log(tried), 0)))
+        for each in found.values()
+    ]
+
+    def rank(each: Candidate) -> tuple[bool, float, str]:
+        passes = each.log_p_adjusted <= np.log(options.alpha)
+        return (
+            not passes,
+            round(-each.gain if passes else np.nan_to_num(each.outcome.log_p, nan=1), 6),
+            each.name,
+        )
+
+    return sorted(adjusted, key=rank), rules
