@@ -23,6 +23,8 @@ from mmstats.inference.residuals import SHAPE_DF, cluster_residuals, row_residua
 PRIOR_DF, _DF_PER_KURTOSIS = 4.0, 5.0
 # This keeps the test at its level for groups of ten rows whose variance grows with a feature.
 _DOUBT_PER_LEVERAGE = 2.5
+# A group's χ², for each degree of freedom, that chance never gives.
+_FAR = 10.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,9 +139,13 @@ def _trial_scatter(problem: Problem, fits: OwnFits) -> GroupScatter:
     scores' shape, alike in all the groups. It is allowed for where it raises their variance."""
     squared = partial(_squared_scores, problem.family, fits.sums.at, fits.own)
     (meat,), root = problem.rows.total(squared, problem.rows.apart), fits.roots[0]
-    total = fits.information.sum(axis=0)
-    whole = inverse_root(total).inverse
-    values, axes = np.linalg.eigh(whole.T @ meat.sum(axis=0) @ whole)
+    # The residuals of a group that is expanded far from its own fit, as one without events may be, show that
+    # distance and not the formula's error.
+    distance = (np.vecmat(fits.sums.score[:, fits.own], fits.roots[1]) ** 2).sum(axis=1)
+    near = distance < _FAR * (len(fits.own) + 4)
+    near |= not near.any()
+    whole = inverse_root(fits.information[near].sum(axis=0)).inverse
+    values, axes = np.linalg.eigh(whole.T @ meat[near].sum(axis=0) @ whole)
     root = root @ (axes * np.sqrt(np.maximum(values, 1)))
     return replace(family_scatter(problem, fits), meat=root @ root.mT)
 

@@ -11,6 +11,7 @@ from mmstats.engine.problem import Problem
 from mmstats.engine.sums import Sums
 from mmstats.inference.unpruned import UnprunedFit, fit_unpruned
 from mmstats.multilevel.intervals import Posteriors
+from mmstats.multilevel.matching import matched
 from mmstats.multilevel.plan import MultilevelPlan
 from mmstats.multilevel.pooling import Pooling
 from mmstats.multilevel.projection import Projection
@@ -60,7 +61,7 @@ def fit_models(
         statistics = reported_statistics(problem, problem.rows.apart, pooling.posterior.coefs, shared=True)
         estimates = posteriors.of_models(projection, basis.to_user, keeps_own)
         log_evidence = pooling.log_evidence(problem, problem.rows.apart, statistics)
-        coefs, shifts, unseen = _within_signs(problem, projection, shifts, keeps_own)
+        coefs, shifts, unseen = _predicting(problem, structure, projection, keeps_own)
         models = Models(_projected(problem, projection, coefs), estimates, unseen, log_evidence)
     else:
         # One model learns no noise from a partition, so it is the plain fit that there would be without
@@ -106,18 +107,21 @@ def _each_alone(problem: Problem, prior: Prior, pooling: Pooling, assignment: In
     return Models(fits, estimates, unseen.coefs, sum(fit.log_evidence for fit in fits))
 
 
-def _within_signs(
-    problem: Problem, projection: Projection, shifts: Floats, keeps_own: bool
+def _predicting(
+    problem: Problem, structure: Structure, projection: Projection, keeps_own: bool
 ) -> tuple[Floats, Floats, Floats]:
-    """The models' coefficients, the groups' shifts, and the coefficients of a new group."""
+    """The models' coefficients, the groups' shifts, and the coefficients of a new group, within any signs."""
     pooling, assignment, rows = projection.pooling, projection.assignment, problem.rows
-    coefs, point = projection.coefs(), pooling.posterior
+    coefs, shifts, point = projection.coefs(), projection.own_intercepts(), pooling.posterior
     variances = np.repeat(point.variances.shared, pooling.evidence.sizes) + point.spread.mean(axis=0)
     unseen = constrain(problem, rows.together, point.common.mean[None], variances[None])[0]
-    if not (keeps_own and problem.chains):
-        return constrain(problem, assignment, coefs, np.tile(variances, (len(coefs), 1))), shifts, unseen
     own = coefs[assignment]
-    own[:, 0] += shifts
+    own[:, 0] += shifts * keeps_own
+    if structure.sets.max() + 1 < len(own):
+        own = matched(problem, structure, own, rows.apart if keeps_own else assignment)
+    if not keeps_own:
+        coefs[assignment] = own
+        return constrain(problem, assignment, coefs, np.tile(variances, (len(coefs), 1))), shifts, unseen
     own = constrain(problem, rows.apart, own, np.tile(variances, (len(own), 1)))
     coefs[assignment], weights = own, pooling.evidence.sums.information[:, 0, 0] + 1e-100
     coefs[:, 0] = np.bincount(assignment, weights * own[:, 0]) / np.bincount(assignment, weights)

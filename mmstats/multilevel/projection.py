@@ -12,6 +12,7 @@ import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.linalg import add_by, solve, with_ridge
+from mmstats.engine.sums import Sums
 from mmstats.multilevel.pooling import Pooling
 
 
@@ -21,7 +22,7 @@ class Projection:
 
     A set's slopes are the sum of its groups' ``slopes``·δ. A model's prediction for its mean row is the sum
     of its groups' ``weights``·δ, which is 0 if the intercept does not vary. ``shift`` moves the slopes that
-    vary between groups but that all sets share.
+    vary between groups but that all sets share. ``targets`` are the δ.
     """
 
     pooling: Pooling
@@ -30,15 +31,28 @@ class Projection:
     slopes: Floats
     weights: Floats
     shift: Floats
+    targets: Floats
 
     @classmethod
     def of(
-        cls, pooling: Pooling, has_constant: bool, sets: Ints, assignment: Ints, apart: Ints, by_group: bool
+        cls,
+        pooling: Pooling,
+        has_constant: bool,
+        sets: Ints,
+        assignment: Ints,
+        apart: Ints,
+        by_group: bool,
+        around: Sums | None = None,
     ) -> "Projection":
         """The sets differ in the working columns ``apart``. With ``by_group``, each group has its own
-        intercept while the slopes are found, so that the intercepts' merging does not move them."""
+        intercept while the slopes are found, so that the intercepts' merging does not move them. Given sums
+        ``around`` other coefficients, it projects where the groups' Newton steps from there lead."""
         own, point = pooling.evidence.own, pooling.posterior
-        information = with_ridge(pooling.evidence.sums.information[:, own[:, None], own])
+        information = with_ridge((around or pooling.evidence.sums).information[:, own[:, None], own])
+        targets = point.deviations[:, own]
+        if around:
+            steps = np.linalg.solve(information, around.score[:, own, None])[..., 0]
+            targets = (around.at - point.common.mean)[:, own] + steps
         varies, weights = point.spread[:, own].max(axis=0) > 0, np.zeros(information.shape[:2])
         if has_constant and varies[0]:
             row = information[:, 0]
@@ -51,9 +65,9 @@ class Projection:
         slopes[:, free] = np.linalg.solve(totals[:, free[:, None], free][sets], information[:, free])
         left, shift = information - totals[sets] @ slopes, np.zeros(len(own))
         if len(tied := np.flatnonzero(varies & ~np.isin(own, apart))):
-            pull = np.matvec(left, point.deviations[:, own]).sum(axis=0)
+            pull = np.matvec(left, targets).sum(axis=0)
             shift[tied] = solve(left.sum(axis=0)[tied[:, None], tied], pull[tied])
-        return cls(pooling, sets, assignment, slopes, weights, shift)
+        return cls(pooling, sets, assignment, slopes, weights, shift, targets)
 
     @property
     def differing(self) -> Ints:
@@ -105,7 +119,7 @@ class Projection:
 
     @cached_property
     def _deviations(self) -> Floats:
-        return self.pooling.posterior.deviations[:, self.pooling.evidence.own] - self.shift
+        return self.targets - self.shift
 
     @cached_property
     def _turns(self) -> Floats:

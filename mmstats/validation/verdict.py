@@ -121,7 +121,7 @@ class Ladder:
                     "Do not segment: the components differ in their intercepts or dispersions, not in slopes."
                 )
             else:
-                said.append("That is the fit with vary='Intercept' and intercepts='own'.")
+                said.append("For that one model, fit with vary='Intercept' and intercepts='own'.")
         else:
             advice, (reason, opening) = "one model", self._why_not(gain, n_models)
         return Verdict(advice, reason, *gain, (opening, *said))

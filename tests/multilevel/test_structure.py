@@ -247,3 +247,21 @@ def test_groups_that_are_single_clusters_are_not_tested():
 def test_an_interaction_is_found_in_either_order():
     first, second = (mmstats.fit("y ~ x * f", NESTED, "g", vary=name).tests for name in ("x:f", "f:x"))
     pd.testing.assert_frame_equal(first, second)
+
+
+@pytest.mark.parametrize("intercepts", ["merged", "own"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_group_of_certain_outcomes_is_not_sacrificed_to_its_neighbours(seed, intercepts):
+    """Within the middle bands the risk falls steeply. The top band has only events, and reaches far."""
+    rng = np.random.default_rng(seed)
+    x = np.concatenate([rng.uniform(0, 4, 6000), rng.uniform(4, 60, 200)])
+    z, band = rng.normal(size=len(x)), pd.cut(x, [0, 1, 2, 3, 4, 60])
+    eta = np.select([x < 1, x < 4], [4 * x - 3, 9 - 3 * x], 5 + x) + z
+    data = pd.DataFrame({"x": x, "z": z, "band": band, "y": (rng.logistic(size=len(x)) < eta) * 1})
+    merged, apart = (
+        mmstats.fit("y ~ x + z", data, "band", **options)
+        for options in ({"intercepts": intercepts}, {"merge": False})
+    )
+    assert merged.n_slope_sets > 1
+    # It may still share a model with its neighbour, and then each gives way a little.
+    assert np.abs(merged.predict() - apart.predict())[x > 4].mean() < 0.2
