@@ -48,4 +48,6 @@ def crossing(
     squares = (
         ((apart.T @ apart).data ** 2).sum() - 2 * np.vdot(cross @ pooled, cross) + np.vdot(whole, whole.T)
     )
+    if not squares > 0:
+        return Crossing(1.0, 1.0, len(names) - 1)
     return Crossing(mean / independent, squares, (len(names) - 1) / squares)
