@@ -56,7 +56,7 @@ def f_logsf(x: ArrayLike, df: ArrayLike, df_resid: ArrayLike) -> float | Floats:
         capped: ArrayLike = min(df_resid, _ENDLESS_DF)
     else:
         capped = np.minimum(df_resid, _ENDLESS_DF)
-    return _log_tail(_f_sf, special.fdtr, _far_f, x, df, capped)
+    return _log_tail(_f_sf, _f_cdf, _far_f, x, df, capped)
 
 
 def _f_sf(df: Floats, df_resid: Floats, x: Floats) -> Floats:
@@ -72,8 +72,13 @@ def _f_sf(df: Floats, df_resid: Floats, x: Floats) -> Floats:
         return np.where(q < b, special.betaincc(a, b, q / (q + b)), special.betainc(b, a, b / (q + b)))
 
 
+def _f_cdf(df: Floats, df_resid: Floats, x: Floats) -> Floats:
+    """Below the median. SciPy 1.15's `fdtr` fails for large df_resid, as its `fdtrc` does."""
+    return special.betainc(df / 2, df_resid / 2, df * x / (df * x + df_resid))
+
+
 def _log_tail(
-    sf: Callable[..., Any], cdf: np.ufunc, far: Callable[..., Any], x: ArrayLike, *dfs: Any
+    sf: Callable[..., Any], cdf: Callable[..., Any], far: Callable[..., Any], x: ArrayLike, *dfs: Any
 ) -> float | Floats:
     """The logarithm of `sf(*dfs, x)`, from whichever of the three functions is accurate at x."""
     if isinstance(x, _NUMBER) and 0 <= x < math.inf and all(map(_is_positive_number, dfs)):
