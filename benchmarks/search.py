@@ -1,24 +1,29 @@
 """The search for segments beside glmtree's, and its held-out loss beside boosting's.
 
-python -m benchmarks.search [--runs N] [--data FOLDER] [rates] [losses]
+python -m benchmarks.search [--runs N] [--data FOLDER] [rates] [losses] [times]
 
-The rates need R's partykit.
+The rates and times need R's partykit, and the times also InterpretML (interpret-core).
 """
 
 import argparse
 import subprocess
 import tempfile
 import warnings
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from statistics import mode
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 import mmstats
 from benchmarks.markdown import print_table
 from benchmarks.search_cases import RESPONSES, searched, with_candidates
-from benchmarks.shapes import loss, raw_sets
+from benchmarks.shapes import ONE_THREAD, loss, raw_sets, timed
+
+LEAST_ROWS_TIMED, MOST_SECONDS = 30_000, 300
 
 
 def glmtree(samples, family):
@@ -65,12 +70,40 @@ def losses(folder):
     yield "**median**", "", *map("{:+.2%}".format, np.median(gaps, axis=0)), "", ""
 
 
+def glmtree_seconds(train):
+    """Of a tree with every column as a feature and as a candidate, or the limit if it was stopped there."""
+    with tempfile.TemporaryDirectory() as folder:
+        train.to_csv(f"{folder}/in", index=False)
+        command = ["Rscript", Path(__file__).with_name("search_tree.R"), f"{folder}/in"]
+        try:
+            return float(
+                subprocess.run(command, check=True, capture_output=True, timeout=MOST_SECONDS).stdout
+            )
+        except subprocess.TimeoutExpired:
+            return MOST_SECONDS
+
+
+def times(folder):
+    booster = import_module("interpret.glassbox").ExplainableBoostingClassifier(
+        interactions=10, outer_bags=2, n_jobs=1, random_state=0
+    )
+    for name, splits in raw_sets(folder):
+        if sum(map(len, splits[0])) >= LEAST_ROWS_TIMED:
+            train = splits[0][0]
+            mine = timed(partial(mmstats.fit, "y ~ s(.)", train, mmstats.Search(), control=ONE_THREAD), 3)[0]
+            ebm, tree = (
+                timed(partial(booster.fit, train.drop(columns="y"), train.y))[0],
+                glmtree_seconds(train),
+            )
+            yield name, f"{mine / ebm:.3f}", "under " * (tree == MOST_SECONDS) + f"{mine / tree:.3f}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["rates", "losses"])
+    parser.add_argument("parts", nargs="*", default=["rates", "losses", "times"])
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument(
-        "--data", type=Path, help="the folder with raw.json and raw_peers.csv, for the losses"
+        "--data", type=Path, help="the folder with raw.json and raw_peers.csv, for the losses and times"
     )
     arguments = parser.parse_args()
     if "rates" in arguments.parts:
@@ -78,6 +111,9 @@ def main():
     if "losses" in arguments.parts and arguments.data:
         header = ["Data", "Loss", "v. no search", "v. EBM", "v. LightGBM", "Most often by", "Models"]
         print_table(header, losses(arguments.data))
+    if "times" in arguments.parts and arguments.data:
+        with threadpool_limits(1):
+            print_table(["Data", "Time ÷ EBM's", "Time ÷ glmtree's"], times(arguments.data))
 
 
 if __name__ == "__main__":

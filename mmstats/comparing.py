@@ -195,8 +195,8 @@ def _match(first: Fitted, second: Fitted, chosen: set[str] | None, both: str) ->
     for key in np.array(keys)[contrasts[tested].any(axis=0)].tolist():
         if reason := clash(first.coding, second.coding, key):
             raise DataError(
-                f"{both} cannot be compared on {key}: {reason}. "
-                "Or use terms= to test only what it leaves alone."
+                f"{both} cannot be compared on {key}: {reason}. Or use terms= to test only what it leaves "
+                "alone."
             )
     return _Matched(first, second, pair, keys, contrasts[tested])
 
@@ -253,8 +253,7 @@ def _check_coded(results: Sequence[Any], terms: Terms) -> None:
     ):
         raise OptionError(
             f"The levels of {names[0]} are held as codes, and cannot be compared. Name the other terms in "
-            "terms=, "
-            f"or refit with keep={names[0]!r}."
+            f"terms=, or refit with keep={names[0]!r}."
         )
 
 

@@ -87,8 +87,7 @@ class Options:
         None,
         "TERM",
         'The terms that may differ between groups: by default all, or "Intercept" alone, or some '
-        "terms beside the "
-        "intercept. The rest are fitted once, for all the groups.",
+        "terms beside the intercept. The rest are fitted once, for all the groups.",
     )
     intercepts: str = _option(
         "merged",
@@ -153,8 +152,7 @@ class Options:
         dict,
         "TERM=SIGN",
         "1 or -1 for each coefficient that must not be negative, or positive, in any model. A curve or "
-        "bins must "
-        "then rise or fall.",
+        "bins must then rise or fall.",
     )
     min_log_bayes_factor: float = _option(
         0.0,

@@ -13,14 +13,22 @@ from mmstats.encoding.factors import Factor
 from mmstats.encoding.grouping import Grouping
 from mmstats.engine.coded import CodedFactors
 from mmstats.engine.problem import Problem
-from mmstats.engine.tallies import tally
 from mmstats.errors import OptionError
 from mmstats.multilevel.fit import MultilevelFit, fit_multilevel
 from mmstats.multilevel.frozen import freeze
 from mmstats.multilevel.heterogeneity import working_columns
 from mmstats.multilevel.plan import MAX_GROUP_CELLS, MultilevelPlan
 from mmstats.multilevel.questions import GroupTests
-from mmstats.multilevel.search import Candidate, by_candidate, candidate_groups, try_candidate
+from mmstats.multilevel.search import (
+    Candidate,
+    by_candidate,
+    candidate_groups,
+    count_tried,
+    ranked,
+    survey_cells,
+    try_candidate,
+    with_own_intercepts,
+)
 from mmstats.options import LIMITS, Options
 from mmstats.posing import multilevel_plan, varying_terms
 from mmstats.progress import progress_bar
@@ -36,13 +44,18 @@ _MOST_FITTED = 3
 
 
 class _Offer(NamedTuple):
-    """A candidate's groups as a ``factor``, and as the ``groups`` of the cells at this ``place`` in a block.
+    """A candidate's groups as a ``factor``, whose cells are at this ``place`` in a block.
     ``shapes`` are the shaped terms of its column."""
 
     factor: Factor
     place: int
-    groups: Ints
     shapes: tuple[int, ...]
+
+    @property
+    def groups(self) -> Ints:
+        """Each cell's."""
+        assert self.factor.binning is not None
+        return np.array(self.factor.binning.members)
 
     def pose(self, problem: Problem) -> Problem:
         """A column's own shape that differs along that column is another curve, and no segment: it is
@@ -63,12 +76,14 @@ def fit_searched(record: SingleRecord, first: ModelTraining, prior: Prior) -> Mu
     names = {shape.name for shape in record.shapes}
     shaped = [t for t, term in enumerate(design.terms) if term.name in names and term.width > 1]
     frozen = partial(freeze, first.problem, prior, first.fit, shaped, options.vary is not None)
-    problem, prior, coefs = frozen()
+    problem, held, coefs = frozen()
     candidates, rules = _try_all(design, options, problem, coefs)
-    tried = max(sum(not np.isnan(each.log_p_adjusted) for each in candidates), 1)
+    tried = max(count_tried(candidates), 1)
     limits = {name: getattr(options, name) or getattr(design.search, name) for name in LIMITS}
 
-    def segmented(rule: _Offer | None) -> tuple[Design, MultilevelPlan, MultilevelFit, GroupTests]:
+    def segmented(
+        problem: Problem, prior: Prior, rule: _Offer | None
+    ) -> tuple[Design, MultilevelPlan, MultilevelFit, GroupTests]:
         final = replace(design, grouping=Grouping.of_rule(rule and rule.factor), search=None, candidates={})
         plan = multilevel_plan(final, options, problem.is_sampled)
         plan = replace(plan, shaped=(), searched=tried, **limits)
@@ -80,15 +95,15 @@ def fit_searched(record: SingleRecord, first: ModelTraining, prior: Prior) -> Mu
         if not candidate.log_p_adjusted <= np.log(options.alpha):
             continue
         rule: _Offer | None = rules[candidate.name]
-        final, plan, found, tests = segmented(rule)
+        final, plan, found, tests = segmented(problem, held, rule)
         slopes = found.roots.slopes
         candidates[place] = replace(candidate, outcome=slopes.outcome, log_p_adjusted=slopes.log_p_adjusted)
         if found.structure.sets.any() and slopes.rejects(options.alpha):
             candidates.insert(0, candidates.pop(place))
             break
     else:
-        rule, (problem, prior, _) = None, frozen(-np.inf)
-        final, plan, found, tests = segmented(None)
+        rule = None
+        final, plan, found, tests = segmented(*frozen(-np.inf)[:2], None)
     if (sample := first.sample) is not None:
         cells, groups = sample.cells, np.zeros(len(sample.y), np.intp)
         sample = replace(
@@ -106,45 +121,32 @@ def _try_all(
     design: Design, options: Options, problem: Problem, coefs: Floats
 ) -> tuple[list[Candidate], dict[str, _Offer]]:
     """The candidates, the best first, and the groups of each that has some."""
-    vary = varying_terms(design, options) or None
-    shapes = [
-        (t, factor.expression.columns)
+    vary, null = varying_terms(design, options) or None, "chi2" if options.null == "chi2" else "robust"
+    shapes = {
+        t: factor.expression.columns
         for t, (factor, _) in design.layout.main_effects().items()
         if factor.is_shaped
-    ]
+    }
     if len(working_columns(problem.basis, vary)) <= problem.basis.has_constant and not design.tallied:
         raise OptionError("Search looks for segments whose slopes differ, so the formula needs a feature.")
-    usable = {name: factor for name, factor in design.candidates.items() if factor}
+    found, offers = {name: Candidate(name, 0) for name in design.candidates}, dict[str, _Offer]()
+    if not (usable := {name: factor for name, factor in design.candidates.items() if factor}):
+        return ranked(found.values(), options.alpha), offers
     factors = CodedFactors(tuple(factor.n_cells for factor in (*design.tallied, *usable.values())))
-    sizes = tally(problem.rows, factors.sizes) if usable else None
-    found, rules = {name: Candidate(name, 0) for name in design.candidates}, {}
+    survey = survey_cells(problem, factors, coefs)
     with progress_bar(options.control, "Searching") as bar, problem.rows.reporting(bar.update):
         for place, (name, factor) in enumerate(usable.items(), len(design.tallied)):
-            assert factor.binning is not None and sizes is not None
-            rows = (sizes.rows if problem.is_sampled else sizes.cases)[factors.spans[place]]
-            groups = candidate_groups(rows, factor.binning.free, factor.binning.ordered)
-            binning = factor.binning.merged(groups, 0)
-            groups = np.array(binning.members)
-            rules[name] = _Offer(
-                factor.binned(binning), place, groups, tuple(t for t, columns in shapes if columns == (name,))
+            assert factor.binning is not None
+            cells, binning = survey[factors.spans[place]], factor.binning
+            merged = factor.binned(
+                binning.merged(candidate_groups(cells[:, 0], binning.free, binning.ordered), 0)
             )
-            found[name] = Candidate(name, int(groups.max()) + 1)
-            if groups.any() and found[name].n_groups * problem.basis.width**2 <= MAX_GROUP_CELLS:
-                null = "chi2" if options.null == "chi2" else "robust"
-                outcome, gain = try_candidate(rules[name].pose(problem), coefs, vary, null)
+            offers[name] = offer = _Offer(
+                merged, place, tuple(t for t, columns in shapes.items() if columns == (name,))
+            )
+            found[name] = Candidate(name, size := int(offer.groups.max()) + 1)
+            if size > 1 and size * problem.basis.width**2 <= MAX_GROUP_CELLS:
+                start = with_own_intercepts(problem, coefs, cells, offer.groups)
+                outcome, gain = try_candidate(offer.pose(problem), start, vary, null)
                 found[name] = replace(found[name], outcome=outcome, gain=gain)
-    tried = max(sum(not np.isnan(each.outcome.log_p) for each in found.values()), 1)
-    adjusted = [
-        replace(each, log_p_adjusted=float(np.minimum(each.outcome.log_p + np.log(tried), 0)))
-        for each in found.values()
-    ]
-
-    def rank(each: Candidate) -> tuple[bool, float, str]:
-        passes = each.log_p_adjusted <= np.log(options.alpha)
-        return (
-            not passes,
-            round(-each.gain if passes else np.nan_to_num(each.outcome.log_p, nan=1), 6),
-            each.name,
-        )
-
-    return sorted(adjusted, key=rank), rules
+    return ranked(found.values(), options.alpha), offers

@@ -17,20 +17,29 @@ MOST_LEVELS_IN_COLUMNS = 100
 BinChooser = Callable[[Design, Mapping[str, Shaping]], Mapping[str, Factor]]
 
 
+def left_to_evidence(plan: Plan) -> list[str]:
+    """The features that are a term of the model by themselves, and that no option concerns."""
+    terms = plan.terms["model"]
+    if plan.in_columns is None:
+        return []
+    uses, named = Counter(code for term in terms for code in term), set(map(_stem, plan.in_columns))
+    return [
+        code
+        for code, feature in plan.features.items()
+        if uses[code] == 1
+        and (code,) in terms
+        and named.isdisjoint([_stem(feature.expression.name), _stem(feature.expression.column or "")])
+    ]
+
+
 def large_factors(plan: Plan, factors: Mapping[str, Factor]) -> dict[str, Factor]:
     """The factors to hold as codes: those with many levels that stand alone in the model."""
-    terms = plan.terms["model"]
-    if plan.in_columns is None or () not in terms:
-        return {}
-    uses = Counter(code for term in terms for code in term)
-    named = {"".join(name.split()).partition("[")[0] for name in plan.in_columns}
     return {
-        code: factor
-        for code, factor in factors.items()
-        if len(factor.levels or ()) > MOST_LEVELS_IN_COLUMNS
-        and (uses[code] == 1 and (code,) in terms and plan.features[code].contrast is None)
-        and not factor.has_bins
-        and "".join(factor.expression.name.split()).partition("[")[0] not in named
+        code: factors[code]
+        for code in (left_to_evidence(plan) if () in plan.terms["model"] else ())
+        if len(factors[code].levels or ()) > MOST_LEVELS_IN_COLUMNS
+        and plan.features[code].contrast is None
+        and not factors[code].has_bins
     }
 
 
@@ -49,3 +58,8 @@ def with_bins(
     coded = {code: factors[code] for code in shapings} | large_factors(plan, factors)
     draft = replace(outline(model_layout(plan, factors, coded)), coded=coded)
     return {**factors, **choose(draft, {code: own for code, own in shapings.items() if own})}
+
+
+def _stem(name: str) -> str:
+    """A term's name, given its own or one of its columns'."""
+    return "".join(name.split()).partition("[")[0]

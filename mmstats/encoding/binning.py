@@ -1,6 +1,6 @@
 """The levels of bins(x), and of s() of a factor: fine cells, some of which share a bin."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Self
@@ -103,23 +103,16 @@ class Binning:
             ] * bool(values)
         else:
             runs = (list(run) for _, run in groupby(cells, lambda cell: cell - cells.index(cell)))
-            parts = [
-                f"{low} <= {name} < {high}"
-                if low and high
-                else f"{name} >= {low}"
-                if low
-                else f"{name} < {high}"
-                if high
-                else f"{name} is known"
-                for low, high in map(self._ends, runs)
-            ]
+            forms = ("{name} is known", "{name} < {high}", "{name} >= {low}", "{low} <= {name} < {high}")
+            parts = [self._interval(run, forms, name) for run in runs]
         missing = len(self.members) > self.missing_cell and self.members[-1] in bins
         return ", or ".join(parts + [f"{name} is missing"] * missing)
 
-    def _ends(self, cells: list[int]) -> list[str]:
-        """The cuts below and above some neighbouring intervals, or "" where there is none."""
+    def _interval(self, cells: list[int], forms: Sequence[str], name: str = "") -> str:
+        """Some neighbouring intervals in words. The ``forms`` are for no end, an upper, a lower, and both."""
         cuts = self.cuts or ()
-        return [f"{cuts[at]:.15g}" if 0 <= at < len(cuts) else "" for at in (cells[0] - 1, cells[-1])]
+        low, high = (f"{cuts[at]:.15g}" if 0 <= at < len(cuts) else "" for at in (cells[0] - 1, cells[-1]))
+        return forms[2 * bool(low) + bool(high)].format(low=low, high=high, name=name)
 
     def _label(self, cells: list[int]) -> Any:
         if self.cuts is None:
@@ -132,13 +125,4 @@ class Binning:
             return ", ".join(map(str, names[:_MOST_NAMED])) + more
         if cells[0] >= self.free:
             return f"= {self.values[cells[0] - self.free]:.15g}"
-        low, high = self._ends(cells)
-        return (
-            f"[{low}, {high})"
-            if low and high
-            else f">= {low}"
-            if low
-            else f"< {high}"
-            if high
-            else "any value"
-        )
+        return self._interval(cells, ("any value", "< {high}", ">= {low}", "[{low}, {high})"))

@@ -119,7 +119,7 @@ def layout_coding(layout: Layout) -> Coding:
         parts: list[_Part] = []
         for code, contrast in product.items():
             expression, levels = layout.factors[code].expression, layout.factors[code].levels
-            knots = curve.knots if (curve := layout.factors[code].curve) else ()
+            knots = curve.knots + curve.spikes if (curve := layout.factors[code].curve) else ()
             coding = FactorCoding(
                 learned=_learned(expression) + knots, evaluate=partial(_evaluate, expression)
             )

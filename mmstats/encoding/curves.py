@@ -1,54 +1,71 @@
 """The columns of s(x): straight pieces between knots, flat beyond the ends."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from mmstats.arrays import Floats, Ints
-from mmstats.encoding.histogram import Histogram
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.encoding.histogram import Histogram, between
 
 # A value that holds this share of the rows has an effect of its own.
-_SPIKE = 0.1
+_HEAVY = 0.1
 _FEWEST_KNOTS, _MOST_KNOTS, _ROWS_A_KNOT = 3, 16, 10
 
 
 @dataclass(frozen=True)
 class Curve:
-    """Its *points* are the ``knots`` and then, if some rows lacked a value, "missing". Each has its
-    ``shares`` of the rows. ``spikes`` are the positions of the heavy knots.
+    """Its *points* are the ``knots``; then ``spikes``, which are values off the curve; and then, if some rows
+    lacked a value, "missing". Each has its ``shares`` of the rows. ``heavy`` has the positions of the knots
+    that hold many.
 
     A column's coefficient is the height at one point, above that at the middle knot.
     """
 
     knots: tuple[float, ...]
     shares: tuple[float, ...]
-    spikes: tuple[int, ...] = ()
+    heavy: tuple[int, ...] = ()
+    spikes: tuple[float, ...] = ()
 
     @classmethod
-    def of(cls, found: Histogram, rows: int, count: int | None) -> Self:
-        """For a feature with these values in so many rows. ``count`` is the number of knots asked for."""
-        values, total = found.values, found.weights.sum() + found.missing
+    def of(
+        cls,
+        found: Histogram,
+        rows: int,
+        count: int | None,
+        find_spikes: Callable[[Floats], Bools] | None = None,
+    ) -> Self:
+        """For a feature with these values in so many rows. ``count`` is the number of knots asked for. Given
+        the knots, ``find_spikes`` marks values."""
         count = count or int(
             np.clip(min(rows / _ROWS_A_KNOT, 6 + rows ** (1 / 3)), _FEWEST_KNOTS, _MOST_KNOTS)
         )
-        heavy = np.flatnonzero((found.weights > _SPIKE * total) & (len(values) < rows / 2))
-        # Knots on either side keep a spike's effect from spreading.
-        knots = np.union1d(found.knots(count), values.take([heavy - 1, heavy, heavy + 1], mode="clip"))
-        below, part = _between(knots, values)
-        size, weights = len(knots) + 1, found.weights
-        shares = np.bincount(below, weights * (1 - part), size) + np.bincount(below + 1, weights * part, size)
-        shares = np.append(shares[:-1], [found.missing] * bool(found.missing)) / total
-        return cls(
-            tuple(knots.tolist()),
-            tuple(shares.tolist()),
-            tuple(np.searchsorted(knots, values[heavy]).tolist()),
+        total = found.weights.sum() + found.missing
+        is_heavy = (found.weights > _HEAVY * total) & (len(found.values) < rows / 2)
+        knots = _knots(found, count, is_heavy)
+        off = find_spikes(knots) & ~is_heavy if find_spikes else is_heavy & False
+        on = found.where(~off)
+        knots = _knots(on, count, is_heavy[~off]) if off.any() else knots
+        (below, part), size = between(knots, on.values), len(knots) + 1
+        shares = np.bincount(below, on.weights * (1 - part), size) + np.bincount(
+            below + 1, on.weights * part, size
         )
+        shares = (
+            np.concatenate([shares[:-1], found.weights[off], [found.missing] * bool(found.missing)]) / total
+        )
+        heavy = np.searchsorted(knots, found.values[is_heavy])
+        return cls(*(tuple(each.tolist()) for each in (knots, shares, heavy, found.values[off])))
 
     @property
     def has_missing(self) -> bool:
-        return len(self.shares) > len(self.knots)
+        return len(self.shares) > len(self.knots) + len(self.spikes)
+
+    @property
+    def off_curve(self) -> list[str]:
+        """The labels of the points after the knots."""
+        return [*(f"= {value:.15g}" for value in self.spikes), *["missing"] * self.has_missing]
 
     @property
     def width(self) -> int:
@@ -57,7 +74,7 @@ class Curve:
     @property
     def labels(self) -> list[str]:
         """Of the columns."""
-        points = [*_short_numbers(self.knots), *["missing"] * self.has_missing, "none"]
+        points = [*_short_numbers(self.knots), *self.off_curve, "none"]
         return [points[place] for place in self._shown]
 
     @property
@@ -78,7 +95,11 @@ class Curve:
     def columns(self, x: Floats) -> Floats:
         """Rows × width. If no value was missing at the fit, one that is missing now gets the average."""
         gaps, size = np.isnan(x), len(x)
-        below, part = _between(np.array(self.knots), np.where(gaps, self.knots[0], x))
+        below, part = between(np.array(self.knots), np.where(gaps, self.knots[0], x))
+        if self.spikes:
+            nearest = np.searchsorted(self.spikes[:-1], x)
+            at = np.flatnonzero(np.take(self.spikes, nearest) == x)
+            below[at], part[at] = len(self.knots) + nearest[at], 0
         # The reference, and the place after the last point, write to a spare column.
         starts = np.full(len(self.shares) + 1, self.width * size)
         starts[self._shown] = np.arange(self.width) * size
@@ -89,25 +110,34 @@ class Curve:
         return matrix
 
     def cells_of(self, x: Floats) -> Ints:
-        """The nearest point to each value."""
+        """The nearest knot to each value, or the place after the last if it is missing."""
         knots = np.array(self.knots)
         return np.where(
-            np.isnan(x), len(self.shares) - 1, np.searchsorted(knots[:-1] + np.diff(knots) / 2, x)
+            np.isnan(x),
+            len(knots) - 1 + self.has_missing,
+            np.searchsorted(knots[:-1] + np.diff(knots) / 2, x),
         )
 
     def prior_roots(self) -> list[Floats]:
         """The parts that the evidence weighs one by one, each as columns × directions of equal prior
-        variance: a line, the missing value, the spikes, and the bends."""
-        size, points = len(self.knots), np.eye(len(self.shares))
+        variance: a line, the missing value, the heavy values, the bends, and the spikes."""
+        size, valued, points = len(self.knots), len(self.shares) - self.has_missing, np.eye(len(self.shares))
         if len(points) < 2:
             return []
-        knots, shares = np.array(self.knots), np.array(self.shares[:size])
+        knots, shares = np.array(self.knots), np.array(self.shares[:valued])
+        onto = np.column_stack([np.interp([*knots, *self.spikes], knots, unit) for unit in np.eye(size)])
         line, bends = (
-            points[:, :size] @ (heights - np.average(heights, axis=0, weights=shares))
-            for heights in (knots[:, None], _bends(knots))
+            points[:, :valued] @ (heights - np.average(heights, axis=0, weights=shares))
+            for heights in (onto @ knots[:, None], onto @ _bends(knots))
         )
-        parts = [line, points[:, size:], points[:, list(self.spikes)], bends]
+        parts = [line, points[:, valued:], points[:, list(self.heavy)], bends, points[:, size:valued]]
         return [part[self._shown] - part[self._reference] for part in parts if part.size]
+
+
+def _knots(found: Histogram, count: int, is_heavy: Bools) -> Floats:
+    """Knots on either side keep a heavy value's effect from spreading."""
+    heavy = np.flatnonzero(is_heavy)
+    return np.union1d(found.knots(count), found.values.take([heavy - 1, heavy, heavy + 1], mode="clip"))
 
 
 def _bends(knots: Floats) -> Floats:
@@ -119,13 +149,6 @@ def _bends(knots: Floats) -> Floats:
     steps = np.diff(knots) / np.ptp(knots) + 1 / (size - 1)
     curvature = np.diff(np.diff(np.eye(size), axis=0) / steps[:, None], axis=0)
     return np.asarray(np.linalg.pinv(curvature / np.sqrt(steps[1:] + steps[:-1])[:, None]), dtype=float)
-
-
-def _between(knots: Floats, x: Floats) -> tuple[Ints, Floats]:
-    """The knot below each value, and its share of the way to the next."""
-    place = np.interp(x, knots, np.arange(len(knots), dtype=float))
-    below = place.astype(np.intp)
-    return below, place - below
 
 
 def _short_numbers(values: tuple[float, ...]) -> list[str]:

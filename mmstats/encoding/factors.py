@@ -67,7 +67,7 @@ class Factor:
     @property
     def n_cells(self) -> int:
         if self.curve:
-            return len(self.curve.shares)
+            return len(self.curve.knots) + self.curve.has_missing
         return len(self.binning.members if self.binning else self.levels or ())
 
     @property
@@ -85,7 +85,7 @@ class Factor:
         return cells if self.binning is None else self.binning.bins_of(cells)
 
     def cells(self, rows: FrameRows, unseen: str = "error") -> Ints:
-        """The same before any are merged; or a curve's nearest points."""
+        """The same before any are merged; or a curve's nearest knots."""
         if self.curve:
             return self.curve.cells_of(self._with_gaps(rows))
         if (binning := self.binning) is None:

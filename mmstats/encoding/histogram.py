@@ -7,34 +7,44 @@ from itertools import pairwise
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
-from mmstats.arrays import Bools, Floats
+from mmstats.arrays import Bools, Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
-    """``values`` are sorted, and ``missing`` is the weight of the rows that have none."""
+    """``values`` are sorted, and ``missing`` is the weight of the rows that have none. ``response`` (sums ×
+    values) is what the search for spikes reads."""
 
     values: Floats
     weights: Floats
     missing: float
+    response: Floats | None = None
 
     @classmethod
-    def of(cls, values: Floats, weights: Floats, missing: float = 0.0) -> Self:
+    def of(
+        cls, values: Floats, weights: Floats, missing: float = 0.0, response: Floats | None = None
+    ) -> Self:
         known = ~np.isnan(values)
-        if (weights == 1).all():
-            distinct, totals = np.unique(values[known], return_counts=True)
-        else:
-            distinct, places = np.unique(values[known], return_inverse=True)
-            totals = np.bincount(places, weights[known])
-        return cls(distinct + 0.0, totals.astype(float), missing + float(weights[~known].sum()))
+        # Hashing is several times as fast as the indirect sort that would give each row's place.
+        places, distinct = pd.factorize(values + 0.0)
+        order = np.argsort(distinct)
+        totals, *sums = (
+            np.bincount(places + 1, each, len(order) + 1)[1:][order].astype(float)
+            for each in (weights, *(() if response is None else response))
+        )
+        return cls(
+            distinct[order], totals, missing + float(weights[~known].sum()), np.array(sums) if sums else None
+        )
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
         values, weights = np.hstack([[part.values, part.weights] for part in parts])
-        return cls.of(values, weights, sum(part.missing for part in parts))
+        sums = [part.response for part in parts if part.response is not None]
+        return cls.of(values, weights, sum(part.missing for part in parts), np.hstack(sums) if sums else None)
 
     def where(self, kept: Bools) -> "Histogram":
         return Histogram(self.values[kept], self.weights[kept], self.missing)
@@ -77,6 +87,13 @@ class Histogram:
         for _ in range(4):
             weights = np.minimum(weights, weights.sum() / count)
         return np.cumsum(weights) / weights.sum()
+
+
+def between(knots: Floats, x: Floats) -> tuple[Ints, Floats]:
+    """The knot below each value, and its share of the way to the next."""
+    place = np.interp(x, knots, np.arange(len(knots), dtype=float))
+    below = place.astype(np.intp)
+    return below, place - below
 
 
 def _roundest(low: float, high: float, aim: float) -> float:

@@ -171,11 +171,9 @@ def _check_width(terms: Sequence[TermCodes], factors: Mapping[str, Factor]) -> N
         if (count := len(factors[code].levels or ())) > MAX_DUMMIES:
             raise LimitError(
                 f"{subject(factors[code].expression)} has {count:,} different values, and would need a "
-                "column for "
-                f"each. The limit is {MAX_DUMMIES:,} levels. A larger factor must be a term by itself, "
-                "beside an "
-                "intercept, without a contrast, a mixture, or select=, keep=, precision= or vary= that "
-                "concern it."
+                f"column for each. The limit is {MAX_DUMMIES:,} levels. A larger factor must be a term by "
+                "itself, beside an intercept, without a contrast, a mixture, or select=, keep=, precision= "
+                "or vary= that concern it."
             )
     counted: set[tuple[frozenset[str], frozenset[str]]] = set()
     total = 0

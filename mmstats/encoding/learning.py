@@ -4,7 +4,7 @@ A pandas frame is the case of one partition, whose mask is then worked out only 
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -13,7 +13,7 @@ import pandas as pd
 
 from mmstats.arrays import Floats
 from mmstats.encoding.arguments import Arguments
-from mmstats.encoding.arranging import BinChooser, large_factors, model_layout, with_bins
+from mmstats.encoding.arranging import BinChooser, large_factors, left_to_evidence, model_layout, with_bins
 from mmstats.encoding.design import Design, summed_offset
 from mmstats.encoding.dropped import with_response_means
 from mmstats.encoding.expressions import explained, summarise
@@ -29,6 +29,7 @@ from mmstats.encoding.planning import Plan, make_plan
 from mmstats.encoding.response import Response, settle_response, survey_response
 from mmstats.encoding.sample import Recipe, Sample
 from mmstats.encoding.shapes import settle_candidate, settle_shape, survey_shape
+from mmstats.encoding.spikes import response_sums
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family, resolve_family
 from mmstats.formula.expression import Expression
@@ -180,17 +181,20 @@ def _learn(
         for (code, feature), expression in zip(plan.features.items(), learned, strict=False)
     }
     # A contrast of the caller's may not pickle, and the survey does not need it.
-    portable = [replace(item, contrast=None) if item.categorical else item for item in features.values()]
-    sizes, groups, found = zip(
-        *over(partial(_survey, portable, offsets, plan.group_columns, weigh)), strict=True
-    )
+    portable = {
+        code: replace(item, contrast=None) if item.categorical else item for code, item in features.items()
+    }
+    # A value that one cluster has would seem a spike, and take that cluster's residual away.
+    spiky = [] if "clusters" in plan.roles else left_to_evidence(plan)
+    asked = _Survey(portable, offsets, plan.group_columns, plan.roles, outcome, spiky)
+    sizes, groups, found = zip(*over(asked.run), strict=True)
+    grouping = settle_groups(plan.group_names, plan.group_columns, groups) if plan.group_columns else None
     if outcome.family.link.is_multiplicative and (offsets or "offset" in plan.roles):
         _check_log_offset(np.array(over(partial(_offset_ends, plan.roles, offsets))))
     observations = max(sum(sizes), counts.used)
+    shaped = partial(settle_shape, family=outcome.family, n_groups=len(grouping.values) if grouping else 0)
     factors = {
-        code: (settle_shape if feature.shaping else settle)(
-            feature, [part[at] for part in found], observations
-        )
+        code: (shaped if feature.shaping else settle)(feature, [part[at] for part in found], observations)
         for at, (code, feature) in enumerate(features.items())
         if code not in plan.candidates
     }
@@ -202,7 +206,6 @@ def _learn(
         for at, (code, feature) in enumerate(features.items())
         if code in plan.candidates
     }
-    grouping = settle_groups(plan.group_names, plan.group_columns, groups) if plan.group_columns else None
 
     def outline(model: Layout) -> Design:
         return Design(plan.formula, counts, types, outcome, model, offsets, plan.roles, grouping, None)
@@ -286,18 +289,34 @@ def _summarise(expressions: Mapping[int, Expression], weigh: Weigh, rows: FrameR
     return {at: summarise(item, rows, weights) for at, item in expressions.items()}
 
 
-def _survey(
-    features: Sequence[Feature],
-    offsets: Sequence[Expression],
-    groups: Sequence[str],
-    weigh: Weigh,
-    rows: FrameRows,
-) -> tuple[float, Any, list[Any]]:
-    for offset in offsets:
-        checked_values(offset, rows, as_labels=False)
-    weights = weigh(rows)
-    found = [survey_shape(each, rows, weights) if each.shaping else survey(each, rows) for each in features]
-    return float(weights.sum()), survey_groups(groups, rows) if groups else None, found
+@dataclass(frozen=True)
+class _Survey:
+    """What one pass learns of the features and the groups. Curves of the ``spiky`` features may have
+    spikes."""
+
+    features: Mapping[str, Feature]
+    offsets: Sequence[Expression]
+    groups: Sequence[str]
+    roles: Mapping[str, str]
+    outcome: Response
+    spiky: Collection[str]
+
+    def run(self, rows: FrameRows) -> tuple[float, Any, list[Any]]:
+        """A partition's number of cases, its groups, and what it shows of each feature."""
+        for offset in self.offsets:
+            checked_values(offset, rows, as_labels=False)
+        weights, sums, found = _weights(self.roles, self.outcome, rows), None, list[Any]()
+        for code, feature in self.features.items():
+            spiky = code in self.spiky and feature.shaping is not None and feature.shaping.kind == "s"
+            if spiky and sums is None:
+                sums = response_sums(self.outcome, self.roles, self.offsets, rows)
+            found.append(
+                survey_shape(feature, rows, weights, sums if spiky else None)
+                if feature.shaping
+                else survey(feature, rows)
+            )
+        size = len(rows) if "sampling_weights" in self.roles else weights.sum()
+        return float(size), survey_groups(self.groups, rows) if self.groups else None, found
 
 
 def _offset_ends(

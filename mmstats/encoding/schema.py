@@ -47,7 +47,8 @@ class SavedResponse(TypedDict):
 class SavedCurve(TypedDict):
     knots: list[float]
     shares: list[float]
-    spikes: list[int]
+    heavy: list[int]
+    spikes: list[float]
 
 
 class SavedBinning(TypedDict):
@@ -226,6 +227,7 @@ def _write_factor(factor: Factor) -> SavedFactor:
         saved["curve"] = {
             "knots": list(curve.knots),
             "shares": list(curve.shares),
+            "heavy": list(curve.heavy),
             "spikes": list(curve.spikes),
         }
     if binning := factor.binning:
@@ -327,9 +329,12 @@ def _read_factor(saved: SavedFactor, functions: Mapping[str, Any]) -> Factor:
 
 
 def _read_curve(saved: SavedCurve) -> Curve:
-    knots, shares = tuple(saved["knots"]), tuple(saved["shares"])
-    expect(knots and _rise(knots) and len(shares) - len(knots) in (0, 1), "rising knots, each with a share")
-    return Curve(knots, shares, tuple(saved["spikes"]))
+    knots, shares, spikes = tuple(saved["knots"]), tuple(saved["shares"]), tuple(saved["spikes"])
+    expect(
+        knots and _rise(knots) and _rise(spikes) and len(shares) - len(knots + spikes) in (0, 1),
+        "rising knots and spikes, each with a share",
+    )
+    return Curve(knots, shares, tuple(saved["heavy"]), spikes)
 
 
 def _read_binning(saved: SavedBinning) -> Binning:

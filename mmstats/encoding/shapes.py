@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,9 @@ from mmstats.encoding.frame_rows import FrameRows
 from mmstats.encoding.histogram import Histogram
 from mmstats.encoding.labels import Seen, merge_seen
 from mmstats.encoding.mask import rows_with_value
+from mmstats.encoding.spikes import find_spikes
 from mmstats.errors import FormulaError, MMStatsError
+from mmstats.families import Family
 from mmstats.formula.names import Feature
 from mmstats.formula.shaping import Shaping
 
@@ -29,19 +32,26 @@ class ShapeSurvey(NamedTuple):
     histogram: Histogram
 
 
-def survey_shape(feature: Feature, rows: FrameRows, weights: Floats) -> ShapeSurvey:
+def survey_shape(feature: Feature, rows: FrameRows, weights: Floats, response: Floats | None) -> ShapeSurvey:
+    """``response`` is as from `response_sums`, if spikes are to be looked for."""
     mask = rows_with_value(feature.expression, rows)
     known = mask.remaining()
     found = survey(feature, known) if len(known) else None
     if isinstance(found, int) and found > 1:
         raise FormulaError(f"{feature.expression.name} takes one column, not {found}.")
     values = read_vector(feature.expression, known) if found == 1 else np.zeros(0)
-    return ShapeSurvey(
-        found, Histogram.of(values, weights[mask.keep][: len(values)], weights[~mask.keep].sum())
-    )
+    valued = mask.keep & (found == 1 if isinstance(found, int) else False)
+    sums = None if response is None else response[:, valued]
+    return ShapeSurvey(found, Histogram.of(values, weights[valued], weights[~mask.keep].sum(), sums))
 
 
-def settle_shape(feature: Feature, parts: Sequence[ShapeSurvey], observations: float) -> Factor:
+def settle_shape(
+    feature: Feature,
+    parts: Sequence[ShapeSurvey],
+    observations: float,
+    family: Family | None = None,
+    n_groups: int = 0,
+) -> Factor:
     """The factor, with every fine cell a bin by itself."""
     shaping, expression = feature.shaping, feature.expression
     assert shaping is not None
@@ -54,7 +64,11 @@ def settle_shape(feature: Feature, parts: Sequence[ShapeSurvey], observations: f
         return Factor(expression, curve=Curve((0.0,), (1.0,)))
     plain = settle(feature, found, observations)
     if plain.levels is None and shaping.kind == "s":
-        curve = Curve.of(histogram, int(observations), shaping.knots)
+        # With no more values than groups, it may be a feature of the groups, whose intercepts would pass for
+        # spikes.
+        spiky = histogram.response is not None and len(histogram.values) > n_groups
+        finder = partial(find_spikes, histogram, family) if family and spiky else None
+        curve = Curve.of(histogram, int(observations), shaping.knots, finder)
         return replace(plain, width=curve.width, curve=curve)
     if plain.levels is None:
         binning = Binning.of_numbers(histogram, shaping)
@@ -65,9 +79,8 @@ def settle_shape(feature: Feature, parts: Sequence[ShapeSurvey], observations: f
         )
         if shaping.cuts or (shaping.monotone in ("up", "down") and not ordered):
             raise FormulaError(
-                f"{subject(expression)} is a factor, so {expression.name} can have no cuts, and is "
-                "monotone only "
-                "if it is an ordered Categorical. Give it a bins() term of its own."
+                f"{subject(expression)} is a factor, so {expression.name} can have no cuts, and is monotone "
+                "only if it is an ordered Categorical. Give it a bins() term of its own."
             )
         binning = Binning.of_levels(plain.levels, ordered, bool(histogram.missing), shaping)
     return plain.binned(binning)

@@ -14,6 +14,7 @@ A collinear set becomes two working terms: its combination, and the remainder un
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -29,6 +30,8 @@ from mmstats.engine.terms import Term
 _ALIAS = 1e-12
 # A smaller share of a part of a prior is what rounding leaves once the earlier parts are taken out.
 _LEFT_OVER = 1e-7
+# So many columns are enough for BLAS to reach its speed.
+_BAND = 16
 
 
 # The name of a set's second working term. No term of a formula can be spelt so.
@@ -84,9 +87,11 @@ class Basis:
 
     def columns(self, x: Floats) -> Floats:
         """The working columns of a design matrix."""
-        working = (self.matrix.T @ (x - self.centre).T).T
-        working[:, : self.has_constant] = 1
-        return working
+        working = np.empty((self.width, len(x)))
+        for span, used in self._bands:
+            np.matmul(self.matrix[used, span].T, (x[:, used] - self.centre[used]).T, out=working[span])
+        working[: self.has_constant] = 1
+        return working.T
 
     def rebase(self, block: Block) -> Block:
         """The block in working coordinates. The original must not be used again."""
@@ -104,6 +109,17 @@ class Basis:
         """Their columns."""
         spans = (range(self.terms[t].start, self.terms[t].stop) for t in self.terms_of(source))
         return np.array([column for span in spans for column in span], dtype=np.intp)
+
+    @cached_property
+    def _bands(self) -> list[tuple[slice, slice]]:
+        """Runs of working columns, each with the run of the user's that it reads. Most terms read only their
+        own."""
+        spans = [slice(start, start + _BAND) for start in range(0, self.width, _BAND)]
+        used = (np.flatnonzero(self.matrix[:, span].any(axis=1)) for span in spans)
+        return [
+            (span, slice(own[0], own[-1] + 1) if len(own) else slice(0))
+            for span, own in zip(spans, used, strict=True)
+        ]
 
 
 def learn_basis(

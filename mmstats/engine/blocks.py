@@ -5,7 +5,7 @@ frequency weight says, and each of those holds one trial or, with a binomial res
 rows times trials.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -288,8 +288,7 @@ def make_blocks(
         cells=cells,
     )
     starts = np.zeros(1, dtype=np.intp) if groups is None else np.flatnonzero(np.diff(groups, prepend=-1))
-    size = max(min(_BLOCK_CELLS // max(width, 1), 2**14), 4 * width)
-    blocks, begin = [], 0
+    size, blocks, begin = _block_lines(width), [], 0
     while begin < n:
         end = min(begin + size, n)
         # Ending with a group spares later passes from cutting rows out of the block.
@@ -301,6 +300,23 @@ def make_blocks(
         blocks.append(whole.take(slice(begin, end), units, edges - begin))
         begin = end
     return blocks
+
+
+def packed(blocks: Iterable[Block]) -> list[Block]:
+    """The blocks, with neighbours joined where they have lost most of their columns."""
+    runs: list[list[Block]] = []
+    room = 0
+    for block in blocks:
+        if (room := room - len(block.y)) >= 0 and 2 * len(block.y) <= _block_lines(block.width):
+            runs[-1].append(block)
+        else:
+            runs.append([block])
+            room = _block_lines(block.width) - len(block.y)
+    return [Block.join(run) if run[1:] else run[0] for run in runs]
+
+
+def _block_lines(width: int) -> int:
+    return max(min(_BLOCK_CELLS // max(width, 1), 2**14), 4 * width)
 
 
 def _product(n: int, first: Floats | None, second: Floats | None) -> Floats:

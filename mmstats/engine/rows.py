@@ -16,7 +16,7 @@ from typing import TypeVar
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.engine.blocks import MANY_UNITS, Block, Parts
+from mmstats.engine.blocks import MANY_UNITS, Block, Parts, packed
 
 T = TypeVar("T")
 
@@ -88,7 +88,7 @@ class MemoryRows(Rows):
         return add_parts(self._visit(function, units), int(units.max()) + 1)
 
     def transform(self, function: Callable[[Block], Block]) -> "MemoryRows":
-        return MemoryRows(list(self._map(function)), self.n_groups, self.threads)
+        return MemoryRows(packed(self._map(function)), self.n_groups, self.threads)
 
     def _visit(self, function: Callable[[Block], T], units: Ints) -> Iterator[tuple[Ints, T]]:
         return (part for part in self._map(partial(visit, function, units)) if part is not None)

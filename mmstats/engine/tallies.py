@@ -1,6 +1,6 @@
 """What the rows of each cell add up to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from mmstats.engine.coded import CodedFactors
 from mmstats.engine.linalg import add_by
 from mmstats.engine.rows import Rows
 from mmstats.families.links import ETA_LIMIT
+
+Values = Callable[[Block], Sequence[Floats]]
 
 
 class Tally(NamedTuple):
@@ -25,15 +27,27 @@ class Tally(NamedTuple):
 
 def tally(rows: Rows, sizes: Sequence[int]) -> Tally:
     """One pass, for the cells of the leading factors, which have these sizes."""
-    cells, sums = rows.fold(partial(_sums, CodedFactors(tuple(sizes))), _total, rows.apart)
-    return Tally(*add_by(cells, sums, sum(sizes)).T)
+    return Tally(*by_cells(rows, CodedFactors(tuple(sizes)), _tallied).T)
 
 
-def _sums(factors: CodedFactors, block: Block) -> tuple[Ints, Floats]:
-    places, count = factors.places(block), block.count
-    values = (count, count * block.y, count * np.exp(np.minimum(block.offset, ETA_LIMIT)), block.rows)
+def by_cells(rows: Rows, factors: CodedFactors, values: Values) -> Floats:
+    """One pass that adds up some values of each line (cells × values). The first must be positive."""
+    cells, sums = rows.fold(partial(_sums, factors, values), _total, rows.apart)
+    return add_by(cells, sums, factors.edges[-1])
+
+
+def _tallied(block: Block) -> Sequence[Floats]:
+    count = block.count
+    return count, count * block.y, count * np.exp(np.minimum(block.offset, ETA_LIMIT)), block.rows
+
+
+def _sums(factors: CodedFactors, values: Values, block: Block) -> tuple[Ints, Floats]:
+    places = factors.places(block)
     sums: Floats = np.column_stack(
-        [np.bincount(places.ravel(), np.repeat(each, places.shape[1]), factors.edges[-1]) for each in values]
+        [
+            np.bincount(places.ravel(), np.repeat(each, places.shape[1]), factors.edges[-1])
+            for each in values(block)
+        ]
     )
     return (cells := np.flatnonzero(sums[:, 0])), sums[cells]
 

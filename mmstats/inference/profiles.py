@@ -28,6 +28,9 @@ _LEAST_SKEW = 0.1
 _LEAST_SHIFT = 0.01
 # The signed roots of the likelihood ratio at which the profile is solved; other levels are interpolated.
 _ROOTS = special.ndtri([0.0005, 0.025, 0.15, 0.85, 0.975, 0.9995])
+# Along the profile, a direction whose information changes by a smaller squared share than this stays
+# quadratic.
+_LEAST_CHANGE = 0.02
 _LONGEST_SHIFT = 5.0
 _MOST_STEPS = 100
 
@@ -62,8 +65,7 @@ def find_profiles(problem: Problem, units: Ints, fit: UnprunedFit) -> tuple[Prof
         axis, contrast = frame.axes[0, :, column], basis.to_user[column]
         error = np.linalg.norm(contrast @ frame.root[0])
         own = _Moved(*(part[np.abs(moved.reach @ axis) > _LEAST_SHIFT] for part in moved))
-        # Outside the span of these rows and of the contrast, nothing moves.
-        span = np.linalg.qr(np.vstack([axis, own.reach]).T)[0]
+        span = _directions(family, own, axis)
         own = own._replace(reach=own.reach @ span)
         try:
             with np.errstate(all="ignore"):
@@ -76,6 +78,20 @@ def find_profiles(problem: Problem, units: Ints, fit: UnprunedFit) -> tuple[Prof
             values = np.append(estimate + error * shifts[:-1], 0)
             found.append(Profile(column, roots[solved] / ratio, values[solved]))
     return tuple(found)
+
+
+def _directions(family: Family, rows: _Moved, axis: Floats) -> Floats:
+    """Orthonormal columns: the ``axis``, where the rows pull from it, and where their information changes."""
+    terms = family.row_terms(
+        rows.eta
+        + np.outer([0, _ROOTS[0], _ROOTS[-1]], np.clip(rows.reach @ axis, -_LONGEST_SHIFT, _LONGEST_SHIFT)),
+        rows.y,
+    )
+    weights = np.nan_to_num(terms.weight, posinf=0)
+    change = rows.weight * np.ptp(weights, axis=0) ** 2 / (weights.max(axis=0) + 1e-300)
+    values, axes = np.linalg.eigh(rows.reach.T * change @ rows.reach)
+    pulls = np.nan_to_num(rows.weight * (terms.score[1:] - terms.score[0]), posinf=0, neginf=0) @ rows.reach
+    return np.linalg.qr(np.column_stack([axis, *pulls, axes[:, values > _LEAST_CHANGE]]))[0]
 
 
 def _solve(family: Family, rows: _Moved, axis: Floats, to_zero: float) -> tuple[Floats, Floats]:

@@ -153,9 +153,8 @@ class _PairTable:
     def __init__(self, test: Equality, parts: list[Groups], rule: Rule) -> None:
         if len(parts) > MAX_MERGED_MODELS:
             raise LimitError(
-                f"The groups differ so clearly that they need about {len(parts):,} models, and "
-                "merging takes at "
-                f"most {MAX_MERGED_MODELS:,}. Pass merge=False."
+                f"The groups differ so clearly that they need about {len(parts):,} models, and merging "
+                f"takes at most {MAX_MERGED_MODELS:,}. Pass merge=False."
             )
         self.test, self.parts, self.rule = test, parts, rule
         self.log_p, self.statistic = (np.full((len(parts),) * 2, value) for value in (-np.inf, np.inf))

@@ -11,9 +11,12 @@ from functools import cached_property
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
-from mmstats.engine.linalg import add_by, solve, with_ridge
+from mmstats.engine.linalg import add_by, solve, trace, with_ridge
 from mmstats.engine.sums import Sums
 from mmstats.multilevel.pooling import Pooling
+
+# A direction in which a set has less than this share of its average information is one that it lacks.
+_LACKING = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +52,14 @@ class Projection:
         ``around`` other coefficients, it projects where the groups' Newton steps from there lead."""
         own, point = pooling.evidence.own, pooling.posterior
         information = with_ridge((around or pooling.evidence.sums).information[:, own[:, None], own])
-        targets = point.deviations[:, own]
+        targets, spread = point.deviations[:, own], point.spread[:, own].mean(axis=0)
+        varies, weights = spread > 0, np.zeros(information.shape[:2])
+        ridge = _floor(information, sets, spread * (own >= has_constant))
+        information = information + ridge
         if around:
-            steps = np.linalg.solve(information, around.score[:, own, None])[..., 0]
-            targets = (around.at - point.common.mean)[:, own] + steps
-        varies, weights = point.spread[:, own].max(axis=0) > 0, np.zeros(information.shape[:2])
+            here = (around.at - point.common.mean)[:, own]
+            pull = around.score[:, own] + np.matvec(ridge, targets - here)
+            targets = here + np.linalg.solve(information, pull[:, :, None])[..., 0]
         if has_constant and varies[0]:
             row = information[:, 0]
             weights = row / np.bincount(assignment, row[:, 0])[assignment, None]
@@ -136,3 +142,15 @@ class Projection:
         """The sum over each model's set."""
         member = np.unique(self.assignment, return_index=True)[1]
         return add_by(self.sets, values, int(self.sets.max()) + 1)[self.sets[member]]
+
+
+def _floor(information: Floats, sets: Ints, spread: Floats) -> Floats:
+    """Each group's share of what keeps its set's slopes to their prior in the directions that it lacks. Else
+    the effect of an absent level could take any value, to stand in for an intercept."""
+    root, sizes = np.sqrt(spread), trace(information)
+    totals = add_by(sets, information, int(sets.max()) + 1) * np.outer(root, root)
+    values, axes = np.linalg.eigh(totals)
+    least = np.minimum(_LACKING * trace(totals) / np.maximum(np.count_nonzero(root), 1), 1)
+    axes = axes * np.divide(1, root, out=0 * root, where=root > 0)[:, None]
+    ridge = axes * np.maximum(least[:, None] - values, 0)[:, None, :] @ axes.mT
+    return ridge[sets] * (sizes / np.bincount(sets, sizes)[sets])[:, None, None]

@@ -1,14 +1,21 @@
 """Try each candidate column: do its groups share their slopes, and how much would parting them gain?"""
 
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
+from mmstats.engine.blocks import Block
+from mmstats.engine.coded import CodedFactors
+from mmstats.engine.linalg import add_by
 from mmstats.engine.moments import group_totals
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import RegroupedRows
 from mmstats.engine.sums import expand
+from mmstats.engine.tallies import by_cells
+from mmstats.families import Family
 from mmstats.inference.outcomes import UNTESTED, Outcome
 from mmstats.inference.own_fits import inverse_sqrt
 from mmstats.inference.ratio import centring
@@ -35,6 +42,58 @@ class Candidate:
     gain: float = np.nan
 
 
+def count_tried(candidates: Iterable[Candidate]) -> int:
+    """How many could be tested."""
+    return sum(not np.isnan(each.outcome.log_p) for each in candidates)
+
+
+def ranked(candidates: Collection[Candidate], alpha: float) -> list[Candidate]:
+    """With their p-values adjusted for their number. Those that pass come first, by their gain."""
+    price = np.log(max(count_tried(candidates), 1))
+
+    def rank(each: Candidate) -> tuple[bool, float, str]:
+        passes = each.log_p_adjusted <= np.log(alpha)
+        return (
+            not passes,
+            round(-each.gain if passes else np.nan_to_num(each.outcome.log_p, nan=1), 6),
+            each.name,
+        )
+
+    return sorted(
+        (
+            replace(each, log_p_adjusted=float(np.minimum(each.outcome.log_p + price, 0)))
+            for each in candidates
+        ),
+        key=rank,
+    )
+
+
+def survey_cells(problem: Problem, factors: CodedFactors, coefs: Floats) -> Floats:
+    """One pass for all the candidates: each cell's rows, and its intercept's score and information at
+    ``coefs``."""
+    return by_cells(problem.rows, factors, partial(_at_fit, problem.family, coefs))
+
+
+def _at_fit(family: Family, coefs: Floats, block: Block) -> Sequence[Floats]:
+    terms = family.row_terms(block.predictors(coefs[None])[0], block.y)
+    return (
+        block.rows if block.sampled else block.count,
+        block.weight * terms.score,
+        block.weight * terms.weight,
+    )
+
+
+def with_own_intercepts(problem: Problem, coefs: Floats, cells: Floats, groups: Ints) -> Floats:
+    """``coefs`` for each of these groups of ``cells``. Where a group's own intercept is far off, the
+    expansion would say little of its slopes."""
+    _, score, information = add_by(groups, cells, groups.max() + 1).T
+    step = np.clip(score / (information + _RIDGE), -_LONGEST, _LONGEST)
+    moves = (
+        problem.basis.has_constant and not problem.family.link.has_units and np.abs(step).max() > _LEAST_STEP
+    )
+    return coefs + np.outer(step * moves, np.arange(len(coefs)) == 0)
+
+
 def candidate_groups(sizes: Floats, free: int, ordered: bool) -> Ints:
     """Each cell's group, given its rows. Of the first ``free``, small ones go together: with a neighbour if
     they are ``ordered``."""
@@ -56,17 +115,13 @@ def by_candidate(problem: Problem, factor: int, groups: Ints) -> Problem:
 def try_candidate(
     problem: Problem, coefs: Floats, vary: frozenset[int] | None, null: str
 ) -> tuple[Outcome, float]:
-    """The test of the slopes of the terms that may ``vary``, and the gain, from one model's ``coefs``."""
-    rows, family, own = problem.rows, problem.family, working_columns(problem.basis, vary)
+    """The test of the slopes of the terms that may ``vary``, and the gain, from each group's ``coefs``."""
+    rows, own = problem.rows, working_columns(problem.basis, vary)
     if len(own) <= problem.basis.has_constant:
         return UNTESTED, np.nan
-    sums = expand(rows, family, rows.apart, np.tile(coefs, (rows.n_groups, 1)))
-    if problem.basis.has_constant and not family.link.has_units:
-        # Where a group's own intercept is far off, the expansion says little of its slopes.
-        step = np.clip(sums.score[:, 0] / (sums.information[:, 0, 0] + _RIDGE), -_LONGEST, _LONGEST)
-        if np.abs(step).max() > _LEAST_STEP:
-            sums = expand(rows, family, rows.apart, sums.at + np.outer(step, np.arange(len(coefs)) == 0))
-    tests = GroupTests(problem, curbed(problem, sums, own), own, 0.0, null, 0)
+    tests = GroupTests(
+        problem, curbed(problem, expand(rows, problem.family, rows.apart, coefs), own), own, 0.0, null, 0
+    )
     return tests.among_all(tests.slopes), _gain(tests)
 
 

@@ -61,7 +61,7 @@ class MultilevelTraining(Training):
         terms = tuple(found.get(t, Adjusted(UNTESTED, np.nan)) for t in range(len(record.design.terms)))
         common = self.fit.posteriors.common
         if self.first:
-            whole = self.first[1].tested(self.first[0]).term_tests
+            whole = self.first[1].term_tests(self.first[0])
         else:
             whole = whole_term_tests(
                 record, common.problem, record.common, common.estimate.coefs, self.fit.levels

@@ -217,14 +217,16 @@ class Record:
         return sum(shape.edf or 0.0 for shape in self.shapes if shape.errors is not None)
 
     def wald(self, estimate: Estimate) -> Wald:
-        """The tests of an estimate of these columns. The response chose those of any term with bins or a
-        frozen shape."""
+        """The tests of an estimate of these columns. The response chose those of any term with bins, spikes
+        or a frozen shape."""
         layout = self.design.layout
         frozen = {shape.name for shape in self.shapes if shape.frozen is not None}
         chosen = {
             code
             for code, factor in layout.factors.items()
-            if (factor.binning and factor.binning.chosen) or factor.expression.name in frozen
+            if (factor.binning and factor.binning.chosen)
+            or (factor.curve and factor.curve.spikes)
+            or factor.expression.name in frozen
         }
         return Wald(estimate, self.columns.aliased, layout.columns, layout.columns_of(chosen))
 

@@ -21,7 +21,15 @@ from mmstats.inference.profiles import find_profiles
 from mmstats.inference.unpruned import UnprunedFit, fit_unpruned
 from mmstats.mixture.parameters import Gating
 from mmstats.records.mixture import MixtureRecord
-from mmstats.records.record import ColumnRecord, Measures, ModelRecord, NullModel, Record, SingleRecord
+from mmstats.records.record import (
+    ColumnRecord,
+    Measures,
+    ModelRecord,
+    NullModel,
+    Record,
+    SingleRecord,
+    TermTest,
+)
 from mmstats.records.term_tests import whole_term_tests
 from mmstats.records.translation import Translation
 from mmstats.selection.collinear import variance_inflation
@@ -109,25 +117,26 @@ class ModelTraining(Training):
 
     def profiled(self, model: ModelRecord, design: Design) -> ModelRecord:
         """The model with the parts of its estimate that are too slow to make for every fit."""
-        if (estimate := model.estimate) and estimate.pending:
-            (estimate,) = Translation(design, self.problem).estimates([self.finished])
-            model = replace(model, estimate=estimate)
-        return (
-            replace(model, estimate=replace(estimate, profiles=self.profiles))
-            if estimate and estimate.is_firth
-            else model
-        )
+        if (estimate := self._made(model, design)) and estimate.is_firth:
+            estimate = replace(estimate, profiles=self.profiles)
+        return replace(model, estimate=estimate)
 
     def tested(self, record: SingleRecord) -> SingleRecord:
         """The record with the tests of whole terms. One of several models leaves those to the whole fit."""
         record = replace(record, models=(self.profiled(record.model, record.design),))
-        estimate = record.model.estimate
-        if estimate is None or self.unpruned is None or record.groups is not None or record.term_tests:
+        if record.groups is not None or record.term_tests:
             return record
-        return replace(
-            record,
-            term_tests=whole_term_tests(record, self.problem, estimate, self.finished.coefs, self.levels),
-        )
+        return replace(record, term_tests=self.term_tests(record))
+
+    def term_tests(self, record: SingleRecord) -> tuple[TermTest, ...]:
+        if (estimate := self._made(record.model, record.design)) is None or self.unpruned is None:
+            return ()
+        return whole_term_tests(record, self.problem, estimate, self.finished.coefs, self.levels)
+
+    def _made(self, model: ModelRecord, design: Design) -> Estimate | None:
+        if model.estimate and model.estimate.pending:
+            return Translation(design, self.problem).estimates([self.finished])[0]
+        return model.estimate
 
     def plain_estimate(self, design: Design) -> Estimate:
         """The unpruned estimate with the family's own covariance."""

@@ -27,8 +27,7 @@ def effects_sections(result: AnyResult, whole_terms: list[Table]) -> list[Sectio
         *whole_terms,
         Paragraph(
             f"Effects are on the {result.record.family.link} scale, from each term's average. A curve is "
-            "straight "
-            "between its knots, and flat beyond them. Intervals take the bins as given."
+            "straight between its knots, and flat beyond them. Intervals take the bins as given."
         ),
     ]
     for start in range(0, len(kept), _PANELS):

@@ -81,6 +81,9 @@ def _how_to_read(result: AnyResult) -> str:
         text += (
             "s(x)[5] is 1 where x is 5, and falls in a straight line to 0 at the next knot on either side. "
         )
+        text += "s(x)[= 7] is 1 where x is just 7, and the term's other columns are then 0. " * any(
+            factor.curve and factor.curve.spikes for factor in record.design.factors.values()
+        )
     if record.options.select or record.design.grouping:
         text += "The equations use the estimates, which are shrunken and predict. "
     errors = " or ".join(COVARIANCES[kind] for kind in cov_types(result.record))

@@ -9,7 +9,6 @@ import pandas as pd
 from mmstats.arrays import Floats
 from mmstats.display.numbers import list_names
 from mmstats.encoding import Design
-from mmstats.encoding.binning import MISSING
 from mmstats.encoding.factors import Factor
 from mmstats.engine.linalg import inverse_root
 from mmstats.errors import OptionError
@@ -78,8 +77,7 @@ def chosen_effects(table: pd.DataFrame, design: Design, terms: str | Sequence[st
         if not found:
             raise OptionError(
                 f"There is no effect of {wanted!r} to show. Choose from {list_names(names)}: the main "
-                "effects that "
-                "are a factor, one number, s() or bins()."
+                "effects that are a factor, one number, s() or bins()."
             )
         chosen.update(found)
     return table[table["term"].isin(chosen)].reset_index(drop=True)
@@ -114,7 +112,7 @@ def bins_table(record: Record) -> pd.DataFrame:
 def _evidence(events: Floats, others: Floats, undefined: bool) -> tuple[Floats, Floats]:
     """ln(share of the others ÷ share of the events), as scorecards have it, and its part of the
     divergence."""
-    if undefined or not min(events.sum(), others.sum()) > 0:
+    if undefined or np.isnan(events + others).any() or not min(events.sum(), others.sum()) > 0:
         return events * np.nan, events * np.nan
     # Half an event keeps a bin that has none finite.
     bad, good = (
@@ -157,7 +155,7 @@ def _distribution(
 ) -> tuple[Sequence[Any], Floats]:
     """A factor's levels or a curve's points, and their shares of the rows."""
     if factor.curve:
-        return [*factor.curve.knots, *[MISSING] * factor.curve.has_missing], np.array(factor.curve.shares)
+        return [*factor.curve.knots, *factor.curve.off_curve], np.array(factor.curve.shares)
     if shape and (sizes := shape.rows if shape.cases is None else shape.cases) is not None:
         return factor.levels or (), sizes / sizes.sum()
     shares = np.linalg.lstsq(np.vstack([np.ones(len(coding)), coding.T]), np.append(1, means))[0]

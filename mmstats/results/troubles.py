@@ -106,8 +106,7 @@ def _of_pooling(record: MultilevelRecord) -> list[str]:
     if untested and "clusters" in record.design.roles:
         found.append(
             "The groups hold too few clusters to be compared. If the clusters are the groups themselves, "
-            "leave "
-            "clusters out: common already allows for the groups."
+            "leave clusters out: common already allows for the groups."
         )
     is_plain = len(record.models) == 1 and record.options.shrink and not record.own
     if is_plain and estimate and common and not np.allclose(estimate.coefs, common.coefs, equal_nan=True):
@@ -181,8 +180,7 @@ def _of_groups(record: Record) -> list[str]:
     elif len(small := record.too_small):
         found.append(
             f"Too little data to judge {_groups(record, small)}: a group needs more rows than the "
-            f"{count_of(record.own_rank, 'coefficient')}. "
-            "Sharing a model does not show that it is the same."
+            f"{count_of(record.own_rank, 'coefficient')}. Sharing a model does not show that it is the same."
         )
     for word, marked in _one_sided(record, record.totals.events, record.totals.count).items():
         if marked.any():

@@ -14,7 +14,7 @@ from mmstats.display.numbers import list_names
 from mmstats.inference.estimate import Covariance, Estimate, echelon, triangular
 from mmstats.records.mixture import MixtureRecord
 from mmstats.records.multilevel import MultilevelRecord
-from mmstats.records.record import ColumnRecord, GroupTotals, Record
+from mmstats.records.record import ColumnRecord, GroupTotals, Record, ShapeRecord
 
 R = TypeVar("R", bound=Record)
 # A column's moments are exact sums over all rows, and less those in the covariance would leave the lone rows.
@@ -39,6 +39,7 @@ def withhold(record: R) -> R:
     ):
         changes["columns"] = _coarse(record.columns)
     changes["totals"] = _anonymous_totals(record)
+    changes["shapes"] = tuple(_anonymous_bins(record, shape) for shape in record.shapes)
     if isinstance(record, MultilevelRecord):
         changes["posteriors"] = tuple(
             _without_lone(own, record.unseen.coefs, sizes) for own in record.posteriors
@@ -130,4 +131,18 @@ def _anonymous_totals(record: Record) -> GroupTotals:
         weight=totals.typical(totals.weight),
         mean=np.where(single, np.nan, totals.mean),
         exposure=np.where(single, np.nan, totals.exposure),
+    )
+
+
+def _anonymous_bins(record: Record, shape: ShapeRecord) -> ShapeRecord:
+    """A bin of one row, as a special code's may be, is as a group of one. The next smallest is hidden with
+    it, or the total would give it away."""
+    if shape.rows is None or shape.response is None or shape.at_risk is None or shape.rows.min() != 1:
+        return shape
+    hidden = np.where(shape.rows <= np.sort(shape.rows)[:2].max(), np.nan, 1)
+    has_exposure = not np.isnan(record.totals.exposure).all()
+    return replace(
+        shape,
+        response=shape.response * (1 if record.family.counts_events else hidden),
+        at_risk=shape.at_risk * (hidden if has_exposure else 1),
     )

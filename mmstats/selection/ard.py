@@ -12,7 +12,7 @@ from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.likelihood import FitStatistics
 from mmstats.engine.newton import rough_tolerance
 from mmstats.engine.problem import LEAST_SHARE, Problem, by_unit
-from mmstats.engine.sums import Sums, expand_some
+from mmstats.engine.sums import Sums, expand, expand_some
 from mmstats.families import logistic_bound
 from mmstats.selection.evidence import Evidence, Noise, P, Variances
 from mmstats.selection.variances import Prior, select
@@ -22,6 +22,7 @@ _DISPERSION_WEIGHT = 1e6
 # The columns of curves are many, and none is read by itself. A last step of this χ² for each, which is still
 # taken, leaves an error of about its square.
 _CURVES_TOLERANCE = 0.01
+_LOOKS = 2
 
 Chooser = Callable[[Evidence[P], Prior, Variances], P]
 
@@ -144,6 +145,8 @@ def iterate(
             # Steps that keep their direction need no damping.
             damping = min(2 * damping, 1)
         last_change, last_step = change, step
+        if problem.has_curves and damping == 1 and not problem.family.is_linear:
+            step = _look_ahead(problem, units, evidence, point) - sums.at
         sums = _advance(problem, units, sums, step * (max(damping, 0.5) if settled else damping))
         evidence = evidence.refreshed(sums, noise)
     return ArdFit(evidence.at(variances), evidence, False, problem.control.max_iterations)
@@ -154,6 +157,24 @@ def overdispersion(problem: Problem, units: Ints, pearson: float, edf: float) ->
     rows = by_unit(problem.totals.rows, units).sum()
     pearson *= rows / by_unit(problem.totals.repeats, units).sum()
     return max(float(pearson / (rows - edf)), 1.0) if rows - edf >= 1 else 1.0
+
+
+def _look_ahead(problem: Problem, units: Ints, evidence: Evidence[P], point: P) -> Floats:
+    """Coefficients nearer to the mode than the posterior's. With many columns the information is most of a
+    pass's cost, so these passes only correct it by their scores (BFGS)."""
+    sums, coefs = evidence.sums, point.coefs
+    for _ in range(_LOOKS):
+        tried, step = expand(problem.rows, problem.family, units, coefs, sums.information), coefs - sums.at
+        expected, seen = np.matvec(sums.information, step), sums.score - tried.score
+        if not (tried.loss.sum() < sums.loss.sum() and (np.vecdot(seen, step) > 0).all()):
+            break
+        change = [
+            each[:, :, None] * (each / np.vecdot(each, step)[:, None])[:, None, :]
+            for each in (seen, expected)
+        ]
+        sums = replace(tried, information=sums.information + change[0] - change[1])
+        coefs = evidence.refreshed(sums, evidence.noise).at(point.variances).coefs
+    return coefs
 
 
 def _advance(problem: Problem, units: Ints, sums: Sums, step: Floats) -> Sums:

@@ -197,7 +197,7 @@ def test_each_fold_and_resample_searches_again(result):
 def test_the_report_and_the_plots_show_the_rules(result, tmp_path):
     mmstats.report(result, tmp_path / "report.html", validation=False)
     assert "duration &lt; 250" in (tmp_path / "report.html").read_text()
-    legends = filter(None, (panel.get_legend() for panel in result.plot("effects").figure.axes))
+    legends = result.plot("effects").figure.legends
     assert [text.get_text() for legend in legends for text in legend.texts] == list(result.rules)
 
 

@@ -1,5 +1,7 @@
 """Slope sets, own intercepts, vary= and ordered groups."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -265,3 +267,16 @@ def test_a_group_of_certain_outcomes_is_not_sacrificed_to_its_neighbours(seed, i
     assert merged.n_slope_sets > 1
     # It may still share a model with its neighbour, and then each gives way a little.
     assert np.abs(merged.predict() - apart.predict())[x > 4].mean() < 0.2
+
+
+def test_a_level_that_a_slope_set_lacks_does_not_stand_in_for_its_intercept():
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        g, f = rng.integers(0, 4, 8000), rng.integers(0, 4, 8000)
+        f[np.flatnonzero(g == 0)[:12]] = 4
+        x, z = rng.normal(size=8000), rng.normal(g)
+        y = rng.normal(x * (g == 3) + (f == 1) * (g == 3) + z * (1 + 0.02 * (-1) ** g))
+        frame = pd.DataFrame({"y": y, "x": x, "z": z, "f": f, "g": g})
+        with warnings.catch_warnings(action="ignore", category=mmstats.MMStatsWarning):
+            result = mmstats.fit("y ~ x + z + C(f) + C(g)", frame, "g")
+        assert result.n_slope_sets > 1 and result.params.loc["C(f)[T.4]"].abs().max() < 1

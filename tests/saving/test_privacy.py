@@ -165,3 +165,11 @@ def test_a_model_of_one_row_is_saved_with_a_warning(frame, tmp_path):
     frame.loc[0, "g"] = "tiny"
     with pytest.warns(mmstats.MMStatsWarning, match="M5 were fitted to one row"):
         fit("y ~ x + z", frame, "multilevel", merge=False).save(tmp_path / "model.json")
+
+
+def test_a_bin_of_one_row_does_not_show_its_response(frame, tmp_path):
+    frame = frame.assign(x=frame.x.mask(frame.index == 0), amount=5 + frame.x + frame.z)
+    result = mmstats.fit("amount ~ bins(x)", frame)
+    assert result.bins.rate.iloc[-1] == pytest.approx(frame.amount[0])
+    rates = saved(result, tmp_path)[1].bins.rate
+    assert np.isnan(rates.iloc[-1]) and rates.isna().sum() == 2

@@ -58,7 +58,7 @@ def test_without_selection_it_is_a_linear_spline():
     )
 
 
-def test_a_spike_and_a_missing_value_have_their_own_effects():
+def test_a_heavy_value_and_a_missing_value_have_their_own_effects():
     rng = np.random.default_rng(0)
     x = rng.choice([0, np.nan, 1], 4000) * rng.uniform(0, 2, 4000)
     result = mmstats.fit("y ~ s(x)", {"x": x, "y": rng.normal(np.nan_to_num(x, nan=-2) + 3 * (x == 0), 0.5)})

@@ -96,7 +96,9 @@ def name_rows(ax: Axes, names: Sequence[object]) -> None:
     ax.set_ylim(max(len(names), 1) - 0.5, -0.5)
 
 
-def add_legend(ax: Axes, handles: Sequence[Any], names: Sequence[object], **where: Any) -> None:
+def add_legend(
+    ax: "Axes | matplotlib.figure.Figure", handles: Sequence[Any], names: Sequence[object], **where: Any
+) -> None:
     """A legend, beside the axes unless placed."""
     where = where or {"loc": "upper left", "bbox_to_anchor": (1, 1)}
     # Some versions of matplotlib leave out a label that starts with an underscore, so names go in afterwards.

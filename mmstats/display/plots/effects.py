@@ -43,13 +43,10 @@ def effect_panels(table: pd.DataFrame, curves: set[str], ylabel: str, target: Ta
     drawn[0].set_ylabel(literal(ylabel))
     if len(models := list(dict.fromkeys(table["model"]))) > 1:
         handles = [drawn[0].plot([], [], **style(number))[0] for number in range(len(models))]
-        # The largest effects leave a corner of their panel free, which error bars do not.
-        add_legend(
-            drawn[terms.index(table["term"].iloc[table["effect"].abs().argmax()])],
-            handles,
-            models,
-            loc="best",
-        )
+        if len(terms) == 1:
+            add_legend(drawn[0], handles, models)
+        else:
+            add_legend(figure, handles, models, loc="outside lower center", ncols=min(len(models), _PER_ROW))
     return drawn[0]
 
 
@@ -59,8 +56,9 @@ def _panel(axes: Axes, table: pd.DataFrame, is_curve: bool) -> Axes:
     joined = np.array([is_curve and isinstance(value, Real) for value in values])
     x, many = np.arange(len(values), dtype=float), not is_curve and len(values) > _MOST_LEVELS_NAMED
     if is_curve:
-        x[joined] = [value for value, number in zip(values, joined, strict=True) if number]
-        x[~joined] = x[joined].max() + 0.15 * (np.ptp(x[joined]) or 1)
+        # A spike is named "= 5", and a missing value goes beyond the last.
+        x = pd.to_numeric([str(value).removeprefix("= ") for value in values], errors="coerce").astype(float)
+        x[np.isnan(x)] = np.nanmax(x) + 0.15 * (np.nanmax(x) - np.nanmin(x) or 1)
     elif many:
         x = np.argsort(np.argsort(models[0]["effect"].to_numpy())).astype(float)
         axes.set_xlabel(f"{len(values):,} levels, sorted")
@@ -75,9 +73,13 @@ def _panel(axes: Axes, table: pd.DataFrame, is_curve: bool) -> Axes:
         )
     _distribution(axes, x, rows, joined)
     axes.axhline(0, color=GREY, linewidth=0.8)
-    for number, own in enumerate(models):
+    is_shared = len(models) > 1 and all(np.allclose(own["effect"], models[0]["effect"]) for own in models)
+    for number, own in enumerate(models[:1] if is_shared else models):
         effect, low, high = own[["effect", "conf_low", "conf_high"]].to_numpy(float).T
         look, at = style(number), x + (not is_curve) * 0.5 * ((number + 0.5) / len(models) - 0.5)
+        if is_shared:
+            look, at = look | {"color": GREY}, x
+            axes.set_title("shared", loc="right", fontsize="small", color=GREY)
         axes.plot(x[joined], effect[joined], color=look["color"])
         axes.fill_between(x[joined], low[joined], high[joined], color=look["color"], alpha=0.2, linewidth=0)
         axes.vlines(
@@ -89,11 +91,20 @@ def _panel(axes: Axes, table: pd.DataFrame, is_curve: bool) -> Axes:
             alpha=0.4 if many else 1,
         )
         axes.plot(at[~joined], effect[~joined], linestyle="", markersize=1 if many else 4, **look)
-    if is_curve and not joined.all():
+    _limit_height(axes, table)
+    if is_curve and values[-1] == "missing":
         axes.annotate(
             "missing", (x[-1], 1), xycoords=("data", "axes fraction"), ha="center", va="top", fontsize=7
         )
     return axes
+
+
+def _limit_height(axes: Axes, table: pd.DataFrame) -> None:
+    """The band of a level with next to no rows runs off the panel, instead of flattening all the others."""
+    effect, widths = table["effect"], table["conf_high"] - table["conf_low"]
+    if (margin := np.ptp(effect) + 2 * widths.median()) > 0:
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, effect.min() - margin), min(high, effect.max() + margin))
 
 
 def _distribution(axes: Axes, x: np.ndarray, rows: np.ndarray, joined: np.ndarray) -> None:

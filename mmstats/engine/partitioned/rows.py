@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from mmstats.arrays import Ints
-from mmstats.engine.blocks import Block
+from mmstats.engine.blocks import Block, packed
 from mmstats.engine.partitioned.store import Stage, Store
 from mmstats.engine.rows import Rows, joined, visit
 
@@ -47,7 +47,7 @@ class DaskRows(Rows):
 
 
 def _changed(function: Callable[[Block], Block], part: PartitionBlocks) -> PartitionBlocks:
-    return replace(part, blocks=list(map(function, part.blocks)))
+    return replace(part, blocks=packed(map(function, part.blocks)))
 
 
 def _collect(function: Callable[[Block], T], units: Ints, part: PartitionBlocks) -> list[T]:

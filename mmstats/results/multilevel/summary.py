@@ -160,7 +160,7 @@ def _models(record: MultilevelRecord) -> Table:
     listed = [", ".join(own) if len(own) <= most else list_names(own, most) for own in names]
     if record.search:
         listed = list(map(record.describe, parts))
-    notes = ["(?) Too little data to judge."] * bool(small)
+    notes = ["(?) Too little data to judge."] * bool(small and not record.search)
     if len(parts) < len(labels):
         notes.append(f"These are the largest {len(parts)} models; assignment has all {len(labels):,}.")
     if record.ordered:
@@ -282,5 +282,11 @@ def _test_row(name: str, outcome: Outcome, log_p_adjusted: float) -> list[str]:
     statistic = np.nan if np.isnan(outcome.log_p) else outcome.statistic
     numbers = [format_probability(-statistic / 2), format_number(statistic)]
     numbers += [format_df(outcome.df), format_df(outcome.df_resid)]
-    mark = "too little data" if np.isnan(outcome.log_p) else stars(log_p_adjusted)
+    mark = (
+        stars(log_p_adjusted)
+        if not np.isnan(outcome.log_p)
+        else "too little data"
+        if outcome.df
+        else "nothing to test"
+    )
     return [name, *numbers, format_probability(outcome.log_p), format_probability(log_p_adjusted), mark]

@@ -7,6 +7,7 @@ from mmstats.families import IDENTITY
 from mmstats.families.links import LOGIT
 from mmstats.formula.lexer import spelt
 from mmstats.multilevel.power import USUAL_POWER
+from mmstats.multilevel.search import count_tried
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import Record
 
@@ -38,14 +39,13 @@ def missed_curve_advice(record: Record) -> list[str]:
     what = "slopes" if record.roots[1].rejects(record.options.alpha) else "intercepts"
     return [
         f"A curve that the formula misses explains why the groups' {what} differ: write {curves} in place "
-        f"of {old} "
-        "before you segment."
+        f"of {old} before you segment."
     ]
 
 
 def _of_search(record: MultilevelRecord) -> str:
     assert record.design.grouping is not None
-    tried = count_of(sum(not np.isnan(each.log_p_adjusted) for each in record.search), "candidate")
+    tried = count_of(count_tried(record.search), "candidate")
     if not record.search or np.isnan(record.search[0].log_p_adjusted):
         return "The search had no candidate that it could test, so there is one model."
     best = record.search[0]
@@ -55,8 +55,7 @@ def _of_search(record: MultilevelRecord) -> str:
     if best.log_p_adjusted <= np.log(record.options.alpha):
         return (
             f"The search of {tried} found no segments, so there is one model. The slopes vary with "
-            f"{best.name} ({p}), "
-            "but not so that large enough segments can be told apart."
+            f"{best.name} ({p}), but not so that large enough segments can be told apart."
         )
     return (
         f"The search of {tried} found no segments, so there is one model. The nearest was {best.name} ({p})."

@@ -107,9 +107,8 @@ def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | N
         )
     if inference.estimate.is_pooled:
         notes[1] = (
-            "Estimate is shrunken, and predicts. The tests are those of Pooled: the common effect "
-            "of all the "
-            "groups where the models share a term, and else the partially pooled average of this "
+            "Estimate is shrunken, and predicts. The tests are those of Pooled: the common effect of all "
+            "the groups where the models share a term, and else the partially pooled average of this "
             "model's groups."
         )
     if inference.estimate.is_firth:
@@ -127,8 +126,7 @@ def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | N
     if record.options.intercepts == "own" and record.options.merge and inference.estimate.is_pooled:
         notes.append(
             "The intercept, and so the deviance, is that of this model's average group: group_params has "
-            "each "
-            "one's own."
+            "each one's own."
         )
     if record.groups is not None and record.options.merge and not inference.estimate.is_pooled:
         notes.append("The tests take this model's groups as given, though the same data chose them.")
