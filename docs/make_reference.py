@@ -17,6 +17,9 @@ import mmstats
 from mmstats import errors
 from mmstats.display.document import Summary
 from mmstats.results.base import Result
+from mmstats.results.deployment.evaluation import Evaluation
+from mmstats.results.deployment.scorecard import Scorecard
+from mmstats.results.everyday.journal import ModelTable
 from mmstats.results.prediction import Prediction
 from mmstats.results.tables import Collinearity
 from mmstats.validation.verdict import Verdict
@@ -26,16 +29,20 @@ PAGE = Path(__file__).resolve().with_name("reference.md")
 SECTIONS = {
     "Fitting": "fit Search KMeans Control datasets.load",
     "Results": "Result ModelResult MultilevelResult MixtureResult Prediction Summary Collinearity",
-    "Comparing models": "compare s_score s_score_null critical_s_score power rows_needed model_count_bounds "
+    "Comparing models": "anova table ModelTable "
+    "compare s_score s_score_null critical_s_score power rows_needed model_count_bounds "
     "Gaussian kl_divergence jensen_shannon hellinger bhattacharyya",
     "Features": "stability Stability combine_features FeatureCombination full_covariance_prior "
     "FullCovariancePrior",
-    "Validating and deploying": "cross_validate CrossValidation Verdict report load",
+    "Validating and deploying": "cross_validate CrossValidation Verdict Scorecard Evaluation report load",
     "scikit-learn": "sklearn.MultimodelClassifier sklearn.MultimodelRegressor",
     "Errors": "MMStatsError MMStatsWarning",
 }
 # Users are handed these, and never import them.
-RETURNED = {kind.__name__: kind for kind in (Result, Prediction, Summary, Collinearity, Verdict)}
+RETURNED = {
+    kind.__name__: kind
+    for kind in (Result, ModelTable, Scorecard, Evaluation, Prediction, Summary, Collinearity, Verdict)
+}
 _CONSTRUCTED = {"Search", "KMeans", "Control", "Gaussian", "MultimodelClassifier", "MultimodelRegressor"}
 # These have no underscore because other modules of the package use them.
 _INTERNAL = {"kind", "record_type", "complete", "context", "design", "grounds", "inference"}
@@ -109,7 +116,7 @@ def _members(kind: type) -> Iterator[str]:
             if name.startswith("_") or name in seen or not _is_our_code(member):
                 continue
             seen.add(name)
-            if shared and (owner is Result or (hasattr(Result, name) and not member.__doc__)):
+            if shared and (owner in Result.__mro__ or (hasattr(Result, name) and not member.__doc__)):
                 continue
             if member.__doc__:
                 method = getattr(kind, name)

@@ -14,6 +14,8 @@ from mmstats.features.combination import FeatureCombination, combine_features
 from mmstats.features.full_prior import FullCovariancePrior, full_covariance_prior
 from mmstats.report.writing import report
 from mmstats.results.adapter.result import ModelResult
+from mmstats.results.everyday.journal import table
+from mmstats.results.everyday.nesting import anova
 from mmstats.results.loading import load
 from mmstats.results.mixture.result import MixtureResult
 from mmstats.results.multilevel.result import MultilevelResult
@@ -47,6 +49,7 @@ __all__ = [
     "Search",
     "Stability",
     "__version__",
+    "anova",
     "bhattacharyya",
     "combine_features",
     "compare",
@@ -66,6 +69,7 @@ __all__ = [
     "s_score",
     "s_score_null",
     "stability",
+    "table",
 ]
 
 

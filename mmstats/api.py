@@ -57,11 +57,9 @@ def fit(formula: str, data: Any, groups: Any = None, **keywords: Any) -> Result:
     if reading["namespace"] is None:
         reading["namespace"] = caller_namespace(1)
     if is_dask_frame(data):
-        from mmstats.partitions import encode_partitions  # noqa: PLC0415
+        from mmstats.partitions import fit_partitions  # noqa: PLC0415
 
-        with encode_partitions(formula, data, options, **reading) as (design, rows):
-            result = fit_rows(design, rows, options, None)
-            result.remove_data()
+        result = fit_partitions(formula, data, options, **reading)
     else:
         design, sample = learn(formula, data, partial(bins_of_sample, options), **reading)
         check_limits(design, options)

@@ -1,4 +1,4 @@
-"""Encode the partitions of a Dask frame as row blocks. This imports Dask, so import it on demand."""
+"""Fit a Dask frame, whose partitions become row blocks. This imports Dask, so import it on demand."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -6,21 +6,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import pandas as pd
+
 from mmstats.binning import bins_of_rows
 from mmstats.encoding import Design, learn_partitions
 from mmstats.engine.partitioned.rows import DaskRows, PartitionBlocks
 from mmstats.engine.partitioned.store import PartitionFrame, Store
-from mmstats.engine.rows import Rows
 from mmstats.errors import LimitError
 from mmstats.inference.shuffles import MAX_PERMUTATION_ROWS
 from mmstats.options import Options
-from mmstats.pipeline import sample_blocks
+from mmstats.pipeline import fit_rows, sample_blocks
+from mmstats.records.training import development_of
+from mmstats.results.base import Result
+from mmstats.scoring.development import LevelTotals, joined_totals, level_totals, thinned
 
 
 @contextmanager
 def encode_partitions(
     formula: str, frame: Any, options: Options, **given: Any
-) -> Iterator[tuple[Design, Rows]]:
+) -> Iterator[tuple[Design, DaskRows]]:
     """The design of a Dask frame, and its rows until the context ends. ``given`` is as for `learn`."""
     with closing(Store(frame, options.control.threads)) as store:
         design = learn_partitions(
@@ -37,7 +41,26 @@ def encode_partitions(
         yield design, _rows(store, design)
 
 
-def _rows(store: Store, design: Design) -> Rows:
+def fit_partitions(formula: str, frame: Any, options: Options, **given: Any) -> Result:
+    """The result, which keeps no rows."""
+    with encode_partitions(formula, frame, options, **given) as (design, rows):
+        # This comes first, while any frames that fit in memory are still kept.
+        frames, totals = zip(*rows.store.map(partial(_for_development, design)), strict=True)
+        result: Result = fit_rows(design, rows, options, None)
+        scoring = result.record.scoring
+        development = development_of(scoring, scoring.design.sample(pd.concat(frames, ignore_index=True)))
+        return type(result)(
+            replace(result.complete(), development=replace(development, levels=joined_totals(totals)))
+        )
+
+
+def _for_development(design: Design, frame: pd.DataFrame) -> tuple[pd.DataFrame, tuple[LevelTotals, ...]]:
+    return frame[thinned(len(frame), design.counts.used, len(frame))], level_totals(
+        design, design.sample(frame)
+    )
+
+
+def _rows(store: Store, design: Design) -> DaskRows:
     n_groups = 1 if design.group_labels is None else len(design.group_labels)
     return DaskRows(
         store, (partial(_encode, design),), _row_bytes(design), n_groups, "clusters" in design.roles

@@ -19,7 +19,7 @@ from mmstats.api import fit
 from mmstats.checks import is_between
 from mmstats.cli.datafiles.output import check_format, write_table
 from mmstats.cli.datafiles.sheet import Format
-from mmstats.cli.datafiles.tables import read_for_fit, read_for_model
+from mmstats.cli.datafiles.tables import read_for_evaluation, read_for_fit, read_for_model
 from mmstats.display.characters import printable
 from mmstats.display.numbers import count_of
 from mmstats.encoding import KMeans
@@ -31,6 +31,8 @@ from mmstats.options import COLUMN_ROLES, KEYWORDS, Keyword
 from mmstats.report.writing import check_report, report
 from mmstats.results.loading import load
 
+_ALARMED = 3
+_MODEL = "a file from 'mmstats fit --save' or result.save"
 _FLAGS = {name: keyword for name, keyword in KEYWORDS.items() if keyword.metavar is not None}
 # The library's advice is in Python's terms, such as unseen='pooled' or Control(restarts=20).
 _KEYWORD = re.compile(rf"""(?<![\w(-])({"|".join(_FLAGS)}|groups|unseen)=(?:['"]([\w()]+)['"]|(False))?""")
@@ -38,7 +40,8 @@ _CONTROL = re.compile(r"(?:control=)?(?:mmstats\.)?Control\((\w+=[^(),]+)\)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The exit status is 0, 1 for an error, or 2 for a mistake in the arguments."""
+    """Run a command. The exit status is 0, 1 for an error, 2 for a mistake in the arguments, or 3 for an
+    alarm that was to fail."""
     arguments = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -64,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _tell("note", note)
     for text in dict.fromkeys(str(warning.message) for warning in caught):
         _tell("warning", text)
-    return 0
+    return arguments.status
 
 
 def _tell(kind: str, message: str) -> None:
@@ -115,8 +118,7 @@ def _fit(arguments: argparse.Namespace) -> list[str]:
         result.save(arguments.save)
     if arguments.report:
         report(result, arguments.report, validation=not arguments.no_validation)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(str(result.summary()).encode(encoding, "backslashreplace").decode(encoding))
+    _show(result.summary())
     return notes
 
 
@@ -144,6 +146,32 @@ def _predict(arguments: argparse.Namespace) -> list[str]:
         *table.notes,
         f"No prediction for {count_of(len(lacking), 'row')}, {where}: a value is missing or unseen.",
     ]
+
+
+def _evaluate(arguments: argparse.Namespace) -> list[str]:
+    _check_outputs({"report": arguments.report}, [arguments.file, arguments.model])
+    if arguments.report:
+        check_report(arguments.report)
+    result = load(arguments.model)
+    table = read_for_evaluation(arguments.file, _format(arguments), result.record.scoring, arguments.by)
+    found = result.evaluate(table.data, arguments.by)
+    if arguments.report:
+        report(found, arguments.report)
+    _show(found.summary())
+    arguments.status = _ALARMED * bool(arguments.fail_on_alarm and found.alarms)
+    return list(table.notes)
+
+
+def _sql(arguments: argparse.Namespace) -> list[str]:
+    print(
+        load(arguments.model).to_sql(arguments.table, arguments.dialect, arguments.column, arguments.unseen)
+    )
+    return []
+
+
+def _show(summary: object) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(str(summary).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _check_outputs(outputs: Mapping[str, str | None], inputs: Sequence[str]) -> None:
@@ -206,10 +234,14 @@ def _parser() -> argparse.ArgumentParser:
     for name, purpose, run, add_arguments in (
         ("fit", "fit a model and print its summary", _fit, _add_fit),
         ("predict", "write every row of a file with its prediction", _predict, _add_predict),
+        ("evaluate", "check a saved model on the rows of a file", _evaluate, _add_evaluate),
+        ("sql", "print a saved model as one SELECT", _sql, _add_sql),
     ):
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        command.set_defaults(run=run)
+        command.set_defaults(run=run, status=0)
         add_arguments(command)
+        if name == "sql":
+            continue
         command.add_argument(
             "file", metavar="FILE", help="CSV, Excel, Parquet, Stata, SAS or SPSS; - is standard input"
         )
@@ -274,7 +306,7 @@ def _parsing(keyword: Keyword) -> dict[str, Any]:
 
 def _add_predict(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", metavar="MODEL", help="a file from 'mmstats fit --save' or result.save")
+    add("model", metavar="MODEL", help=_MODEL)
     add("-o", "--output", metavar="PATH", help=".csv, .csv.gz or .parquet; by default standard output")
     add("--column", default="prediction", metavar="NAME", help="the new column's name (default prediction)")
     add("--interval", type=_level, metavar="LEVEL", help="also write limits for the mean, such as at 0.95")
@@ -283,4 +315,31 @@ def _add_predict(command: argparse.ArgumentParser) -> None:
         choices=["error", "pooled", "nan"],
         default="error",
         help="for a group or level that is new",
+    )
+
+
+def _add_evaluate(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--by", metavar="COLUMN", help="show the trend over this column, such as a quarter")
+    add("--report", metavar="PATH", help="write a monitoring report: .html, .md or .tex")
+    add("--fail-on-alarm", action="store_true", help=f"exit with the status {_ALARMED} if there is an alarm")
+
+
+def _add_sql(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--table", default="data", metavar="NAME", help="the table to score (default data)")
+    add(
+        "--dialect",
+        default="duckdb",
+        metavar="NAME",
+        help="duckdb (the default), postgres, sqlite, snowflake, bigquery, ...",
+    )
+    add("--column", default="prediction", metavar="NAME", help="the new column's name (default prediction)")
+    add(
+        "--unseen",
+        choices=["nan", "pooled"],
+        default="nan",
+        help="a new group or level gives NULL (nan), or is pooled",
     )

@@ -12,7 +12,7 @@ class Table:
 
     `align` has one letter a column, l or r. When a wide table is cut into panels, each repeats the first
     `stub` columns, and a column with an empty heading (stars, say) stays with the one before it. A `name`,
-    unlike a title, is for programs to ask for.
+    unlike a title, is for programs to ask for. One that is `ruled` brings its own rules into HTML.
     """
 
     title: str
@@ -22,6 +22,7 @@ class Table:
     notes: Sequence[str] = ()
     stub: int = 1
     name: str = ""
+    ruled: bool = False
 
     @classmethod
     def of_columns(

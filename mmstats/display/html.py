@@ -7,6 +7,7 @@ from mmstats.display.blocks import Element, Fields, Table
 from mmstats.display.characters import printable
 
 _STYLES = {"l": "text-align:left", "r": "text-align:right;white-space:nowrap"}
+_RULED, _SPACED = "border-collapse:collapse;border-top:2px solid;border-bottom:2px solid", ";padding:2px 8px"
 
 
 def render(title: str, blocks: Sequence[Element]) -> str:
@@ -32,27 +33,35 @@ def _escape(text: str) -> str:
     return escape(printable(text))
 
 
-def _cell(text: str, align: str, scope: str | None) -> str:
+def _cell(text: str, align: str, scope: str | None, style: str = "") -> str:
     tag, attribute = ("th", f' scope="{scope}"') if scope else ("td", "")
-    return f'<{tag}{attribute} style="{_STYLES[align]}">{_escape(text)}</{tag}>'
+    return f'<{tag}{attribute} style="{_STYLES[align]}{style}">{_escape(text)}</{tag}>'
 
 
-def _row(cells: Sequence[str], align: str, stub: int) -> str:
-    inside = "".join(_cell(cell, align[j], "row" if j < stub else None) for j, cell in enumerate(cells))
+def _row(cells: Sequence[str], align: str, stub: int, style: str = "") -> str:
+    inside = "".join(
+        _cell(cell, align[j], "row" if j < stub else None, style) for j, cell in enumerate(cells)
+    )
     return f"<tr>{inside}</tr>"
 
 
 def _table(table: Table) -> str:
     caption = f'<caption style="caption-side:top;text-align:left">{_escape(table.title)}</caption>'
-    header = "".join(_cell(cell, align, "col") for cell, align in zip(table.header, table.align, strict=True))
+    header = "".join(
+        _cell(cell, align, "col", f"{_SPACED};border-bottom:1px solid" * table.ruled)
+        for cell, align in zip(table.header, table.align, strict=True)
+    )
     return "\n".join(
         [
             '<div class="mmstats-table" style="overflow-x:auto">',
-            "<table>",
+            f'<table style="{_RULED}">' if table.ruled else "<table>",
             *([caption] if table.title else []),
             f"<thead><tr>{header}</tr></thead>",
             "<tbody>",
-            *(_row(row, table.align, table.stub) for row in table.rows),
+            *(
+                _row(row, table.align, table.stub, f"{_SPACED};font-weight:normal" * table.ruled)
+                for row in table.rows
+            ),
             "</tbody>",
             "</table>",
             *(f'<p class="mmstats-note"><small>{_escape(note)}</small></p>' for note in table.notes),

@@ -147,3 +147,22 @@ def format_df(df: float) -> str:
 def format_amount(value: float, digits: int = 3) -> str:
     """A total that need not be whole, such as an exposure."""
     return format_count(round(value)) if 1000 <= value < 1e15 else format_number(value, digits)
+
+
+def format_interval(values: Iterable[float], ratios: bool = False) -> str:
+    """An estimate and its two ends, as journals print them: with two decimals, or as many more as tell them
+    apart. With ``ratios``, they are given as logarithms.
+
+    >>> format_interval([0.5, 0.1, 0.9], ratios=True), format_interval([0.0012, -0.0004, 0.003])
+    ('1.65 (1.11 to 2.46)', '0.0012 (-0.0004 to 0.0030)')
+    """
+    numbers = [(math.inf if each > 700 else math.exp(each)) if ratios else float(each) for each in values]
+    if any(map(math.isnan, numbers)):
+        return "not estimable"
+    least = min((numbers[2] - numbers[1]) / 4, numbers[0] if ratios else math.inf)
+    decimals = max(-math.floor(math.log10(least)), 2) if 0 < least < math.inf else 2
+    centre, low, high = (
+        f"{each:z.{decimals}f}" if decimals < 9 and abs(each) < 1e7 else format_number(each, 3)
+        for each in numbers
+    )
+    return f"{centre} ({low} to {high})"

@@ -37,7 +37,8 @@ class Design:
 
     ``response_means`` are those of the rows used and of the rows dropped, if these are many and differ.
     The ``coded`` factors are terms of the model that are held as codes, and have no columns. Until a
-    ``search`` has been made, ``candidates`` has each column's groups, or None if it can have none.
+    ``search`` has been made, ``candidates`` has each column's groups, or None if it can have none. One that
+    is ``refitted`` was frozen from a fit of the "same" or of "other" rows.
     """
 
     formula: str
@@ -53,6 +54,7 @@ class Design:
     coded: Mapping[str, Factor] = field(default_factory=dict)
     search: Search | None = None
     candidates: Mapping[str, Factor | None] = field(default_factory=dict)
+    refitted: str | None = None
 
     def __repr__(self) -> str:
         return f"<Design {self.formula!r}: {len(self.columns)} columns, {self.family.name}>"
@@ -246,8 +248,8 @@ class Design:
         ``offset``, ``exposure`` and ``groups`` replace the columns named at the fit. An unseen group is an
         error, has the code -1 (``unseen="pooled"``), or makes its row incomplete (``"nan"``). So it is with
         an unseen level, which if pooled has the average effect. ``response=True`` also reads the response and
-        the named weights. Whatever serves none of the columns marked ``needed`` may be absent, missing or
-        unseen, and with ``only_needed`` is not even read.
+        whichever weights the rows have. Whatever serves none of the columns marked ``needed`` may be absent,
+        missing or unseen, and with ``only_needed`` is not even read.
         """
         if not isinstance(unseen, str) or unseen not in ("error", "pooled", "nan"):
             raise OptionError(f"unseen must be 'error', 'pooled' or 'nan', not {unseen!r}.")
@@ -280,6 +282,13 @@ class Design:
             frame.index, x, complete, total, codes, gating, partial=partial & complete, codes=levels
         )
         return self._with_response(encoded, rows) if response else encoded
+
+    def has_response(self, frame: pd.DataFrame) -> bool:
+        """Whether a frame has the response, with its trials."""
+        names = [name for part in self.outcome.parts for name in part.columns]
+        if self.outcome.proportion and self.roles.get("var_weights", ARRAY) != ARRAY:
+            names.append(self.roles["var_weights"])
+        return set(names) <= set(frame.columns)
 
     def var_weights(self, new: Any) -> Floats | None:
         """The variance weights of new rows, if the fit named a column that they have."""
@@ -343,7 +352,7 @@ class Design:
         mask = defined_rows(self.outcome.parts, rows)
         y, trials = self.outcome.read(mask.remaining())
         trials = None if trials is None else spread(trials, mask.keep, np.nan)
-        named = {role: name for role, name in self.roles.items() if name != ARRAY}
+        named = {role: name for role, name in self.role_columns.items() if name in rows.frame.columns}
         var_weights = read_role(rows, named, "var_weights")
         if self.outcome.proportion:
             trials, var_weights = var_weights, None
@@ -368,6 +377,9 @@ def _cells(factors: Sequence[Factor], rows: FrameRows) -> Ints | None:
     cells: Any = np.empty((len(rows), len(factors)), np.int32)
     for place, factor in enumerate(factors):
         cells[:, place] = factor.cells(rows)
+        if factor.binning:
+            remedy = "The fit that chose the bins saw no such row: drop them, or fit afresh."
+            rows.refuse(cells[:, place] == factor.n_cells, f"{factor.expression.name} has no value", remedy)
     return cells if factors else None
 
 

@@ -71,6 +71,16 @@ class Factor:
         return len(self.binning.members if self.binning else self.levels or ())
 
     @property
+    def points(self) -> tuple[Any, ...]:
+        """Its levels; a curve's knots and further points; or 0 and then one unit of each numeric column."""
+        if self.curve:
+            return (*self.curve.knots, *self.curve.off_curve)
+        units = (
+            ["per unit"] if self.width == 1 else [f"per unit of [{column}]" for column in range(self.width)]
+        )
+        return self.levels or (0, *units)
+
+    @property
     def labels(self) -> tuple[Any, ...] | None:
         """The values that it knows, if it reads labels. Unlike its levels, they are not merged."""
         if self.binning is None:

@@ -3,16 +3,18 @@
 Each column is a product of numeric columns and of contrast columns looked up by level.
 """
 
+import bisect
 import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from mmstats.arrays import Bools, Floats
+from mmstats.arrays import Bools, Floats, Ints
 from mmstats.encoding.factors import Factor, subject
 from mmstats.encoding.frame_rows import all_finite
 from mmstats.encoding.memory import empty_matrix
@@ -63,6 +65,49 @@ class Layout:
                 np.repeat(marks, [math.prod(self.widths(each)) for each in self.products])
             ).tolist()
         )
+
+    @cached_property
+    def term_products(self) -> list[list[Product]]:
+        """Each term's products."""
+        found: list[list[Product]] = [[] for _ in self.terms]
+        start, stops = 0, [term.stop for term in self.terms]
+        for product in self.products:
+            if width := math.prod(self.widths(product)):
+                found[bisect.bisect_right(stops, start)].append(product)
+            start += width
+        return found
+
+    def codes_of(self, term: int) -> tuple[str, ...]:
+        """The factors of a term."""
+        return tuple(
+            dict.fromkeys(code for product in reversed(self.term_products[term]) for code in product)
+        )
+
+    def subset(self, chosen: Sequence[int]) -> "Layout":
+        """Only these terms, with their columns as they are."""
+        terms, columns, places = list[Term](), list[str](), {t: place for place, t in enumerate(chosen)}
+        for term in (self.terms[t] for t in chosen):
+            parents = tuple(places[t] for t in term.parents if t in places)
+            terms.append(replace(term, start=len(columns), stop=len(columns) + term.width, parents=parents))
+            columns += self.columns[term.start : term.stop]
+        products = tuple(product for t in chosen for product in self.term_products[t])
+        return Layout(
+            tuple(columns),
+            tuple(terms),
+            {code: self.factors[code] for each in products for code in each},
+            products,
+        )
+
+    def at_points(self, points: Mapping[str, Ints]) -> Floats:
+        """The rows (any number × columns) in which each factor is at these of its `Factor.points`."""
+
+        def fetch(code: str) -> Any:
+            factor = self.factors[code]
+            if factor.levels is not None:
+                return points[code]
+            return (factor.curve.coding if factor.curve else np.eye(factor.width + 1)[:, 1:])[points[code]]
+
+        return self.assemble(max(map(len, points.values()), default=1), fetch)
 
     def main_effect(self, name: str) -> tuple[int, Floats] | None:
         """The first column and the contrast (levels × columns) of a factor that has a term of its own."""
@@ -161,8 +206,9 @@ def each_factor(layout: Layout) -> Layout:
     return Layout(tuple(columns), tuple(terms), layout.factors, tuple(products))
 
 
-def _subsets(items: Sequence[Any]) -> list[frozenset[Any]]:
-    return [frozenset(some) for size in range(len(items) + 1) for some in itertools.combinations(items, size)]
+def subsets(items: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """All of them, the smallest first."""
+    return [some for size in range(len(items) + 1) for some in itertools.combinations(items, size)]
 
 
 def _check_width(terms: Sequence[TermCodes], factors: Mapping[str, Factor]) -> None:
@@ -180,7 +226,7 @@ def _check_width(terms: Sequence[TermCodes], factors: Mapping[str, Factor]) -> N
     for term in terms:
         numeric = frozenset(code for code in term if factors[code].levels is None)
         width = math.prod(factors[code].width for code in numeric)
-        for subset in _subsets([code for code in term if code not in numeric]):
+        for subset in map(frozenset, subsets([code for code in term if code not in numeric])):
             if (numeric, subset) not in counted:
                 counted.add((numeric, subset))
                 total += width * math.prod(len(factors[code].levels or ()) - 1 for code in subset)
@@ -199,7 +245,7 @@ def _describe(
         with_bases[frozenset(powers[at])].append(at)
     described = []
     for own, (term, span) in zip(powers, spans.items(), strict=True):
-        candidates = (at for bases in _subsets(list(own))[1:] for at in with_bases.get(bases, ()))
+        candidates = (at for bases in subsets(list(own))[1:] for at in with_bases.get(frozenset(bases), ()))
         expressions = [factors[code].expression for code in term]
         described.append(
             Term(

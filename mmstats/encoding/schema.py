@@ -121,6 +121,7 @@ class SavedDesign(TypedDict):
     gating: SavedLayout | None
     groups: SavedGroups | None
     searched: NotRequired[int | None]
+    refitted: NotRequired[Literal["same", "other"]]
     segments: SavedSegments | None
 
 
@@ -173,6 +174,8 @@ def write_design(design: Design) -> dict[str, Any]:
     }
     if design.coded:
         saved["coded"] = [numbers[code] for code in design.coded]
+    if design.refitted:
+        saved["refitted"] = "same" if design.refitted == "same" else "other"
     if design.response_means:
         saved["response_means"] = design.response_means
     if grouping and grouping.segments and grouping.layout:
@@ -293,6 +296,7 @@ def read_design(saved: Any, family: Family, functions: Mapping[str, Any]) -> Des
         else _read_grouping(found["groups"], found["segments"], factors),
         gating_layout=None if found["gating"] is None else _read_layout(found["gating"], factors),
         response_means=found.get("response_means"),
+        refitted=found.get("refitted"),
         coded={str(at): factors[str(at)] for at in found.get("coded", ())},
     )
     expect(all(factor.levels for factor in design.coded.values()), "levels of each coded factor")

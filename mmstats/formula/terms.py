@@ -19,6 +19,7 @@ from mmstats.formula.lexer import (
     pieces,
     point_at,
     read_words,
+    spelt,
     split,
     to_source,
 )
@@ -224,7 +225,12 @@ class _Expansion:
         elif _is_shaped_dot(run):
             check_columns(len(self.dot), "The formula")
             runs = ([*run[:2], run[2]._replace(kind="column", text=name), *run[3:]] for name in self.dot)
-            sources = [to_source(each, self.formula, self.columns) for each in runs]
+            before, after = self.formula[run[0].start : run[2].start], self.formula[run[2].end : run[-1].end]
+            typed = (before + spelt(name) + after for name in self.dot)
+            sources = [
+                replace(to_source(each, self.formula, self.columns), formula=text, start=0, end=len(text))
+                for each, text in zip(runs, typed, strict=True)
+            ]
             self.shaped |= {source.code: name for source, name in zip(sources, self.dot, strict=True)}
         else:
             sources = [_spot_quoted_column(to_source(run, self.formula, self.columns), self.columns)]

@@ -64,15 +64,18 @@ def _count_positive(matrices: Floats, block: Block) -> Parts:
     return (block.sum((block.quadratic(matrices) > 0).astype(float)),)
 
 
-def fit_firth(problem: Problem, units: Ints, null: Floats, start: Floats) -> tuple[Floats, Bools]:
-    """Each unit's coefficients, and whether they converged. ``null`` has the directions that are not
-    estimable. From a ``start`` that is nearly separated, the first steps would overshoot wildly."""
+def fit_firth(
+    problem: Problem, units: Ints, null: Floats, start: Floats, within: Floats | None = None
+) -> tuple[Floats, Bools, Floats]:
+    """Each unit's coefficients, whether they converged, and their penalised loss. They move only ``within``
+    the span of these columns, if any are given. ``null`` has the directions that are not estimable. From a
+    ``start`` that is nearly separated, the first steps would overshoot wildly."""
     sizes = np.sqrt(
         np.maximum(np.einsum("jk,jk->k", problem.basis.matrix, problem.moments.cov @ problem.basis.matrix), 0)
     )
     sizes[: problem.basis.has_constant] = 1
     rows, family, size = problem.rows, problem.family, len(null)
-    blind = null @ null.mT
+    blind, free = null @ null.mT, np.eye(null.shape[1]) if within is None else within
     coefs, step, loss = start.copy(), np.zeros(null.shape[:2]), np.full(size, np.inf)
     active = np.ones(size, dtype=bool)
     # The last digits come slowly, and a curve's many columns make each step dear.
@@ -91,7 +94,7 @@ def fit_firth(problem: Problem, units: Ints, null: Floats, start: Floats) -> tup
         )
         better &= ~lost
         gradient = (sums.score + pull)[better]
-        onward = solve((sums.information + bend)[better], gradient)
+        onward = solve(free.T @ (sums.information + bend)[better] @ free, gradient @ free) @ free.T
         moved, failed = np.flatnonzero(active)[better], np.flatnonzero(active)[~better]
         coefs[moved], loss[moved] = trial[better], reached[better]
         step[moved] = onward / np.maximum(np.abs(onward * sizes).max(axis=1, keepdims=True) / _LONGEST, 1)
@@ -100,7 +103,7 @@ def fit_firth(problem: Problem, units: Ints, null: Floats, start: Floats) -> tup
         active[failed] = np.abs(step[failed]).max(axis=1) > 1e-9
         if not active.any():
             break
-    return coefs, ~active
+    return coefs, ~active, loss
 
 
 def _prior_terms(family: Family, coefs: Floats, inverse: Floats, curved: bool, block: Block) -> Parts:

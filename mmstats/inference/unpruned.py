@@ -93,7 +93,7 @@ def fit_unpruned(
                 units
             ).sum()
         if takes_firth:
-            coefs[penalised], converged[penalised] = fit_firth(
+            coefs[penalised], converged[penalised], _ = fit_firth(
                 problem, chosen, root.null[penalised], coefs[penalised] * at_once
             )
         else:

@@ -83,6 +83,26 @@ class Wald:
             ends[profile.column] = profile.ends(self.params[profile.column], reach[profile.column])
         return ends
 
+    def of_rows(self, rows: Floats, alpha: float) -> Floats:
+        """For each combination of the coefficients: its estimate, standard error, p-value and the ends of its
+        interval (5 × rows). One that is a coefficient, or its negative, has that coefficient's."""
+        estimate = self.estimate
+        centre, errors, df = (
+            rows @ estimate.coefs,
+            estimate.errors(rows),
+            np.maximum(estimate.degrees(rows), 1e-9),
+        )
+        errors = np.where(np.isfinite(errors), errors, np.nan)
+        squares, reach = (centre / np.where(errors > 0, errors, np.nan)) ** 2, quantile(alpha, df) * errors
+        table = np.array([centre, errors, squares, centre - reach, centre + reach])
+        column = np.abs(rows).argmax(axis=1)
+        size, single = rows[np.arange(len(rows)), column], np.count_nonzero(rows, axis=1) == 1
+        table[2, single] = self.tvalues[column[single]] ** 2
+        table[3:, single] = np.sort(self.conf_int(alpha)[column] * size[:, None])[single].T
+        table[2] = np.exp(chi2_logsf(table[2], 1) if estimate.df == np.inf else f_logsf(table[2], 1, df))
+        table[2, rows[:, list(self.chosen)].any(axis=1)] = np.nan
+        return table
+
     def joint(self, matrix: Floats, values: Floats) -> tuple[float, int]:
         """The statistic of "matrix·coefficients = values", and its degrees of freedom."""
         cov = self.cov_of(matrix)

@@ -17,6 +17,7 @@ from mmstats.inference.outcomes import Comparison
 from mmstats.inference.ratio import Groups
 from mmstats.inference.wald import Wald
 from mmstats.options import Options
+from mmstats.scoring.development import Development
 from mmstats.scoring.model import ScoringModel
 from mmstats.similarity import model_count_bounds
 
@@ -108,7 +109,7 @@ class Measures:
     deviance: float
     pearson: float
     log_evidence: float
-    passes: int
+    passes: int = 1
     converged: bool = True
     perfect: bool = False
     priced: bool = False
@@ -184,7 +185,7 @@ class TermTest:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Record:
     """What every fit has. ``models`` has an entry for each row of the scoring model's coefficients.
-    ``term_tests`` are filled in on demand."""
+    ``term_tests`` and ``development`` are filled in on demand."""
 
     scoring: ScoringModel
     options: Options
@@ -193,6 +194,7 @@ class Record:
     models: tuple[ModelRecord, ...]
     shapes: tuple[ShapeRecord, ...] = ()
     term_tests: tuple[TermTest, ...] = ()
+    development: Development | None = None
 
     @property
     def design(self) -> Design:
@@ -228,7 +230,12 @@ class Record:
             or (factor.curve and factor.curve.spikes)
             or factor.expression.name in frozen
         }
-        return Wald(estimate, self.columns.aliased, layout.columns, layout.columns_of(chosen))
+        return Wald(
+            estimate,
+            self.columns.aliased,
+            layout.columns,
+            layout.columns_of(() if self.design.refitted else chosen),
+        )
 
     def held_variance(self, encoded: Encoded) -> Floats | float:
         """What coded levels and frozen shapes, which the estimates take as they are, add to each row's
@@ -288,6 +295,7 @@ class Record:
             totals=self.totals,
             models=(self.models[model],),
             shapes=self.shapes,
+            development=self.development,
             groups=groups,
         )
 

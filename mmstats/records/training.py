@@ -32,6 +32,10 @@ from mmstats.records.record import (
 )
 from mmstats.records.term_tests import whole_term_tests
 from mmstats.records.translation import Translation
+from mmstats.scoring.development import Development, level_totals, thinned
+from mmstats.scoring.model import ScoringModel
+from mmstats.scoring.rows import ScoredRows
+from mmstats.scoring.snapshot import Snapshot
 from mmstats.selection.collinear import variance_inflation
 from mmstats.selection.credibility import Credibility
 from mmstats.single import ModelFit, unpruned_models
@@ -214,3 +218,15 @@ def encode_sample(sample: Sample, rows: Ints | None = None) -> Encoded:
         codes=sample.cells[chosen, : sample.n_coded] if sample.cells is not None and sample.n_coded else None,
         **vectors,
     )
+
+
+def development_of(scoring: ScoringModel, sample: Sample) -> Development:
+    """Array arguments become columns, as they are in any rows that a fit is repeated on."""
+    chosen = thinned(len(sample.frame), len(sample.kept))
+    own, whole = (
+        np.flatnonzero(chosen[sample.kept]),
+        sample.frame[[name for name in scoring.design.columns_read if name in sample.frame]],
+    )
+    whole = whole.assign(**{name: values.array for name, values in sample.arrays.items()})[chosen]
+    rows = ScoredRows(whole, (np.cumsum(chosen) - 1)[sample.kept[own]], encode_sample(sample, own))
+    return Development(Snapshot.of(scoring, rows), level_totals(scoring.design, sample))

@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 from mmstats._version import __version__
 from mmstats.display.blocks import Fields, Paragraph
+from mmstats.display.numbers import count_of
 from mmstats.report.parts import Part, Section, cov_types
 from mmstats.results.loading import AnyResult
 from mmstats.results.mixture.result import MixtureResult
@@ -13,11 +14,14 @@ from mmstats.results.multilevel.result import MultilevelResult
 _LIBRARIES = ("numpy", "scipy", "pandas", "patsy", "statsmodels")
 
 
-def caveats_section(result: AnyResult) -> Section:
+def caveats_section(result: AnyResult, alarms: int) -> Section:
     parts: list[Part] = [Fields(_assumptions(result))]
     parts += [Paragraph(f"Warning: {text}") for text in result.warnings] or [
-        Paragraph("The fit gave no warnings.")
+        Paragraph("The fit itself gave no warnings." if alarms else "The fit gave no warnings.")
     ]
+    parts += [
+        Paragraph(f"Warning: the held-out rows raise {count_of(alarms, 'alarm')}. See the conclusion.")
+    ] * bool(alarms)
     versions = [f"mmstats {__version__}", f"Python {platform.python_version()}"]
     versions += [f"{name} {version(name)}" for name in _LIBRARIES]
     parts.append(Fields([("Written with", ", ".join(versions)), ("Seed", str(result.options.random_state))]))

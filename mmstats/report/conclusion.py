@@ -11,19 +11,31 @@ from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import SingleRecord
 from mmstats.report.models import kept_anywhere
 from mmstats.report.parts import Section
+from mmstats.results.deployment.evaluation import Evaluation
 from mmstats.results.loading import AnyResult
 from mmstats.results.mixture.summary import mixture_verdict
 from mmstats.results.multilevel.result import MultilevelResult
 from mmstats.results.multilevel.verdict import multilevel_verdict, remarks
 from mmstats.results.parts import evidence_verdict
 from mmstats.validation.result import CrossValidation
+from mmstats.validation.stability_result import Stability
 
 _MOST_GROUPS_NAMED = 12
 
 
-def conclusion_section(result: AnyResult, validation: CrossValidation | None) -> Section:
-    """Where validation has asked whether segmenting pays, it decides. Otherwise the tests do."""
-    held_out = list(validation.verdict.sentences) if validation else ["No held-out rows have checked this."]
+def conclusion_section(
+    result: AnyResult,
+    validation: CrossValidation | None,
+    stability: Stability | None,
+    evaluation: Evaluation | None,
+) -> Section:
+    """Where validation has asked whether segmenting pays, it decides. Otherwise the tests do. An alarm comes
+    before either."""
+    held_out = (
+        list(validation.verdict.sentences)
+        if validation
+        else ["No held-out rows have checked this." if evaluation is None else "It was not cross-validated."]
+    )
     if isinstance(record := result.record, SingleRecord):
         headline, paragraphs = _features(result), [" ".join(held_out)]
         if validation:
@@ -38,9 +50,29 @@ def conclusion_section(result: AnyResult, validation: CrossValidation | None) ->
             " ".join(held_out),
             _features(result) + _differing(result),
         ]
+    paragraphs += _unconfirmed(result, stability)
+    if evaluation and evaluation.alarms:
+        paragraphs = [*evaluation.alarms, f"Those aside: {headline[0].lower()}{headline[1:]}", *paragraphs]
+        alarms = count_of(len(evaluation.alarms), "alarm")
+        headline = f"The held-out rows raise {alarms}, which you should settle before you rely on this model."
+    elif evaluation:
+        paragraphs.append("The held-out rows raise no alarm.")
     if troubles := len(result.warnings):
-        paragraphs.append(f"The fit gave {count_of(troubles, 'warning')}: see the last section.")
+        paragraphs.append(f"The fit gave {count_of(troubles, 'warning')}: see the assumptions and warnings.")
     return Section("Conclusion", [Paragraph(headline, strong=True), *map(Paragraph, paragraphs)])
+
+
+def _unconfirmed(result: AnyResult, stability: Stability | None) -> list[str]:
+    if stability is None or isinstance(result.record, SingleRecord):
+        return []
+    draws, found = stability.n_models_draws, len(result.record.models)
+    if (share := (draws == found).mean()) >= 0.5:
+        return []
+    usual = int(draws.mode().iloc[0])
+    return [
+        f"The number of models is not confirmed: only {share:.0%} of the subsamples give {found:,}, and "
+        f"the commonest is {usual:,}. They have fewer rows, and so tend to give fewer."
+    ]
 
 
 def _advice_of_tests(record: MultilevelRecord | MixtureRecord) -> str:

@@ -1,6 +1,7 @@
 """The sections on the models and their features."""
 
 import math
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ from mmstats.arrays import Bools
 from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.numbers import count_of, format_number, format_probability
 from mmstats.encoding.arguments import ARRAY
+from mmstats.errors import UnavailableError
 from mmstats.families import IDENTITY
 from mmstats.records.record import Record
 from mmstats.report.parts import MOST_ROWS, Equation, Part, Picture, Section, cov_types, span, table_of
@@ -195,5 +197,21 @@ def features_section(result: AnyResult, whole_terms: list[Table]) -> Section:
         parts.append(Picture("The evidence for each term.", partial(result.plot, "relevance")))
     else:
         notes.append("select=False keeps every term that the data can determine.")
+    with suppress(UnavailableError):
+        vif = result.collinearity().vif
+        largest = vif.groupby(
+            pd.Series(result.record.per_column(result.record.term_names), result.design.columns)
+        ).max()
+        # The columns of one curve or factor inflate each other's variance by their coding alone.
+        single = [term.name for term in result.design.terms if term.width == 1]
+        if largest.index.isin(single).any():
+            columns["Variance inflation"] = [
+                format_number(largest[name], 3) if name in single and name in largest else ""
+                for name in kept.index
+            ]
+            notes.append(
+                "Variance inflation is for terms of one column; above about 5, the others hide much of "
+                "its effect."
+            )
     combined = combination_blocks(result.record) or [Paragraph("No features were combined.")]
     return Section("Features", [table_of("Terms", columns, align, notes), *combined, *whole_terms, *parts])

@@ -44,11 +44,14 @@ def table_of(
     title: str, columns: Mapping[str, Iterable[str]], align: str, notes: Sequence[str] = ()
 ) -> Table:
     """As `Table.of_columns`, cut at `MOST_ROWS`."""
-    table = Table.of_columns(title, columns, align, notes)
+    return shortened(Table.of_columns(title, columns, align, notes))
+
+
+def shortened(table: Table) -> Table:
     if len(table.rows) <= MOST_ROWS:
         return table
     cut = f"These are the first {MOST_ROWS} of {len(table.rows):,} rows."
-    return replace(table, rows=table.rows[:MOST_ROWS], notes=[*notes, cut])
+    return replace(table, rows=table.rows[:MOST_ROWS], notes=[*table.notes, cut])
 
 
 def span(low: float, high: float, write: Callable[[float], str] = format_number) -> str:

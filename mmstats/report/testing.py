@@ -1,4 +1,4 @@
-"""The section on the tests and the merge history."""
+"""The section on the tests, and the appendix on the merge history."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +10,8 @@ from mmstats.display.numbers import format_count, format_df, format_number, form
 from mmstats.report.parts import Part, Picture, Section, table_of
 from mmstats.results.mixture.result import MixtureResult
 from mmstats.results.multilevel.result import MultilevelResult
+
+_APPENDIX = "Appendix: merge history"
 
 
 def multilevel_tests(
@@ -23,13 +25,18 @@ def multilevel_tests(
         parts.append(Paragraph(f"Left out: the tests of single terms. {differences}"))
     elif not differences.empty:
         parts.append(_differences(differences, result.options.alpha))
-    parts.append(Picture("The observed s-score against chance.", partial(result.plot, "null")))
     if result.n_models > 2:
         parts.append(Picture("Darker pairs differ more clearly.", partial(result.plot, "heatmap")))
-    if result.record.steps:
-        parts.append(_history(result))
+    return Section("Tests", parts)
+
+
+def multilevel_appendix(result: MultilevelResult) -> Section:
+    parts: list[Part] = [
+        _history(result) if result.record.steps else Paragraph("No groups were merged or parted by a test.")
+    ]
     parts.append(Picture("How the groups came to share models.", partial(result.plot, "tree")))
-    return Section("Tests and merge history", parts)
+    parts.append(Picture("The observed s-score against chance.", partial(result.plot, "null")))
+    return Section(_APPENDIX, parts)
 
 
 def _differences(table: pd.DataFrame, alpha: float) -> Table:
@@ -75,8 +82,12 @@ def _history(result: MultilevelResult) -> Table:
     return table_of("Merge history", columns, "lllr", [note])
 
 
-def mixture_tests(result: MixtureResult, tests: list[Table]) -> Section:
-    parts: list[Part] = [*tests]
+def mixture_tests(tests: list[Table]) -> Section:
+    return Section("Tests", tests or [Paragraph("There is only one component, so nothing was tested.")])
+
+
+def mixture_appendix(result: MixtureResult) -> Section:
+    parts: list[Part] = []
     if not (history := result.history).empty:
         columns = {
             "Step": history.index.map(str),
@@ -91,11 +102,11 @@ def mixture_tests(result: MixtureResult, tests: list[Table]) -> Section:
         note = "Components first empty, or merge by s-score. Tests then count up from one model."
         parts.append(table_of("History", columns, "llr", [note]))
     if not parts:
-        parts.append(Paragraph("There is only one component, so nothing was tested."))
+        parts.append(Paragraph("No components were merged."))
     parts.append(
         Picture("The search for the mixture: each line is a start.", partial(result.plot, "convergence"))
     )
-    return Section("Tests and merge history", parts)
+    return Section(_APPENDIX, parts)
 
 
 def _cells(values: pd.Series, write: Callable[[float], str]) -> pd.Series:

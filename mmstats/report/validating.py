@@ -1,5 +1,6 @@
 """The section on validation."""
 
+from dataclasses import replace
 from functools import partial
 
 from mmstats.display.blocks import Paragraph
@@ -20,7 +21,7 @@ def validation_section(
     else:
         ranking = "roc" if validation.family.has_trials else "lift"
         parts = [
-            *validation.summary().blocks,
+            *replace(validation, evaluation=None).summary().blocks,
             Paragraph(
                 "The whole procedure was repeated on each split's training rows, and scored on the others."
             ),

@@ -1,26 +1,31 @@
 """`report`: the whole document, from a result to a file."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mmstats.display.plots.canvas import optional_module
 from mmstats.errors import LimitError, MMStatsError, OptionError, UnavailableError
 from mmstats.files import FilePath, check_writable, replacing
 from mmstats.report import page
+from mmstats.report.author import Author
 from mmstats.report.caveats import caveats_section
 from mmstats.report.conclusion import conclusion_section
+from mmstats.report.deploying import deployment_sections
 from mmstats.report.effects import effects_sections
 from mmstats.report.models import features_section, models_section
+from mmstats.report.monitoring import holdout_sections, monitoring_sections
 from mmstats.report.parts import Section
 from mmstats.report.segments import data_section
-from mmstats.report.testing import mixture_tests, multilevel_tests
+from mmstats.report.testing import mixture_appendix, mixture_tests, multilevel_appendix, multilevel_tests
 from mmstats.report.validating import validation_section
 from mmstats.results.adapter.result import ModelResult
 from mmstats.results.base import Result
+from mmstats.results.deployment.evaluation import Evaluation
 from mmstats.results.loading import AnyResult
 from mmstats.results.mixture.component import ComponentResult
 from mmstats.results.mixture.result import MixtureResult
@@ -42,27 +47,39 @@ _MOST_MODELS_COMPARED = 12
 
 
 def report(
-    result: AnyResult,
+    result: AnyResult | Evaluation,
     path: FilePath,
     *,
     validation: CrossValidation | bool = True,
     stability: Stability | None = None,
+    evaluation: Evaluation | None = None,
     title: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    notes: str | Mapping[str, str] | None = None,
 ) -> Path:
     """Write the conclusion, data, models, tests, features, validation and assumptions, and return the path.
 
     Parameters
     ----------
     result
-        What `fit` or `load` gave. Without its training rows, the report says what it leaves out.
+        What `fit` or `load` gave. Without its training rows, the report says what it leaves out. What
+        `evaluate` gave makes a monitoring report.
     path
         Ends in .html for one self-contained page with pictures, or in .md or .tex for text and tables.
     validation
         True runs `cross_validate` with its defaults. Pass its result for other splits, or False for none.
     stability
         What `stability` gave, to be included.
+    evaluation
+        What the result's `evaluate` gave on a holdout. By default, the validation's, if that is of a holdout
+        or a later period.
     title
         By default, it names the response and the groups.
+    labels
+        The names to print, by column of the data.
+    notes
+        Your own text, to follow the conclusion; or a dict from the title of a section to the text that opens
+        it.
 
     Examples
     --------
@@ -75,10 +92,29 @@ def report(
     ...     path.read_text(encoding="utf-8").splitlines()[0]
     '# Scorecards'
     """
-    _check_subjects(result, validation, stability)
     render = check_report(path)
-    sections = _sections(result, _validated(result, validation), stability)
-    text = render(_title(result) if title is None else str(title), sections)
+    if isinstance(result, Evaluation):
+        if not isinstance(validation, bool) or stability or evaluation:
+            raise OptionError(
+                "A monitoring report is of one evaluation, and takes no validation, stability or other "
+                "evaluation."
+            )
+        author, usual = (
+            Author.of(result.record.design, labels, notes),
+            f"Monitoring a model of {result.record.design.response}",
+        )
+        sections = monitoring_sections(result)
+    else:
+        _check_subjects(result, validation, stability, evaluation)
+        author, usual, validated = (
+            Author.of(result.design, labels, notes),
+            _title(result),
+            _validated(result, validation),
+        )
+        sections = _sections(
+            result, validated, stability, evaluation or getattr(validated, "evaluation", None)
+        )
+    text = render(usual if title is None else str(title), author.applied(sections))
     with replacing(path, "report") as file:
         file.write(text.encode())
     return Path(path)
@@ -96,7 +132,7 @@ def check_report(path: FilePath) -> Renderer:
     return render
 
 
-def _check_subjects(result: object, validation: Any, stability: Any) -> None:
+def _check_subjects(result: object, validation: Any, stability: Any, evaluation: Any) -> None:
     if not isinstance(result, Result):
         raise OptionError(f"report takes a result of fit or load, not {type(result).__name__}.")
     if isinstance(result, ComponentResult) or (isinstance(result, ModelResult) and result.record.groups):
@@ -107,6 +143,11 @@ def _check_subjects(result: object, validation: Any, stability: Any) -> None:
         )
     if not isinstance(stability, Stability | None):
         raise OptionError(f"stability must be what mmstats.stability gave, not {type(stability).__name__}.")
+    if evaluation is not None and not (
+        isinstance(evaluation, Evaluation)
+        and np.array_equal(evaluation.record.scoring.coefs, result.record.scoring.coefs)
+    ):
+        raise OptionError("evaluation must be what this result's evaluate() gave.")
     for name, given, maker in (
         ("validation", validation, "cross_validate"),
         ("stability", stability, "stability"),
@@ -141,24 +182,35 @@ def _title(result: AnyResult) -> str:
 
 
 def _sections(
-    result: AnyResult, validation: CrossValidation | str, stability: Stability | None
+    result: AnyResult,
+    validation: CrossValidation | str,
+    stability: Stability | None,
+    evaluation: Evaluation | None,
 ) -> list[Section]:
     summary = result.summary()
     overview, tests = summary.named("models", "gate"), summary.named("search", "tests", "similarity")
-    testing = []
+    testing, appendix = [], []
     if isinstance(result, MultilevelResult):
-        testing = [multilevel_tests(result, tests, _differences(result))]
+        testing, appendix = (
+            [multilevel_tests(result, tests, _differences(result))],
+            [multilevel_appendix(result)],
+        )
     elif isinstance(result, MixtureResult):
-        testing = [mixture_tests(result, tests)]
+        testing, appendix = [mixture_tests(tests)], [mixture_appendix(result)]
     return [
-        conclusion_section(result, None if isinstance(validation, str) else validation),
+        conclusion_section(
+            result, None if isinstance(validation, str) else validation, stability, evaluation
+        ),
         data_section(result, result.training.sample if result.training else None),
         models_section(result, overview),
         *effects_sections(result, summary.named("terms")),
+        *deployment_sections(result),
         *testing,
         features_section(result, [] if result.record.shapes else summary.named("terms")),
         validation_section(result, validation, stability),
-        caveats_section(result),
+        *holdout_sections(evaluation),
+        caveats_section(result, len(evaluation.alarms) if evaluation else 0),
+        *appendix,
     ]
 
 

@@ -1,7 +1,8 @@
 """What every result can do."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -13,26 +14,37 @@ from mmstats.checks import require_choice, require_probability
 from mmstats.display.document import Summary
 from mmstats.display.plots.choosing import Plots, choose
 from mmstats.encoding import Design, Encoded, Sample, as_frame, is_dask_frame
-from mmstats.encoding.arguments import ARRAY
-from mmstats.errors import OptionError
+from mmstats.errors import OptionError, UnavailableError
 from mmstats.files import FilePath, check_writable
 from mmstats.inference.estimate import Band
 from mmstats.options import Options
 from mmstats.records.record import Record
-from mmstats.records.training import Training, encode_sample, needs_rows
+from mmstats.records.training import Training, development_of, encode_sample, needs_rows
+from mmstats.results.deployment.methods import Deployable
 from mmstats.results.effects import bins_table, chosen_effects
-from mmstats.results.performance_plots import calibration_plot, lift_plot, residual_plot, roc_plot
+from mmstats.results.everyday.methods import Everyday
+from mmstats.results.performance_plots import (
+    actual_plot,
+    calibration_plot,
+    decile_plot,
+    double_lift_plot,
+    lift_plot,
+    residual_plot,
+    roc_plot,
+)
 from mmstats.results.plots import coefficient_plot, effects_plot, relevance_plot
 from mmstats.results.prediction import Prediction
 from mmstats.results.tables import Collinearity, combination_table, relevance_table
 from mmstats.saving.document import read_model, write_model
+from mmstats.scoring.development import Development, level_totals
 from mmstats.scoring.partitions import predict_partitions
+from mmstats.scoring.rows import ScoredRows
 
 R = TypeVar("R", bound=Record)
 T = TypeVar("T", bound=Training)
 
 
-class Result(ABC, Generic[R, T]):
+class Result(Everyday, Deployable, Generic[R, T]):
     """What every fit gives: a record and, unless they were left behind, the rows that it was fitted on."""
 
     # What a file calls this kind of result.
@@ -46,8 +58,12 @@ class Result(ABC, Generic[R, T]):
         "roc": roc_plot,
         "lift": lift_plot,
         "residuals": residual_plot,
+        "actual_expected": actual_plot,
+        "deciles": decile_plot,
+        "double_lift": double_lift_plot,
     }
     plot_kinds: ClassVar[tuple[str, ...]] = tuple(_plots)
+    record: R
     converged: bool
     log_evidence: float
 
@@ -125,12 +141,14 @@ class Result(ABC, Generic[R, T]):
         """The record, with everything that the summary needs of the rows filled in."""
 
     @abstractmethod
-    def summary(self, alpha: float | None = None) -> Summary:
-        """A report in the manner of R. It prints as text, and has as_html, as_latex and as_markdown."""
+    def summary(self, alpha: float | None = None, *, exponentiate: bool = False) -> Summary:
+        """A report in the manner of R. It prints as text, and has as_html, as_latex and as_markdown.
+        ``exponentiate`` adds a table of odds or rate ratios."""
 
     @abstractmethod
-    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
-        """A row for each coefficient."""
+    def tidy(self, alpha: float = 0.05, *, exponentiate: bool = False) -> pd.DataFrame:
+        """A row for each coefficient. With ``exponentiate``, the estimates and intervals are odds or rate
+        ratios."""
 
     @abstractmethod
     def glance(self) -> pd.DataFrame:
@@ -187,27 +205,16 @@ class Result(ABC, Generic[R, T]):
     def augment(self, new: Any = None, unseen: str = "error", **given: Any) -> pd.DataFrame:
         """The rows used, or ``new``, with ``.fitted``, with ``.resid`` where the response is there, and with
         ``.model`` where there are several. ``given`` is passed on as to `predict`."""
-        if new is None:
-            sample, rows = self._sample("augment() without new rows"), self._own_rows()
-            frame = sample.data().iloc[sample.kept if rows is None else sample.kept[rows]]
-            encoded = encode_sample(sample, rows)
-        else:
-            frame = as_frame(new)
-            roles = self.design.roles
-            weights = {
-                roles[role] for role in ("freq_weights", "var_weights", "sampling_weights") if role in roles
-            } - {ARRAY}
-            response = self._has_response(frame) and weights <= set(frame.columns)
-            encoded = self._encode(frame, unseen=unseen, response=response, **given)
-        added: dict[str, Any] = {".fitted": self.record.scoring.predict_encoded(encoded).to_numpy()}
-        if encoded.y is not None:
-            added[".resid"] = encoded.y - added[".fitted"]
-        return frame.assign(**added, **self._row_labels(encoded))
+        rows = self._all_rows(new, "augment() without new rows", unseen=unseen, **given)
+        added: dict[str, Any] = {".fitted": self.record.scoring.predict_encoded(rows.encoded).to_numpy()}
+        if rows.encoded.y is not None:
+            added[".resid"] = rows.encoded.y - added[".fitted"]
+        return rows.frame.assign(**added, **self._row_labels(rows.encoded))
 
     def save(self, path: FilePath) -> None:
         """Write the model to a JSON file, without its rows. `mmstats.load` reads it."""
         check_writable(path, "model file")
-        write_model(self.kind, self.complete(), path)
+        write_model(self.kind, self._to_keep(), path)
 
     @classmethod
     def load(cls, path: FilePath, functions: Mapping[str, Any] | None = None) -> Self:
@@ -229,10 +236,43 @@ class Result(ABC, Generic[R, T]):
     def remove_data(self) -> None:
         """Let go of the training rows. The result still predicts, tests and prints."""
         # Dropping every attribute also drops the cached ones, some of which hold rows.
-        self.__dict__ = type(self)(self.complete()).__dict__
+        self.__dict__ = type(self)(self._to_keep()).__dict__
 
-    def _has_response(self, frame: pd.DataFrame) -> bool:
-        return all(name in frame.columns for part in self.design.outcome.parts for name in part.columns)
+    def _all_rows(self, new: Any, what: str, **given: Any) -> ScoredRows:
+        """The rows used, or all of ``new``, with the response if it is there."""
+        if new is not None:
+            return ScoredRows.of(self.record.scoring, as_frame(new), **given)
+        sample, own = self._sample(what), self._own_rows()
+        return ScoredRows(
+            sample.data(), sample.kept if own is None else sample.kept[own], encode_sample(sample, own)
+        )
+
+    def _scored_rows(self, data: Any, what: str) -> ScoredRows:
+        """Those of them that can be predicted, with any new group or level pooled."""
+        return self._all_rows(data, what, unseen="pooled").predictable()
+
+    def _level_totals(self) -> Mapping[str, pd.DataFrame]:
+        sample = self.training.sample if self.training else None
+        levels = level_totals(self.design, sample) if sample else self._development("relativities()").levels
+        return {each.name: each.table for each in levels}
+
+    @cached_property
+    def _developed(self) -> Development | None:
+        if self.training is None or self.training.sample is None or self._own_rows() is not None:
+            return self.record.development
+        return development_of(self.record.scoring, self.training.sample)
+
+    def _development(self, what: str) -> Development:
+        if self._developed is None:
+            raise UnavailableError(
+                f"{what} needs tables of the fit's own rows, which this result lacks: it is one of "
+                "several models, or was saved by an earlier release. Use the whole result, or fit again."
+            )
+        return self._developed
+
+    def _to_keep(self) -> R:
+        """The record as it must be once the rows are gone."""
+        return replace(self.complete(), development=self._developed)
 
     def _row_labels(self, encoded: Encoded) -> dict[str, Any]:
         """Further columns for `augment`."""

@@ -128,7 +128,7 @@ def _points(record: Record) -> Iterator[_Points]:
     for t, (factor, coding) in design.layout.main_effects().items():
         name, span = design.terms[t].name, slice(design.terms[t].start, design.terms[t].stop)
         if factor.curve or factor.levels:
-            values, shares = _distribution(factor, coding, columns.mean[span], shapes.get(name))
+            values, shares = _distribution(design, factor, coding, columns.mean[span], shapes.get(name))
             tallied = shapes[name].rows if name in shapes else None
             yield _Points(
                 name, span, values, shares * total if tallied is None else tallied, coding - shares @ coding
@@ -151,15 +151,15 @@ def _points(record: Record) -> Iterator[_Points]:
 
 
 def _distribution(
-    factor: Factor, coding: Floats, means: Floats, shape: ShapeRecord | None
+    design: Design, factor: Factor, coding: Floats, means: Floats, shape: ShapeRecord | None
 ) -> tuple[Sequence[Any], Floats]:
     """A factor's levels or a curve's points, and their shares of the rows."""
-    if factor.curve:
-        return [*factor.curve.knots, *factor.curve.off_curve], np.array(factor.curve.shares)
+    if factor.curve and not design.refitted:
+        return factor.points, np.array(factor.curve.shares)
     if shape and (sizes := shape.rows if shape.cases is None else shape.cases) is not None:
         return factor.levels or (), sizes / sizes.sum()
     shares = np.linalg.lstsq(np.vstack([np.ones(len(coding)), coding.T]), np.append(1, means))[0]
-    return factor.levels or (), np.maximum(shares, 0)
+    return factor.points, np.maximum(shares, 0)
 
 
 def _band(

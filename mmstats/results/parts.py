@@ -94,11 +94,12 @@ def _call(record: Record) -> str:
     if design.grouping is not None:
         arguments.append(f"groups={_groups(design.grouping)}")
     arguments += [f"{role}={_column(column, role)}" for role, column in design.role_columns.items()]
+    hidden = ("control", "keep", "combine") if design.refitted else ("control",)
     for field in fields(Options):
         value = getattr(record.options, field.name)
-        if field.name != "control" and value != getattr(defaults, field.name) and value != "cluster":
+        if field.name not in hidden and value != getattr(defaults, field.name) and value != "cluster":
             arguments.append(f"{field.name}={value!r}")
-    return f"fit({', '.join(arguments)})"
+    return f"{'refit' if design.refitted else 'fit'}({', '.join(arguments)})"
 
 
 def _groups(grouping: Grouping) -> str:

@@ -16,6 +16,7 @@ from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import Record
 from mmstats.results.tables import relevance_table
 from mmstats.results.whole_terms import shaped_columns
+from mmstats.scoring.rows import ScoredRows
 
 MOST_TERMS = 40
 _MOST_PANELS = 12
@@ -35,6 +36,8 @@ class Viewed(Protocol[R_co]):
     def _encode(self, new: Any, **given: Any) -> Encoded: ...
 
     def _sample(self, what: str) -> Sample: ...
+
+    def _scored_rows(self, data: Any, what: str) -> ScoredRows: ...
 
 
 def coefficient_plot(

@@ -13,6 +13,7 @@ from mmstats.records.record import SeveralRecord
 from mmstats.records.training import Training
 from mmstats.results.adapter.result import ModelResult
 from mmstats.results.base import Result
+from mmstats.results.everyday.source import Inferred
 
 R = TypeVar("R", bound=SeveralRecord)
 T = TypeVar("T", bound=Training)
@@ -45,24 +46,30 @@ class SeveralModels(Result[R, T]):
         """
         return self.record.bounds(alpha)
 
-    def summary(self, alpha: float | None = None) -> Summary:
+    def summary(self, alpha: float | None = None, *, exponentiate: bool = False) -> Summary:
         if alpha is not None:
             raise OptionError(
                 "The summary of several models shows no intervals, so it takes no alpha. Use tidy(alpha) or "
                 "models['M1'].summary(alpha). The level of the tests is set by fit(..., alpha=...)."
             )
-        return self._summary()
+        return self._with_ratios(self._summary(), self.options.alpha) if exponentiate else self._summary()
 
-    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+    def tidy(self, alpha: float = 0.05, *, exponentiate: bool = False) -> pd.DataFrame:
         """A row for each coefficient of each model, with the test and interval of its ``unpruned``
         estimate."""
-        table = pd.concat([model.tidy(alpha) for model in self.models.values()], ignore_index=True)
+        table = pd.concat(
+            [model.tidy(alpha, exponentiate=exponentiate) for model in self.models.values()],
+            ignore_index=True,
+        )
         table.insert(0, "model", np.repeat(self.labels, len(self.design.columns)))
         return table
 
     def _effects(self, alpha: float) -> pd.DataFrame:
         tables = {label: model._effects(alpha) for label, model in self.models.items()}
         return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)
+
+    def _each_inferred(self, what: str) -> dict[str, Inferred]:
+        return {label: model._each_inferred(what)["M1"] for label, model in self.models.items()}
 
     @abstractmethod
     def _model(self, m: int) -> ModelResult: ...

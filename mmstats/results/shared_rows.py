@@ -108,3 +108,20 @@ def _same_totals(first: Any, second: Any) -> bool:
     is_measured = (a["sd"] > 0) & ~first.record.columns.is_indicator
     telling = first.record.family.has_dispersion or is_measured[shared].any()
     return telling and np.allclose(next(totals), next(totals), _ROUNDING, _ROUNDING**2)
+
+
+def seem_shared(result: Any, frame: pd.DataFrame) -> bool:
+    """Whether a frame seems to hold rows of a fit: by their values or, if those repeat anyway, by their
+    labels too. Without the fit's rows, only their number tells."""
+    if result.training is None or result.training.sample is None:
+        return len(frame) == result.design.counts.total
+    old = result.training.sample.frame
+    names = [name for name in result.design.columns_read if name in frame and name in old]
+    mine, theirs = (pd.util.hash_pandas_object(each[names], index=False) for each in (old, frame))
+    if (repeated := mine.duplicated().mean()) < 0.01:
+        return bool(theirs.isin(mine).mean() > 0.01 + 3 * repeated)
+    if np.array_equal(np.sort(mine), np.sort(theirs)):
+        return True
+    mine, theirs = (each[~each.index.duplicated()] for each in (mine, theirs))
+    both = mine.index.intersection(theirs.index)
+    return len(both) >= _FEWEST_AGREEMENTS and bool((mine[both] == theirs[both]).all())

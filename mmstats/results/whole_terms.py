@@ -46,7 +46,7 @@ def whole_term_blocks(record: Record) -> list[Table]:
 
 
 def _shapes(record: Record) -> dict[str, str]:
-    """What each is, by name. Without selection, a factor is listed level by level, as in R."""
+    """What each is, by name. Without selection, or in a refit, a factor is listed level by level, as in R."""
     factors = {factor.expression.name: factor for factor in record.design.factors.values()}
     forms: dict[str, str] = {}
     for shape in record.shapes:
@@ -54,6 +54,8 @@ def _shapes(record: Record) -> dict[str, str]:
         if factor.curve:
             # A number with two values has one coefficient, which is listed as any other.
             forms |= {shape.name: "curve"} if factor.width > 1 else {}
-        elif factor.has_bins or record.options.select or shape.errors is not None:
+        elif shape.errors is not None or (
+            not record.design.refitted and (factor.has_bins or record.options.select)
+        ):
             forms[shape.name] = count_of(len(factor.levels or ()), "bin" if factor.has_bins else "level")
     return forms

@@ -11,6 +11,7 @@ from mmstats.inference.estimate import Estimate
 from mmstats.records.mixture import MixtureRecord
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import GroupTotals, Record, SeveralRecord, SingleRecord
+from mmstats.scoring.development import Development
 
 
 def check_record(record: Record) -> None:
@@ -39,6 +40,8 @@ def check_record(record: Record) -> None:
         for estimate in filter(None, (model.estimate, model.alone)):
             _check_estimate(estimate, width)
     _check_shapes(record)
+    if record.development:
+        _check_development(record, record.development)
     if isinstance(record, SingleRecord):
         expect(scoring.is_single, "one model")
         _within(record.groups or (), n_groups, "groups")
@@ -69,6 +72,27 @@ def _check_estimate(estimate: Estimate, width: int) -> None:
         _shaped(cov, (width, cov.root.shape[-1]), "root")
         _shaped(cov, cov.root.shape[1:], "signs")
         _shaped(cov, (width,), "diagonal")
+
+
+def _check_development(record: Record, development: Development) -> None:
+    sizes, snapshot = (
+        {each.expression.name: len(each.levels or ()) for each in record.design.factors.values()},
+        development.snapshot,
+    )
+    for totals in development.levels:
+        _shaped(totals, (sizes[totals.name],), "rows", "events", "exposure")
+    expect(
+        snapshot.spreads and snapshot.spreads[0].cuts is not None and len(snapshot.performance) in (0, 3),
+        "the score's bands",
+    )
+    for spread in snapshot.spreads:
+        _shaped(spread, (spread.counts.size if spread.cuts is None else spread.cuts.size + 1,), "counts")
+    for performance in snapshot.performance:
+        _shaped(
+            performance, shape := (performance.rows.size,), "rows", "units", "weight", "observed", "expected"
+        )
+        for figure in performance.figures:
+            _shaped(figure, shape, "values", "errors")
 
 
 def _check_shapes(record: Record) -> None:

@@ -14,6 +14,7 @@ from mmstats.arrays import Floats
 from mmstats.inference.estimate import Covariance, Estimate, triangular
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import Record
+from mmstats.scoring.development import Development
 
 R = TypeVar("R", bound=Record)
 # A term with fewer columns is not worth the work.
@@ -24,6 +25,7 @@ _NEGLIGIBLE = 1e-10
 
 def compacted(record: R) -> R:
     """The record with each of its covariances in the smaller of its two forms."""
+    record = replace(record, development=record.development and _shortened(record.development))
     widest = max(record.design.terms, key=lambda term: term.width)
     if widest.width < _FEWEST_COLUMNS:
         return record
@@ -80,3 +82,22 @@ def _common_variances(corr: Floats) -> Floats:
         inverse = linalg.pinv(corr[first, second], atol=_NEGLIGIBLE / 100, rtol=0)
         found[own] = np.vecdot(corr[own, second] @ inverse, corr[own, first])
     return found
+
+
+def _shortened(development: Development) -> Development:
+    """Its figures have sampling errors, so they need few digits."""
+
+    def short(record: Any, *names: str) -> Any:
+        return replace(
+            record,
+            **{name: np.array([float(f"{value:.6g}") for value in getattr(record, name)]) for name in names},
+        )
+
+    performance = (
+        replace(
+            short(each, "weight", "observed", "expected"),
+            figures=tuple(short(figure, "values", "errors") for figure in each.figures),
+        )
+        for each in development.snapshot.performance
+    )
+    return replace(development, snapshot=replace(development.snapshot, performance=tuple(performance)))

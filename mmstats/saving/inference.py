@@ -46,11 +46,13 @@ from mmstats.saving.values import (
     write_directions,
     write_number,
 )
+from mmstats.scoring.development import Development, LevelTotals
 from mmstats.scoring.model import ScoringModel
+from mmstats.scoring.snapshot import Figure, Performance, Snapshot, Spread
 
 R = TypeVar("R", bound=Record)
 
-_SHARED = "- options columns totals models shapes term_tests"
+_SHARED = "- options columns totals models shapes term_tests development"
 _SEVERAL = f"{_SHARED} relevance spread length precision llf log_evidence converged perfect pairs"
 # The schema: each object's keys, in the order of its record's fields, whose own names are thus free to
 # change. A dash is a field that this section does not hold. A key is left out where the value is the field's
@@ -70,6 +72,12 @@ SCHEMA: dict[type, str] = {
     Relevance: "status precision edf log_bayes_factor enough alike",
     ShapeRecord: "name edf log_bayes_factor precision rows cases response at_risk errors prior frozen",
     TermTest: "terms log_p",
+    Development: "snapshot levels",
+    LevelTotals: "name rows events exposure",
+    Snapshot: "total scored effective spreads performance",
+    Spread: "name cuts counts missing new single",
+    Performance: "rows units weight observed expected figures",
+    Figure: "name values errors",
     NullModel: "intercept llf deviance",
     Estimate: "coefs cov dispersion df cov_type not_estimable separating converged lone withheld "
     "column_df noise firth profiles at_edge pooled pending",

@@ -39,6 +39,12 @@ def withhold(record: R) -> R:
     ):
         changes["columns"] = _coarse(record.columns)
     changes["totals"] = _anonymous_totals(record)
+    if development := record.development:
+        levels = (
+            each if each.exposure is None else replace(each, exposure=each.exposure * _hidden(each.rows))
+            for each in development.levels
+        )
+        changes["development"] = replace(development, levels=tuple(levels))
     changes["shapes"] = tuple(_anonymous_bins(record, shape) for shape in record.shapes)
     if isinstance(record, MultilevelRecord):
         changes["posteriors"] = tuple(
@@ -134,13 +140,17 @@ def _anonymous_totals(record: Record) -> GroupTotals:
     )
 
 
+def _hidden(rows: Floats) -> Floats:
+    """NaN for each level of one row, and for the next smallest, or the total would give it away; and else
+    1."""
+    return np.where((rows <= np.sort(rows)[:2].max()) & (rows == 1).any(), np.nan, 1)
+
+
 def _anonymous_bins(record: Record, shape: ShapeRecord) -> ShapeRecord:
-    """A bin of one row, as a special code's may be, is as a group of one. The next smallest is hidden with
-    it, or the total would give it away."""
-    if shape.rows is None or shape.response is None or shape.at_risk is None or shape.rows.min() != 1:
+    """A bin of one row, as a special code's may be, is as a group of one."""
+    if shape.rows is None or shape.response is None or shape.at_risk is None:
         return shape
-    hidden = np.where(shape.rows <= np.sort(shape.rows)[:2].max(), np.nan, 1)
-    has_exposure = not np.isnan(record.totals.exposure).all()
+    hidden, has_exposure = _hidden(shape.rows), not np.isnan(record.totals.exposure).all()
     return replace(
         shape,
         response=shape.response * (1 if record.family.counts_events else hidden),

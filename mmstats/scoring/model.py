@@ -69,7 +69,7 @@ class ScoringModel:
         """The rows of a frame as arrays. A term whose coefficients are all 0 is not needed."""
         if given.get("groups") is not None and self.is_single:
             raise OptionError("groups was passed, but this is one model for all rows. Leave it out.")
-        needed, of_gate = self._needed()
+        needed, of_gate = self.needed()
         return self.design.encode(
             new,
             with_groups=not self.is_single,
@@ -79,14 +79,14 @@ class ScoringModel:
             **given,
         )
 
-    def _needed(self) -> tuple[Any, Any]:
+    def needed(self) -> tuple[Any, Any]:
         """Which columns of the design, and of any gate, have a coefficient other than 0."""
         coefs = self.coefs if self.pooled is None else np.vstack([self.coefs, self.pooled])
         return coefs.any(axis=0), None if self.gate is None else self.gate[:, 1:].any(axis=0)
 
     def inputs(self) -> set[str]:
         """The data columns without which it cannot predict."""
-        design, (needed, of_gate) = self.design, self._needed()
+        design, (needed, of_gate) = self.design, self.needed()
         names = {name for role, name in design.role_columns.items() if role in ("offset", "exposure")}
         marked = [(design.layout, needed), (design.gating_layout, of_gate)]
         if design.grouping is not None and not self.is_single:
@@ -135,6 +135,12 @@ class ScoringModel:
         """Each row's model in a fit with groups. An unseen group gets the number after the last model's."""
         assert self.assignment is not None
         return np.append(self.assignment, len(self.coefs))[encoded.groups]
+
+    def row_coefs(self, encoded: Encoded, columns: Ints) -> Floats:
+        """These columns' coefficients in each row's model (rows × columns), or in the one model (columns)."""
+        if self.pooled is None:
+            return self.coefs[0, columns]
+        return np.vstack([self.coefs, self.pooled])[:, columns][self.model_of(encoded)]
 
     def predictors(self, encoded: Encoded) -> Floats:
         """Every model's linear predictor (models × rows), with the offset where that is finite."""

@@ -19,14 +19,15 @@ from mmstats.families import Family
 from mmstats.parallel import parallel_map
 from mmstats.records.training import total_offset
 from mmstats.results.base import Result
+from mmstats.results.deployment.evaluation import Evaluation
 from mmstats.results.multilevel.verdict import missed_curve_advice
+from mmstats.scoring.metrics import HeldOutRows
 from mmstats.validation.holdout import hold_out
 from mmstats.validation.methods import TITLES, Forecast, forecast_split, rivals
-from mmstats.validation.metrics import HeldOutRows
 from mmstats.validation.origin import Origin
 from mmstats.validation.refit import Procedure
 from mmstats.validation.result import CrossValidation
-from mmstats.validation.splits import Scheme, make_scheme, row_values
+from mmstats.validation.splits import Scheme, Split, make_scheme, row_values, spelt_out
 from mmstats.validation.tables import ScoredSplits
 
 
@@ -58,8 +59,9 @@ def cross_validate(
     data, groups, **options
         With a formula, the arguments of `fit`.
     cv
-        A number of folds (5 by default); "random" for repeated random splits; "groups" to leave out one group
-        at a time; a column or array of fold labels; a scikit-learn splitter; or (train, test) positions.
+        A number of folds (5 by default); "random" for repeated random splits; "groups", or the name of a
+        column such as "hospital", to leave out each of those in turn; an array of fold labels, or a column
+        with "fold" in its name; a scikit-learn splitter; or (train, test) positions.
     repeats
         How often to draw the folds (once), or the random splits (50 times).
     test_size
@@ -67,8 +69,9 @@ def cross_validate(
     holdout
         Instead of ``cv``: a table of new rows, or a column or array that is true for the rows to hold out.
     split_by
-        A column or array of labels, such as hospitals, whose rows are held out together. A splitter gets it
-        as ``groups``. Left out, the fit's clusters stay together.
+        A column or array of labels, such as hospitals, whose rows are held out together: without ``cv``, each
+        in turn if they are at most 30. A splitter gets it as ``groups``. Left out, the fit's clusters stay
+        together.
     min_gain
         The share of the deviance that own intercepts, and then own slopes, must each save to be worth it.
     level
@@ -117,9 +120,8 @@ def cross_validate(
             else procedure.changed(random_state=random_state).options
         )
         events = _events(design.family, sample)
-        scheme = make_scheme(
-            sample, events, 5 if cv is None else cv, repeats, test_size, split_by, settings.random_state
-        )
+        cv, split_by = spelt_out(sample, cv, repeats, split_by)
+        scheme = make_scheme(sample, events, cv, repeats, test_size, split_by, settings.random_state)
     n = len(sample.y)
     unprunable = min(len(split.train(n)) for split in scheme.splits) > len(design.columns)
     methods = rivals(procedure, unprunable, model.record.columns.has_constant)
@@ -145,6 +147,7 @@ def cross_validate(
         Origin.of(model),
         getattr(model, "n_slope_sets", 1),
         "".join(missed_curve_advice(model.record)),
+        _evaluation(procedure, scheme.splits),
     )
 
 
@@ -155,6 +158,15 @@ def _check(min_gain: Any, level: Any, holdout: Any, **splitting: Any) -> None:
     for name, value in splitting.items():
         if holdout is not None and value is not None:
             raise OptionError(f"holdout is the only split, so {name} does not apply. Leave one of them out.")
+
+
+def _evaluation(procedure: Procedure, splits: Sequence[Split]) -> Evaluation | None:
+    """Folds are drawn from one population, but a holdout or a later period may be another."""
+    size = len(procedure.frame)
+    if splits[1:] and not all(each.train(size).max() < each.test.min() for each in splits):
+        return None
+    result = procedure.fit(splits[-1].train(size))
+    return result.evaluate(procedure.frame.take(splits[-1].test), **procedure.arguments(result))
 
 
 def _product(sample: Sample, *names: str) -> Floats:

@@ -4,13 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 from scipy import special
 
 from mmstats.arrays import Bools, Floats
 from mmstats.encoding import Encoded
-from mmstats.encoding.frame_rows import FrameRows
-from mmstats.encoding.mask import read_role
 from mmstats.errors import MMStatsError
 from mmstats.records.record import Record
 from mmstats.scoring.mixtures import log_densities
@@ -94,21 +91,14 @@ def _forecast(procedure: Procedure, split: Split, with_density: bool) -> Forecas
     return Forecast(
         predictor=np.where(encoded.complete, result.record.scoring.predictor(encoded), np.nan),
         unseen=np.zeros(len(rows), dtype=bool) if encoded.groups is None else encoded.groups < 0,
-        log_density=_log_density(result.record, encoded, rows) if with_density else None,
+        log_density=_log_density(result.record, encoded) if with_density else None,
         n_models=len(result.record.models),
         converged=bool(result.converged),
     )
 
 
-def _log_density(record: Record, encoded: Encoded, rows: pd.DataFrame) -> Floats:
+def _log_density(record: Record, encoded: Encoded) -> Floats:
     """The log density that a mixture or one model gives each response, before it has seen any of them."""
-    # Variance weights that were an array are not encoded. On a proportion, they are its trials.
-    weights = read_role(FrameRows(rows), record.design.role_columns, "var_weights")
-    encoded = (
-        replace(encoded, trials=weights)
-        if record.design.outcome.proportion
-        else replace(encoded, var_weights=weights)
-    )
     logs = log_densities(record.scoring, record.dispersions, encoded)
     with np.errstate(all="ignore"):
         return special.logsumexp(logs + np.log(record.scoring.chances(encoded)), axis=0)

@@ -18,7 +18,7 @@ from mmstats.encoding import Design, Sample
 from mmstats.encoding.frame_rows import ColumnType, FrameRows
 from mmstats.encoding.learning import learn_table
 from mmstats.encoding.planning import Plan
-from mmstats.errors import OptionError
+from mmstats.errors import OptionError, UnavailableError
 from mmstats.options import Options
 from mmstats.pipeline import fit_rows, memory_rows
 from mmstats.records.training import needs_rows
@@ -51,6 +51,10 @@ class Procedure:
     def of(cls, result: Result, what: str = "Fitting again") -> "Procedure":
         """The procedure that gave a result. ``what`` names the caller, for the error if there are no rows."""
         sample = result._sample(what)
+        if result.design.refitted:
+            raise UnavailableError(
+                f"{what} would not repeat the choices that a refit has frozen. Use the fit that it came from."
+            )
         if sample.plan is None:
             raise needs_rows(what)
         if result.design.grouping is not None and result.record.scoring.is_single:

@@ -22,6 +22,9 @@ class CrossValidation(ValidationTables):
         Intervals have the level 1 − alpha, and a gain matters from ``min_gain`` up.
     notes
         Anything that the reader of the figures should know, in sentences.
+    evaluation
+        Of a holdout, or of the last split of a forecast: what `evaluate` makes of it, with its ``alarms``.
+        Else None.
 
     Examples
     --------

@@ -18,6 +18,9 @@ from mmstats.errors import DataError, LimitError, OptionError
 MAX_SPLITS = 10_000
 # Each fold is drawn this many times, to find the one that shares out the events most evenly.
 _DRAWS = 20
+# Left to itself, split_by leaves each of so many labels out in turn, and deals more into folds.
+_MOST_LEFT_OUT = 30
+_KEYWORDS = ("random", "groups")
 _CHOICES = "a number of folds, 'random', 'groups', a column or array of fold labels, or a splitter"
 
 
@@ -44,17 +47,42 @@ class Scheme:
     together: Ints | None = None
 
 
+def spelt_out(sample: Sample, cv: Any, repeats: Any, split_by: Any) -> tuple[Any, Any]:
+    """``cv`` and ``split_by``, with every way of leaving one centre out written as "groups" of that
+    column."""
+    if (
+        split_by is None
+        and isinstance(cv, str)
+        and cv in sample.frame.columns
+        and cv not in _KEYWORDS
+        and "fold" not in cv.lower()
+    ):
+        return "groups", cv
+    if (
+        cv is None
+        and split_by is not None
+        and repeats is None
+        and row_values(sample, split_by, "split_by").nunique() <= _MOST_LEFT_OUT
+    ):
+        return "groups", split_by
+    return 5 if cv is None else cv, split_by
+
+
 def make_scheme(
     sample: Sample, events: Floats | None, cv: Any, repeats: Any, test_size: Any, split_by: Any, seed: int
 ) -> Scheme:
     """Read the arguments of `cross_validate`. ``events`` has each row's, if the response counts any."""
-    keyword = cv if isinstance(cv, str) and cv in ("random", "groups") else None
+    keyword = cv if isinstance(cv, str) and cv in _KEYWORDS else None
     drawn = keyword == "random" or isinstance(cv, Integral)
     if repeats is not None and not drawn:
         raise OptionError("repeats is for a number of folds or cv='random'. Leave it out.")
     if test_size is not None and keyword != "random":
         raise OptionError("test_size is for cv='random'. Pass that too, or leave it out.")
-    blocks = None if split_by is None else pd.factorize(row_values(sample, split_by, "split_by"))[0]
+    blocks = (
+        None
+        if split_by is None
+        else pd.factorize(row_values(sample, split_by, "split_by"), sort=not drawn)[0]
+    )
     if drawn:
         scheme = _drawn(sample, events, blocks, cv, repeats, test_size, np.random.default_rng(seed))
     elif keyword == "groups":

@@ -39,6 +39,7 @@ def summarise(found: ValidationTables) -> Summary:
     blocks: list[Element] = [
         Paragraph(opening, strong=True),
         Paragraph(" ".join(grounds)),
+        *(Paragraph(f"Alarm: {text}") for text in (found.evaluation.alarms if found.evaluation else ())),
         Fields(fields),
         _overall_table(found),
         _difference_table(found),

@@ -12,7 +12,8 @@ import pandas as pd
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.errors import UnavailableError
 from mmstats.families import Family
-from mmstats.validation.metrics import HeldOutRows, Score, measure
+from mmstats.results.deployment.evaluation import Evaluation
+from mmstats.scoring.metrics import HeldOutRows, Score, measure
 from mmstats.validation.origin import Origin
 from mmstats.validation.uncertainty import Dependence
 from mmstats.validation.verdict import Gain, Ladder, Verdict
@@ -59,6 +60,7 @@ class ValidationTables:
     origin: Origin
     n_slope_sets: int = 1
     missed_curve: str = ""
+    evaluation: Evaluation | None = None
 
     @property
     def methods(self) -> list[str]:

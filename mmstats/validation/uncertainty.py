@@ -22,7 +22,7 @@ import pandas as pd
 from scipy import stats
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.validation.metrics import HeldOutRows, Score
+from mmstats.scoring.metrics import HeldOutRows, Score
 
 
 @dataclass(frozen=True, eq=False)

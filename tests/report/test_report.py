@@ -81,8 +81,8 @@ def test_the_page_is_whole_self_contained_and_keeps_names_as_text(differing, tmp
     html = mmstats.report(differing, tmp_path / "r.html", title="<b>Q3</b>").read_text(encoding="utf-8")
     page = Page(html)
     assert re.findall("<h2>(.*?)</h2>", html) == [
-        *("Conclusion", "Data", "Models", "Tests and merge history", "Features", "Validation"),
-        "Assumptions, warnings and versions",
+        *("Conclusion", "Data", "Models", "Tests", "Features", "Validation"),
+        *("Assumptions, warnings and versions", "Appendix: merge history"),
     ]
     assert headline(page).startswith("Segmenting pays")
     assert "differ in the effect of x." in page.text

@@ -7,7 +7,7 @@ from scipy import special
 
 from mmstats.families import resolve_family
 from mmstats.results.adapter.families import statsmodels_family
-from mmstats.validation.metrics import HeldOutRows, measure
+from mmstats.scoring.metrics import HeldOutRows, measure
 
 reference = pytest.importorskip("sklearn.metrics")
 

@@ -115,8 +115,36 @@ def read_for_model(path: str, form: Format, model: ScoringModel, whole: bool) ->
 
     The columns of dropped terms are read only for the ``whole`` model, from which intervals come.
     """
-    (kinds, known), inputs = _needs(model.design), model.inputs()
-    sheet = read_sheet(path, form, kinds)
+    kinds, known = _needs(model.design)
+    return _read_as_fitted(path, form, model, kinds, known, set(kinds) if whole else model.inputs())
+
+
+def read_for_evaluation(path: str, form: Format, model: ScoringModel, by: str | None) -> DataFile:
+    """The same with every feature, and with any of the response, the weights and the column ``by`` that the
+    file has."""
+    design, (kinds, known) = model.design, _needs(model.design)
+    for name in (name for part in design.outcome.parts for name in part.columns):
+        kinds[name] = "number" if design.types[name].numeric else design.types[name].kind
+        if kinds[name] == "label" and design.response_levels:
+            known[name] = design.response_levels
+    kinds |= {
+        name: "code" if role == "clusters" else "number"
+        for role, name in design.role_columns.items()
+        if name not in kinds
+    }
+    kinds |= {by: "any"} if by is not None and by not in kinds else {}
+    return _read_as_fitted(path, form, model, kinds, known, set(kinds))
+
+
+def _read_as_fitted(
+    path: str,
+    form: Format,
+    model: ScoringModel,
+    kinds: Mapping[str, str],
+    known: Mapping[str, Collection[Any]],
+    wanted: Collection[str],
+) -> DataFile:
+    sheet, inputs = read_sheet(path, form, kinds), model.inputs()
     header = _respelled(sheet.names, kinds)
     # The library would advise an argument that this command does not have.
     for role, name in _roles(model.design):
@@ -127,7 +155,11 @@ def read_for_model(path: str, form: Format, model: ScoringModel, whole: bool) ->
     columns = _columns(sheet, header, form, fitted=True)
     # The numbers of a dropped term may still be the ones that show the decimal mark.
     spare = [columns[name] for name in columns if kinds.get(name) == "number" and name not in inputs]
-    kinds = {name: kind for name, kind in kinds.items() if whole or name in inputs}
+    kinds = {
+        name: columns[name].kind if kind == "any" else kind
+        for name, kind in kinds.items()
+        if name in wanted and name in columns
+    }
     return _convert(sheet, header, form, columns, kinds, known, sheet.notes, spare)
 
 

@@ -54,6 +54,20 @@ def new_axes(target: Target, title: str, height: float = 4.0, width: float = WID
     return ax
 
 
+def panels_of(
+    target: Target, count: int, across: int, size: tuple[float, float], refusal: str
+) -> list[Target]:
+    """So many panels of one figure. Axes of the caller's can hold only one, and else get the ``refusal``."""
+    if count == 1:
+        return [target]
+    figure = optional_module("matplotlib.pyplot").figure() if target is None else target
+    if not isinstance(figure, optional_module("matplotlib.figure").Figure):
+        raise OptionError(refusal)
+    figure.set_size_inches(*size)
+    figure.set_layout_engine("constrained")
+    return [figure.add_subplot(math.ceil(count / across), across, place + 1) for place in range(count)]
+
+
 def literal(name: object, longest: int = _LONGEST_NAME) -> str:
     r"""Text that matplotlib will not take for mathematics, with its middle cut out if it is long.
 
@@ -97,7 +111,7 @@ def name_rows(ax: Axes, names: Sequence[object]) -> None:
 
 
 def add_legend(
-    ax: "Axes | matplotlib.figure.Figure", handles: Sequence[Any], names: Sequence[object], **where: Any
+    ax: "Axes | matplotlib.figure.FigureBase", handles: Sequence[Any], names: Sequence[object], **where: Any
 ) -> None:
     """A legend, beside the axes unless placed."""
     where = where or {"loc": "upper left", "bbox_to_anchor": (1, 1)}

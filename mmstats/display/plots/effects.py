@@ -14,10 +14,9 @@ from mmstats.display.plots.canvas import (
     add_legend,
     literal,
     new_axes,
-    optional_module,
+    panels_of,
     style,
 )
-from mmstats.errors import OptionError
 
 _MOST_LEVELS_NAMED = 30
 _PER_ROW = 3
@@ -26,16 +25,15 @@ _PER_ROW = 3
 def effect_panels(table: pd.DataFrame, curves: set[str], ylabel: str, target: Target) -> Axes:
     """``table`` is as from effects(), with a ``model`` column. ``curves`` names the terms of a number."""
     terms = list(dict.fromkeys(table["term"]))
-    panels = [target]
-    if len(terms) > 1:
-        figure = optional_module("matplotlib.pyplot").figure() if target is None else target
-        if not isinstance(figure, optional_module("matplotlib.figure").Figure):
-            raise OptionError(f"One set of axes shows one term. Pass terms={terms[0]!r}, or an empty figure.")
-        across = 2 if len(terms) in (2, 4) else _PER_ROW
-        down = math.ceil(len(terms) / across)
-        figure.set_size_inches(WIDTH * 1.3, 2.6 * down + 0.3)
-        figure.set_layout_engine("constrained")
-        panels = [figure.add_subplot(down, across, place + 1) for place in range(len(terms))]
+    across = 2 if len(terms) in (2, 4) else _PER_ROW
+    size = WIDTH * 1.3, 2.6 * math.ceil(len(terms) / across) + 0.3
+    panels = panels_of(
+        target,
+        len(terms),
+        across,
+        size,
+        f"One set of axes shows one term. Pass terms={terms[0]!r}, or an empty figure.",
+    )
     drawn = [
         _panel(new_axes(panel, term), table[table["term"] == term], term in curves)
         for panel, term in zip(panels, terms, strict=True)
@@ -46,7 +44,9 @@ def effect_panels(table: pd.DataFrame, curves: set[str], ylabel: str, target: Ta
         if len(terms) == 1:
             add_legend(drawn[0], handles, models)
         else:
-            add_legend(figure, handles, models, loc="outside lower center", ncols=min(len(models), _PER_ROW))
+            add_legend(
+                drawn[0].figure, handles, models, loc="outside lower center", ncols=min(len(models), _PER_ROW)
+            )
     return drawn[0]
 
 

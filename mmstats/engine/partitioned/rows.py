@@ -30,20 +30,20 @@ class DaskRows(Rows):
     def __init__(
         self, store: Store, steps: tuple[Stage, ...], row_bytes: int, n_groups: int, has_clusters: bool
     ) -> None:
-        self._store, self._steps, self._row_bytes = store, steps, row_bytes
+        self.store, self._steps, self._row_bytes = store, steps, row_bytes
         self.n_groups, self.has_clusters = n_groups, has_clusters
 
     def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
-        return self._store.fold((*self._steps, partial(_collect, function, units)), joined)
+        return self.store.fold((*self._steps, partial(_collect, function, units)), joined)
 
     def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
         join = partial(_combined, combine)
-        return self._store.fold((*self._steps, partial(_fold, function, join, units)), join)[0]
+        return self.store.fold((*self._steps, partial(_fold, function, join, units)), join)[0]
 
     def transform(self, function: Callable[[Block], Block]) -> "DaskRows":
         steps: tuple[Stage, ...] = (*self._steps, partial(_changed, function))
-        self._store.keep(steps, self._store.lengths * float(self._row_bytes))
-        return DaskRows(self._store, steps, self._row_bytes, self.n_groups, self.has_clusters)
+        self.store.keep(steps, self.store.lengths * float(self._row_bytes))
+        return DaskRows(self.store, steps, self._row_bytes, self.n_groups, self.has_clusters)
 
 
 def _changed(function: Callable[[Block], Block], part: PartitionBlocks) -> PartitionBlocks:

@@ -111,13 +111,21 @@ class ModelResult(TestMethods, RowMethods):
             )
         return super().conf_int(alpha)
 
-    def summary(self, alpha: float | None = None, *, title: str | None = None, **unsupported: Any) -> Summary:
-        """A report in the manner of R. With ``alpha``, it also shows intervals at that level.
+    def summary(
+        self,
+        alpha: float | None = None,
+        *,
+        exponentiate: bool = False,
+        title: str | None = None,
+        **unsupported: Any,
+    ) -> Summary:
+        """A report in the manner of R. With ``alpha``, it also shows intervals at that level, and with
+        ``exponentiate`` odds or rate ratios.
 
         Names come from the formula, so statsmodels' ``yname`` and ``xname`` are refused.
         """
         refuse(_INSTEAD, **unsupported)
-        summary = super().summary(alpha)
+        summary = super().summary(alpha, exponentiate=exponentiate)
         return summary if title is None else replace(summary, title=str(title))
 
     summary2 = summary

@@ -1,5 +1,6 @@
 """The methods of ``GLMResults`` that look at single rows: residuals, influence, margins and their plots."""
 
+from collections import Counter
 from functools import cached_property
 from typing import Any
 
@@ -115,10 +116,22 @@ class RowMethods(SingleResult, GLMResults):
 
     def get_margeff(self, *args: Any, **kwargs: Any) -> Any:
         """Marginal effects of the unpruned fit's columns, with statsmodels' arguments."""
+        uses = Counter(
+            name
+            for term in self.design.terms
+            for name in term.variables
+            for _ in range(term.width if term.numeric else 1)
+        )
+        if shared := [name for name, count in uses.items() if count > 1] + [
+            term.name for term in self.design.terms if len(term.variables) > 1
+        ]:
+            raise UnavailableError(
+                f"statsmodels' margins would move one column of {shared[0]} and hold the others. Use "
+                "margins()."
+            )
         if self._rows.offset.any() or self.design.coded:
             raise UnavailableError(
-                "statsmodels' margins ignore an offset or exposure, and a coded factor. Compare "
-                "predictions instead."
+                "statsmodels' margins ignore an offset or exposure, and a coded factor. Use margins()."
             )
         return self._textbook("Margins").get_margeff(*args, **kwargs)
 

@@ -16,6 +16,7 @@ from mmstats.records.mixture import MixtureRecord
 from mmstats.records.training import Training, encode_sample
 from mmstats.results import troubles
 from mmstats.results.base import Result
+from mmstats.results.everyday.source import Inferred
 from mmstats.results.mixture.component import ComponentResult
 from mmstats.results.mixture.plots import convergence_plot, responsibility_plot
 from mmstats.results.mixture.summary import summarise_mixture
@@ -92,6 +93,12 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
         linear predictor varies between the models, which count by their proportions."""
         return heterogeneity_table(self.record, self.record.varying_terms, self.record.scoring.coefs)
 
+    def _inferred(self, what: str) -> Inferred:
+        raise UnavailableError(
+            f"{what} is for one model or known groups. A mixture has no effect that its components share: "
+            "see tidy(), or ask one of its models."
+        )
+
     @property
     def responsibilities(self) -> pd.DataFrame:
         """For each row used, the probability of each model, given its response."""
@@ -158,7 +165,7 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
         """
         frame = as_frame(new)
         if response is None:
-            response = self._has_response(frame)
+            response = self.design.has_response(frame)
         encoded = self._encode(frame, unseen=unseen, response=response, **given)
         members = None if encoded.groups is None else self._members(frame, encoded, given.get("groups"))
         return self._shares(encoded, members)

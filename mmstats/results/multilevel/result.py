@@ -16,6 +16,7 @@ from mmstats.encoding import Encoded
 from mmstats.encoding.coding import chosen_columns, layout_coding
 from mmstats.errors import LimitError, OptionError
 from mmstats.inference.estimate import Band
+from mmstats.inference.nested import Constrained
 from mmstats.inference.outcomes import UNTESTED, Comparison
 from mmstats.multilevel.comparisons import MOST_MODELS_RANKED, compare_pairs, pairs_to_show
 from mmstats.multilevel.differences import compare_columns
@@ -24,9 +25,12 @@ from mmstats.records.multilevel import MultilevelRecord
 from mmstats.results import troubles
 from mmstats.results.adapter.result import ModelResult
 from mmstats.results.base import Result
+from mmstats.results.everyday.source import Inferred
+from mmstats.results.multilevel.forest import forest_plot
 from mmstats.results.multilevel.plots import heat_map_plot, null_plot, tree_plot
 from mmstats.results.multilevel.summary import summarise_multilevel
 from mmstats.results.multilevel.tables import (
+    common_inference,
     common_table,
     history_table,
     search_table,
@@ -73,6 +77,7 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
         "tree": tree_plot,
         "heatmap": heat_map_plot,
         "null": null_plot,
+        "forest": forest_plot,
         **Result._plots,
     }
     plot_kinds = tuple(_plots)
@@ -302,6 +307,11 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
 
     def _band(self, encoded: Encoded) -> Band:
         return self.record.band(encoded)
+
+    def _inferred(self, what: str) -> Inferred:
+        common = self.training.fit.posteriors.common if self.training else None
+        refit = Constrained(common.problem, common.problem.rows.together, common.estimate) if common else None
+        return Inferred(self._tested, common_inference(self._tested), refit)
 
     def _row_labels(self, encoded: Encoded) -> dict[str, Any]:
         labels = np.array([*self.labels, "pooled"], dtype=object)[self.record.scoring.model_of(encoded)]

@@ -12,12 +12,15 @@ from mmstats.display.document import Summary
 from mmstats.encoding import Encoded
 from mmstats.errors import UnavailableError
 from mmstats.inference.estimate import Band, Estimate
+from mmstats.inference.nested import Constrained
 from mmstats.inference.wald import Wald
 from mmstats.records.record import NullModel, SingleRecord
 from mmstats.records.training import ModelTraining
 from mmstats.results import troubles
 from mmstats.results.base import Result
 from mmstats.results.effects import effects_table
+from mmstats.results.everyday.relativities import exponentiated
+from mmstats.results.everyday.source import Inferred
 from mmstats.results.single.summary import summarise_model
 
 
@@ -103,14 +106,16 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
     def complete(self) -> SingleRecord:
         return self.record if self.training is None else self.training.complete(self._tested)
 
-    def summary(self, alpha: float | None = None) -> Summary:
+    def summary(self, alpha: float | None = None, *, exponentiate: bool = False) -> Summary:
         null = self._null if self.training else self.record.model.null
-        return summarise_model(
+        found = summarise_model(
             self._tested, self.inference if self.record.model.estimate else None, null, self.aic, alpha
         )
+        return self._with_ratios(found, alpha) if exponentiate else found
 
-    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
-        """A row a coefficient. The standard error, test and interval are about the ``unpruned`` estimate."""
+    def tidy(self, alpha: float = 0.05, *, exponentiate: bool = False) -> pd.DataFrame:
+        """A row a coefficient. The standard error, test and interval are about the ``unpruned`` estimate.
+        With ``exponentiate``, the estimates and intervals are odds or rate ratios."""
         names = ["unpruned", "std_error", "statistic", "pvalue", "conf_low", "conf_high"]
         values = np.full((len(names), len(self.params)), np.nan)
         if self.record.model.estimate is not None:
@@ -123,7 +128,8 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
             "estimate": self.params.to_numpy(),
             **dict(zip(names, values, strict=True)),
         }
-        return pd.DataFrame(columns | {"status": self.record.per_column(self.record.relevance.status)})
+        table = pd.DataFrame(columns | {"status": self.record.per_column(self.record.relevance.status)})
+        return exponentiated(table) if exponentiate else table
 
     def glance(self) -> pd.DataFrame:
         names = ("nobs", "df_model", "df_resid", "llf", "deviance", "aic", "bic", "scale", "log_evidence")
@@ -147,6 +153,18 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
         codes = self._sample("Finding a model's rows").groups
         assert codes is not None
         return np.flatnonzero(np.isin(codes, self.record.groups))
+
+    def _inferred(self, what: str) -> Inferred:
+        wald, rows = self.inference, self.training
+        refit = (
+            Constrained(rows.problem, rows.units, rows.finished)
+            if rows and not wald.estimate.is_pooled
+            else None
+        )
+        return Inferred(self._tested, wald, refit)
+
+    def _each_inferred(self, what: str) -> dict[str, Inferred]:
+        return {"M1": Inferred(self.record, self.inference, None)}
 
     def _effects(self, alpha: float) -> pd.DataFrame:
         return effects_table(self.record, self.inference if self.record.model.estimate else None, alpha)

@@ -20,6 +20,13 @@ from mmstats.results.overdispersion import overdispersion_blocks
 from mmstats.results.parts import COVARIANCES, combination_blocks, evidence_verdict, header, trouble_blocks
 from mmstats.results.whole_terms import combined_columns, shaped_columns, whole_term_blocks
 
+_REFITTED = {
+    "same": "These rows also chose the terms, bins and segments, so "
+    "selection flatters the p-values and intervals. For true ones, refit on other rows.",
+    "other": "The terms, bins and segments are frozen from an earlier fit. "
+    "The tests are true if that fit saw none of these rows.",
+}
+
 
 def summarise_model(
     record: SingleRecord,
@@ -35,6 +42,8 @@ def summarise_model(
     blocks: list[Element] = [header(record, *extra)]
     if not record.model.is_unpruned:
         blocks.append(Paragraph(_verdict(record), strong=True))
+    if record.design.refitted:
+        blocks.append(Paragraph(_REFITTED[record.design.refitted], strong=True))
     blocks.append(_coefficients(record, inference, alpha))
     blocks += [*whole_term_blocks(record), *combination_blocks(record)]
     edf = format_number(fit.edf + record.level_edf * (record.groups is None), 3)

@@ -1,4 +1,4 @@
-"""Measures of held-out predictions, for many sets of rows at once.
+"""Measures of predictions, for many sets of rows at once.
 
 Each comes with its influence values: what each row adds to the measure's error, to first order. Intervals,
 for one method or for a difference, are made from those. A binomial row counts as its trials one by one, so
@@ -94,9 +94,16 @@ def measure(held: HeldOutRows, predictor: Floats, log_density: Floats | None = N
             rates, exposure = (predictor, np.exp(held.offset)) if family.link.is_multiplicative else (mean, 1)
             scores["gini"] = _gini(concordance(held, rates, w * y, w * exposure))
         scores["calibration_slope"] = _slope(held, predictor)
-        if family.is_unbounded:
-            return scores | {"mean_error": held.average(y - mean)}
-        return scores | {"observed_expected": held.ratio(w * y, w * mean)}
+        return scores | level_measure(held, mean)
+
+
+def level_measure(held: HeldOutRows, mean: Floats) -> dict[str, Score]:
+    """How far the outcomes lie above the predictions: as a ratio or, if they can be negative, a
+    difference."""
+    with np.errstate(all="ignore"):
+        if held.family.is_unbounded:
+            return {"mean_error": held.average(held.y - mean)}
+        return {"observed_expected": held.ratio(held.weight * held.y, held.weight * mean)}
 
 
 def concordance(held: HeldOutRows, rank: Floats, events: Floats, others: Floats) -> Score:

@@ -1,0 +1,48 @@
+"""Change a formula as R's update() does."""
+
+from collections.abc import Collection, Sequence
+
+from mmstats.errors import FormulaError
+from mmstats.formula.lexer import Word, is_symbol, pieces, read_words, split
+from mmstats.formula.terms import expand, parse
+
+
+def updated(old: str, change: str, columns: Collection[str], dot: Sequence[str]) -> str:
+    """``change``, with each "." standing for that side of ``old``, in which it stood for the columns ``dot``.
+
+    >>> updated("y ~ a * b + offset(t)", "log(.) ~ . - a:b + c", ["y", "a", "b", "c", "t"], [])
+    'log(y) ~ a + b + c + offset(t)'
+    """
+    if not isinstance(change, str):
+        raise FormulaError(f"The change must be text such as '~ . + x - z', not {type(change).__name__}.")
+    *left, right = split(read_words(change, columns), "~")
+    if len(left) != 1 or not right:
+        raise FormulaError(f"Write the change with one ~, as in '~ . + x - z', not {change[:60]!r}.")
+    (response, _), before = split(read_words(old, columns), "~"), parse(old, columns)
+    side, outcome = expand(before, columns, dot), _text(old, response)
+    terms = " + ".join(":".join(side.sources[code].typed for code in term) for term in side.terms if term)
+    dots = [
+        part[0]
+        for part in pieces(right, change)
+        if isinstance(part, list) and len(part) == 1 and is_symbol(part[0], ".")
+    ]
+    lead = "0 + " * bool(dots and () not in side.terms)
+    text = _text(change, right, dots, f"({terms})" if terms else "1" if () in side.terms else "0")
+    new = (
+        _text(change, left[0], [word for word in left[0] if is_symbol(word, ".")], outcome)
+        if left[0]
+        else outcome
+    )
+    after = parse(f"{new} ~ {lead}{text}", columns)
+    side = expand(after, columns, dot)
+    parts = ["0"] * (() not in side.terms) + [
+        ":".join(side.sources[code].typed for code in term) for term in side.terms if term
+    ]
+    parts += dict.fromkeys(f"offset({each.typed})" for each in (*before.offsets * bool(dots), *after.offsets))
+    return f"{new} ~ {' + '.join(parts or '1')}"
+
+
+def _text(formula: str, words: Sequence[Word], dots: Sequence[Word] = (), instead: str = "") -> str:
+    """What was typed from the first word to the last, with other text for the dots."""
+    starts, ends = [words[0].start, *(dot.end for dot in dots)], [*(dot.start for dot in dots), words[-1].end]
+    return instead.join(formula[start:end] for start, end in zip(starts, ends, strict=True))

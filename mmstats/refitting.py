@@ -1,0 +1,167 @@
+"""Fit again: with a changed call, or plainly, with all that the response chose frozen."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.api import fit
+from mmstats.encoding import Design, Sample, as_frame, is_dask_frame
+from mmstats.encoding.arguments import is_array
+from mmstats.encoding.frame_rows import FrameRows
+from mmstats.encoding.freezing import frozen_design
+from mmstats.encoding.grouping import numbered_clusters
+from mmstats.errors import MMStatsWarning, OptionError, UnavailableError
+from mmstats.formula.updating import updated
+from mmstats.options import LIMITS, Options
+from mmstats.pipeline import fit_rows, memory_rows
+from mmstats.records.multilevel import MultilevelRecord
+from mmstats.records.record import Record
+from mmstats.records.training import needs_rows
+from mmstats.results.base import Result
+from mmstats.results.shared_rows import seem_shared
+from mmstats.results.tables import relevance_table
+
+_OF_GROUPS = ("vary", "intercepts", *LIMITS)
+
+
+def update(
+    result: Result, formula: str | None, data: Any, namespace: Mapping[str, Any], changes: Mapping[str, Any]
+) -> Result:
+    """`Result.update`. ``namespace`` is the caller's."""
+    design, sample = result.design, result.training.sample if result.training else None
+    _require_whole(result, "update()")
+    if design.refitted:
+        raise UnavailableError("The formula of a refit names frozen terms. Update the fit that it came from.")
+    if data is None and sample is None:
+        raise needs_rows("update() without data=")
+    rows = sample.data() if data is None and sample else data
+    own = {
+        name: value
+        for each in (*design.outcome.parts, *design.expressions)
+        for name, value in (*each.constants.items(), *each.functions.items())
+    }
+    call: dict[str, Any] = result.options.changed() | {"namespace": {**namespace, **own}}
+    if formula is not None:
+        response = {name for each in (*design.outcome.parts, *design.offsets) for name in each.columns}
+        columns = dict.fromkeys(map(str, rows.columns if hasattr(rows, "columns") else rows))
+        formula = updated(
+            design.formula,
+            formula,
+            columns,
+            [name for name in columns if name in design.types and name not in response],
+        )
+    same_response = (
+        formula is None or formula.partition("~")[0].strip() == design.formula.partition("~")[0].strip()
+    )
+    call["family"] = None if design.family_guessed and not same_response else design.family
+    if call.get("cov_type") == "cluster":
+        del call["cov_type"]
+    if changes.get("groups", True) is None:
+        call = {name: value for name, value in call.items() if name not in _OF_GROUPS}
+    arrays = sample.arrays if sample and data is None else {}
+    call |= {
+        role: _argument(role, name, arrays)
+        for role, name in design.role_columns.items()
+        if role not in changes
+    }
+    call |= changes
+    groups = call.pop("groups") if "groups" in call else _groups(result.record, sample, arrays)
+    return fit(formula or design.formula, rows, groups, **call)
+
+
+def _argument(role: str, column: str, arrays: Mapping[str, pd.Series]) -> Any:
+    if is_array(column, role) and column not in arrays:
+        raise OptionError(
+            f"The fit had {role} as an array, which does not describe other rows. Pass {role}= too."
+        )
+    return arrays.get(column, column)
+
+
+def _groups(record: Record, sample: Sample | None, arrays: Mapping[str, pd.Series]) -> Any:
+    if (grouping := record.design.grouping) is None:
+        return None
+    if grouping.columns:
+        found = [_argument("groups", column, arrays) for column in grouping.columns]
+        return [
+            each if isinstance(each, str) else each.rename(name)
+            for each, name in zip(found, grouping.names, strict=True)
+        ]
+    if sample is None or sample.plan is None:
+        raise OptionError("This result does not keep how its segments were looked for. Pass groups= too.")
+    return sample.plan.search or sample.plan.kmeans
+
+
+def refit(result: Result, data: Any) -> Result:
+    """`Result.refit`."""
+    record = result.record
+    _require_whole(result, "refit()")
+    if result.options.components is not None:
+        raise UnavailableError(
+            "A mixture's rows belong to no known segment, so it has no plain fit. See its unpruned "
+            "estimates in tidy()."
+        )
+    if is_dask_frame(data):
+        raise OptionError("refit() takes rows in memory. Pass a sample, as data.sample(frac=0.1).compute().")
+    design, own = _frozen(record), result.training.sample if result.training else None
+    if data is None:
+        own = result._sample("refit() without data")
+        rows = FrameRows(own.frame, design.types, dict(own.arrays))
+    else:
+        for role, column in design.role_columns.items():
+            _argument(role, column, {})
+        rows = FrameRows(as_frame(data, design.columns_read, copy=True), design.types)
+    used = design.select(rows)
+    design = replace(
+        design,
+        counts=used.counts,
+        refitted="same" if data is None or seem_shared(result, rows.frame) else "other",
+    )
+    if not used.counts.used:
+        raise OptionError("No rows are left to fit: each lacks the response or a feature.")
+    sample, options = (
+        replace(design.sample_of(used, numbered_clusters), arrays=own.arrays if data is None and own else {}),
+        _plain(result.options, design),
+    )
+    found = fit_rows(design, memory_rows(design, sample, options.control), options, sample)
+    if found.warnings:
+        warnings.warn(" ".join(found.warnings), MMStatsWarning, stacklevel=3)
+    return found
+
+
+def _frozen(record: Record) -> Design:
+    table, scoring, design = relevance_table(record), record.scoring, record.design
+    differs = (scoring.coefs != scoring.coefs[0]).any(axis=0)
+    varying = {term.name for term in design.terms if differs[term.start : term.stop].any()}
+    models = sets = np.zeros(1, dtype=np.intp)
+    if isinstance(record, MultilevelRecord):
+        sets = record.sets[record.assignment]
+        models = record.assignment if scoring.shifts is None else np.arange(len(sets))
+    return frozen_design(design, {*table.index[table["kept"]], *varying}, models, sets, varying)
+
+
+def _plain(options: Options, design: Design) -> Options:
+    """No shrinkage, with the same covariance and signs."""
+    terms = tuple(term.name for term in design.terms if term.name != "Intercept")
+    known = {"".join(name.split()) for name in (*design.columns, *terms, *design.variables)}
+    signs = {name: sign for name, sign in options.signs.items() if "".join(name.split()) in known}
+    select = "laplace" if options.select else False
+    return Options(
+        select=select,
+        keep=terms * bool(select),
+        combine=False,
+        signs=signs,
+        cov_type=options.cov_type,
+        alpha=options.alpha,
+        control=options.control,
+    )
+
+
+def _require_whole(result: Result, what: str) -> None:
+    if result.record.scoring.is_single and (
+        result.design.grouping is not None or result.options.components is not None
+    ):
+        raise OptionError(f"{what} takes the whole result, not one of its models.")

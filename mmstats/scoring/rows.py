@@ -1,0 +1,63 @@
+"""Rows that a result can predict, beside the data that they came from."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Bools, Ints
+from mmstats.encoding import Encoded
+from mmstats.encoding.arguments import Arguments
+from mmstats.errors import DataError
+from mmstats.scoring.model import ScoringModel
+
+
+@dataclass(frozen=True, eq=False)
+class ScoredRows:
+    """``whole`` is the caller's frame, of which the rows at the positions ``kept`` are ``encoded``."""
+
+    whole: pd.DataFrame
+    kept: Ints
+    encoded: Encoded
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        return self.whole if len(self.kept) == len(self.whole) else self.whole.iloc[self.kept]
+
+    @classmethod
+    def of(cls, model: ScoringModel, frame: pd.DataFrame, **given: Any) -> "ScoredRows":
+        """All the rows, with the response if they have it. ``given`` is as for `Design.encode`."""
+        return cls(
+            frame,
+            np.arange(len(frame)),
+            model.encode(frame, response=model.design.has_response(frame), **given),
+        )
+
+    def predictable(self) -> "ScoredRows":
+        if not (usable := self.encoded.complete & np.isfinite(self.encoded.offset)).any():
+            raise DataError("No row can be predicted: there are none, or each lacks a feature.")
+        return self.where(usable)
+
+    def within(self, marked: Bools) -> "ScoredRows":
+        """Those in the marked part of the whole frame, which becomes their whole."""
+        found = self.where(marked[self.kept])
+        return ScoredRows(self.whole[marked], (np.cumsum(marked) - 1)[found.kept], found.encoded)
+
+    def where(self, marked: Bools) -> "ScoredRows":
+        if marked.all():
+            return self
+        values = {each.name: getattr(self.encoded, each.name) for each in fields(Encoded)}
+        taken = {name: value[marked] for name, value in values.items() if np.ndim(value)}
+        return ScoredRows(self.whole, self.kept[marked], replace(self.encoded, **taken))
+
+    def column(self, value: Any, argument: str) -> pd.Series:
+        """A column, or an array with a value for each of the caller's rows, at these rows."""
+        arguments = Arguments(self.whole.columns, self.whole)
+        name = arguments.column(argument, value)
+        return (
+            (arguments.arrays[name] if name in arguments.arrays else self.whole[name])
+            .iloc[self.kept]
+            .reset_index(drop=True)
+        )

@@ -1,0 +1,257 @@
+"""Coarse tables of some rows under a model: how it fits them, and how their features are spread. They hold no
+row.
+
+A fit keeps those of its own rows, and `evaluate` sets those of new rows beside them.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Floats, Ints
+from mmstats.encoding import Design
+from mmstats.encoding.factors import Factor
+from mmstats.encoding.frame_rows import FrameRows
+from mmstats.encoding.histogram import Histogram
+from mmstats.encoding.mask import rows_with_value, spread
+from mmstats.errors import DataError, FormulaError
+from mmstats.scoring.metrics import HeldOutRows, level_measure, measure
+from mmstats.scoring.model import ScoringModel
+from mmstats.scoring.rows import ScoredRows
+
+SCORE = "(score)"
+BANDS = 10
+# A figure of fewer rows than this is no guide, and would say much of each of them.
+FEWEST_ROWS = 20
+# Cuts are placed on at most so many values.
+_MOST_VALUES = 20_000
+_BY_SEGMENT = ("gini", "r2", "calibration_slope", "observed_expected", "mean_error")
+_MISSING, _NEW = -2, -1
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """A feature's weight in each of the bands that ``cuts`` make, or else at each level, among the rows that
+    could be scored. Of all the rows, so many were ``missing``, and so many ``new`` to the fit. ``single``
+    counts the levels
+    seen just once."""
+
+    name: str
+    cuts: Floats | None
+    counts: Floats
+    missing: float
+    new: float
+    single: float
+
+
+@dataclass(frozen=True, eq=False)
+class Figure:
+    """A measure of fit in each set of rows, with its standard error."""
+
+    name: str
+    values: Floats
+    errors: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Performance:
+    """For each set of rows: its ``rows``, its independent ``units``, its ``weight``, and the weighted totals
+    of the outcomes and of the predictions."""
+
+    rows: Floats
+    units: Floats
+    weight: Floats
+    observed: Floats
+    expected: Floats
+    figures: tuple[Figure, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """Of ``total`` rows, ``scored`` could be predicted, and are worth ``effective`` independent ones. The
+    first of the ``spreads`` is the score's. The performance is of all the rows, of each segment, and of each
+    band of the score; or
+    none, without a response."""
+
+    total: float
+    scored: float
+    effective: float
+    spreads: tuple[Spread, ...]
+    performance: tuple[Performance, ...]
+
+    @classmethod
+    def of(cls, model: ScoringModel, rows: ScoredRows, like: "Snapshot | None" = None) -> "Snapshot":
+        """``rows`` are those that can be predicted of their whole frame. The bands are those of ``like``, or
+        new ones."""
+        design, encoded = model.design, rows.encoded
+        weight = (
+            np.ones(len(rows.kept)) if encoded.freq_weights is None else np.nan_to_num(encoded.freq_weights)
+        )
+        cuts = None if like is None else {each.name: each.cuts for each in like.spreads}
+        score, count = model.predictor(encoded), int(np.clip(len(weight) // FEWEST_ROWS, 1, BANDS))
+        is_sampled = "sampling_weights" in design.roles or bool((weight % 1).any())
+        clusters = _clusters(design, rows)
+
+        def tallied(name: str, x: Floats | None, codes: Ints | None, size: int = 0) -> Spread:
+            own: Any = None
+            if x is not None:
+                own = _cuts(x[rows.kept], weight, count) if cuts is None else cuts[name]
+                codes, size = (
+                    np.where(np.isnan(x), _MISSING, np.searchsorted(own, x, side="right")),
+                    len(own) + 1,
+                )
+            assert codes is not None
+            lines, counts = (
+                np.bincount(codes + 2, minlength=size + 2),
+                np.bincount(codes[rows.kept] + 2, weight, size + 2)[2:].astype(float),
+            )
+            return Spread(
+                name,
+                own,
+                counts,
+                float(lines[0]),
+                float(lines[1]),
+                float(np.count_nonzero(lines[2:] == 1) * (x is None)),
+            )
+
+        whole = np.full(len(rows.whole), np.nan)
+        whole[rows.kept] = score
+        spreads = [tallied(SCORE, whole, None)]
+        spreads += [
+            tallied(*feature) for feature in _features(design, rows) if cuts is None or feature[0] in cuts
+        ]
+        totals = weight if clusters is None else np.bincount(clusters, weight)
+        effective = (
+            totals.sum() ** 2 / (totals**2).sum() if is_sampled or clusters is not None else weight.sum()
+        )
+        performance = _performance(
+            model,
+            rows,
+            score,
+            np.searchsorted(np.asarray(spreads[0].cuts), score, side="right"),
+            len(spreads[0].counts),
+            clusters,
+            is_sampled,
+        )
+        return cls(float(len(rows.whole)), float(len(weight)), float(effective), tuple(spreads), performance)
+
+
+def _cuts(x: Floats, weight: Floats, count: int) -> Floats:
+    picks = (
+        slice(None)
+        if len(x) <= _MOST_VALUES
+        else np.random.default_rng(0).integers(len(x), size=_MOST_VALUES)
+    )
+    found = Histogram.of(np.where(np.isinf(x[picks]), np.nan, x[picks]), weight[picks])
+    return np.array(found.cuts(count) if count > 1 and len(found.values) else [], dtype=float)
+
+
+def _clusters(design: Design, rows: ScoredRows) -> Ints | None:
+    name = design.role_columns.get("clusters")
+    return pd.factorize(rows.frame[name], use_na_sentinel=False)[0] if name in rows.whole.columns else None
+
+
+def _features(design: Design, rows: ScoredRows) -> Iterator[tuple[str, Floats | None, Ints | None, int]]:
+    """For each feature that the whole frame has: its name, and its numbers or its levels with their
+    number."""
+    frame, seen = FrameRows(rows.whole, design.types), set()
+    for factor in design.factors.values():
+        expression = factor.expression
+        numbers = [name for name in expression.columns if design.types[name].numeric]
+        by_level = factor.labels is not None and (expression.column is not None or not numbers)
+        for name in [expression.column or expression.name] if by_level else numbers:
+            if name not in seen:
+                seen.add(name)
+                # The model has been applied to these rows, so only the column of a dropped term can fail.
+                with suppress(DataError, FormulaError):
+                    yield (
+                        (name, None, _levels(factor, frame), len(factor.labels or ()))
+                        if by_level
+                        else (name, frame.numbers(name), None, 0)
+                    )
+    if (
+        (grouping := design.grouping)
+        and grouping.columns
+        and set(grouping.columns) <= set(rows.whole.columns)
+        and design.group_name not in seen
+    ):
+        codes = grouping.codes(frame, grouping.columns, np.zeros(len(frame), dtype=bool))
+        yield (
+            design.group_name or "",
+            None,
+            np.where(rows.whole[list(grouping.columns)].isna().any(axis=1), _MISSING, codes),
+            len(grouping.values),
+        )
+
+
+def _levels(factor: Factor, rows: FrameRows) -> Ints:
+    mask = rows_with_value(factor.expression, rows)
+    return spread(factor.cells(mask.remaining(), "nan"), mask.keep, _MISSING)
+
+
+def _performance(
+    model: ScoringModel,
+    rows: ScoredRows,
+    score: Floats,
+    bands: Ints,
+    n_bands: int,
+    clusters: Ints | None,
+    is_sampled: bool,
+) -> tuple[Performance, ...]:
+    encoded, ones = rows.encoded, np.ones(len(score))
+    if encoded.y is None:
+        return ()
+    repeats, trials, precision = (
+        ones if each is None else each for each in (encoded.freq_weights, encoded.trials, encoded.var_weights)
+    )
+    if not (known := np.isfinite(encoded.y) & (repeats * trials * precision > 0)).any():
+        return ()
+    y, offset, count = encoded.y[known], encoded.offset[known], (repeats * trials)[known]
+    weight, independent = count * precision[known], (ones if is_sampled else repeats)[known]
+    segments = (0 * bands, 1) if model.pooled is None else (model.model_of(encoded), len(model.coefs) + 1)
+    found: list[Performance] = []
+    for sets, size in ((0 * bands, 1), segments, (bands, n_bands)):
+        if found and size == 1:
+            found.append(found[0])
+            continue
+        held = HeldOutRows(
+            model.family, y, weight, count, repeats[known], offset, 0 * sets[known], sets[known], size
+        )
+        found.append(
+            _of_sets(
+                held, score[known], None if clusters is None else clusters[known], independent, len(found) < 2
+            )
+        )
+    found[1] = replace(found[1], figures=tuple(each for each in found[1].figures if each.name in _BY_SEGMENT))
+    return tuple(found)
+
+
+def _of_sets(
+    held: HeldOutRows, score: Floats, clusters: Ints | None, independent: Floats, in_full: bool
+) -> Performance:
+    """Each line is so many ``independent`` rows, unless there are clusters."""
+    mean, rows = held.family.mean(score + held.offset), held.total(independent)
+    scores = measure(held, score) if in_full else level_measure(held, mean)
+    codes, owner, units = np.arange(len(score)), held.sets, rows
+    if clusters is not None:
+        codes, keys = pd.factorize(clusters * held.size + held.sets)
+        owner, independent = keys % held.size, np.ones(len(keys))
+        units = np.bincount(owner, minlength=held.size).astype(float)
+    shown = np.where(
+        held.total(held.count if held.family.has_trials else independent[codes]) >= FEWEST_ROWS, 1, np.nan
+    )
+    figures = []
+    for name, (values, influence) in scores.items():
+        with np.errstate(all="ignore"):
+            variance = (
+                np.bincount(owner, np.bincount(codes, influence) ** 2 / independent, held.size)
+                * units
+                / (units - 1)
+            )
+        figures.append(Figure(name, values * shown, np.sqrt(np.where(units > 1, variance, np.nan)) * shown))
+    weight, observed, expected = (held.total(held.weight * each) * shown for each in (1.0, held.y, mean))
+    return Performance(rows, units, weight, observed, expected, tuple(figures))

@@ -1,0 +1,1 @@
+"""A scoring model as one SELECT. This imports sqlglot, so import it on demand."""

@@ -1,0 +1,131 @@
+"""Awkward names and labels, terms of every kind, and the databases that run their SQL."""
+
+import re
+import sqlite3
+import warnings
+from contextlib import closing, suppress
+
+import duckdb
+import numpy as np
+import pandas as pd
+from hypothesis import strategies as st
+from scipy.special import expit
+
+import mmstats
+
+NAMES = {"x": 'it\'s "x"', "k": "back\\slash; --", "f": "sélect %s ?", "g": "group"}
+LABELS = ["O'Brien", 'a"b', "c:\\new\\", "'); DROP TABLE t; --", "100%_", ""]
+TERMS = """
+x; k; f; flag; C(k); x:f; k:flag; f:g; C(f, Sum); x * C(flag, Helmert); s(x); s(k); s(f); s(u):f; s(log(u))
+s(x):s(u); s(code); bins(x); bins(f); bins(k, special=[3]); bins(u, cuts=[1, 2]):g; bins(flag); I(k / 2)
+I(7 / (k + 9)); I(k // 2); I((k - 3) % 4); I(x**2); I(u**0.5); I(u**-1); I(2**k); I(-x * k - (u - 1))
+log(u); log(u, 2); log10(u); log1p(k); np.log(u); sqrt(u); exp(x / 3); abs(x); tanh(x); sin(x); floor(x)
+ceiling(x); sign(x); round(x, 1); round(u * 2); np.round(x, 1); pmin(x, u, 1); pmax(x, 0); np.clip(x, -1, 1)
+x.clip(lower=0); I(x > 0); I(x > 0 & u < 1); I(!flag | k == 2); ifelse(x > 0, u, -u)
+ifelse(flag, 'yes', 'no'); np.where(x > 0, u, 0); I(f == "O'Brien"); I(f != g); k.isin([1, 2])
+x.between(-1, 1); x.fillna(0); x.isna(); f.fillna('none'); center(x); scale(u); standardize(k)
+I(x - x.mean()); poly(x, 3); poly(u, 2, raw=True); bs(x, df=5); bs(u, df=3, degree=1)
+cr(x, df=4, constraints='center'); cc(u, df=4, constraints='center'); pd.cut(x, [-9, 0, 1, 9])
+pd.cut(u, [0, 1, np.inf], right=False, labels=['low', 'high']); C(zip); offset(u / 10); flag.astype(int)
+u.where(x > 0, 0); np.square(x)
+"""
+TERMS = [term.strip() for line in TERMS.strip().splitlines() for term in line.split(";")]
+MODELS = [
+    *(
+        ("bad", {"family": f"binomial({link})"})
+        for link in ("logit", "probit", "cloglog", "loglog", "cauchy")
+    ),
+    ("count", {"family": "poisson", "exposure": "years"}),
+    ("size", {"family": "gamma(inverse)"}),
+    ("y", {"offset": "years"}),
+    ("y", {"groups": "group"}),
+    ("bad", {"groups": "group", "intercepts": "own"}),
+    ("y", {"groups": ["group", "side"], "merge": False}),
+    ("y", {"groups": mmstats.Search(["group", "u"], 20, 0)}),
+    ("by_u", {"groups": mmstats.Search(["u"], 20, 0)}),
+    ("by_u", {"groups": mmstats.KMeans(3, ["u", "side"]), "merge": False}),
+    ("y", {"components": 2, "gating": "~ u + side", "merge": False}),
+    ("y", {"components": 2, "groups": "group", "merge": False}),
+]
+CASES = st.tuples(
+    st.lists(st.sampled_from(TERMS), min_size=1, max_size=4, unique=True),
+    st.sampled_from(MODELS),
+    st.sampled_from(["nan", "pooled"]),
+)
+
+
+def simulate(rows, seed, wild=False):
+    """``wild`` rows have gaps, new levels and values beyond the others' range."""
+    rng = np.random.default_rng(seed)
+    g, x, u = (
+        rng.integers(0, 4 + wild, rows),
+        rng.normal(0, 1 + 2 * wild, rows).round(2),
+        rng.gamma(3, 0.5 + wild, rows).round(2) + 0.05,
+    )
+    data = pd.DataFrame(
+        {
+            "x": x,
+            "u": u,
+            "k": rng.integers(0, 6 + wild, rows),
+            "flag": rng.random(rows) < 0.4,
+            "side": rng.integers(0, 2, rows),
+        }
+    )
+    data = data.assign(
+        f=rng.choice(LABELS[: 5 + wild], rows),
+        g=np.array(LABELS)[g],
+        zip=rng.integers(0, 105 + 9 * wild, rows),
+        code=rng.integers(0, 30, rows),
+    )
+    eta = (
+        x * (1 - 2 * (g % 2))
+        + g / 2
+        + np.sin(2 * u)
+        + data.flag
+        + (data.f == LABELS[2])
+        + data.k / 5
+        + 4 * (data.code == 7)
+        + np.sin(data.zip)
+        - 1
+    )
+    data = data.assign(
+        y=rng.normal(eta),
+        bad=rng.binomial(1, expit(eta)),
+        count=rng.poisson(2 * expit(eta)),
+        size=rng.gamma(9, 1 + expit(eta) / 4),
+        years=rng.uniform(1, 2, rows),
+    )
+    data["by_u"] = rng.normal(np.where(u < 1.5, 3, -3) * x + eta)
+    if wild:
+        data.loc[::7, "years"] = 0
+        data = data.astype({"flag": "boolean", "k": "Int64"})
+        for name in ("x", "u", "k", "f", "g", "flag"):
+            data[name] = data[name].mask(rng.random(rows) < 0.08)
+    else:
+        data.loc[::40, "x"] = np.nan
+    return data.rename(columns=NAMES)
+
+
+TRAIN, NEW = simulate(600, 0), simulate(150, 1, wild=True)
+
+
+def fitted(terms, model):
+    """None where the fit itself is refused."""
+    right = re.sub(
+        r"(?<![\w.'])[xkfg](?![\w'])", lambda found: f"`{NAMES[found[0]]}`", " + ".join(["x", *terms])
+    )
+    with warnings.catch_warnings(action="ignore"), suppress(mmstats.MMStatsError):
+        return mmstats.fit(f"{model[0]} ~ {right}", TRAIN, **model[1])
+    return None
+
+
+def in_sqlite(result, new, **options):
+    with closing(sqlite3.connect(":memory:")) as database:
+        new.to_sql('the "loans"', database, index=False)
+        return pd.read_sql(result.to_sql('the "loans"', "sqlite", **options), database)
+
+
+def in_duckdb(result, new, **options):
+    with duckdb.connect() as database:
+        database.from_df(new).create("loans")
+        return database.sql(result.to_sql("main.loans", "duckdb", **options)).df()

@@ -1,0 +1,206 @@
+"""evaluate(), its alarms, and the reports and commands that show them."""
+
+from dataclasses import replace
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from sklearn.metrics import roc_auc_score
+
+import mmstats
+from mmstats.cli import main
+from mmstats.errors import OptionError
+from tests.deployment.loans import MODELS, loans
+
+pytestmark = pytest.mark.filterwarnings("ignore::mmstats.MMStatsWarning")
+TRAIN, NEW = loans(np.random.default_rng(0), 6000), loans(np.random.default_rng(1), 2000)
+RESULT = mmstats.fit("bad ~ income + s(age) + region", TRAIN, "channel")
+WORSE = loans(np.random.default_rng(2), 2000, odds=2.5).assign(
+    quarter=np.repeat(["Q1", "Q2", "Q3", "Q4"], 500)
+)
+
+
+def test_the_figures_are_the_usual_ones_beside_the_developments():
+    found = RESULT.evaluate(NEW)
+    for column, rows in (("development", TRAIN), ("estimate", NEW)):
+        rows = RESULT.augment(rows)
+        assert found.overall[column]["auc"] == pytest.approx(roc_auc_score(rows.bad, rows[".fitted"]))
+        totals = rows.groupby(".model")[["bad", ".fitted"]].sum()
+        np.testing.assert_allclose(
+            found.by_segment[column].xs("observed_expected", level=1), totals.bad / totals[".fitted"]
+        )
+    assert found.by_band.rows.sum() == len(NEW) and found.by_band.expected.is_monotonic_increasing
+    old, new = (each.region.value_counts(normalize=True) for each in (TRAIN, NEW))
+    assert found.stability.psi["region"] == pytest.approx(((new - old) * np.log(new / old)).sum())
+    assert found.alarms == [] and "There are no alarms." in repr(found)
+
+
+def test_the_intervals_cover():
+    rng = np.random.default_rng(3)
+    truth = RESULT.evaluate(loans(rng, 100_000)).overall.estimate
+    tables = [RESULT.evaluate(loans(rng, 800)).overall for _ in range(40)]
+    covered = np.mean([(each.conf_low < truth) & (truth < each.conf_high) for each in tables], axis=0)
+    assert (
+        pd.Series(covered, truth.index)[["gini", "observed_expected", "calibration_slope", "brier"]].min()
+        >= 0.85
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_rows_from_the_same_population_seldom_raise_an_alarm(name):
+    rng, (formula, options, rows), raised = np.random.default_rng(4), MODELS[name], 0
+    for _ in range(6):
+        result = mmstats.fit(formula, loans(rng, rows), **options)
+        raised += sum(bool(result.evaluate(loans(rng, size)).alarms) for size in (500, 10_000))
+    assert raised <= 2
+
+
+@pytest.mark.parametrize(
+    ("new", "words"),
+    [
+        (WORSE.head(500), "underpredicts: observed/expected is"),
+        (loans(np.random.default_rng(5), 500, shift=0.5), "distribution of income has shifted"),
+        (NEW.assign(bad=np.roll(NEW.bad, 1)), "Discrimination has fallen"),
+        (NEW.assign(age=NEW.age.mask(NEW.index < 400)), "age is missing in 2"),
+        (NEW.assign(income=NEW.income.mask(NEW.index < 100)), "income is missing in 5.0%"),
+        (
+            NEW.assign(region=NEW.region.mask(NEW.index < 100, "z")),
+            "region has new levels, which the fit never saw, in 5.0%",
+        ),
+        (NEW.assign(channel=NEW.channel.mask(NEW.index < 100, "phone")), "channel has new levels"),
+    ],
+    ids=range(7),
+)
+def test_an_alarm_names_the_trouble(new, words):
+    assert any(words in alarm for alarm in RESULT.evaluate(new).alarms)
+
+
+def test_without_a_response_there_is_stability_alone():
+    found = RESULT.evaluate(WORSE.drop(columns="bad"), by="quarter")
+    assert (
+        found.overall.empty
+        and found.by_segment.empty
+        and found.alarms == []
+        and "only their stability" in repr(found)
+    )
+    assert found.trend.columns.tolist() == ["rows", "psi", "chance"] and found.plot(ax=Figure()).patches
+
+
+def test_the_trend_is_each_period_alone():
+    found, last = RESULT.evaluate(WORSE, by="quarter"), RESULT.evaluate(WORSE.tail(500))
+    assert found.trend.loc["Q4", ["gini", "psi"]].tolist() == pytest.approx(
+        [last.overall.estimate["gini"], last.stability.psi["(score)"]]
+    )
+    np.testing.assert_allclose(found.plot(ax=Figure()).lines[0].get_ydata(), found.trend.observed_expected)
+    late = pd.concat(
+        [loans(np.random.default_rng(6), 20_000).assign(quarter="Q1"), WORSE.tail(1000).assign(quarter="Q2")]
+    )
+    assert any("where quarter is Q2" in alarm for alarm in RESULT.evaluate(late, by="quarter").alarms)
+
+
+def test_weights_that_undo_undersampling_give_the_populations_figures():
+    kept = TRAIN[(TRAIN.bad == 1) | (TRAIN.index % 4 == 0)]
+    result = mmstats.fit(
+        "bad ~ income + region", kept.assign(w=np.where(kept.bad, 1, 4)), sampling_weights="w"
+    )
+    assert result.evaluate(NEW).alarms == []
+
+
+def test_frequency_weights_repeat_their_rows():
+    new, result = (
+        NEW.assign(w=NEW.index % 3 + 1),
+        mmstats.fit("bad ~ income", TRAIN.assign(w=1), freq_weights="w"),
+    )
+    first, second = (result.evaluate(each) for each in (new, new.loc[new.index.repeat(new.w)].assign(w=1)))
+    pd.testing.assert_frame_equal(first.overall, second.overall, rtol=1e-6)
+    pd.testing.assert_series_equal(first.stability.pvalue, second.stability.pvalue)
+
+
+@pytest.mark.parametrize("data", [TRAIN, dd.from_pandas(TRAIN, npartitions=3)], ids=["pandas", "dask"])
+def test_a_loaded_model_has_its_tables(data, tmp_path):
+    mmstats.fit("bad ~ income + s(age) + region", data, "channel").save(tmp_path / "model.json")
+    loaded = mmstats.load(tmp_path / "model.json")
+    pd.testing.assert_frame_equal(loaded.evaluate(WORSE).overall, RESULT.evaluate(WORSE).overall, rtol=1e-4)
+    pd.testing.assert_frame_equal(
+        loaded.evaluate(WORSE).stability.drop("(score)"), RESULT.evaluate(WORSE).stability.drop("(score)")
+    )
+    pd.testing.assert_frame_equal(
+        loaded.relativities().filter(["rows", "events"]), RESULT.relativities().filter(["rows", "events"])
+    )
+
+
+def test_the_report_puts_a_holdouts_alarm_first(tmp_path):
+    validation = mmstats.cross_validate(RESULT, holdout=WORSE)
+    assert "Alarm: The model underpredicts" in str(validation.summary())
+    text = mmstats.report(RESULT, tmp_path / "report.md", validation=validation).read_text(encoding="utf-8")
+    conclusion = text.split("\n## ")[1]
+    assert (
+        conclusion.startswith("Conclusion\n\n**The held-out rows raise")
+        and "observed/expected is" in conclusion
+    )
+    assert (
+        "The fit gave no warnings" not in text
+        and "## Development and holdout" in text
+        and "Variance inflation" in text
+    )
+    assert text.index("Merge history") > text.index("## Appendix")
+
+
+def test_the_report_says_when_subsamples_do_not_confirm_the_models(tmp_path):
+    found = mmstats.stability(RESULT, 6)
+    for draws, said in (([2] * 6, False), ([1, 1, 1, 1, 2, 2], True)):
+        path = mmstats.report(
+            RESULT,
+            tmp_path / "report.md",
+            validation=False,
+            stability=replace(found, n_models_draws=pd.Series(draws)),
+        )
+        assert ("is not confirmed: only 33%" in path.read_text(encoding="utf-8").split("\n## ")[1]) == said
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "title"),
+    [
+        ("bad ~ bins(income) + region", {}, "Points"),
+        ("claims ~ income + region", {"family": "poisson"}, "Rating table"),
+    ],
+)
+def test_the_report_has_the_table_to_deploy_with_labels_and_notes(formula, options, title, tmp_path):
+    result, given = (
+        mmstats.fit(formula, TRAIN, **options),
+        {"labels": {"region": "<b>Region</b>"}, "validation": False},
+    )
+    page = mmstats.report(result, tmp_path / "report.html", notes="One <i>.\n\nTwo.", **given).read_text(
+        encoding="utf-8"
+    )
+    assert (
+        f"<h2>{title}</h2>" in page
+        and "&lt;b&gt;Region&lt;/b&gt;[T.b]" in page
+        and "<p>One &lt;i&gt;.</p>\n<p>Two.</p>" in page
+    )
+    with pytest.raises(OptionError, match="no section 'Dta'"):
+        mmstats.report(result, tmp_path / "report.md", notes={"Dta": "text"}, **given)
+
+
+@pytest.mark.parametrize("style", [{}, {"sep": ";", "decimal": ","}])
+def test_the_commands(style, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    words = {0: "good", 1: "default"}
+    result = mmstats.fit(
+        "bad ~ income + s(age) + region",
+        TRAIN.assign(bad=pd.Categorical(TRAIN.bad.map(words), words.values())),
+        "channel",
+    )
+    result.save("model.json")
+    new = WORSE.assign(bad=WORSE.bad.map(words))
+    new.rename(columns=str.upper).to_csv("new.csv", index=False, **style)
+    assert main(["evaluate", "model.json", "new.csv", "--by", "quarter", "--report", "check.html"]) == 0
+    assert capsys.readouterr().out == f"{result.evaluate(new, 'quarter')!r}\n" and "underpredicts" in (
+        tmp_path / "check.html"
+    ).read_text(encoding="utf-8")
+    assert main(["evaluate", "model.json", "new.csv", "--fail-on-alarm"]) == 3
+    capsys.readouterr()
+    assert main(["sql", "model.json", "--table", "loans", "--dialect", "sqlite"]) == 0
+    assert capsys.readouterr().out == result.to_sql("loans", "sqlite") + "\n"
