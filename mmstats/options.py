@@ -11,8 +11,6 @@ from functools import partial
 from numbers import Real
 from typing import Any, Self, TypeVar
 
-import numpy as np
-
 from mmstats.checks import (
     is_between,
     is_whole,
@@ -402,7 +400,7 @@ def showing_keywords(names: Collection[str]) -> Callable[[F], F]:
 
 def _plain(value: Any) -> Any:
     """Python's own number for any other, since that is what a saved model gives back."""
-    if isinstance(value, np.generic):
+    if getattr(value, "shape", None) == ():
         return value.item()
     return float(value) if isinstance(value, Real) and not isinstance(value, int) else value
 

@@ -2,7 +2,6 @@
 
 from itertools import chain, islice
 
-import networkx as nx
 import numpy as np
 
 from mmstats.arrays import Bools, Floats
@@ -14,6 +13,8 @@ MOST_CLIQUES = 5000
 def largest_clique(pvalues: Floats, alpha: float) -> tuple[list[int], bool]:
     """The largest set whose pairs all have p > α, with the smallest sum of p-values among its equals, and
     whether the search was complete. If not, it is the best of those seen and of a greedy choice."""
+    import networkx as nx  # noqa: PLC0415 (slow to import, and seldom needed)
+
     alike = (pvalues > alpha) & ~np.eye(len(pvalues), dtype=bool)
     weights = pvalues * alike
     # Ordering the models by their p-values keeps a search that is cut short independent of their names.

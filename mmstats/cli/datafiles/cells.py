@@ -32,7 +32,6 @@ _DECORATED = rf"[-+−(]*(?:[{CURRENCIES}] ?)?[-−(]?[0-9][0-9.,{_SPACES}]*[%{C
 _FRACTION = r"-?\d+(?:[.,]\d{3})*[.,]\d+"
 _WITH_UNIT = rf"(?:{_FRACTION} ?[A-Za-zµ°/²³]{{1,6}}|-?(?:[A-Z]{{3}} |[A-Z]{{1,2}}\$ ?){_FRACTION})"
 _TRUTH = {"true": True, "false": False}
-_SAME_DIGIT = bytes.maketrans(b"12345678", b"9" * 8)
 
 
 def _numeral(mark: str) -> str:
@@ -88,10 +87,16 @@ class Column:
 
     @cached_property
     def shapes(self) -> pd.Series:
-        """One cell of each shape, such as -99.09. A million measurements have only a few."""
+        """One cell of each shape, such as -99.99. A million measurements have only a few."""
         text = pa.table({self.name: self.text})[0].combine_chunks()
         valid, offsets, characters = text.buffers()
-        buffers = [valid, offsets, pa.py_buffer(characters.to_pybytes().translate(_SAME_DIGIT))]
+        typed = np.frombuffer(characters, np.uint8)
+        # All digits are alike, but for a zero that leads.
+        is_digit = typed - ord("0") < 10
+        follows = np.append(False, is_digit)
+        follows[np.frombuffer(offsets, np.int32, len(text), 4 * text.offset)] = False
+        alike = np.where(is_digit & (follows[:-1] | (typed != ord("0"))), np.uint8(ord("9")), typed)
+        buffers = [valid, offsets, pa.py_buffer(alike)]
         shapes = pa.Array.from_buffers(text.type, len(text), buffers, offset=text.offset)
         return self.text.iloc[_firsts(shapes.dictionary_encode().indices.to_numpy())]
 
@@ -109,6 +114,11 @@ class Column:
     def reads(self) -> dict[str, pd.Series]:
         """Which examples are numbers, under each decimal mark."""
         return {mark: self.examples.str.fullmatch(_numeral(mark)) for mark in OTHER_MARK}
+
+    def telling_numbers(self) -> pd.Index:
+        """The lines whose cells tell all that matters of how numbers are written here."""
+        is_number = self.reads["."] | self.reads[","]
+        return self.examples.index[is_number].append(self.examples.index[~is_number][:1])
 
     def shows(self, mark: str) -> pd.Series:
         """The examples that are numbers only if this is the decimal mark."""

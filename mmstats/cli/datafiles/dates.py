@@ -14,17 +14,14 @@ def read_dates(column: Column) -> pd.Series:
     text, order = column.present(column.values), column.form.dates
     labels = column.or_as_labels
     column.refuse(text[~text.str.fullmatch(DATE)], f"is not a date. Write it as 2024-01-31{labels}")
-    parts = text.str.extract(_NUMBERS).dropna()
-    first, second = (parts[name].astype("int64[pyarrow]").astype(int) for name in ("first", "second"))
+    first, second, shows_day, shows_month = _leading(text)
     year_last = first <= 31
     if order is None:
         flags = "Pass --dates day-first or --dates month-first"
         column.refuse(
             text[~text.str.contains(_FULL_YEAR)], f"has no century. {flags} for the nearest one{labels}"
         )
-        # Those who write dates with dots put the day first.
-        shows_day = (year_last & ((first > 12) | (parts["mark"] == "."))).any()
-        order = "month-first" if (year_last & (second > 12)).any() else "day-first" if shows_day else None
+        order = "month-first" if shows_month.any() else "day-first" if shows_day.any() else None
         if order is None:
             either = first.index[year_last & (first != second)]
             column.refuse(
@@ -43,3 +40,19 @@ def read_dates(column: Column) -> pd.Series:
         f"is not a {order or 'real'} date. Write all the column's dates in one order{labels}",
     )
     return column.spread(times)
+
+
+def telling_dates(column: Column) -> list[pd.Index]:
+    """The first lines that show the day first, or the month."""
+    if not column.examples.str.match(_NUMBERS).any():
+        return []
+    return [shows.index[shows][:1] for shows in _leading(column.values)[2:]]
+
+
+def _leading(text: pd.Series) -> tuple[pd.Series, ...]:
+    """Of dates in figures: their first two numbers, and which show that the day comes first, or the month."""
+    parts = text.str.extract(_NUMBERS).dropna()
+    first, second = (parts[name].astype("int64[pyarrow]").astype(int) for name in ("first", "second"))
+    # Those who write dates with dots put the day first.
+    shows_day = (first > 12) | (parts["mark"] == ".")
+    return first, second, (first <= 31) & shows_day, (first <= 31) & (second > 12)

@@ -2,65 +2,107 @@
 
 import csv
 import io
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
+from typing import BinaryIO
 
 import pandas as pd
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from mmstats.cli.datafiles.sheet import MOST_ROWS_ABOVE_HEADER, TEXT, Format, Sheet, find_header, tidy
+from mmstats.cli.datafiles.sheet import (
+    MOST_ROWS_ABOVE_HEADER,
+    TEXT,
+    Format,
+    Sheet,
+    find_header,
+    tidy,
+    without_empty_rows,
+)
 from mmstats.display.numbers import count_of
 from mmstats.errors import DataError, OptionError
 
+# In characters.
+BATCH_SIZE = 2**22
 _DELIMITERS = ",;\t| "
 _OTHER_TEXT = (
     "Save the file as CSV UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16."
 )
 
 
-def read_delimited(content: bytes, form: Format, wanted: Collection[str]) -> Sheet:
+class Delimited:
     """The header is the row, and the delimiter the character, that give the most columns that are wanted."""
-    content = _as_utf8(content, form.encoding)
-    top = list(islice(_lines(content), MOST_ROWS_ABOVE_HEADER))
-    if "\0" in "".join(top):
-        raise DataError(f"The file is not plain text. {_OTHER_TEXT}")
-    delimiter, header_line, header = _layout(top, form.delimiter or _DELIMITERS, wanted)
-    content = content[len("".join(top[: header_line - 1]).encode()) :]
-    records, uneven = _split(content, delimiter, len(header))
-    lines = _record_lines(content, delimiter, header_line, len(records) + len(uneven))
-    cells = records.set_axis(lines.delete(list(uneven)) if uneven else lines)
-    rows = {lines[at]: _first_row([text], delimiter) for at, text in uneven.items()}
-    fitted = {
-        line: _fitted(row, line, header, header_line, delimiter) if line != header_line else header
-        for line, row in rows.items()
-        if "".join(row).strip()
-    }
-    if fitted:
-        more = pd.DataFrame(list(fitted.values()), list(fitted), cells.columns, TEXT)
-        cells = pd.concat([cells, more]).sort_index()
-    return tidy(cells.iloc[1:].set_axis(header, axis=1), header_line, delimiter, len(rows) - len(fitted))
 
+    def __init__(self, file: BinaryIO, form: Format, wanted: Collection[str]) -> None:
+        try:
+            # A bad byte is let through, so that its line can be named.
+            self._text = io.TextIOWrapper(file, form.encoding, "surrogateescape", newline="")
+        except LookupError:
+            raise OptionError(
+                f"There is no text encoding {form.encoding!r}. Give one such as cp1252 or utf-16."
+            ) from None
+        with self._decoding(1):
+            top = list(islice(self._text, MOST_ROWS_ABOVE_HEADER))
+            if b"\0" in "".join(top).encode():
+                raise DataError(f"The file is not plain text. {_OTHER_TEXT}")
+        self.delimiter, self.header_line, self.header = _layout(top, form.delimiter or _DELIMITERS, wanted)
 
-def _as_utf8(content: bytes, encoding: str) -> bytes:
-    # Copying a large file that needs no change would take a quarter of the time to read it.
-    if encoding == Format.encoding and content.isascii():
-        return content
-    try:
-        return content.decode(encoding).encode()
-    except LookupError:
-        raise OptionError(
-            f"There is no text encoding {encoding!r}. Give one such as cp1252 or utf-16."
-        ) from None
-    except UnicodeError as error:
-        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise DataError(
-            f"Line {line:,} is not {encoding.removesuffix('-sig')} text. {_OTHER_TEXT}"
-        ) from error
+    def sheet(self, keep: Callable[[pd.DataFrame], pd.DataFrame] | None = None) -> Sheet:
+        """The whole file, or the few rows that ``keep`` chooses of it."""
+        kept: list[pd.DataFrame] = []
+        blank_lines = 0
+        for cells, blank in self.batches():
+            kept = [keep(pd.concat([*kept, cells]))] if keep else [*kept, cells]
+            blank_lines += blank
+        return tidy(pd.concat(kept), self.header_line, self.delimiter, blank_lines)
 
+    def batches(self) -> Iterator[tuple[pd.DataFrame, int]]:
+        """The rows under the header, some at a time, and the number of empty ones that were left out."""
+        self._text.seek(0)
+        first, is_last = self.header_line, False
+        lines = list(islice(self._text, first))[-1:]
+        while not is_last:
+            with self._decoding(first):
+                lines += (more := self._text.readlines(BATCH_SIZE))
+                content, is_last = "".join(lines).encode(), sum(map(len, more)) < BATCH_SIZE
+            records, uneven = _split(content, self.delimiter, len(self.header))
+            starts = _record_lines(lines, self.delimiter, first, len(records) + len(uneven), is_last)
+            # The last record may go on in the next lines, so it waits for them.
+            end = first + len(lines) if is_last else starts[-1]
+            cells = records.set_axis(starts.delete(list(uneven)) if uneven else starts)
+            yield self._evened(cells, {starts[at]: text for at, text in uneven.items()}, end)
+            lines, first = lines[end - first :], end
 
-def _lines(content: bytes) -> io.TextIOWrapper:
-    return io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
+    def _evened(self, cells: pd.DataFrame, uneven: dict[int, str], end: int) -> tuple[pd.DataFrame, int]:
+        """The rows between the header and the line ``end``, with those of another length mended or
+        refused."""
+        start, delimiter = self.header_line + 1, self.delimiter
+        rows = {line: _first_row([text], delimiter) for line, text in uneven.items() if start <= line < end}
+        fitted = {
+            line: _fitted(row, line, self.header, self.header_line, delimiter)
+            for line, row in rows.items()
+            if "".join(row).strip()
+        }
+        if fitted:
+            more = pd.DataFrame(list(fitted.values()), list(fitted), cells.columns, TEXT)
+            cells = pd.concat([cells, more]).sort_index()
+        cells = cells.loc[start : end - 1]
+        filled = without_empty_rows(cells)
+        return filled.set_axis(self.header, axis=1), len(rows) - len(fitted) + len(cells) - len(filled)
+
+    @contextmanager
+    def _decoding(self, first: int) -> Iterator[None]:
+        """For text that starts on this line."""
+        try:
+            yield
+        except UnicodeError as error:
+            line = first + (
+                error.object.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0
+            )
+            raise DataError(
+                f"Line {line:,} is not {self._text.encoding.removesuffix('-sig')} text. {_OTHER_TEXT}"
+            ) from error
 
 
 def _first_row(lines: Sequence[str], delimiter: str) -> list[str]:
@@ -129,22 +171,23 @@ def _split(content: bytes, delimiter: str, width: int) -> tuple[pd.DataFrame, di
     ) if stand_in != delimiter else records, uneven
 
 
-def _record_lines(content: bytes, delimiter: str, first: int, count: int) -> pd.Index:
-    """The line on which each record starts.
+def _record_lines(lines: list[str], delimiter: str, first: int, count: int, is_last: bool) -> pd.Index:
+    """The line on which each of so many records starts.
 
     A record of several lines may come of a stray quotation mark, after which pyarrow would swallow rows.
     """
-    if b'"' not in content or (content.count(b'"') % 2 == 0 and count == sum(1 for _ in _lines(content))):
+    if count == len(lines) and not (is_last and lines[-1].count('"') % 2):
         return pd.RangeIndex(first, first + count)
-    reader, starts = csv.reader(_lines(content), delimiter=delimiter, strict=True), [first]
+    reader, starts = csv.reader(lines, delimiter=delimiter, strict=True), [first]
     try:
         starts.extend(first + reader.line_num for _ in reader)
     except csv.Error as error:
-        raise DataError(
-            f"Line {starts[-1]:,} cannot be read as CSV ({error}). Close every quotation mark, and double "
-            "any that is inside a quoted cell."
-        ) from error
-    return pd.Index(starts[:-1])
+        if is_last or reader.line_num < len(lines):
+            raise DataError(
+                f"Line {starts[-1]:,} cannot be read as CSV ({error}). Close every quotation mark, and "
+                "double any that is inside a quoted cell."
+            ) from error
+    return pd.Index(starts[:count])
 
 
 def _fitted(row: list[str], line: int, header: list[str], header_line: int, delimiter: str) -> list[str]:

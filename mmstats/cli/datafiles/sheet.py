@@ -1,18 +1,21 @@
 """A table of cells as they were typed: where its header is, and which of its rows are data."""
 
+import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from mmstats.arrays import Bools
 from mmstats.display.numbers import count_of
 from mmstats.errors import DataError
 
 TEXT = pd.ArrowDtype(pa.string())
 MOST_ROWS_ABOVE_HEADER = 50
-_TOTALS = {"total", "totals", "grand total", "sum"}
+_TOTAL = r"(?i:\s*(?:totals?|grand total|sum):*\s*$)"
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,14 @@ class Format:
 class Sheet:
     """``cells`` has the header's cells as columns, and each row's line in the file as its index.
 
-    ``typed`` has the columns as a model takes them, if the file states their types.
+    ``typed`` has the columns as a model takes them, if the file states their types. Parquet has a ``schema``.
     """
 
     cells: pd.DataFrame
     notes: Sequence[str] = ()
     delimiter: str = ","
     typed: pd.DataFrame | None = None
+    schema: pa.Schema | None = None
 
     @property
     def names(self) -> list[str]:
@@ -62,19 +66,35 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tuple
     return max(ranks, key=lambda rank: rank[:2], default=(-1, False, 0))
 
 
-def tidy(cells: pd.DataFrame, header_line: int, delimiter: str = ",", blank_lines: int = 0) -> Sheet:
-    """The sheet without empty rows and empty last columns. ``blank_lines`` have been left out already."""
+def without_empty_rows(cells: pd.DataFrame) -> pd.DataFrame:
     # With one column, an empty cell that is there at all is a missing value.
-    empty = cells[cells.iloc[:, 0].isna()] if cells.shape[1] == 1 else cells
-    for at in range(cells.shape[1]):
-        empty = empty[_is_blank(empty.iloc[:, at])] if len(empty) else empty
-    if len(empty) == len(cells):
+    empty = np.arange(len(cells))[
+        cells.iloc[:, 0].isna() if cells.shape[1] == 1 else _is_blank(cells.iloc[:, 0])
+    ]
+    for at in range(1, cells.shape[1]):
+        empty = empty[_is_blank(cells.iloc[empty, at])] if len(empty) else empty
+    return cells.drop(cells.index[empty]) if len(empty) else cells
+
+
+def telling_rows(cells: pd.DataFrame) -> list[pd.Index]:
+    """The few rows from which `tidy` judges as it would from them all."""
+    nameless = (column for name, column in cells.items() if not str(name).strip())
+    totals = (column[column.str.match(_TOTAL, na=False)] for _, column in cells.items())
+    return [
+        cells.index[-1:],
+        _repeated_headers(cells)[:1],
+        *(column.index[~_is_blank(column)][:1] for column in nameless),
+        *(column.drop_duplicates().index for column in totals),
+    ]
+
+
+def tidy(cells: pd.DataFrame, header_line: int, delimiter: str = ",", blank_lines: int = 0) -> Sheet:
+    """The sheet without empty last columns. So many empty rows have been left out already."""
+    if not len(cells):
         raise DataError(f"There are no rows under the header on line {header_line}. Check the file.")
-    cells = cells.drop(empty.index) if len(empty) else cells
     while not cells.columns[-1].strip() and _is_blank(cells.iloc[:, -1]).all():
         cells = cells.iloc[:, :-1]
     _refuse_extra_rows(cells)
-    blank_lines += len(empty)
     skipped = [f"{count_of(header_line - 1, 'line')} above the header"] * (header_line > 1)
     skipped += [count_of(blank_lines, "empty row")] * (blank_lines > 0)
     notes = [f"Skipped {' and '.join(skipped)}."] if skipped else []
@@ -86,18 +106,22 @@ def tidy(cells: pd.DataFrame, header_line: int, delimiter: str = ",", blank_line
     return Sheet(cells.rename_axis("line"), notes, delimiter)
 
 
-def _is_blank(cells: pd.Series) -> pd.Series:
-    return (cells.str.strip() == "").fillna(True)
+def _is_blank(cells: pd.Series) -> Bools:
+    return (cells.str.strip() == "").to_numpy(bool, na_value=True)
+
+
+def _repeated_headers(cells: pd.DataFrame) -> pd.Index:
+    again = cells[cells.iloc[:, 0] == cells.columns[0]]
+    return again.index[(again.to_numpy() == cells.columns.to_numpy()).all(axis=1) & (cells.shape[1] > 1)]
 
 
 def _refuse_extra_rows(cells: pd.DataFrame) -> None:
     """A repeated header or a row of totals would pass for data."""
-    again = cells[cells.iloc[:, 0] == cells.columns[0]]
-    if cells.shape[1] > 1 and (repeated := (again.to_numpy() == cells.columns.to_numpy()).all(axis=1)).any():
-        raise DataError(f"Line {again.index[repeated][0]:,} repeats the header. Delete it.")
+    if len(repeated := _repeated_headers(cells)):
+        raise DataError(f"Line {repeated[0]:,} repeats the header. Delete it.")
     last = cells.iloc[-1].str.strip()
     at = int((last != "").to_numpy().argmax())
-    if last.iloc[at].lower().rstrip(":") in _TOTALS and (cells.iloc[:, at] == cells.iloc[-1, at]).sum() == 1:
+    if re.match(_TOTAL, last.iloc[at]) and (cells.iloc[:, at] == cells.iloc[-1, at]).sum() == 1:
         raise DataError(
             f"Line {cells.index[-1]:,} starts with {last.iloc[at]!r}, and looks like a row of totals. "
             "Delete it; if it is data, move it up."

@@ -1,15 +1,16 @@
 """A data file as the frame that a fit or a prediction needs."""
 
 import shlex
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from mmstats.cli.datafiles.cells import Column
 from mmstats.cli.datafiles.dates import read_dates
-from mmstats.cli.datafiles.formats import read_sheet
+from mmstats.cli.datafiles.formats import read_batches, read_sheet
 from mmstats.cli.datafiles.numbers import decimal_mark, read_numbers
 from mmstats.cli.datafiles.sheet import Format, Sheet, folded
 from mmstats.encoding import Design
@@ -22,13 +23,14 @@ from mmstats.scoring.model import ScoringModel
 
 @dataclass(frozen=True)
 class DataFile:
-    """``data`` is for the model. ``cells`` is the whole file, unchanged, with the same index."""
+    """``data`` is for the model. ``cells`` has every column, unchanged, with the same index."""
 
     data: pd.DataFrame
     cells: pd.DataFrame
     notes: Sequence[str]
     delimiter: str = ","
     decimal: str = "."
+    schema: pa.Schema | None = None
 
 
 def read_for_fit(
@@ -110,13 +112,16 @@ def _doubts(column: Column, kind: str, is_code: bool) -> list[str]:
     ]
 
 
-def read_for_model(path: str, form: Format, model: ScoringModel, whole: bool) -> DataFile:
-    """Read each column that a prediction needs as the type that it had at the fit.
+def read_for_model(path: str, form: Format, model: ScoringModel, whole: bool) -> Iterator[DataFile]:
+    """In batches, read each column that a prediction needs as the type that it had at the fit.
 
     The columns of dropped terms are read only for the ``whole`` model, from which intervals come.
     """
     kinds, known = _needs(model.design)
-    return _read_as_fitted(path, form, model, kinds, known, set(kinds) if whole else model.inputs())
+    for sheet, own in read_batches(path, form, kinds):
+        table = _as_fitted(sheet, form, model, kinds, known, set(kinds) if whole else model.inputs())
+        lines = slice(*own[[0, -1]]) if len(own) else slice(None)
+        yield replace(table, data=table.data.loc[lines], cells=table.cells.loc[lines], schema=sheet.schema)
 
 
 def read_for_evaluation(path: str, form: Format, model: ScoringModel, by: str | None) -> DataFile:
@@ -133,19 +138,18 @@ def read_for_evaluation(path: str, form: Format, model: ScoringModel, by: str | 
         if name not in kinds
     }
     kinds |= {by: "any"} if by is not None and by not in kinds else {}
-    return _read_as_fitted(path, form, model, kinds, known, set(kinds))
+    return _as_fitted(read_sheet(path, form, kinds), form, model, kinds, known, set(kinds))
 
 
-def _read_as_fitted(
-    path: str,
+def _as_fitted(
+    sheet: Sheet,
     form: Format,
     model: ScoringModel,
     kinds: Mapping[str, str],
     known: Mapping[str, Collection[Any]],
     wanted: Collection[str],
 ) -> DataFile:
-    sheet, inputs = read_sheet(path, form, kinds), model.inputs()
-    header = _respelled(sheet.names, kinds)
+    inputs, header = model.inputs(), _respelled(sheet.names, kinds)
     # The library would advise an argument that this command does not have.
     for role, name in _roles(model.design):
         if name in inputs and name not in header and not is_array(name, role):

@@ -1,74 +1,19 @@
-"""Time from the data frame to the summary, as a ratio to a peer run beside it on the same data and threads.
+"""Logistic fits of numbers, with and without groups, from the data frame to the summary."""
 
-python -m benchmarks.speed [--data FOLDER] [large] [many] [small] [real] [scaling]
-
-`large` needs glum. `real` needs the data folder, and R with lme4 and partykit.
-"""
-
-import argparse
 import subprocess
 import tempfile
-import time
-import tracemalloc
-import warnings
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import patsy
 import statsmodels.api as sm
-import statsmodels.formula.api as smf
-from scipy.special import expit
 
 import mmstats
-from benchmarks.markdown import print_table
 from benchmarks.real_sets import real_sets
+from benchmarks.speed.tools import analyse, one_glm, peak_bytes, seconds, simulate
 
 KINDS = {"identical": 0, "of 3 kinds": 3, "all different": None}
-
-
-def simulate(rows, columns, groups=1, kinds=0, conditioning="well", text=False):
-    """Logistic data, and their formula. Half the features matter, and two of those differ between kinds.
-
-    Badly conditioned columns have correlation 0.95 with their neighbours, and scales from 1e-3 to 1e3.
-    """
-    rng = np.random.default_rng(0)
-    x, g = rng.normal(size=(columns, rows)), rng.integers(0, groups, rows)
-    if conditioning == "badly":
-        for j in range(1, columns):
-            x[j] = 0.95 * x[j - 1] + np.sqrt(1 - 0.95**2) * x[j]
-    slopes = np.where(np.arange(columns) % 2, 0, rng.normal(0, 0.3, columns))
-    shifts = rng.normal(0, 0.5, (2, kinds or groups))[:, np.arange(groups) % (kinds or groups)] * (kinds != 0)
-    eta = slopes @ x + shifts[0, g] + shifts[1, g] * x[0] - 0.5
-    if conditioning == "badly":
-        x = (x + 3) * np.logspace(-3, 3, columns)[:, None]
-    data = pd.DataFrame({f"x{j}": x[j] for j in range(columns)})
-    if text:
-        data = data.assign(
-            **{f"f{j}": pd.Series(rng.choice(list("abcd"), rows), dtype="str") for j in range(3)}
-        )
-    return data.assign(y=rng.binomial(1, expit(eta)), g=g), "y ~ " + " + ".join(data.columns)
-
-
-def seconds(work, repeats=3):
-    """The best of a few runs."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def analyse(formula, data, groups=None, **options):
-    result = mmstats.fit(formula, data, groups, **options)
-    str(result.summary())
-    return result
-
-
-def one_glm(formula, data):
-    return smf.glm(formula, data, family=sm.families.Binomial()).fit()
 
 
 def one_pass(rows, columns):
@@ -165,7 +110,7 @@ def r_seconds(real):
     table = ((x - x.mean()) / x.std()).assign(y=y.iloc[:, 0], g=groups, off=offset)
     with tempfile.TemporaryDirectory() as folder:
         table.to_csv(path := Path(folder) / "rows.csv", index=False)
-        command = ["Rscript", Path(__file__).with_name("peers.R"), path, real.family]
+        command = ["Rscript", Path(__file__).parents[1] / "peers.R", path, real.family]
         return map(float, subprocess.run(command, check=True, capture_output=True, text=True).stdout.split())
 
 
@@ -177,14 +122,6 @@ def real(folder):
                 partial(analyse, found.formula, found.data, **found.options, control=one_thread), 5
             )
             yield found.name, f"{ours:.3f}", *(f"{peer / ours:.1f}" for peer in r_seconds(found))
-
-
-def peak_bytes(work):
-    tracemalloc.start()
-    work()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
 
 
 def scaling(columns=30):
@@ -202,36 +139,3 @@ def scaling(columns=30):
             *(f"{v:.1f}" for v in growth),
             f"{one_thread / elapsed:.2f}",
         )
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["large", "many", "small", "real", "scaling"])
-    parser.add_argument("--data")
-    arguments = parser.parse_args()
-    tables = {
-        "large": (["1,000,000 × 30", "Models", "Seconds", "÷ statsmodels", "÷ glum", "÷ one X'WX"], large()),
-        "many": (["2,000 groups × 200 × 10", "Models", "Seconds", "÷ formula loop", "÷ array loop"], many()),
-        "small": (["2,400 × 5 in 20 groups", "Models", "Milliseconds", "÷ statsmodels"], small()),
-        "real": (
-            ["Data", "Seconds", "lme4 ÷ ours", "glmtree ÷ ours"],
-            real(arguments.data) if arguments.data else [],
-        ),
-        "scaling": (
-            [
-                "1,000,000 × 30",
-                "Peak ÷ design matrix",
-                "Time ÷ a tenth's",
-                "Peak ÷ a tenth's",
-                "Gain from threads",
-            ],
-            scaling(),
-        ),
-    }
-    warnings.simplefilter("ignore")
-    for part in arguments.parts:
-        print_table(*tables[part])
-
-
-if __name__ == "__main__":
-    main()

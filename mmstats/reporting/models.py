@@ -14,7 +14,7 @@ from mmstats.encoding.arguments import ARRAY
 from mmstats.errors import UnavailableError
 from mmstats.families import IDENTITY
 from mmstats.records.record import Record
-from mmstats.report.parts import MOST_ROWS, Equation, Part, Picture, Section, cov_types, span, table_of
+from mmstats.reporting.parts import MOST_ROWS, Equation, Part, Picture, Section, cov_types, span, table_of
 from mmstats.results.adapter.result import ModelResult
 from mmstats.results.loading import AnyResult
 from mmstats.results.mixture.result import MixtureResult

@@ -6,7 +6,7 @@ import pandas as pd
 
 from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.numbers import format_amount, format_number
-from mmstats.report.parts import Part, Picture, Section, span, table_of
+from mmstats.reporting.parts import Part, Picture, Section, span, table_of
 from mmstats.results.loading import AnyResult
 from mmstats.results.tables import relevance_table
 

@@ -11,18 +11,18 @@ import pandas as pd
 from mmstats.display.plots.canvas import optional_module
 from mmstats.errors import LimitError, MMStatsError, OptionError, UnavailableError
 from mmstats.files import FilePath, check_writable, replacing
-from mmstats.report import page
-from mmstats.report.author import Author
-from mmstats.report.caveats import caveats_section
-from mmstats.report.conclusion import conclusion_section
-from mmstats.report.deploying import deployment_sections
-from mmstats.report.effects import effects_sections
-from mmstats.report.models import features_section, models_section
-from mmstats.report.monitoring import holdout_sections, monitoring_sections
-from mmstats.report.parts import Section
-from mmstats.report.segments import data_section
-from mmstats.report.testing import mixture_appendix, mixture_tests, multilevel_appendix, multilevel_tests
-from mmstats.report.validating import validation_section
+from mmstats.reporting import page
+from mmstats.reporting.author import Author
+from mmstats.reporting.caveats import caveats_section
+from mmstats.reporting.conclusion import conclusion_section
+from mmstats.reporting.deploying import deployment_sections
+from mmstats.reporting.effects import effects_sections
+from mmstats.reporting.models import features_section, models_section
+from mmstats.reporting.monitoring import holdout_sections, monitoring_sections
+from mmstats.reporting.parts import Section
+from mmstats.reporting.segments import data_section
+from mmstats.reporting.testing import mixture_appendix, mixture_tests, multilevel_appendix, multilevel_tests
+from mmstats.reporting.validating import validation_section
 from mmstats.results.adapter.result import ModelResult
 from mmstats.results.base import Result
 from mmstats.results.deployment.evaluation import Evaluation

@@ -6,7 +6,7 @@ from functools import partial
 from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.numbers import format_amount, format_number
 from mmstats.errors import LimitError, UnavailableError
-from mmstats.report.parts import Section, shortened, span, table_of
+from mmstats.reporting.parts import Section, shortened, span, table_of
 from mmstats.results.loading import AnyResult
 
 _MOST_MODELS = 12

@@ -11,7 +11,7 @@ from mmstats.encoding import Design, Sample
 from mmstats.encoding.arguments import is_array
 from mmstats.encoding.frame_rows import FrameRows
 from mmstats.encoding.grouping import joint_labels
-from mmstats.report.parts import Part, Section, table_of
+from mmstats.reporting.parts import Part, Section, table_of
 from mmstats.results.loading import AnyResult
 from mmstats.results.multilevel.result import MultilevelResult
 from mmstats.results.parts import header

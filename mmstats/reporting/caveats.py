@@ -6,7 +6,7 @@ from importlib.metadata import version
 from mmstats._version import __version__
 from mmstats.display.blocks import Fields, Paragraph
 from mmstats.display.numbers import count_of
-from mmstats.report.parts import Part, Section, cov_types
+from mmstats.reporting.parts import Part, Section, cov_types
 from mmstats.results.loading import AnyResult
 from mmstats.results.mixture.result import MixtureResult
 from mmstats.results.multilevel.result import MultilevelResult

@@ -5,7 +5,7 @@ from functools import partial
 
 from mmstats._version import __version__
 from mmstats.display.blocks import Fields, Paragraph, Table
-from mmstats.report.parts import Part, Picture, Section
+from mmstats.reporting.parts import Part, Picture, Section
 from mmstats.results.deployment.evaluation import Evaluation
 from mmstats.results.deployment.summary import alarm_blocks
 

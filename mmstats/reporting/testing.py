@@ -7,7 +7,7 @@ import pandas as pd
 
 from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.numbers import format_count, format_df, format_number, format_probability, list_names
-from mmstats.report.parts import Part, Picture, Section, table_of
+from mmstats.reporting.parts import Part, Picture, Section, table_of
 from mmstats.results.mixture.result import MixtureResult
 from mmstats.results.multilevel.result import MultilevelResult
 

@@ -9,8 +9,8 @@ from mmstats.display.numbers import count_of, list_names
 from mmstats.records.mixture import MixtureRecord
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import SingleRecord
-from mmstats.report.models import kept_anywhere
-from mmstats.report.parts import Section
+from mmstats.reporting.models import kept_anywhere
+from mmstats.reporting.parts import Section
 from mmstats.results.deployment.evaluation import Evaluation
 from mmstats.results.loading import AnyResult
 from mmstats.results.mixture.summary import mixture_verdict

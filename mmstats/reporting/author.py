@@ -11,7 +11,7 @@ from mmstats.display.numbers import list_names
 from mmstats.display.plots.canvas import literal
 from mmstats.encoding import Design
 from mmstats.errors import OptionError
-from mmstats.report.parts import Part, Picture, Section
+from mmstats.reporting.parts import Part, Picture, Section
 
 _OWN_SECTION = "Author's notes"
 

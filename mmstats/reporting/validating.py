@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from mmstats.display.blocks import Paragraph
-from mmstats.report.parts import Part, Picture, Section
+from mmstats.reporting.parts import Part, Picture, Section
 from mmstats.results.loading import AnyResult
 from mmstats.validation.result import CrossValidation
 from mmstats.validation.stability_result import Stability

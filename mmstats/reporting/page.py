@@ -15,7 +15,7 @@ from mmstats.display.blocks import Element, Paragraph
 from mmstats.display.characters import printable
 from mmstats.display.plots.canvas import optional_module
 from mmstats.errors import LimitError, UnavailableError
-from mmstats.report.parts import Equation, Part, Picture, Section
+from mmstats.reporting.parts import Equation, Part, Picture, Section
 
 # Text stays text, for the browser to draw in any script, and a fixed salt makes the file repeatable.
 _SVG = {"svg.fonttype": "none", "svg.hashsalt": "mmstats"}
@@ -34,7 +34,7 @@ _LATEX_OPENING = r"""\documentclass{article}
 def as_html(title: str, sections: Sequence[Section]) -> str:
     """The first section is set apart as the conclusion."""
     jinja = optional_module("jinja2")
-    source = files("mmstats.report").joinpath("page.html").read_text(encoding="utf-8")
+    source = files("mmstats.reporting").joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja.Environment(autoescape=True, trim_blocks=True, undefined=jinja.StrictUndefined)
     environment.filters["printable"] = printable
     shown = [(section.title, list(filter(None, map(_for_template, section.parts)))) for section in sections]

@@ -1,0 +1,50 @@
+"""The command line's entry: it runs a command, and turns what goes wrong into a line and an exit status."""
+
+import errno
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+
+from mmstats.cli.parser import make_parser, with_flags
+from mmstats.display.characters import printable
+from mmstats.errors import MMStatsError, MMStatsWarning
+from mmstats.files import explain
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit status is 0, 1 for an error, 2 for a mistake in the arguments, or 3 for an
+    alarm that was to fail."""
+    try:
+        arguments = make_parser().parse_args(argv)
+        from mmstats.cli.commands import COMMANDS  # noqa: PLC0415 (it takes a second, in which Ctrl-C may come)
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", MMStatsWarning)
+            notes = COMMANDS[arguments.command](arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except (MMStatsError, MemoryError) as error:
+        _tell("error", str(error) or "There is not enough memory.")
+        return 1
+    except OSError as error:
+        # Closing drops what could not be written, on which Python's own flush at exit would fail again.
+        if error.errno in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            with suppress(OSError):
+                sys.stdout.close()
+        if isinstance(error, BrokenPipeError):
+            # The reader has left, as `head` does.
+            return 141
+        _tell("error", explain(error))
+        return 1
+    for note in notes:
+        _tell("note", note)
+    for text in dict.fromkeys(str(warning.message) for warning in caught):
+        _tell("warning", text)
+    return arguments.status
+
+
+def _tell(kind: str, message: str) -> None:
+    message = with_flags(message).replace("first at index", "first at line")
+    print(f"mmstats: {kind}: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
