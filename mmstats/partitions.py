@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import pandas as pd
@@ -44,13 +44,17 @@ def encode_partitions(
 def fit_partitions(formula: str, frame: Any, options: Options, **given: Any) -> Result:
     """The result, which keeps no rows."""
     with encode_partitions(formula, frame, options, **given) as (design, rows):
-        # This comes first, while any frames that fit in memory are still kept.
-        frames, totals = zip(*rows.store.map(partial(_for_development, design)), strict=True)
+        # One sample serves for the fit's start and for the development figures.
+        parts = rows.store.map_later(partial(_for_development, design))
+        rows.sample = sample = cache(lambda: pd.concat([frame for frame, _ in parts()], ignore_index=True))
         result: Result = fit_rows(design, rows, options, None)
         scoring = result.record.scoring
-        development = development_of(scoring, scoring.design.sample(pd.concat(frames, ignore_index=True)))
+        development = development_of(scoring, scoring.design.sample(sample()))
         return type(result)(
-            replace(result.complete(), development=replace(development, levels=joined_totals(totals)))
+            replace(
+                result.complete(),
+                development=replace(development, levels=joined_totals([totals for _, totals in parts()])),
+            )
         )
 
 

@@ -1,6 +1,7 @@
 """One model from start to end: the unpruned fit, then the evidence, then its statistics."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -122,13 +123,15 @@ def within_signs(problem: Problem, units: Ints, ard: ArdFit[Posterior]) -> ArdFi
 def unpruned_models(problem: Problem, units: Ints, estimates: list[UnprunedFit]) -> list[ModelFit]:
     """Each unit's estimate as a model of its own, in two passes for all of them."""
     coefs = np.array([estimate.coefs for estimate in estimates])
-    sums = expand(problem.rows, problem.family, units, coefs)
+    sums, statistics = problem.rows.jointly(
+        partial(expand, problem.rows, problem.family, units, coefs),
+        partial(reported_statistics, problem, units, coefs),
+    )
     own = [(np.where(units == unit, 0, -1), slice(unit, unit + 1)) for unit in range(len(estimates))]
     ards = [
         _unselected(problem, alone, sums.take(place), estimate)
         for (alone, place), estimate in zip(own, estimates, strict=True)
     ]
-    statistics = reported_statistics(problem, units, coefs)
     return [
         _model(problem, alone, ard, statistics.take(place), estimate)
         for (alone, place), ard, estimate in zip(own, ards, estimates, strict=True)
@@ -178,12 +181,15 @@ def bounded(problem: Problem, units: Ints, prior: Prior, separated: bool) -> Pri
 
 
 def with_shape(problem: Problem) -> Problem:
-    """The problem with the negative binomial's alpha estimated, by turns with the unpruned coefficients."""
+    """The problem with the negative binomial's alpha estimated, by turns with the unpruned coefficients.
+
+    The two are orthogonal, so each turn leaves a small share of the last one's change.
+    """
     units, coefs, shape = problem.rows.together, np.zeros((1, problem.basis.width)), 1.0
-    for _ in range(20):
+    for turn in range(20):
         problem = replace(problem, family=replace(problem.family, shape=shape))
         if not problem.is_wide:
-            coefs = fit_unpruned(problem, units)[0][0].coefs[None]
+            coefs = fit_unpruned(problem, units, coefs if turn else None)[0][0].coefs[None]
         previous, shape = shape, best_shape(problem, units, coefs)
         if abs(shape - previous) < 1e-6 * (shape + 1e-2):
             break

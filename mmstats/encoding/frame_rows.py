@@ -87,8 +87,8 @@ def to_numbers(column: pd.Series, name: str) -> Floats:
         worst = np.append(words, False)[labels.codes]
         found = labels.describe(worst if worst.any() else ~numeric[labels.codes])
         raise DataError(
-            f"{name!r} must hold numbers, but has {found}. "
-            "Correct it, or convert the column with pd.to_numeric(..., errors='coerce')."
+            f"{name!r} must hold numbers, but has {found}. Correct it, or convert the column with "
+            "pd.to_numeric(..., errors='coerce')."
         )
     numbers = [float(value) if usable else np.nan for value, usable in zip(values, numeric, strict=False)]
     return np.array([*numbers, np.nan])[labels.codes]
@@ -165,7 +165,7 @@ class FrameRows:
     def numbers(self, name: str) -> Floats:
         """A column as float64. It may be a view, so do not write to it."""
         values = to_numbers(self.column(name), name)
-        return values if self.chosen is None else values[self.chosen]
+        return values if self.chosen is None else values.take(self.chosen)
 
     def labels(self, name: str) -> Labels:
         """A column as codes."""

@@ -51,8 +51,11 @@ class Partitions(Protocol):
 
     columns: list[str]
 
-    def open(self, columns: Collection[str]) -> None:
-        """Called once, before any pass, with the only columns that the frames need have."""
+    def open(self, columns: Collection[str], fn: Callable[[pd.DataFrame], T]) -> list[T]:
+        """The first `map`, which names the only columns that the frames need have."""
+
+    def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
+        """The values of the calls, whose passes may be shared."""
 
     def map(self, fn: Callable[[pd.DataFrame], T]) -> list[T]:
         """``fn(frame)`` for each partition. ``fn`` pickles if the formula's own functions do."""
@@ -92,7 +95,7 @@ def learn_table(plan: Plan, rows: FrameRows, choose: SampleChooser | None = None
     def choose_bins(draft: Design, shapings: Mapping[str, Shaping]) -> Mapping[str, Factor]:
         return choose(draft.sample_of(used, numbered_clusters), draft, shapings) if choose else {}
 
-    design = _learn(plan, rows.types, used.counts, lambda fn: [fn(used.rows)], choose_bins)
+    design = _learn(plan, rows.types, lambda: used.counts, lambda fn: [fn(used.rows)], choose_bins, _in_turn)
     design = with_response_means(design, lambda fn: [fn(used.rows)])
     return design, design.sample_of(used, numbered_clusters)
 
@@ -102,15 +105,16 @@ def learn_partitions(
 ) -> Design:
     """Learn the design that ``learn`` would from all the rows. ``design.sample`` then reads a partition."""
     plan = make_plan(formula, Arguments(dict.fromkeys(partitions.columns), None), **options)
-    partitions.open(_columns_read(plan))
-    found = partitions.map(partial(_types_in, _typed_columns(plan)))
+    found = partitions.open(_columns_read(plan), partial(_types_in, _typed_columns(plan)))
     inputs = _inputs(plan, {name: merge_types([part[name] for part in found]) for name in found[0]})
-    counts = merge_counts(partitions.map(partial(_counts_in, inputs)))
 
     def over(fn: Callable[[FrameRows], Any]) -> list[Any]:
         return [result for part in partitions.map(partial(_on_rows, inputs, fn)) for result in part]
 
-    design = _learn(plan, inputs.types, counts, over, choose)
+    def count() -> RowCounts:
+        return merge_counts(partitions.map(partial(_counts_in, inputs)))
+
+    design = _learn(plan, inputs.types, count, over, choose, partitions.jointly)
     return with_response_means(design, lambda fn: partitions.map(partial(_on_any_rows, inputs, fn)))
 
 
@@ -156,10 +160,11 @@ def _on_any_rows(inputs: Inputs, fn: Callable[[FrameRows], T], frame: pd.DataFra
     return fn(_select(inputs, frame).rows)
 
 
-def _learn(
-    plan: Plan, types: Mapping[str, ColumnType], counts: RowCounts, over: Pass, choose: BinChooser
-) -> Design:
-    _require_rows(counts)
+def _in_turn(*calls: Callable[[], Any]) -> list[Any]:
+    return [call() for call in calls]
+
+
+def _learn_response(plan: Plan, over: Pass) -> Response:
     responses = _learn_steps(plan.responses, over, partial(_weights, plan.roles, None))
     surveys = over(partial(survey_response, responses))
     outcome = settle_response(
@@ -173,8 +178,13 @@ def _learn(
             f"exposure needs a log link, but this is a {outcome.family.name} model with the "
             f"{outcome.family.link} link. Pass family='poisson', or use offset= instead."
         )
-    weigh = partial(_weights, plan.roles, outcome)
-    learned = _learn_steps(plan.expressions, over, weigh)
+    return outcome
+
+
+def _survey(plan: Plan, over: Pass, outcome: Response | None) -> tuple[Any, ...]:
+    """The features and the offsets with their steps learned, and then each part of `_Survey.run` by
+    partition."""
+    learned = _learn_steps(plan.expressions, over, partial(_weights, plan.roles, outcome))
     offsets = learned[len(plan.features) :]
     features = {
         code: replace(feature, expression=expression) if expression.steps else feature
@@ -187,7 +197,30 @@ def _learn(
     # A value that one cluster has would seem a spike, and take that cluster's residual away.
     spiky = [] if "clusters" in plan.roles else left_to_evidence(plan)
     asked = _Survey(portable, offsets, plan.group_columns, plan.roles, outcome, spiky)
-    sizes, groups, found = zip(*over(asked.run), strict=True)
+    return features, offsets, *zip(*over(asked.run), strict=True)
+
+
+def _learn(
+    plan: Plan,
+    types: Mapping[str, ColumnType],
+    count: Callable[[], RowCounts],
+    over: Pass,
+    choose: BinChooser,
+    jointly: Callable[..., list[Any]],
+) -> Design:
+    # Only trials and curves make the survey of the features wait for the response.
+    waits = (
+        len(plan.responses) > 1
+        or "var_weights" in plan.roles
+        or any(each.shaping for each in plan.features.values())
+    )
+    counts, outcome, surveyed = jointly(
+        lambda: _with_rows(count()),
+        partial(_learn_response, plan, over),
+        lambda: waits or _survey(plan, over, None),
+    )
+    features, offsets, sizes, groups, found = _survey(plan, over, outcome) if waits else surveyed
+    weigh = partial(_weights, plan.roles, outcome)
     grouping = settle_groups(plan.group_names, plan.group_columns, groups) if plan.group_columns else None
     if outcome.family.link.is_multiplicative and (offsets or "offset" in plan.roles):
         _check_log_offset(np.array(over(partial(_offset_ends, plan.roles, offsets))))
@@ -250,13 +283,14 @@ def _family_of_counts(plan: Plan) -> Family:
     return resolve_family("poisson")
 
 
-def _require_rows(counts: RowCounts) -> None:
+def _with_rows(counts: RowCounts) -> RowCounts:
     if not counts.total:
         raise DataError("The data have no rows.")
     if not counts.used:
         worst = sorted(counts.dropped.items(), key=lambda item: -item[1])[:5]
         reasons = ", ".join(f"{reason} ({count_rows(count)})" for reason, count in worst)
         raise DataError(f"No rows are left to fit: {reasons}. Fill in those values, or leave the column out.")
+    return counts
 
 
 def _weights(roles: Mapping[str, str], outcome: Response | None, rows: FrameRows) -> Floats:
@@ -298,7 +332,7 @@ class _Survey:
     offsets: Sequence[Expression]
     groups: Sequence[str]
     roles: Mapping[str, str]
-    outcome: Response
+    outcome: Response | None
     spiky: Collection[str]
 
     def run(self, rows: FrameRows) -> tuple[float, Any, list[Any]]:
@@ -308,7 +342,7 @@ class _Survey:
         weights, sums, found = _weights(self.roles, self.outcome, rows), None, list[Any]()
         for code, feature in self.features.items():
             spiky = code in self.spiky and feature.shaping is not None and feature.shaping.kind == "s"
-            if spiky and sums is None:
+            if spiky and sums is None and self.outcome:
                 sums = response_sums(self.outcome, self.roles, self.offsets, rows)
             found.append(
                 survey_shape(feature, rows, weights, sums if spiky else None)

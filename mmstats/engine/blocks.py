@@ -20,11 +20,12 @@ _PER_ROW = ("y", "weight", "count", "offset", "position", "trials", "clusters", 
 
 
 # A block of this many numbers stays in the cache, yet keeps Python's share of the time small.
-_BLOCK_CELLS = 2**18
+_BLOCK_CELLS = 2**19
 
 
 # With more units than this in a block, one call for all of them beats a call for each.
 MANY_UNITS = 50
+_RUN = 8
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,11 @@ class Block:
         return self.weight / self.count
 
     @property
+    def is_unweighted(self) -> bool:
+        """Whether no weight of any kind was given."""
+        return self.weight.strides == self.count.strides == (0,) and self.weight[0] == self.count[0] == 1
+
+    @property
     def _is_one_column_of_many_units(self) -> bool:
         return self.width == 1 and len(self.units) > MANY_UNITS
 
@@ -116,8 +122,9 @@ class Block:
         """Σ weights·xxᵀ, by unit, for weights that are not negative."""
         if self._is_one_column_of_many_units:
             return self.sum(weights * self._x[:, 0] ** 2)[:, None, None]
-        # BLAS halves the work when it sees a matrix times its own transpose.
-        scaled = self._x if (weights == 1).all() else self._x * np.sqrt(weights)[:, None]
+        scaled = self._x * np.sqrt(weights)[:, None]
+        if len(self.units) == 1:
+            return _squared(scaled)[None]
         grams = np.empty((len(self.units), scaled.shape[1], scaled.shape[1]))
         for gram, (_, span) in zip(grams, self.spans(), strict=True):
             part = scaled[span]
@@ -171,7 +178,7 @@ class Block:
         centred = self._x - mean
         if (weight != 1).any():
             centred *= np.sqrt(weight)[:, None]
-        return weight.sum(), mean, centred.T @ centred, self._x.min(axis=0), self._x.max(axis=0)
+        return weight.sum(), mean, _squared(centred), self._x.min(axis=0), self._x.max(axis=0)
 
     def select(self, columns: Bools | Ints) -> "Block":
         """The block with only these columns."""
@@ -194,6 +201,15 @@ class Block:
     def featureless(self) -> "Block":
         """The block with only a constant column."""
         return self.with_columns(np.ones((len(self.y), 1)))
+
+    def thinned(self, one_in: int) -> "Block":
+        """That share of each unit's lines. They come in short runs, which are read together from memory."""
+        picks = [
+            np.add.outer(np.arange(span.start, span.stop, _RUN * one_in), np.arange(_RUN))
+            for _, span in self.spans()
+        ]
+        kept = [own[own < end] for own, end in zip(picks, self.edges[1:], strict=True)]
+        return self.take(np.concatenate(kept), self.units, np.cumsum([0, *map(len, kept)]))
 
     def rewritten(self, change: Callable[[Floats], Floats], shift: float) -> "Block":
         """The block with ``change(x)`` written over its own columns, to save a copy, and a shifted offset."""
@@ -238,8 +254,10 @@ class Block:
     def regroup(self, units: Ints) -> "Block | None":
         """The block as a pass with these units sees it, or None if the pass needs none of its rows."""
         mine = units[self.units]
-        if len(mine) == 1:
-            return replace(self, units=mine) if mine[0] >= 0 else None
+        if len(mine) == 1 and mine[0] < 0:
+            return None
+        if len(mine) == 1 or (mine[0] >= 0 and (mine[1:] > mine[:-1]).all()):
+            return self if np.array_equal(mine, self.units) else replace(self, units=mine)
         order = np.argsort(mine, kind="stable")[np.count_nonzero(mine < 0) :]
         if not len(order):
             return None
@@ -315,8 +333,14 @@ def packed(blocks: Iterable[Block]) -> list[Block]:
     return [Block.join(run) if run[1:] else run[0] for run in runs]
 
 
+def _squared(x: Floats) -> Floats:
+    # BLAS halves the work for a matrix times its own transpose. Unlike matmul, dot lets other threads run
+    # meanwhile, however small the product is.
+    return np.dot(x.T, x)
+
+
 def _block_lines(width: int) -> int:
-    return max(min(_BLOCK_CELLS // max(width, 1), 2**14), 4 * width)
+    return max(min(_BLOCK_CELLS // max(width, 1), 2**15), 4 * width)
 
 
 def _product(n: int, first: Floats | None, second: Floats | None) -> Floats:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block, Parts
-from mmstats.engine.linalg import add_by, inverse_root
+from mmstats.engine.linalg import add_by, inverse_root, stays_below
 from mmstats.engine.rows import Rows
 
 # The leverage from which a row counts as lone. In a nearly singular design, rounding can take this much off
@@ -19,12 +19,15 @@ from mmstats.engine.rows import Rows
 _LONE = 1 - 1e-4
 
 
-def lone_directions(rows: Rows, partitions: Sequence[Ints]) -> list[list[Floats]]:
+def lone_directions(rows: Rows, partitions: Sequence[Ints], radius: float = np.inf) -> list[list[Floats]]:
     """For each unit of each partition of the groups, the directions (width × any number) that its other rows
-    could not estimate; none if it has no lone row. It takes two passes, however many partitions there are."""
+    could not estimate; none if it has no lone row. It takes two passes, however many partitions there are, or
+    one if no row within the ``radius`` could be lone."""
     (grams,) = rows.total(_gram, rows.apart)
     roots = [inverse_root(add_by(units, grams, int(units.max()) + 1)) for units in partitions]
     inverses = [root.pseudo_inverse[units] for root, units in zip(roots, partitions, strict=True)]
+    if all(stays_below(root.pseudo_inverse, radius, _LONE) for root in roots):
+        return [[np.zeros((grams.shape[1], 0))] * len(root.rank) for root in roots]
     found = []
     for units, root, lone in zip(
         partitions, roots, rows.total(partial(_lone_grams, inverses), rows.apart), strict=True

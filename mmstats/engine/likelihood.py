@@ -4,16 +4,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from scipy import optimize
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.newton import newton
-from mmstats.engine.problem import Problem
+from mmstats.engine.problem import Problem, by_unit
 from mmstats.engine.rows import MappedRows
 from mmstats.families import Family
 
-_LOG_ALPHA_RANGE = (np.log(1e-6), np.log(1e4))
+_ALPHA_RANGE = (1e-6, 1e4)
 
 
 @dataclass(frozen=True)
@@ -37,30 +36,43 @@ def fit_statistics(problem: Problem, units: Ints, coefs: Floats, dispersion: Flo
 
 
 def best_shape(problem: Problem, units: Ints, coefs: Floats) -> float:
-    """The negative binomial alpha with the highest likelihood at these coefficients."""
+    """The negative binomial alpha with the highest likelihood at these coefficients: Newton's method from the
+    family's own, within a bracket."""
+    alpha, low, high = problem.family.shape or 1.0, 0.0, np.inf
+    for _ in range(60):
+        sums = problem.rows.total(partial(_shape_slopes, replace(problem.family, shape=alpha), coefs), units)
+        slope, bend = (float(each.sum()) for each in sums)
+        low, high = (alpha, high) if slope > 0 else (low, alpha)
+        aim = alpha - slope / bend if bend < 0 else np.nan
+        is_newton = low <= aim <= high
+        if not is_newton:
+            aim = alpha * 10 if high == np.inf else alpha / 10 if not low else np.sqrt(low * high)
+        alpha, last = float(np.clip(aim, *_ALPHA_RANGE)), alpha
+        # What a step of Newton's leaves is about its square.
+        if abs(alpha / last - 1) < (1e-4 if is_newton else 1e-7):
+            break
+    return alpha
 
-    def loss(log_alpha: float) -> float:
-        trial = replace(problem, family=replace(problem.family, shape=float(np.exp(log_alpha))))
-        return -fit_statistics(trial, units, coefs, np.ones(len(coefs))).llf.sum()
 
-    return float(np.exp(optimize.minimize_scalar(loss, bounds=_LOG_ALPHA_RANGE, options={"xatol": 1e-7}).x))
+def _shape_slopes(family: Family, coefs: Floats, block: Block) -> Parts:
+    slopes = family.shape_slopes(family.within_range(block.predictor(coefs)), block.y)
+    return tuple(block.sum(block.weight * each) for each in slopes)
 
 
-def line_statistics(family: Family, block: Block, eta: Floats, dispersion: Floats | float) -> Floats:
-    """The log-likelihood, deviance and Pearson's χ² (3 × lines) of each line, with all its weights."""
-    eta, y = family.within_range(eta), block.y
-    llf = block.count * family.log_density(eta, y, block.precision / dispersion, block.trials)
-    return np.array(
-        [llf, block.weight * family.deviance(eta, y), block.weight * family.row_terms(eta, y).pearson]
+def line_statistics(family: Family, block: Block, eta: Floats, dispersion: Floats | float) -> Parts:
+    """The log-likelihood, deviance and Pearson's χ² of each line, with all its weights."""
+    if block.is_unweighted:
+        # One precision for all the lines spares its special functions.
+        return family.measures(family.within_range(eta), block.y, np.ones(1) / dispersion, block.trials)
+    llf, deviance, pearson = family.measures(
+        family.within_range(eta), block.y, block.precision / dispersion, block.trials
     )
+    return block.count * llf, block.weight * deviance, block.weight * pearson
 
 
 def _unit_statistics(family: Family, coefs: Floats, dispersion: Floats, block: Block) -> Parts:
-    return tuple(
-        map(
-            block.sum, line_statistics(family, block, block.predictor(coefs), dispersion[block.unit_of_row()])
-        )
-    )
+    own = dispersion[block.unit_of_row()] if np.ptp(dispersion[block.units]) else dispersion[block.units[0]]
+    return tuple(map(block.sum, line_statistics(family, block, block.predictor(coefs), own)))
 
 
 def reported_statistics(problem: Problem, units: Ints, coefs: Floats, shared: bool = False) -> FitStatistics:
@@ -82,13 +94,25 @@ def reported_statistics(problem: Problem, units: Ints, coefs: Floats, shared: bo
 def null_statistics(problem: Problem, units: Ints, has_intercept: bool) -> list[tuple[float, float, float]]:
     """The intercept, log-likelihood and deviance of each unit's model without features. As in R, a formula
     without an intercept has none here either."""
-    rows, count = MappedRows(problem.bare_rows or problem.rows, Block.featureless), problem.count(units)
-    coefs = np.full((len(count), 1), -problem.basis.base)
+    rows = MappedRows(problem.bare_rows or problem.rows, Block.featureless)
+    coefs = np.full((int(units.max()) + 1, 1), -problem.basis.base)
     if has_intercept:
-        coefs = newton(rows, problem.family, units, np.zeros_like(coefs), count).coefs
+        coefs = _null_intercepts(replace(problem, rows=rows), units)
     statistics = reported_statistics(replace(problem, rows=rows), units, coefs)
     intercepts = coefs[:, 0] + problem.basis.base
     return list(zip(intercepts.tolist(), statistics.llf.tolist(), statistics.deviance.tolist(), strict=True))
+
+
+def _null_intercepts(problem: Problem, units: Ints) -> Floats:
+    """Without an offset, they are the link of the mean response."""
+    family, totals = problem.family, problem.totals
+    weight, response = (by_unit(each, units) for each in (totals.weight, totals.weighted_response))
+    with np.errstate(all="ignore"):
+        coefs = family.link.predictor(response / weight)[:, None] - problem.basis.base
+    is_inside = np.isfinite(coefs).all() and (family.variance(response / weight) > 0).all()
+    if is_inside and not totals.offset.any() and np.array_equal(totals.exposure, totals.weight):
+        return coefs
+    return newton(problem.rows, family, units, np.zeros_like(coefs), problem.count(units)).coefs
 
 
 def _deviance(family: Family, coefs: Floats, block: Block) -> Parts:

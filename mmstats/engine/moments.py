@@ -77,11 +77,11 @@ def _with_response(mean: Floats, mean_response: float, block: Block) -> Parts:
 def _totals(block: Block) -> Parts:
     rows, weight, y = block.rows, block.weight, block.y
     values = (rows, block.count, block.count * y, weight, weight * y, weight * y**2, weight * block.offset)
-    exposure = weight * np.exp(block.offset)
+    size = np.exp(block.offset) if block.offset.any() else 1
     return (
         np.diff(block.edges).astype(float),
         *map(block.sum, values),
-        block.sum(exposure),
+        block.sum(weight * size),
         block.sum(block.repeats),
-        block.sum(block.count * np.exp(block.offset)),
+        block.sum(block.count * size),
     )

@@ -32,6 +32,11 @@ def rough_tolerance(tolerance: float, count: Floats | float) -> Floats:
     return np.sqrt(tolerance) * np.clip(np.divide(count, 1000), 1, 300)
 
 
+def allowed_step(family: Family, sums: Sums, count: Floats, tolerance: Floats | float) -> Floats:
+    """The squared step, at unit dispersion, that counts as negligible."""
+    return tolerance * np.maximum(count / 1000, 1) * (sums.pearson / count if family.has_dispersion else 1.0)
+
+
 def newton(
     rows: Rows,
     family: Family,
@@ -67,9 +72,8 @@ def newton(
         gradient = (sets.score - penalty * coefs)[moved]
         step[moved] = solve(sets.information[moved] + np.diag(penalty), gradient)
         decrement[moved] = np.vecdot(step[moved], gradient)
-        dispersion = sets.pearson / count if family.has_dispersion else 1.0
         rounding = 1e-26 * np.vecdot(coefs, np.matvec(sets.information, coefs))
-        done = moved & (decrement <= tolerance * np.maximum(count / 1000, 1) * dispersion + rounding)
+        done = moved & (decrement <= allowed_step(family, sets, count, tolerance) + rounding)
         # Near a maximum the steps shrink fast. Towards infinity they keep their length and only gain less.
         previous, reach = reach, np.where(moved, np.vecdot(step, np.matvec(first_information, step)), reach)
         diverged |= done & (reach > 1e4 * decrement) & (reach > previous / 2) & (reach > 1e-8)
@@ -97,7 +101,7 @@ def newton(
         sets = sets.where(moved, reached.take(moved))
 
     # A line search that rounding has stalled at the maximum has converged all the same.
-    converged |= decrement <= 1e-8 * dispersion
+    converged |= decrement <= 1e-8 * (sets.pearson / count if family.has_dispersion else 1)
     final = coefs + step * converged[:, None]
     if family.is_restricted:
         # At the edge of the valid means, even a negligible step can cross it.

@@ -103,7 +103,7 @@ def prepare(
     roots: PriorRoots | None = None,
 ) -> Problem:
     """Learn one basis from all the rows, and move them into it. ``rows`` must not be used afterwards."""
-    totals, moments = group_totals(rows), column_moments(rows)
+    totals, moments = rows.jointly(partial(group_totals, rows), partial(column_moments, rows))
     if not (np.isfinite(moments.cov).all() and np.isfinite(totals.weighted_square).all()):
         raise DataError("The data hold numbers so large that their squares overflow. Rescale them.")
     finder = find_sets and partial(find_sets, rows, moments, totals)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from mmstats.engine.blocks import MANY_UNITS, Block, Parts, packed
 T = TypeVar("T")
 
 _FEWEST_BLOCKS_FOR_THREADS = 8
+_LONGEST_RUN = 16
+_THINNING = 12
 
 
 class Rows(ABC):
@@ -57,6 +59,15 @@ class Rows(ABC):
         """``combine`` of what `collect` gives. It may be applied in stages, near the rows."""
         return combine(self.collect(function, units))
 
+    def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
+        """The values of calls that do not depend on each other. Where reading the rows is the cost, their
+        passes are shared."""
+        return [call() for call in calls]
+
+    def thinned(self) -> "Rows | None":
+        """A small part of the rows, in this process, if that is at hand."""
+        return None
+
     @property
     def together(self) -> Ints:
         """Units for a pass over the whole sample."""
@@ -90,24 +101,52 @@ class MemoryRows(Rows):
     def transform(self, function: Callable[[Block], Block]) -> "MemoryRows":
         return MemoryRows(packed(self._map(function)), self.n_groups, self.threads)
 
+    def thinned(self) -> "MemoryRows":
+        return MemoryRows(packed(self._map(partial(Block.thinned, one_in=_THINNING))), self.n_groups)
+
     def _visit(self, function: Callable[[Block], T], units: Ints) -> Iterator[tuple[Ints, T]]:
         return (part for part in self._map(partial(visit, function, units)) if part is not None)
 
     def _map(self, function: Callable[[Block], T]) -> Iterator[T]:
+        """In block order, so that the sums do not depend on the number of threads."""
         if self.threads == 1:
             yield from map(function, self.blocks)
             return
-        # Results come in block order, so the sums do not depend on the number of threads.
-        with ThreadPoolExecutor(self.threads) as pool:
-            yield from pool.map(function, self.blocks)
+        # Each thread takes a run of blocks, and this one takes its share: waking it for each result would
+        # cost more than a small block.
+        size = min(-(-len(self.blocks) // self.threads), _LONGEST_RUN)
+        runs = [
+            map(function, self.blocks[start : start + size]) for start in range(0, len(self.blocks), size)
+        ]
+        with ThreadPoolExecutor(self.threads - 1) as pool:
+            for start in range(0, len(runs), self.threads):
+                others = [pool.submit(list, run) for run in runs[start + 1 : start + self.threads]]
+                yield from runs[start]
+                yield from chain.from_iterable(each.result() for each in others)
 
 
-class MappedRows(Rows):
+class View(Rows):
+    """Rows that are made of others as a pass reaches them."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows, self.n_groups, self.has_clusters = rows, rows.n_groups, rows.has_clusters
+
+    def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
+        return self.fold(partial(_listed, function), joined, units)
+
+    def transform(self, function: Callable[[Block], Block]) -> "MappedRows":
+        return MappedRows(self, function)
+
+    def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
+        return self.rows.jointly(*calls)
+
+
+class MappedRows(View):
     """A view of other rows, which changes each block as a pass reaches it."""
 
     def __init__(self, rows: Rows, change: Callable[[Block], Block]) -> None:
-        self.rows, self.change = rows, change
-        self.n_groups, self.has_clusters = rows.n_groups, rows.has_clusters
+        super().__init__(rows)
+        self.change = change
 
     def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
         return self.rows.collect(partial(_after, self.change, function), units)
@@ -115,38 +154,26 @@ class MappedRows(Rows):
     def total(self, function: Callable[[Block], Parts], units: Ints) -> Parts:
         return self.rows.total(partial(_after, self.change, function), units)
 
-    def transform(self, function: Callable[[Block], Block]) -> "MappedRows":
-        return MappedRows(self, function)
 
-
-class ShiftedRows(Rows):
+class ShiftedRows(View):
     """A view of other rows in which x·shifts[g] is added to the offset of each group g."""
 
     def __init__(self, rows: Rows, shifts: Floats) -> None:
-        self.rows, self.shifts = rows, shifts
-        self.n_groups, self.has_clusters = rows.n_groups, rows.has_clusters
-
-    def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
-        return self.fold(partial(_listed, function), joined, units)
+        super().__init__(rows)
+        self.shifts = shifts
 
     def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
         # The rows beneath keep their groups apart, since the shift must come before the regrouping.
         each = partial(_shifted, self.shifts, units, function)
         return self.rows.fold(each, combine, np.where(units < 0, -1, self.apart))
 
-    def transform(self, function: Callable[[Block], Block]) -> MappedRows:
-        return MappedRows(self, function)
 
-
-class RegroupedRows(Rows):
+class RegroupedRows(View):
     """A view of other rows whose groups are the cells of one factor. ``groups`` has each cell's."""
 
     def __init__(self, rows: Rows, factor: int, groups: Ints) -> None:
-        self.rows, self.factor, self.groups = rows, factor, groups
-        self.n_groups, self.has_clusters = int(groups.max()) + 1, rows.has_clusters
-
-    def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
-        return self.fold(partial(_listed, function), joined, units)
+        super().__init__(rows)
+        self.factor, self.groups, self.n_groups = factor, groups, int(groups.max()) + 1
 
     def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
         each = partial(_regrouped, self.factor, units[self.groups], function)
@@ -157,9 +184,6 @@ class RegroupedRows(Rows):
         if not isinstance(self.rows, MemoryRows):
             return self
         return MemoryRows(self.collect(lambda block: block, self.apart), self.n_groups, self.rows.threads)
-
-    def transform(self, function: Callable[[Block], Block]) -> MappedRows:
-        return MappedRows(self, function)
 
 
 def _regrouped(factor: int, units: Ints, function: Callable[[Block], T], block: Block) -> list[T]:

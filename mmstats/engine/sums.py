@@ -64,14 +64,14 @@ def expand(rows: Rows, family: Family, units: Ints, coefs: Floats, information: 
 
 
 def expand_some(rows: Rows, family: Family, units: Ints, coefs: Floats, chosen: Bools, last: Sums) -> Sums:
-    """The same for the chosen units alone, reading only their rows. A linear model keeps the information of
-    the ``last`` sums, since no coefficient changes it."""
+    """The same for the chosen units alone, reading only their rows. The information is that of the ``last``
+    sums if no coefficient changes it."""
     return expand(
         rows,
         family,
         only(units, chosen),
         coefs[chosen],
-        last.information[chosen] if family.is_linear else None,
+        last.information[chosen] if family.has_fixed_information else None,
     )
 
 

@@ -5,7 +5,7 @@ dispersion.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -39,6 +39,13 @@ class DispersionTerms(NamedTuple):
     log_density: Floats
     score: Floats | None = None
     weight: Floats | float = 0.0
+
+
+def of_counts(function: Callable[[Floats], Floats], y: Floats) -> Floats:
+    """``function(y)``. Special functions are slow, so small counts look theirs up in a table."""
+    if y.size and y.min() >= 0 and y.max() < y.size and ((whole := y.astype(np.intp)) == y).all():
+        return function(np.arange(whole.max() + 1.0)).take(whole)
+    return function(y)
 
 
 @dataclass(frozen=True)
@@ -122,6 +129,11 @@ class Family(ABC):
         return None
 
     @property
+    def has_fixed_information(self) -> bool:
+        """Whether a row's information is the same at any mean."""
+        return self.is_linear or self.log_link_power == 2
+
+    @property
     def exposure_power(self) -> float:
         """The power of a row's exposure by which its variance weight is multiplied."""
         return 0.0
@@ -155,6 +167,16 @@ class Family(ABC):
         with np.errstate(all="ignore"):
             return self._row_terms(eta, y)
 
+    def measures(
+        self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None
+    ) -> tuple[Floats, ...]:
+        """The `log_density`, the `deviance` and the squared Pearson residual."""
+        return (
+            self.log_density(eta, y, precision, trials),
+            self.deviance(eta, y),
+            self.row_terms(eta, y).pearson,
+        )
+
     def observed_weight(self, eta: Floats, y: Floats) -> Floats:
         """The observed information of each row, by a central difference of the exact score."""
         if self.is_canonical:
@@ -171,6 +193,10 @@ class Family(ABC):
         """From ``loss``, which is already times the precision. Without a dispersion, the log density leaves
         out a constant that no parameter changes."""
         return DispersionTerms(-loss)
+
+    def shape_slopes(self, eta: Floats, y: Floats) -> tuple[Floats, Floats]:
+        """The first two derivatives of the log density in the shape."""
+        raise UnavailableError(f"The {self.name} family has no shape to estimate.")
 
     def draw(self, mean: Floats, precision: Floats, rng: np.random.Generator) -> Floats:
         """A response for each row. Here ``precision`` is also times the row's trials."""

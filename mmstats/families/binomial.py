@@ -33,14 +33,18 @@ class Binomial(Family):
         return mean * (1 - mean)
 
     def deviance(self, eta: Floats, y: Floats) -> Floats:
-        saturated = special.entr(y) + special.entr(1 - y) if ((y > 0) & (y < 1)).any() else 0
-        return 2 * (self.row_terms(eta, y).loss - saturated)
+        return _deviance(self.row_terms(eta, y).loss, y)
 
     def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
-        value = -self.row_terms(eta, y).loss
-        if trials is not None:
-            value -= (special.betaln(trials * y + 1, trials * (1 - y) + 1) + np.log1p(trials)) / trials
-        return precision * value
+        return _log_density(self.row_terms(eta, y).loss, y, precision, trials)
+
+    def measures(
+        self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None
+    ) -> tuple[Floats, ...]:
+        if self.has_dispersion:
+            return super().measures(eta, y, precision, trials)
+        terms = self.row_terms(eta, y)
+        return _log_density(terms.loss, y, precision, trials), _deviance(terms.loss, y), terms.pearson
 
     def draw(self, mean: Floats, precision: Floats, rng: np.random.Generator) -> Floats:
         return rng.binomial(precision.round().astype(np.intp), np.clip(mean, 0, 1)) / precision
@@ -64,6 +68,17 @@ class Binomial(Family):
             return _EXACT_TERMS[self.link](eta, y)
         mean = self.mean(eta)
         return self._terms_at(mean if self.is_restricted else np.clip(mean, _EDGE, 1 - _EDGE), eta, y)
+
+
+def _deviance(loss: Floats, y: Floats) -> Floats:
+    saturated = special.entr(y) + special.entr(1 - y) if ((y > 0) & (y < 1)).any() else 0
+    return 2 * (loss - saturated)
+
+
+def _log_density(loss: Floats, y: Floats, precision: Floats, trials: Floats | None) -> Floats:
+    if trials is not None:
+        loss = loss + (special.betaln(trials * y + 1, trials * (1 - y) + 1) + np.log1p(trials)) / trials
+    return -precision * loss
 
 
 def logistic_bound(eta: Floats, variance: Floats, y: Floats) -> tuple[RowTerms, Floats]:

@@ -7,7 +7,7 @@ from scipy import special
 
 from mmstats.arrays import Floats
 from mmstats.errors import OptionError
-from mmstats.families.base import Family, RowTerms
+from mmstats.families.base import Family, RowTerms, of_counts
 from mmstats.families.links import ETA_LIMIT, IDENTITY, LOG, SQRT
 
 
@@ -37,8 +37,25 @@ class NegativeBinomial(Family):
 
     def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
         mean, size = self.mean(eta), 1 / self.alpha
-        ways = special.gammaln(y + size) - special.gammaln(size) - special.gammaln(y + 1)
+        ways = of_counts(
+            lambda count: special.gammaln(count + size) - special.gammaln(count + 1), y
+        ) - special.gammaln(size)
         return precision * (ways - self._loss(mean, np.log(self.alpha * mean), y))
+
+    def shape_slopes(self, eta: Floats, y: Floats) -> tuple[Floats, Floats]:
+        mean, size = self.mean(eta), 1 / self.alpha
+        total = mean + size
+        miss = (mean - y) / total
+        first = (
+            of_counts(lambda count: special.digamma(count + size) - special.digamma(size), y)
+            - np.log1p(mean / size)
+            + miss
+        )
+        second = (
+            of_counts(lambda count: special.zeta(2, count + size) - special.zeta(2, size), y)
+            + (mean / size - miss) / total
+        )
+        return -(size**2) * first, size**3 * (2 * first + size * second)
 
     def _loss(self, mean: Floats, log_mean: Floats, y: Floats) -> Floats:
         return (y + 1 / self.alpha) * np.log1p(self.alpha * mean) - y * log_mean

@@ -8,7 +8,7 @@ from scipy import special
 
 from mmstats.arrays import Bools, Floats
 from mmstats.errors import OptionError
-from mmstats.families.base import DispersionTerms, Family, RowTerms
+from mmstats.families.base import DispersionTerms, Family, RowTerms, of_counts
 from mmstats.families.links import ETA_LIMIT, IDENTITY, INVERSE, INVERSE_SQUARED, LOG, SQRT
 
 
@@ -31,8 +31,9 @@ class PowerFamily(Family):
         if not one:
             return 2 * special.kl_div(y, mean)
         if not two:
-            return 2 * (y / mean - 1 - np.log(y / mean))
-        return np.maximum(2 * (y**two / (one * two) - y * mean**one / one + mean**two / two), 0)
+            share = y / mean
+            return 2 * (share - 1 - np.log(share))
+        return np.maximum(2 * (y**two / (one * two) + mean**one * (mean / two - y / one)), 0)
 
     def _loss(self, mean: Floats, log_mean: Floats, y: Floats) -> Floats:
         def integral(power: float) -> Floats:
@@ -47,8 +48,12 @@ class PowerFamily(Family):
         mean = np.exp(eta)
         if self.power == 1:
             return RowTerms(mean - y * eta, y - mean, mean)
+        if self.power == 2:
+            share = y / mean
+            return RowTerms(eta + share, share - 1, np.ones_like(eta))
         ratio = np.exp((1 - self.power) * eta)
-        return RowTerms(self._loss(mean, eta, y), (y - mean) * ratio, mean * ratio)
+        weight, pull = mean * ratio, y * ratio
+        return RowTerms(weight / (2 - self.power) - pull / (1 - self.power), pull - weight, weight)
 
 
 class Normal(PowerFamily):
@@ -90,7 +95,9 @@ class Poisson(PowerFamily):
 
     def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
         mean = self.mean(eta)
-        return precision * (special.xlogy(y, mean) - mean - special.gammaln(y + 1))
+        return precision * (
+            special.xlogy(y, mean) - mean - of_counts(lambda count: special.gammaln(count + 1), y)
+        )
 
     def expected_terms(self, eta: Floats, variance: Floats, y: Floats) -> RowTerms:
         if not self.is_canonical:
@@ -163,7 +170,11 @@ class Tweedie(PowerFamily):
         if power in (1, 2):
             return (Poisson if power == 1 else Gamma)(IDENTITY).log_density(mean, y, precision)
         value, paid = -precision * self._loss(mean, np.log(mean), y), y > 0
-        amount, precision, order = y[paid], precision[paid], (2 - power) / (power - 1)
+        amount, precision, order = (
+            y[paid],
+            np.broadcast_to(precision, y.shape)[paid],
+            (2 - power) / (power - 1),
+        )
         argument = (amount * precision / (power - 1)) ** order * precision / (2 - power)
         value[paid] += special.log_wright_bessel(order, 0, argument) - np.log(amount)
         return value

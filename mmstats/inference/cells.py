@@ -22,14 +22,10 @@ class Cells(NamedTuple):
     def take(self, chosen: Bools) -> "Cells":
         return Cells(self.unit[chosen], self.cluster[chosen], self.values[chosen])
 
-    def find(self, block: Block) -> Ints:
-        """The position of each line's cell, or -1 if it is none of these."""
-        assert block.clusters is not None
+    def finder(self) -> Callable[[Block], Ints]:
+        """A function that gives the position of each line's cell, or -1 if it is none of these."""
         names, codes = np.unique(self.cluster, return_inverse=True)
-        keys, code = self.unit * len(names) + codes, np.searchsorted(names, block.clusters) % len(names)
-        key = block.unit_of_row() * len(names) + code
-        place = np.searchsorted(keys, key) % len(keys)
-        return np.where((keys[place] == key) & (names[code] == block.clusters), place, -1)
+        return partial(_find, names, self.unit * len(names) + codes)
 
 
 def by_cell(rows: Rows, units: Ints, values: Callable[[Block], Floats]) -> Cells:
@@ -47,6 +43,16 @@ def _join_cells(parts: list[Cells]) -> Cells:
 
 
 def _add_cells(unit: Ints, cluster: Ints, values: Floats) -> Cells:
+    if ((unit[1:] > unit[:-1]) | ((unit[1:] == unit[:-1]) & (cluster[1:] > cluster[:-1]))).all():
+        return Cells(unit, cluster, values)
     names, codes = np.unique(cluster, return_inverse=True)
     keys, cell = np.unique(unit * len(names) + codes, return_inverse=True)
     return Cells(keys // len(names), names[keys % len(names)], add_by(cell, values, len(keys)))
+
+
+def _find(names: Ints, keys: Ints, block: Block) -> Ints:
+    assert block.clusters is not None
+    code = np.searchsorted(names, block.clusters) % len(names)
+    key = block.unit_of_row() * len(names) + code
+    place = np.searchsorted(keys, key) % len(keys)
+    return np.where((keys[place] == key) & (names[code] == block.clusters), place, -1)

@@ -5,6 +5,7 @@ the heavy ones have G worked out. A light one is treated as a single row with th
 no standard error by as much as 0.5%.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -12,13 +13,14 @@ import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block
-from mmstats.engine.linalg import add_by
+from mmstats.engine.linalg import add_by, trace
 from mmstats.engine.rows import Rows
 from mmstats.families import Family
 from mmstats.inference.cells import Cells, by_cell
 from mmstats.inference.scatter import Frame, Meat, enlargement
 
 _CROSS_CELLS = 2e7
+_SERIES_REACH, _SERIES_ERROR = 0.2, 1e-12
 
 
 class _Roots(NamedTuple):
@@ -44,7 +46,7 @@ def cluster_scatter(rows: Rows, family: Family, units: Ints, frame: Frame) -> tu
     lone = np.zeros((size, width, width))
     if heavy.any():
         places = np.flatnonzero(heavy)
-        roots = rows.fold(partial(_heavy_rows, family, frame, cells.take(heavy)), _shortened, units)
+        roots = rows.fold(partial(_heavy_rows, family, frame, cells.take(heavy).finder()), _shortened, units)
         owners = unit[places[roots.cell]]
         for u, start, count in zip(*np.unique(owners, return_index=True, return_counts=True), strict=True):
             own = _Roots(places[roots.cell[start : start + count]], roots.rows[start : start + count])
@@ -69,21 +71,40 @@ def _adjust(roots: _Roots, scores: Floats, contrasts: Floats) -> tuple[Floats, F
     )
     for size in np.unique(sizes):
         cells, z = names[sizes == size], roots.rows[starts[sizes == size, None] + np.arange(size)]
-        # The rows of ``axes`` are G's eigenvectors, with the eigenvalues for their squared lengths.
-        leverage, turns = np.linalg.eigh(z @ z.mT)
-        axes, stretch = turns.mT @ z, np.sqrt(enlargement(leverage))
-        gain = np.where(stretch > 0, stretch**2 / (1 + stretch), -1)
-        scores[cells] += np.vecmat(gain * np.matvec(axes, scores[cells]), axes)
-        lone += axes[stretch == 0].T @ axes[stretch == 0]
-        enlarged, along = leverage * stretch, axes @ contrasts
-        joint += (enlarged.sum(axis=1) ** 2).sum() + (enlarged**2).sum()
+        gain, stretch, kept, unmeasured = _stretches(z)
+        scores[cells] += np.vecmat(np.matvec(gain, np.matvec(z, scores[cells])), z)
+        lone += unmeasured.T @ unmeasured
+        enlarged, along = stretch @ z @ z.mT, z @ contrasts
+        joint += (trace(enlarged) ** 2).sum() + np.vdot(enlarged, enlarged)
+        stretched = stretch @ along
         if exact:
-            pulls = (axes.mT @ (along * stretch[:, :, None])).T
+            pulls = np.ascontiguousarray((z.mT @ stretched).T)
             cross += pulls @ pulls.mT
-            noise += (np.vecmat(stretch > 0, along**2) ** 2 - (pulls**2).sum(axis=1).T ** 2).sum(axis=0)
+            shown = np.einsum("cij,cij->cj", kept @ along, along)
+            noise += (shown**2).sum(axis=0) - (np.einsum("jic,jic->jc", pulls, pulls) ** 2).sum(axis=1)
         else:
-            noise += (np.vecmat(stretch, along**2) ** 2).sum(axis=0)
+            noise += (np.einsum("cij,cij->cj", stretched, along) ** 2).sum(axis=0)
     return lone, noise + (cross**2).sum(axis=(1, 2)) if exact else noise, joint
+
+
+def _stretches(z: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+    """For each cell's rows, with K = zzᵀ: the F for which I + zᵀFz enlarges its score; (I − K)^−½; and the
+    projection on the directions that have a residual. Last, as rows, the directions that have none."""
+    hats, identity = z @ z.mT, np.eye(z.shape[1])
+    if (reach := np.sqrt(np.einsum("cij,cij->c", hats, hats).max())) < _SERIES_REACH:
+        # The binomial series takes a fraction of the time of the eigenvectors.
+        orders = np.arange(1, np.log(_SERIES_ERROR) / np.log(reach + 1e-100) + 1)
+        *first, gain = np.cumprod(1 - 0.5 / orders)[:, None, None, None] * identity
+        for term in first[::-1]:
+            gain = gain @ hats + term
+        return gain, identity + gain @ hats, identity, z[0, :0]
+    leverage, turns = np.linalg.eigh(hats)
+    stretch = np.sqrt(enlargement(leverage))
+    gain, whole, kept = (
+        turns * each[:, None] @ turns.mT
+        for each in (np.where(stretch > 0, stretch**2 / (1 + stretch), -1), stretch, stretch > 0)
+    )
+    return gain, whole, kept, (turns.mT @ z)[stretch == 0]
 
 
 def _cell_values(family: Family, frame: Frame, block: Block) -> Floats:
@@ -96,8 +117,8 @@ def _cell_values(family: Family, frame: Frame, block: Block) -> Floats:
     ).T
 
 
-def _heavy_rows(family: Family, frame: Frame, heavy: Cells, block: Block) -> _Roots:
-    cell = heavy.find(block)
+def _heavy_rows(family: Family, frame: Frame, find: Callable[[Block], Ints], block: Block) -> _Roots:
+    cell = find(block)
     information = block.weight * family.row_terms(block.predictor(frame.coefs), block.y).weight
     return _Roots(cell[cell >= 0], (block.along(frame.root) * np.sqrt(information)).T[cell >= 0])
 
@@ -108,7 +129,10 @@ def _shortened(parts: list[_Roots]) -> _Roots:
     order, width = np.argsort(cell, kind="stable"), rows.shape[1]
     cell, rows, keep = cell[order], rows[order], np.ones(len(cell), dtype=bool)
     _, starts, sizes = np.unique(cell, return_index=True, return_counts=True)
-    for start, size in zip(starts[sizes > width], sizes[sizes > width], strict=True):
-        rows[start : start + width] = np.linalg.qr(rows[start : start + size], mode="r")
-        keep[start + width : start + size] = False
+    for size in np.unique(sizes[sizes > width]):
+        places = starts[sizes == size, None] + np.arange(size)
+        gram = (z := rows[places]).mT @ z
+        ridge = 1e-14 * trace(gram)[:, None, None] + 1e-280
+        rows[places[:, :width]] = np.linalg.cholesky(gram + ridge * np.eye(width), upper=True)
+        keep[places[:, width:]] = False
     return _Roots(cell[keep], rows[keep])

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block, Parts
-from mmstats.engine.linalg import solve
+from mmstats.engine.linalg import solve, stays_below
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import only
 from mmstats.engine.sums import expand
@@ -48,8 +48,9 @@ def is_biased(problem: Problem, units: Ints, coefs: Floats, inverse: Floats) -> 
     """Whether each unit has so few events that Firth's fit would move some row's η by a visible share of its
     standard error. Unlike the coefficients, that does not depend on reference levels."""
     # Under these links the bias is at most ½√(p·var η), so with many events no pass is needed.
-    widest = problem.basis.width * np.linalg.eigvalsh(inverse).max() * problem.radius**2
-    if problem.family.link in (LOGIT, LOG) and widest <= (2 * _MOST_BIAS) ** 2:
+    if problem.family.link in (LOGIT, LOG) and stays_below(
+        inverse, problem.radius, (2 * _MOST_BIAS) ** 2 / problem.basis.width
+    ):
         return np.zeros(len(coefs), dtype=bool)
     (pull,) = problem.rows.total(partial(_prior_terms, problem.family, coefs, inverse, False), units)
     bias = np.matvec(inverse, pull)

@@ -4,6 +4,7 @@ It is the sandwich's meat. A small group cannot show how its variance changes wi
 leans on the shape that all the groups show, at its own dispersion.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -96,12 +97,16 @@ def family_scatter(problem: Problem, fits: OwnFits) -> GroupScatter:
     return GroupScatter(fits, "equal", meat, dispersion, df, pooled, _least(problem), excess, zeros, zeros)
 
 
-def measure_scatter(problem: Problem, fits: OwnFits) -> GroupScatter:
-    """One pass, or two with clusters."""
+def measure_scatter(
+    problem: Problem, fits: OwnFits, squares: Callable[[], Floats] | None = None
+) -> GroupScatter:
+    """One pass, or two with clusters. ``squares`` may give `squared_scores` of columns that start with the
+    own ones."""
     family = problem.family
     independent = not (problem.rows.has_clusters or problem.is_sampled)
     if independent and family.has_trials and not (family.has_dispersion or problem.may_overdisperse):
-        return _trial_scatter(problem, fits)
+        meat, own = squares() if squares else squared_scores(problem, fits.sums.at, fits.own), len(fits.own)
+        return _trial_scatter(problem, fits, meat[:, :own, :own])
     found = (cluster_residuals if problem.rows.has_clusters else row_residuals)(problem, fits)
     if found.df.sum() < 1 and independent and not family.has_dispersion:
         return family_scatter(problem, fits)
@@ -134,11 +139,15 @@ def measure_scatter(problem: Problem, fits: OwnFits) -> GroupScatter:
     )
 
 
-def _trial_scatter(problem: Problem, fits: OwnFits) -> GroupScatter:
+def squared_scores(problem: Problem, coefs: Floats, own: Ints) -> Floats:
+    """One pass: the meat of each group's single trials."""
+    return problem.rows.total(partial(_squared_scores, problem.family, coefs, own), problem.rows.apart)[0]
+
+
+def _trial_scatter(problem: Problem, fits: OwnFits, meat: Floats) -> GroupScatter:
     """The mean of a single trial fixes its variance. But a formula that misses the true mean changes the
     scores' shape, alike in all the groups. It is allowed for where it raises their variance."""
-    squared = partial(_squared_scores, problem.family, fits.sums.at, fits.own)
-    (meat,), root = problem.rows.total(squared, problem.rows.apart), fits.roots[0]
+    root = fits.roots[0]
     # The residuals of a group that is expanded far from its own fit, as one without events may be, show that
     # distance and not the formula's error.
     distance = (np.vecmat(fits.sums.score[:, fits.own], fits.roots[1]) ** 2).sum(axis=1)
@@ -153,9 +162,10 @@ def _trial_scatter(problem: Problem, fits: OwnFits) -> GroupScatter:
 def _squared_scores(family: Family, coefs: Floats, own: Ints, block: Block) -> Parts:
     """Of each trial, also where a line totals several."""
     eta = block.predictor(coefs)
-    slope = family.link.slope(eta)
-    mean, weight = family.mean(eta), family.row_terms(eta, block.y).weight
-    squares = (weight / (slope + 1e-300)) ** 2 * (block.y * (1 - 2 * mean) + mean**2)
+    mean = family.mean(eta)
+    squares = block.y * (1 - 2 * mean) + mean**2
+    if not family.is_canonical:
+        squares *= (family.row_terms(eta, block.y).weight / (family.link.slope(eta) + 1e-300)) ** 2
     return (block.select(own).gram(block.weight * np.maximum(squares, 0)),)
 
 

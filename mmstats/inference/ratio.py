@@ -8,7 +8,7 @@ import numpy as np
 from scipy import linalg
 
 from mmstats.arrays import Floats, Ints
-from mmstats.engine.linalg import Root, add_by, inverse_root, trace
+from mmstats.engine.linalg import Root, add_by, inverse_root, quick_root, trace
 from mmstats.inference.groupwise import GroupScatter
 from mmstats.inference.own_fits import NEGLIGIBLE
 
@@ -115,7 +115,7 @@ class Expansions:
         total = add(mass)
         return PartSums(
             *(information, target, add(self._tied), self._sets[groups[starts]], lift.mT @ meat @ lift, lift),
-            inverse_root(information[:, :tested, :tested], least=NEGLIGIBLE * size + 1e-280),
+            quick_root(information[:, :tested, :tested], least=NEGLIGIBLE * size + 1e-280),
             *(size, add(self._count), add(df * scatter.dispersion), add(df)),
             *(
                 add(mass**2 * noise) / total**2,
@@ -133,12 +133,12 @@ class Expansions:
         among = information[:, :free, :free]
         if not self.question.own_intercepts and self.question.contrasts[:, 0].any():
             # A slope that a part cannot tell from its intercept, as of an absent level, stays the common one.
-            null = inverse_root(
+            null = quick_root(
                 _eliminated(information[:, own - 1 :: -1, own - 1 :: -1], self.tested, least), least=least
             ).null[:, ::-1]
             keep = np.eye(free) - null @ null.mT
             among = keep @ among @ keep
-        lift[:, :free] = -inverse_root(among, least=least).pseudo_inverse @ information[:, :free, free:]
+        lift[:, :free] = -quick_root(among, least=least).pseudo_inverse @ information[:, :free, free:]
         return lift
 
     def ratio(self, parts: PartSums, members: Ints, owner: Ints) -> tuple[Floats, Floats, Floats]:
@@ -154,14 +154,14 @@ class Expansions:
         starts = np.flatnonzero(np.diff(owner, prepend=-1))
         least = NEGLIGIBLE * np.minimum.reduceat(parts.size[members], starts)
         least += 1e-14 * add_by(owner, parts.size[members], size) + 1e-280
-        whole = pooled = inverse_root(total[:, :tested, :tested], least=least)
+        whole = pooled = quick_root(total[:, :tested, :tested], least=least)
         if shared := self._tied.size > 0:
             least += 1e-13 * trace(self._information).sum()
             others = self._tied_by_set[parts.set[members[starts]]] - add_by(owner, parts.tied[members], size)
             others = _eliminated(others, self._own, least)
             total[:, tested:, tested:] += others[:, :-1, :-1]
             aim[:, tested:] += others[:, :-1, -1]
-            whole = inverse_root(total, least=least)
+            whole = quick_root(total, least=least)
         # Scores at the null fit keep their digits where two sums of squares would cancel.
         null = np.matvec(whole.inverse, np.vecmat(aim, whole.inverse))
         score = target - np.matvec(information, null[owner])
@@ -170,9 +170,7 @@ class Expansions:
         df = add_by(owner, parts.own.rank[members].astype(float), size) - whole.rank
         if shared:
             cross = information[:, tested:, :tested] @ root
-            rest = inverse_root(
-                total[:, tested:, tested:] - add_by(owner, cross @ cross.mT, size), least=least
-            )
+            rest = quick_root(total[:, tested:, tested:] - add_by(owner, cross @ cross.mT, size), least=least)
             along = np.vecmat(add_by(owner, np.matvec(cross, apart), size), rest.inverse)
             statistic, df = statistic + np.vecdot(along, along), df + rest.rank
         return statistic * (df > 0), np.maximum(df, 0), pooled.pseudo_inverse
@@ -215,5 +213,5 @@ def _bordered(information: Floats, target: Floats) -> Floats:
 
 def _eliminated(matrices: Floats, size: int, least: Floats) -> Floats:
     """The Schur complement of each matrix's leading block."""
-    cross = matrices[:, size:, :size] @ inverse_root(matrices[:, :size, :size], least=least + 1e-280).inverse
+    cross = matrices[:, size:, :size] @ quick_root(matrices[:, :size, :size], least=least + 1e-280).inverse
     return matrices[:, size:, size:] - cross @ cross.mT

@@ -4,6 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block, Parts
@@ -103,9 +104,15 @@ def cluster_residuals(problem: Problem, fits: OwnFits) -> Residuals:
     df, zeros = np.bincount(cells.unit) - 1.0, np.zeros(len(meat))
     measured = without_rounding(trace(inverse.mT, root) - trace(lone))
     noise = add_by(fits.terms, found.noise.T, fits.terms.max() + 1).T / np.bincount(fits.terms)
-    spanning = len(np.unique(cells.cluster)) < len(cells.cluster)
+    spanning = len(pd.unique(cells.cluster)) < len(cells.cluster)
     return Residuals(
         *(meat, lone, trace(meat), measured, df * (measured > 0)),
         *(np.maximum(noise - 1 / np.maximum(df, 1)[:, None], 0), zeros, zeros),
-        cells=cells._replace(values=np.matvec(root[cells.unit], cells.values[:, own])) if spanning else None,
+        cells=cells._replace(values=_turned(cells, root)) if spanning else None,
     )
+
+
+def _turned(cells: Cells, root: Floats) -> Floats:
+    """The cells' scores in the own columns."""
+    pieces = np.split(cells.values[:, : root.shape[1]], np.cumsum(np.bincount(cells.unit))[:-1])
+    return np.vstack([own @ turn.T for own, turn in zip(pieces, root, strict=False)])

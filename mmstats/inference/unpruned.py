@@ -8,10 +8,10 @@ from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.linalg import Root, inverse_root
 from mmstats.engine.newton import NewtonFit, newton
-from mmstats.engine.problem import Problem
-from mmstats.engine.rows import MemoryRows, only
+from mmstats.engine.problem import Problem, by_unit
+from mmstats.engine.rows import only
+from mmstats.engine.starts import near_start
 from mmstats.engine.sums import Sums, expand
-from mmstats.families import IDENTITY
 from mmstats.inference.boundary import interior
 from mmstats.inference.covariance import resolved, uncertainty
 from mmstats.inference.firth import fit_firth, is_biased
@@ -77,7 +77,10 @@ def fit_unpruned(
     # The ends of curves have few events as a rule, so their fit is Firth's, and goes on from the start.
     at_once = takes_firth and problem.has_curves and not problem.trusts_variance
     fit = _solve(
-        problem, units, _start(problem, units) if start is None else start, steps=1 if at_once else None
+        problem,
+        units,
+        near_start(problem, units, _tolerance(problem, units)) if start is None else start,
+        steps=1 if at_once else None,
     )
     coefs, converged, sums = fit.coefs.copy(), fit.converged.copy(), fit.sums
     inner = interior(problem, units, coefs, sums)
@@ -139,11 +142,16 @@ def pending_fit(problem: Problem, coefs: Floats, cov_type: str) -> UnprunedFit:
     return UnprunedFit(coefs, unknown, none, width, 1.0, df, kind, False, 0 * coefs, True, 0, pending=True)
 
 
+def _tolerance(problem: Problem, units: Ints) -> Floats | float:
+    if problem.family.is_canonical:
+        return problem.control.tolerance
+    # The steps then shrink only by a factor each, so the last one leaves more behind, the fewer the rows are.
+    return problem.control.tolerance * np.clip((by_unit(problem.totals.lines, units) / 1e5) ** 2, 1e-5, 1)
+
+
 def _solve(
     problem: Problem, units: Ints, start: Floats, precision: Floats | None = None, steps: int | None = None
 ) -> NewtonFit:
-    # Under other links the steps shrink only by a factor each, so the last one leaves more behind.
-    tolerance = problem.control.tolerance * (1 if problem.family.is_canonical else 1e-5)
     return newton(
         problem.rows,
         problem.family,
@@ -151,7 +159,7 @@ def _solve(
         start,
         problem.count(units),
         precision=precision,
-        tolerance=tolerance,
+        tolerance=_tolerance(problem, units),
         max_iterations=steps or problem.control.max_iterations,
     )
 
@@ -164,32 +172,6 @@ def _find_separation(problem: Problem, units: Ints, fit: NewtonFit, sums: Sums) 
         plain = inverse_root(problem.rows.total(_plain_gram, units)[0])
         root, separated = plain, separated | (suspect & (root.rank < plain.rank))
     return root, separated & (not problem.family.is_unbounded)
-
-
-def _start(problem: Problem, units: Ints) -> Floats:
-    """The null model; or, where that saves passes, a fit of every few rows."""
-    count, family = problem.count(units), problem.family
-    zeros = np.zeros((len(count), problem.basis.width))
-    many = problem.totals.lines.sum() >= 2000 * max(zeros.size, 50)
-    if not (many and problem.rows.is_local) or family.link is IDENTITY:
-        return zeros
-    thin = MemoryRows(problem.rows.collect(_thin, units), len(count))
-    fit = newton(
-        thin,
-        family,
-        thin.apart,
-        zeros,
-        count,
-        precision=weak_precision(problem),
-        tolerance=1e-2,
-        max_iterations=8,
-    )
-    return fit.coefs * fit.converged[:, None]
-
-
-def _thin(block: Block) -> Block:
-    picks = [np.arange(span.start, span.stop, 12) for _, span in block.spans()]
-    return block.take(np.concatenate(picks), block.units, np.cumsum([0, *map(len, picks)]))
 
 
 def _plain_gram(block: Block) -> Parts:

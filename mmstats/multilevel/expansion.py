@@ -12,7 +12,7 @@ import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block, Parts
-from mmstats.engine.linalg import inverse_root
+from mmstats.engine.linalg import quick_root, stays_below
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import Sums, expand_some
 from mmstats.families import Family
@@ -36,7 +36,9 @@ def curbed(problem: Problem, sums: Sums, own: Ints) -> Sums:
     family = problem.family
     if not family.has_trials or family.has_dispersion or problem.may_overdisperse:
         return sums
-    inverse = inverse_root(sums.information[:, own[:, None], own]).pseudo_inverse
+    inverse = quick_root(sums.information[:, own[:, None], own]).pseudo_inverse
+    if stays_below(inverse, problem.radius, _LEAST_REACH * (not family.link.has_units)):
+        return sums
     (extra,) = problem.rows.total(partial(_curbing, family, sums.at, own, inverse), problem.rows.apart)
     return replace(sums, information=sums.information + extra)
 

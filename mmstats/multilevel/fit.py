@@ -10,6 +10,7 @@ from mmstats.engine.likelihood import best_shape
 from mmstats.engine.linalg import inverse_root
 from mmstats.engine.newton import newton, rough_tolerance
 from mmstats.engine.problem import Problem
+from mmstats.engine.starts import near_start
 from mmstats.engine.sums import expand
 from mmstats.errors import DataError
 from mmstats.inference.outcomes import Outcome
@@ -144,14 +145,14 @@ def _check_size(problem: Problem, plan: MultilevelPlan) -> None:
 
 def _pool(problem: Problem, prior: Prior, plan: MultilevelPlan) -> tuple[Problem, Pooling, bool]:
     """The partial pooling, and whether all the rows as one model are separated."""
-    rows, zeros = problem.rows, np.zeros((1, problem.basis.width))
+    rows = problem.rows
     count = problem.count(rows.together)
     tolerance = rough_tolerance(problem.control.tolerance, count)
     rough = newton(
         rows,
         problem.family,
         rows.apart,
-        zeros,
+        near_start(problem, rows.together, tolerance),
         count,
         owner=rows.together,
         tolerance=tolerance,

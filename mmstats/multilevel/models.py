@@ -1,6 +1,7 @@
 """The merged models' coefficients, with their estimates and how well they fit."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -58,10 +59,12 @@ def fit_models(
     )
     shifts, keeps_own = projection.own_intercepts(), plan.own_intercepts and plan.slopes_first
     if assignment.any() or keeps_own:
-        statistics = reported_statistics(problem, problem.rows.apart, pooling.posterior.coefs, shared=True)
+        statistics, (coefs, shifts, unseen) = problem.rows.jointly(
+            partial(reported_statistics, problem, problem.rows.apart, pooling.posterior.coefs, shared=True),
+            partial(_predicting, problem, structure, projection, keeps_own),
+        )
         estimates = posteriors.of_models(projection, basis.to_user, keeps_own)
         log_evidence = pooling.log_evidence(problem, problem.rows.apart, statistics)
-        coefs, shifts, unseen = _predicting(problem, structure, projection, keeps_own)
         models = Models(_projected(problem, projection, coefs), estimates, unseen, log_evidence)
     else:
         # One model learns no noise from a partition, so it is the plain fit that there would be without

@@ -9,7 +9,7 @@ from mmstats.arrays import Floats, Ints
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import Sums
 from mmstats.inference.equality import Equality, each_alone
-from mmstats.inference.groupwise import GroupScatter, family_scatter, measure_scatter
+from mmstats.inference.groupwise import GroupScatter, family_scatter, measure_scatter, squared_scores
 from mmstats.inference.outcomes import UNTESTED, Outcome
 from mmstats.inference.own_fits import OwnFits
 from mmstats.inference.ratio import Question
@@ -108,9 +108,17 @@ class GroupTests:
         if (key := (own.tobytes(), sets.tobytes(), trusting)) not in self._scatters:
             stops = [term.stop for term in self.problem.basis.terms]
             terms = np.unique(np.searchsorted(stops, own, side="right"), return_inverse=True)[1]
-            measure = family_scatter if trusting else measure_scatter
-            self._scatters[key] = measure(self.problem, OwnFits(self.sums, own, terms, sets))
+            fits = OwnFits(self.sums, own, terms, sets)
+            self._scatters[key] = (
+                family_scatter(self.problem, fits)
+                if trusting
+                else measure_scatter(self.problem, fits, lambda: self._squares)
+            )
         return self._scatters[key]
+
+    @cached_property
+    def _squares(self) -> Floats:
+        return squared_scores(self.problem, self.sums.at, self.own)
 
     def _test(self, scatter: GroupScatter, question: Question) -> Equality:
         if self.null == "permutation":

@@ -1,7 +1,7 @@
 """The rows of a fit with groups, and the parts of its record that are computed from them on demand."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -73,18 +73,16 @@ class MultilevelTraining(Training):
     def complete(self, record: MultilevelRecord) -> MultilevelRecord:
         """The record with all that its models lack without the rows."""
         problem, design, assignment = self.problem, record.design, self.fit.structure.assignment
-        nulls, translation = (
-            null_statistics(problem, assignment, "Intercept" in design.columns),
-            Translation(design, problem),
+        rows, translation, models = problem.rows, Translation(design, problem), []
+        nulls, alone, (of_groups, of_models, (whole,)) = rows.jointly(
+            partial(null_statistics, problem, assignment, "Intercept" in design.columns),
+            lambda: self.each_alone,
+            partial(lone_directions, rows, [rows.apart, assignment, rows.together], problem.radius),
         )
-        models = []
         for m, (model, null, part) in enumerate(zip(record.models, nulls, record.parts, strict=True)):
-            own, unpruned = self.of_model(m), translation.measures(self.each_alone[m][0], part)
+            own, unpruned = self.of_model(m), translation.measures(alone[m][0], part)
             filled = replace(own.profiled(model, design), null=NullModel(*null), alone=own.alone(design))
             models.append(filled if model.is_unpruned else replace(filled, unpruned=unpruned))
-        of_groups, of_models, (whole,) = lone_directions(
-            problem.rows, [problem.rows.apart, assignment, problem.rows.together]
-        )
         record = replace(
             record,
             posteriors=tuple(map(self._with_lone, record.posteriors, of_groups)),

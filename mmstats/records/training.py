@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -151,8 +151,9 @@ class ModelTraining(Training):
 
     def complete(self, record: SingleRecord) -> SingleRecord:
         """The record with all that it lacks without the rows."""
-        model = replace(self.profiled(record.model, record.design), null=self.null(record.design))
+        model = self.profiled(record.model, record.design)
         if model.estimate is None:
+            model = replace(model, null=self.null(record.design))
             # There is no covariance to give rows away, but a level's own slope may have seen only one.
             within = (
                 ~record.per_column([term.numeric for term in record.design.terms])
@@ -160,13 +161,16 @@ class ModelTraining(Training):
             )
             lone = tuple(np.flatnonzero(within & (record.columns.sd > 0)).tolist())
             return replace(record, models=(model,), columns=replace(record.columns, lone=lone))
-        if not model.is_unpruned:
-            model = replace(
-                model, unpruned=self.as_unpruned.measures(record), alone=self.alone(record.design)
-            )
         rows = self.problem.rows
-        *own, (whole,) = lone_directions(rows, [-self.units] * (record.groups is not None) + [rows.together])
-        return self.marked(record, [model], own[0] if own else [whole], whole)
+        partitions = [-self.units] * (record.groups is not None) + [rows.together]
+        null, unpruned, (*own, (whole,)) = rows.jointly(
+            partial(self.null, record.design),
+            lambda: model.is_unpruned or self.as_unpruned,
+            partial(lone_directions, rows, partitions, self.problem.radius),
+        )
+        if not model.is_unpruned:
+            model = replace(model, unpruned=unpruned.measures(record), alone=self.alone(record.design))
+        return self.marked(record, [replace(model, null=null)], own[0] if own else [whole], whole)
 
 
 def mark_lone_rows(record: MixtureRecord, training: Training, gating: Gating) -> MixtureRecord:

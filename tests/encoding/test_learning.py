@@ -187,8 +187,12 @@ class Parts:
     def __init__(self, frames):
         self.frames, self.columns = frames, list(frames[0].columns)
 
-    def open(self, columns):
+    def open(self, columns, fn):
         self.frames = [frame[list(columns)] for frame in self.frames]
+        return self.map(fn)
+
+    def jointly(self, *calls):
+        return [call() for call in calls]
 
     def map(self, fn):
         fn = pickle.loads(pickle.dumps(fn))

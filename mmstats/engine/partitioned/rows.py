@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TypeVar
+from functools import partial, reduce
+from typing import Any, TypeVar
+
+import pandas as pd
 
 from mmstats.arrays import Ints
 from mmstats.engine.blocks import Block, packed
-from mmstats.engine.partitioned.store import Stage, Store
-from mmstats.engine.rows import Rows, joined, visit
+from mmstats.engine.partitioned.store import PartitionFrame, Stage, Store
+from mmstats.engine.rows import MemoryRows, Rows, joined, visit
 
 T = TypeVar("T")
 
@@ -25,13 +27,20 @@ class PartitionBlocks:
 
 
 class DaskRows(Rows):
-    """Blocks that ``steps`` make of the store's partitions. ``position`` also counts the rows left out."""
+    """Blocks that ``steps`` make of the store's partitions. ``position`` also counts the rows left out.
+    ``sample`` gives some of the rows, as a frame."""
 
     def __init__(
-        self, store: Store, steps: tuple[Stage, ...], row_bytes: int, n_groups: int, has_clusters: bool
+        self,
+        store: Store,
+        steps: tuple[Stage, ...],
+        row_bytes: int,
+        n_groups: int,
+        has_clusters: bool,
+        sample: Callable[[], pd.DataFrame] | None = None,
     ) -> None:
         self.store, self._steps, self._row_bytes = store, steps, row_bytes
-        self.n_groups, self.has_clusters = n_groups, has_clusters
+        self.n_groups, self.has_clusters, self.sample = n_groups, has_clusters, sample
 
     def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
         return self.store.fold((*self._steps, partial(_collect, function, units)), joined)
@@ -43,7 +52,16 @@ class DaskRows(Rows):
     def transform(self, function: Callable[[Block], Block]) -> "DaskRows":
         steps: tuple[Stage, ...] = (*self._steps, partial(_changed, function))
         self.store.keep(steps, self.store.lengths * float(self._row_bytes))
-        return DaskRows(self.store, steps, self._row_bytes, self.n_groups, self.has_clusters)
+        return DaskRows(self.store, steps, self._row_bytes, self.n_groups, self.has_clusters, self.sample)
+
+    def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
+        return self.store.jointly(*calls)
+
+    def thinned(self) -> MemoryRows | None:
+        if self.sample is None:
+            return None
+        part: Any = reduce(lambda value, step: step(value), self._steps, PartitionFrame(self.sample(), 0))
+        return MemoryRows(part.blocks, self.n_groups) if part.blocks else None
 
 
 def _changed(function: Callable[[Block], Block], part: PartitionBlocks) -> PartitionBlocks:

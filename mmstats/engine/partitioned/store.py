@@ -17,6 +17,7 @@ from dask.typing import Key
 
 from mmstats.arrays import Floats
 from mmstats.engine.partitioned.scheduler import Scheduler
+from mmstats.engine.partitioned.sharing import jointly
 from mmstats.errors import DataError
 
 T = TypeVar("T")
@@ -69,18 +70,30 @@ class Store:
         self._steps: tuple[Stage, ...] = ()
         self._kept: dict[int, Key] = {}
         self._held: dict[Key, Any] = {}
+        self._riders: list[tuple[Callable[[pd.DataFrame], Any], list[Any]]] = []
 
-    def open(self, columns: Collection[str]) -> None:
-        """Measure the partitions. Dask is asked for these columns alone, so that it reads no others."""
+    def open(self, columns: Collection[str], fn: Callable[[pd.DataFrame], T]) -> list[T]:
+        """Measure the partitions, and give ``fn(frame)`` for each. Dask is asked for these columns alone, so
+        that it reads no others."""
         wanted = dict.fromkeys(name for name in self._frame.columns if str(name) in columns)
         frame = self._frame[list(wanted)].optimize()
         self._graph, self._sources = dict(frame.__dask_graph__()), frame.__dask_keys__()
-        tasks = _tasks("measure", [(_measure, key) for key in self._sources])
-        self._outlines, sizes = zip(*self._scheduler.compute(self._graph | tasks, list(tasks)), strict=True)
+        tasks = _tasks(
+            "measure",
+            [(partial(_run, at, [partial(_measure, fn)]), key) for at, key in enumerate(self._sources)],
+        )
+        self._outlines, sizes, found = zip(
+            *self._scheduler.compute(self._graph | tasks, list(tasks)), strict=True
+        )
         self.lengths = np.array([outline.rows for outline in self._outlines])
         self._starts = (np.cumsum(self.lengths) - self.lengths).tolist()
         self._room = self._scheduler.room()
         self.keep((), np.array(sizes))
+        return list(found)
+
+    def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
+        """The values of the calls, whose passes share the reading."""
+        return jointly(self._scheduler.compute, calls)
 
     def keep(self, steps: Sequence[Stage], sizes: Floats) -> None:
         """Keep what the steps make of each partition, in place of what was kept. ``sizes`` are its bytes.
@@ -101,12 +114,24 @@ class Store:
     def map(self, fn: Callable[[pd.DataFrame], T]) -> list[T]:
         """``fn(frame)`` for each partition."""
         tasks = self._visits([partial(_on_frame, fn)])
-        return self._scheduler.compute(self._graph | self._held | tasks, list(tasks))
+        return self._compute(tasks, list(tasks))
+
+    def map_later(self, fn: Callable[[pd.DataFrame], T]) -> Callable[[], list[T]]:
+        """The same in the next pass, whatever that is for. Call what is returned for the values."""
+        found: list[T] = []
+        self._riders.append((fn, found))
+
+        def values() -> list[T]:
+            if not found:
+                self._compute({}, [])
+            return found
+
+        return values
 
     def fold(self, steps: Sequence[Stage], combine: Callable[[list[T]], T]) -> T:
         """One computation: take each partition through the steps, and combine the results in order."""
         level = self._visits(steps)
-        graph = self._graph | self._held | level
+        graph = dict(level)
         while len(level) > _FAN_IN:
             keys, name = list(level), _name("combine")
             level = {
@@ -116,13 +141,23 @@ class Store:
                 for at in range(0, len(keys), _FAN_IN)
             }
             graph |= level
-        return combine(self._scheduler.compute(graph, list(level)))
+        return combine(self._compute(graph, list(level)))
 
     def close(self) -> None:
         """Let go of all that is kept."""
         self._scheduler.release(self._held)
         self._held.clear()
         self._kept.clear()
+
+    def _compute(self, tasks: dict[Key, Task], keys: list[Key]) -> list[Any]:
+        try:
+            fn, found = self._riders.pop()
+        except IndexError:
+            return self._scheduler.compute(self._graph | self._held | tasks, keys)
+        more = self._visits([partial(_on_frame, fn)])
+        values = self._compute(tasks | more, [*keys, *more])
+        found += values[len(keys) :]
+        return values[: len(keys)]
 
     def _visits(self, steps: Sequence[Stage]) -> dict[Key, Task]:
         return _tasks("pass", [self._work(number, steps) for number in range(len(self._sources))])
@@ -145,8 +180,8 @@ def _tasks(purpose: str, work: Sequence[tuple[Stage, Key]]) -> dict[Key, Task]:
     return {(name, at): Task((name, at), step, TaskRef(key)) for at, (step, key) in enumerate(work)}
 
 
-def _measure(frame: pd.DataFrame) -> tuple[_Outline, int]:
-    return _Outline.of(frame), PartitionFrame(frame, 0).__sizeof__()
+def _measure(fn: Callable[[pd.DataFrame], T], frame: pd.DataFrame) -> tuple[_Outline, int, T]:
+    return _Outline.of(frame), PartitionFrame(frame, 0).__sizeof__(), fn(frame)
 
 
 def _read(outline: _Outline, start: int, frame: pd.DataFrame) -> PartitionFrame:
