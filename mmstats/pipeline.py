@@ -42,8 +42,12 @@ def sample_blocks(sample: Sample) -> list[Block]:
     if sample.groups is not None:
         # NumPy sorts small integers in linear time.
         order = np.argsort(
-            sample.groups.astype(np.min_scalar_type(sample.groups.max(initial=0))), kind="stable"
+            narrow := sample.groups.astype(np.min_scalar_type(sample.groups.max(initial=0))), kind="stable"
         )
+        if sample.clusters is not None:
+            # The passes that add up by cluster are quicker on sorted rows.
+            by_cluster = np.argsort(sample.clusters, kind="stable")
+            order = by_cluster[np.argsort(narrow[by_cluster], kind="stable")]
     names = ("y", "groups", "freq_weights", "trials", "clusters", "cells")
     vectors = {name: getattr(sample, name) for name in names} | {
         "offset": total_offset(sample),

@@ -133,7 +133,12 @@ def _try_all(
     if not (usable := {name: factor for name, factor in design.candidates.items() if factor}):
         return ranked(found.values(), options.alpha), offers
     factors = CodedFactors(tuple(factor.n_cells for factor in (*design.tallied, *usable.values())))
-    survey = survey_cells(problem, factors, coefs)
+    survey, starts = survey_cells(problem, factors, coefs), dict[str, Floats]()
+
+    def tried(name: str) -> Candidate:
+        outcome, gain = try_candidate(offers[name].pose(problem), starts[name], vary, null)
+        return replace(found[name], outcome=outcome, gain=gain)
+
     with progress_bar(options.control, "Searching") as bar, problem.rows.reporting(bar.update):
         for place, (name, factor) in enumerate(usable.items(), len(design.tallied)):
             assert factor.binning is not None
@@ -146,7 +151,7 @@ def _try_all(
             )
             found[name] = Candidate(name, size := int(offer.groups.max()) + 1)
             if size > 1 and size * problem.basis.width**2 <= MAX_GROUP_CELLS:
-                start = with_own_intercepts(problem, coefs, cells, offer.groups)
-                outcome, gain = try_candidate(offer.pose(problem), start, vary, null)
-                found[name] = replace(found[name], outcome=outcome, gain=gain)
+                starts[name] = with_own_intercepts(problem, coefs, cells, offer.groups)
+        for each in problem.rows.jointly(*(partial(tried, name) for name in starts)):
+            found[each.name] = each
     return ranked(found.values(), options.alpha), offers

@@ -252,7 +252,9 @@ class MultimodelClassifier(ClassifierMixin, _Multimodel):
 
     def predict_proba(self, X: Any) -> Floats:
         """Each class's probability. With more than two classes they are scaled to add up to 1."""
-        return np.exp(self.predict_log_proba(X))
+        if (odds := self.decision_function(X)).ndim == 1:
+            return special.expit(np.array([-odds, odds]).T)
+        return special.softmax(special.log_expit(odds), axis=1)
 
     def predict(self, X: Any) -> Any:
         """The likeliest class."""

@@ -23,7 +23,7 @@ def test_an_interrupted_pass_leaves_no_thread_running():
     def interrupt(block):
         raise KeyboardInterrupt
 
-    rows = MemoryRows(make_blocks(np.ones((200_000, 1)), np.zeros(200_000)), 1, threads=2)
+    rows = MemoryRows(make_blocks(np.ones((300_000, 1)), np.zeros(300_000)), 1, threads=2)
     before = set(threading.enumerate())
     assert rows.threads == 2
     with pytest.raises(KeyboardInterrupt):

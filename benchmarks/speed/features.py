@@ -133,7 +133,7 @@ def validated(groups, data):
 def resampled(groups, data, times=20):
     half = data.sample(frac=0.5, random_state=SEED).reset_index(drop=True)
     return (
-        partial(mmstats.stability, mmstats.fit(FORMULA, data, groups), n_resamples=times, n_jobs=1),
+        partial(mmstats.stability, mmstats.fit(FORMULA, data, groups), resamples=times, n_jobs=1),
         lambda: [mmstats.fit(FORMULA, half, groups) for _ in range(times)],
     )
 
@@ -222,9 +222,9 @@ def first_use(fit, work):
 
 def mixture_rows(size=2000):
     rng = np.random.default_rng(SEED)
-    x = rng.normal(size=(size, 3))
-    slopes = np.array([[2, 0, 1], [-2, 1, 0], [0, -2, -1]])[rng.integers(0, 3, size)]
-    return pd.DataFrame(x).add_prefix("x").assign(y=rng.normal(np.vecdot(x, slopes)))
+    x = rng.normal(size=(size, 4))
+    coefs = rng.normal(0, 2, (8, 5))[rng.integers(0, 8, size)]
+    return pd.DataFrame(x).add_prefix("x").assign(y=rng.normal(coefs[:, 0] + np.vecdot(x, coefs[:, 1:])))
 
 
 def growth():
@@ -246,10 +246,10 @@ def growth():
         "their fit",
         seconds(fit),
     )
-    mixture = partial(analyse, "y ~ x0 + x1 + x2", mixture_rows(), components=8)
+    mixture = partial(analyse, "y ~ .", mixture_rows(), components=8)
     yield row(
         "A mixture of 8 components, 2,000 rows",
         seconds(mixture, 2),
-        "the same without merging",
-        seconds(partial(mixture, merge=False)),
+        "the same without its bootstrap",
+        seconds(partial(mixture, control={"permutations": 1})),
     )

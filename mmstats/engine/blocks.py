@@ -203,13 +203,11 @@ class Block:
         return self.with_columns(np.ones((len(self.y), 1)))
 
     def thinned(self, one_in: int) -> "Block":
-        """That share of each unit's lines. They come in short runs, which are read together from memory."""
-        picks = [
-            np.add.outer(np.arange(span.start, span.stop, _RUN * one_in), np.arange(_RUN))
-            for _, span in self.spans()
-        ]
-        kept = [own[own < end] for own, end in zip(picks, self.edges[1:], strict=True)]
-        return self.take(np.concatenate(kept), self.units, np.cumsum([0, *map(len, kept)]))
+        """That share of the lines. They come in short runs, which are read together from memory."""
+        picks = np.add.outer(np.arange(0, len(self.y), _RUN * one_in), np.arange(_RUN))
+        picks = picks[picks < len(self.y)]
+        edges = np.searchsorted(picks, self.edges)
+        return self.take(picks, self.units[np.diff(edges) > 0], np.unique(edges))
 
     def rewritten(self, change: Callable[[Floats], Floats], shift: float) -> "Block":
         """The block with ``change(x)`` written over its own columns, to save a copy, and a shifted offset."""

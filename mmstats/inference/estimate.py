@@ -210,7 +210,11 @@ def echelon(directions: Floats, scale: Floats) -> tuple[Directions, Ints]:
 
 def touched(directions: Directions | None, width: int) -> Bools:
     """The columns that some direction changes."""
-    return np.isin(np.arange(width), () if directions is None else directions.indices)
+    return (
+        np.zeros(width, dtype=bool)
+        if directions is None
+        else np.bincount(directions.indices, minlength=width) > 0
+    )
 
 
 def dense(directions: Directions | None, width: int) -> Floats:

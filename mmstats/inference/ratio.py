@@ -94,7 +94,7 @@ class Expansions:
         groups, starts = np.concatenate(parts), np.cumsum([0, *map(len, parts[:-1])])
 
         def add(values: Floats) -> Floats:
-            return np.add.reduceat(values[groups], starts)
+            return values[groups] if len(parts) == len(groups) else np.add.reduceat(values[groups], starts)
 
         information, target, meat = add(self._information), add(self._target), add(self._meat)
         size = trace(information)

@@ -1,5 +1,6 @@
 """Standard errors, intervals and tests of an estimate's coefficients."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,18 +29,19 @@ class Wald:
 
     @cached_property
     def known(self) -> Bools:
-        estimate = self.estimate
-        return (
-            estimate.estimable_columns
-            & ~estimate.unmeasured
-            & ~np.isin(np.arange(len(self.names)), self.aliased)
-        )
+        known = self.estimate.estimable_columns & ~self.estimate.unmeasured
+        known[list(self.aliased)] = False
+        return known
 
     @property
     def params(self) -> Floats:
         """The estimates, less any that saving withheld."""
         estimate = self.estimate
-        return np.where(estimate.estimable_columns | (not estimate.withheld), estimate.coefs, np.nan)
+        return (
+            np.where(estimate.estimable_columns, estimate.coefs, np.nan)
+            if estimate.withheld
+            else estimate.coefs.copy()
+        )
 
     @cached_property
     def cov(self) -> Floats:
@@ -48,7 +50,9 @@ class Wald:
 
     @cached_property
     def bse(self) -> Floats:
-        return np.sqrt(np.maximum(np.diag(self.cov), 0))
+        return np.sqrt(
+            np.where(self.known, np.nan if self.estimate.cov is None else self.estimate.cov.own, np.nan)
+        )
 
     @property
     def tvalues(self) -> Floats:
@@ -70,18 +74,10 @@ class Wald:
 
     @property
     def log_pvalues(self) -> Floats:
-        squares = self.tvalues**2
-        squares[list(self.chosen)] = np.nan
-        if self.estimate.df == np.inf:
-            return chi2_logsf(squares, 1)
-        return f_logsf(squares, 1, np.where(self.known, self.df, 1))
+        return log_pvalues([self])
 
     def conf_int(self, alpha: float) -> Floats:
-        reach = quantile(alpha, self.df)
-        ends = self.params[:, None] + np.outer(reach * self.bse, [-1, 1])
-        for profile in self.profiles:
-            ends[profile.column] = profile.ends(self.params[profile.column], reach[profile.column])
-        return ends
+        return intervals([self], alpha)
 
     def of_rows(self, rows: Floats, alpha: float) -> Floats:
         """For each combination of the coefficients: its estimate, standard error, p-value and the ends of its
@@ -154,6 +150,32 @@ class Wald:
                 "There are too few rows or clusters to measure the uncertainty of this model."
             )
         return self.estimate.cov.between(matrix)
+
+
+def log_pvalues(tests: Sequence[Wald]) -> Floats:
+    """Of the coefficients of one estimate after another, all of the same columns."""
+    squares = np.array([test.tvalues for test in tests]) ** 2
+    squares[:, list(tests[0].chosen)] = np.nan
+    df = np.where([test.known for test in tests], [test.df for test in tests], 1)
+    is_normal = np.array([test.estimate.df == np.inf for test in tests])
+    squares[is_normal], squares[~is_normal] = (
+        chi2_logsf(squares[is_normal], 1),
+        f_logsf(squares[~is_normal], 1, df[~is_normal]),
+    )
+    return squares.ravel()
+
+
+def intervals(tests: Sequence[Wald], alpha: float) -> Floats:
+    """The same for the ends of the intervals."""
+    centre, errors, df = (
+        np.array([getattr(test, name) for test in tests]) for name in ("params", "bse", "df")
+    )
+    reach = quantile(alpha, df.ravel()).reshape(df.shape)
+    ends = centre[:, :, None] + (reach * errors)[:, :, None] * [-1, 1]
+    for at, test in enumerate(tests):
+        for profile in test.profiles:
+            ends[at, profile.column] = profile.ends(centre[at, profile.column], reach[at, profile.column])
+    return ends.reshape(-1, 2)
 
 
 def quantile(alpha: float, df: Floats | float) -> Floats:

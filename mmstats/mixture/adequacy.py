@@ -7,8 +7,10 @@ many components survives only if the test at the true number rejects, so the cha
 pairs and sizes were searched.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import combinations
+from functools import cache
+from itertools import chain, combinations
 
 import numpy as np
 from scipy import special
@@ -80,22 +82,31 @@ def count_up(search: ModeSearch, most: int, alpha: float, restart: bool, complet
     With ``restart``, each size is first fitted from its own starts.
     """
     tests: list[SizeTest] = []
-    worst = -np.inf
+    worst, start = -np.inf, cache(search.restart)
+
+    def prepare(size: int) -> bool:
+        if restart:
+            start(size)
+        return size in search.best
+
     for size in range(2, most + 1):
         settled = bool(tests) and not tests[-1].rejects(alpha)
         if settled and not complete:
             break
-        if restart:
-            search.restart(size)
-        statistic, log_p, replicates = _test(search, size, alpha, simulate=not settled, decides=not complete)
+        prepare(size)
+        ahead = (larger for larger in range(size + 1, most + 1) if prepare(larger))
+        statistic, log_p, replicates = _test(
+            search, size, ahead, alpha, simulate=not settled, decides=not complete
+        )
         worst = max(worst, log_p)
         tests.append(SizeTest(size, statistic, log_p, worst, replicates))
     return tests
 
 
 def _test(
-    search: ModeSearch, size: int, alpha: float, simulate: bool, decides: bool
+    search: ModeSearch, size: int, ahead: Iterable[int], alpha: float, simulate: bool, decides: bool
 ) -> tuple[float, float, int]:
+    """``ahead`` has the larger sizes that can be fitted."""
     sample, objective = search.sample, search.objective
     if simulate and size - 1 in search.best:
         search.offer(splits(sample, objective, search.best[size - 1].mixture)[1].mixture)
@@ -112,8 +123,12 @@ def _test(
 
     null, larger = search.unpruned(size - 1), search.unpruned(size)
     statistic = max(2 * (larger.climb.point.expectation.llf - null.climb.point.expectation.llf), 0.0)
-    log_bound = min(null.highest - log_marginal(sample, larger.climb.point, search.rng(1, size)), 0.0)
     smaller = search.best[size - 1].mixture
+    # Larger mixtures are worth a look only if one more component has earned its BIC.
+    promising = simulate and statistic > smaller.table.shape[1] * np.log(sample.n_members)
+    log_bound = _log_bound(
+        search, null.highest, chain([size], ahead if promising else ()), np.log(alpha * _DECISIVE)
+    )
     rows = template(sample, smaller, decides) if simulate and log_bound > np.log(alpha * _DECISIVE) else None
     if rows is None:
         return statistic, log_bound, 0
@@ -123,6 +138,21 @@ def _test(
     gain = splits(sample, objective, smaller)[0]
     pvalue, drawn = bootstrap_pvalue(*rows, objective, smaller, gain, most, search.rng(2, size), search.tick)
     return statistic, float(np.log(pvalue)), drawn
+
+
+def _log_bound(search: ModeSearch, highest: float, sizes: Iterable[int], enough: float) -> float:
+    """Any larger mixture is evidence against the smaller one, whose log-likelihood is ``highest``. They have
+    the weights ½, ¼, …, and are tried while they gain."""
+    best = np.inf
+    for place, size in enumerate(sizes, 1):
+        bound = (
+            highest
+            - log_marginal(search.sample, search.unpruned(size).climb.point, search.rng(1, size))
+            + place * np.log(2)
+        )
+        if not bound < best or (best := bound) <= enough:
+            break
+    return min(best, 0.0)
 
 
 def _separations(point: Point) -> Floats:

@@ -4,7 +4,7 @@ The data and every replicate go through the very same short search. A statistic 
 data than on the replicates would look more extreme than it is.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from mmstats.engine.copies import gather
 from mmstats.engine.rows import MemoryRows
 from mmstats.mixture.climb import Climb, climb
 from mmstats.mixture.expectation import log_chances
-from mmstats.mixture.objective import MOST_NEWTON_PARAMETERS, Objective
+from mmstats.mixture.objective import MOST_NEWTON_PARAMETERS, Objective, evaluate
 from mmstats.mixture.parameters import Mixture
 from mmstats.mixture.sample import MixtureProblem
 from mmstats.mixture.starts import split
@@ -24,17 +24,31 @@ MOST_ROWS, _MOST_WORK = 20_000, 3e7
 # It stops once this many replicates have matched the data (Besag and Clifford's rule).
 ENOUGH_EXCEEDANCES = 5
 _STEPS, _TOLERANCE = 10, 0.05
+_AMPLE_PER_PARAMETER, _GROWTH = 3.0, 3.0
 
 
 def splits(sample: MixtureProblem, objective: Objective, mixture: Mixture) -> tuple[float, Climb]:
-    """Refit the mixture, try splitting each component, and return the best with what it gains."""
-    null = climb(sample, objective, mixture, _TOLERANCE, _STEPS, drop=False)
-    tried = [
-        climb(sample, objective, split(sample, objective, null.mixture, k), _TOLERANCE, _STEPS, drop=False)
-        for k in range(mixture.size)
-    ]
+    """Refit the mixture and try splitting each component: the test's statistic, and the best split."""
+    gains, tried = zip(*_tries(sample, objective, mixture), strict=True)
     best = max(tried, key=lambda found: found.point.value if found.point.is_finite else -np.inf)
-    return best.point.value - null.point.value, best
+    return np.fmax.reduce(gains), best
+
+
+def _tries(
+    sample: MixtureProblem, objective: Objective, mixture: Mixture, least: float = -np.inf
+) -> Iterator[tuple[float, Climb]]:
+    """Each split with its gain, but for those whose start shows that they cannot gain the ``least``.
+
+    That is so by definition. Beyond what chance ever gives, a gain counts only up to a multiple of the
+    start's.
+    """
+    null = climb(sample, objective, mixture, _TOLERANCE, _STEPS, drop=False).point
+    ample = _AMPLE_PER_PARAMETER * (mixture.table.shape[1] + 1)
+    for k in range(mixture.size):
+        start = evaluate(sample, objective, split(sample, objective, null.mixture, k))
+        if not (ceiling := ample + _GROWTH * max(start.value - null.value, 0)) < least:
+            found = climb(sample, objective, start, _TOLERANCE, _STEPS, drop=False)
+            yield min(found.point.value - null.value, ceiling), found
 
 
 def template(sample: MixtureProblem, null: Mixture, decides: bool) -> tuple[MixtureProblem, Block] | None:
@@ -87,7 +101,7 @@ def bootstrap_pvalue(
         rows = MemoryRows([replace(block, y=y)], len(block.units))
         replicate = replace(sample, problem=replace(sample.problem, rows=rows))
         # A replicate that fails counts against the split, as does a tie.
-        exceeded += not splits(replicate, objective, null)[0] < gain - 1e-6
+        exceeded += any(not own < gain - 1e-6 for own, _ in _tries(replicate, objective, null, gain - 1e-6))
         tick()
         if exceeded == ENOUGH_EXCEEDANCES:
             return exceeded / drawn, drawn

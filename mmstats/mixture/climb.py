@@ -52,13 +52,13 @@ class Spectrum(NamedTuple):
 def climb(
     sample: MixtureProblem,
     objective: Objective,
-    start: Mixture,
+    start: Mixture | Point,
     tolerance: float,
     max_steps: int,
     drop: bool = True,
 ) -> Climb:
     """Maximise the objective. With ``drop``, components that empty on the way are removed."""
-    point = evaluate(sample, objective, start)
+    point = start if isinstance(start, Point) else evaluate(sample, objective, start)
     trace, damping, steps = [point.value], 1.0, 0
     converged, moved, spectrum = False, True, None
     while point.is_finite and damping < 1e6:

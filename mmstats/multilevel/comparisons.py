@@ -9,7 +9,7 @@ import numpy as np
 from mmstats.arrays import Floats, Ints
 from mmstats.errors import LimitError
 from mmstats.inference.equality import units_of
-from mmstats.inference.outcomes import Comparison, Outcome
+from mmstats.inference.outcomes import Comparison, Comparisons
 from mmstats.multilevel.fit import MultilevelFit
 from mmstats.multilevel.structure import Stage, Structure
 from mmstats.similarity import holm
@@ -32,24 +32,26 @@ def all_pairs(fit: MultilevelFit) -> list[tuple[int, int]]:
     return list(combinations(range(len(fit.models)), 2))
 
 
-def compare_pairs(fit: MultilevelFit, merged: bool) -> list[Comparison]:
+def compare_pairs(fit: MultilevelFit, merged: bool) -> Comparisons:
     """Each pair has the test that parted it: of its slope sets or, within one, of its intercepts."""
     if len(fit.models) > MAX_COMPARED_MODELS:
         raise LimitError(
             f"comparisons tests every pair, and takes at most {MAX_COMPARED_MODELS:,} models, not "
             f"{len(fit.models):,}. Pass the models that matter to mmstats.compare."
         )
-    pairs = all_pairs(fit)
-    table, tested = np.zeros((4, len(pairs))), np.empty(len(pairs), dtype=object)
+    sides = np.triu_indices(len(fit.models), 1)
+    table, tested = np.zeros((4, len(sides[0]))), np.empty(len(sides[0]), dtype=object)
     for stage, chosen, first, second in _by_stage(fit.structure):
-        distinct, back = np.unique(np.sort([first, second], axis=0), axis=1, return_inverse=True)
-        table[:, chosen] = stage.test.pairs(stage.partition.parts, *distinct)[:, back.ravel()]
+        parts = stage.partition.parts
+        distinct, back = np.unique(
+            np.minimum(first, second) * len(parts) + np.maximum(first, second), return_inverse=True
+        )
+        table[:, chosen] = stage.test.pairs(parts, *np.divmod(distinct, len(parts)))[:, back]
         tested[chosen] = stage.tested
     adjusted = table[2] if fit.tree else holm(table[2])
     if merged:
         adjusted = np.maximum(adjusted, selection_log_p(fit))
-    sides = np.array(pairs, dtype=int).reshape(-1, 2).T.tolist()
-    return list(map(Comparison, sides[0], sides[1], map(Outcome, *table.tolist()), adjusted.tolist(), tested))
+    return Comparisons(sides[0], sides[1], table, adjusted, tested)
 
 
 def pairs_to_show(pairs: Sequence[Comparison], sets: Ints, merged: bool) -> list[Comparison]:

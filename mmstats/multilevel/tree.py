@@ -64,20 +64,20 @@ def grow_tree(point: PooledPosterior, information: Floats, columns: Ints, ordere
     Outlying groups join the others last: among many groups, two halves of mere noise lie further apart.
     """
     outlying = (point.spread > point.spread.min(axis=0))[:, columns].any(axis=1)
-    apart = _APART * np.array([outlying, ~outlying])
     data, target = _diagonal_sums(point, information, columns)
     n_groups = data.shape[1]
     variance = 1 / (1 + data)
-    mean, gone = target * variance, np.zeros(n_groups)
+    # By the kind of a cluster, what is added to its distance from each: infinity for those that are gone.
+    mean, apart = target * variance, _APART * np.array([outlying, ~outlying])
 
     def distances(i: int) -> Floats:
         gaps = mean - mean[:, i, None]
         gaps *= gaps
         gaps /= variance + variance[:, i, None]
-        found = gaps.sum(axis=0) + gone + apart[int(outlying[i])]
+        found = gaps.sum(axis=0) + apart[int(outlying[i])]
         found[i] = np.inf
         if ordered:
-            left = np.flatnonzero(gone == 0)
+            left = np.flatnonzero(apart[0] < np.inf)
             found[left[np.abs(np.arange(len(left)) - np.searchsorted(left, i)) > 1]] = np.inf
         return found
 
@@ -85,7 +85,15 @@ def grow_tree(point: PooledPosterior, information: Floats, columns: Ints, ordere
     stale = np.ones(n_groups, dtype=bool)
     node, heights = np.arange(n_groups), []
     children: list[tuple[int, int]] = []
-    while len(children) < n_groups - 1:
+    while (n_left := n_groups - len(children)) > 1:
+        if n_left < 0.9 * len(node):
+            # Those that are gone would take half of the time.
+            left = apart[0] < np.inf
+            nearest = np.maximum(np.cumsum(left) - 1, 0)[nearest]
+            data, target, mean, variance, apart, outlying, nearest, gap, stale, node = (
+                each.compress(left, axis=-1)
+                for each in (data, target, mean, variance, apart, outlying, nearest, gap, stale, node)
+            )
         i = int(gap.argmin())
         if stale[i]:
             # Losing its nearest neighbour can only push a cluster further away, so the search can wait.
@@ -99,9 +107,9 @@ def grow_tree(point: PooledPosterior, information: Floats, columns: Ints, ordere
         target[:, i] += target[:, j]
         variance[:, i] = 1 / (1 + data[:, i])
         mean[:, i] = target[:, i] * variance[:, i]
-        node[i], gone[j], gap[j] = n_groups + len(children) - 1, np.inf, np.inf
+        node[i], apart[:, j], gap[j] = n_groups + len(children) - 1, np.inf, np.inf
         found = distances(i)
-        closer = (found < gap) & (gone == 0)
+        closer = found < gap
         stale = (stale | (nearest == i) | (nearest == j)) & ~closer
         nearest[closer], gap[closer] = i, found[closer]
         nearest[i], gap[i], stale[i] = (best := found.argmin()), found[best], False

@@ -14,6 +14,7 @@ from mmstats.records.training import Training
 from mmstats.results.adapter.result import ModelResult
 from mmstats.results.base import Result
 from mmstats.results.everyday.source import Inferred
+from mmstats.results.single.result import tidy_models
 
 R = TypeVar("R", bound=SeveralRecord)
 T = TypeVar("T", bound=Training)
@@ -57,10 +58,7 @@ class SeveralModels(Result[R, T]):
     def tidy(self, alpha: float = 0.05, *, exponentiate: bool = False) -> pd.DataFrame:
         """A row for each coefficient of each model, with the test and interval of its ``unpruned``
         estimate."""
-        table = pd.concat(
-            [model.tidy(alpha, exponentiate=exponentiate) for model in self.models.values()],
-            ignore_index=True,
-        )
+        table = tidy_models(list(self.models.values()), alpha, exponentiate)
         table.insert(0, "model", np.repeat(self.labels, len(self.design.columns)))
         return table
 

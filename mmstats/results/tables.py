@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Floats
-from mmstats.inference.outcomes import Comparison, Outcome
+from mmstats.inference.outcomes import Comparison, Comparisons, Outcome, as_table
 from mmstats.records.record import Record, SeveralRecord
 
 
@@ -69,15 +69,12 @@ def heterogeneity_table(record: SeveralRecord, shown: Bools, coefs: Floats) -> p
 
 
 def outcome_columns(
-    outcomes: Sequence[Outcome], log_p_adjusted: Sequence[float], of_groups: bool = True
+    outcomes: Sequence[Outcome] | Floats, log_p_adjusted: Sequence[float] | Floats, of_groups: bool = True
 ) -> dict[str, np.ndarray]:
     """The columns that every table of tests has. The logarithms survive where the values underflow. The test
     ``of_groups`` has two degrees of freedom, which need not be whole."""
-    statistic = np.array([outcome.statistic for outcome in outcomes], dtype=float)
-    log_p = np.array([outcome.log_p for outcome in outcomes], dtype=float)
-    degrees = {"df": np.array([outcome.df for outcome in outcomes], dtype=float if of_groups else int)}
-    if of_groups:
-        degrees["df_resid"] = np.array([outcome.df_resid for outcome in outcomes], dtype=float)
+    statistic, df, log_p, df_resid = outcomes if isinstance(outcomes, np.ndarray) else as_table(outcomes)
+    degrees = {"df": df, "df_resid": df_resid} if of_groups else {"df": df.astype(int)}
     return {
         "s_score": np.exp(-statistic / 2),
         "statistic": statistic,
@@ -90,16 +87,12 @@ def outcome_columns(
 
 
 def comparison_table(
-    comparisons: Sequence[Comparison], labels: Sequence[str], of_groups: bool = False
+    comparisons: Sequence[Comparison] | Comparisons, labels: Sequence[str], of_groups: bool = False
 ) -> pd.DataFrame:
     """A row a pair."""
-    names = {
-        "first": [labels[c.first] for c in comparisons],
-        "second": [labels[c.second] for c in comparisons],
-    }
-    return pd.DataFrame(
-        names
-        | outcome_columns(
-            [c.outcome for c in comparisons], [c.log_p_adjusted for c in comparisons], of_groups
-        )
+    pairs, names = (
+        comparisons if isinstance(comparisons, Comparisons) else Comparisons.of(comparisons),
+        pd.Index(labels),
     )
+    columns = outcome_columns(pairs.table, pairs.log_p_adjusted, of_groups)
+    return pd.DataFrame({"first": names[pairs.first], "second": names[pairs.second]} | columns)

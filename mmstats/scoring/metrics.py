@@ -5,6 +5,7 @@ for one method or for a difference, are made from those. A binomial row counts a
 that pooling rows into counts changes nothing.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -46,7 +47,11 @@ class HeldOutRows:
 
     def total(self, values: Floats) -> Floats:
         """Sums by set."""
-        return np.bincount(self.sets, values, self.size).astype(float)
+        return (
+            values.sum(keepdims=True, dtype=float)
+            if self.size == 1
+            else np.bincount(self.sets, values, self.size).astype(float)
+        )
 
     def ratio(self, top: Floats, bottom: Floats) -> Score:
         """Σ top / Σ bottom."""
@@ -113,8 +118,7 @@ def concordance(held: HeldOutRows, rank: Floats, events: Floats, others: Floats)
     leaves fewer to learn from and so gets lower predictions, which pulls the AUC of noise below a half.
     """
     cells, owner = held.cells
-    events_under, events_tied = _shares_below(cells, rank, events)
-    others_under, others_tied = _shares_below(cells, rank, others)
+    (events_under, events_tied), (others_under, others_tied) = _shares_below(cells, rank, events, others)
     beats, loses = others_under + others_tied / 2, 1 - events_under - events_tied / 2
     events, others = _shares(cells, events), _shares(cells, others)
     areas = np.bincount(cells, events * beats)
@@ -136,26 +140,28 @@ def _shares(codes: Ints, weights: Floats) -> Floats:
     return weights / np.bincount(codes, weights)[codes]
 
 
-def _shares_below(codes: Ints, rank: Floats, weights: Floats) -> tuple[Floats, Floats]:
-    """For each row, the share of its code's weight that ranks below it, and that ties with it."""
-    order = np.lexsort((rank, codes))
+def _shares_below(codes: Ints, rank: Floats, *weights: Floats) -> Iterator[tuple[Floats, Floats]]:
+    """For each kind of weight: the share of each row's code that ranks below it, and that ties with it."""
+    # Two sorts of the fastest kinds take a quarter of the time of lexsort.
+    order = np.argsort(rank)
+    order = order[np.argsort(codes.astype(np.min_scalar_type(codes.max()))[order], kind="stable")]
     sorted_codes, sorted_ranks = codes[order], rank[order]
     starts = np.append(
         True, (sorted_codes[1:] != sorted_codes[:-1]) | (sorted_ranks[1:] != sorted_ranks[:-1])
     )
     ties = np.empty(len(order), dtype=np.intp)
     ties[order] = np.cumsum(starts) - 1
-    tied = np.bincount(ties, _shares(codes, weights)).astype(float)
-    under = pd.Series(tied).groupby(sorted_codes[starts]).cumsum().to_numpy() - tied
-    return under[ties], tied[ties]
+    tied = pd.DataFrame({at: np.bincount(ties, _shares(codes, each)) for at, each in enumerate(weights)})
+    under = tied.groupby(sorted_codes[starts]).cumsum() - tied
+    return ((under[at].to_numpy()[ties], tied[at].to_numpy()[ties]) for at in tied)
 
 
 def _largest_gap(held: HeldOutRows, rank: Floats, events: Floats, others: Floats) -> Score:
     """Kolmogorov and Smirnov's statistic: the most by which the ROC curve rises above the diagonal."""
-    gaps = np.add(*_shares_below(held.sets, rank, others)) - np.add(*_shares_below(held.sets, rank, events))
-    order = np.lexsort((gaps, held.sets))
-    widest = order[np.append(np.diff(held.sets[order]) != 0, True)]
-    cut = np.full(held.size, np.nan)
+    gaps = np.subtract(*(under + tied for under, tied in _shares_below(held.sets, rank, others, events)))
+    most, cut = np.full(held.size, -np.inf), np.full(held.size, np.nan)
+    np.fmax.at(most, held.sets, gaps)
+    widest = np.flatnonzero(~(gaps < most[held.sets]))
     cut[held.sets[widest]] = rank[widest]
     above = rank > cut[held.sets]
     hits, alarms = held.ratio(events * above, events), held.ratio(others * above, others)

@@ -101,7 +101,7 @@ class Snapshot:
             if x is not None:
                 own = _cuts(x[rows.kept], weight, count) if cuts is None else cuts[name]
                 codes, size = (
-                    np.where(np.isnan(x), _MISSING, np.searchsorted(own, x, side="right")),
+                    np.where(np.isnan(x), _MISSING, _band(own, x)),
                     len(own) + 1,
                 )
             assert codes is not None
@@ -132,12 +132,17 @@ class Snapshot:
             model,
             rows,
             score,
-            np.searchsorted(np.asarray(spreads[0].cuts), score, side="right"),
+            _band(np.asarray(spreads[0].cuts), score),
             len(spreads[0].counts),
             clusters,
             is_sampled,
         )
         return cls(float(len(rows.whole)), float(len(weight)), float(effective), tuple(spreads), performance)
+
+
+def _band(cuts: Floats, x: Floats) -> Ints:
+    """With so few cuts, counting them is several times as fast as a binary search."""
+    return sum((x >= cut for cut in cuts), np.zeros(len(x), np.int8)).astype(np.intp)
 
 
 def _cuts(x: Floats, weight: Floats, count: int) -> Floats:

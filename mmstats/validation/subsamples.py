@@ -47,8 +47,9 @@ class Subsampler:
     def draw(self, rng: np.random.Generator) -> tuple[Ints, Ints | None]:
         """The positions of the rows drawn, and their new frequency weights if those change.
         Every stratum keeps something."""
-        sizes = np.bincount(self.stratum)
-        order = np.lexsort((rng.random(len(self.stratum)), self.stratum))
+        sizes, order = np.bincount(self.stratum), np.argsort(rng.random(len(self.stratum)))
+        # NumPy sorts the narrowest integers by radix.
+        order = order[np.argsort(self.stratum.astype(np.min_scalar_type(len(sizes)))[order], kind="stable")]
         rank = np.empty_like(order)
         rank[order] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         if self.rows is not None:

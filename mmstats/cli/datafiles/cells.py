@@ -95,10 +95,11 @@ class Column:
         is_digit = typed - ord("0") < 10
         follows = np.append(False, is_digit)
         follows[np.frombuffer(offsets, np.int32, len(text), 4 * text.offset)] = False
-        alike = np.where(is_digit & (follows[:-1] | (typed != ord("0"))), np.uint8(ord("9")), typed)
+        alike = np.maximum(typed, (is_digit & (follows[:-1] | (typed != ord("0")))) * np.uint8(ord("9")))
         buffers = [valid, offsets, pa.py_buffer(alike)]
         shapes = pa.Array.from_buffers(text.type, len(text), buffers, offset=text.offset)
-        return self.text.iloc[_firsts(shapes.dictionary_encode().indices.to_numpy())]
+        firsts = _firsts(shapes.dictionary_encode().indices.to_numpy())
+        return pd.Series(text.take(firsts), self.text.index[firsts], TEXT)
 
     @cached_property
     def examples(self) -> pd.Series:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from mmstats.arrays import Bools
 from mmstats.display.numbers import count_of
@@ -107,11 +108,11 @@ def tidy(cells: pd.DataFrame, header_line: int, delimiter: str = ",", blank_line
 
 
 def _is_blank(cells: pd.Series) -> Bools:
-    return (cells.str.strip() == "").to_numpy(bool, na_value=True)
+    return np.asarray(pc.equal(pc.utf8_trim_whitespace(pa.array(cells)), "").fill_null(True))
 
 
 def _repeated_headers(cells: pd.DataFrame) -> pd.Index:
-    again = cells[cells.iloc[:, 0] == cells.columns[0]]
+    again = cells[np.asarray(pc.equal(pa.array(cells.iloc[:, 0]), cells.columns[0]).fill_null(False))]
     return again.index[(again.to_numpy() == cells.columns.to_numpy()).all(axis=1) & (cells.shape[1] > 1)]
 
 

@@ -16,7 +16,7 @@ Compute = Callable[[Graph, Sequence[Key]], list[Any]]
 ASK: ContextVar[Compute | None] = ContextVar("ask", default=None)
 
 
-class _Request(NamedTuple):
+class _Asked(NamedTuple):
     graph: Graph
     keys: Sequence[Key]
     answer: Future[list[Any]]
@@ -25,11 +25,11 @@ class _Request(NamedTuple):
 def jointly(compute: Compute, calls: Sequence[Callable[[], Any]]) -> list[Any]:
     """Each call has a thread. Once all have asked for a pass or have ended, this one computes those passes
     together."""
-    requests: SimpleQueue[_Request | None] = SimpleQueue()
+    requests: SimpleQueue[_Asked | None] = SimpleQueue()
     stopped: Future[Any] = Future()
 
     def ask(graph: Graph, keys: Sequence[Key]) -> list[Any]:
-        requests.put(request := _Request(graph, keys, Future()))
+        requests.put(request := _Asked(graph, keys, Future()))
         wait([request.answer, stopped], return_when=FIRST_COMPLETED)
         if not request.answer.done():
             raise CancelledError
@@ -42,7 +42,7 @@ def jointly(compute: Compute, calls: Sequence[Callable[[], Any]]) -> list[Any]:
         finally:
             requests.put(None)
 
-    with ThreadPoolExecutor(len(calls)) as pool:
+    with ThreadPoolExecutor(len(calls) or 1) as pool:
         try:
             running, live = [pool.submit(copy_context().run, run, call) for call in calls], len(calls)
             while asked := [request for _ in range(live) if (request := requests.get())]:

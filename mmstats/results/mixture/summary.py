@@ -201,7 +201,7 @@ def _tests(record: MixtureRecord) -> Table:
         )
     if "bound" in map(_null, record.tests):
         notes.append(
-            "Bound: the true p-value is at most this, by the larger mixture's marginal "
+            "Bound: the true p-value is at most this, by a larger mixture's marginal "
             "likelihood. It stands in for the bootstrap where it is decisive, or the rows are too many "
             f"(at most {MOST_ROWS:,}, fewer with many parameters)."
         )

@@ -17,7 +17,7 @@ from mmstats.encoding.coding import chosen_columns, layout_coding
 from mmstats.errors import LimitError, OptionError
 from mmstats.inference.estimate import Band
 from mmstats.inference.nested import Constrained
-from mmstats.inference.outcomes import UNTESTED, Comparison
+from mmstats.inference.outcomes import UNTESTED, Comparison, Comparisons
 from mmstats.multilevel.comparisons import MOST_MODELS_RANKED, compare_pairs, pairs_to_show
 from mmstats.multilevel.differences import compare_columns
 from mmstats.records.group_training import MultilevelTraining
@@ -168,7 +168,7 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
         ``pvalue_adjusted``. Both are NaN where there is too little data to judge.
         """
         table = comparison_table(self._pairs, self.labels, of_groups=True)
-        return table.assign(tested=[pair.tested for pair in self._pairs])
+        return table.assign(tested=self._pairs.tested)
 
     def compare(self, terms: Any = None) -> pd.DataFrame:
         """Like ``comparisons``, for some terms or columns alone, while the others are free to differ.
@@ -239,7 +239,9 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
             return self.record
         in_full = self.n_models <= _MOST_MODELS_KEPT_IN_FULL or "comparisons" in self.__dict__
         return replace(
-            self.training.complete(self._tested), shown=self._shown, pairs=self._pairs if in_full else None
+            self.training.complete(self._tested),
+            shown=self._shown,
+            pairs=self._pairs.each() if in_full else None,
         )
 
     def _summary(self) -> Summary:
@@ -268,17 +270,17 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
         )
 
     @cached_property
-    def _pairs(self) -> tuple[Comparison, ...]:
+    def _pairs(self) -> Comparisons:
         if self.record.pairs is not None:
-            return self.record.pairs
+            return Comparisons.of(self.record.pairs)
         rows = self._training(f"Testing all pairs of {self.n_models} models")
-        return tuple(compare_pairs(rows.fit, bool(self.options.merge)))
+        return compare_pairs(rows.fit, bool(self.options.merge))
 
     @cached_property
     def _shown(self) -> tuple[Comparison, ...]:
         if self.training is None:
             return self.record.shown
-        pairs = self._pairs if self.n_models <= MOST_MODELS_RANKED else ()
+        pairs = self._pairs.each() if self.n_models <= MOST_MODELS_RANKED else ()
         return tuple(pairs_to_show(pairs, self.record.sets, bool(self.options.merge)))
 
     @cached_property

@@ -1,7 +1,9 @@
 """One model, as mmstats itself shows it. The adapter adds what statsmodels' users expect."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -13,7 +15,7 @@ from mmstats.encoding import Encoded
 from mmstats.errors import UnavailableError
 from mmstats.inference.estimate import Band, Estimate
 from mmstats.inference.nested import Constrained
-from mmstats.inference.wald import Wald
+from mmstats.inference.wald import Wald, intervals, log_pvalues
 from mmstats.records.record import NullModel, SingleRecord
 from mmstats.records.training import ModelTraining
 from mmstats.results import troubles
@@ -116,20 +118,7 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
     def tidy(self, alpha: float = 0.05, *, exponentiate: bool = False) -> pd.DataFrame:
         """A row a coefficient. The standard error, test and interval are about the ``unpruned`` estimate.
         With ``exponentiate``, the estimates and intervals are odds or rate ratios."""
-        names = ["unpruned", "std_error", "statistic", "pvalue", "conf_low", "conf_high"]
-        values = np.full((len(names), len(self.params)), np.nan)
-        if self.record.model.estimate is not None:
-            wald = self.inference
-            values = np.vstack(
-                [wald.params, wald.bse, wald.tvalues, np.exp(wald.log_pvalues), wald.conf_int(alpha).T]
-            )
-        columns = {
-            "term": self.params.index,
-            "estimate": self.params.to_numpy(),
-            **dict(zip(names, values, strict=True)),
-        }
-        table = pd.DataFrame(columns | {"status": self.record.per_column(self.record.relevance.status)})
-        return exponentiated(table) if exponentiate else table
+        return tidy_models([self], alpha, exponentiate)
 
     def glance(self) -> pd.DataFrame:
         names = ("nobs", "df_model", "df_resid", "llf", "deviance", "aic", "bic", "scale", "log_evidence")
@@ -171,3 +160,32 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
 
     def _band(self, encoded: Encoded) -> Band:
         return self.inference.estimate.band(encoded.x)
+
+
+def tidy_models(models: Sequence[SingleResult], alpha: float, exponentiate: bool) -> pd.DataFrame:
+    """The coefficients of models of one design, each after the other."""
+    records, names = (
+        [model.record for model in models],
+        ["unpruned", "std_error", "statistic", "pvalue", "conf_low", "conf_high"],
+    )
+    columns = records[0].design.columns
+    tested = np.array([record.model.estimate is not None for record in records])
+    values = np.full((len(names), len(models) * len(columns)), np.nan)
+    if tests := [model.inference for model in compress(models, tested)]:
+        own = (
+            np.concatenate([getattr(test, name) for test in tests]) for name in ("params", "bse", "tvalues")
+        )
+        values[:, np.repeat(tested, len(columns))] = [
+            *own,
+            np.exp(log_pvalues(tests)),
+            *intervals(tests, alpha).T,
+        ]
+    table = pd.DataFrame(
+        {
+            "term": list(columns) * len(models),
+            "estimate": np.concatenate([model.params.to_numpy() for model in models]),
+            **dict(zip(names, values, strict=True)),
+            "status": np.concatenate([record.per_column(record.relevance.status) for record in records]),
+        }
+    )
+    return exponentiated(table) if exponentiate else table
