@@ -104,27 +104,27 @@ def test_the_series_for_light_clusters_is_cr2():
 
 
 def asking(*keys):
-    return lambda: [ASK.get()({key: 10 * key}, [key])[0] for key in keys]
+    return lambda: [ASK.get()([key])[0] for key in keys]
 
 
 def test_calls_share_their_passes():
     passes = []
 
-    def compute(graph, keys):
+    def compute(keys):
         passes.append(sorted(keys))
-        return [graph[key] for key in keys]
+        return [10 * key for key in keys]
 
     assert jointly(compute, [asking(1, 2, 3), asking(), asking(4, 5)]) == [[10, 20, 30], [], [40, 50]]
     assert passes == [[1, 4], [2, 5], [3]]
 
 
 def test_a_failure_or_an_interrupt_ends_all_the_calls():
-    def interrupt(graph, keys):
+    def interrupt(keys):
         raise KeyboardInterrupt
 
     before = set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt):
         jointly(interrupt, [asking(1, 2), asking(3)])
     with pytest.raises(ZeroDivisionError):
-        jointly(lambda graph, keys: keys, [asking(1, 2), lambda: 1 / 0])
+        jointly(list, [asking(1, 2), lambda: 1 / 0])
     assert set(threading.enumerate()) <= before

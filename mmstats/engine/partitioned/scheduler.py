@@ -1,6 +1,6 @@
 """Wherever Dask is set to compute: the active cluster, or else this process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -11,7 +11,7 @@ from dask.typing import Key
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
-from mmstats.engine.partitioned.sharing import ASK, Graph
+Graph = Mapping[Key, Any]
 
 # Workers pause at 0.8 of their limit. A pass needs room to read, and freed memory is not always handed back.
 _WORKER_SHARE = 0.45
@@ -30,8 +30,6 @@ class Scheduler:
 
     def compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]:
         """The values of the keys, in order."""
-        if ask := ASK.get():
-            return ask(graph, keys)
         return list(self._get(_needed(graph, keys), list(keys), **self._options))
 
     def persist(self, graph: Graph, keys: Sequence[Key]) -> dict[Key, Any]:

@@ -4,20 +4,23 @@ A fit reads its data many times, so it keeps as many partitions in memory as the
 the others again in each pass. It keeps frames while the encoding is learned, and then blocks instead.
 """
 
-from collections.abc import Callable, Collection, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from functools import cache, partial, reduce
+from typing import Any, NamedTuple, TypeVar
 from uuid import uuid4
 
 import numpy as np
 import pandas as pd
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
 from dask.typing import Key
 
 from mmstats.arrays import Floats
 from mmstats.engine.partitioned.scheduler import Scheduler
-from mmstats.engine.partitioned.sharing import jointly
+from mmstats.engine.partitioned.sharing import ASK, jointly
+from mmstats.engine.rows import joined
 from mmstats.errors import DataError
 
 T = TypeVar("T")
@@ -48,15 +51,47 @@ class _Outline:
 
     @classmethod
     def of(cls, frame: pd.DataFrame) -> "_Outline":
+        def squares(x: Floats) -> float:
+            return float(np.nansum(x * x) if np.isnan(total := x @ x) else total)
+
         columns = (
-            values.to_numpy(float, na_value=0.0) for _, values in frame.items() if values.dtype.kind in "iufb"
+            values.to_numpy(float, na_value=np.nan)
+            for _, values in frame.items()
+            if values.dtype.kind in "iufb"
         )
         with np.errstate(all="ignore"):
-            return cls(len(frame), np.array([column @ column for column in columns]))
+            return cls(len(frame), np.array(list(map(squares, columns))))
 
     def matches(self, other: "_Outline") -> bool:
         same_shape = (self.rows, len(self.squares)) == (other.rows, len(other.squares))
         return same_shape and np.allclose(self.squares, other.squares, 1e-9, 0, equal_nan=True)
+
+
+class _Pass(NamedTuple):
+    steps: tuple[Stage, ...]
+    combine: Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """The steps of several passes. If all start with those that made what is kept, ``done`` counts these."""
+
+    routes: tuple[tuple[Stage, ...], ...]
+    done: int | None
+
+    @classmethod
+    def of(cls, routes: Iterable[Sequence[Stage]], kept: tuple[Stage, ...]) -> "_Reading":
+        own = tuple(map(tuple, routes))
+        return cls(own, len(kept) if all(steps[: len(kept)] == kept for steps in own) else None)
+
+    def run(self, value: Any, done: int) -> list[Any]:
+        """Passes that differ only in their last step, which changes nothing, share the others."""
+
+        @cache
+        def through(steps: tuple[Stage, ...]) -> Any:
+            return reduce(lambda made, step: step(made), steps, value)
+
+        return [steps[-1](through(steps[done:-1])) if steps[done:] else value for steps in self.routes]
 
 
 class Store:
@@ -70,7 +105,7 @@ class Store:
         self._steps: tuple[Stage, ...] = ()
         self._kept: dict[int, Key] = {}
         self._held: dict[Key, Any] = {}
-        self._riders: list[tuple[Callable[[pd.DataFrame], Any], list[Any]]] = []
+        self._riders: list[tuple[_Pass, list[Any]]] = []
 
     def open(self, columns: Collection[str], fn: Callable[[pd.DataFrame], T]) -> list[T]:
         """Measure the partitions, and give ``fn(frame)`` for each. Dask is asked for these columns alone, so
@@ -78,10 +113,11 @@ class Store:
         wanted = dict.fromkeys(name for name in self._frame.columns if str(name) in columns)
         frame = self._frame[list(wanted)].optimize()
         self._graph, self._sources = dict(frame.__dask_graph__()), frame.__dask_keys__()
-        tasks = _tasks(
-            "measure",
-            [(partial(_run, at, [partial(_measure, fn)]), key) for at, key in enumerate(self._sources)],
-        )
+        name = _name("measure")
+        tasks: dict[Key, Any] = {
+            (name, at): Task((name, at), partial(_measure, at, fn), self._source(at))
+            for at in range(len(self._sources))
+        }
         self._outlines, sizes, found = zip(
             *self._scheduler.compute(self._graph | tasks, list(tasks)), strict=True
         )
@@ -93,7 +129,7 @@ class Store:
 
     def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
         """The values of the calls, whose passes share the reading."""
-        return jointly(self._scheduler.compute, calls)
+        return jointly(self._answer, calls)
 
     def keep(self, steps: Sequence[Stage], sizes: Floats) -> None:
         """Keep what the steps make of each partition, in place of what was kept. ``sizes`` are its bytes.
@@ -106,42 +142,30 @@ class Store:
         # Keeping a small part saves little, and a worker whose memory is nearly full stops for good.
         worthwhile = sizes.sum() <= 2 * self._room
         chosen = np.flatnonzero(worthwhile & (np.cumsum(sizes) <= self._room)).tolist()
-        tasks = _tasks("keep", [self._work(number, steps) for number in chosen])
-        held = self._scheduler.persist(self._graph | self._held | tasks, list(tasks)) if tasks else {}
+        graph, keys = self._visits("keep", _Reading.of([steps], self._steps), chosen, operator.itemgetter(0))
+        held = self._scheduler.persist(graph, keys) if keys else {}
         self.close()
-        self._steps, self._held, self._kept = tuple(steps), held, dict(zip(chosen, tasks, strict=True))
+        self._steps, self._held, self._kept = tuple(steps), held, dict(zip(chosen, keys, strict=True))
 
     def map(self, fn: Callable[[pd.DataFrame], T]) -> list[T]:
         """``fn(frame)`` for each partition."""
-        tasks = self._visits([partial(_on_frame, fn)])
-        return self._compute(tasks, list(tasks))
+        return self.fold([partial(_on_frame, fn)], joined)
 
     def map_later(self, fn: Callable[[pd.DataFrame], T]) -> Callable[[], list[T]]:
         """The same in the next pass, whatever that is for. Call what is returned for the values."""
         found: list[T] = []
-        self._riders.append((fn, found))
+        self._riders.append((_Pass((partial(_on_frame, fn),), joined), found))
 
         def values() -> list[T]:
             if not found:
-                self._compute({}, [])
+                self._answer([])
             return found
 
         return values
 
     def fold(self, steps: Sequence[Stage], combine: Callable[[list[T]], T]) -> T:
         """One computation: take each partition through the steps, and combine the results in order."""
-        level = self._visits(steps)
-        graph = dict(level)
-        while len(level) > _FAN_IN:
-            keys, name = list(level), _name("combine")
-            level = {
-                (name, at): Task(
-                    (name, at), partial(_combine, combine), *map(TaskRef, keys[at : at + _FAN_IN])
-                )
-                for at in range(0, len(keys), _FAN_IN)
-            }
-            graph |= level
-        return combine(self._compute(graph, list(level)))
+        return self._answer([_Pass(tuple(steps), combine)])[0]
 
     def close(self) -> None:
         """Let go of all that is kept."""
@@ -149,39 +173,51 @@ class Store:
         self._held.clear()
         self._kept.clear()
 
-    def _compute(self, tasks: dict[Key, Task], keys: list[Key]) -> list[Any]:
-        try:
-            fn, found = self._riders.pop()
-        except IndexError:
-            return self._scheduler.compute(self._graph | self._held | tasks, keys)
-        more = self._visits([partial(_on_frame, fn)])
-        values = self._compute(tasks | more, [*keys, *more])
-        found += values[len(keys) :]
-        return values[: len(keys)]
+    def _answer(self, asked: Sequence[_Pass]) -> list[Any]:
+        if ask := ASK.get():
+            return ask(asked)
+        riders, self._riders = self._riders, []
+        routes, combiners = zip(*asked, *(each for each, _ in riders), strict=True)
+        graph, level = self._visits("pass", _Reading.of(routes, self._steps), range(len(self._sources)), list)
+        while len(level) > _FAN_IN:
+            name, runs = _name("combine"), [level[at : at + _FAN_IN] for at in range(0, len(level), _FAN_IN)]
+            level = [(name, at) for at in range(len(runs))]
+            graph |= {
+                key: Task(key, partial(_combine, combiners), *map(TaskRef, run))
+                for key, run in zip(level, runs, strict=True)
+            }
+        values = _combine(combiners, *self._scheduler.compute(graph, level))
+        for (_, found), value in zip(riders, values[len(asked) :], strict=True):
+            found += value
+        return values[: len(asked)]
 
-    def _visits(self, steps: Sequence[Stage]) -> dict[Key, Task]:
-        return _tasks("pass", [self._work(number, steps) for number in range(len(self._sources))])
+    def _visits(
+        self, purpose: str, reading: _Reading, numbers: Iterable[int], finish: Stage
+    ) -> tuple[dict[Key, Any], list[Key]]:
+        """A graph with a task for each of these partitions, and their keys. What they share is sent once."""
+        name, shared = _name(purpose), _name("steps")
+        tasks: dict[Key, Any] = {}
+        for at in numbers:
+            is_kept = at in self._kept and reading.done is not None
+            read = None if is_kept else partial(_read, self._outlines[at], self._starts[at])
+            source = TaskRef(self._kept[at]) if is_kept else self._source(at)
+            tasks[name, at] = Task((name, at), partial(_visit, at, read, finish), TaskRef(shared), source)
+        return self._graph | self._held | tasks | {shared: DataNode(shared, reading)}, list(tasks)
 
-    def _work(self, number: int, steps: Sequence[Stage]) -> tuple[Stage, Key]:
-        """A function, and the key to call it on, that take one partition through the steps."""
-        done = len(self._steps)
-        if number in self._kept and tuple(steps[:done]) == self._steps:
-            return partial(_run, number, steps[done:]), self._kept[number]
-        read = partial(_read, self._outlines[number], self._starts[number])
-        return partial(_run, number, (read, *steps)), self._sources[number]
+    def _source(self, number: int) -> Any:
+        """The task that makes a partition goes inside the one that uses it, which halves the scheduler's
+        work."""
+        task = self._graph.get(key := self._sources[number])
+        return task if isinstance(task, Task) else TaskRef(key)
 
 
 def _name(purpose: str) -> str:
     return f"mmstats-{purpose}-{uuid4().hex}"
 
 
-def _tasks(purpose: str, work: Sequence[tuple[Stage, Key]]) -> dict[Key, Task]:
-    name = _name(purpose)
-    return {(name, at): Task((name, at), step, TaskRef(key)) for at, (step, key) in enumerate(work)}
-
-
-def _measure(fn: Callable[[pd.DataFrame], T], frame: pd.DataFrame) -> tuple[_Outline, int, T]:
-    return _Outline.of(frame), PartitionFrame(frame, 0).__sizeof__(), fn(frame)
+def _measure(number: int, fn: Callable[[pd.DataFrame], T], frame: pd.DataFrame) -> tuple[_Outline, int, T]:
+    with _naming(number):
+        return _Outline.of(frame), PartitionFrame(frame, 0).__sizeof__(), fn(frame)
 
 
 def _read(outline: _Outline, start: int, frame: pd.DataFrame) -> PartitionFrame:
@@ -193,18 +229,22 @@ def _read(outline: _Outline, start: int, frame: pd.DataFrame) -> PartitionFrame:
     return PartitionFrame(frame, start)
 
 
-def _on_frame(fn: Callable[[pd.DataFrame], T], partition: PartitionFrame) -> T:
-    return fn(partition.frame)
+def _on_frame(fn: Callable[[pd.DataFrame], T], partition: PartitionFrame) -> list[T]:
+    return [fn(partition.frame)]
 
 
-def _run(number: int, steps: Sequence[Stage], value: Any) -> Any:
+def _visit(number: int, read: Stage | None, finish: Stage, reading: _Reading, value: Any) -> Any:
+    with _naming(number):
+        return finish(reading.run(read(value), 0) if read else reading.run(value, reading.done or 0))
+
+
+@contextmanager
+def _naming(number: int) -> Iterator[None]:
     try:
-        for step in steps:
-            value = step(value)
+        yield
     except DataError as error:
         raise DataError(f"{error} (This describes partition {number} alone.)") from None
-    return value
 
 
-def _combine(combine: Callable[[list[T]], T], *parts: T) -> T:
-    return combine(list(parts))
+def _combine(combiners: Sequence[Callable[[list[Any]], Any]], *parts: Sequence[Any]) -> list[Any]:
+    return [combine(list(own)) for combine, own in zip(combiners, zip(*parts, strict=True), strict=True)]
