@@ -88,7 +88,7 @@ def measure(client, folder):
 
     # The workers import what they need before anything is timed.
     frame.partitions[:2].sum().compute()
-    client.run(lambda: mmstats.__version__)
+    client.run(lambda: mmstats.fit.__name__)
     table, results = [], []
     for name, groups in (("one model", None), (f"{GROUPS} groups", "group")):
         before = plain()

@@ -7,7 +7,7 @@ from typing import Any, overload
 from mmstats.binning import bins_of_sample
 from mmstats.encoding import caller_namespace, is_dask_frame, learn
 from mmstats.errors import MMStatsWarning
-from mmstats.options import KEYWORDS, read_keywords, showing_keywords
+from mmstats.keywords import KEYWORDS, read_keywords, showing_keywords
 from mmstats.pipeline import check_limits, fit_rows, memory_rows
 from mmstats.results.adapter.result import ModelResult
 from mmstats.results.base import Result

@@ -1,15 +1,10 @@
-"""The keywords of `fit`, each stated once: its signature, the command line and scikit-learn read them here.
+"""What `fit` is asked to do: each option with its default, its help and its checks."""
 
-To add an option, add a field to `Options`. To add a column role, add it to `COLUMN_ROLES`.
-"""
-
-import inspect
-import textwrap
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from numbers import Real
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from mmstats.checks import (
     is_between,
@@ -21,8 +16,6 @@ from mmstats.checks import (
 )
 from mmstats.control import Control
 from mmstats.errors import OptionError
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 LIMITS = ("min_rows", "min_events", "max_models")
 _SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
@@ -173,7 +166,7 @@ class Options:
         for name in {"select", "merge"} & given.keys():
             # For these two, None turns the step off and True asks for its usual method.
             if (value := values.get(name)) is None or value is True:
-                values[name] = KEYWORDS[name].default if value else False
+                values[name] = OPTIONS[name].default if value else False
         if clustered or "cov_type" in values:
             cov_type = str(values.get("cov_type", "cluster"))
             values["cov_type"] = _COV_TYPE_SYNONYMS.get(cov_type.lower(), cov_type)
@@ -214,11 +207,11 @@ class Options:
         if not isinstance(changed, Mapping):
             raise OptionError(f"The options must be given by name, not as a {type(changed).__name__}.")
         for name in changed:
-            require_choice("An option's name", name, _OPTIONS)
+            require_choice("An option's name", name, OPTIONS)
         return cls.read(changed, grouped=grouped, clustered=changed.get("cov_type") == "cluster")
 
     def __post_init__(self) -> None:
-        for name, keyword in _OPTIONS.items():
+        for name, keyword in OPTIONS.items():
             if keyword.choices:
                 require_choice(name, getattr(self, name), keyword.choices)
             if keyword.check:
@@ -258,14 +251,14 @@ class Options:
         if self.signs:
             raise OptionError("A mixture cannot hold its coefficients to signs. Leave out one of the two.")
         for name in ("null", "shrink", "cov_type", "vary", "intercepts", *LIMITS):
-            if (value := getattr(self, name)) not in (KEYWORDS[name].default, "nonrobust"):
+            if (value := getattr(self, name)) not in (OPTIONS[name].default, "nonrobust"):
                 raise OptionError(f"{name}={value!r} does not apply to a mixture. Leave it out.")
 
     def _check_sharing(self) -> None:
         if self.vary == ():
             raise OptionError("vary names no term. For the intercept alone, pass vary='Intercept'.")
         for name in ("vary", "intercepts"):
-            if getattr(self, name) == KEYWORDS[name].default:
+            if getattr(self, name) == OPTIONS[name].default:
                 continue
             if not self.shrink:
                 raise OptionError(
@@ -320,82 +313,7 @@ class Options:
         return True if self.combine is True else float(self.combine)
 
 
-_OPTIONS = {each.name: replace(each.metadata["keyword"], type=each.type) for each in fields(Options)}
-COLUMN_ROLES = {
-    "freq_weights": "how many rows each row stands for",
-    "var_weights": "each row's precision, or a proportion's trials",
-    "sampling_weights": "each row's weight in a survey or an undersample, on any scale",
-    "offset": "what is added to the linear predictor",
-    "exposure": "the time or size at risk",
-    "clusters": "which rows may be dependent, so that tests and intervals allow for it",
-}
-KEYWORDS: dict[str, Keyword] = {
-    "family": Keyword(
-        None,
-        "NAME",
-        '"binomial", "gaussian", "poisson", "gamma", "negative_binomial", "tweedie", "inverse_gaussian", '
-        '"quasipoisson" or "quasibinomial", with a link if need be ("binomial(probit)"), or a statsmodels '
-        "family. Left out, it is binomial for a two-valued or two-column response, and else Gaussian. By "
-        "name, the negative binomial's alpha is estimated, and the Tweedie power is 1.5 unless it is given, "
-        'as in "tweedie(1.7)".',
-    ),
-    **{
-        role: Keyword(None, "COLUMN", f"A column name or an array: {what}.")
-        for role, what in COLUMN_ROLES.items()
-    },
-    **_OPTIONS,
-    "namespace": Keyword(
-        None, None, "Where the formula finds functions and constants. By default, where `fit` is called."
-    ),
-}
-
-
-def read_keywords(groups: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
-    """The arguments of `fit`, as its options and as the keywords with which to learn the encoding."""
-    given = with_defaults("fit", keywords, KEYWORDS)
-    chosen = {name: given.pop(name) for name in _OPTIONS}
-    options = Options.read(chosen, grouped=groups is not None, clustered=given["clusters"] is not None)
-    if groups is None and (options.vary or options.intercepts == "own"):
-        raise OptionError(
-            "vary and intercepts say how groups may differ. Pass groups= too, or leave them out."
-        )
-    for name in (name for name in LIMITS if getattr(options, name)):
-        if groups is None or not options.merge:
-            raise OptionError(
-                f"{name} limits the models that groups are merged into. Pass groups=, and leave merge on."
-            )
-    # Gating goes on as it was given: the names in a list are columns, and must not be parsed as a formula.
-    given.update(
-        groups=groups,
-        gating=chosen["gating"],
-        random_state=options.random_state,
-        in_columns=options.in_columns,
-    )
-    return options, given
-
-
-def with_defaults(caller: str, keywords: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """A value for each of the names. Any other keyword is refused, as Python would refuse it."""
-    if unknown := [name for name in keywords if name not in names]:
-        raise TypeError(f"{caller}() got an unexpected keyword argument {unknown[0]!r}")
-    return {name: keywords.get(name, KEYWORDS[name].default) for name in names}
-
-
-def showing_keywords(names: Collection[str]) -> Callable[[F], F]:
-    """Show these in place of a function's ``**keywords``, and of a line "{keywords}" in its docstring."""
-
-    def decorate(function: Any) -> Any:
-        signature, kind = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
-        *own, _ = signature.parameters.values()
-        added = [inspect.Parameter(name, kind, default=KEYWORDS[name].default) for name in names]
-        function.__signature__ = signature.replace(parameters=own + added)
-        if function.__doc__:
-            wrapper = textwrap.TextWrapper(104, "    ", "    ", break_on_hyphens=False)
-            entries = (f"{name}\n{wrapper.fill(KEYWORDS[name].help)}" for name in names)
-            function.__doc__ = inspect.cleandoc(function.__doc__).replace("{keywords}", "\n".join(entries))
-        return function
-
-    return decorate
+OPTIONS = {each.name: replace(each.metadata["keyword"], type=each.type) for each in fields(Options)}
 
 
 def _plain(value: Any) -> Any:

@@ -18,7 +18,7 @@ from mmstats.encoding.search import Search
 from mmstats.errors import DataError, FormulaError, OptionError
 from mmstats.families import Family, resolve_family
 from mmstats.formula.names import no_such_column
-from mmstats.options import COLUMN_ROLES, KEYWORDS, showing_keywords, with_defaults
+from mmstats.keywords import COLUMN_ROLES, KEYWORDS, showing_keywords, with_defaults
 from mmstats.results.base import Result
 
 try:

@@ -1,6 +1,6 @@
 """python -m benchmarks.speed [--data FOLDER] [PART ...]
 
-`large` and `features` need glum. `real` needs the data folder, and R with lme4 and partykit.
+`features` needs glum. `real` needs the data folder, and R with lme4 and partykit.
 """
 
 import argparse
@@ -18,7 +18,17 @@ def main():
     parser.add_argument("--data")
     arguments = parser.parse_args()
     tables = {
-        "large": (["1,000,000 × 30", "Models", "Seconds", "÷ statsmodels", "÷ glum", "÷ one X'WX"], large()),
+        "large": (
+            [
+                "1,000,000 × 30",
+                "Models",
+                "Seconds",
+                "÷ statsmodels",
+                "The same on one thread",
+                "Gain from the second core",
+            ],
+            large(),
+        ),
         "many": (["2,000 groups × 200 × 10", "Models", "Seconds", "÷ formula loop", "÷ array loop"], many()),
         "small": (["2,400 × 5 in 20 groups", "Models", "Milliseconds", "÷ statsmodels"], small()),
         "real": (
@@ -31,7 +41,6 @@ def main():
                 "Peak ÷ design matrix",
                 "Time ÷ a tenth's",
                 "Peak ÷ a tenth's",
-                "Gain from threads",
             ],
             scaling(),
         ),

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import patsy
 import statsmodels.api as sm
+from threadpoolctl import threadpool_limits
 
 import mmstats
 from benchmarks.real_sets import real_sets
@@ -16,52 +17,29 @@ from benchmarks.speed.tools import analyse, one_glm, peak_bytes, seconds, simula
 KINDS = {"identical": 0, "of 3 kinds": 3, "all different": None}
 
 
-def one_pass(rows, columns):
-    """Seconds for one X'WX in cache-sized blocks."""
-    x, root = np.random.default_rng(0).random((2, rows, columns))
-
-    def gram():
-        for start in range(0, rows, 2048):
-            block = x[start : start + 2048] * root[start : start + 2048, :1]
-            block.T @ block
-
-    return seconds(gram)
-
-
 def large(rows=1_000_000, columns=30):
-    import glum  # noqa: PLC0415 (only this part needs it)
-
-    unit = one_pass(rows, columns)
-    for conditioning in ("well", "badly"):
-        data, formula = simulate(rows, columns, conditioning=conditioning)
-        ours, peer = seconds(partial(analyse, formula, data)), seconds(partial(one_glm, formula, data), 2)
-        rival = seconds(
-            partial(glum.GeneralizedLinearRegressor(family="binomial", alpha=0, formula=formula).fit, data)
-        )
+    """statsmodels is fastest on one thread."""
+    cases = {f"One model, {how} conditioned": (columns, 1, 0, how) for how in ("well", "badly")}
+    cases["One model, with three text columns"] = (columns - 9, 1, 0, "well", True)
+    cases |= {f"50 groups, {name}": (columns, 50, kinds) for name, kinds in KINDS.items()}
+    cases["50 groups, of 3 kinds, badly conditioned"] = (columns, 50, 3, "badly")
+    for name, case in cases.items():
+        data, formula = simulate(rows, *case)
+        work = partial(analyse, formula, data, "g" if case[1] > 1 else None)
+        with threadpool_limits(1):
+            alone, peer = (
+                seconds(partial(work, control={"threads": 1})),
+                seconds(partial(one_glm, formula, data), 1),
+            )
+        ours = seconds(work)
         yield (
-            f"One model, {conditioning} conditioned",
-            1,
+            name,
+            work().n_models,
             f"{ours:.2f}",
             f"{ours / peer:.3f}",
-            f"{ours / rival:.2f}",
-            f"{ours / unit:.0f}",
+            f"{alone / peer:.3f}",
+            f"{alone / ours:.2f}",
         )
-        for name, kinds in KINDS.items():
-            data, formula = simulate(rows, columns, 50, kinds, conditioning)
-            work = partial(analyse, formula, data, "g")
-            ours, peer = seconds(work, 2), seconds(partial(one_glm, formula, data), 1)
-            case = f"50 groups, {name}, {conditioning} conditioned"
-            yield case, work().n_models, f"{ours:.2f}", f"{ours / peer:.3f}", "", f"{ours / unit:.0f}"
-    data, formula = simulate(rows, columns - 9, text=True)
-    ours, peer = seconds(partial(analyse, formula, data)), seconds(partial(one_glm, formula, data), 1)
-    yield (
-        "One model, with three text columns",
-        1,
-        f"{ours:.2f}",
-        f"{ours / peer:.3f}",
-        "",
-        f"{ours / unit:.0f}",
-    )
 
 
 def glm_loop(data):
@@ -131,11 +109,5 @@ def scaling(columns=30):
             data, formula = simulate(rows, columns, 50, 3)
             work = partial(analyse, formula, data, groups)
             found.append((seconds(work), peak_bytes(work)))
-        one_thread = seconds(partial(work, control=mmstats.Control(threads=1)))
-        growth, (elapsed, peak) = np.divide(found[1], found[0]), found[1]
-        yield (
-            name,
-            f"{peak / (8 * rows * (columns + 1)):.2f}",
-            *(f"{v:.1f}" for v in growth),
-            f"{one_thread / elapsed:.2f}",
-        )
+        growth = np.divide(found[1], found[0])
+        yield name, f"{found[1][1] / (8 * rows * (columns + 1)):.2f}", *(f"{v:.1f}" for v in growth)

@@ -18,7 +18,7 @@ import mmstats
 from benchmarks.speed.tools import SEED, analyse, one_glm, seconds, simulate, with_responses
 from mmstats.sklearn import MultimodelClassifier
 
-SMALL, COLUMNS, GROUPS = 2000, 10, 20
+SMALL, COLUMNS, GROUPS = 2000, 20, 20
 NAMES = [f"x{j}" for j in range(COLUMNS)]
 TERMS = " + ".join(NAMES)
 FORMULA = f"y ~ {TERMS}"

@@ -21,7 +21,7 @@ from mmstats.encoding.search import Search
 from mmstats.errors import DataError, OptionError
 from mmstats.files import check_writable
 from mmstats.formula.lexer import spelt
-from mmstats.options import COLUMN_ROLES
+from mmstats.keywords import COLUMN_ROLES
 from mmstats.reporting.writing import check_report, report
 from mmstats.results.loading import AnyResult, load
 

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 from mmstats._version import __version__
 from mmstats.checks import is_between
 from mmstats.display.characters import printable
-from mmstats.options import KEYWORDS, Keyword
+from mmstats.keywords import KEYWORDS
+from mmstats.options import Keyword
 
 ALARMED = 3
 _MODEL = "a file from 'mmstats fit --save' or result.save"
