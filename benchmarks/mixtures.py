@@ -1,9 +1,9 @@
 """Mixtures: error rates, coverage, and fit and speed beside R's flexmix.
 
-    python benchmarks/mixtures.py counts [--runs 400]
-    python benchmarks/mixtures.py coverage [--runs 400]
-    python benchmarks/mixtures.py fits            # needs Rscript with flexmix, whose data it uses
-    python benchmarks/mixtures.py speed --runs 1  # needs Rscript with flexmix
+    python -m benchmarks.mixtures counts [--runs 400]
+    python -m benchmarks.mixtures coverage [--runs 400]
+    python -m benchmarks.mixtures fits            # needs Rscript with flexmix, whose data it uses
+    python -m benchmarks.mixtures speed --runs 1  # needs Rscript with flexmix
 
 Times are processor seconds. Run with OMP_NUM_THREADS=1.
 """
@@ -22,6 +22,7 @@ import pandas as pd
 from scipy import special
 
 import mmstats
+from benchmarks.markdown import print_table
 
 ONE = [[0.3, 0.6, -0.4, 0]]
 TWO = [[0, 2, -2, 1], [0, -1, 2, 2]]
@@ -94,9 +95,19 @@ def counts(runs: int) -> pd.DataFrame:
             outcomes.append((result.n_models, seconds))
         found, seconds = np.array(outcomes).T
         shares = [np.mean(found < true), np.mean(found == true), np.mean(found > true)]
-        rows.append([name, true, repeats, *shares, np.median(seconds), seconds.max()])
+        rows.append(
+            [
+                name,
+                true,
+                repeats,
+                *map("{:.1%}".format, shares),
+                f"{np.median(seconds):.2f}",
+                f"{seconds.max():.1f}",
+            ]
+        )
     return pd.DataFrame(
-        rows, columns=["case", "true", "runs", "fewer", "right", "more", "median s", "most s"]
+        rows,
+        columns=["Case", "True components", "Runs", "Too few", "Right", "Too many", "Median s", "Longest s"],
     )
 
 
@@ -167,7 +178,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=400)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", mmstats.MMStatsWarning)
-    print(parts[arguments.part](arguments.runs).round(3).to_string(index=False))
+    table = parts[arguments.part](arguments.runs).round(3)
+    print_table(list(table), table.itertuples(index=False))
 
 
 if __name__ == "__main__":

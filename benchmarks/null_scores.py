@@ -3,7 +3,7 @@
 Each run fits two independent samples with statsmodels. With partly shared features, each sample also depends
 on a feature of its own, correlated with a shared one, so only the shared marginals can be compared.
 
-    python benchmarks/null_scores.py [--runs 2000] [--seed 0]
+    python -m benchmarks.null_scores [--runs 2000] [--seed 0]
 """
 
 import argparse

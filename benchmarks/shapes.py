@@ -12,6 +12,7 @@ import tempfile
 import time
 import tracemalloc
 import warnings
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def loss(test, mean):
 
 
 def ours(formula, train, test, repeats=1):
-    seconds, result = timed(lambda: mmstats.fit(formula, train, control=ONE_THREAD), repeats)
+    seconds, result = timed(partial(mmstats.fit, formula, train, control=ONE_THREAD), repeats)
     return loss(test, result.predict(test, "pooled")), seconds, len(result.bins)
 
 

@@ -34,7 +34,7 @@ def large(rows=1_000_000, columns=30):
         ours = seconds(work)
         yield (
             name,
-            work().n_models,
+            getattr(work(), "n_models", 1),
             f"{ours:.2f}",
             f"{ours / peer:.3f}",
             f"{alone / peer:.3f}",
