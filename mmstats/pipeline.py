@@ -88,7 +88,7 @@ def mixture_plan(design: Design, options: Options) -> MixturePlan:
 
 
 def blas_threads(design: Design) -> AbstractContextManager:
-    """Keep BLAS to one thread while the passes share the blocks among ours."""
+    """A pass that shares its blocks among our threads keeps BLAS to one in any case."""
     return ONE_THREAD if len(design.columns) < _FEWEST_COLUMNS_FOR_BLAS_THREADS else nullcontext()
 
 

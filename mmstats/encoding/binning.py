@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
-from mmstats.encoding.histogram import Histogram
+from mmstats.encoding.histogram import Histogram, cuts_reached
 from mmstats.formula.shaping import Shaping
 
 _FINE_BINS = 32
@@ -62,7 +62,7 @@ class Binning:
     def cells_of(self, x: Floats) -> Ints:
         """The cell of each number."""
         assert self.cuts is not None
-        cells = np.searchsorted(self.cuts, x, side="right")
+        cells = cuts_reached(self.cuts, x)
         for cell, code in enumerate(self.values, self.free):
             cells[x == code] = cell
         cells[np.isnan(x)] = self.missing_cell

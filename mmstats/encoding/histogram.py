@@ -11,6 +11,8 @@ import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
 
+_FEW_CUTS = 40
+
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
@@ -111,3 +113,11 @@ def _roundest(low: float, high: float, aim: float) -> float:
                 if low < (value := float(f"{multiple * factor}e{power - 1}")) <= high:
                     return value
     return float(high)
+
+
+def cuts_reached(cuts: Sequence[float] | Floats, x: Floats) -> Ints:
+    """How many of the sorted cuts are at or below each number. Counting a few is several times as fast as a
+    binary search."""
+    if len(cuts) > _FEW_CUTS:
+        return np.searchsorted(cuts, x, side="right")
+    return sum((x >= cut for cut in cuts), np.zeros(len(x), np.uint8)).astype(np.intp)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,9 @@ from mmstats.engine.blocks import Block
 from mmstats.engine.rows import MappedRows, Rows
 from mmstats.engine.sums import Sums, sum_terms
 from mmstats.families import Family
+
+# The mean size of a factor up to which the information of the cells is added up as a dense matrix.
+_FEW_CELLS = 48
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class CodedFactors:
     def edges(self) -> Ints:
         return np.cumsum([0, *self.sizes])
 
-    @property
+    @cached_property
     def spans(self) -> list[slice]:
         return list(map(slice, self.edges[:-1], self.edges[1:]))
 
@@ -82,7 +86,7 @@ def expand_coded(
     cross = np.zeros((size, len(coefs) + 1))
     cross[found.cells] = found.cross
     dense = Sums(coefs[None], loss, score, information, pearson)
-    return CodedSums(dense, effects, cross[:, -1], found.information.tocsr(), cross[:, :-1])
+    return CodedSums(dense, effects, cross[:, -1], sparse.csr_array(found.information), cross[:, :-1])
 
 
 def _offset_by(factors: CodedFactors, effects: Floats, block: Block) -> Block:
@@ -99,13 +103,28 @@ def _share(family: Family, factors: CodedFactors, coefs: Floats, effects: Floats
         sparse.csc_array((values, *pattern), (len(cells), lines))
         for values in (np.ones(places.size), np.repeat(block.weight * terms.weight, count))
     )
-    own = (weighted @ plain.T).tocoo()
+    if len(effects) <= _FEW_CELLS * count:
+        among: Any = _pair_sums(places, block.weight * terms.weight, factors)
+    else:
+        own = (weighted @ plain.T).tocoo()
+        among = sparse.coo_array((own.data, (cells[own.row], cells[own.col])), (len(effects),) * 2)
     return _Share(
         sum_terms(block, terms, True),
         cells,
         np.column_stack([block.moments_under(weighted), plain @ (block.weight * terms.score)]),
-        sparse.coo_array((own.data, (cells[own.row], cells[own.col])), (len(effects),) * 2),
+        among,
     )
+
+
+def _pair_sums(places: Ints, weights: Floats, factors: CodedFactors) -> Floats:
+    """The weight in each pair of cells. Where factors are small, most pairs occur, and a dense table is
+    quicker."""
+    table, codes = np.zeros((factors.edges[-1],) * 2), np.ascontiguousarray((places - factors.edges[:-1]).T)
+    for j, k in combinations_with_replacement(range(len(codes)), 2):
+        shape = factors.sizes[j], factors.sizes[k]
+        sums = np.bincount(codes[j] * shape[1] + codes[k], weights, shape[0] * shape[1]).reshape(shape)
+        table[factors.spans[j], factors.spans[k]], table[factors.spans[k], factors.spans[j]] = sums, sums.T
+    return table
 
 
 def _added(size: int, shares: list[_Share]) -> _Share:
@@ -115,6 +134,8 @@ def _added(size: int, shares: list[_Share]) -> _Share:
         for share in shares:
             cross[np.searchsorted(cells, share.cells)] += share.cross
         dense = tuple(np.sum(parts, axis=0) for parts in zip(*(share.dense for share in shares), strict=True))
+        if not sparse.issparse(shares[0].information):
+            return _Share(dense, cells, cross, sum(share.information for share in shares))
     parts = [(each.data, each.row, each.col) for each in (share.information for share in shares)]
     values, first, second = map(np.concatenate, zip(*parts, strict=True))
     return _Share(

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.blas import ONE_THREAD
 from mmstats.engine.blocks import MANY_UNITS, Block, Parts, packed
 
 T = TypeVar("T")
@@ -118,7 +119,7 @@ class MemoryRows(Rows):
         runs = [
             map(function, self.blocks[start : start + size]) for start in range(0, len(self.blocks), size)
         ]
-        with ThreadPoolExecutor(self.threads - 1) as pool:
+        with ONE_THREAD, ThreadPoolExecutor(self.threads - 1) as pool:
             for start in range(0, len(runs), self.threads):
                 others = [pool.submit(list, run) for run in runs[start + 1 : start + self.threads]]
                 yield from runs[start]

@@ -16,7 +16,7 @@ from mmstats.arrays import Floats, Ints
 from mmstats.encoding import Design
 from mmstats.encoding.factors import Factor
 from mmstats.encoding.frame_rows import FrameRows
-from mmstats.encoding.histogram import Histogram
+from mmstats.encoding.histogram import Histogram, cuts_reached
 from mmstats.encoding.mask import rows_with_value, spread
 from mmstats.errors import DataError, FormulaError
 from mmstats.scoring.metrics import HeldOutRows, level_measure, measure
@@ -101,7 +101,7 @@ class Snapshot:
             if x is not None:
                 own = _cuts(x[rows.kept], weight, count) if cuts is None else cuts[name]
                 codes, size = (
-                    np.where(np.isnan(x), _MISSING, _band(own, x)),
+                    np.where(np.isnan(x), _MISSING, cuts_reached(own, x)),
                     len(own) + 1,
                 )
             assert codes is not None
@@ -132,17 +132,12 @@ class Snapshot:
             model,
             rows,
             score,
-            _band(np.asarray(spreads[0].cuts), score),
+            cuts_reached(np.asarray(spreads[0].cuts), score),
             len(spreads[0].counts),
             clusters,
             is_sampled,
         )
         return cls(float(len(rows.whole)), float(len(weight)), float(effective), tuple(spreads), performance)
-
-
-def _band(cuts: Floats, x: Floats) -> Ints:
-    """With so few cuts, counting them is several times as fast as a binary search."""
-    return sum((x >= cut for cut in cuts), np.zeros(len(x), np.int8)).astype(np.intp)
 
 
 def _cuts(x: Floats, weight: Floats, count: int) -> Floats:

@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mmstats.arrays import Floats
+from mmstats.arrays import Floats, Ints
 from mmstats.checks import is_between, require_positive
 from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.document import Summary
 from mmstats.display.numbers import format_number
 from mmstats.encoding.binning import MISSING
 from mmstats.encoding.factors import Factor
+from mmstats.encoding.histogram import cuts_reached
 from mmstats.errors import DataError, LimitError, OptionError, UnavailableError
 from mmstats.families.links import LOGIT
 from mmstats.formula.lexer import spelt
@@ -100,7 +101,7 @@ class Scorecard:
             if isinstance(term.span, slice):
                 cells = _find_cells(
                     term,
-                    np.vecdot(encoded.x[:, term.span], self._coefs[:, term.span][model]),
+                    _of_term(encoded.x[:, term.span], self._coefs[:, term.span], model),
                     model,
                     encoded.complete,
                     _ROUNDING / self._scale,
@@ -247,12 +248,16 @@ def _cells(record: Record, factor: Factor) -> list[str]:
     )
 
 
+def _of_term(x: Floats, coefs: Floats, model: Ints) -> Floats:
+    return x @ coefs[0] if len(coefs) == 1 else np.einsum("ij,ij->i", x, coefs[model])
+
+
 def _find_cells(term: _Characteristic, eta: Floats, model: Any, complete: Any, tolerance: float) -> Any:
     """For each row, a cell with its part of η. Cells with the same part have the same points."""
     cells = np.zeros(len(eta), np.intp)
     for m, own in enumerate(term.eta):
         order, rows = np.argsort(own), (model == m) & complete
-        cells[rows] = order[np.searchsorted(own[order][:-1] + np.diff(own[order]) / 2, eta[rows])]
+        cells[rows] = order[cuts_reached(own[order][:-1] + np.diff(own[order]) / 2, eta[rows])]
     if (np.abs(term.eta[model, cells] - eta)[complete] > tolerance).any():
         raise DataError(
             f"{term.name} has a value that the scorecard has no points for. It knows "
