@@ -99,10 +99,8 @@ def compared(query, cases):
     errors, others = [], 0
     for terms, model, unseen in cases:
         if (result := fitted(terms, model)) is not None:
-            found, expected = (
-                query(result.to_sql("loans", "postgres", unseen=unseen)).prediction,
-                result.predict(NEW, unseen),
-            )
+            found = query(result.to_sql("loans", "postgres", unseen=unseen)).prediction
+            expected = result.predict(NEW, unseen)
             errors.append(((found - expected).abs() / np.maximum(expected.abs(), 1)).max())
             others += not found.isna().equals(expected.isna())
     return str(len(errors)), str(others), f"{max(errors):.0e}"

@@ -91,10 +91,8 @@ def times(folder):
         if sum(map(len, splits[0])) >= LEAST_ROWS_TIMED:
             train = splits[0][0]
             mine = timed(partial(mmstats.fit, "y ~ s(.)", train, mmstats.Search(), control=ONE_THREAD), 3)[0]
-            ebm, tree = (
-                timed(partial(booster.fit, train.drop(columns="y"), train.y))[0],
-                glmtree_seconds(train),
-            )
+            ebm = timed(partial(booster.fit, train.drop(columns="y"), train.y))[0]
+            tree = glmtree_seconds(train)
             yield name, f"{mine / ebm:.3f}", "under " * (tree == MOST_SECONDS) + f"{mine / tree:.3f}"
 
 

@@ -122,10 +122,10 @@ def refit(result: Result, data: Any) -> Result:
     )
     if not used.counts.used:
         raise OptionError("No rows are left to fit: each lacks the response or a feature.")
-    sample, options = (
-        replace(design.sample_of(used, numbered_clusters), arrays=own.arrays if data is None and own else {}),
-        _plain(result.options, design),
+    sample = replace(
+        design.sample_of(used, numbered_clusters), arrays=own.arrays if data is None and own else {}
     )
+    options = _plain(result.options, design)
     found = fit_rows(design, memory_rows(design, sample, options.control), options, sample)
     if found.warnings:
         warnings.warn(" ".join(found.warnings), MMStatsWarning, stacklevel=3)

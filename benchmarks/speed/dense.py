@@ -27,10 +27,8 @@ def large(rows=1_000_000, columns=30):
         data, formula = simulate(rows, *case)
         work = partial(analyse, formula, data, "g" if case[1] > 1 else None)
         with threadpool_limits(1):
-            alone, peer = (
-                seconds(partial(work, control={"threads": 1})),
-                seconds(partial(one_glm, formula, data), 1),
-            )
+            alone = seconds(partial(work, control={"threads": 1}))
+            peer = seconds(partial(one_glm, formula, data), 1)
         ours = seconds(work)
         yield (
             name,

@@ -59,10 +59,8 @@ def encode_matrix(
     def fetch(code: str) -> Any:
         factor = layout.factors[code]
         if code in optional:
-            marks, (values, known) = (
-                whole,
-                _absent(factor, defined) if only else _attempt(factor, defined, unseen),
-            )
+            marks = whole
+            values, known = _absent(factor, defined) if only else _attempt(factor, defined, unseen)
         else:
             marks, (values, known) = good, _read(factor, defined, unseen)
         if known is not None:

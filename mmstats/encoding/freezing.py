@@ -84,11 +84,9 @@ def _segments(grouping: Grouping, members: Ints, title: str) -> Factor:
 def _crossed(layout: Layout, t: int, factor: Factor) -> Layout:
     """With one more term: how term ``t`` differs at each later level of the factor from that at its first."""
     term, name, levels = layout.terms[t], factor.expression.name, factor.points
-    stem, columns, start = (
-        "" if term.name == "Intercept" else f"{term.name}:",
-        list(layout.columns),
-        term.start,
-    )
+    stem = "" if term.name == "Intercept" else f"{term.name}:"
+    columns = list(layout.columns)
+    start = term.start
     products = [{**product, name: LevelCoding(len(levels), 0)} for product in layout.term_products[t]]
     for product in layout.term_products[t]:
         own = layout.columns[start : (start := start + math.prod(layout.widths(product)))]

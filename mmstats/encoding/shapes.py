@@ -55,10 +55,8 @@ def settle_shape(
     """The factor, with every fine cell a bin by itself."""
     shaping, expression = feature.shaping, feature.expression
     assert shaping is not None
-    found, histogram = (
-        [part.found for part in parts if part.found],
-        Histogram.join([part.histogram for part in parts]),
-    )
+    found = [part.found for part in parts if part.found]
+    histogram = Histogram.join([part.histogram for part in parts])
     if not found:
         # A column that is always missing is a constant.
         return Factor(expression, curve=Curve((0.0,), (1.0,)))
@@ -91,10 +89,8 @@ def settle_candidate(
 ) -> Factor | None:
     """A candidate's groups as a factor. An ``optional`` one that cannot be a factor, as an identifier or a
     date cannot, gives None."""
-    found, histogram = (
-        [part.found for part in parts if part.found],
-        Histogram.join([part.histogram for part in parts]),
-    )
+    found = [part.found for part in parts if part.found]
+    histogram = Histogram.join([part.histogram for part in parts])
     try:
         plain = settle(feature, found, observations) if found else None
     except MMStatsError:

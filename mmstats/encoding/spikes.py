@@ -40,10 +40,8 @@ def response_sums(
     size = one if exposure is None else exposure
     if outcome.family.link.is_multiplicative and (offset := summed_offset(rows, roles, offsets)) is not None:
         size = size * np.exp(np.clip(offset, -ETA_LIMIT / 4, ETA_LIMIT / 4))
-    weight, y = (
-        np.prod([each for each in (size, repeats, precision, trials) if each is not None], axis=0),
-        y / size,
-    )
+    weight = np.prod([each for each in (size, repeats, precision, trials) if each is not None], axis=0)
+    y = y / size
     return np.array(
         [
             repeats if repeats is not None and "freq_weights" in roles else one,
@@ -66,15 +64,11 @@ def find_spikes(found: Histogram, family: Family, knots: Floats) -> Bools:
     columns = sparse.csr_array(
         (np.column_stack([1 - part, part]).ravel(), *pattern), (len(below), len(knots) + 1)
     )
-    gram, target, x = (
-        (columns.T @ (columns * weight[:, None])).toarray(),
-        total @ columns,
-        columns[tried].toarray(),
-    )
-    w, mean = (
-        weight[tried],
-        total[tried] / weight[tried],
-    )
+    gram = (columns.T @ (columns * weight[:, None])).toarray()
+    target = total @ columns
+    x = columns[tried].toarray()
+    w = weight[tried]
+    mean = total[tried] / weight[tried]
     with np.errstate(all="ignore"):
         overall = total.sum(keepdims=True) / weight.sum()
         dispersion = (squares.sum() - overall * total.sum()) / family.variance(overall) / rows.sum()
@@ -98,8 +92,6 @@ def find_spikes(found: Histogram, family: Family, knots: Floats) -> Bools:
             ):
                 break
             spikes[tried[best]] = True
-            gram, target = (
-                gram - w[best] * np.outer(x[best], x[best]),
-                target - w[best] * mean[best] * x[best],
-            )
+            gram = gram - w[best] * np.outer(x[best], x[best])
+            target = target - w[best] * mean[best] * x[best]
     return spikes

@@ -170,11 +170,9 @@ class Tweedie(PowerFamily):
         if power in (1, 2):
             return (Poisson if power == 1 else Gamma)(IDENTITY).log_density(mean, y, precision)
         value, paid = -precision * self._loss(mean, np.log(mean), y), y > 0
-        amount, precision, order = (
-            y[paid],
-            np.broadcast_to(precision, y.shape)[paid],
-            (2 - power) / (power - 1),
-        )
+        amount = y[paid]
+        precision = np.broadcast_to(precision, y.shape)[paid]
+        order = (2 - power) / (power - 1)
         argument = (amount * precision / (power - 1)) ** order * precision / (2 - power)
         value[paid] += special.log_wright_bessel(order, 0, argument) - np.log(amount)
         return value

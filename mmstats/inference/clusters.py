@@ -39,10 +39,8 @@ def cluster_scatter(rows: Rows, family: Family, units: Ints, frame: Frame) -> tu
     heavy = (leverage[:, 0] > width / most) | (np.bincount(unit)[unit] <= most)
     factor = enlargement(leverage) * ~heavy[:, None]
     scores = np.where(heavy[:, None], scores, scores * np.sqrt(factor))
-    noise, joint = (
-        add_by(unit, shares**2 * factor, size),
-        add_by(unit, (2 * leverage**2 * factor)[:, 0], size),
-    )
+    noise = add_by(unit, shares**2 * factor, size)
+    joint = add_by(unit, (2 * leverage**2 * factor)[:, 0], size)
     lone = np.zeros((size, width, width))
     if heavy.any():
         places = np.flatnonzero(heavy)
@@ -63,12 +61,10 @@ def _adjust(roots: _Roots, scores: Floats, contrasts: Floats) -> tuple[Floats, F
     names, starts, sizes = np.unique(roots.cell, return_index=True, return_counts=True)
     width, k = contrasts.shape
     exact = len(names) * width * k <= _CROSS_CELLS and width**2 * k <= _CROSS_CELLS
-    lone, noise, joint, cross = (
-        np.zeros((width, width)),
-        np.zeros(k),
-        0.0,
-        np.zeros((k * exact, width, width)),
-    )
+    lone = np.zeros((width, width))
+    noise = np.zeros(k)
+    joint = 0.0
+    cross = np.zeros((k * exact, width, width))
     for size in np.unique(sizes):
         cells, z = names[sizes == size], roots.rows[starts[sizes == size, None] + np.arange(size)]
         gain, stretch, kept, unmeasured = _stretches(z)

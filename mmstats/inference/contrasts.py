@@ -177,10 +177,8 @@ class Pair:
         return Outcome(found.statistic, found.df, self._log_p(contrasts, a, b, found.df))
 
     def _log_p(self, contrasts: Floats, a: Gaussian, b: Gaussian, size: int) -> float:
-        estimates, own = (
-            (self.first, self.second),
-            (contrasts @ self.into_first, contrasts @ self.into_second),
-        )
+        estimates = (self.first, self.second)
+        own = (contrasts @ self.into_first, contrasts @ self.into_second)
         shown, dfs = np.array(
             [
                 (1.0, np.inf) if compared.sandwich is None else compared.sandwich.quality(rows)

@@ -33,14 +33,10 @@ def crossing(
     spans, width = list(map(slice, starts, stops)), roots.shape[1]
     cluster, names = pd.factorize(np.concatenate([cells.cluster[span] for span in spans]))
     pieces = [cells.values[span] @ turn for span, turn in zip(spans, axes[groups] @ lift[place], strict=True)]
-    score, own = (
-        np.vstack(pieces),
-        np.vstack([piece @ root for piece, root in zip(pieces, roots[place], strict=True)]),
-    )
-    together, apart = (
-        add_by(cluster, score, len(names)),
-        _side_by_side(own, cluster, np.repeat(place, stops - starts), len(names), len(parts)),
-    )
+    score = np.vstack(pieces)
+    own = np.vstack([piece @ root for piece, root in zip(pieces, roots[place], strict=True)])
+    together = add_by(cluster, score, len(names))
+    apart = _side_by_side(own, cluster, np.repeat(place, stops - starts), len(names), len(parts))
     mean = _squares(apart) - np.vdot(pooled, together.T @ together)
     independent = np.vdot(own, own) - np.vdot(pooled, score.T @ score)
     if not min(mean, independent) > 0:

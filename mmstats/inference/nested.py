@@ -76,10 +76,8 @@ class Constrained:
             return float(
                 2 * fit_firth(problem, self.units, fit.null[None], (point + free @ near)[None], free)[2][0]
             )
-        rows, start = (
-            MappedRows(problem.rows, partial(_within, point, free)),
-            near[None] * (not fit.separated),
-        )
+        rows = MappedRows(problem.rows, partial(_within, point, free))
+        start = near[None] * (not fit.separated)
         return float(
             2 * newton(rows, problem.family, self.units, start, problem.count(self.units)).sums.loss[0]
         )

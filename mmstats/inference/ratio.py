@@ -65,10 +65,8 @@ class Expansions:
         axes = _axes(sums.information, own, question)
         kept = np.broadcast_to(question.kept, len(count))[:, None]
         centred = (kept > 0) * sums.score + kept * np.matvec(sums.information, sums.at - sums.at.mean(axis=0))
-        self._information, self._target = (
-            kept[:, None] * axes.mT @ sums.information @ axes,
-            np.vecmat(centred, axes),
-        )
+        self._information = kept[:, None] * axes.mT @ sums.information @ axes
+        self._target = np.vecmat(centred, axes)
         self.axes = axes[:, own, : self._own]
         self._meat = self.axes.mT @ np.nan_to_num(scatter.meat) @ self.axes
         if scatter.is_trusted:
@@ -145,11 +143,9 @@ class Expansions:
         """Each test's Q and degrees of freedom, and the inverse of its information on the tested
         directions."""
         size, tested = int(owner[-1]) + 1, self.tested
-        information, target, root = (
-            parts.information[members],
-            parts.target[members],
-            parts.own.inverse[members],
-        )
+        information = parts.information[members]
+        target = parts.target[members]
+        root = parts.own.inverse[members]
         total, aim = add_by(owner, information, size), add_by(owner, target, size)
         starts = np.flatnonzero(np.diff(owner, prepend=-1))
         least = NEGLIGIBLE * np.minimum.reduceat(parts.size[members], starts)

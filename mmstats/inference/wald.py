@@ -83,11 +83,9 @@ class Wald:
         """For each combination of the coefficients: its estimate, standard error, p-value and the ends of its
         interval (5 × rows). One that is a coefficient, or its negative, has that coefficient's."""
         estimate = self.estimate
-        centre, errors, df = (
-            rows @ estimate.coefs,
-            estimate.errors(rows),
-            np.maximum(estimate.degrees(rows), 1e-9),
-        )
+        centre = rows @ estimate.coefs
+        errors = estimate.errors(rows)
+        df = np.maximum(estimate.degrees(rows), 1e-9)
         errors = np.where(np.isfinite(errors), errors, np.nan)
         squares, reach = (centre / np.where(errors > 0, errors, np.nan)) ** 2, quantile(alpha, df) * errors
         table = np.array([centre, errors, squares, centre - reach, centre + reach])

@@ -23,10 +23,8 @@ def estimates(sample: MixtureProblem, unpruned: Unpruned) -> list[UnprunedFit]:
     """The unpruned coefficients, each with its marginal covariance in the whole mixture."""
     reached, has_dispersion = unpruned.climb, sample.problem.family.has_dispersion
     size, width = reached.mixture.coefs.shape
-    cov, rows = (
-        unpruned.cov.reshape(size, -1, size, len(unpruned.cov) // size),
-        reached.point.expectation.rows,
-    )
+    cov = unpruned.cov.reshape(size, -1, size, len(unpruned.cov) // size)
+    rows = reached.point.expectation.rows
     # As in least squares, the fitted coefficients have made the residuals too small.
     df_resid = np.maximum(rows - width, 1)
     inflation = rows / df_resid if has_dispersion else np.ones(size)

@@ -18,8 +18,7 @@ def fit_term_alone(
 ) -> tuple[list[UnprunedFit], Floats, Floats]:
     """Each group fits its intercept and one of the user's terms, with the other columns held at its
     ``coefs``. Also the matrix that turns such a fit into the user's coefficients, and what each group's held
-    columns add to
-    those."""
+    columns add to those."""
     basis = problem.basis
     own = working_columns(basis, {term})
     held = coefs * ~np.isin(np.arange(basis.width), own)

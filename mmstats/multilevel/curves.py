@@ -72,10 +72,8 @@ def _with_bends(tests: GroupTests, columns: Ints, features: Floats) -> GroupTest
     ends = (np.array([moments.low, moments.high]) - moments.mean)[:, columns] / np.sqrt(
         np.diag(moments.cov)[columns]
     )
-    rows, wider = (
-        MappedRows(problem.rows, partial(_bent, features, ends)),
-        [(0, 0), (0, _BENDS * len(columns))],
-    )
+    rows = MappedRows(problem.rows, partial(_bent, features, ends))
+    wider = [(0, 0), (0, _BENDS * len(columns))]
     terms = (*basis.terms, Term("bends", basis.width, basis.width + wider[1][1], shared=True))
     problem = replace(
         problem, rows=rows, basis=replace(basis, matrix=np.pad(basis.matrix, wider), terms=terms)

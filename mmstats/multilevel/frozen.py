@@ -31,10 +31,8 @@ def freeze(
     ``keep_all`` is set, a factor of many levels that ``model`` drops is shared, so that its degrees of
     freedom do not drown the tests."""
     basis, ordered = problem.basis, {chain.term for chain in problem.chains}
-    cov, variances = (
-        basis.matrix.T @ problem.moments.cov @ basis.matrix,
-        np.repeat(model.variances, [term.width for term in basis.terms]),
-    )
+    cov = basis.matrix.T @ problem.moments.cov @ basis.matrix
+    variances = np.repeat(model.variances, [term.width for term in basis.terms])
     shapes, fixed = {}, {}
     for term in (term for term in shaped if basis.terms_of(term)):
         own, parts, shape = basis.columns_of(term), basis.terms_of(term), np.zeros(basis.width)

@@ -144,10 +144,8 @@ def _gain(tests: GroupTests) -> float:
     score = np.vecmat(sums.target, lift)[:, slopes]
     score = (score - within @ (axes @ (score.sum(axis=0) @ axes))) @ axes
     if len(own) > len(slopes):
-        level, weight = (
-            sums.score[:, 0] + sums.information[:, 0, 0] * (sums.at[:, 0] - sums.at[:, 0].mean()),
-            sums.information[:, 0, 0],
-        )
+        level = sums.score[:, 0] + sums.information[:, 0, 0] * (sums.at[:, 0] - sums.at[:, 0].mean())
+        weight = sums.information[:, 0, 0]
         score = np.column_stack(
             [score, (level - weight * level.sum() / weight.sum()) / np.sqrt(weight.sum())]
         )

@@ -169,10 +169,8 @@ def _size_rule(problem: Problem, plan: MultilevelPlan) -> Callable[[Groups], boo
     if not (plan.min_rows or plan.min_events):
         return None
     rows = totals.rows if problem.is_sampled else totals.count
-    sizes, least = (
-        [rows, totals.response, totals.count - totals.response],
-        [plan.min_rows, plan.min_events, plan.min_events],
-    )
+    sizes = [rows, totals.response, totals.count - totals.response]
+    least = [plan.min_rows, plan.min_events, plan.min_events]
     used = 1 + family.counts_events + family.has_trials
     table, least = np.array(sizes[:used]), least[:used]
     return lambda part: bool((table[:, list(part)].sum(axis=1) + 1e-6 >= least).all())

@@ -127,10 +127,8 @@ def cut_tree(values: Floats, weights: Floats, ordered: bool) -> Tree:
     pending, free = [(0, size, size - 2)] * (size > 1), size - 3
     while pending:
         start, stop, join = pending.pop()
-        left, right = (
-            totals[:, start + 1 : stop] - totals[:, start, None],
-            totals[:, stop, None] - totals[:, start + 1 : stop],
-        )
+        left = totals[:, start + 1 : stop] - totals[:, start, None]
+        right = totals[:, stop, None] - totals[:, start + 1 : stop]
         falls = (left[1] / left[0] - right[1] / right[0]) ** 2 / (1 / left[0] + 1 / right[0])
         # Equal values are cut in the middle, which keeps the tree shallow.
         cut = start + 1 + int(falls.argmax()) if np.ptp(values[order[start:stop]]) else (start + stop) // 2

@@ -131,10 +131,8 @@ def mixture_record(design: Design, options: Options, problem: Problem, fit: Mixt
         models.append(
             replace(model, **expected, lines=float(np.round(model.lines * share)), unpruned=measures)
         )
-    gate, membership = (
-        fit.mixture.gate @ fit.gating.to_user.T,
-        None if fit.of_groups is None else fit.of_groups.T,
-    )
+    gate = fit.mixture.gate @ fit.gating.to_user.T
+    membership = None if fit.of_groups is None else fit.of_groups.T
     return MixtureRecord(
         **_of_several(translation, options, fits, unpruned, spread, one_prior=False),
         scoring=ScoringModel(

@@ -240,10 +240,8 @@ class Record:
     def held_variance(self, encoded: Encoded) -> Floats | float:
         """What coded levels and frozen shapes, which the estimates take as they are, add to each row's
         variance."""
-        spans, total = (
-            {term.name: slice(term.start, term.stop) for term in self.design.terms},
-            np.zeros(len(encoded.x)),
-        )
+        spans = {term.name: slice(term.start, term.stop) for term in self.design.terms}
+        total = np.zeros(len(encoded.x))
         for place, shape in enumerate(self.shapes):
             if shape.errors is not None and encoded.codes is not None:
                 total += shape.errors[encoded.codes[:, place]] ** 2

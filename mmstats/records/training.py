@@ -227,10 +227,8 @@ def encode_sample(sample: Sample, rows: Ints | None = None) -> Encoded:
 def development_of(scoring: ScoringModel, sample: Sample) -> Development:
     """Array arguments become columns, as they are in any rows that a fit is repeated on."""
     chosen = thinned(len(sample.frame), len(sample.kept))
-    own, whole = (
-        np.flatnonzero(chosen[sample.kept]),
-        sample.frame[[name for name in scoring.design.columns_read if name in sample.frame]],
-    )
+    own = np.flatnonzero(chosen[sample.kept])
+    whole = sample.frame[[name for name in scoring.design.columns_read if name in sample.frame]]
     whole = whole.assign(**{name: values.array for name, values in sample.arrays.items()})[chosen]
     rows = ScoredRows(whole, (np.cumsum(chosen) - 1)[sample.kept[own]], encode_sample(sample, own))
     return Development(Snapshot.of(scoring, rows), level_totals(scoring.design, sample))

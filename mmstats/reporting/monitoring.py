@@ -12,7 +12,7 @@ from mmstats.results.deployment.summary import alarm_blocks
 _RULE = (
     "An alarm needs a change that is beyond chance, given the sizes of both the new rows and the "
     "development's, and large enough to matter: 10% in observed/expected or in discrimination, 0.02 in a "
-    "stability index, or 1% of the rows missing or new. When nothing has changed, fewer than one check in "
+    "stability index, or 1% of the rows missing or new. When nothing has changed, at most about one check in "
     "twenty raises any."
 )
 

@@ -99,18 +99,14 @@ def report(
                 "A monitoring report is of one evaluation, and takes no validation, stability or other "
                 "evaluation."
             )
-        author, usual = (
-            Author.of(result.record.design, labels, notes),
-            f"Monitoring a model of {result.record.design.response}",
-        )
+        author = Author.of(result.record.design, labels, notes)
+        usual = f"Monitoring a model of {result.record.design.response}"
         sections = monitoring_sections(result)
     else:
         _check_subjects(result, validation, stability, evaluation)
-        author, usual, validated = (
-            Author.of(result.design, labels, notes),
-            _title(result),
-            _validated(result, validation),
-        )
+        author = Author.of(result.design, labels, notes)
+        usual = _title(result)
+        validated = _validated(result, validation)
         sections = _sections(
             result, validated, stability, evaluation or getattr(validated, "evaluation", None)
         )
@@ -191,10 +187,8 @@ def _sections(
     overview, tests = summary.named("models", "gate"), summary.named("search", "tests", "similarity")
     testing, appendix = [], []
     if isinstance(result, MultilevelResult):
-        testing, appendix = (
-            [multilevel_tests(result, tests, _differences(result))],
-            [multilevel_appendix(result)],
-        )
+        testing = [multilevel_tests(result, tests, _differences(result))]
+        appendix = [multilevel_appendix(result)]
     elif isinstance(result, MixtureResult):
         testing, appendix = [mixture_tests(tests)], [mixture_appendix(result)]
     return [

@@ -90,9 +90,7 @@ def comparison_table(
     comparisons: Sequence[Comparison] | Comparisons, labels: Sequence[str], of_groups: bool = False
 ) -> pd.DataFrame:
     """A row a pair."""
-    pairs, names = (
-        comparisons if isinstance(comparisons, Comparisons) else Comparisons.of(comparisons),
-        pd.Index(labels),
-    )
+    pairs = comparisons if isinstance(comparisons, Comparisons) else Comparisons.of(comparisons)
+    names = pd.Index(labels)
     columns = outcome_columns(pairs.table, pairs.log_p_adjusted, of_groups)
     return pd.DataFrame({"first": names[pairs.first], "second": names[pairs.second]} | columns)

@@ -26,11 +26,9 @@ def whole_term_blocks(record: Record) -> list[Table]:
     forms |= {test.terms: "combination" for test in record.term_tests if len(test.terms) > 1}
     if not forms:
         return []
-    relevance, tests, rows = (
-        relevance_table(record),
-        {test.terms: test.log_p for test in record.term_tests},
-        [],
-    )
+    relevance = relevance_table(record)
+    tests = {test.terms: test.log_p for test in record.term_tests}
+    rows = []
     for names, form in sorted(forms.items(), key=lambda item: relevance.index.get_loc(item[0][0])):
         own = relevance.loc[list(names)]
         edf = format_number(round(own["edf"].sum(), 2), 3) if own["kept"].any() else own["status"].iloc[0]

@@ -75,10 +75,8 @@ def _check_estimate(estimate: Estimate, width: int) -> None:
 
 
 def _check_development(record: Record, development: Development) -> None:
-    sizes, snapshot = (
-        {each.expression.name: len(each.levels or ()) for each in record.design.factors.values()},
-        development.snapshot,
-    )
+    sizes = {each.expression.name: len(each.levels or ()) for each in record.design.factors.values()}
+    snapshot = development.snapshot
     for totals in development.levels:
         _shaped(totals, (sizes[totals.name],), "rows", "events", "exposure")
     expect(

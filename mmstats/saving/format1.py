@@ -116,10 +116,8 @@ def _information(old: Context, fit: Saved) -> Fields:
     precision = np.column_stack(
         [inverse[:, :first].sum(axis=1), inverse[:, first:].sum(axis=1) / max(old.width - first, 1)]
     )
-    dispersions, df_resid = (
-        np.column_stack([intervals.dispersions[:-1]] * 2),
-        np.maximum(count - old.width, 1),
-    )
+    dispersions = np.column_stack([intervals.dispersions[:-1]] * 2)
+    df_resid = np.maximum(count - old.width, 1)
     if options["cov_type"] in ("HC0", "cluster"):
         # Under a sandwich, a group has the variance that its model's estimate shows.
         own = np.column_stack([np.bincount(assignment, part) for part in decode(fit["information"]["own"]).T])

@@ -78,10 +78,8 @@ class Context:
 
     def columns(self) -> Fields:
         basis, mean, cov = self.basis, self.moments.mean, self.moments.cov
-        varies, found = (
-            self.sd > 0,
-            {"rank": self.width, "has_constant": basis.has_constant, "aliased": basis.aliased},
-        )
+        varies = self.sd > 0
+        found = {"rank": self.width, "has_constant": basis.has_constant, "aliased": basis.aliased}
         found |= {
             "mean": mean,
             "sd": self.sd,

@@ -37,8 +37,7 @@ _MISSING, _NEW = -2, -1
 class Spread:
     """A feature's weight in each of the bands that ``cuts`` make, or else at each level, among the rows that
     could be scored. Of all the rows, so many were ``missing``, and so many ``new`` to the fit. ``single``
-    counts the levels
-    seen just once."""
+    counts the levels seen just once."""
 
     name: str
     cuts: Floats | None
@@ -74,8 +73,7 @@ class Performance:
 class Snapshot:
     """Of ``total`` rows, ``scored`` could be predicted, and are worth ``effective`` independent ones. The
     first of the ``spreads`` is the score's. The performance is of all the rows, of each segment, and of each
-    band of the score; or
-    none, without a response."""
+    band of the score; or none, without a response."""
 
     total: float
     scored: float
@@ -100,15 +98,11 @@ class Snapshot:
             own: Any = None
             if x is not None:
                 own = _cuts(x[rows.kept], weight, count) if cuts is None else cuts[name]
-                codes, size = (
-                    np.where(np.isnan(x), _MISSING, cuts_reached(own, x)),
-                    len(own) + 1,
-                )
+                codes = np.where(np.isnan(x), _MISSING, cuts_reached(own, x))
+                size = len(own) + 1
             assert codes is not None
-            lines, counts = (
-                np.bincount(codes + 2, minlength=size + 2),
-                np.bincount(codes[rows.kept] + 2, weight, size + 2)[2:].astype(float),
-            )
+            lines = np.bincount(codes + 2, minlength=size + 2)
+            counts = np.bincount(codes[rows.kept] + 2, weight, size + 2)[2:].astype(float)
             return Spread(
                 name,
                 own,

@@ -109,10 +109,8 @@ def _merit(problem: Problem, units: Ints, fit: ArdFit[Posterior]) -> float:
     """The log evidence, less a constant that does not depend on where the likelihood was expanded."""
     point, sums = fit.posterior, fit.evidence.sums
     if problem.may_overdisperse:
-        deviance, rows = (
-            reported_statistics(problem, units, point.coefs).deviance.sum(),
-            by_unit(problem.totals.rows, units).sum(),
-        )
+        deviance = reported_statistics(problem, units, point.coefs).deviance.sum()
+        rows = by_unit(problem.totals.rows, units).sum()
         return fit.occam - (deviance / point.dispersion + rows * np.log(point.dispersion)) / 2
     if not problem.family.has_dispersion:
         return fit.occam - fit.loss

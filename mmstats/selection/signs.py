@@ -61,10 +61,8 @@ def constrain(problem: Problem, units: Ints, coefs: Floats, variances: Floats) -
         return coefs
     shared, slope = (coefs == coefs[0]).all(axis=0), np.arange(basis.width) >= first
     sets = np.unique(coefs[:, first:], axis=0, return_inverse=True)[1].ravel()
-    free, of_all = (
-        (variances > 0) & slope,
-        ~(np.abs(rules[:, ~shared & slope]) > _ROUNDING).any(axis=1),
-    )
+    free = (variances > 0) & slope
+    of_all = ~(np.abs(rules[:, ~shared & slope]) > _ROUNDING).any(axis=1)
     stages = [(0 * sets, free & shared, rules[of_all]), (sets, free & ~shared, rules[~of_all])]
     precision = free / np.where(free, variances, 1)
     for owner, movable, own in stages:
@@ -87,10 +85,8 @@ def _mode(
         if problem.basis.has_constant:
             lift[:, 0] -= sums.information[:, 0] / (sums.information[:, :1, 0] + 1e-100)
             level[:, 0] = score[:, 0] / (sums.information[:, 0, 0] + 1e-100)
-        curvature, pull = (
-            add_by(sets, sums.information @ lift, len(leaders)),
-            add_by(sets, np.vecmat(score, lift), len(leaders)),
-        )
+        curvature = add_by(sets, sums.information @ lift, len(leaders))
+        pull = add_by(sets, np.vecmat(score, lift), len(leaders))
         steps = np.zeros_like(pull)
         for number, unit in enumerate(leaders):
             own, prior = np.flatnonzero(movable[unit]), precision[unit]

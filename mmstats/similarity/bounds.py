@@ -1,9 +1,9 @@
 """How many models can all be told apart.
 
-Take means of norm r in d dimensions, each with covariance σ²I. Two at an angle θ have
-ln s = −(r/σ)² sin²(θ/2), so s ≤ C sets a least angle. Let cap(φ) be the share of the sphere within φ of a
-point. Caps of θ/2 about the means do not overlap, so at most 1/cap(θ/2) fit. Caps of θ about a set to which
-nothing can be added cover the sphere, so at least 1/cap(θ) do.
+Take means of norm r in d dimensions, each with covariance σ²I. Two at an angle θ have ln s = −(r/σ)²
+sin²(θ/2), so s ≤ C sets a least angle. Let cap(φ) be the share of the sphere within φ of a point. Caps of θ/2
+about the means do not overlap, so at most 1/cap(θ/2) fit. Caps of θ about a set to which nothing can be added
+cover the sphere, so at least 1/cap(θ) do.
 """
 
 import math

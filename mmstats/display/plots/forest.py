@@ -27,10 +27,8 @@ def forest(table: pd.DataFrame, labels: Sequence[str], ratios: bool, target: Tar
     ``labels`` are the title, and those of the estimates and of the counts. With ``ratios``, the numbers are
     their logarithms."""
     title, xlabel, counts_label = labels
-    axes, size = (
-        new_axes(target, title, rows_height(len(table), 0.24) + 0.3, WIDTH * 1.15),
-        label_size(len(table)),
-    )
+    axes = new_axes(target, title, rows_height(len(table), 0.24) + 0.3, WIDTH * 1.15)
+    size = label_size(len(table))
     values, y = table[["centre", "low", "high"]].to_numpy(float), np.arange(len(table))
     texts = [format_interval(each, ratios) for each in values]
     ends, widths = np.append(values[:, 0], [0, *values[-1]]), values[:, 2] - values[:, 1]

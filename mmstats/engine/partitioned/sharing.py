@@ -38,10 +38,8 @@ def jointly(answer: Answerer, calls: Sequence[Callable[[], Any]]) -> list[Any]:
         try:
             running, live = [pool.submit(copy_context().run, run, call) for call in calls], len(calls)
             while asked := [request for _ in range(live) if (request := requests.get())]:
-                values, live = (
-                    iter(answer([each for questions, _ in asked for each in questions])),
-                    len(asked),
-                )
+                values = iter(answer([each for questions, _ in asked for each in questions]))
+                live = len(asked)
                 for questions, reply in asked:
                     reply.set_result([next(values) for _ in questions])
         finally:

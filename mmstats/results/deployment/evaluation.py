@@ -167,10 +167,8 @@ class Evaluation:
 
     def _sets(self, sets: int) -> pd.DataFrame:
         """Those that have rows, by name."""
-        table, names = (
-            self._table(self._new, sets).sort_values("set", kind="stable"),
-            self._band_names if sets == _BANDS else [*self.record.scoring.labels, "pooled"],
-        )
+        table = self._table(self._new, sets).sort_values("set", kind="stable")
+        names = self._band_names if sets == _BANDS else [*self.record.scoring.labels, "pooled"]
         rows = self._new.performance[sets].rows if self._new.performance else np.zeros(0)
         table = table.assign(rows=rows[table["set"]], set=np.array(names, dtype=object)[table["set"]])
         return table[table["rows"] > 0]
@@ -189,10 +187,8 @@ class Evaluation:
             ),
             16,
         )
-        ends, (first, last) = (
-            [format_number(mean, digits) for mean in means],
-            ("under", "from")[:: -1 if self.record.family.link.slope(np.ones(1)) < 0 else 1],
-        )
+        ends = [format_number(mean, digits) for mean in means]
+        first, last = ("under", "from")[:: -1 if self.record.family.link.slope(np.ones(1)) < 0 else 1]
         return (
             [
                 f"{first} {ends[0]}",

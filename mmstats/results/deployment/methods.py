@@ -80,10 +80,8 @@ class Deployable(ABC):
             raise OptionError(
                 "evaluate() takes rows in memory. Pass a sample, as new.sample(frac=0.1).compute()."
             )
-        rows, periods = (
-            ScoredRows.of(record.scoring, as_frame(new), unseen="pooled", **given).predictable(),
-            {},
-        )
+        rows = ScoredRows.of(record.scoring, as_frame(new), unseen="pooled", **given).predictable()
+        periods = {}
         if by is not None:
             whole = replace(rows, kept=np.arange(len(rows.whole)))
             codes, names, _ = bands(whole.column(by, "by"), np.ones(len(rows.whole)), _PERIODS)

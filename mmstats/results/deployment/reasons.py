@@ -45,10 +45,8 @@ def _costs(record: Record, encoded: Encoded) -> dict[str, Floats]:
     )
     sets, found = csgraph.connected_components(linked)[1], {}
     for number in np.unique(sets):
-        terms, columns = (
-            [design.terms[t] for t in np.flatnonzero(sets == number)],
-            np.flatnonzero(record.per_column(sets == number)),
-        )
+        terms = [design.terms[t] for t in np.flatnonzero(sets == number)]
+        columns = np.flatnonzero(record.per_column(sets == number))
         if terms[0].variables:
             name = (
                 terms[0].name

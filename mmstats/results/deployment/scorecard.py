@@ -55,11 +55,9 @@ class Scorecard:
 
     def __init__(self, record: Record, pdo: float, base_points: float, base_odds: float) -> None:
         _check(record, base_points)
-        self.pdo, self.base_points, self.base_odds = (
-            require_positive("pdo", pdo),
-            base_points,
-            require_positive("base_odds", base_odds),
-        )
+        self.pdo = require_positive("pdo", pdo)
+        self.base_points = base_points
+        self.base_odds = require_positive("base_odds", base_odds)
         self._record, self._scale, scoring = record, pdo / math.log(2), record.scoring
         coefs = scoring.coefs if scoring.pooled is None else np.vstack([scoring.coefs, scoring.pooled])
         self._coefs, self._terms = coefs, _characteristics(record, coefs)

@@ -155,10 +155,8 @@ def journal_table(
 
 def _cells(source: Inferred, ratios: bool, alpha: float) -> dict[tuple[str, str], tuple[str, str]]:
     lines = [line for line in _lines(source) if line.term != "Intercept" or not ratios]
-    width, whole = (
-        len(source.wald.names),
-        {test.terms[0]: test.log_p for test in source.record.term_tests if len(test.terms) == 1},
-    )
+    width = len(source.wald.names)
+    whole = {test.terms[0]: test.log_p for test in source.record.term_tests if len(test.terms) == 1}
     found = source.of_rows(
         np.array([np.zeros(width) if line.contrast is None else line.contrast for line in lines]).reshape(
             -1, width

@@ -296,10 +296,8 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
                 f"{MAX_TERM_TESTS:,}. See heterogeneity, or pass the models that matter to mmstats.compare."
             )
         if n_pairs:
-            rows, intercept = (
-                self._training("Testing terms"),
-                names.index("Intercept") if "Intercept" in names else None,
-            )
+            rows = self._training("Testing terms")
+            intercept = names.index("Intercept") if "Intercept" in names else None
             found = compare_columns(
                 rows.fit, rows.tests, list(terms.values()), intercept, bool(self.options.merge)
             )

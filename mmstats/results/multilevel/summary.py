@@ -166,10 +166,8 @@ def _models(record: MultilevelRecord) -> Table:
     if record.ordered:
         notes.append("The groups are ordered, so only neighbours share a model.")
     # The groups' title is the user's, and may be that of another column.
-    titles, rows = (
-        [*columns, "Segment" if record.search else record.design.group_name or ""],
-        list(zip(*columns.values(), listed, strict=True)),
-    )
+    titles = [*columns, "Segment" if record.search else record.design.group_name or ""]
+    rows = list(zip(*columns.values(), listed, strict=True))
     return Table("Models", titles, rows, align.ljust(len(columns), "r") + "l", notes, name="models")
 
 

@@ -164,10 +164,8 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
 
 def tidy_models(models: Sequence[SingleResult], alpha: float, exponentiate: bool) -> pd.DataFrame:
     """The coefficients of models of one design, each after the other."""
-    records, names = (
-        [model.record for model in models],
-        ["unpruned", "std_error", "statistic", "pvalue", "conf_low", "conf_high"],
-    )
+    records = [model.record for model in models]
+    names = ["unpruned", "std_error", "statistic", "pvalue", "conf_low", "conf_high"]
     columns = records[0].design.columns
     tested = np.array([record.model.estimate is not None for record in records])
     values = np.full((len(names), len(models) * len(columns)), np.nan)

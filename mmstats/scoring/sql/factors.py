@@ -122,10 +122,8 @@ class Writer:
             if factor.width > 1:
                 raise UnsupportedError("several columns")
             return [Case(None, np.array([[0.0], [1]]), value)]
-        x, state = (
-            Translator(expression, self.types).whole(tree.args[0]).as_number,
-            expression.states[tree.index],
-        )
+        x = Translator(expression, self.types).whole(tree.args[0]).as_number
+        state = expression.states[tree.index]
         basis = partial(expression.transform(tree).apply, state)
         if tree.kind == "poly":
             if "norms" not in state:

@@ -156,10 +156,8 @@ class _Query:
         """The number of the k-means segment. A squared distance is linear, but for a part that all share."""
         segments, layout = grouping.segments, grouping.layout
         assert segments is not None and layout is not None
-        coefs, writer = (
-            np.zeros((len(segments.centres), len(layout.columns))),
-            replace(self.writer, pooled=False),
-        )
+        coefs = np.zeros((len(segments.centres), len(layout.columns)))
+        writer = replace(self.writer, pooled=False)
         coefs[:, segments.columns] = -2 * segments.centres / segments.spread
         constants = (segments.centres**2).sum(axis=1) - coefs[:, segments.columns] @ segments.mean
         distances = [
@@ -182,10 +180,8 @@ def _switch(number: Sql, values: dict[int, Any]) -> Sql:
 
 def _holds(grouping: Grouping, groups: list[int]) -> Sql:
     """Whether a row is in one of these known groups."""
-    columns, values = (
-        [Value(_named(name, "groups"), "text") for name in grouping.columns],
-        [grouping.values[g] for g in groups],
-    )
+    columns = [Value(_named(name, "groups"), "text") for name in grouping.columns]
+    values = [grouping.values[g] for g in groups]
     if len(columns) == 1:
         return columns[0].among(values)
     return sql.either(
