@@ -2,9 +2,10 @@
 
 import threading
 from contextlib import ExitStack
-from functools import cached_property
 
 from threadpoolctl import ThreadpoolController
+
+from mmstats.caching import cached_property
 
 
 class _SharedLimit:

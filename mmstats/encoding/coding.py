@@ -11,12 +11,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mmstats.caching import cached_property
 from mmstats.encoding.frames import as_frame
 from mmstats.encoding.layout import Layout
 from mmstats.errors import OptionError

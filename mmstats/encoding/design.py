@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.encoding.arguments import ARRAY, Arguments, is_array
 from mmstats.encoding.encoded import Encoded, encode_levels, encode_matrix
 from mmstats.encoding.expressions import read_vector

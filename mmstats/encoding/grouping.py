@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Ints
+from mmstats.caching import cached_property
 from mmstats.encoding.factors import Factor
 from mmstats.encoding.frame_rows import FrameRows
 from mmstats.encoding.kmeans import Segments

@@ -9,12 +9,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.encoding.factors import Factor, subject
 from mmstats.encoding.frame_rows import all_finite
 from mmstats.encoding.memory import empty_matrix

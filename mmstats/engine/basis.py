@@ -14,13 +14,13 @@ A collinear set becomes two working terms: its combination, and the remainder un
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 from scipy import linalg
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.engine.blocks import Block
 from mmstats.engine.linalg import inverse_root
 from mmstats.engine.moments import Moments

@@ -1,7 +1,7 @@
 """Factors that are held as codes: the likelihood's expansion in their cells' effects and in the columns."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from mmstats.arrays import Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.engine.blocks import Block
 from mmstats.engine.rows import MappedRows, Rows
 from mmstats.engine.sums import Sums, sum_terms

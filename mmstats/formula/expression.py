@@ -6,12 +6,13 @@ other way round.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
+from mmstats.caching import cached_property
 from mmstats.formula.transforms import LEARNERS, State, Transform, own_transform
 from mmstats.formula.tree import (
     Attribute,

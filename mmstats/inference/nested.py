@@ -1,13 +1,14 @@
 """Tests that some contrasts of one model's coefficients are 0, given that some others are."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from mmstats.arrays import Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.engine.blocks import Block
 from mmstats.engine.linalg import inverse_root, solve
 from mmstats.engine.newton import newton

@@ -1,11 +1,11 @@
 """The fits in which each group has its own coefficients: the alternative of the test of groups."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.engine.linalg import add_by, inverse_root, trace
 from mmstats.engine.sums import Sums
 from mmstats.inference.scatter import Frame

@@ -2,12 +2,12 @@
 identity."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from mmstats.arrays import Floats
+from mmstats.caching import cached_property
 from mmstats.engine.blocks import Block
 from mmstats.families.base import RowTerms
 

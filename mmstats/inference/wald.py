@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import compress
 
 import numpy as np
 from scipy import linalg, stats
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.checks import require_probability
 from mmstats.engine.linalg import inverse_root
 from mmstats.errors import UnavailableError

@@ -8,11 +8,11 @@ model.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from mmstats.arrays import Floats
+from mmstats.caching import cached_property
 from mmstats.engine.linalg import trace
 from mmstats.inference.groupwise import PRIOR_DF, GroupScatter
 from mmstats.inference.unpruned import UnprunedFit

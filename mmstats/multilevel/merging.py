@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import combinations
 
 import numpy as np
 
 from mmstats.arrays import Bools, Ints
+from mmstats.caching import cached_property
 from mmstats.errors import LimitError
 from mmstats.inference.equality import Equality, each_alone
 from mmstats.inference.outcomes import Outcome

@@ -6,11 +6,11 @@ variance.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.engine.linalg import add_by, solve, trace, with_ridge
 from mmstats.engine.sums import Sums
 from mmstats.multilevel.pooling import Pooling

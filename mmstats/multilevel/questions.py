@@ -1,11 +1,11 @@
 """The questions that are asked of the groups, each as a case of the one test."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import Sums
 from mmstats.inference.equality import Equality, each_alone

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from mmstats.arrays import Ints
+from mmstats.caching import cached_property
 from mmstats.engine.problem import Problem
 from mmstats.inference.equality import Equality, each_alone, units_of
 from mmstats.inference.outcomes import Adjusted

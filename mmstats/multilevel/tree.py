@@ -1,11 +1,11 @@
 """Binary trees of the groups, which order the tests."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.multilevel.pooling import PooledPosterior
 
 _APART = 1e100

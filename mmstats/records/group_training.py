@@ -1,10 +1,11 @@
 """The rows of a fit with groups, and the parts of its record that are computed from them on demand."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
+from mmstats.caching import cached_property
 from mmstats.encoding import Design
 from mmstats.engine.leverage import lone_directions
 from mmstats.engine.likelihood import null_statistics

@@ -1,11 +1,11 @@
 """The record of a mixture."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from mmstats.arrays import Bools, Floats
+from mmstats.caching import cached_property
 from mmstats.inference.estimate import Estimate
 from mmstats.mixture.adequacy import Merge, SizeTest
 from mmstats.mixture.fit import Identification

@@ -1,12 +1,12 @@
 """The record of a fit with groups."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Ints
+from mmstats.caching import cached_property
 from mmstats.encoding import Encoded
 from mmstats.inference.estimate import Band, Estimate
 from mmstats.inference.outcomes import UNTESTED, Adjusted, Comparison, Outcome

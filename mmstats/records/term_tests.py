@@ -1,11 +1,11 @@
 """The one test of each curve, each term with bins, each factor with many levels, and each combination."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.encoding.factors import Factor
 from mmstats.engine.coded import CodedFactors
 from mmstats.engine.linalg import solve

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ from scipy import linalg
 
 from mmstats.arrays import Floats, Ints
 from mmstats.blas import ONE_THREAD
+from mmstats.caching import cached_property
 from mmstats.encoding import Design, Encoded, Sample
 from mmstats.engine.leverage import lone_directions
 from mmstats.engine.likelihood import null_statistics

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from mmstats.arrays import Bools, Floats
+from mmstats.caching import cached_property
 from mmstats.encoding import Design
 from mmstats.engine.basis import REMAINDER
 from mmstats.engine.linalg import solve

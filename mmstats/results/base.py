@@ -3,13 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.checks import require_choice, require_probability
 from mmstats.display.document import Summary
 from mmstats.display.plots.choosing import Plots, choose

@@ -1,12 +1,12 @@
 """What the results with several models share."""
 
 from abc import abstractmethod
-from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
+from mmstats.caching import cached_property
 from mmstats.display.document import Summary
 from mmstats.errors import OptionError
 from mmstats.records.record import SeveralRecord

@@ -1,13 +1,13 @@
 """Whether two fits have rows in common, judged by what they hold anyway: no file gets a digest of rows."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Ints
+from mmstats.caching import cached_property
 from mmstats.results.adapter.result import ModelResult
 
 # Independent samples can agree in a few cells of a table. They do not agree in this many values by chance.

@@ -7,13 +7,13 @@ that pooling rows into counts changes nothing.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.engine.blocks import make_blocks
 from mmstats.engine.newton import newton
 from mmstats.engine.rows import MemoryRows

@@ -1,13 +1,13 @@
 """Rows that a result can predict, beside the data that they came from."""
 
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Ints
+from mmstats.caching import cached_property
 from mmstats.encoding import Encoded
 from mmstats.encoding.arguments import Arguments
 from mmstats.errors import DataError

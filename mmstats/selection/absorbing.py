@@ -6,13 +6,13 @@ diagonals alone: that is exact for one nested in another, and close for crossed 
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from mmstats.arrays import Floats
+from mmstats.caching import cached_property
 from mmstats.engine.coded import CodedFactors, CodedSums
 from mmstats.engine.sums import Sums
 

@@ -5,11 +5,11 @@ the factors' variances, and the usual search those of the columns.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from mmstats.arrays import Bools, Floats
+from mmstats.caching import cached_property
 from mmstats.engine.blocks import Block
 from mmstats.engine.coded import CodedFactors, CodedSums, expand_coded
 from mmstats.engine.linalg import inverse_root, solve

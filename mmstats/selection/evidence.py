@@ -11,13 +11,13 @@ P = H − HΣH and r = h − Hm, the derivative in a column's variance is (r²/�
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy.linalg import lapack
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.engine.linalg import inverse_root
 from mmstats.engine.sums import Sums
 from mmstats.engine.terms import Term

@@ -1,11 +1,11 @@
 """The repeats of a fit on subsamples, as tables."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from mmstats.caching import cached_property
 from mmstats.errors import UnavailableError
 from mmstats.validation.origin import Origin
 

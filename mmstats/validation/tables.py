@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import combinations
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.errors import UnavailableError
 from mmstats.families import Family
 from mmstats.results.deployment.evaluation import Evaluation

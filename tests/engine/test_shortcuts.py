@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from scipy import linalg, optimize, special, stats
 
 import mmstats
+from mmstats.caching import cached_property
 from mmstats.engine.linalg import add_by, quick_root
 from mmstats.engine.partitioned.sharing import ASK, jointly
 
@@ -128,3 +129,12 @@ def test_a_failure_or_an_interrupt_ends_all_the_calls():
     with pytest.raises(ZeroDivisionError):
         jointly(list, [asking(1, 2), lambda: 1 / 0])
     assert set(threading.enumerate()) <= before
+
+
+def test_calls_that_share_a_pass_may_ask_from_within_a_cached_property():
+    class Asker:
+        @cached_property
+        def answer(self):
+            return ASK.get()([1])
+
+    assert jointly(list, [lambda: Asker().answer] * 3) == [[1]] * 3

@@ -118,7 +118,7 @@ def test_the_benchmark_at_a_small_size(cluster, tmp_path):
     scale.write_files(tmp_path, 12_000, 6000)
     with distributed.Client(cluster) as client:
         table, (single, grouped) = scale.measure(client, tmp_path)
-    assert [row["workers lost"] for row in table] == ["0", "0"]
+    assert [row["Workers lost"] for row in table] == [0, 0]
     expected = mmstats.fit(scale.FORMULA, pd.read_parquet(tmp_path))
     np.testing.assert_allclose(single.params, expected.params, atol=1e-6)
     assert grouped.nobs == 12_000

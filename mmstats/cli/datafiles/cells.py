@@ -4,7 +4,6 @@ import shlex
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from mmstats.arrays import Ints
+from mmstats.caching import cached_property
 from mmstats.cli.datafiles.sheet import TEXT, Format, folded
 from mmstats.errors import DataError
 

@@ -1,7 +1,6 @@
 """The methods of ``GLMResults`` that look at single rows: residuals, influence, margins and their plots."""
 
 from collections import Counter
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from statsmodels.genmod.generalized_linear_model import GLM, GLMResults
 from statsmodels.stats.outliers_influence import GLMInfluence
 
 from mmstats.arrays import Floats
+from mmstats.caching import cached_property
 from mmstats.encoding import Encoded
 from mmstats.errors import UnavailableError
 from mmstats.records.training import encode_sample

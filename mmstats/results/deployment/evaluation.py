@@ -1,13 +1,13 @@
 """A model on new rows, beside its development."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
+from mmstats.caching import cached_property
 from mmstats.display.document import Summary
 from mmstats.display.numbers import format_number
 from mmstats.display.plots.actuals import banded_lines

@@ -3,13 +3,13 @@ reads it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.encoding import Encoded
 from mmstats.encoding.encoded import encode_matrix
 from mmstats.encoding.factors import Factor

@@ -1,12 +1,12 @@
 """The plots of the merging and of the tests."""
 
-from functools import cached_property
 from itertools import combinations
 from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
 
+from mmstats.caching import cached_property
 from mmstats.checks import require_choice
 from mmstats.display.numbers import count_of, format_probability
 from mmstats.display.plots import scores, tree

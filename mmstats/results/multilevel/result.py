@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
+from mmstats.caching import cached_property
 from mmstats.checks import require_positive, require_probability
 from mmstats.display.document import Summary
 from mmstats.display.numbers import count_of

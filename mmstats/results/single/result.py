@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import compress
 from typing import Self
 
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Ints
+from mmstats.caching import cached_property
 from mmstats.display.document import Summary
 from mmstats.encoding import Encoded
 from mmstats.errors import UnavailableError
