@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import dask
 import dask.dataframe as dd
@@ -21,6 +22,8 @@ from distributed import Client, LocalCluster
 from scipy.special import expit
 
 import mmstats
+from benchmarks.markdown import print_table
+from mmstats.engine.partitioned.scheduler import Scheduler
 
 FEATURES, GROUPS, MODELS = 20, 50, 3
 NAMES = [f"x{number}" for number in range(FEATURES)]
@@ -63,10 +66,12 @@ def peak_bytes():
 
 
 def timed(client, work):
-    """Seconds on the clock and on the workers' processors, which other programs disturb less."""
+    """Seconds on the clock, on the workers' processors, and on this process's, which holds the scheduler."""
 
     def now():
-        return np.array([time.perf_counter(), sum(client.run(time.process_time).values())])
+        return np.array(
+            [time.perf_counter(), sum(client.run(time.process_time).values()), time.process_time()]
+        )
 
     start = now()
     value = work()
@@ -92,23 +97,22 @@ def measure(client, folder):
     table, results = [], []
     for name, groups in (("one model", None), (f"{GROUPS} groups", "group")):
         before = plain()
-        seconds, result = timed(client, lambda groups=groups: fit(groups))
-        reference = (before + plain()) / 2
+        with mock.patch.object(Scheduler, "compute", autospec=True, side_effect=Scheduler.compute) as passes:
+            seconds, result = timed(client, lambda groups=groups: fit(groups))
         results.append(result)
         table.append(
             {
-                "fit": name,
-                "seconds": f"{seconds[0]:.0f}",
-                "plain pass, s": f"{reference[0]:.1f}",
-                "ratio": f"{seconds[0] / reference[0]:.1f}",
-                "workers' CPU, s": f"{seconds[1]:.0f}",
-                "CPU ratio": f"{seconds[1] / reference[1]:.1f}",
-                "worker peak so far, MB": f"{max(client.run(peak_bytes).values()) / 1e6:.0f}",
-                "client peak so far, MB": f"{peak_bytes() / 1e6:.0f}",
-                "workers lost": str(len(workers - set(client.run(os.getpid).values()))),
+                "Fit": name,
+                "Passes": passes.call_count,
+                "Seconds": f"{seconds[0]:.0f}",
+                "÷ a plain pass": f"{2 * seconds[0] / (before + plain())[0]:.1f}",
+                "Workers' processor seconds": f"{seconds[1]:.0f}",
+                "Scheduler's and client's": f"{seconds[2]:.1f}",
+                "Worker's peak, MB": f"{max(client.run(peak_bytes).values()) / 1e6:.0f}",
+                "Client's peak, MB": f"{peak_bytes() / 1e6:.0f}",
+                "Workers lost": len(workers - set(client.run(os.getpid).values())),
             }
         )
-        print(table[-1], file=sys.stderr)
     return table, results
 
 
@@ -130,9 +134,8 @@ def main():
         size = sum(path.stat().st_size for path in Path(folder).iterdir())
         with dask.config.set(ALLOCATOR), local_cluster(given.memory) as cluster, Client(cluster) as client:
             table, (_, grouped) = measure(client, folder)
-    print(f"{given.rows:,} rows × {FEATURES} features, {size / 1e9:.1f} GB, two workers of {given.memory}\n")
-    for cells in (table[0], ["---"] * len(table[0]), *(row.values() for row in table)):
-        print("|", " | ".join(cells), "|")
+    print(f"{given.rows:,} rows × {FEATURES} features, {size / 1e9:.1f} GB, two workers of {given.memory}")
+    print_table(list(table[0]), (row.values() for row in table))
     print(
         f"\nModels found: {grouped.n_models} of {MODELS}. Largest error of a slope: "
         f"{largest_error(grouped):.4f}."
