@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import lapack
 
 from mmstats.arrays import Floats, Ints
 
@@ -33,25 +34,39 @@ def inverse_root(matrices: Floats, tolerance: float = 1e-13, least: Floats | flo
 
 
 def quick_root(matrices: Floats, least: Floats | float = 1e-280) -> Root:
-    """The same for those who need no eigenvectors. Of a tall stack, all that are clearly regular are factored
-    together by Cholesky's method, in a tenth of the time."""
-    if matrices.ndim != 3 or not 0 < (width := matrices.shape[1]) < len(matrices):
+    """The same for those who need no eigenvectors. Of a stack, all that are clearly regular are factored by
+    Cholesky's method, in a fraction of the time."""
+    if matrices.ndim != 3 or not matrices.size:
         return inverse_root(matrices, least=least)
-    rest, root = np.moveaxis(matrices, 0, 2).copy(), np.zeros((width, width, len(matrices)))
+    size, width, _ = matrices.shape
     with np.errstate(all="ignore"):
-        for j in range(width):
-            root[j, j], pull = 1, rest[j + 1 :, j] / rest[j, j]
-            rest[j + 1 :, j + 1 :] -= pull[:, None] * rest[j + 1 :, j]
-            root[: j + 1, j + 1 :] -= root[: j + 1, j, None] * pull
-            root[: j + 1, j] /= np.sqrt(rest[j, j])
+        root = _inverse_factors(matrices) if width < size else np.array(list(map(inverse_factor, matrices)))
         # No eigenvalue is below one over the inverse's trace.
-        doubtful = ~(np.einsum("jkg,jkg->g", root, root) * np.maximum(1e-13 * trace(matrices), least) < 1)
-    found = Root(np.moveaxis(root, 2, 0).copy(), np.zeros(matrices.shape), np.full(len(matrices), width))
+        doubtful = ~(np.einsum("gjk,gjk->g", root, root) * np.maximum(1e-13 * trace(matrices), least) < 1)
+    found = Root(root, np.zeros(matrices.shape), np.full(size, width))
     if doubtful.any():
-        exact = inverse_root(matrices[doubtful], least=np.broadcast_to(least, len(matrices))[doubtful])
+        exact = inverse_root(matrices[doubtful], least=np.broadcast_to(least, size)[doubtful])
         for whole, part in zip(found, exact, strict=True):
             whole[doubtful] = part
     return found
+
+
+def inverse_factor(matrix: Floats) -> Floats:
+    """The inverse of the upper Cholesky factor, or NaN if there is none."""
+    factor, failed = lapack.dpotrf(matrix)
+    return matrix * np.nan if failed else lapack.dtrtri(factor)[0]
+
+
+def _inverse_factors(matrices: Floats) -> Floats:
+    """The same for many small matrices, a column of all of them at a time."""
+    rest = np.moveaxis(matrices, 0, 2).copy()
+    root = np.zeros(rest.shape)
+    for j in range(len(rest)):
+        root[j, j], pull = 1, rest[j + 1 :, j] / rest[j, j]
+        rest[j + 1 :, j + 1 :] -= pull[:, None] * rest[j + 1 :, j]
+        root[: j + 1, j + 1 :] -= root[: j + 1, j, None] * pull
+        root[: j + 1, j] /= np.sqrt(rest[j, j])
+    return np.moveaxis(root, 2, 0).copy()
 
 
 def stays_below(matrices: Floats, radius: float, limit: float) -> bool:

@@ -14,11 +14,10 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
-from scipy.linalg import lapack
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.caching import cached_property
-from mmstats.engine.linalg import inverse_root
+from mmstats.engine.linalg import inverse_factor, inverse_root
 from mmstats.engine.sums import Sums
 from mmstats.engine.terms import Term
 from mmstats.selection.ascent import Slopes
@@ -91,7 +90,7 @@ class Marginal(NamedTuple):
         precision = 1 / variances[active]
         matrix = information[active][:, active]
         matrix.flat[:: len(active) + 1] += precision
-        root, log_det = _inverse_factor(matrix)
+        root, log_det = _root_and_determinant(matrix)
         cov = root @ root.T
         mean = np.zeros(len(target))
         mean[active] = cov @ target[active]
@@ -224,7 +223,7 @@ class Evidence(ABC, Generic[P]):
         cov, lost = common.full_cov(), np.zeros(len(self.terms))
         for t in np.flatnonzero(point.variances.shared):
             span = slice(self.terms[t].start, self.terms[t].stop)
-            root, log_det = _inverse_factor(cov[span, span])
+            root, log_det = _root_and_determinant(cov[span, span])
             signal = ((common.mean[span] @ root) ** 2).sum() / point.dispersion
             if self.noise.count is not None:
                 df_resid = self._df_resid(common)
@@ -277,14 +276,13 @@ class SingleEvidence(Evidence[Posterior]):
         return Posterior(variances, value, coefs, common, dispersion, common.penalty, common.log_det)
 
 
-def _inverse_factor(matrix: Floats) -> tuple[Floats, float]:
+def _root_and_determinant(matrix: Floats) -> tuple[Floats, float]:
     """A root of the inverse, and the log determinant; over the range alone, where the matrix is singular."""
     if not len(matrix):
         return matrix, 0.0
-    lower, failed = lapack.dpotrf(matrix, lower=True)
-    pivots = np.diag(lower) ** 2
-    if failed or (pivots < 1e-14 * np.diag(matrix)).any():
+    pivots = np.diag(factor := inverse_factor(matrix)) ** -2
+    if not (pivots >= 1e-14 * np.diag(matrix)).all():
         root = inverse_root(matrix)
         lengths = (root.inverse**2).sum(axis=0)
         return root.inverse, -np.log(lengths[lengths > 0]).sum()
-    return lapack.dtrtri(lower, lower=True)[0].T, np.log(pivots).sum()
+    return factor, np.log(pivots).sum()

@@ -21,11 +21,11 @@ SEEDS = st.integers(0, 2**32 - 1)
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
-@given(SEEDS, st.integers(1, 6))
-def test_a_stack_is_factored_as_each_matrix_alone(seed, width):
+@given(SEEDS, st.integers(1, 6), st.sampled_from([3, 20]))
+def test_a_stack_is_factored_as_each_matrix_alone(seed, width, size):
     rng = np.random.default_rng(seed)
-    ranks = rng.integers(0, width + 3, 20)
-    x = rng.normal(size=(20, width + 2, width)) * (np.arange(width + 2) < ranks[:, None])[:, :, None]
+    ranks = rng.integers(0, width + 3, size)
+    x = rng.normal(size=(size, width + 2, width)) * (np.arange(width + 2) < ranks[:, None])[:, :, None]
     root = quick_root(matrices := x.mT @ x, least=1e-10)
     assert root.rank.tolist() == np.minimum(ranks, width).tolist()
     np.testing.assert_allclose(
