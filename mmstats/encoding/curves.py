@@ -12,6 +12,7 @@ from mmstats.encoding.histogram import Histogram, between
 
 # A value that holds this share of the rows has an effect of its own.
 _HEAVY = 0.1
+_FEWEST_HEAVY = 8
 _FEWEST_KNOTS, _MOST_KNOTS, _ROWS_A_KNOT = 3, 16, 10
 
 
@@ -43,7 +44,9 @@ class Curve:
             np.clip(min(rows / _ROWS_A_KNOT, 6 + rows ** (1 / 3)), _FEWEST_KNOTS, _MOST_KNOTS)
         )
         total = found.weights.sum() + found.missing
-        is_heavy = (found.weights > _HEAVY * total) & (len(found.values) < rows / 2)
+        # In a few rows, a tenth may be one of them.
+        repeated = (len(found.values) < rows / 2) | (found.weights * rows >= _FEWEST_HEAVY * total)
+        is_heavy = (found.weights > _HEAVY * total) & repeated
         knots = _knots(found, count, is_heavy)
         off = find_spikes(knots) & ~is_heavy if find_spikes else is_heavy & False
         on = found.where(~off)
@@ -108,6 +111,17 @@ class Curve:
         matrix = flat.reshape(self.width + 1, size)[:-1].T
         matrix[gaps] = self.coding[-1] if self.has_missing else self.shares @ self.coding
         return matrix
+
+    def jumps_at(self, x: Floats) -> Bools:
+        """Which values are spikes, or at or next to a heavy value that is under a tenth of a standard
+        deviation from its neighbour."""
+        knots, found = np.array(self.knots), np.isin(x, self.spikes)
+        sd = np.sqrt(np.cov(knots, aweights=self.shares[: len(knots)], ddof=0))
+        for at in self.heavy:
+            around = knots[max(at - 1, 0) : at + 2]
+            if (np.diff(around) < 0.1 * sd).any():
+                found |= (x >= around[0]) & (x <= around[-1])
+        return found
 
     def cells_of(self, x: Floats) -> Ints:
         """The nearest knot to each value, or the place after the last if it is missing."""

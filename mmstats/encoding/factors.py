@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.arrays import Floats, Ints
+from mmstats.arrays import Bools, Floats, Ints
 from mmstats.encoding.binning import Binning
 from mmstats.encoding.curves import Curve
 from mmstats.encoding.expressions import (
@@ -116,6 +116,10 @@ class Factor:
                 f"{self.expression.name} must give {self.width} columns, as it did at the fit."
             )
         return values.reshape(len(rows), self.width)
+
+    def is_off_curve(self, rows: FrameRows) -> Bools:
+        """The rows at which it is a curve that jumps."""
+        return self.curve.jumps_at(self._with_gaps(rows)) if self.curve else np.zeros(len(rows), dtype=bool)
 
     def _with_gaps(self, rows: FrameRows) -> Floats:
         mask = rows_with_value(self.expression, rows)

@@ -74,9 +74,9 @@ def _segments(grouping: Grouping, members: Ints, title: str) -> Factor:
             f"refit() takes at most {MAX_DUMMIES:,} intercepts, not {members.max() + 1:,}. Merge the groups."
         )
     name = f"{title}({grouping.names[0]})"
-    if binning.cuts is None:
+    if binning.cuts is None and len(binning.members) == binning.missing_cell:
         return Factor(replace(expression, name=name)).binned(binning)
-    # Neighbouring intervals may have joined the missing values, which the labels of bins cannot say.
+    # Levels or intervals may have joined the missing values, which the labels of bins cannot say.
     labels = tuple(binning.condition(grouping.names[0], {each}) for each in range(members.max() + 1))
     return Factor(replace(expression, name=name), levels=labels, binning=binning)
 

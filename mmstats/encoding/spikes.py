@@ -71,15 +71,17 @@ def find_spikes(found: Histogram, family: Family, knots: Floats) -> Bools:
     mean = total[tried] / weight[tried]
     with np.errstate(all="ignore"):
         overall = total.sum(keepdims=True) / weight.sum()
+        # The range of the response: at the values tried, and of the rest between each two knots.
+        rare = rows < _FEWEST_ROWS
+        means = np.append(mean, np.bincount(below, total * rare) / np.bincount(below, weight * rare))
+        span = np.nanmin(means), np.nanmax(means)
         dispersion = (squares.sum() - overall * total.sum()) / family.variance(overall) / rows.sum()
         own_variance = np.maximum(squares[tried] / w - mean**2, 0) / rows[tried]
         for k in range(1, _MOST_SPIKES + 1):
             reach = x @ inverse_root(gram).pseudo_inverse
             left = 1 - w * np.vecdot(reach, x)
             # The curve through the others, kept clear of the ends of the response's range.
-            curve = (
-                0.98 * np.clip(mean - (mean - reach @ target) / left, mean.min(), mean.max()) + 0.02 * overall
-            )
+            curve = 0.98 * np.clip(mean - (mean - reach @ target) / left, *span) + 0.02 * overall
             deviance = w * family.deviance(family.predictor(curve), mean) / dispersion
             # By their own variance, a few rows do not differ for one outlier among them.
             gains = (

@@ -1,6 +1,8 @@
 """Change a formula as R's update() does."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
 
 from mmstats.errors import FormulaError
 from mmstats.formula.lexer import Word, is_symbol, pieces, read_words, split
@@ -38,8 +40,21 @@ def updated(old: str, change: str, columns: Collection[str], dot: Sequence[str])
     parts = ["0"] * (() not in side.terms) + [
         ":".join(side.sources[code].typed for code in term) for term in side.terms if term
     ]
+    _refuse_missed_shapes(pieces(right, change), terms.split(" + "), parts)
     parts += dict.fromkeys(f"offset({each.typed})" for each in (*before.offsets * bool(dots), *after.offsets))
     return f"{new} ~ {' + '.join(parts or '1')}"
+
+
+def _refuse_missed_shapes(
+    typed: Iterable[Word | list[Word]], old: Collection[str], new: Sequence[str]
+) -> None:
+    """``- x`` would silently leave the s(x) or bins(x) that a dot had made."""
+    for sign, part in pairwise(typed):
+        if isinstance(sign, Word) and is_symbol(sign, "-") and isinstance(part, list) and len(part) == 1:
+            name = part[0].text
+            for term in new:
+                if term in old and name not in old and re.match(rf"(s|bins)\({re.escape(name)}[,)]", term):
+                    raise FormulaError(f"The formula has {name} as {term}. Write - {term}.")
 
 
 def _text(formula: str, words: Sequence[Word], dots: Sequence[Word] = (), instead: str = "") -> str:

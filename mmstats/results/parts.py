@@ -122,3 +122,9 @@ def _family(record: Record) -> str:
         text += f", {family.shape_name} {format_number(family.shape)}"
         text += " (estimated)" * (design.family.shape is None)
     return text + " (chosen from the response)" * design.family_guessed
+
+
+def firth_note(record: Record) -> str:
+    curved = any(factor.curve for factor in record.design.factors.values())
+    why = "The ends of a curve may have few events" if curved else "Events are few for some coefficients"
+    return f"{why}, so the unpruned fit is Firth's penalised likelihood."

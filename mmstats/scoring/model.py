@@ -44,6 +44,11 @@ class ScoringModel:
         return self.assignment is None and self.gate is None
 
     @property
+    def all_coefs(self) -> Floats:
+        """Each model's and then, with groups, those of any other group."""
+        return self.coefs if self.pooled is None else np.vstack([self.coefs, self.pooled])
+
+    @property
     def group_coefs(self) -> Floats:
         """Groups × columns, in a fit with groups."""
         assert self.assignment is not None
@@ -81,8 +86,7 @@ class ScoringModel:
 
     def needed(self) -> tuple[Any, Any]:
         """Which columns of the design, and of any gate, have a coefficient other than 0."""
-        coefs = self.coefs if self.pooled is None else np.vstack([self.coefs, self.pooled])
-        return coefs.any(axis=0), None if self.gate is None else self.gate[:, 1:].any(axis=0)
+        return self.all_coefs.any(axis=0), None if self.gate is None else self.gate[:, 1:].any(axis=0)
 
     def inputs(self) -> set[str]:
         """The data columns without which it cannot predict."""
@@ -121,7 +125,7 @@ class ScoringModel:
         model = self.model_of(encoded)
         eta = np.zeros(len(model)) if self.shifts is None else np.append(self.shifts, 0)[encoded.groups]
         # A column at a time, so that no second matrix of the size of x is made.
-        for column, coefs in zip(encoded.x.T, np.vstack([self.coefs, self.pooled]).T, strict=True):
+        for column, coefs in zip(encoded.x.T, self.all_coefs.T, strict=True):
             eta += column * coefs[model]
         return eta + self.level_effects(encoded)
 
@@ -140,7 +144,7 @@ class ScoringModel:
         """These columns' coefficients in each row's model (rows × columns), or in the one model (columns)."""
         if self.pooled is None:
             return self.coefs[0, columns]
-        return np.vstack([self.coefs, self.pooled])[:, columns][self.model_of(encoded)]
+        return self.all_coefs[:, columns][self.model_of(encoded)]
 
     def predictors(self, encoded: Encoded) -> Floats:
         """Every model's linear predictor (models × rows), with the offset where that is finite."""

@@ -92,17 +92,18 @@ class Snapshot:
         cuts = None if like is None else {each.name: each.cuts for each in like.spreads}
         score, count = model.predictor(encoded), int(np.clip(len(weight) // FEWEST_ROWS, 1, BANDS))
         is_sampled = "sampling_weights" in design.roles or bool((weight % 1).any())
-        clusters = _clusters(design, rows)
+        clusters, sizes = _clusters(design, rows), _sizes(model, rows)
+        mass = weight * sizes
 
         def tallied(name: str, x: Floats | None, codes: Ints | None, size: int = 0) -> Spread:
             own: Any = None
             if x is not None:
-                own = _cuts(x[rows.kept], weight, count) if cuts is None else cuts[name]
+                own = _cuts(x[rows.kept], mass, count) if cuts is None else cuts[name]
                 codes = np.where(np.isnan(x), _MISSING, cuts_reached(own, x))
                 size = len(own) + 1
             assert codes is not None
             lines = np.bincount(codes + 2, minlength=size + 2)
-            counts = np.bincount(codes[rows.kept] + 2, weight, size + 2)[2:].astype(float)
+            counts = np.bincount(codes[rows.kept] + 2, mass, size + 2)[2:].astype(float)
             return Spread(
                 name,
                 own,
@@ -118,10 +119,11 @@ class Snapshot:
         spreads += [
             tallied(*feature) for feature in _features(design, rows) if cuts is None or feature[0] in cuts
         ]
-        totals = weight if clusters is None else np.bincount(clusters, weight)
-        effective = (
-            totals.sum() ** 2 / (totals**2).sum() if is_sampled or clusters is not None else weight.sum()
-        )
+        # Kish's effective size. The trials or the exposure of one row share its features, so they are one
+        # unit.
+        totals = mass if clusters is None else np.bincount(clusters, mass)
+        squares = totals @ totals if is_sampled or clusters is not None else mass @ sizes
+        effective = mass.sum() * (mass.sum() / squares)
         performance = _performance(
             model,
             rows,
@@ -132,6 +134,16 @@ class Snapshot:
             is_sampled,
         )
         return cls(float(len(rows.whole)), float(len(weight)), float(effective), tuple(spreads), performance)
+
+
+def _sizes(model: ScoringModel, rows: ScoredRows) -> Floats:
+    """Each line's trials and exposure, over their average. A line that lacks its trials is an average one."""
+    encoded, sizes = rows.encoded, np.ones(len(rows.kept))
+    if model.family.link.is_multiplicative:
+        sizes = np.exp(encoded.offset - encoded.offset.max())
+    if encoded.trials is not None and (encoded.trials > 0).any():
+        sizes = sizes * np.nan_to_num(encoded.trials, nan=float(np.nanmean(encoded.trials)))
+    return sizes / sizes.mean()
 
 
 def _cuts(x: Floats, weight: Floats, count: int) -> Floats:
@@ -209,7 +221,7 @@ def _performance(
     segments = (0 * bands, 1) if model.pooled is None else (model.model_of(encoded), len(model.coefs) + 1)
     found: list[Performance] = []
     for sets, size in ((0 * bands, 1), segments, (bands, n_bands)):
-        if found and size == 1:
+        if len(found) == size == 1:
             found.append(found[0])
             continue
         held = HeldOutRows(

@@ -204,3 +204,33 @@ def test_the_commands(style, tmp_path, monkeypatch, capsys):
     capsys.readouterr()
     assert main(["sql", "model.json", "--table", "loans", "--dialect", "sqlite"]) == 0
     assert capsys.readouterr().out == result.to_sql("loans", "sqlite") + "\n"
+
+
+def test_a_constant_score_has_one_band_and_no_discrimination_to_lose():
+    for seed in range(6):
+        old, new = ({"y": np.random.default_rng(each).integers(0, 2, 500)} for each in (seed, seed + 50))
+        found = mmstats.fit("y ~ 1", old).evaluate(new)
+        assert found.by_band.rows.tolist() == [500]
+        assert "Discrimination" not in str(found)
+
+
+def test_aggregated_rows_have_the_stability_index_of_their_cases():
+    def cells(rows):
+        return rows.assign(good=1 - rows.bad, n=1).groupby("region")[["bad", "good", "n"]].sum().reset_index()
+
+    old, moved = TRAIN.dropna(), NEW.dropna()
+    moved = pd.concat([moved, *[moved[moved.region == moved.region.iloc[0]]] * 3])
+    expected = mmstats.fit("bad ~ region", old).evaluate(moved).stability.psi["region"]
+    old, moved = (pd.concat([cells(rows)] * 30) for rows in (old, moved))
+    for formula, options in [
+        ("cbind(bad, good) ~ region", {}),
+        ("bad ~ region", {"exposure": "n", "family": "poisson"}),
+    ]:
+        found = mmstats.fit(formula, old, **options).evaluate(moved)
+        assert found.stability.psi["region"] == pytest.approx(expected)
+
+
+def test_rows_that_cannot_be_predicted_raise_an_alarm():
+    result = mmstats.fit("bad ~ income", TRAIN.assign(years=1.0), exposure="years", family="poisson")
+    found = result.evaluate(NEW.assign(years=np.resize([1, np.nan], len(NEW))))
+    assert any(each.startswith("There is no prediction for 5") for each in found.alarms)

@@ -1,6 +1,7 @@
 """Average marginal effects, against emmeans and finite differences."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import mmstats
@@ -77,3 +78,49 @@ def test_bins_are_contrasted_without_pvalues_and_new_rows_serve_a_loaded_model(t
 def test_statsmodels_margins_refuse_where_they_would_mislead(right):
     with pytest.raises(UnavailableError, match=r"Use margins\(\)"):
         fit(f"y ~ {right}", DATA).get_margeff()
+
+
+@pytest.mark.parametrize("right", ["ifelse(k > 0, 1, 0) + k", "I(k > 0) + k", "sqrt(k)", "floor(u / 5)"])
+def test_across_a_jump_the_slope_is_near_the_effect_of_one_unit(right):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"k": rng.poisson(0.4, 3000), "u": rng.uniform(0, 40, 3000)})
+    data["y"] = rng.normal((data.k > 0) + 0.3 * data.k + data.u // 5)
+    result, name = fit(f"y ~ {right}", data), "u" if "u /" in right else "k"
+    expected = (result.predict(data.assign(**{name: data[name] + 1})) - result.predict(data)).mean()
+    assert result.margins().estimate[0] == pytest.approx(expected, rel=0.25)
+
+
+@pytest.mark.parametrize("share", [0.05, 0.4])
+def test_the_rows_at_a_curves_jump_have_no_slope(share):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 10, 4000) * (rng.random(4000) > share)
+    result = fit("y ~ s(x)", {"x": x, "y": rng.normal(3 * (x == 0) + 0.1 * x, 0.3)})
+    np.testing.assert_allclose(result.predict({"x": [0, 0.2]}), [3, 0.02], atol=0.1)
+    assert result.margins().estimate[0] == pytest.approx(0.1, abs=0.02)
+
+
+@pytest.mark.parametrize("slope", [0.3, 2.0])
+def test_the_spread_of_the_groups_levels_is_no_error_of_the_effect(slope):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": rng.integers(0, 4, 4000), "t": rng.integers(0, 2, 4000)})
+    data["n"] = rng.poisson(np.exp(slope * data.t + data.g - 2.5))
+    found = fit("n ~ t", data, "g", family="poisson", intercepts="own", vary="Intercept").margins()
+    fixed = fit("n ~ t + C(g)", data, family="poisson", select=False).margins("t")
+    np.testing.assert_allclose(found[["unpruned", "std_error"]], fixed[["unpruned", "std_error"]], rtol=0.05)
+
+
+@pytest.mark.parametrize(("more", "options"), [(" + offset(log(t))", {}), ("", {"exposure": "t"})])
+def test_an_offset_moves_with_its_variable(more, options):
+    result = fit(f"n ~ x + log(t){more}", DATA, family="poisson", select=False, **options)
+    expected = difference(result, DATA, "t").mean()
+    np.testing.assert_allclose(result.margins("t")[["estimate", "unpruned"]], expected, rtol=1e-4)
+
+
+def test_one_row_has_its_effects_or_a_loaded_model_says_why_not(tmp_path):
+    row = DATA.head(1)
+    table = LOGISTIC.margins(data=row)
+    assert table.contrast.tolist() == LOGISTIC.margins().contrast.tolist()
+    assert table.estimate[table.term == "x"].item() == pytest.approx(difference(LOGISTIC, row, "x").item())
+    LOGISTIC.save(tmp_path / "model.json")
+    with pytest.raises(UnavailableError, match="has one value in these rows"):
+        mmstats.load(tmp_path / "model.json").margins(data=row)

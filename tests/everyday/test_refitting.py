@@ -129,3 +129,23 @@ def test_what_cannot_be_frozen_or_repeated_says_why():
         fit("by_g ~ x", DATA, ["g", "h"]).refit()
     with pytest.raises(UnavailableError, match="fit that it came from"):
         mmstats.cross_validate(fit("z ~ x", DATA).refit())
+
+
+def test_a_segment_of_levels_and_missing_values_is_frozen():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=3000), "job": rng.choice(["a", "b", "c", None], 3000)})
+    data["y"] = rng.normal(data.x * np.where(data.job.isin(["b", "c"]), 1, -1))
+    result = fit("y ~ x", data, mmstats.Search(["job"]))
+    assert result.n_models == 2
+    np.testing.assert_allclose(result.refit().predict(data), result.predict(data), atol=0.05)
+
+
+def test_frozen_bins_are_tested_as_they_stand():
+    final = fit("z ~ bins(x)", DATA.iloc[::2], select=False).refit(DATA.iloc[1::2])
+    rows = DATA.iloc[1::2].assign(level=final.predict().round(9).to_numpy())
+    assert final.anova().statistic.item() == pytest.approx(smf.ols("z ~ C(level)", rows).fit().fvalue)
+
+
+def test_a_column_that_is_there_as_bins_is_not_silently_kept():
+    with pytest.raises(mmstats.MMStatsError, match=r"Write - bins\(x\)"):
+        fit("z ~ bins(.)", DATA[["z", "x", "t"]]).update("~ . - x")

@@ -83,3 +83,19 @@ def test_relativities_refuse_what_does_not_multiply():
         fit("z ~ f", DATA).relativities()
     with pytest.raises(OptionError, match="no level 'd'"):
         fit("y ~ f", DATA).relativities({"f": "d"})
+
+
+def test_groups_own_intercepts_are_in_the_rating_table():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": rng.choice(list("PQRS"), 2000), "f": rng.choice(list("ab"), 2000)})
+    data["n"] = rng.poisson(np.exp(data.g.map(ord) / 3 - 27 + (data.f == "b") / 2))
+    result = fit("n ~ f", data, "g", family="poisson", intercepts="own", vary="Intercept")
+    table = result.relativities().set_index("level")
+    product = table.estimate[""] * data.f.map(table.estimate) * data.g.map(table.estimate)
+    np.testing.assert_allclose(product, result.predict(data))
+    assert table.events["P"] == data.n[data.g == "P"].sum()
+
+
+def test_the_levels_of_an_interaction_of_bins_are_named():
+    table = mmstats.table(fit("z ~ bins(x, cuts=[-1, 1]) * f", DATA))
+    assert {"[-1, 1), b", ">= 1, c"} <= set(table.level)

@@ -33,7 +33,8 @@ def of_performance(overall: pd.DataFrame, parts: pd.DataFrame) -> Iterator[str]:
         way = "underpredicts" if level["estimate"] > level["development"] else "overpredicts"
         yield f"The model {way}: {_level(level.name, level)}."
     for name, row in overall[overall.index.isin(RANKINGS)].iterrows():
-        if row["pvalue"] <= _SHARE and row["estimate"] < (1 - _LEAST_FALL) * row["expected"]:
+        # A constant score has a Gini of 0 but for rounding.
+        if row["pvalue"] <= _SHARE and row["estimate"] < (1 - _LEAST_FALL) * row["expected"] - 1e-9:
             yield (
                 f"Discrimination has fallen: the {'Gini' if name == 'gini' else 'R²'} is "
                 f"{_interval(row)}, against {row['development']:.2f} in development."
@@ -64,13 +65,13 @@ def of_stability(table: pd.DataFrame) -> Iterator[str]:
         )
     if len(features) > _MOST_NAMED:
         yield f"These have shifted too: {list_names(features.index[_MOST_NAMED:], 20)}."
-    features = table.drop(SCORE)
-    level = _SHARE / max(2 * len(features), 1)
-    for name, row in features.iterrows():
+    level = _SHARE / (2 * len(table))
+    for name, row in table.iterrows():
         if row["missing_pvalue"] <= level and row["missing"] - row["missing_development"] >= _LEAST_ROWS:
+            what = "There is no prediction for" if name == SCORE else f"{name} is missing in"
             yield (
-                f"{name} is missing in {row['missing']:.1%} of the rows, against "
-                f"{row['missing_development']:.1%} in development."
+                f"{what} {row['missing']:.1%} of the rows, against {row['missing_development']:.1%} in "
+                "development."
             )
         if row["new_levels_pvalue"] <= level and row["new_levels"] >= _LEAST_ROWS:
             yield f"{name} has new levels, which the fit never saw, in {row['new_levels']:.1%} of the rows."

@@ -93,7 +93,7 @@ class Evaluation:
 
     @property
     def by_band(self) -> pd.DataFrame:
-        """A row for each band of the prediction, which are the development's deciles: its ``share`` of the
+        """A row for each band of the prediction, near the development's deciles: its ``share`` of the
         rows then and now and, with a response, the mean ``observed`` and ``expected``, and observed/expected
         or the mean error."""
         spreads = (each.spreads[0].counts for each in (self._old, self._new))

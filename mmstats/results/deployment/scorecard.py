@@ -59,7 +59,7 @@ class Scorecard:
         self.base_points = base_points
         self.base_odds = require_positive("base_odds", base_odds)
         self._record, self._scale, scoring = record, pdo / math.log(2), record.scoring
-        coefs = scoring.coefs if scoring.pooled is None else np.vstack([scoring.coefs, scoring.pooled])
+        coefs = scoring.all_coefs
         self._coefs, self._terms = coefs, _characteristics(record, coefs)
         base: Any = base_points - self._scale * (
             math.log(base_odds) + sum(each.eta.max(axis=1) for each in self._terms)
@@ -166,7 +166,7 @@ class Scorecard:
         for m, label in enumerate([*scoring.labels, POOLED][: len(self._coefs)]):
             groups = np.flatnonzero(self._models == m)
             is_known = scoring.pooled is not None and label != POOLED
-            whom = record.describe(groups.tolist(), 30) if is_known else "any other group"
+            whom = record.describe(groups.tolist(), len(groups)) if is_known else "any other group"
             names = record.group_names(groups.tolist()) if is_known and scoring.shifts is not None else [""]
             rows += [(label, whom, BASE, name, self._base[g]) for name, g in zip(names, groups, strict=False)]
             rows += [

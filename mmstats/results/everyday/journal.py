@@ -15,7 +15,7 @@ from mmstats.display.numbers import format_count, format_interval
 from mmstats.errors import OptionError
 from mmstats.records.record import Record
 from mmstats.results.everyday.source import Inferred
-from mmstats.results.parts import COVARIANCES
+from mmstats.results.parts import COVARIANCES, firth_note
 
 COUNTS = ("Events", "Rows", "Groups")
 _SHORT = {"Odds ratio": "OR", "Rate ratio": "RR", "Risk ratio": "RR", "Hazard ratio": "HR"}
@@ -117,7 +117,7 @@ def journal_table(
         notes += [f"{short}: {ratio.lower()}."] if ratio else []
         what = "Common effects over the groups" if estimate.is_pooled else "Unpruned estimates"
         notes.append(f"{what}, with {COVARIANCES[estimate.cov_type]} errors.")
-        notes += ["Events are few, so the fit is Firth's penalised likelihood."] * estimate.is_firth
+        notes += [firth_note(source.record)] * estimate.is_firth
         notes += [
             "Where the data chose the bins, the intervals take them as given, and p is that of the whole "
             "term."
@@ -190,9 +190,12 @@ def _lines(source: Inferred) -> Iterator[_Line]:
                 for level, row in zip(factor.levels, coding, strict=True)
             )
         else:
+            names = "|".join(
+                re.escape(design.layout.factors[code].expression.name) for code in design.layout.codes_of(t)
+            )
+            level = re.compile(rf"(?:^|:)(?:{names})\[(?:T\.)?(.*?)\](?=$|:(?:{names}))")
             for column, row in zip(design.columns[term.start : term.stop], own, strict=True):
-                levels = re.findall(r"\[(?:T\.)?(.*?)\](?=:|$)", column) if column != term.name else []
-                yield _Line(term.name, ", ".join(levels), row)
+                yield _Line(term.name, ", ".join(level.findall(column)), row)
     for factor in design.coded.values():
         yield _Line(factor.expression.name, "", text=f"{len(factor.levels or ()):,} levels")
 

@@ -12,21 +12,15 @@ from mmstats.arrays import Floats, Ints
 from mmstats.caching import cached_property
 from mmstats.encoding import Encoded
 from mmstats.encoding.encoded import encode_matrix
-from mmstats.encoding.factors import Factor
 from mmstats.encoding.frame_rows import FrameRows
-from mmstats.encoding.labels import in_order
-from mmstats.encoding.layout import Layout
-from mmstats.errors import LimitError
+from mmstats.errors import UnavailableError
 from mmstats.inference.wald import quantile
+from mmstats.results.everyday.moves import moves
 from mmstats.results.everyday.source import INFERRED, Inferred
 from mmstats.scoring.model import ScoringModel
 from mmstats.similarity import f_logsf
 
-# The step of a derivative in standard deviations; and one that is wide enough to cross the jumps of a step
-# function.
-_STEP, _WIDE_STEP = 1e-5, 0.1
 _ROUNDING = 1e-8
-MAX_LEVELS_COMPARED = 200
 
 
 class Subset(NamedTuple):
@@ -40,18 +34,22 @@ class Subset(NamedTuple):
 
 
 class _Counterfactual(NamedTuple):
-    """The rows at other values of the variable: the change in its columns, and the predicting η."""
+    """The rows at other values of the variable: the change in its columns and in the offset, and the
+    predicting η."""
 
     change: Floats
+    shift: Floats
     eta: Floats
 
 
 @dataclass(frozen=True, eq=False)
 class Margins:
-    """``frame`` has the data of the ``encoded`` rows, which are all complete."""
+    """``frame`` has the data of the ``encoded`` rows, which are all complete. ``own`` has the fit's own rows,
+    if they are at hand."""
 
     scoring: ScoringModel
     frame: pd.DataFrame
+    own: pd.DataFrame | None
     encoded: Encoded
     subsets: Sequence[Subset]
     alpha: float
@@ -98,13 +96,24 @@ class Margins:
             rows = FrameRows(frame, design.types, {name: values})
             x, complete, _ = encode_matrix(layout, rows, np.ones(len(frame), dtype=bool), "nan")
             change = np.where(complete[:, None], x - self.encoded.x[:, columns], np.nan)
-            return _Counterfactual(change, self._eta + np.vecdot(change, coefs))
+            shift = np.zeros(len(frame))
+            if name in in_offset:
+                moved = self.frame.assign(**{name: values.array})
+                shift = design.encode(moved, unseen="nan", with_groups=False).offset - self.encoded.offset
+            return _Counterfactual(change, shift, self._eta + np.vecdot(change, coefs) + shift)
 
-        base = None
-        for contrast, low, high, step in _comparisons(name, layout, FrameRows(frame, design.types)):
+        in_offset = {column for each in design.offsets for column in each.columns}
+        in_offset.update(design.role_columns.get(role, "") for role in ("offset", "exposure"))
+        base, seen = None, FrameRows(frame if self.own is None else self.own, design.types)
+        for contrast, low, high, step in moves(name, layout, FrameRows(frame, design.types), seen):
             base, other = base or side(low), side(high)
             for subset, eta in zip(self.subsets, self._unpruned, strict=True):
                 yield subset.label, name, contrast, *self._average(subset, eta, columns, base, other, step)
+        if base is None and self.own is None:
+            raise UnavailableError(
+                f"{name} has one value in these rows, and the result lacks the fit's own to take another "
+                f"from. Pass more rows with by={name!r}, or name the other variables."
+            )
 
     def _average(
         self,
@@ -125,24 +134,39 @@ class Margins:
         found, gradient = np.zeros(2), np.zeros(len(coefs))
         for sign, each in ((1, high), (-1, low)):
             change = np.nan_to_num(each.change[rows])
-            moved = eta + change @ coefs[columns]
+            moved = eta + change @ coefs[columns] + each.shift[rows]
             found += sign * np.nan_to_num(family.mean(np.array([each.eta[rows], moved]))) @ per_step
             slope = sign * per_step * family.link.slope(moved)
             gradient += slope @ self.encoded.x[rows]
             gradient[columns] += slope @ change
-        return [found[0], *_delta_method(subset.source, found[1], gradient, columns, self.alpha)]
+        gradient, extra = self._at_own_levels(subset.source, gradient)
+        return [found[0], *_delta_method(subset.source, found[1], gradient, extra, columns, self.alpha)]
+
+    def _at_own_levels(self, source: Inferred, gradient: Floats) -> tuple[Floats, float]:
+        """The common intercept is as uncertain as the groups are unlike, but the rows keep their own. So the
+        gradient at a fixed average η, and the variance that this average adds, as all the rows measure it."""
+        family, names = self.scoring.family, self.scoring.design.columns
+        if source.record.scoring.is_single or "Intercept" not in names:
+            return gradient, 0.0
+        information = self._weight * family.row_terms(self._eta, family.mean(self._eta)).weight
+        pull, total = gradient[names.index("Intercept")], source.record.totals.weight.sum()
+        variance = np.nan_to_num(source.wald.estimate.dispersion) * self._weight.sum() / total
+        return (
+            gradient - pull * (information @ self.encoded.x) / information.sum(),
+            float(pull**2 * variance / information.sum()),
+        )
 
 
 def _delta_method(
-    source: Inferred, value: float, gradient: Floats, columns: Ints, alpha: float
+    source: Inferred, value: float, gradient: Floats, extra: float, columns: Ints, alpha: float
 ) -> list[float]:
-    """The numbers `INFERRED` of an effect that moves these ``columns``."""
+    """The numbers `INFERRED` of an effect that moves these ``columns``, with some ``extra`` variance."""
     wald, sizes, null = source.wald, source.record.columns.sizes, source.null
     # What differences leave of a zero must not make the effect rest on a coefficient that is not known.
     gradient = gradient * (np.abs(gradient / sizes) > _ROUNDING * np.abs(gradient / sizes).max())
     known = (np.abs(gradient @ null) <= 1e3 * _ROUNDING * (np.abs(gradient) @ np.abs(null))).all()
     rows = (gradient * (wald.known | wald.estimate.unmeasured))[None]
-    error = float(np.sqrt(wald.estimate.cov.variances(rows)[0])) if wald.estimate.cov else np.nan
+    error = float(np.sqrt(wald.estimate.cov.variances(rows)[0] + extra)) if wald.estimate.cov else np.nan
     # The other coefficients only set the rows' means, so the effect's own decide its degrees of freedom.
     df = float(wald.estimate.degrees(rows * np.isin(np.arange(len(sizes)), columns))[0])
     if not (known and error > 0 and df):
@@ -155,57 +179,3 @@ def _delta_method(
         value - reach,
         value + reach,
     ]
-
-
-def _comparisons(
-    name: str, layout: Layout, rows: FrameRows
-) -> Iterator[tuple[str, pd.Series, pd.Series, Floats | float]]:
-    """Each label, with the variable's two values in each row, and their distance. The first values are the
-    same in all."""
-    factors = [factor for factor in layout.factors.values() if name in factor.expression.columns]
-    stepped = [factor for factor in factors if factor.levels is not None]
-    column = rows.column(name)
-    if rows.types[name].numeric and len(stepped) < len(factors):
-        x = rows.numbers(name)
-        low, high, sd = np.nanmin(x), np.nanmax(x), np.nanstd(x)
-        if ((x > low) & (x < high)).any():
-            step = _WIDE_STEP * sd if stepped else _STEP * np.where(x == 0, sd, np.minimum(np.abs(x), sd))
-            # At the ends of the range a curve goes flat, and a root has no value beyond.
-            below, above = np.maximum(x - step, low), np.minimum(x + step, high)
-            yield "slope", pd.Series(below, column.index), pd.Series(above, column.index), above - below
-            return
-    if len(factors) == 1 == len(stepped) == len(stepped[0].expression.columns):
-        names, codes = stepped[0].points, stepped[0].codes(rows, "nan")
-    else:
-        labels = rows.labels(name)
-        codes = labels.positions(names := in_order(labels.seen()))
-    # One row of each level lends its value to all the others.
-    present, examples = np.unique(codes, return_index=True)
-    levels = [
-        (names[code], column.iloc[np.full(len(column), at)])
-        for code, at in zip(present, examples, strict=True)
-        if 0 <= code < len(names)
-    ]
-    if len(levels) > MAX_LEVELS_COMPARED:
-        raise LimitError(
-            f"{name} has {len(levels):,} levels, and margins() compares at most {MAX_LEVELS_COMPARED}. "
-            "Name the other variables, and see effects() for this one."
-        )
-    reference = _reference(layout, stepped, [label for label, _ in levels])
-    for label, values in levels[:reference] + levels[reference + 1 :]:
-        yield f"{label} - {levels[reference][0]}", levels[reference][1], values, 1.0
-
-
-def _reference(layout: Layout, factors: Sequence[Factor], labels: list[Any]) -> int:
-    """The position among the labels of the formula's reference level, or 0."""
-    for product in layout.products:
-        for code, contrast in product.items():
-            factor = layout.factors[code]
-            if (
-                contrast
-                and contrast.reference is not None
-                and factor in factors
-                and factor.points[contrast.reference] in labels
-            ):
-                return labels.index(factor.points[contrast.reference])
-    return 0

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +13,11 @@ from mmstats.checks import require_probability
 from mmstats.display.document import Summary
 from mmstats.display.numbers import list_names
 from mmstats.encoding import caller_namespace
-from mmstats.errors import LimitError, OptionError
+from mmstats.errors import LimitError, OptionError, UnavailableError
 from mmstats.records.record import Record
 from mmstats.results.everyday.journal import COUNTS, journal_table
 from mmstats.results.everyday.margins import Margins, Subset
-from mmstats.results.everyday.relativities import relativities
+from mmstats.results.everyday.relativities import relativities, with_groups
 from mmstats.results.everyday.source import Inferred
 from mmstats.results.everyday.terms import term_tests
 from mmstats.scoring.rows import ScoredRows
@@ -96,8 +97,11 @@ class Everyday(ABC):
             raise OptionError(f"margins() takes some of {list_names(known)}, not {unknown[0]!r}.")
         rows = self._scored_rows(data, "margins() without data=")
         subsets = _subsets(record, rows, by, source, self._each_inferred("margins()") if by else {})
+        own = rows.frame if data is None else None
+        with suppress(UnavailableError):
+            own = self._scored_rows(None, "").frame if own is None else own
         table = Margins(
-            record.scoring, rows.frame, rows.encoded, subsets, require_probability("alpha", alpha)
+            record.scoring, rows.frame, own, rows.encoded, subsets, require_probability("alpha", alpha)
         ).table(wanted)
         return (
             table.drop(columns="by")
@@ -112,7 +116,7 @@ class Everyday(ABC):
 
         ``base`` is each factor's "largest" level by exposure, its "first", or a dict from factor to level.
         The other columns are as in `tidy`. With groups each model has its rows, and the totals are of all the
-        groups.
+        groups. Under ``intercepts="own"`` each group has a row too.
         """
         sources, totals = self._each_inferred("relativities()"), self._level_totals()
         tables = {
@@ -121,6 +125,10 @@ class Everyday(ABC):
         }
         if self.record.scoring.is_single:
             return next(iter(tables.values()))
+        tables = {
+            label: with_groups(table, self.record, model)
+            for model, (label, table) in enumerate(tables.items())
+        }
         return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)
 
     def _with_ratios(self, summary: Summary, alpha: float | None) -> Summary:

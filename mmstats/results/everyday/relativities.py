@@ -13,6 +13,7 @@ from mmstats.encoding.factors import Factor
 from mmstats.encoding.layout import Layout, subsets
 from mmstats.errors import LimitError, OptionError, UnavailableError
 from mmstats.inference.wald import quantile
+from mmstats.records.record import Record
 from mmstats.results.everyday.source import Inferred
 
 MAX_CELLS = 20_000
@@ -68,6 +69,22 @@ def relativities(
             for term, values in known.items():
                 table.loc[table["term"] == term, name] = values
     return exponentiated(table)
+
+
+def with_groups(table: pd.DataFrame, record: Record, model: int) -> pd.DataFrame:
+    """A model's table with a row for each of its groups, if they have their own intercepts."""
+    scoring, totals = record.scoring, record.totals
+    if scoring.shifts is None:
+        return table
+    groups = np.flatnonzero(scoring.assignment == model)
+    own = {
+        "term": record.design.group_name,
+        "level": record.group_names(groups.tolist()),
+        "is_base": False,
+        "estimate": np.exp(scoring.shifts[groups]),
+        **{name: getattr(totals, name)[groups] for name in ("rows", "exposure", "events") if name in table},
+    }
+    return pd.concat([table, pd.DataFrame(own)], ignore_index=True)
 
 
 def exponentiated(table: pd.DataFrame) -> pd.DataFrame:

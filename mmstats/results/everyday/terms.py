@@ -73,7 +73,9 @@ def _whole_term(source: Inferred, contrasts: Floats) -> NestedTest | None:
     record, used = source.record, np.flatnonzero(contrasts.any(axis=0))
     names = tuple(set(record.per_column(record.term_names)[used].tolist()))
     found = [test for test in record.term_tests if test.terms == names and len(names) == 1]
-    if not found:
+    # The bins of a refit are given, so the test is of them and not of the fine bins.
+    binned = {each.expression.name for each in record.design.layout.factors.values() if each.has_bins}
+    if not found or (record.design.refitted and names[0] in binned):
         return None
     term = record.design.terms[record.term_names.get_loc(names[0])]
     needed = len(set(range(term.start, term.stop)) - set(record.columns.aliased))

@@ -17,7 +17,14 @@ from mmstats.inference.wald import Wald
 from mmstats.records.record import NullModel, SingleRecord
 from mmstats.results import troubles
 from mmstats.results.overdispersion import overdispersion_blocks
-from mmstats.results.parts import COVARIANCES, combination_blocks, evidence_verdict, header, trouble_blocks
+from mmstats.results.parts import (
+    COVARIANCES,
+    combination_blocks,
+    evidence_verdict,
+    firth_note,
+    header,
+    trouble_blocks,
+)
 from mmstats.results.whole_terms import combined_columns, shaped_columns, whole_term_blocks
 
 _REFITTED = {
@@ -121,9 +128,7 @@ def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | N
             "model's groups."
         )
     if inference.estimate.is_firth:
-        curved = any(factor.curve for factor in record.design.factors.values())
-        why = "The ends of a curve may have few events" if curved else "Events are few for some coefficients"
-        notes.append(f"{why}, so the unpruned fit is Firth's penalised likelihood.")
+        notes.append(firth_note(record))
     if profiled := [
         record.design.columns[profile.column]
         for profile in inference.profiles

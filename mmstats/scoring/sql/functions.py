@@ -97,7 +97,7 @@ def rounded(x: Sql, digits: int, as_r: bool) -> Sql:
 
 # Of numbers, by the name of an operator, of R's function, or of NumPy's without its "np.".
 NUMERIC: dict[str, Callable[..., Sql]] = {
-    **dict.fromkeys(("I", "plus", "as_numeric", "float64"), lambda x: x),
+    **dict.fromkeys(("plus", "as_numeric", "float64"), lambda x: x),
     **dict.fromkeys(("+", "add"), add),
     **dict.fromkeys(("-", "subtract", "sub"), minus),
     **dict.fromkeys(("*", "multiply", "mul"), times),

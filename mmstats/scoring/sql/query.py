@@ -63,7 +63,7 @@ class _Query:
     def prediction(self) -> Sql:
         model, layout, link = self.model, self.model.design.layout, self.model.family.link.name
         needed, of_gate = model.needed()
-        coefs = model.coefs if model.pooled is None else np.vstack([model.coefs, model.pooled])
+        coefs = model.all_coefs
         # A product is written once if all the models share it.
         differs = (coefs != coefs[0]).any(axis=0)
         varies = np.repeat(
