@@ -15,7 +15,7 @@ from mmstats.engine.partitioned.store import PartitionFrame, Store
 from mmstats.errors import LimitError
 from mmstats.inference.shuffles import MAX_PERMUTATION_ROWS
 from mmstats.options import Options
-from mmstats.pipeline import fit_rows, sample_blocks
+from mmstats.pipeline import check_limits, fit_rows, sample_blocks
 from mmstats.records.training import development_of
 from mmstats.results.base import Result
 from mmstats.scoring.development import LevelTotals, joined_totals, level_totals, thinned
@@ -38,6 +38,7 @@ def encode_partitions(
                 f"null='permutation' brings the rows together to shuffle them, and takes at most "
                 f"{MAX_PERMUTATION_ROWS:,}, not {design.counts.used:,}. Use null='robust'."
             )
+        check_limits(design, options)
         yield design, _rows(store, design)
 
 

@@ -77,37 +77,37 @@ def fit_searched(record: SingleRecord, first: ModelTraining, prior: Prior) -> Mu
     shaped = [t for t, term in enumerate(design.terms) if term.name in names and term.width > 1]
     frozen = partial(freeze, first.problem, prior, first.fit, shaped, options.vary is not None)
     problem, held, coefs = frozen()
-    candidates, rules = _try_all(design, options, problem, coefs)
+    candidates, offers = _try_all(design, options, problem, coefs)
     tried = max(count_tried(candidates), 1)
     limits = {name: getattr(options, name) or getattr(design.search, name) for name in LIMITS}
 
     def segmented(
-        problem: Problem, prior: Prior, rule: _Offer | None
+        problem: Problem, prior: Prior, offer: _Offer | None
     ) -> tuple[Design, MultilevelPlan, MultilevelFit, GroupTests]:
-        final = replace(design, grouping=Grouping.of_rule(rule and rule.factor), search=None, candidates={})
+        final = replace(design, grouping=Grouping.of_rule(offer and offer.factor), search=None, candidates={})
         plan = multilevel_plan(final, options, problem.is_sampled)
         plan = replace(plan, shaped=(), searched=tried, **limits)
-        grouped = rule.pose(problem) if rule else problem
+        grouped = offer.pose(problem) if offer else problem
         return final, plan, *fit_multilevel(grouped, prior, plan, CodedFactors(()))
 
     # The limits, or too faint a pattern, can leave a candidate's groups with one set of slopes after all.
     for place, candidate in enumerate(candidates[:_MOST_FITTED]):
         if not candidate.log_p_adjusted <= np.log(options.alpha):
             continue
-        rule: _Offer | None = rules[candidate.name]
-        final, plan, found, tests = segmented(problem, held, rule)
+        offer: _Offer | None = offers[candidate.name]
+        final, plan, found, tests = segmented(problem, held, offer)
         slopes = found.roots.slopes
         candidates[place] = replace(candidate, outcome=slopes.outcome, log_p_adjusted=slopes.log_p_adjusted)
         if found.structure.sets.any() and slopes.rejects(options.alpha):
             candidates.insert(0, candidates.pop(place))
             break
     else:
-        rule = None
+        offer = None
         final, plan, found, tests = segmented(*frozen(-np.inf)[:2], None)
     if (sample := first.sample) is not None:
         cells, groups = sample.cells, np.zeros(len(sample.y), np.intp)
         sample = replace(
-            sample, groups=rule.groups[cells[:, rule.place]] if rule and cells is not None else groups
+            sample, groups=offer.groups[cells[:, offer.place]] if offer and cells is not None else groups
         )
     # The limits that were asked for are shown with the call.
     asked = {name: limit for name, limit in limits.items() if limit != getattr(Search, name)}
@@ -137,9 +137,10 @@ def _try_all(
 
     def tried(name: str) -> Candidate:
         outcome, gain = try_candidate(offers[name].pose(problem), starts[name], vary, null)
+        bar.update()
         return replace(found[name], outcome=outcome, gain=gain)
 
-    with progress_bar(options.control, "Searching") as bar, problem.rows.reporting(bar.update):
+    with progress_bar(options.control, "Searching", len(usable), "column") as bar:
         for place, (name, factor) in enumerate(usable.items(), len(design.tallied)):
             assert factor.binning is not None
             cells, binning = survey[factors.spans[place]], factor.binning

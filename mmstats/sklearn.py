@@ -60,7 +60,7 @@ class _Multimodel(BaseEstimator):
 
     @property
     def _takes_gaps(self) -> bool:
-        return bool(re.search(r"\b(s|bins)\s*\(", str(self.formula)))
+        return isinstance(self.groups, Search) or bool(re.search(r"\b(s|bins)\s*\(", str(self.formula)))
 
     def _forget(self) -> None:
         """If a fit fails, the last one's models must not be left to predict under its columns and classes."""

@@ -89,3 +89,15 @@ def test_groups(seed, family, options):
         pd.testing.assert_series_equal(*ends, rtol=0.25)
         intervals = [frame[["mean", "mean_se"]] for frame in intervals]
     pd.testing.assert_frame_equal(*intervals, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore::mmstats.MMStatsWarning")
+def test_curves_whose_heavy_values_coincide_do_not_depend_on_the_order_of_the_rows():
+    rng = np.random.default_rng(0)
+    u, v = rng.integers(1, 40, (2, 600)) * (rng.random(600) < 0.7)
+    data = pd.DataFrame({"u": u, "v": v, "y": rng.normal(np.sin(u / 5) + np.sin(v / 4), 0.3)})
+    first, *others = (
+        mmstats.fit("y ~ s(u) + s(v)", data.sample(frac=1, random_state=seed)).predict(data)
+        for seed in range(4)
+    )
+    np.testing.assert_allclose(others, [first] * 3, atol=1e-7)

@@ -130,16 +130,18 @@ def learn_basis(
     find_sets: SetFinder | None = None,
     apart: Collection[int] = (),
     roots: PriorRoots | None = None,
+    aliases: Bools | bool = False,
 ) -> Basis:
-    """Build the working coordinates. The terms ``apart`` are never combined."""
+    """Build the working coordinates. The terms ``apart`` are never combined. Some columns may be known
+    ``aliases``."""
     width = len(moments.mean)
     wide = width > count
     centre, cov = moments.mean, moments.cov
-    relations = find_relations(cov, wide)
+    relations = find_relations(cov, wide, aliases)
     constant = _constant(relations, moments)
     if constant is None:
         centre, cov = np.zeros(width), cov + np.outer(centre, centre)
-        relations = find_relations(cov, wide)
+        relations = find_relations(cov, wide, aliases)
     scale = np.sqrt(np.diag(cov))
     scale = np.where(scale > 0, scale, 1)
     corr = cov / np.outer(scale, scale)
@@ -196,14 +198,17 @@ class _Piece:
     shared: bool = False
 
 
-def find_relations(cov: Floats, wide: bool, least: Floats | None = None) -> dict[int, Floats]:
+def find_relations(
+    cov: Floats, wide: bool, aliases: Bools | bool = False, least: Floats | None = None
+) -> dict[int, Floats]:
     """For each column that earlier ones determine, the combination of columns that has no variance.
 
     With more columns than rows every late column is such a one, so only constants are reported.
-    ``least`` is the variance that each must keep, if not the usual share of its own.
+    Some may be known ``aliases``. ``least`` is the variance that another must keep, if not the usual share of
+    its own.
     """
     width = len(cov)
-    least = _ALIAS * np.diag(cov) if least is None else least
+    least = np.where(aliases, np.inf, _ALIAS * np.diag(cov) if least is None else least)
     relations = {}
     lower = np.zeros((width, 0 if wide else width))
     kept: list[int] = []
@@ -295,10 +300,12 @@ def _shaped(whole: _Piece, cov: Floats, parts: Sequence[Floats]) -> list[_Piece]
     """A whitened term as the parts of its prior. ``cov`` is between the standardised columns and its own."""
     left = np.eye(whole.matrix.shape[1])
     found: list[_Piece] = []
+    # Of a part that other terms determine only rounding is left, so its size is taken before they are freed.
+    sized = [(whole.matrix.T @ (own := cov @ root), np.linalg.norm(own) / len(cov)) for root in parts]
     # Whatever the parts miss, as the constant of a formula without an intercept, comes last.
-    for part in [*(whole.matrix.T @ cov @ root for root in parts), left]:
+    for part, size in [*sized, (left, 0)]:
         axes, sizes, _ = np.linalg.svd(left.T @ part)
-        if rank := np.count_nonzero(sizes > _LEFT_OVER * np.linalg.norm(part)):
+        if rank := np.count_nonzero(sizes > _LEFT_OVER * max(np.linalg.norm(part), size)):
             matrix = (
                 whole.matrix @ left @ (axes[:, :rank] * sizes[:rank] / np.sqrt(np.mean(sizes[:rank] ** 2)))
             )

@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from mmstats.arrays import Floats
+from mmstats.arrays import Bools, Floats
 from mmstats.engine.basis import Basis, find_relations
 from mmstats.engine.blocks import Block
 from mmstats.engine.moments import Moments, column_moments
@@ -33,6 +33,7 @@ class DistinctColumns:
 
     moments: Moments
     terms: Sequence[Term]
+    aliases: Bools | bool = False
     change: Floats | None = None
     centre: Floats | None = None
 
@@ -62,7 +63,7 @@ def set_apart(rows: Rows, moments: Moments, terms: Sequence[Term], count: float)
     aliases = np.diag(squares(moments)) == 0
     for _ in range(_ROUNDS):
         least = np.maximum(_DOUBTFUL * np.diag(squares(current)), (noise @ np.abs(change)) ** 2)
-        relations = find_relations(squares(current), False, np.where(aliases, np.inf, least))
+        relations = find_relations(squares(current), False, aliases, least)
         if not (doubtful := [j for j in relations if not aliases[j]]):
             break
         left = change @ np.column_stack([relations[j] for j in doubtful])
@@ -74,10 +75,10 @@ def set_apart(rows: Rows, moments: Moments, terms: Sequence[Term], count: float)
             break
         current = measure(change)
     if (change == np.eye(width)).all():
-        return DistinctColumns(moments, terms)
+        return DistinctColumns(moments, terms, aliases)
     # The means must be those of the very columns that the basis will make of the user's.
     current = replace(current, mean=moments.mean @ change)
-    return DistinctColumns(current, _with_parents(terms, change), change, moments.mean)
+    return DistinctColumns(current, _with_parents(terms, change), aliases, change, moments.mean)
 
 
 def _are_distinct(squares: Floats) -> bool:

@@ -111,7 +111,14 @@ def prepare(
     columns = set_apart(rows, moments, terms, count)
     basis = columns.to_original(
         learn_basis(
-            columns.moments, columns.terms, count, _null_predictor(family, totals), finder, apart, roots
+            columns.moments,
+            columns.terms,
+            count,
+            _null_predictor(family, totals),
+            finder,
+            apart,
+            roots,
+            columns.aliases,
         )
     )
     if not basis.width:

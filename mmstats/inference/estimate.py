@@ -37,6 +37,11 @@ class Covariance:
         total = self._squares(self.root)
         return np.maximum(total if self.diagonal is None else total + self.diagonal, 0)
 
+    def plus(self, root: Floats) -> "Covariance":
+        """With root·rootᵀ added."""
+        signs = None if self.signs is None else np.append(self.signs, np.ones(root.shape[1]))
+        return Covariance(np.hstack([self.root, root]), signs, self.diagonal)
+
     def _squares(self, along: Floats) -> Floats:
         return np.vecdot(along, along if self.signs is None else along * self.signs)
 

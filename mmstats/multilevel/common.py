@@ -34,8 +34,7 @@ def fit_common(problem: Problem, pooling: Pooling, separated: bool, cov_type: st
     curvature = Variances.from_vector(np.diag(evidence.slopes(point).expected), len(flat)).between
     # A term that only one group can estimate has no curvature: the data say nothing about its spread.
     typical = np.einsum("gjj->", evidence.sums.information) / evidence.sums.score.size
-    may_vary = evidence.may_vary * (problem.rows.n_groups > 1)
-    doubt = may_vary / np.sqrt(np.maximum(curvature, 1e-8 * typical**2 + 1e-100))
+    doubt = evidence.may_vary / np.sqrt(np.maximum(curvature, 1e-8 * typical**2 + 1e-100))
 
     spent = np.vdot(point.spread[:, evidence.own], np.einsum("gjj->gj", evidence.projectors(point)))
     if point.spread.any():
@@ -44,8 +43,8 @@ def fit_common(problem: Problem, pooling: Pooling, separated: bool, cov_type: st
         )
     given = fit_unpruned(problem, problem.rows.together, point.common.mean[None], cov_type)[0][0]
     within = evidence.sums.information.sum(axis=0) + np.diag(np.repeat(1 / flat, evidence.sizes))
-    between = point.dispersion * (point.common.full_cov() - inverse_root(within).pseudo_inverse)
-    cov = given.cov + between * point.spread.any()
+    lost = (evidence.sums.information * point.spread[:, None, :] @ point.damped).sum(axis=0)
+    cov = given.cov + point.dispersion * _added_variance(within, lost)
 
     to_user = problem.basis.to_user
     variance = np.maximum(np.vecdot(to_user @ cov, to_user), 1e-200)
@@ -55,6 +54,16 @@ def fit_common(problem: Problem, pooling: Pooling, separated: bool, cov_type: st
     df = min(given.df, max(problem.totals.count.sum() - given.rank, 1))
     column_df = np.where(own_df > 0, np.clip(1 / (np.nan_to_num(noise) + 1e-100), min(df, 1), df), 0)
     return Common(replace(given, cov=cov, df=df, column_df=column_df, is_pooled=True), problem, doubt)
+
+
+def _added_variance(information: Floats, lost: Floats) -> Floats:
+    """(information − lost)⁻¹ − information⁻¹. Subtracting ill-conditioned inverses can leave a negative
+    variance."""
+    root = inverse_root(information).inverse
+    shares, axes = np.linalg.eigh(root.T @ lost @ root)
+    shares = np.clip(shares, 0, 1 - 1e-14)
+    half = root @ axes * np.sqrt(shares / (1 - shares))
+    return half @ half.T
 
 
 def _spread_noise(

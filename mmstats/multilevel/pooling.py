@@ -133,9 +133,10 @@ def pool(problem: Problem, sums: Sums, prior: Prior, own: Ints, extra: Floats | 
 
 def _fixed_terms(basis: Basis, sums: Sums) -> Bools:
     """The terms whose spread could only take over another's: a feature of the groups, whose slope would stand
-    in for their intercepts, and the intercept where such features give each group its own already."""
-    if not basis.has_constant:
-        return np.zeros(len(basis.terms), dtype=bool)
+    in for their intercepts, and the intercept where such features give each group its own already. One group
+    has no spread."""
+    if len(sums.at) == 1 or not basis.has_constant:
+        return np.full(len(basis.terms), len(sums.at) == 1)
     within = (sums.information @ centring(sums.information)).sum(axis=0)
     whole = sums.information.sum(axis=0)
     fixed = (

@@ -1,11 +1,12 @@
 """The records. An array has an entry for each of the formula's terms, columns or groups, as its name says."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import linalg
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.display.numbers import format_group, list_names
@@ -220,9 +221,12 @@ class Record:
 
     def wald(self, estimate: Estimate) -> Wald:
         """The tests of an estimate of these columns. The response chose those of any term with bins, spikes
-        or a frozen shape."""
+        or a frozen shape. Such a shape's own error is added."""
         layout = self.design.layout
-        frozen = {shape.name for shape in self.shapes if shape.frozen is not None}
+        frozen = {shape.name: shape.frozen for shape in self.shapes if shape.frozen is not None}
+        if frozen and estimate.cov is not None:
+            roots = (frozen.get(term.name, np.zeros((term.width, 0))) for term in layout.terms)
+            estimate = replace(estimate, cov=estimate.cov.plus(linalg.block_diag(*roots)))
         chosen = {
             code
             for code, factor in layout.factors.items()

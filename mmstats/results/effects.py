@@ -172,8 +172,6 @@ def _band(
     rows[:, points.span] = points.contrasts
     if shape is None or shape.prior is None:
         errors = estimate.errors(rows)
-        if shape and shape.frozen is not None:
-            errors = np.hypot(errors, np.linalg.norm(points.contrasts @ shape.frozen, axis=1))
         return rows @ estimate.coefs, quantile(alpha, np.maximum(estimate.degrees(rows), 1)) * errors
     known = np.flatnonzero(wald.known[points.span])
     columns, root = known + points.span.start, shape.prior

@@ -276,3 +276,16 @@ def test_predict_advises_only_its_own_flags(run, model, text):
     status, _, error = run("predict", "model.json", "new.csv")
     assert status == 1
     assert "--text" not in error and "--groups" not in error
+
+
+def test_predict_takes_na_for_missing_unless_the_fit_had_that_label(tmp_path):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"job": rng.choice(["a", "b", None], 300)})
+    data["y"] = rng.normal(2.0 * data.job.isna())
+    rows, model, out = (str(tmp_path / name) for name in ("rows.csv", "model.json", "out.csv"))
+    data.to_csv(rows, na_rep="NA", index=False)
+    for fitted in (data, data.fillna("NA")):
+        result = mmstats.fit("y ~ s(job)", fitted)
+        result.save(model)
+        assert main(["predict", model, rows, "-o", out]) == 0
+        np.testing.assert_allclose(pd.read_csv(out).prediction, result.predict(fitted))

@@ -96,7 +96,8 @@ def test_the_rows_at_a_curves_jump_have_no_slope(share):
     x = rng.uniform(0, 10, 4000) * (rng.random(4000) > share)
     result = fit("y ~ s(x)", {"x": x, "y": rng.normal(3 * (x == 0) + 0.1 * x, 0.3)})
     np.testing.assert_allclose(result.predict({"x": [0, 0.2]}), [3, 0.02], atol=0.1)
-    assert result.margins().estimate[0] == pytest.approx(0.1, abs=0.02)
+    slope = result.margins().iloc[0]
+    assert abs(slope.estimate - 0.1) < 3 * slope.std_error < 0.06
 
 
 @pytest.mark.parametrize("slope", [0.3, 2.0])

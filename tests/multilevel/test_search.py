@@ -213,3 +213,16 @@ def test_a_missed_curve_is_named_first_and_is_no_reason_to_segment(groups):
     verdict = mmstats.cross_validate(result, cv=3).verdict
     assert (verdict.segment, verdict.reason) == (None, "missed curve")
     assert mmstats.fit("y ~ s(x) + z", frame, groups).n_slope_sets == 1
+
+
+def test_a_search_that_finds_nothing_keeps_the_errors_of_the_one_model():
+    credit, formula = mmstats.datasets.load("german_credit"), "bad ~ s(duration_months) + age + telephone"
+    found, plain = (
+        mmstats.fit(formula, credit, mmstats.Search(["foreign_worker"])),
+        mmstats.fit(formula, credit),
+    )
+    assert found.segmented_by is None and not found.heterogeneity.sd.any()
+    assert found.common.std_error["age"] == pytest.approx(plain.bse["age"], rel=0.02)
+    # The curve's own error counts, also at the knots where it is level with the middle one.
+    errors = found.common.std_error.filter(like="s(duration")
+    assert (errors > 0.1 * plain.bse[errors.index]).all()

@@ -172,10 +172,10 @@ class Column:
         for label in known:
             spellings |= dict.fromkeys(_spellings(label), label)
             spellings[str(label)] = label
-        # Where the labels are not text, NA cannot be one.
-        values = self.values
-        if not any(isinstance(label, str) for label in spellings.values()):
-            values = self.present(values)
+        # NA is a label only if it was one at the fit.
+        values = self.values[
+            self.values.isin(spellings) | self.values.index.isin(self.present(self.values).index)
+        ]
         return self.spread(pd.Series([spellings.get(cell, cell) for cell in values], values.index, object))
 
     def truths(self) -> pd.Series:
