@@ -18,9 +18,9 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import ARDRegression, LassoCV, LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
-import mmstats
 from benchmarks.collinear import log_loss
 from benchmarks.markdown import print_table
+from mmstats import MMStatsWarning, fit
 
 NEW_ROWS = 2000
 
@@ -55,7 +55,7 @@ CASES = [
 
 def ours(x, y):
     """Like each peer, this returns the coefficients and a function that predicts."""
-    result = mmstats.fit("y ~ .", x.assign(y=y))
+    result = fit("y ~ .", x.assign(y=y))
     return result.params[x.columns].to_numpy(), result.predict
 
 
@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    for category in (mmstats.MMStatsWarning, ConvergenceWarning):
+    for category in (MMStatsWarning, ConvergenceWarning):
         warnings.simplefilter("ignore", category)
     titles = ["case", "method", "loss", "useful kept", "useless kept", "seconds"]
     print_table(titles, table_rows(options.runs, options.seed))
