@@ -131,7 +131,8 @@ def test_the_answer_survives_a_lost_worker(cluster, data, split, assert_same, mo
         held.append([value for value in graph.values() if isinstance(value, distributed.Future)])
         # By now the blocks have been rebased, and the fit is under way.
         if len(held) == 12:
-            (address,) = client.who_has(held[-1][-1:])[held[-1][-1].key]
+            # Dask may have copied some partitions to both workers. One that it has not must be lost.
+            address = min(filter(None, client.who_has(held[-1]).values()), key=len)[0]
             lost.append(client.run(os.getpid, workers=[address])[address])
             os.kill(lost[0], signal.SIGKILL)
         return compute(self, graph, keys)
