@@ -80,6 +80,13 @@ class Margins:
         given = (self.encoded.trials, self.encoded.freq_weights, np.ones(len(self._eta)))
         return np.nan_to_num(np.prod([each for each in given if each is not None], axis=0))
 
+    @cached_property
+    def _average_row(self) -> tuple[Floats, float]:
+        """The mean of the rows under their information, and that information for each unit of weight."""
+        family = self.scoring.family
+        information = self._weight * family.row_terms(self._eta, family.mean(self._eta)).weight
+        return information @ self.encoded.x / information.sum(), information.sum() / self._weight.sum()
+
     def _of_variable(self, name: str) -> Iterator[tuple[Any, ...]]:
         design = self.scoring.design
         terms = [t for t, term in enumerate(design.terms) if name in term.variables]
@@ -145,16 +152,12 @@ class Margins:
     def _at_own_levels(self, source: Inferred, gradient: Floats) -> tuple[Floats, float]:
         """The common intercept is as uncertain as the groups are unlike, but the rows keep their own. So the
         gradient at a fixed average η, and the variance that this average adds, as all the rows measure it."""
-        family, names = self.scoring.family, self.scoring.design.columns
+        names = self.scoring.design.columns
         if source.record.scoring.is_single or "Intercept" not in names:
             return gradient, 0.0
-        information = self._weight * family.row_terms(self._eta, family.mean(self._eta)).weight
-        pull, total = gradient[names.index("Intercept")], source.record.totals.weight.sum()
-        variance = np.nan_to_num(source.wald.estimate.dispersion) * self._weight.sum() / total
-        return (
-            gradient - pull * (information @ self.encoded.x) / information.sum(),
-            float(pull**2 * variance / information.sum()),
-        )
+        pull, (centre, information) = gradient[names.index("Intercept")], self._average_row
+        variance = np.nan_to_num(source.wald.estimate.dispersion) / information
+        return gradient - pull * centre, float(pull**2 * variance / source.record.totals.weight.sum())
 
 
 def _delta_method(

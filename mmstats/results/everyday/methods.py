@@ -97,9 +97,9 @@ class Everyday(ABC):
             raise OptionError(f"margins() takes some of {list_names(known)}, not {unknown[0]!r}.")
         rows = self._scored_rows(data, "margins() without data=")
         subsets = _subsets(record, rows, by, source, self._each_inferred("margins()") if by else {})
-        own = rows.frame if data is None else None
+        own = None
         with suppress(UnavailableError):
-            own = self._scored_rows(None, "").frame if own is None else own
+            own = (rows if data is None else self._scored_rows(None, "margins()")).frame
         table = Margins(
             record.scoring, rows.frame, own, rows.encoded, subsets, require_probability("alpha", alpha)
         ).table(wanted)

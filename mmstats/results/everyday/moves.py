@@ -54,9 +54,10 @@ def moves(name: str, layout: Layout, rows: FrameRows, seen: FrameRows) -> Iterat
         )
     if levels:
         base, first = levels.pop(_reference(layout, stepped, [label for label, _ in levels]))
+        column = seen.column(name)
+        low = column.iloc[np.full(len(rows), first)]
         for label, at in levels:
-            low, high = (seen.column(name).iloc[np.full(len(rows), each)] for each in (first, at))
-            yield Move(f"{label} - {base}", low, high)
+            yield Move(f"{label} - {base}", low, column.iloc[np.full(len(rows), at)])
 
 
 def _slope(name: str, layout: Layout, factors: Sequence[Factor], rows: FrameRows, seen: Floats) -> Move:
