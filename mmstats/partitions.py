@@ -46,7 +46,7 @@ def fit_partitions(formula: str, frame: Any, options: Options, **given: Any) -> 
     """The result, which keeps no rows."""
     with encode_partitions(formula, frame, options, **given) as (design, rows):
         # One sample serves for the fit's start and for the development figures.
-        parts = rows.store.map_later(partial(_for_development, design))
+        parts = rows.later(partial(rows.store.map, partial(_for_development, design)))
         rows.sample = sample = cache(lambda: pd.concat([frame for frame, _ in parts()], ignore_index=True))
         result: Result = fit_rows(design, rows, options, None)
         scoring = result.record.scoring

@@ -6,19 +6,21 @@ A pandas frame is the case of one partition, whose mask is then worked out only 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats
+from mmstats.caching import Once
 from mmstats.encoding.arguments import Arguments
 from mmstats.encoding.arranging import BinChooser, large_factors, left_to_evidence, model_layout, with_bins
 from mmstats.encoding.design import Design, summed_offset
 from mmstats.encoding.dropped import with_response_means
 from mmstats.encoding.expressions import explained, summarise
 from mmstats.encoding.factors import Factor, checked_values, settle, survey
-from mmstats.encoding.frame_rows import ColumnType, FrameRows, merge_types
+from mmstats.encoding.frame_rows import ColumnType, FrameRows
 from mmstats.encoding.frames import as_frame, is_polars_frame
 from mmstats.encoding.grouping import Grouping, numbered_clusters, settle_groups, survey_groups
 from mmstats.encoding.kmeans import Pieces, find_segments
@@ -30,6 +32,7 @@ from mmstats.encoding.response import Response, settle_response, survey_response
 from mmstats.encoding.sample import Recipe, Sample
 from mmstats.encoding.shapes import settle_candidate, settle_shape, survey_shape
 from mmstats.encoding.spikes import response_sums
+from mmstats.encoding.typed_partitions import TypedPartitions, with_own_types
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family, resolve_family
 from mmstats.formula.expression import Expression
@@ -51,11 +54,11 @@ class Partitions(Protocol):
 
     columns: list[str]
 
-    def open(self, columns: Collection[str], fn: Callable[[pd.DataFrame], T]) -> list[T]:
-        """The first `map`, which names the only columns that the frames need have."""
+    def open(self, columns: Collection[str]) -> None:
+        """Name the only columns that the frames need have."""
 
-    def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
-        """The values of the calls, whose passes may be shared."""
+    def later(self, call: Callable[[], T]) -> Callable[[], T]:
+        """What gives the call's value. Its passes may be shared with those of other calls."""
 
     def map(self, fn: Callable[[pd.DataFrame], T]) -> list[T]:
         """``fn(frame)`` for each partition. ``fn`` pickles if the formula's own functions do."""
@@ -84,7 +87,7 @@ def learn(
         if others := [name for name in data.columns if name not in wanted]:
             unread = data[others]
     rows = FrameRows(frame, columns=dict(arguments.arrays))
-    design, sample = learn_table(plan, replace(rows, types=_column_types(_typed_columns(plan), rows)), choose)
+    design, sample = learn_table(plan, with_own_types(rows, _typed_columns(plan)), choose)
     return design, replace(sample, plan=plan.with_functions({}), arrays=arguments.arrays, unread=unread)
 
 
@@ -95,7 +98,9 @@ def learn_table(plan: Plan, rows: FrameRows, choose: SampleChooser | None = None
     def choose_bins(draft: Design, shapings: Mapping[str, Shaping]) -> Mapping[str, Factor]:
         return choose(draft.sample_of(used, numbered_clusters), draft, shapings) if choose else {}
 
-    design = _learn(plan, rows.types, lambda: used.counts, lambda fn: [fn(used.rows)], choose_bins, _in_turn)
+    design = _learn(
+        plan, lambda: rows.types, lambda: used.counts, lambda fn: [fn(used.rows)], choose_bins, Once
+    )
     design = with_response_means(design, lambda fn: [fn(used.rows)])
     return design, design.sample_of(used, numbered_clusters)
 
@@ -105,17 +110,17 @@ def learn_partitions(
 ) -> Design:
     """Learn the design that ``learn`` would from all the rows. ``design.sample`` then reads a partition."""
     plan = make_plan(formula, Arguments(dict.fromkeys(partitions.columns), None), **options)
-    found = partitions.open(_columns_read(plan), partial(_types_in, _typed_columns(plan)))
-    inputs = _inputs(plan, {name: merge_types([part[name] for part in found]) for name in found[0]})
+    partitions.open(_columns_read(plan))
+    typed = TypedPartitions(partitions.map, _inputs(plan, {}), _typed_columns(plan))
 
     def over(fn: Callable[[FrameRows], Any]) -> list[Any]:
-        return [result for part in partitions.map(partial(_on_rows, inputs, fn)) for result in part]
+        return [result for part in typed.map(partial(_on_rows, fn)) for result in part]
 
     def count() -> RowCounts:
-        return merge_counts(partitions.map(partial(_counts_in, inputs)))
+        return merge_counts(typed.map(attrgetter("counts")))
 
-    design = _learn(plan, inputs.types, count, over, choose, partitions.jointly)
-    return with_response_means(design, lambda fn: partitions.map(partial(_on_any_rows, inputs, fn)))
+    design = _learn(plan, lambda: typed.types, count, over, choose, partitions.later)
+    return with_response_means(design, lambda fn: typed.map(partial(_on_any_rows, fn)))
 
 
 def _columns_read(plan: Plan) -> set[str]:
@@ -131,37 +136,16 @@ def _typed_columns(plan: Plan) -> dict[str, bool]:
     return computed
 
 
-def _column_types(columns: Mapping[str, bool], rows: FrameRows) -> dict[str, ColumnType]:
-    return {name: rows.column_type(name, computed) for name, computed in columns.items()}
-
-
-def _types_in(columns: Mapping[str, bool], frame: pd.DataFrame) -> dict[str, ColumnType]:
-    return _column_types(columns, FrameRows(as_frame(frame)))
-
-
 def _inputs(plan: Plan, types: Mapping[str, ColumnType]) -> Inputs:
     return Inputs(types, plan.responses, plan.expressions, plan.roles, plan.group_columns)
 
 
-def _select(inputs: Inputs, frame: pd.DataFrame) -> UsedRows:
-    return inputs.select(FrameRows(as_frame(frame), inputs.types))
+def _on_rows(fn: Callable[[FrameRows], T], used: UsedRows) -> list[T]:
+    return [fn(used.rows)] if len(used.rows) else []
 
 
-def _counts_in(inputs: Inputs, frame: pd.DataFrame) -> RowCounts:
-    return _select(inputs, frame).counts
-
-
-def _on_rows(inputs: Inputs, fn: Callable[[FrameRows], T], frame: pd.DataFrame) -> list[T]:
-    rows = _select(inputs, frame).rows
-    return [fn(rows)] if len(rows) else []
-
-
-def _on_any_rows(inputs: Inputs, fn: Callable[[FrameRows], T], frame: pd.DataFrame) -> T:
-    return fn(_select(inputs, frame).rows)
-
-
-def _in_turn(*calls: Callable[[], Any]) -> list[Any]:
-    return [call() for call in calls]
+def _on_any_rows(fn: Callable[[FrameRows], T], used: UsedRows) -> T:
+    return fn(used.rows)
 
 
 def _learn_response(plan: Plan, over: Pass) -> Response:
@@ -202,11 +186,11 @@ def _survey(plan: Plan, over: Pass, outcome: Response | None) -> tuple[Any, ...]
 
 def _learn(
     plan: Plan,
-    types: Mapping[str, ColumnType],
+    types: Callable[[], Mapping[str, ColumnType]],
     count: Callable[[], RowCounts],
     over: Pass,
     choose: BinChooser,
-    jointly: Callable[..., list[Any]],
+    later: Callable[[Callable[[], Any]], Callable[[], Any]],
 ) -> Design:
     # Only trials and curves make the survey of the features wait for the response.
     waits = (
@@ -214,12 +198,10 @@ def _learn(
         or "var_weights" in plan.roles
         or any(each.shaping for each in plan.features.values())
     )
-    counts, outcome, surveyed = jointly(
-        lambda: _with_rows(count()),
-        partial(_learn_response, plan, over),
-        lambda: waits or _survey(plan, over, None),
-    )
-    features, offsets, sizes, groups, found = _survey(plan, over, outcome) if waits else surveyed
+    counted, response = later(count), later(partial(_learn_response, plan, over))
+    surveyed = later(lambda: _survey(plan, over, response() if waits else None))
+    counts, outcome = _with_rows(counted()), response()
+    features, offsets, sizes, groups, found = surveyed()
     weigh = partial(_weights, plan.roles, outcome)
     grouping = settle_groups(plan.group_names, plan.group_columns, groups) if plan.group_columns else None
     if outcome.family.link.is_multiplicative and (offsets or "offset" in plan.roles):
@@ -241,7 +223,7 @@ def _learn(
     }
 
     def outline(model: Layout) -> Design:
-        return Design(plan.formula, counts, types, outcome, model, offsets, plan.roles, grouping, None)
+        return Design(plan.formula, counts, types(), outcome, model, offsets, plan.roles, grouping, None)
 
     factors = with_bins(plan, factors, outline, choose)
     coded = large_factors(plan, factors)

@@ -6,7 +6,6 @@ out. One pass thus serves the whole sample (all zeros), each group (0, 1, 2, ...
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,13 +15,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.blas import ONE_THREAD
+from mmstats.caching import Once
 from mmstats.engine.blocks import MANY_UNITS, Block, Parts, packed
+from mmstats.threads import threaded_map
 
 T = TypeVar("T")
 
 _FEWEST_BLOCKS_FOR_THREADS = 8
-_LONGEST_RUN = 16
 _THINNING = 12
 
 
@@ -60,10 +59,14 @@ class Rows(ABC):
         """``combine`` of what `collect` gives. It may be applied in stages, near the rows."""
         return combine(self.collect(function, units))
 
+    def later(self, call: Callable[[], T]) -> Callable[[], T]:
+        """What gives the call's value. Where reading the rows is the cost, the call begins now, and its
+        passes go with whichever are made next. Elsewhere it waits until its value is wanted."""
+        return Once(call)
+
     def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
-        """The values of calls that do not depend on each other. Where reading the rows is the cost, their
-        passes are shared."""
-        return [call() for call in calls]
+        """The values of calls that do not depend on each other, and so can share their passes."""
+        return [value() for value in list(map(self.later, calls))]
 
     def thinned(self) -> "Rows | None":
         """A small part of the rows, in this process, if that is at hand."""
@@ -110,20 +113,7 @@ class MemoryRows(Rows):
 
     def _map(self, function: Callable[[Block], T]) -> Iterator[T]:
         """In block order, so that the sums do not depend on the number of threads."""
-        if self.threads == 1:
-            yield from map(function, self.blocks)
-            return
-        # Each thread takes a run of blocks, and this one takes its share: waking it for each result would
-        # cost more than a small block.
-        size = min(-(-len(self.blocks) // self.threads), _LONGEST_RUN)
-        runs = [
-            map(function, self.blocks[start : start + size]) for start in range(0, len(self.blocks), size)
-        ]
-        with ONE_THREAD, ThreadPoolExecutor(self.threads - 1) as pool:
-            for start in range(0, len(runs), self.threads):
-                others = [pool.submit(list, run) for run in runs[start + 1 : start + self.threads]]
-                yield from runs[start]
-                yield from chain.from_iterable(each.result() for each in others)
+        return threaded_map(function, self.blocks, self.threads)
 
 
 class View(Rows):
@@ -138,8 +128,8 @@ class View(Rows):
     def transform(self, function: Callable[[Block], Block]) -> "MappedRows":
         return MappedRows(self, function)
 
-    def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
-        return self.rows.jointly(*calls)
+    def later(self, call: Callable[[], T]) -> Callable[[], T]:
+        return self.rows.later(call)
 
 
 class MappedRows(View):
@@ -178,7 +168,7 @@ class RegroupedRows(View):
 
     def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
         each = partial(_regrouped, self.factor, units[self.groups], function)
-        return self.rows.fold(each, partial(_combined, combine), self.rows.together)[0]
+        return self.rows.fold(each, partial(combined, combine), self.rows.together)[0]
 
     def held(self) -> Rows:
         """The same, sorted once for several passes if the rows are in memory."""
@@ -194,8 +184,10 @@ def _regrouped(factor: int, units: Ints, function: Callable[[Block], T], block: 
     return [function(seen)] if len(seen.units) else []
 
 
-def _combined(combine: Callable[[list[T]], T], parts: list[list[T]]) -> list[T]:
-    return [combine(values)] if (values := joined(parts)) else []
+def combined(combine: Callable[[list[T]], T], parts: list[list[T]]) -> list[T]:
+    """A list of the one combined value, or an empty one if no part had rows for this pass."""
+    values = joined(parts)
+    return [combine(values)] if len(values) > 1 else values
 
 
 def _shifted(shifts: Floats, units: Ints, function: Callable[[Block], T], block: Block) -> T:

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mmstats.caching import Once
 from mmstats.encoding import KMeans, as_frame, learn, learn_partitions
 from mmstats.errors import DataError, MMStatsError, MMStatsWarning, OptionError
 from tests.encoding.copies import reloaded
@@ -187,12 +188,11 @@ class Parts:
     def __init__(self, frames):
         self.frames, self.columns = frames, list(frames[0].columns)
 
-    def open(self, columns, fn):
+    def open(self, columns):
         self.frames = [frame[list(columns)] for frame in self.frames]
-        return self.map(fn)
 
-    def jointly(self, *calls):
-        return [call() for call in calls]
+    def later(self, call):
+        return Once(call)
 
     def map(self, fn):
         fn = pickle.loads(pickle.dumps(fn))

@@ -1,7 +1,5 @@
 """What is done for speed gives the answers of the plain way."""
 
-import threading
-
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -13,9 +11,7 @@ from hypothesis import strategies as st
 from scipy import linalg, optimize, special, stats
 
 import mmstats
-from mmstats.caching import cached_property
 from mmstats.engine.linalg import add_by, quick_root
-from mmstats.engine.partitioned.sharing import ASK, jointly
 
 SEEDS = st.integers(0, 2**32 - 1)
 
@@ -102,39 +98,3 @@ def test_the_series_for_light_clusters_is_cr2():
     np.testing.assert_allclose(
         mmstats.fit("y ~ x", data, clusters="id").cov_params(), bread @ scores.T @ scores @ bread, rtol=1e-9
     )
-
-
-def asking(*keys):
-    return lambda: [ASK.get()([key])[0] for key in keys]
-
-
-def test_calls_share_their_passes():
-    passes = []
-
-    def compute(keys):
-        passes.append(sorted(keys))
-        return [10 * key for key in keys]
-
-    assert jointly(compute, [asking(1, 2, 3), asking(), asking(4, 5)]) == [[10, 20, 30], [], [40, 50]]
-    assert passes == [[1, 4], [2, 5], [3]]
-
-
-def test_a_failure_or_an_interrupt_ends_all_the_calls():
-    def interrupt(keys):
-        raise KeyboardInterrupt
-
-    before = set(threading.enumerate())
-    with pytest.raises(KeyboardInterrupt):
-        jointly(interrupt, [asking(1, 2), asking(3)])
-    with pytest.raises(ZeroDivisionError):
-        jointly(list, [asking(1, 2), lambda: 1 / 0])
-    assert set(threading.enumerate()) <= before
-
-
-def test_calls_that_share_a_pass_may_ask_from_within_a_cached_property():
-    class Asker:
-        @cached_property
-        def answer(self):
-            return ASK.get()([1])
-
-    assert jointly(list, [lambda: Asker().answer] * 3) == [[1]] * 3

@@ -10,7 +10,7 @@ import pandas as pd
 from mmstats.arrays import Ints
 from mmstats.engine.blocks import Block, packed
 from mmstats.engine.partitioned.store import PartitionFrame, Stage, Store
-from mmstats.engine.rows import MemoryRows, Rows, joined, visit
+from mmstats.engine.rows import MemoryRows, Rows, combined, joined, visit
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class DaskRows(Rows):
         return self.store.fold((*self._steps, partial(_collect, function, units)), joined)
 
     def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
-        join = partial(_combined, combine)
+        join = partial(combined, combine)
         return self.store.fold((*self._steps, partial(_fold, function, join, units)), join)[0]
 
     def transform(self, function: Callable[[Block], Block]) -> "DaskRows":
@@ -54,8 +54,8 @@ class DaskRows(Rows):
         self.store.keep(steps, self.store.lengths * float(self._row_bytes))
         return DaskRows(self.store, steps, self._row_bytes, self.n_groups, self.has_clusters, self.sample)
 
-    def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
-        return self.store.jointly(*calls)
+    def later(self, call: Callable[[], T]) -> Callable[[], T]:
+        return self.store.later(call)
 
     def thinned(self) -> MemoryRows | None:
         if self.sample is None:
@@ -79,9 +79,3 @@ def _fold(
     part: PartitionBlocks,
 ) -> list[T]:
     return join([_collect(function, units, part)])
-
-
-def _combined(combine: Callable[[list[T]], T], parts: list[list[T]]) -> list[T]:
-    """A list of the one combined value, or an empty one if no partition had rows for this pass."""
-    values = joined(parts)
-    return [combine(values)] if len(values) > 1 else values

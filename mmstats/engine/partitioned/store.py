@@ -19,7 +19,7 @@ from dask.typing import Key
 
 from mmstats.arrays import Floats
 from mmstats.engine.partitioned.scheduler import Scheduler
-from mmstats.engine.partitioned.sharing import ASK, jointly
+from mmstats.engine.partitioned.sharing import Sharing
 from mmstats.engine.rows import joined
 from mmstats.errors import DataError
 
@@ -105,31 +105,18 @@ class Store:
         self._steps: tuple[Stage, ...] = ()
         self._kept: dict[int, Key] = {}
         self._held: dict[Key, Any] = {}
-        self._riders: list[tuple[_Pass, list[Any]]] = []
+        self._outlines: Sequence[_Outline] = ()
+        self._sharing = Sharing(self._answer)
 
-    def open(self, columns: Collection[str], fn: Callable[[pd.DataFrame], T]) -> list[T]:
-        """Measure the partitions, and give ``fn(frame)`` for each. Dask is asked for these columns alone, so
-        that it reads no others."""
+    def open(self, columns: Collection[str]) -> None:
+        """Dask is asked for these columns alone, so that it reads no others."""
         wanted = dict.fromkeys(name for name in self._frame.columns if str(name) in columns)
         frame = self._frame[list(wanted)].optimize()
         self._graph, self._sources = dict(frame.__dask_graph__()), frame.__dask_keys__()
-        name = _name("measure")
-        tasks: dict[Key, Any] = {
-            (name, at): Task((name, at), partial(_measure, at, fn), self._source(at))
-            for at in range(len(self._sources))
-        }
-        self._outlines, sizes, found = zip(
-            *self._scheduler.compute(self._graph | tasks, list(tasks)), strict=True
-        )
-        self.lengths = np.array([outline.rows for outline in self._outlines])
-        self._starts = (np.cumsum(self.lengths) - self.lengths).tolist()
-        self._room = self._scheduler.room()
-        self.keep((), np.array(sizes))
-        return list(found)
 
-    def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
-        """The values of the calls, whose passes share the reading."""
-        return jointly(self._answer, calls)
+    def later(self, call: Callable[[], T]) -> Callable[[], T]:
+        """As `Rows.later`."""
+        return self._sharing.later(call)
 
     def keep(self, steps: Sequence[Stage], sizes: Floats) -> None:
         """Keep what the steps make of each partition, in place of what was kept. ``sizes`` are its bytes.
@@ -138,46 +125,47 @@ class Store:
         make: no other task, and no retry of this one, can see those.
         """
         if self._steps:
-            self.close()
+            self._release()
         # Keeping a small part saves little, and a worker whose memory is nearly full stops for good.
         worthwhile = sizes.sum() <= 2 * self._room
         chosen = np.flatnonzero(worthwhile & (np.cumsum(sizes) <= self._room)).tolist()
         graph, keys = self._visits("keep", _Reading.of([steps], self._steps), chosen, operator.itemgetter(0))
         held = self._scheduler.persist(graph, keys) if keys else {}
-        self.close()
+        self._release()
         self._steps, self._held, self._kept = tuple(steps), held, dict(zip(chosen, keys, strict=True))
 
     def map(self, fn: Callable[[pd.DataFrame], T]) -> list[T]:
         """``fn(frame)`` for each partition."""
         return self.fold([partial(_on_frame, fn)], joined)
 
-    def map_later(self, fn: Callable[[pd.DataFrame], T]) -> Callable[[], list[T]]:
-        """The same in the next pass, whatever that is for. Call what is returned for the values."""
-        found: list[T] = []
-        self._riders.append((_Pass((partial(_on_frame, fn),), joined), found))
-
-        def values() -> list[T]:
-            if not found:
-                self._answer([])
-            return found
-
-        return values
-
     def fold(self, steps: Sequence[Stage], combine: Callable[[list[T]], T]) -> T:
         """One computation: take each partition through the steps, and combine the results in order."""
-        return self._answer([_Pass(tuple(steps), combine)])[0]
+        return self._sharing.ask([_Pass(tuple(steps), combine)])[0]
 
     def close(self) -> None:
-        """Let go of all that is kept."""
+        """End any calls that are still waiting, and let go of all that is kept."""
+        self._sharing.close()
+        self._release()
+
+    def _release(self) -> None:
         self._scheduler.release(self._held)
         self._held.clear()
         self._kept.clear()
 
     def _answer(self, asked: Sequence[_Pass]) -> list[Any]:
-        if ask := ASK.get():
-            return ask(asked)
-        riders, self._riders = self._riders, []
-        routes, combiners = zip(*asked, *(each for each, _ in riders), strict=True)
+        """The first pass also measures the partitions."""
+        if self._outlines:
+            return self._compute(asked)
+        *values, measured = self._compute([*asked, _Pass((_measure,), joined)])
+        self._outlines, sizes = zip(*measured, strict=True)
+        self.lengths = np.array([outline.rows for outline in self._outlines])
+        self._starts = (np.cumsum(self.lengths) - self.lengths).tolist()
+        self._room = self._scheduler.room()
+        self.keep((), np.array(sizes))
+        return values
+
+    def _compute(self, asked: Sequence[_Pass]) -> list[Any]:
+        routes, combiners = zip(*asked, strict=True)
         graph, level = self._visits("pass", _Reading.of(routes, self._steps), range(len(self._sources)), list)
         while len(level) > _FAN_IN:
             name, runs = _name("combine"), [level[at : at + _FAN_IN] for at in range(0, len(level), _FAN_IN)]
@@ -186,10 +174,7 @@ class Store:
                 key: Task(key, partial(_combine, combiners), *map(TaskRef, run))
                 for key, run in zip(level, runs, strict=True)
             }
-        values = _combine(combiners, *self._scheduler.compute(graph, level))
-        for (_, found), value in zip(riders, values[len(asked) :], strict=True):
-            found += value
-        return values[: len(asked)]
+        return _combine(combiners, *self._scheduler.compute(graph, level))
 
     def _visits(
         self, purpose: str, reading: _Reading, numbers: Iterable[int], finish: Stage
@@ -199,9 +184,11 @@ class Store:
         tasks: dict[Key, Any] = {}
         for at in numbers:
             is_kept = at in self._kept and reading.done is not None
-            read = None if is_kept else partial(_read, self._outlines[at], self._starts[at])
+            read = partial(_read, self._outlines[at], self._starts[at]) if self._outlines else _first_read
             source = TaskRef(self._kept[at]) if is_kept else self._source(at)
-            tasks[name, at] = Task((name, at), partial(_visit, at, read, finish), TaskRef(shared), source)
+            tasks[name, at] = Task(
+                (name, at), partial(_visit, at, None if is_kept else read, finish), TaskRef(shared), source
+            )
         return self._graph | self._held | tasks | {shared: DataNode(shared, reading)}, list(tasks)
 
     def _source(self, number: int) -> Any:
@@ -215,9 +202,12 @@ def _name(purpose: str) -> str:
     return f"mmstats-{purpose}-{uuid4().hex}"
 
 
-def _measure(number: int, fn: Callable[[pd.DataFrame], T], frame: pd.DataFrame) -> tuple[_Outline, int, T]:
-    with _naming(number):
-        return _Outline.of(frame), PartitionFrame(frame, 0).__sizeof__(), fn(frame)
+def _measure(partition: PartitionFrame) -> list[tuple[_Outline, int]]:
+    return [(_Outline.of(partition.frame), partition.__sizeof__())]
+
+
+def _first_read(frame: pd.DataFrame) -> PartitionFrame:
+    return PartitionFrame(frame, 0)
 
 
 def _read(outline: _Outline, start: int, frame: pd.DataFrame) -> PartitionFrame:
