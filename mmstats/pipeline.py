@@ -1,6 +1,5 @@
 """The steps between a user's arguments and the numeric code."""
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -31,12 +30,14 @@ from mmstats.results.multilevel.result import MultilevelResult
 from mmstats.searching import fit_searched
 from mmstats.selection.variances import Prior
 from mmstats.single import fit_coded, fit_single, with_shape_beside
+from mmstats.threads import thread_count
 
 # Below this many columns, BLAS's own threads cost more than they save.
 _FEWEST_COLUMNS_FOR_BLAS_THREADS = 200
+_FEWEST_ROWS_FOR_THREADS = 100_000
 
 
-def sample_blocks(sample: Sample) -> list[Block]:
+def sample_blocks(sample: Sample, threads: int = 1) -> list[Block]:
     """The rows used, sorted by group and cut into blocks."""
     order = None
     if sample.groups is not None:
@@ -56,7 +57,9 @@ def sample_blocks(sample: Sample) -> list[Block]:
     given: dict[str, Any] = {
         name: value if order is None else value[order] for name, value in vectors.items() if value is not None
     }
-    return make_blocks(sample.matrix(order), gating=sample.gating_matrix(order), position=order, **given)
+    return make_blocks(
+        sample.matrix(order, threads), gating=sample.gating_matrix(order), position=order, **given
+    )
 
 
 def check_limits(design: Design, options: Options) -> None:
@@ -72,7 +75,9 @@ def check_limits(design: Design, options: Options) -> None:
 def memory_rows(design: Design, sample: Sample, control: Control) -> MemoryRows:
     """Blocks for data that are in this process."""
     n_groups = 1 if design.group_labels is None else len(design.group_labels)
-    return MemoryRows(sample_blocks(sample), n_groups, control.threads or min(os.cpu_count() or 1, 8))
+    threads = thread_count(control)
+    blocks = sample_blocks(sample, threads if len(sample.y) >= _FEWEST_ROWS_FOR_THREADS else 1)
+    return MemoryRows(blocks, n_groups, threads)
 
 
 def mixture_plan(design: Design, options: Options) -> MixturePlan:

@@ -1,5 +1,6 @@
 """Work on large arrays, shared among threads. NumPy lets them run side by side."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -7,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from mmstats.blas import ONE_THREAD
+from mmstats.control import Control
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,6 +32,10 @@ def threaded_map(function: Callable[[T], R], items: Sequence[T], threads: int) -
             for other in others:
                 other.result()
             yield from batch
+
+
+def thread_count(control: Control) -> int:
+    return control.threads or min(os.cpu_count() or 1, 8)
 
 
 def _replace(function: Callable[[Any], Any], batch: list[Any], places: Iterator[int]) -> None:

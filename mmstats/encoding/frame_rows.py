@@ -102,8 +102,9 @@ def infinite(values: Floats) -> Bools:
 def all_finite(values: Floats) -> bool:
     """Whether nothing is NaN or ``infinite``, usually in one pass that allocates nothing."""
     flat = values.ravel("K")
+    # BLAS would wake its threads, which then spin for a while and keep ours from their cores.
     with np.errstate(all="ignore"):
-        return bool(flat @ flat < MAX_MAGNITUDE**2 or (np.abs(flat) <= MAX_MAGNITUDE).all())
+        return bool(np.einsum("i,i", flat, flat) < MAX_MAGNITUDE**2 or (np.abs(flat) <= MAX_MAGNITUDE).all())
 
 
 @dataclass(frozen=True, eq=False)

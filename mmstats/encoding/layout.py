@@ -7,8 +7,9 @@ import bisect
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from mmstats.formula.expression import Expression
 from mmstats.formula.limits import MAX_DUMMIES, check_columns
 from mmstats.formula.names import Feature
 from mmstats.formula.terms import TermCodes
+from mmstats.threads import threaded_map
 
 # Factors kept for later products. Keeping them all could double the memory.
 _HELD = 8
@@ -50,31 +52,28 @@ class Layout:
 
     def factors_of(self, columns: Bools) -> set[str]:
         """The codes of the factors that the marked columns are made of."""
-        edges = itertools.accumulate(
-            (math.prod(self.widths(product)) for product in self.products), initial=0
-        )
-        spans = zip(self.products, itertools.pairwise(edges), strict=True)
         marked = columns.tolist()
-        return {code for product, (start, stop) in spans if any(marked[start:stop]) for code in product}
+        return {
+            code
+            for product, span in self._placed()
+            if any(marked[span.start : span.stop])
+            for code in product
+        }
 
     def columns_of(self, codes: Collection[str]) -> tuple[int, ...]:
         """The columns that any of these factors is part of."""
-        marks = [any(code in codes for code in product) for product in self.products]
         return tuple(
-            np.flatnonzero(
-                np.repeat(marks, [math.prod(self.widths(each)) for each in self.products])
-            ).tolist()
+            at for product, span in self._placed() if any(code in codes for code in product) for at in span
         )
 
     @cached_property
     def term_products(self) -> list[list[Product]]:
         """Each term's products."""
         found: list[list[Product]] = [[] for _ in self.terms]
-        start, stops = 0, [term.stop for term in self.terms]
-        for product in self.products:
-            if width := math.prod(self.widths(product)):
-                found[bisect.bisect_right(stops, start)].append(product)
-            start += width
+        stops = [term.stop for term in self.terms]
+        for product, span in self._placed():
+            if span:
+                found[bisect.bisect_right(stops, span.start)].append(product)
         return found
 
     def codes_of(self, term: int) -> tuple[str, ...]:
@@ -111,26 +110,22 @@ class Layout:
 
     def main_effect(self, name: str) -> tuple[int, Floats] | None:
         """The first column and the contrast (levels × columns) of a factor that has a term of its own."""
-        start = 0
-        for product in self.products:
+        for product, span in self._placed():
             for code, contrast in product.items():
                 if len(product) == 1 and contrast and self.factors[code].expression.name == name:
-                    return start, contrast.matrix()
-            start += math.prod(self.widths(product))
+                    return span.start, contrast.matrix()
         return None
 
     def main_effects(self) -> dict[int, tuple[Factor, Floats]]:
         """By the position of its term, each factor that has one to itself, with the columns' values at each
         of its levels or its curve's points. A plain number has the value 1."""
-        found, start, places = {}, 0, {term.start: t for t, term in enumerate(self.terms)}
-        for product in self.products:
-            width = math.prod(self.widths(product))
+        found, places = {}, {term.start: t for t, term in enumerate(self.terms)}
+        for product, span in self._placed():
             for code, contrast in product.items() if len(product) == 1 else ():
-                factor, t = self.factors[code], places.get(start)
+                factor, t = self.factors[code], places.get(span.start)
                 if t is not None and self.terms[t].name == factor.expression.name:
-                    points = factor.curve.coding if factor.curve else np.ones((1, width))
+                    points = factor.curve.coding if factor.curve else np.ones((1, len(span)))
                     found[t] = factor, contrast.matrix() if contrast else points
-            start += width
         return found
 
     def prior_roots(self) -> dict[int, list[Floats]]:
@@ -144,22 +139,37 @@ class Layout:
                 roots[t] = [np.linalg.pinv(coding - coding.mean(axis=0), 1e-12)]
         return roots
 
-    def assemble(self, count: int, fetch: Callable[[str], Any]) -> Floats:
+    def assemble(self, count: int, fetch: Callable[[str], Any], threads: int = 1) -> Floats:
         """A new matrix in Fortran order. ``fetch`` gives a factor's codes or its matrix of numbers."""
-        matrix = empty_matrix(count, len(self.columns))
-        uses = Counter(code for product in self.products for code in product)
+        matrix, size = empty_matrix(count, len(self.columns)), len(self.products)
+        # Each thread takes a few runs of products. Within a run, they share their factors.
+        length = max(size if threads == 1 else size // (4 * threads), 1)
+        runs = [slice(start, start + length) for start in range(0, size, length)]
+        list(threaded_map(partial(self._fill_products, matrix, fetch), runs, threads))
+        return matrix
+
+    def _fill_products(self, matrix: Floats, fetch: Callable[[str], Any], run: slice) -> None:
+        uses = Counter(code for product in self.products[run] for code in product)
         held: dict[str, Any] = {}
-        at = 0
-        for product in self.products:
+        for product, span in zip(self.products[run], self._spans[run], strict=True):
             held |= {code: fetch(code) for code in product if code not in held}
-            for picks in itertools.product(*map(range, reversed(self.widths(product)))):
+            for at, picks in enumerate(
+                itertools.product(*map(range, reversed(self.widths(product)))), span.start
+            ):
                 _fill(matrix[:, at], product, held, picks[::-1])
                 if len(picks) > 1 and not all_finite(matrix[:, at]):
                     raise DataError(f"{self.columns[at]} overflows. Rescale the columns that it multiplies.")
-                at += 1
             uses.subtract(product.keys())
             held = {code: values for code, values in held.items() if uses[code] and len(held) <= _HELD}
-        return matrix
+
+    @cached_property
+    def _spans(self) -> list[range]:
+        """Each product's columns."""
+        edges = itertools.accumulate((math.prod(self.widths(each)) for each in self.products), initial=0)
+        return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+    def _placed(self) -> Iterator[tuple[Product, range]]:
+        return zip(self.products, self._spans, strict=True)
 
 
 def _fill(column: Floats, product: Product, values: Mapping[str, Any], picks: Sequence[int]) -> None:

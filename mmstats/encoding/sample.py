@@ -40,7 +40,7 @@ class Recipe:
                 factors[code] = replace(factor, expression=replace(factor.expression, functions={}))
         return cls(replace(layout, factors=factors), rows.types, ready)
 
-    def build(self, frame: pd.DataFrame, kept: Ints, order: Ints | None) -> Floats:
+    def build(self, frame: pd.DataFrame, kept: Ints, order: Ints | None, threads: int = 1) -> Floats:
         """The matrix of the rows ``kept``, or of those at the positions ``order`` among them."""
         rows = FrameRows(frame, self.types, chosen=None if len(kept) == len(frame) else kept)
         if order is not None:
@@ -53,7 +53,7 @@ class Recipe:
             values = self.ready[code] if order is None else self.ready[code][order]
             return values.astype(np.intp) if values.ndim == 1 else values
 
-        return self.layout.assemble(len(rows), fetch)
+        return self.layout.assemble(len(rows), fetch, threads)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,9 +105,9 @@ class Sample:
         """The labels of the rows used."""
         return self.frame.index if len(self.kept) == len(self.frame) else self.frame.index[self.kept]
 
-    def matrix(self, order: Ints | None = None) -> Floats:
+    def matrix(self, order: Ints | None = None, threads: int = 1) -> Floats:
         """A new design matrix in Fortran order. ``order`` picks positions among the rows used."""
-        return self.features.build(self.frame, self.kept, order)
+        return self.features.build(self.frame, self.kept, order, threads)
 
     def gating_matrix(self, order: Ints | None = None) -> Floats | None:
         """The same for the gating formula, or None if there is none."""

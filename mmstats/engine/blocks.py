@@ -26,6 +26,8 @@ _BLOCK_CELLS = 2**19
 # With more units than this in a block, one call for all of them beats a call for each.
 MANY_UNITS = 50
 _RUN = 8
+# NumPy lets other threads run during a product only if that has more entries than this.
+_FEWEST_ENTRIES = 500
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class Block:
         """Σ values·x, by unit."""
         if len(self.units) > MANY_UNITS:
             return np.add.reduceat(self._x.T * values, self.edges[:-1], axis=1).T
-        return np.array([values[span] @ self._x[span] for _, span in self.spans()])
+        return np.array([_weighted_sum(values[span], self._x[span]) for _, span in self.spans()])
 
     def moments_under(self, weights: Any) -> Floats:
         """Σ weights·x over all the lines, for each row of a sparse matrix (any number × lines)."""
@@ -174,7 +176,7 @@ class Block:
     def describe(self) -> tuple[float, Floats, Floats, Floats, Floats]:
         """The total weight, and the columns' weighted means, centred gram, minima and maxima."""
         weight = np.ascontiguousarray(self.weight)
-        mean = weight @ self._x / weight.sum()
+        mean = _weighted_sum(weight, self._x) / weight.sum()
         centred = self._x - mean
         if (weight != 1).any():
             centred *= np.sqrt(weight)[:, None]
@@ -222,17 +224,19 @@ class Block:
     def join(cls, blocks: Sequence["Block"]) -> "Block":
         """The lines of several blocks as one."""
         names = [name for name in ("_x", *_PER_ROW) if getattr(blocks[0], name) is not None]
-        joined: dict[str, Any] = {name: np.concatenate([getattr(b, name) for b in blocks]) for name in names}
+        joined: dict[str, Any] = {name: _joined([getattr(b, name) for b in blocks]) for name in names}
         whole = replace(blocks[0], **joined)
         return whole.by_label(np.concatenate([block.unit_of_row() for block in blocks]))
 
     def by_label(self, labels: Ints) -> "Block":
         """The block with these labels, one for each line, as its units. Lines labelled -1 are left out."""
         sizes = np.bincount(places := labels + 1)
-        # NumPy sorts the narrowest integers by radix, which is several times as fast.
-        order = np.argsort(places.astype(np.min_scalar_type(len(sizes))), kind="stable")
+        order: slice | Ints = slice(sizes[0], None)
+        if (places[1:] < places[:-1]).any():
+            # NumPy sorts the narrowest integers by radix, which is several times as fast.
+            order = np.argsort(places.astype(np.min_scalar_type(len(sizes))), kind="stable")[order]
         present = np.flatnonzero(sizes[1:])
-        return self.take(order[sizes[0] :], present, np.append(0, np.cumsum(sizes[present + 1])))
+        return self.take(order, present, np.append(0, np.cumsum(sizes[present + 1])))
 
     def as_one(self) -> "Block":
         """All the lines as unit 0."""
@@ -331,10 +335,27 @@ def packed(blocks: Iterable[Block]) -> list[Block]:
     return [Block.join(run) if run[1:] else run[0] for run in runs]
 
 
+def _joined(parts: list[Any]) -> Any:
+    """A column that repeats one number stays so."""
+    if all(part.strides == (0,) and part[0] == parts[0][0] for part in parts):
+        return np.broadcast_to(parts[0][0], sum(map(len, parts)))
+    return np.concatenate(parts)
+
+
 def _squared(x: Floats) -> Floats:
     # BLAS halves the work for a matrix times its own transpose. Unlike matmul, dot lets other threads run
     # meanwhile, however small the product is.
     return np.dot(x.T, x)
+
+
+def _weighted_sum(values: Floats, x: Floats) -> Floats:
+    """``values @ x``. A long one is taken in pieces, which makes enough entries for other threads to run."""
+    pieces = _FEWEST_ENTRIES // max(x.shape[1], 1) + 1
+    if not x.size or (length := len(x) // pieces) < 100:
+        return values @ x
+    cut = pieces * length
+    sums = values[:cut].reshape(pieces, 1, length) @ x[:cut].reshape(pieces, length, -1)
+    return sums.sum(axis=(0, 1)) + values[cut:] @ x[cut:]
 
 
 def _block_lines(width: int) -> int:

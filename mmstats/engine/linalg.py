@@ -1,5 +1,6 @@
 """Linear algebra on stacks of symmetric matrices that may be singular."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,26 @@ def inverse_factor(matrix: Floats) -> Floats:
     """The inverse of the upper Cholesky factor, or NaN if there is none."""
     factor, failed = lapack.dpotrf(matrix)
     return matrix * np.nan if failed else lapack.dtrtri(factor)[0]
+
+
+def any_root(matrices: Floats) -> Floats:
+    """For each matrix, an R of which it is RRᵀ. Negative eigenvalues count as zero."""
+    with suppress(np.linalg.LinAlgError):
+        return np.asarray(np.linalg.cholesky(matrices), float)
+    values, axes = np.linalg.eigh(matrices)
+    return axes * np.sqrt(np.maximum(values, 0))[..., None, :]
+
+
+def times(stack: Floats, matrix: Floats) -> Floats:
+    """``stack @ matrix`` as one product, and not one for each of the stack."""
+    return (stack.reshape(np.prod(stack.shape[:-1]), len(matrix)) @ matrix).reshape(
+        *stack.shape[:-1], matrix.shape[1]
+    )
+
+
+def picked(stack: Floats, chosen: Ints, axis: int) -> Floats:
+    """These sorted rows or columns of each matrix, laid out so that products of them are quick."""
+    return stack if len(chosen) == stack.shape[axis] else stack.take(chosen, axis)
 
 
 def _inverse_factors(matrices: Floats) -> Floats:

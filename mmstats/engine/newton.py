@@ -1,5 +1,6 @@
 """Newton's method with a line search, for many sets of rows in the same passes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,13 +49,14 @@ def newton(
     precision: Floats | None = None,
     tolerance: float | Floats = 1e-12,
     max_iterations: int = 100,
+    suffices: Callable[[Floats], bool] = lambda _: False,
 ) -> NewtonFit:
     """Minimise each set's loss + ½ Σ precision·w², from its row of ``start``.
 
     Unit ``u`` belongs to set ``owner[u]`` (to its own, by default), and a set has ``count`` rows. The
     curvature is the expected information. A set stops once its next step, squared and in standard errors,
-    is below ``tolerance`` for each thousand rows. Directions that are not estimable from its rows keep their
-    starting values.
+    is below ``tolerance`` for each thousand rows, or once the step of all the sets ``suffices``. Directions
+    that are not estimable from its rows keep their starting values.
     """
     n_sets, width = start.shape
     owner = np.arange(n_sets) if owner is None else owner
@@ -77,7 +79,7 @@ def newton(
         # Near a maximum the steps shrink fast. Towards infinity they keep their length and only gain less.
         previous, reach = reach, np.where(moved, np.vecdot(step, np.matvec(first_information, step)), reach)
         diverged |= done & (reach > 1e4 * decrement) & (reach > previous / 2) & (reach > 1e-8)
-        converged |= done
+        converged |= done | suffices(step)
         working = ~converged & (length > 1e-10)
         if not working.any() or passes == max_iterations:
             break

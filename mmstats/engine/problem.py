@@ -68,10 +68,21 @@ class Problem:
     @property
     def radius(self) -> float:
         """No row is longer than this, in working coordinates."""
-        ends = np.abs([self.moments.low - self.basis.centre, self.moments.high - self.basis.centre]).max(
+        return float(np.hypot(np.linalg.norm(self._ends @ np.abs(self.basis.matrix)), 1))
+
+    def reach(self, steps: Floats) -> float:
+        """The most that any one of the user's columns, or the constant, moves a row's η in any of these
+        steps."""
+        basis = self.basis
+        moves = np.abs(steps @ basis.matrix.T) * self._ends
+        return float(max(moves.max(), np.abs(steps[:, : basis.has_constant]).max(initial=0)))
+
+    @property
+    def _ends(self) -> Floats:
+        """How far each of the user's columns goes from its centre."""
+        return np.abs([self.moments.low - self.basis.centre, self.moments.high - self.basis.centre]).max(
             axis=0
         )
-        return float(np.hypot(np.linalg.norm(ends @ np.abs(self.basis.matrix)), 1))
 
     def count(self, units: Ints) -> Floats:
         """The rows of each unit, counting frequency weights and trials."""

@@ -21,7 +21,7 @@ from mmstats.threads import threaded_map
 
 T = TypeVar("T")
 
-_FEWEST_BLOCKS_FOR_THREADS = 8
+_FEWEST_BLOCKS_FOR_THREADS = 4
 _THINNING = 12
 
 
@@ -106,7 +106,10 @@ class MemoryRows(Rows):
         return MemoryRows(packed(self._map(function)), self.n_groups, self.threads)
 
     def thinned(self) -> "MemoryRows":
-        return MemoryRows(packed(self._map(partial(Block.thinned, one_in=_THINNING))), self.n_groups)
+        # Half as many lines to a block give the threads enough of them to share.
+        size = _THINNING // 2
+        runs = [self.blocks[start : start + size] for start in range(0, len(self.blocks), size)]
+        return MemoryRows(list(threaded_map(_thinned, runs, self.threads)), self.n_groups, self.threads)
 
     def _visit(self, function: Callable[[Block], T], units: Ints) -> Iterator[tuple[Ints, T]]:
         return (part for part in self._map(partial(visit, function, units)) if part is not None)
@@ -121,6 +124,7 @@ class View(Rows):
 
     def __init__(self, rows: Rows) -> None:
         self.rows, self.n_groups, self.has_clusters = rows, rows.n_groups, rows.has_clusters
+        self.is_local = rows.is_local
 
     def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
         return self.fold(partial(_listed, function), joined, units)
@@ -175,6 +179,10 @@ class RegroupedRows(View):
         if not isinstance(self.rows, MemoryRows):
             return self
         return MemoryRows(self.collect(lambda block: block, self.apart), self.n_groups, self.rows.threads)
+
+
+def _thinned(blocks: list[Block]) -> Block:
+    return Block.join([block.thinned(_THINNING) for block in blocks])
 
 
 def _regrouped(factor: int, units: Ints, function: Callable[[Block], T], block: Block) -> list[T]:

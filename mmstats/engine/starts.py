@@ -19,26 +19,33 @@ _MOST_REFINEMENTS = 8
 
 def near_start(problem: Problem, units: Ints, tolerance: Floats | float) -> Floats:
     """Each unit's coefficients, or 0 for the null model. ``tolerance`` is the one that `newton` will get."""
+    coefs, information = sample_start(problem, units)
+    return coefs if information is None else refined(problem, units, coefs, information, tolerance)
+
+
+def sample_start(problem: Problem, units: Ints) -> tuple[Floats, Floats | None]:
+    """The coefficients that the part gives and, if it gives them all, about the information of the whole."""
     count, family = problem.count(units), problem.family
     zeros = np.zeros((len(count), problem.basis.width))
-    many = problem.totals.lines.sum() >= max(_LINES_PER_COEFFICIENT * zeros.size, _FEWEST_LINES)
-    if not many or family.link is IDENTITY or (part := problem.rows.thinned()) is None:
-        return zeros
+    if not _are_many(problem, zeros) or family.link is IDENTITY or (part := problem.rows.thinned()) is None:
+        return zeros, None
     if not (weight := by_unit(group_totals(part).weight, units)).all():
-        return zeros
+        return zeros, None
     precision = np.full(problem.basis.width, _PRECISION)
     fit = newton(part, family, units, zeros, count, precision=precision, tolerance=1e-2, max_iterations=8)
-    if not (fit.converged.all() and problem.rows.is_local):
-        return fit.coefs * fit.converged[:, None]
+    if not fit.converged.all():
+        return fit.coefs * fit.converged[:, None], None
     share = weight / by_unit(problem.totals.weight, units)
-    return _refined(problem, units, fit.coefs, fit.sums.information / share[:, None, None], tolerance)
+    return fit.coefs, fit.sums.information / share[:, None, None]
 
 
-def _refined(
+def refined(
     problem: Problem, units: Ints, coefs: Floats, information: Floats, tolerance: Floats | float
 ) -> Floats:
-    """In memory the information is most of a pass's cost. So step with the part's, while the steps shrink
+    """In memory the information is most of a pass's cost. So step with this one, while the steps shrink
     fast."""
+    if not (problem.rows.is_local and _are_many(problem, coefs)):
+        return coefs
     trial, last, count = coefs, np.inf, problem.count(units)
     for _ in range(_MOST_REFINEMENTS):
         sums = expand(problem.rows, problem.family, units, trial, information)
@@ -52,3 +59,7 @@ def _refined(
             return trial
         last = size
     return coefs
+
+
+def _are_many(problem: Problem, coefs: Floats) -> bool:
+    return problem.totals.lines.sum() >= max(_LINES_PER_COEFFICIENT * coefs.size, _FEWEST_LINES)

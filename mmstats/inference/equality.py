@@ -171,7 +171,7 @@ class Equality:
 
 def each_alone(groups: Iterable[int]) -> list[Groups]:
     """The hypothesis that all these groups are equal: each is a part by itself."""
-    return [(group,) for group in groups]
+    return list(zip(groups))
 
 
 def units_of(parts: Sequence[Groups], n_groups: int) -> Ints:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import interpolate, linalg, sparse
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.engine.linalg import any_root
 
 # Changes of the coefficients (columns × directions) that the rows cannot tell from no change.
 Directions: TypeAlias = sparse.csc_array
@@ -181,8 +182,7 @@ def covariances(to_user: Floats, covs: Floats) -> list[Covariance | None]:
         return [None] * len(covs)
     covs = np.where(measured[:, None, None], covs, 0)
     sd = np.sqrt(np.maximum(np.einsum("gjj->gj", covs), 1e-300))
-    values, axes = np.linalg.eigh(covs / sd[:, :, None] / sd[:, None, :])
-    roots = triangular(to_user @ (sd[:, :, None] * axes * np.sqrt(np.maximum(values, 0))[:, None, :]))
+    roots = triangular(to_user @ (sd[:, :, None] * any_root(covs / sd[:, :, None] / sd[:, None, :])))
     return [Covariance(root) if known else None for root, known in zip(roots, measured, strict=True)]
 
 

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.linalg import add_by, inverse_root, trace
 from mmstats.engine.problem import Problem
@@ -59,6 +60,11 @@ class GroupScatter:
     def is_trusted(self) -> bool:
         """Whether each group's variance follows from the family's."""
         return self.kind in ("known", "equal")
+
+    @cached_property
+    def known_meat(self) -> Floats:
+        """The meat, with zeros where nothing measures it."""
+        return np.nan_to_num(self.meat)
 
     def widened(self, fits: OwnFits) -> "GroupScatter":
         """Its dispersions, for fits with more own columns that leave no residuals themselves."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from mmstats.arrays import Floats, Ints
-from mmstats.engine.linalg import Root, add_by, inverse_root, quick_root, trace
+from mmstats.engine.linalg import Root, add_by, inverse_root, picked, quick_root, trace
 from mmstats.inference.groupwise import GroupScatter
 from mmstats.inference.own_fits import NEGLIGIBLE
 
@@ -67,8 +68,8 @@ class Expansions:
         centred = (kept > 0) * sums.score + kept * np.matvec(sums.information, sums.at - sums.at.mean(axis=0))
         self._information = kept[:, None] * axes.mT @ sums.information @ axes
         self._target = np.vecmat(centred, axes)
-        self.axes = axes[:, own, : self._own]
-        self._meat = self.axes.mT @ np.nan_to_num(scatter.meat) @ self.axes
+        self.axes = picked(axes, own, 1)[:, :, : self._own]
+        self._meat = self.axes.mT @ scatter.known_meat @ self.axes
         if scatter.is_trusted:
             self._meat *= kept[:, None]
         self._sets = np.zeros(len(count), dtype=np.intp) if question.sets is None else question.sets
@@ -89,7 +90,10 @@ class Expansions:
 
     def gather(self, parts: Sequence[Groups]) -> PartSums:
         scatter, free, tested = self.scatter, self._free, self.tested
-        groups, starts = np.concatenate(parts), np.cumsum([0, *map(len, parts[:-1])])
+        groups, starts = (
+            np.fromiter(chain.from_iterable(parts), np.intp),
+            np.cumsum([0, *map(len, parts[:-1])]),
+        )
 
         def add(values: Floats) -> Floats:
             return values[groups] if len(parts) == len(groups) else np.add.reduceat(values[groups], starts)
@@ -187,8 +191,8 @@ def _axes(information: Floats, own: Ints, question: Question) -> Floats:
     """
     columns = np.eye(information.shape[1])
     mine = columns[:, own[int(question.own_intercepts) :]]
-    lift = centring(information) if question.own_intercepts else np.broadcast_to(columns, information.shape)
-    total = (information @ lift).sum(axis=0)
+    means = information[:, 0] / (information[:, :1, 0] + 1e-300) * question.own_intercepts
+    total = information.sum(axis=0) - information[:, 0].T @ means
     axes = columns[:, :0]
     for block in (
         mine @ linalg.null_space(question.contrasts @ mine),
@@ -198,7 +202,9 @@ def _axes(information: Floats, own: Ints, question: Question) -> Floats:
         left = block - axes @ (axes.T @ total @ block)
         root = inverse_root(left.T @ total @ left, least=1e-13 * trace(information).sum())
         axes = np.hstack([axes, left @ root.inverse])
-    return lift @ axes
+    lifted = np.tile(axes, (len(means), 1, 1))
+    lifted[:, 0] -= means @ axes
+    return lifted
 
 
 def _bordered(information: Floats, target: Floats) -> Floats:

@@ -12,6 +12,7 @@ from mmstats.arrays import Floats
 from mmstats.engine.linalg import inverse_root
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import ShiftedRows
+from mmstats.engine.starts import refined
 from mmstats.inference.unpruned import WEAK_PRECISION, UnprunedFit, fit_unpruned
 from mmstats.multilevel.pooling import PooledPosterior, Pooling
 from mmstats.selection.evidence import Variances
@@ -41,8 +42,10 @@ def fit_common(problem: Problem, pooling: Pooling, separated: bool, cov_type: st
         problem = replace(
             problem, rows=ShiftedRows(problem.rows, point.deviations), spent=problem.spent + spent
         )
-    given = fit_unpruned(problem, problem.rows.together, point.common.mean[None], cov_type)[0][0]
-    within = evidence.sums.information.sum(axis=0) + np.diag(np.repeat(1 / flat, evidence.sizes))
+    together, information = problem.rows.together, evidence.sums.information.sum(axis=0)
+    start = refined(problem, together, point.common.mean[None], information[None], problem.control.tolerance)
+    given = fit_unpruned(problem, together, start, cov_type)[0][0]
+    within = information + np.diag(np.repeat(1 / flat, evidence.sizes))
     lost = (evidence.sums.information * point.spread[:, None, :] @ point.damped).sum(axis=0)
     cov = given.cov + point.dispersion * _added_variance(within, lost)
 

@@ -7,12 +7,13 @@ import numpy as np
 from mmstats.arrays import Bools
 from mmstats.engine.coded import CodedFactors
 from mmstats.engine.likelihood import best_shape
-from mmstats.engine.linalg import inverse_root
+from mmstats.engine.linalg import quick_root
 from mmstats.engine.newton import newton, rough_tolerance
 from mmstats.engine.problem import Problem
-from mmstats.engine.starts import near_start
+from mmstats.engine.starts import sample_start
 from mmstats.engine.sums import expand
 from mmstats.errors import DataError
+from mmstats.families.links import LOG, LOGIT
 from mmstats.inference.outcomes import Outcome
 from mmstats.inference.shuffles import check_whole
 from mmstats.inference.unpruned import UnprunedFit, estimable, fit_unpruned
@@ -36,6 +37,9 @@ from mmstats.progress import progress_bar
 from mmstats.selection.credibility import Credibility, fit_credibility, refit_levels
 from mmstats.selection.variances import Prior
 from mmstats.single import ModelFit, bounded
+
+# After a step in η that is shorter than this, the pooled fit is near enough for the groups to start from.
+_SHORT_STEP = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,21 +113,23 @@ def fit_multilevel(
         scatter = tests.scatter(trusting=plan.cov_type == "nonrobust")
         scatter = tests.scatter(trusting=True) if np.isnan(scatter.pooled) else scatter
         saturated = plan.cov_type == "default" and scatter.kind == "known"
-        common = fit_common(
-            problem, structure.pooling, separated, "nonrobust" if saturated else plan.cov_type
+        cov_type = "nonrobust" if saturated else plan.cov_type
+        posteriors = problem.rows.later(
+            lambda: Posteriors.of(
+                fit_common(problem, structure.pooling, separated, cov_type), structure.pooling, scatter
+            )
         )
-        posteriors = Posteriors.of(common, structure.pooling, scatter)
-        merged = fit_models(problem, prior, plan, structure, posteriors)
+        merged, pooled = fit_models(problem, prior, plan, structure, posteriors), posteriors()
     own = scatter.fits.own
     directions = problem.basis.to_user[:, own]
     fit = MultilevelFit(
         structure,
         *structure.history(),
         merged=merged,
-        posteriors=posteriors,
+        posteriors=pooled,
         overall=tests.among_all(tests.whole) if problem.rows.n_groups > 1 else None,
         roots=roots,
-        not_estimable=~estimable(directions, inverse_root(scatter.fits.information).null),
+        not_estimable=~estimable(directions, quick_root(scatter.fits.information).null),
         separated=separated_groups(problem, tests.sums),
         information=group_information(tests, structure.assignment, structure.sets),
         problem=problem,
@@ -147,16 +153,18 @@ def _pool(problem: Problem, prior: Prior, plan: MultilevelPlan) -> tuple[Problem
     """The partial pooling, and whether all the rows as one model are separated."""
     rows = problem.rows
     count = problem.count(rows.together)
-    tolerance = rough_tolerance(problem.control.tolerance, count)
+    # Under these links, each step towards an infinite coefficient moves some row's η by about 1.
+    shows_separation = problem.family.link in (LOGIT, LOG)
     rough = newton(
         rows,
         problem.family,
         rows.apart,
-        near_start(problem, rows.together, tolerance),
+        sample_start(problem, rows.together)[0],
         count,
         owner=rows.together,
-        tolerance=tolerance,
+        tolerance=rough_tolerance(problem.control.tolerance, count),
         max_iterations=9,
+        suffices=lambda step: shows_separation and problem.reach(step) < _SHORT_STEP,
     )
     start, sums, separated = rough.coefs[0], rough.sums, False
     # Only if the pooled fit is slow to settle is separation worth looking for.

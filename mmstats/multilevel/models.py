@@ -1,5 +1,6 @@
 """The merged models' coefficients, with their estimates and how well they fit."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -49,7 +50,11 @@ class Models:
 
 
 def fit_models(
-    problem: Problem, prior: Prior, plan: MultilevelPlan, structure: Structure, posteriors: Posteriors
+    problem: Problem,
+    prior: Prior,
+    plan: MultilevelPlan,
+    structure: Structure,
+    posteriors: Callable[[], Posteriors],
 ) -> Models:
     pooling, assignment, basis = structure.pooling, structure.assignment, problem.basis
     if not plan.shrink:
@@ -63,16 +68,17 @@ def fit_models(
             partial(reported_statistics, problem, problem.rows.apart, pooling.posterior.coefs, shared=True),
             partial(_predicting, problem, structure, projection, keeps_own),
         )
-        estimates = posteriors.of_models(projection, basis.to_user, keeps_own)
+        fits = _projected(problem, projection, coefs)
+        estimates = posteriors().of_models(projection, basis.to_user, keeps_own)
         log_evidence = pooling.log_evidence(problem, problem.rows.apart, statistics)
-        models = Models(_projected(problem, projection, coefs), estimates, unseen, log_evidence)
+        models = Models(fits, estimates, unseen, log_evidence)
     else:
         # One model learns no noise from a partition, so it is the plain fit that there would be without
         # groups.
         models = _each_alone(problem, prior, pooling, assignment, "nonrobust")
-        estimate = posteriors.common.estimate
+        estimate = posteriors().common.estimate
         if pooling.posterior.spread.any():
-            estimate = posteriors.of_plain_model(models.estimates[0], basis.to_user)
+            estimate = posteriors().of_plain_model(models.estimates[0], basis.to_user)
         models = replace(models, estimates=[estimate])
     if keeps_own:
         return replace(models, own=_with_shifts(problem, projection, models.fits, shifts))

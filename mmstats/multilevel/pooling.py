@@ -10,7 +10,7 @@ import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.basis import Basis
-from mmstats.engine.linalg import inverse_root
+from mmstats.engine.linalg import inverse_root, picked, times
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import Sums
 from mmstats.inference.ratio import centring
@@ -71,7 +71,7 @@ class PooledEvidence(Evidence[PooledPosterior]):
         information, spread = self.sums.information, np.repeat(variances.between, self.sizes) + self.extra
         damped, target, log_det = _damp(information, self.target, spread)
         common = Marginal.solve(damped.sum(axis=0), target.sum(axis=0), shared)
-        residual = target - damped @ common.mean
+        residual = target - times(damped, common.mean[:, None])[:, :, 0]
         coefs = common.mean + spread * residual
         penalty, log_det = common.penalty + (residual**2 * spread).sum(), log_det + common.log_det
         value, dispersion = self._value(coefs, common, penalty, log_det)
@@ -86,8 +86,8 @@ class PooledEvidence(Evidence[PooledPosterior]):
 
     def projectors(self, point: PooledPosterior) -> Floats:
         """Each group's D − DΣD in the own columns: the precision of its deviation from the others."""
-        damped = point.damped[:, self.own]
-        return damped[:, :, self.own] - damped @ point.common.full_cov() @ damped.mT
+        damped = picked(point.damped, self.own, 1)
+        return picked(damped, self.own, 2) - times(damped, point.common.full_cov()) @ damped.mT
 
     def unit_covs(self, point: PooledPosterior) -> Floats:
         damping = np.eye(point.spread.shape[1]) - point.damped * point.spread[:, None, :]
@@ -96,19 +96,19 @@ class PooledEvidence(Evidence[PooledPosterior]):
     def _column_slopes(self, point: PooledPosterior) -> ColumnSlopes:
         """Between groups g and k, P is [g = k]·D_g − D_g Σ D_k, with D = RH. For μ, sum over both."""
         common, own, shared = point.common, self.own, super()._column_slopes(point)
-        rows, residual = point.damped[:, own], point.residual[:, own]
-        damped, half = rows[:, :, own], rows[:, :, common.active] @ common.root
-        within = half @ half.mT
-        cross = rows.mT - common.information[:, common.active] @ common.root @ half.mT
+        rows, residual = picked(point.damped, own, 1), point.residual[:, own]
+        damped, half = picked(rows, own, 2), times(picked(rows, common.active, 2), common.root)
+        within = half @ half.mT.copy()
+        cross = rows - times(half, common.root.T @ common.information[common.active])
         pulls = np.einsum("gj,gjk->jk", residual, half)
-        products = (damped * (damped - 2 * within)).sum(axis=0) + _cross_products(half)
+        products = np.einsum("gjk,gjk->jk", damped, damped - 2 * within) + _cross_products(half)
         weighted = np.einsum("gj,gjk,gk->jk", residual, damped, residual) - pulls @ pulls.T
-        mixed = (cross**2).sum(axis=0)
-        mixed_weighted = common.residual()[:, None] * np.einsum("gjk,gk->jk", cross, residual)
+        mixed = np.einsum("gkj,gkj->kj", cross, cross).T
+        mixed_weighted = common.residual()[:, None] * np.einsum("gkj,gk->kj", cross, residual).T
         spread = np.eye(len(common.mean))[own]
         return ColumnSlopes(
             np.append(shared.squares, (residual**2).sum(axis=0) @ spread),
-            np.append(shared.traces, np.einsum("gjj->j", damped - within) @ spread),
+            np.append(shared.traces, (np.einsum("gjj->j", damped) - np.einsum("gjj->j", within)) @ spread),
             _quarters(shared.products, mixed @ spread, spread.T @ products @ spread),
             _quarters(shared.weighted, mixed_weighted @ spread, spread.T @ weighted @ spread),
         )
@@ -154,10 +154,11 @@ def _damp(information: Floats, target: Floats, spread: Floats) -> tuple[Floats, 
     varies = np.flatnonzero(spread.any(axis=0))
     if not len(varies):
         return information, target, 0.0
-    pull = information[:, :, varies] * spread[:, None, varies]
-    inner = pull[:, varies] + np.eye(len(varies))
+    own = picked(information, varies, 1)
+    pull = own.mT * spread[:, None, varies]
+    inner = picked(pull, varies, 1) + np.eye(len(varies))
     inverse = np.linalg.inv(inner)
-    rows, aims = inverse @ information[:, varies], np.matvec(inverse, target[:, varies])
+    rows, aims = inverse @ own, np.matvec(inverse, target[:, varies])
     damped, target = information - pull @ rows, target - np.matvec(pull, aims)
     # In these rows the subtraction would lose the digits of a group that outweighs its prior.
     damped[:, varies], damped[:, :, varies], target[:, varies] = rows, rows.mT, aims

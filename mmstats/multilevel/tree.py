@@ -46,10 +46,9 @@ class Tree:
     def _layout(self) -> tuple[Ints, Ints, Ints]:
         """An order of the groups in which each node's are adjacent, and each node's start and size in it."""
         sizes, starts = [1] * self.n_groups, [0] * (self.root + 1)
-        for left, right in self.children.tolist():
+        for left, right in (joins := self.children.tolist()):
             sizes.append(sizes[left] + sizes[right])
-        for node in range(self.root, self.n_groups - 1, -1):
-            left, right = self.split(node)
+        for node, (left, right) in reversed(list(enumerate(joins, self.n_groups))):
             starts[left], starts[right] = starts[node], starts[node] + sizes[left]
         return np.argsort(starts[: self.n_groups]), np.array(starts), np.array(sizes)
 
@@ -122,16 +121,19 @@ def cut_tree(values: Floats, weights: Floats, ordered: bool) -> Tree:
     size = len(values)
     order = np.arange(size) if ordered else np.argsort(values, kind="stable")
     weights = weights[order] + 1e-12 * weights.max() + 1e-300
-    totals = np.pad(np.cumsum([weights, weights * (values[order] - values.mean())], axis=1), [(0, 0), (1, 0)])
+    sizes, sums = np.pad(
+        np.cumsum([weights, weights * (values[order] - values.mean())], axis=1), [(0, 0), (1, 0)]
+    )
     children, heights = np.zeros((size - 1, 2), dtype=np.intp), np.zeros(size - 1)
+    changes = np.cumsum(np.diff(values[order], prepend=0) != 0).tolist()
     pending, free = [(0, size, size - 2)] * (size > 1), size - 3
     while pending:
         start, stop, join = pending.pop()
-        left = totals[:, start + 1 : stop] - totals[:, start, None]
-        right = totals[:, stop, None] - totals[:, start + 1 : stop]
-        falls = (left[1] / left[0] - right[1] / right[0]) ** 2 / (1 / left[0] + 1 / right[0])
+        left, right = sizes[start + 1 : stop] - sizes[start], sizes[stop] - sizes[start + 1 : stop]
+        inner = sums[start + 1 : stop]
+        falls = ((inner - sums[start]) / left - (sums[stop] - inner) / right) ** 2 / (1 / left + 1 / right)
         # Equal values are cut in the middle, which keeps the tree shallow.
-        cut = start + 1 + int(falls.argmax()) if np.ptp(values[order[start:stop]]) else (start + stop) // 2
+        cut = start + 1 + int(falls.argmax()) if changes[stop - 1] > changes[start] else (start + stop) // 2
         heights[join] = falls[cut - start - 1]
         for side, (low, high) in enumerate([(start, cut), (cut, stop)]):
             children[join, side] = order[low] if high - low == 1 else size + free

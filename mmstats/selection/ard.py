@@ -137,7 +137,7 @@ def iterate(
             dispersion = overdispersion(problem, units, pearson, evidence.degrees_of_freedom(point).sum())
             change += _DISPERSION_WEIGHT * limit * np.log(dispersion / noise.dispersion) ** 2
             noise = replace(noise, dispersion=dispersion)
-        if change <= limit:
+        if change <= limit and _holds(problem, step, change):
             return ArdFit(point, evidence, True, passes)
         if np.vdot(last_step, push) < 0 and change > last_change / 4:
             damping /= 2
@@ -150,6 +150,15 @@ def iterate(
         sums = _advance(problem, units, sums, step * (max(damping, 0.5) if settled else damping))
         evidence = evidence.refreshed(sums, noise)
     return ArdFit(evidence.at(variances), evidence, False, problem.control.max_iterations)
+
+
+def _holds(problem: Problem, step: Floats, change: float) -> bool:
+    """Whether the information stays as it is along a step. One that is small for many rows can still be long
+    for the few that a rare column concerns."""
+    family, tolerance = problem.family, problem.control.tolerance
+    if problem.has_curves or family.has_fixed_information or family.link.has_units:
+        return True
+    return change <= np.sqrt(tolerance) or problem.reach(step) <= tolerance ** (1 / 6)
 
 
 def overdispersion(problem: Problem, units: Ints, pearson: float, edf: float) -> float:

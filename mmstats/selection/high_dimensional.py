@@ -85,7 +85,11 @@ def _refine(
     columns, variances = np.repeat(chosen, evidence.sizes), variances.copy()
     coefs, converged, passes = np.zeros_like(evidence.sums.at), True, 0
     if chosen.any():
-        narrow = replace(problem, rows=MappedRows(problem.rows, partial(Block.select, columns=columns)))
+        narrow = replace(
+            problem,
+            rows=MappedRows(problem.rows, partial(Block.select, columns=columns)),
+            basis=replace(problem.basis, matrix=problem.basis.matrix[:, columns]),
+        )
         sums = expand(narrow.rows, problem.family, units, coefs[:, columns])
         part = SingleEvidence(sums, restrict_terms(evidence.terms, chosen), noise)
         fit = iterate(
