@@ -32,7 +32,8 @@ class Panel:
 
 
 def cut_into_panels(table: Table, width: int) -> list[Panel]:
-    """Lay `table` out as panels of at most `width` columns, with `GAP` between cells."""
+    """Lay `table` out as panels of at most `width` columns, with `GAP` between cells. A later panel
+    leaves out the rows that are blank in it."""
     cells = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
     by_column = list(zip(*cells, strict=True))
     natural = [max(map(display_width, column)) for column in by_column]
@@ -47,11 +48,15 @@ def cut_into_panels(table: Table, width: int) -> list[Panel]:
     room = width - _span(least[:stub]) - GAP
     least[stub:] = [min(size, room) for size in least[stub:]]
 
-    panels = []
+    # A row with a blank name continues the one above it, which must then stay.
+    is_named = stub > 0 and all(row[0] for row in cells[1:])
+
+    panels: list[Panel] = []
     for dealt in _deal(cells[0], least, stub, room):
         columns = [*range(stub), *dealt]
         widths = _widen([least[j] for j in columns], [natural[j] for j in columns], width)
-        header, *rows = (_lines([row[j] for j in columns], widths) for row in cells)
+        shown = [row for row in cells[1:] if not (panels and is_named) or any(row[j] for j in dealt)]
+        header, *rows = (_lines([row[j] for j in columns], widths) for row in (cells[0], *shown))
         body = [line for row in rows for line in row]
         panels.append(Panel(header, body, widths, "".join(table.align[j] for j in columns)))
     return panels

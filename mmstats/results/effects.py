@@ -64,6 +64,21 @@ def effects_table(record: Record, wald: Wald | None, alpha: float) -> pd.DataFra
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=_COLUMNS)
 
 
+def average_sizes(record: Record, coefs: Floats) -> dict[str, Floats]:
+    """By term, the mean absolute effect over the rows under each of ``coefs`` (models × columns). It is
+    negative where the effects run against those of the model in which they are largest.
+
+    A range would be set by the last knot of a long tail, which a handful of rows decide.
+    """
+    found = {}
+    for points in _points(record):
+        effects, shares = coefs[:, points.span] @ points.contrasts.T, points.rows / points.rows.sum()
+        sizes = np.abs(effects) @ shares
+        against = effects @ (shares * np.sign(effects[sizes.argmax()])) < 0
+        found[points.name] = np.where(against, -sizes, sizes)
+    return found
+
+
 def chosen_effects(table: pd.DataFrame, design: Design, terms: str | Sequence[str] | None) -> pd.DataFrame:
     """The rows of these terms, which may be named by their columns of the data."""
     if terms is None:

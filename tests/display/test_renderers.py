@@ -215,3 +215,11 @@ def test_latex_compiles(tmp_path):
 def test_a_malformed_table_is_refused(arguments, message):
     with pytest.raises(OptionError, match=message):
         Table("T", *arguments)
+
+
+def test_a_later_panel_leaves_out_the_rows_that_are_blank_in_it():
+    header, full = ["", "first", "second"], ["age", "1" * 60, "2" * 60]
+    text = Summary("", [Table("", header, [full, ["curve", "3", ""]], "lrr")]).as_text()
+    assert (text.count("age"), text.count("curve")) == (2, 1)
+    text = Summary("", [Table("", header, [["region", "3", ""], ["", *full[1:]]], "lrr")]).as_text()
+    assert text.count("region") == 2

@@ -166,3 +166,16 @@ def test_a_separated_group_is_named_though_it_shares_a_model():
     data["y"] = data.x + rng.logistic(size=625) * 0.4 * (data.g != "d") > 0
     with pytest.warns(mmstats.MMStatsWarning, match="separated within group d"):
         assert mmstats.fit("y ~ x", data, "g").n_models == 1
+
+
+def test_a_long_tail_does_not_set_the_size_shown_for_a_curve():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.lognormal(0, 1.2, 3000), "g": rng.choice(["a", "b"], 3000)})
+    data["y"] = rng.normal(data.x * np.where(data.g == "a", 2, -1))
+    result = mmstats.fit("y ~ s(x)", data, "g")
+    (table,) = result.summary().named("coefficients")
+    shown = dict(zip(table.header, table.rows[-1], strict=True))
+    spread = (data.x - data.x.mean()).abs().mean()
+    assert shown[""] == "s(x)" and np.ptp(data.x) > 30 * spread
+    sizes = [float(shown[result.assignment[group]]) for group in "ab"]
+    np.testing.assert_allclose(sizes, [2 * spread, -spread], rtol=0.1)

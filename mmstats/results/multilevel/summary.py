@@ -17,9 +17,11 @@ from mmstats.display.numbers import (
     list_names,
     stars,
 )
+from mmstats.engine.terms import Term
 from mmstats.inference.outcomes import Comparison, Outcome
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.results import troubles
+from mmstats.results.effects import average_sizes
 from mmstats.results.multilevel.tables import ROOTS, common_inference, terms_table
 from mmstats.results.multilevel.verdict import multilevel_verdict, remarks
 from mmstats.results.overdispersion import overdispersion_blocks
@@ -181,10 +183,8 @@ def _coefficients(record: MultilevelRecord) -> list[Table]:
     if by_set := _intercepts_apart(record):
         leaders = np.unique(record.sets, return_index=True)[1]
         coefs, labels = coefs[leaders], [record.set_labels[m] for m in leaders]
-    columns = {
-        "": names.tolist(),
-        "Term is": record.per_column(terms_table(record)["status"][record.term_names]).tolist(),
-    }
+    status = terms_table(record)["status"][record.term_names]
+    columns = {"": names.tolist(), "Term is": record.per_column(status).tolist()}
     notes = []
     if record.terms and record.overall is not None:
         log_p = record.per_column([test.log_p_adjusted for test in record.terms])
@@ -212,29 +212,26 @@ def _coefficients(record: MultilevelRecord) -> list[Table]:
     cells = np.array(list(columns.values()), dtype=object).T
     cells[combined_columns(record), -3:] = ""
     rows = cells[~(shaped_columns(record) | (by_set & (names == "Intercept")))].tolist()
-    rows += _scales(record, coefs[:_MOST_MODELS_SHOWN], len(columns), notes)
+    if shapes := _shapes(record, coefs[:_MOST_MODELS_SHOWN]):
+        # What describes a whole term is the same in each of its columns.
+        described = cells[:, 1 : list(columns).index(labels[0])]
+        for term, sizes in shapes:
+            row = [term.name, *described[term.start], *map(format_number, sizes)]
+            rows.append(row + [""] * (len(columns) - len(row)))
+        notes.append(
+            "A curve or bins shows how far it moves the linear predictor, on average over all the rows: "
+            "negative if it is turned over. The models share its shape."
+        )
     title, align = "Slopes" if by_set else "Coefficients", "ll".ljust(len(columns), "r")
     return [Table(title, list(columns), rows, align, notes, name="coefficients")] * bool(rows)
 
 
-def _scales(record: MultilevelRecord, coefs: Floats, width: int, notes: list[str]) -> list[list[str]]:
-    """A row for each curve and each term with bins: how far it moves each model's linear predictor."""
-    tests, rows = terms_table(record), []
-    for t, (factor, coding) in record.design.layout.main_effects().items():
-        if factor.is_shaped and shaped_columns(record)[record.design.terms[t].start]:
-            term = record.design.terms[t]
-            log_p = [format_probability(record.terms[t].log_p_adjusted).replace("NA", "")] * (
-                record.overall is not None
-            )
-            ranges = np.ptp(coefs[:, term.start : term.stop] @ coding.T, axis=1)
-            heights = coefs[:, term.start : term.stop]
-            signs = np.where(heights @ heights[ranges.argmax()] < 0, -1, 1)
-            row = [term.name, tests["status"][term.name], *log_p, *map(format_number, signs * ranges)]
-            rows.append(row + [""] * (width - len(row)))
-    notes += [
-        "A curve or bins shows its range, negative if it is turned over. The models share its shape."
-    ] * bool(rows)
-    return rows
+def _shapes(record: MultilevelRecord, coefs: Floats) -> list[tuple[Term, Floats]]:
+    """Each curve and each term with bins, and its size under each of ``coefs``."""
+    design, unlisted = record.design, shaped_columns(record)
+    terms = [design.terms[t] for t, (factor, _) in design.layout.main_effects().items() if factor.is_shaped]
+    sizes = average_sizes(record, coefs) if terms else {}
+    return [(term, sizes[term.name]) for term in terms if unlisted[term.start]]
 
 
 def _pairs(record: MultilevelRecord, pairs: Sequence[Comparison]) -> Element:
