@@ -17,7 +17,7 @@ from mmstats.families import Family
 from mmstats.records.record import Record
 from mmstats.results.bands import bands
 from mmstats.results.plots import Viewed
-from mmstats.scoring.rows import ScoredRows
+from mmstats.scoring.rows import ScoredRows, weights_of
 
 
 def _scored(result: Viewed[Record], data: Any) -> tuple[performance.Scored, ScoredRows]:
@@ -29,8 +29,7 @@ def _scored(result: Viewed[Record], data: Any) -> tuple[performance.Scored, Scor
     encoded = rows.encoded
     assert encoded.y is not None
     predicted = result.record.family.mean(result.record.scoring.eta(encoded))
-    given = (encoded.trials, encoded.freq_weights, encoded.var_weights, np.ones(len(predicted)))
-    weight = np.prod([each for each in given if each is not None], axis=0)
+    weight = weights_of(encoded).weight
     if not (usable := np.isfinite(predicted) & np.isfinite(encoded.y) & (weight > 0)).any():
         raise UnavailableError("No row has both a response and a prediction, so there is nothing to plot.")
     return performance.Scored(encoded.y[usable], predicted[usable], weight[usable]), rows.where(usable)
@@ -81,7 +80,7 @@ def lift_plot(result: Viewed[Record], ax: Target, data: Any = None) -> Any:
 
 def residual_plot(result: Viewed[Record], ax: Target, data: Any = None) -> Any:
     (observed, predicted, weight), rows = _scored(result, data)
-    repeats = np.ones(len(weight)) if rows.encoded.freq_weights is None else rows.encoded.freq_weights
+    repeats = weights_of(rows.encoded).rows
     variance = np.maximum(result.record.family.variance(predicted), 1e-300)
     pearson = (observed - predicted) * np.sqrt(weight / repeats / variance)
     return performance.residuals(predicted, pearson, repeats, f"Residuals {_where(data)}", ax)

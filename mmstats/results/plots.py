@@ -10,7 +10,7 @@ from mmstats.display.numbers import list_names
 from mmstats.display.plots import intervals
 from mmstats.display.plots.canvas import COLOURS, Target
 from mmstats.display.plots.effects import effect_panels
-from mmstats.encoding import Encoded, Sample
+from mmstats.encoding import Encoded
 from mmstats.errors import OptionError, UnavailableError
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import Record
@@ -34,8 +34,6 @@ class Viewed(Protocol[R_co]):
     def effects(self, terms: Any = None, alpha: float = 0.05) -> pd.DataFrame: ...
 
     def _encode(self, new: Any, **given: Any) -> Encoded: ...
-
-    def _sample(self, what: str) -> Sample: ...
 
     def _scored_rows(self, data: Any, what: str) -> ScoredRows: ...
 

@@ -43,7 +43,9 @@ def of_model(record: SingleRecord) -> list[str]:
         names = list_names(compress(record.design.columns, ~estimate.estimable_columns))
         withheld = f"The saved model has no tests of {names}: they would give single rows away."
         found.append(withheld if estimate.withheld else f"These rows alone cannot determine {names}.")
-    return found + _of_search(record, model.measures.converged, estimate is not None and estimate.separated)
+    return found + _of_convergence(
+        record, model.measures.converged, estimate is not None and estimate.separated
+    )
 
 
 def _of_shapes(record: SingleRecord) -> list[str]:
@@ -97,7 +99,7 @@ def of_multilevel(record: MultilevelRecord) -> list[str]:
         found.append(f"There are too few rows or clusters for standard errors in {list_names(unsure)}.")
     found += _unmeasured(record, estimates.values())
     converged = record.converged and all(estimate.converged for estimate in estimates.values())
-    return found + [_PERFECT] * record.perfect + _of_search(record, converged, bool(names))
+    return found + [_PERFECT] * record.perfect + _of_convergence(record, converged, bool(names))
 
 
 def _of_pooling(record: MultilevelRecord) -> list[str]:
@@ -271,7 +273,7 @@ def _not_estimable_terms(record: MultilevelRecord) -> list[str]:
     ]
 
 
-def _of_search(record: Record, converged: bool, separated: bool) -> list[str]:
+def _of_convergence(record: Record, converged: bool, separated: bool) -> list[str]:
     found = []
     if not converged:
         found.append(

@@ -10,6 +10,7 @@ import pandas as pd
 from mmstats.arrays import Bools, Floats
 from mmstats.encoding import Design, Sample
 from mmstats.encoding.frame_rows import FrameRows
+from mmstats.scoring.rows import weights_of
 from mmstats.scoring.snapshot import Snapshot
 
 # The snapshot of more rows than this is of a random sample of about so many.
@@ -51,8 +52,7 @@ def thinned(size: int, total: int, seed: int = 0) -> Bools:
 def level_totals(design: Design, sample: Sample) -> tuple[LevelTotals, ...]:
     """With sampling weights, ``rows`` counts lines, and the others are weighted."""
     rows, ones = FrameRows(sample.frame, design.types, chosen=sample.kept), np.ones(len(sample.y))
-    count = np.prod([each for each in (sample.trials, sample.freq_weights, ones) if each is not None], axis=0)
-    weight, size = count if sample.var_weights is None else count * sample.var_weights, sample.exposure
+    (_, count, weight), size = weights_of(sample), sample.exposure
     if sample.offset is not None and design.family.link.is_multiplicative:
         size = np.exp(sample.offset) * (ones if size is None else size)
     values = (

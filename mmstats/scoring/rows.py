@@ -1,17 +1,33 @@
 """Rows that a result can predict, beside the data that they came from."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from mmstats.arrays import Bools, Ints
+from mmstats.arrays import Bools, Floats, Ints
 from mmstats.caching import cached_property
-from mmstats.encoding import Encoded
+from mmstats.encoding import Encoded, Sample
 from mmstats.encoding.arguments import Arguments
 from mmstats.errors import DataError
 from mmstats.scoring.model import ScoringModel
+
+
+class Weights(NamedTuple):
+    """Each line's frequency weight ``rows``; ``cases``, which is that × trials; and ``weight``, which is that
+    × var_weights. One that rests on a missing value is 0."""
+
+    rows: Floats
+    cases: Floats
+    weight: Floats
+
+
+def weights_of(lines: Encoded | Sample) -> Weights:
+    found = [np.ones(len(lines.index))]
+    for each in (lines.freq_weights, lines.trials, lines.var_weights):
+        found.append(found[-1] if each is None else found[-1] * np.nan_to_num(each))
+    return Weights(*found[1:])
 
 
 @dataclass(frozen=True, eq=False)

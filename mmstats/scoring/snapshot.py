@@ -21,7 +21,7 @@ from mmstats.encoding.mask import rows_with_value, spread
 from mmstats.errors import DataError, FormulaError
 from mmstats.scoring.metrics import HeldOutRows, level_measure, measure
 from mmstats.scoring.model import ScoringModel
-from mmstats.scoring.rows import ScoredRows
+from mmstats.scoring.rows import ScoredRows, weights_of
 
 SCORE = "(score)"
 BANDS = 10
@@ -86,9 +86,7 @@ class Snapshot:
         """``rows`` are those that can be predicted of their whole frame. The bands are those of ``like``, or
         new ones."""
         design, encoded = model.design, rows.encoded
-        weight = (
-            np.ones(len(rows.kept)) if encoded.freq_weights is None else np.nan_to_num(encoded.freq_weights)
-        )
+        weight = weights_of(encoded).rows
         cuts = None if like is None else {each.name: each.cuts for each in like.spreads}
         score, count = model.predictor(encoded), int(np.clip(len(weight) // FEWEST_ROWS, 1, BANDS))
         is_sampled = "sampling_weights" in design.roles or bool((weight % 1).any())
@@ -208,16 +206,13 @@ def _performance(
     clusters: Ints | None,
     is_sampled: bool,
 ) -> tuple[Performance, ...]:
-    encoded, ones = rows.encoded, np.ones(len(score))
-    if encoded.y is None:
+    encoded, (repeats, count, weight) = rows.encoded, weights_of(rows.encoded)
+    if encoded.y is None or not (known := np.isfinite(encoded.y) & (weight > 0)).any():
         return ()
-    repeats, trials, precision = (
-        ones if each is None else each for each in (encoded.freq_weights, encoded.trials, encoded.var_weights)
+    y, offset, repeats, count, weight = (
+        each[known] for each in (encoded.y, encoded.offset, repeats, count, weight)
     )
-    if not (known := np.isfinite(encoded.y) & (repeats * trials * precision > 0)).any():
-        return ()
-    y, offset, count = encoded.y[known], encoded.offset[known], (repeats * trials)[known]
-    weight, independent = count * precision[known], (ones if is_sampled else repeats)[known]
+    independent = np.ones(len(y)) if is_sampled else repeats
     segments = (0 * bands, 1) if model.pooled is None else (model.model_of(encoded), len(model.coefs) + 1)
     found: list[Performance] = []
     for sets, size in ((0 * bands, 1), segments, (bands, n_bands)):
@@ -225,7 +220,7 @@ def _performance(
             found.append(found[0])
             continue
         held = HeldOutRows(
-            model.family, y, weight, count, repeats[known], offset, 0 * sets[known], sets[known], size
+            model.family, y, weight, count, repeats, offset, 0 * sets[known], sets[known], size
         )
         found.append(
             _of_sets(

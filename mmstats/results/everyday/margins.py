@@ -18,6 +18,7 @@ from mmstats.inference.wald import quantile
 from mmstats.results.everyday.moves import moves
 from mmstats.results.everyday.source import INFERRED, Inferred
 from mmstats.scoring.model import ScoringModel
+from mmstats.scoring.rows import weights_of
 from mmstats.similarity import f_logsf
 
 _ROUNDING = 1e-8
@@ -77,8 +78,7 @@ class Margins:
 
     @cached_property
     def _weight(self) -> Floats:
-        given = (self.encoded.trials, self.encoded.freq_weights, np.ones(len(self._eta)))
-        return np.nan_to_num(np.prod([each for each in given if each is not None], axis=0))
+        return weights_of(self.encoded).cases
 
     @cached_property
     def _average_row(self) -> tuple[Floats, float]:
@@ -164,10 +164,10 @@ def _delta_method(
     source: Inferred, value: float, gradient: Floats, extra: float, columns: Ints, alpha: float
 ) -> list[float]:
     """The numbers `INFERRED` of an effect that moves these ``columns``, with some ``extra`` variance."""
-    wald, sizes, null = source.wald, source.record.columns.sizes, source.null
+    wald, sizes = source.wald, source.record.columns.sizes
     # What differences leave of a zero must not make the effect rest on a coefficient that is not known.
     gradient = gradient * (np.abs(gradient / sizes) > _ROUNDING * np.abs(gradient / sizes).max())
-    known = (np.abs(gradient @ null) <= 1e3 * _ROUNDING * (np.abs(gradient) @ np.abs(null))).all()
+    known = source.is_estimable(gradient[None], 1e3 * _ROUNDING)[0]
     rows = (gradient * (wald.known | wald.estimate.unmeasured))[None]
     error = float(np.sqrt(wald.estimate.cov.variances(rows)[0] + extra)) if wald.estimate.cov else np.nan
     # The other coefficients only set the rows' means, so the effect's own decide its degrees of freedom.

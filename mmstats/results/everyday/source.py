@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmstats.arrays import Floats
+from mmstats.arrays import Bools, Floats
+from mmstats.caching import cached_property
 from mmstats.inference.nested import Constrained
 from mmstats.inference.wald import Wald
 from mmstats.records.record import Record, SingleRecord
@@ -34,7 +35,7 @@ class Inferred:
             and estimate.cov_type == "nonrobust"
         )
 
-    @property
+    @cached_property
     def null(self) -> Floats:
         """The directions (columns × any number) in which the coefficients are not determined."""
         parts = (self.record.columns.aliases, self.wald.estimate.null)
@@ -42,10 +43,13 @@ class Inferred:
             [np.zeros((len(self.wald.names), 0)), *(each.toarray() for each in parts if each is not None)]
         )
 
+    def is_estimable(self, rows: Floats, rounding: float = 1e-7) -> Bools:
+        """Whether the data determine each of these combinations (rows × columns) of the coefficients."""
+        return (np.abs(rows @ self.null) <= rounding * (np.abs(rows) @ np.abs(self.null))).all(axis=1)
+
     def of_rows(self, rows: Floats, alpha: float) -> dict[str, Floats]:
         """The columns `INFERRED`, of combinations of the coefficients. One that the rows do not determine has
         only its value."""
-        known = (np.abs(rows @ self.null) <= 1e-7 * (np.abs(rows) @ np.abs(self.null))).all(axis=1)
         table = self.wald.of_rows(rows * ~np.isin(np.arange(rows.shape[1]), self.wald.aliased), alpha)
-        table[1:, ~known] = np.nan
+        table[1:, ~self.is_estimable(rows)] = np.nan
         return dict(zip(INFERRED, table, strict=True))
