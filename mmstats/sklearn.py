@@ -253,7 +253,12 @@ class MultimodelClassifier(ClassifierMixin, _Multimodel):
     def predict_proba(self, X: Any) -> Floats:
         """Each class's probability. With more than two classes they are scaled to add up to 1."""
         if (odds := self.decision_function(X)).ndim == 1:
-            return special.expit(np.array([-odds, odds]).T)
+            # Each class's own formula keeps the digits of a small probability, which 1 − p would lose.
+            against = np.array([odds, -odds])
+            with np.errstate(over="ignore"):
+                np.exp(against, out=against)
+            against += 1
+            return np.reciprocal(against, out=against).T
         return special.softmax(special.log_expit(odds), axis=1)
 
     def predict(self, X: Any) -> Any:

@@ -1,5 +1,6 @@
 """The scoring model: all that a prediction needs, and nothing else."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,12 +123,16 @@ class ScoringModel:
             return self.family.predictor(mean) - _finite_offset(encoded)
         if self.pooled is None:
             return encoded.x @ self.coefs[0] + self.level_effects(encoded)
-        model = self.model_of(encoded)
-        eta = np.zeros(len(model)) if self.shifts is None else np.append(self.shifts, 0)[encoded.groups]
-        # A column at a time, so that no second matrix of the size of x is made.
-        for column, coefs in zip(encoded.x.T, self.all_coefs.T, strict=True):
-            eta += column * coefs[model]
-        return eta + self.level_effects(encoded)
+        shifts = 0.0 if self.shifts is None else np.append(self.shifts, 0)[encoded.groups]
+        return shifts + self.weighted_sum(encoded, encoded.x.T) + self.level_effects(encoded)
+
+    def weighted_sum(self, encoded: Encoded, values: Iterable[Floats], columns: Any = slice(None)) -> Floats:
+        """The ``values`` of some columns, times their coefficients in each row's model, added up. It takes a
+        column at a time, so that no second matrix of the size of x is made."""
+        model, total = 0 if self.pooled is None else self.model_of(encoded), np.zeros(len(encoded.x))
+        for column, coefs in zip(values, self.all_coefs[:, columns].T, strict=True):
+            total += column * coefs[model]
+        return total
 
     def level_effects(self, encoded: Encoded) -> Floats | float:
         """What the coded factors add to each row's linear predictor. A new level adds nothing."""
@@ -139,12 +144,6 @@ class ScoringModel:
         """Each row's model in a fit with groups. An unseen group gets the number after the last model's."""
         assert self.assignment is not None
         return np.append(self.assignment, len(self.coefs))[encoded.groups]
-
-    def row_coefs(self, encoded: Encoded, columns: Ints) -> Floats:
-        """These columns' coefficients in each row's model (rows × columns), or in the one model (columns)."""
-        if self.pooled is None:
-            return self.coefs[0, columns]
-        return self.all_coefs[:, columns][self.model_of(encoded)]
 
     def predictors(self, encoded: Encoded) -> Floats:
         """Every model's linear predictor (models × rows), with the offset where that is finite."""

@@ -14,15 +14,19 @@ SEGMENT = "segment"
 
 def reasons_table(record: Record, encoded: Encoded, n: int) -> pd.DataFrame:
     costs = _costs(record, encoded)
-    values = np.pad(np.array(list(costs.values())).reshape(len(costs), len(encoded.x)).T, [(0, 0), (0, n)])
-    order = np.argsort(-values, axis=1, kind="stable")[:, :n]
-    values = np.take_along_axis(values, order, axis=1)
+    rows = np.arange(len(encoded.x))
+    # The first column stands for no reason, so only a cost above 0 beats it.
+    values = np.ascontiguousarray(np.array([np.zeros(len(rows)), *costs.values()]).T)
     # What rounding leaves of a term that is at its average is no reason.
-    counts = (values > 1e-12 * values.max(initial=0)) & encoded.complete[:, None]
-    names = np.array([*costs, *[None] * n], dtype=object)[np.where(counts, order, -1)]
-    columns = {f"reason_{place + 1}": pd.Series(names[:, place], dtype=object) for place in range(n)}
-    columns |= {f"cost_{place + 1}": np.where(counts, values, np.nan)[:, place] for place in range(n)}
-    return pd.DataFrame(columns).set_axis(encoded.index)
+    least, names = 1e-12 * values.max(initial=0), np.array([None, *costs], dtype=object)
+    reasons, amounts = {}, {}
+    for place in range(1, n + 1):
+        largest = values.argmax(axis=1)
+        cost, values[rows, largest] = values[rows, largest], 0
+        counts = (cost > least) & encoded.complete
+        reasons[f"reason_{place}"] = pd.Series(names[largest * counts], dtype=object, copy=False)
+        amounts[f"cost_{place}"] = np.where(counts, cost, np.nan)
+    return pd.DataFrame(reasons | amounts, copy=False).set_axis(encoded.index)
 
 
 def _costs(record: Record, encoded: Encoded) -> dict[str, Floats]:
@@ -47,15 +51,13 @@ def _costs(record: Record, encoded: Encoded) -> dict[str, Floats]:
     for number in np.unique(sets):
         terms = [design.terms[t] for t in np.flatnonzero(sets == number)]
         columns = np.flatnonzero(record.per_column(sets == number))
-        if terms[0].variables:
+        if terms[0].variables and scoring.all_coefs[:, columns].any():
             name = (
                 terms[0].name
                 if len(terms) == 1
                 else " and ".join(dict.fromkeys(name for term in terms for name in term.variables))
             )
-            found[name] = np.vecdot(
-                encoded.x[:, columns] - mean[columns], scoring.row_coefs(encoded, columns)
-            )
+            found[name] = scoring.weighted_sum(encoded, (encoded.x[:, j] - mean[j] for j in columns), columns)
     for place, (factor, effects) in enumerate(zip(design.coded.values(), scoring.effects, strict=True)):
         assert encoded.codes is not None
         found[factor.expression.name] = np.append(effects, 0)[encoded.codes[:, place]]

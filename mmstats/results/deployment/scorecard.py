@@ -1,6 +1,7 @@
 """A logistic model of bins and levels as whole points."""
 
 import math
+from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -8,11 +9,12 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mmstats.arrays import Floats, Ints
+from mmstats.arrays import Floats
 from mmstats.checks import is_between, require_positive
 from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.document import Summary
 from mmstats.display.numbers import format_number
+from mmstats.encoding import Encoded
 from mmstats.encoding.binning import MISSING
 from mmstats.encoding.factors import Factor
 from mmstats.encoding.histogram import cuts_reached
@@ -89,35 +91,12 @@ class Scorecard:
         """Each row's points in the table: a column for the base and for each term. ``unseen`` is as for
         `predict`."""
         encoded = self._record.scoring.encode(new, only_needed=True, unseen=unseen, groups=groups)
-        group = (
-            np.zeros(len(encoded.x), np.intp)
-            if self._record.scoring.is_single or encoded.groups is None
-            else encoded.groups
-        )
-        model, found = self._models[group], {BASE: self._base.round()[group]}
-        for term in self._terms:
-            if isinstance(term.span, slice):
-                cells = _find_cells(
-                    term,
-                    _of_term(encoded.x[:, term.span], self._coefs[:, term.span], model),
-                    model,
-                    encoded.complete,
-                    _ROUNDING / self._scale,
-                )
-            else:
-                assert encoded.codes is not None
-                cells = encoded.codes[:, term.span]
-            found[term.name] = self._exact(term).round()[model, cells]
-        table = pd.DataFrame(found, encoded.index)
-        return (
-            table.astype(int)
-            if encoded.complete.all()
-            else table.mul(np.where(encoded.complete, 1, np.nan), axis=0)
-        )
+        return pd.DataFrame(dict(self._points(encoded)), encoded.index)
 
     def score(self, new: Any, unseen: str = "error", groups: Any = None) -> pd.Series:
         """The sum of each row's points, or NaN where `predict` gives that."""
-        return self.points(new, unseen, groups).sum(axis=1, skipna=False).rename("score")
+        encoded = self._record.scoring.encode(new, only_needed=True, unseen=unseen, groups=groups)
+        return pd.Series(sum(points for _, points in self._points(encoded)), encoded.index, name="score")
 
     def probability(self, score: Any) -> Any:
         """The chance of the event at a score, or at each of several."""
@@ -157,6 +136,26 @@ class Scorecard:
 
     def __repr__(self) -> str:
         return self.summary().as_text()
+
+    def _points(self, encoded: Encoded) -> Iterator[tuple[str, np.ndarray]]:
+        """The base's and each term's: integers, unless some row has none."""
+        scoring, complete = self._record.scoring, encoded.complete
+        group = np.zeros(len(complete), np.intp) if encoded.groups is None else encoded.groups
+        model = 0 if scoring.is_single else self._models[group]
+
+        def whole(exact: Floats, at: Any) -> np.ndarray:
+            points = exact.round().astype(int)[at]
+            return points if complete.all() else np.where(complete, points, np.nan)
+
+        yield BASE, whole(self._base, group)
+        for term in self._terms:
+            if isinstance(term.span, slice):
+                eta = scoring.weighted_sum(encoded, encoded.x[:, term.span].T, term.span)
+                cells = _find_cells(term, eta, model, complete, _ROUNDING / self._scale)
+            else:
+                assert encoded.codes is not None
+                cells = encoded.codes[:, term.span]
+            yield term.name, whole(self._exact(term), (model, cells))
 
     def _exact(self, term: _Characteristic) -> Floats:
         return self._scale * (term.eta.max(axis=1, keepdims=True) - term.eta)
@@ -246,17 +245,13 @@ def _cells(record: Record, factor: Factor) -> list[str]:
     )
 
 
-def _of_term(x: Floats, coefs: Floats, model: Ints) -> Floats:
-    return x @ coefs[0] if len(coefs) == 1 else np.einsum("ij,ij->i", x, coefs[model])
-
-
 def _find_cells(term: _Characteristic, eta: Floats, model: Any, complete: Any, tolerance: float) -> Any:
     """For each row, a cell with its part of η. Cells with the same part have the same points."""
     cells = np.zeros(len(eta), np.intp)
     for m, own in enumerate(term.eta):
-        order, rows = np.argsort(own), (model == m) & complete
+        order, rows = np.argsort(own), slice(None) if len(term.eta) == 1 else model == m
         cells[rows] = order[cuts_reached(own[order][:-1] + np.diff(own[order]) / 2, eta[rows])]
-    if (np.abs(term.eta[model, cells] - eta)[complete] > tolerance).any():
+    if ((np.abs(term.eta[model, cells] - eta) > tolerance) & complete).any():
         raise DataError(
             f"{term.name} has a value that the scorecard has no points for. It knows "
             f"{', '.join(term.cells[:6])}."

@@ -94,25 +94,23 @@ class Margins:
             np.repeat(np.isin(np.arange(len(design.terms)), terms), [term.width for term in design.terms])
         )
         layout = design.layout.subset(terms)
-        coefs = self.scoring.row_coefs(self.encoded, columns)
-        frame = self.frame[
-            list(dict.fromkeys(column for each in layout.expressions for column in each.columns))
-        ]
 
         def side(values: Any) -> _Counterfactual:
-            rows = FrameRows(frame, design.types, {name: values})
-            x, complete, _ = encode_matrix(layout, rows, np.ones(len(frame), dtype=bool), "nan")
+            rows = FrameRows(self.frame, design.types, {name: values})
+            x, complete, _ = encode_matrix(layout, rows, np.ones(len(rows), dtype=bool), "nan")
             change = np.where(complete[:, None], x - self.encoded.x[:, columns], np.nan)
-            shift = np.zeros(len(frame))
+            shift = np.zeros(len(rows))
             if name in in_offset:
                 moved = self.frame.assign(**{name: values.array})
                 shift = design.encode(moved, unseen="nan", with_groups=False).offset - self.encoded.offset
-            return _Counterfactual(change, shift, self._eta + np.vecdot(change, coefs) + shift)
+            eta = self._eta + self.scoring.weighted_sum(self.encoded, change.T, columns) + shift
+            return _Counterfactual(change, shift, eta)
 
         in_offset = {column for each in design.offsets for column in each.columns}
         in_offset.update(design.role_columns.get(role, "") for role in ("offset", "exposure"))
-        base, seen = None, FrameRows(frame if self.own is None else self.own, design.types)
-        for contrast, low, high, step in moves(name, layout, FrameRows(frame, design.types), seen):
+        base, given = None, FrameRows(self.frame, design.types)
+        seen = given if self.own is None or self.own is self.frame else FrameRows(self.own, design.types)
+        for contrast, low, high, step in moves(name, layout, given, seen):
             base, other = base or side(low), side(high)
             for subset, eta in zip(self.subsets, self._unpruned, strict=True):
                 yield subset.label, name, contrast, *self._average(subset, eta, columns, base, other, step)
@@ -138,15 +136,15 @@ class Margins:
             per_step = np.nan_to_num(
                 per_step / per_step.sum() / np.broadcast_to(step, len(self._eta))[rows], posinf=0
             )
-        found, gradient = np.zeros(2), np.zeros(len(coefs))
+        found, gradient, slopes = np.zeros(2), np.zeros(len(coefs)), np.zeros(len(eta))
         for sign, each in ((1, high), (-1, low)):
             change = np.nan_to_num(each.change[rows])
             moved = eta + change @ coefs[columns] + each.shift[rows]
             found += sign * np.nan_to_num(family.mean(np.array([each.eta[rows], moved]))) @ per_step
             slope = sign * per_step * family.link.slope(moved)
-            gradient += slope @ self.encoded.x[rows]
+            slopes += slope
             gradient[columns] += slope @ change
-        gradient, extra = self._at_own_levels(subset.source, gradient)
+        gradient, extra = self._at_own_levels(subset.source, gradient + slopes @ self.encoded.x[rows])
         return [found[0], *_delta_method(subset.source, found[1], gradient, extra, columns, self.alpha)]
 
     def _at_own_levels(self, source: Inferred, gradient: Floats) -> tuple[Floats, float]:
