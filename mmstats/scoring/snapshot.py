@@ -73,7 +73,7 @@ class Performance:
 class Snapshot:
     """Of ``total`` rows, ``scored`` could be predicted, and are worth ``effective`` independent ones. The
     first of the ``spreads`` is the score's. The performance is of all the rows, of each segment, and of each
-    band of the score; or none, without a response."""
+    band of the score; or none, without a response. If no row was scored, there are no spreads either."""
 
     total: float
     scored: float
@@ -85,6 +85,8 @@ class Snapshot:
     def of(cls, model: ScoringModel, rows: ScoredRows, like: "Snapshot | None" = None) -> "Snapshot":
         """``rows`` are those that can be predicted of their whole frame. The bands are those of ``like``, or
         new ones."""
+        if not len(rows.kept):
+            return cls(float(len(rows.whole)), 0.0, 0.0, (), ())
         design, encoded = model.design, rows.encoded
         weight = weights_of(encoded).rows
         cuts = None if like is None else {each.name: each.cuts for each in like.spreads}

@@ -234,3 +234,15 @@ def test_rows_that_cannot_be_predicted_raise_an_alarm():
     result = mmstats.fit("bad ~ income", TRAIN.assign(years=1.0), exposure="years", family="poisson")
     found = result.evaluate(NEW.assign(years=np.resize([1, np.nan], len(NEW))))
     assert any(each.startswith("There is no prediction for 5") for each in found.alarms)
+
+
+@pytest.mark.parametrize("lost", ["Q1", "Q3"])
+def test_a_period_with_no_prediction_stays_in_the_trend(lost):
+    found = RESULT.evaluate(WORSE.assign(income=WORSE.income.mask(WORSE.quarter == lost)), by="quarter")
+    trend = found.trend
+    assert trend.index.tolist() == ["Q1", "Q2", "Q3", "Q4"] and (trend.rows == 500).all()
+    assert trend.scored[lost] == 0 and trend.loc[lost, "psi":].isna().all()
+    whole = RESULT.evaluate(WORSE, by="quarter").trend
+    pd.testing.assert_frame_equal(trend.drop(lost), whole.drop(lost))
+    assert any(row[:3] == (lost, "500", "0") for row in found.summary().named("trend")[0].rows)
+    found.plot("trend", Figure())

@@ -124,14 +124,13 @@ class Evaluation:
 
     @property
     def trend(self) -> pd.DataFrame:
-        """A row for each value of ``by``: its ``rows``, the score's ``psi`` and ``chance``, and each measure
-        with its interval."""
+        """A row for each value of ``by``: its ``rows``, how many were ``scored``, the score's ``psi`` and
+        ``chance``, and each measure with its interval."""
         rows = {}
         for name, period in self._periods.items():
-            rows[name] = {
-                "rows": period.total,
-                **stability_table(self._old, period).loc[SCORE, ["psi", "chance"]],
-            }
+            rows[name] = {"rows": period.total, "scored": period.scored, "psi": np.nan, "chance": np.nan}
+            if period.scored:
+                rows[name].update(stability_table(self._old, period).loc[SCORE, ["psi", "chance"]].items())
             for measure, *values in self._table(period, _ALL)[["measure", *_SHOWN[1:]]].to_numpy():
                 rows[name] |= zip((measure, f"{measure}_low", f"{measure}_high"), values, strict=True)
         return pd.DataFrame.from_dict(rows, "index").rename_axis(self.by)

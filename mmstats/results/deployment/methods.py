@@ -85,8 +85,8 @@ class Deployable(ABC):
         if by is not None:
             whole = replace(rows, kept=np.arange(len(rows.whole)))
             codes, names, _ = bands(whole.column(by, "by"), np.ones(len(rows.whole)), _PERIODS)
-            for code in np.unique(codes[rows.kept]):
-                periods[str(names[code])] = Snapshot.of(record.scoring, rows.within(codes == code), old)
+            for code, period in enumerate(names):
+                periods[str(period)] = Snapshot.of(record.scoring, rows.within(codes == code), old)
         name = by if by is None or isinstance(by, str) else str(getattr(by, "name", None) or "period")
         return Evaluation(
             record,

@@ -92,7 +92,8 @@ def _overall(found: Any) -> Table:
 
 def _segments(found: Any) -> Table:
     table, record = found.by_segment, found.record
-    segments = table.index.get_level_values("segment").unique()[:_MOST_ROWS]
+    every = table.index.get_level_values("segment").unique()
+    segments = every[:_MOST_ROWS]
     columns = {"": segments, "Rows": [format_count(table.loc[name, "rows"].iloc[0]) for name in segments]}
     for name in (name for name in (*RANKINGS, *LEVELS) if name in table.index.get_level_values("measure")):
         own = table.xs(name, level="measure").loc[segments]
@@ -105,6 +106,7 @@ def _segments(found: Any) -> Table:
         for label, part in zip(record.scoring.labels, record.parts, strict=True)
         if label in segments
     ]
+    notes += [f"by_segment has all {len(every):,}."] * (len(every) > _MOST_ROWS)
     return Table.of_columns("Segments", columns, "lr", [" ".join(notes)], name="segments")
 
 
@@ -148,11 +150,10 @@ def _stability(whole: pd.DataFrame) -> Table:
 
 def _trend(found: Any) -> Table:
     table = found.trend
-    columns = {
-        str(found.by): table.index,
-        "Rows": table["rows"].map(format_count),
-        "Score's PSI": table["psi"].round(4).map(_number),
-    }
+    columns = {str(found.by): table.index, "Rows": table["rows"].map(format_count)}
+    if (table["scored"] < table["rows"]).any():
+        columns["Scored"] = table["scored"].map(format_count)
+    columns["Score's PSI"] = table["psi"].round(4).map(_number)
     for name in (name for name in (*RANKINGS, *LEVELS) if name in table):
         columns[TITLES[name]] = list(
             map(_with_interval, table[name], table[f"{name}_low"], table[f"{name}_high"])
