@@ -10,6 +10,8 @@ from mmstats.arrays import Bools, Floats, Ints
 from mmstats.caching import cached_property
 from mmstats.encoding import Encoded, Sample
 from mmstats.encoding.arguments import Arguments
+from mmstats.encoding.frame_rows import FrameRows
+from mmstats.encoding.mask import read_role
 from mmstats.errors import DataError
 from mmstats.scoring.model import ScoringModel
 
@@ -44,12 +46,16 @@ class ScoredRows:
 
     @classmethod
     def of(cls, model: ScoringModel, frame: pd.DataFrame, **given: Any) -> "ScoredRows":
-        """All the rows, with the response if they have it. ``given`` is as for `Design.encode`."""
-        return cls(
-            frame,
-            np.arange(len(frame)),
-            model.encode(frame, response=model.design.has_response(frame), **given),
-        )
+        """All the rows, with any response and weights that they have. ``given`` is as for `Design.encode`."""
+        design = model.design
+        encoded = model.encode(frame, response=design.has_response(frame), **given)
+        if encoded.y is None:
+            # A line stands for as many rows whether or not their outcomes are known yet.
+            rows = FrameRows(frame, design.types)
+            named = {role: name for role, name in design.role_columns.items() if name in frame.columns}
+            trials = read_role(rows, named, "var_weights") if design.outcome.proportion else None
+            encoded = replace(encoded, trials=trials, freq_weights=read_role(rows, named, "freq_weights"))
+        return cls(frame, np.arange(len(frame)), encoded)
 
     def predictable(self) -> "ScoredRows":
         if not (usable := self.encoded.complete & np.isfinite(self.encoded.offset)).any():

@@ -246,3 +246,19 @@ def test_a_period_with_no_prediction_stays_in_the_trend(lost):
     pd.testing.assert_frame_equal(trend.drop(lost), whole.drop(lost))
     assert any(row[:3] == (lost, "500", "0") for row in found.summary().named("trend")[0].rows)
     found.plot("trend", Figure())
+
+
+@pytest.mark.parametrize("role", ["freq_weights", "sampling_weights", "var_weights"])
+def test_weights_count_without_a_response(role):
+    rows = TRAIN.assign(n=np.where(TRAIN.income > 0, 5, 1))
+    if role == "var_weights":
+        rows["bad"] = np.random.default_rng(0).binomial(rows.n, 1 / (1 + np.exp(rows.income))) / rows.n
+    result, unknown = (
+        mmstats.fit("bad ~ income", rows, family="binomial", **{role: "n"}),
+        rows.drop(columns="bad"),
+    )
+    found = result.evaluate(unknown)
+    assert found.alarms == [] and found.stability.psi.max() < 1e-9
+    mean = result.predict(rows)
+    slope = np.average(mean * (1 - mean), weights=rows.n) * result.params["income"]
+    assert result.margins(data=unknown).estimate.item() == pytest.approx(slope, rel=1e-5)
