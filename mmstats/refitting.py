@@ -161,7 +161,5 @@ def _plain(options: Options, design: Design) -> Options:
 
 
 def _require_whole(result: Result, what: str) -> None:
-    if result.record.scoring.is_single and (
-        result.design.grouping is not None or result.options.components is not None
-    ):
+    if result.record.is_one_of_several:
         raise OptionError(f"{what} takes the whole result, not one of its models.")

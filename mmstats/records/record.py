@@ -215,6 +215,12 @@ class Record:
         return self.models[0].measures.relevance
 
     @property
+    def is_one_of_several(self) -> bool:
+        """Whether it is one model of a fit with groups or components, and not the whole fit."""
+        has_several = self.design.grouping is not None or self.options.components is not None
+        return self.scoring.is_single and has_several
+
+    @property
     def level_edf(self) -> float:
         """What the coded factors add to the columns' effective degrees of freedom."""
         return sum(shape.edf or 0.0 for shape in self.shapes if shape.errors is not None)

@@ -27,7 +27,6 @@ from mmstats.results.adapter.result import ModelResult
 from mmstats.results.base import Result
 from mmstats.results.deployment.evaluation import Evaluation
 from mmstats.results.loading import AnyResult
-from mmstats.results.mixture.component import ComponentResult
 from mmstats.results.mixture.result import MixtureResult
 from mmstats.results.multilevel.result import MultilevelResult
 from mmstats.validation.cross import cross_validate
@@ -131,7 +130,7 @@ def check_report(path: FilePath) -> Renderer:
 def _check_subjects(result: object, validation: Any, stability: Any, evaluation: Any) -> None:
     if not isinstance(result, Result):
         raise OptionError(f"report takes a result of fit or load, not {type(result).__name__}.")
-    if isinstance(result, ComponentResult) or (isinstance(result, ModelResult) and result.record.groups):
+    if result.record.is_one_of_several:
         raise OptionError("report takes the whole result, not one of its models.")
     if not isinstance(validation, CrossValidation | bool):
         raise OptionError(

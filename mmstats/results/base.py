@@ -37,6 +37,7 @@ from mmstats.results.prediction import Prediction
 from mmstats.results.tables import Collinearity, combination_table, relevance_table
 from mmstats.saving.document import read_model, write_model
 from mmstats.scoring.development import Development, level_totals
+from mmstats.scoring.model import require_given
 from mmstats.scoring.partitions import predict_partitions
 from mmstats.scoring.rows import ScoredRows
 
@@ -205,6 +206,7 @@ class Result(Everyday, Deployable, Generic[R, T]):
     def augment(self, new: Any = None, unseen: str = "error", **given: Any) -> pd.DataFrame:
         """The rows used, or ``new``, with ``.fitted``, with ``.resid`` where the response is there, and with
         ``.model`` where there are several. ``given`` is passed on as to `predict`."""
+        require_given("augment", given)
         rows = self._all_rows(new, "augment() without new rows", unseen=unseen, **given)
         added: dict[str, Any] = {".fitted": self.record.scoring.predict_encoded(rows.encoded).to_numpy()}
         if rows.encoded.y is not None:
@@ -243,9 +245,8 @@ class Result(Everyday, Deployable, Generic[R, T]):
         if new is not None:
             return ScoredRows.of(self.record.scoring, as_frame(new), **given)
         sample, own = self._sample(what), self._own_rows()
-        return ScoredRows(
-            sample.data(), sample.kept if own is None else sample.kept[own], encode_sample(sample, own)
-        )
+        kept = sample.kept if own is None else sample.kept[own]
+        return ScoredRows(sample.data(), kept, self._encode(None, **given))
 
     def _scored_rows(self, data: Any, what: str) -> ScoredRows:
         """Those of them that can be predicted, with any new group or level pooled."""
@@ -266,7 +267,8 @@ class Result(Everyday, Deployable, Generic[R, T]):
         if self._developed is None:
             raise UnavailableError(
                 f"{what} needs tables of the fit's own rows, which this result lacks: it is one of "
-                "several models, or was saved by an earlier release. Use the whole result, or fit again."
+                "several models, an unpruned fit without the rows, or was saved by an earlier release. Use the "
+                "whole result, or fit again."
             )
         return self._developed
 

@@ -159,6 +159,12 @@ class ScoringModel:
         return np.where(encoded.groups >= 0, self.membership[encoded.groups].T, shares)
 
 
+def require_given(method: str, given: Iterable[str], *further: str) -> None:
+    """Refuse any argument but those that describe new rows, and some ``further`` ones."""
+    if unknown := set(given) - {"offset", "exposure", "groups", *further}:
+        raise OptionError(f"{method} has no argument {min(unknown)!r}.")
+
+
 def gating_columns(encoded: Encoded) -> Floats:
     """The constant and the gating columns of each row."""
     constant = np.ones((len(encoded.x), 1))

@@ -262,3 +262,23 @@ def test_weights_count_without_a_response(role):
     mean = result.predict(rows)
     slope = np.average(mean * (1 - mean), weights=rows.n) * result.params["income"]
     assert result.margins(data=unknown).estimate.item() == pytest.approx(slope, rel=1e-5)
+
+
+def test_a_part_of_a_loaded_fit_is_not_set_beside_the_wholes_development(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "model.json"
+    rows = pd.DataFrame({"x": rng.uniform(0, 4, 200)})
+    rows["y"] = rng.normal(rows.x * rng.choice([2, -1], 200))
+    mmstats.fit("y ~ x", rows, components=2).save(path)
+    with pytest.raises(OptionError, match="whole result"):
+        mmstats.load(path).models["M1"].evaluate(rows)
+    mmstats.fit("bad ~ income + noise", TRAIN).save(path)
+    with pytest.raises(mmstats.MMStatsError, match="an unpruned fit without the rows"):
+        mmstats.load(path).unpruned.evaluate(NEW)
+
+
+def test_arguments_that_do_not_apply_are_refused_by_name():
+    for method, name in (("evaluate", "unseen"), ("reasons", "which"), ("augment", "which")):
+        with pytest.raises(OptionError, match=f"{method} has no argument '{name}'"):
+            getattr(RESULT, method)(NEW, **{name: "nan"})
+    with pytest.raises(OptionError, match="Pass those rows too"):
+        RESULT.augment(groups=TRAIN.channel)

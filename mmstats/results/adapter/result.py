@@ -19,6 +19,7 @@ from mmstats.results.adapter.rows import RowMethods
 from mmstats.results.adapter.tests import TestMethods
 from mmstats.results.parts import COVARIANCES
 from mmstats.results.prediction import Prediction
+from mmstats.scoring.model import require_given
 
 _INSTEAD = "Leave it out, and work on the frame that tidy() or predict() gives."
 
@@ -144,7 +145,7 @@ class ModelResult(TestMethods, RowMethods):
         ``given`` may hold ``offset``, ``exposure`` and ``which``. With ``transform=False``, the rows are a
         design matrix with the columns of ``params``.
         """
-        _check_names(given, "predict", "which")
+        require_given("predict", given, "which")
         return super().predict(_rows(new, exog, transform), unseen, **given)
 
     def get_prediction(
@@ -162,7 +163,7 @@ class ModelResult(TestMethods, RowMethods):
         refuse(
             _INSTEAD, average=given.pop("average", None) or None, agg_weights=given.pop("agg_weights", None)
         )
-        _check_names(given, "get_prediction")
+        require_given("get_prediction", given)
         require_choice("which", which, ("mean", "linear", None))
         found = super().get_prediction(_rows(new, exog, transform), unseen, **given)
         if row_labels is not None:
@@ -219,8 +220,3 @@ class ModelResult(TestMethods, RowMethods):
 def _rows(new: Any, exog: Any, transform: bool) -> Any:
     rows = either(new=new, exog=exog)
     return rows if transform or rows is None else _Matrix(rows)
-
-
-def _check_names(given: dict[str, Any], method: str, *further: str) -> None:
-    if unknown := given.keys() - {"offset", "exposure", "groups", *further}:
-        raise OptionError(f"{method} has no argument {min(unknown)!r}.")

@@ -16,6 +16,7 @@ from mmstats.results.deployment.evaluation import Evaluation
 from mmstats.results.deployment.reasons import reasons_table
 from mmstats.results.deployment.scorecard import Scorecard
 from mmstats.scoring.development import Development
+from mmstats.scoring.model import require_given
 from mmstats.scoring.rows import ScoredRows
 from mmstats.scoring.snapshot import Snapshot
 
@@ -43,6 +44,7 @@ class Deployable(ABC):
         fewer such terms has None. Terms that contain one another count as one, and a segment is a reason too.
         ``given`` is as for `predict`.
         """
+        require_given("reasons", given)
         if require_whole("n", n) > MAX_REASONS:
             raise OptionError(f"n may be at most {MAX_REASONS}, not {n}.")
         return reasons_table(
@@ -69,17 +71,21 @@ class Deployable(ABC):
         """How the model does on new rows, beside its development, with ``alarms`` for what has changed.
 
         Without a response it gives stability alone. ``by`` names a column, such as a quarter, to show the
-        trend over. New groups and levels are pooled, and counted. ``given`` is as for `predict`.
+        trend over. New groups and levels are pooled, and counted. ``given`` may hold `predict`'s ``offset``,
+        ``exposure`` and ``groups``.
         """
-        record, old = self.record, self._development("evaluate()").snapshot
-        if record.scoring.is_single and record.design.grouping is not None:
+        require_given("evaluate", given)
+        require_probability("alpha", alpha)
+        if (record := self.record).is_one_of_several:
             raise OptionError(
-                "evaluate() takes the whole result, not one of its models. Its by_segment has each model."
+                "evaluate() takes the whole result, not one of its models. With groups, its by_segment has "
+                "each model."
             )
         if is_dask_frame(new):
             raise OptionError(
                 "evaluate() takes rows in memory. Pass a sample, as new.sample(frac=0.1).compute()."
             )
+        old = self._development("evaluate()").snapshot
         rows = ScoredRows.of(record.scoring, as_frame(new), unseen="pooled", **given).predictable()
         periods = {}
         if by is not None:
@@ -88,11 +94,4 @@ class Deployable(ABC):
             for code, period in enumerate(names):
                 periods[str(period)] = Snapshot.of(record.scoring, rows.within(codes == code), old)
         name = by if by is None or isinstance(by, str) else str(getattr(by, "name", None) or "period")
-        return Evaluation(
-            record,
-            old,
-            Snapshot.of(record.scoring, rows, old),
-            periods,
-            name,
-            require_probability("alpha", alpha),
-        )
+        return Evaluation(record, old, Snapshot.of(record.scoring, rows, old), periods, name, alpha)

@@ -25,6 +25,7 @@ from mmstats.results.prediction import MixturePrediction, Prediction
 from mmstats.results.several import SeveralModels
 from mmstats.results.tables import comparison_table, heterogeneity_table
 from mmstats.scoring.mixtures import mean_band, posterior_membership
+from mmstats.scoring.model import require_given
 
 
 class _NoGroupsError(UnavailableError, AttributeError):
@@ -163,6 +164,7 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
         the membership that it had there; the rows of a new group are judged together. ``given`` is as for
         `predict`.
         """
+        require_given("membership", given)
         frame = as_frame(new)
         if response is None:
             response = self.design.has_response(frame)

@@ -71,9 +71,9 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
         model = replace(
             model, measures=measures, estimate=estimate, is_unpruned=True, unpruned=None, alone=None
         )
-        return type(self)(
-            replace(record, scoring=record.scoring.with_one(estimate.coefs), models=(model,)), training
-        )
+        # The development's figures are those of the shrunken coefficients.
+        scoring = record.scoring.with_one(estimate.coefs)
+        return type(self)(replace(record, scoring=scoring, models=(model,), development=None), training)
 
     @cached_property
     def _own_estimate(self) -> Estimate:
