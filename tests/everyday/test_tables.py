@@ -99,3 +99,8 @@ def test_groups_own_intercepts_are_in_the_rating_table():
 def test_the_levels_of_an_interaction_of_bins_are_named():
     table = mmstats.table(fit("z ~ bins(x, cuts=[-1, 1]) * f", DATA))
     assert {"[-1, 1), b", ">= 1, c"} <= set(table.level)
+
+
+def test_a_feature_named_like_a_count_keeps_its_ratio():
+    summary = mmstats.fit("y ~ Events", DATA.assign(Events=DATA.x)).summary(exponentiate=True)
+    assert [row[0] for row in summary.named("ratios")[0].rows] == ["Events"]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from mmstats.records.record import Record
 from mmstats.results.everyday.source import Inferred
 from mmstats.results.parts import COVARIANCES, firth_note
 
-COUNTS = ("Events", "Rows", "Groups")
+_COUNTS = ("Events", "Rows", "Groups")
 _SHORT = {"Odds ratio": "OR", "Rate ratio": "RR", "Risk ratio": "RR", "Hazard ratio": "HR"}
 
 
@@ -92,11 +93,10 @@ def table(
     )
     if not named or not all(hasattr(each, "_inferred") for each in named.values()):
         raise OptionError("table takes a result of fit, a list of them, or a dict from heading to result.")
-    block = journal_table(
-        {str(name): each._inferred("table") for name, each in named.items()},
-        exponentiate,
-        alpha,
-        labels or {},
+    sources = {str(name): each._inferred("table") for name, each in named.items()}
+    block = journal_table(sources, exponentiate, alpha, labels or {})
+    block = replace(
+        block, rows=[*block.rows, *_counts([each.record for each in sources.values()])], ruled=True
     )
     found = ModelTable(block.rows, columns=["term", "level", *block.header[2:]])
     found._summary = Summary(title, [block])
@@ -140,7 +140,6 @@ def journal_table(
             rows.append(
                 [label * (not place), key[1], *(cell for each in cells for cell in each.get(key, ("", "")))]
             )
-    rows += _counts([each.record for each in sources.values()])
     return Table(
         "",
         header,
@@ -149,7 +148,6 @@ def journal_table(
         [" ".join(dict.fromkeys(notes))],
         stub=2,
         name="ratios",
-        ruled=True,
     )
 
 
@@ -216,7 +214,7 @@ def _counts(records: Sequence[Record]) -> list[list[str]]:
         return found | ({"Groups": len(grouping.values)} if grouping and not record.scoring.is_single else {})
 
     counts = list(map(of, records))
-    names = [name for name in COUNTS if any(name in each for each in counts)]
+    names = [name for name in _COUNTS if any(name in each for each in counts)]
     return [
         [
             name,

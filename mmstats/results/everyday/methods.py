@@ -15,7 +15,7 @@ from mmstats.display.numbers import list_names
 from mmstats.encoding import caller_namespace
 from mmstats.errors import LimitError, OptionError, UnavailableError
 from mmstats.records.record import Record
-from mmstats.results.everyday.journal import COUNTS, journal_table
+from mmstats.results.everyday.journal import journal_table
 from mmstats.results.everyday.margins import Margins, Subset
 from mmstats.results.everyday.relativities import relativities, with_groups
 from mmstats.results.everyday.source import Inferred
@@ -143,10 +143,7 @@ class Everyday(ABC):
             for place, block in enumerate(blocks)
             if getattr(block, "name", "") in ("models", "coefficients")
         ]
-        blocks.insert(
-            after[-1] + 1,
-            replace(table, rows=[row for row in table.rows if row[0] not in COUNTS], ruled=False),
-        )
+        blocks.insert(after[-1] + 1, table)
         return replace(summary, blocks=blocks)
 
 
