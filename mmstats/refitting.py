@@ -1,7 +1,8 @@
 """Fit again: with a changed call, or plainly, with all that the response chose frozen."""
 
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +12,13 @@ import pandas as pd
 from mmstats.api import fit
 from mmstats.encoding import Design, Sample, as_frame, is_dask_frame
 from mmstats.encoding.arguments import is_array
+from mmstats.encoding.expressions import read_labels
+from mmstats.encoding.factors import subject
 from mmstats.encoding.frame_rows import FrameRows
 from mmstats.encoding.freezing import frozen_design
 from mmstats.encoding.grouping import numbered_clusters
-from mmstats.errors import MMStatsWarning, OptionError, UnavailableError
+from mmstats.errors import DataError, MMStatsWarning, OptionError, UnavailableError
+from mmstats.formula.terms import expand, parse
 from mmstats.formula.updating import updated
 from mmstats.options import LIMITS, Options
 from mmstats.pipeline import fit_rows, memory_rows
@@ -26,6 +30,7 @@ from mmstats.results.shared_rows import seem_shared
 from mmstats.results.tables import relevance_table
 
 _OF_GROUPS = ("vary", "intercepts", *LIMITS)
+_SHAPED = re.compile(r"(?:s|bins)\((`[^`]*`|[^,()]*)[,)]")
 
 
 def update(
@@ -54,6 +59,7 @@ def update(
             columns,
             [name for name in columns if name in design.types and name not in response],
         )
+        call |= _named_terms(result, _terms_of(formula, columns))
     same_response = (
         formula is None or formula.partition("~")[0].strip() == design.formula.partition("~")[0].strip()
     )
@@ -71,6 +77,40 @@ def update(
     call |= changes
     groups = call.pop("groups") if "groups" in call else _groups(result.record, sample, arrays)
     return fit(formula or design.formula, rows, groups, **call)
+
+
+def _terms_of(formula: str, columns: Collection[str]) -> list[str]:
+    side = expand(parse(formula, columns), columns, [])
+    return [":".join(side.sources[code].name for code in term) for term in side.terms]
+
+
+def _named_terms(result: Result, terms: Collection[str]) -> dict[str, Any]:
+    """The options that name terms, with only what they say of these."""
+    design, options, present = result.design, result.options, set(map(_key, [*terms, "Intercept"]))
+    owners = {
+        _key(column): _key(term.name)
+        for term in design.terms
+        for column in design.columns[term.start : term.stop]
+    }
+    # signs= may also name a coefficient, or the data column of a curve or of bins.
+    shaped = {_key(found[1].strip("`")) for term in terms if (found := _SHAPED.match(term))}
+    signs = {
+        name: sign
+        for name, sign in options.signs.items()
+        if owners.get(_key(name)) in present or _key(name) in present | shaped
+    }
+    vary = options.vary and (tuple(name for name in options.vary if _key(name) in present) or "Intercept")
+    return {
+        "keep": [name for name in options.keep if _key(name) in present],
+        "precision": {name: value for name, value in options.precision.items() if _key(name) in present},
+        "signs": signs,
+        "vary": vary,
+    }
+
+
+def _key(name: str) -> frozenset[str]:
+    """Neither spaces nor the order of an interaction's factors tell two names apart."""
+    return frozenset("".join(name.split()).split(":"))
 
 
 def _argument(role: str, column: str, arrays: Mapping[str, pd.Series]) -> Any:
@@ -122,10 +162,11 @@ def refit(result: Result, data: Any) -> Result:
     )
     if not used.counts.used:
         raise OptionError("No rows are left to fit: each lacks the response or a feature.")
+    _refuse_new_levels(design, used.rows)
     sample = replace(
         design.sample_of(used, numbered_clusters), arrays=own.arrays if data is None and own else {}
     )
-    options = _plain(result.options, design)
+    options = _plain(result, design)
     found = fit_rows(design, memory_rows(design, sample, options.control), options, sample)
     if found.warnings:
         warnings.warn(" ".join(found.warnings), MMStatsWarning, stacklevel=3)
@@ -143,17 +184,23 @@ def _frozen(record: Record) -> Design:
     return frozen_design(design, {*table.index[table["kept"]], *varying}, models, sets, varying)
 
 
-def _plain(options: Options, design: Design) -> Options:
+def _refuse_new_levels(design: Design, rows: FrameRows) -> None:
+    remedy = "A refit keeps the levels as they were: drop those rows, or call update(data=...) to fit afresh."
+    for factor in design.factors.values():
+        if factor.labels is not None and (new := factor.cells(rows, "nan") < 0).any():
+            levels = read_labels(factor.expression, rows.where(new)).describe(new[new])
+            raise DataError(f"{subject(factor.expression)} has {levels}, which the fit never saw. {remedy}")
+
+
+def _plain(result: Result, design: Design) -> Options:
     """No shrinkage, with the same covariance and signs."""
-    terms = tuple(term.name for term in design.terms if term.name != "Intercept")
-    known = {"".join(name.split()) for name in (*design.columns, *terms, *design.variables)}
-    signs = {name: sign for name, sign in options.signs.items() if "".join(name.split()) in known}
+    options, terms = result.options, tuple(term.name for term in design.terms if term.name != "Intercept")
     select = "laplace" if options.select else False
     return Options(
         select=select,
         keep=terms * bool(select),
         combine=False,
-        signs=signs,
+        signs=_named_terms(result, terms)["signs"],
         cov_type=options.cov_type,
         alpha=options.alpha,
         control=options.control,

@@ -149,3 +149,32 @@ def test_frozen_bins_are_tested_as_they_stand():
 def test_a_column_that_is_there_as_bins_is_not_silently_kept():
     with pytest.raises(mmstats.MMStatsError, match=r"Write - bins\(x\)"):
         fit("z ~ bins(.)", DATA[["z", "x", "t"]]).update("~ . - x")
+
+
+@pytest.mark.parametrize(
+    ("old", "change", "before", "after"),
+    [
+        ("x + age", "- x", {"keep": ["x", "age"], "signs": {"x": 1}}, {"keep": "age"}),
+        ("x * age", "- x:age", {"precision": {"age : x": 2, "x": 3}}, {"precision": {"x": 3}}),
+        ("x * age", "+ t", {"keep": "age : x"}, {"keep": "age : x"}),
+        ("x + C(h)", "- C(h)", {"signs": {f"C(h)[T.{DATA.h.max()}]": 1}}, {}),
+        ("x + C(h)", "- x", *[{"signs": {f"C(h)[T.{DATA.h.max()}]": 1}}] * 2),
+        ("s(x, knots=4) + s(age)", "- s(age)", {"signs": {"x": 1, "age": 1}}, {"signs": {"x": 1}}),
+        ("x + age", "- x + bins(x)", {"signs": {"x": 1}, "keep": "x"}, {"signs": {"x": 1}}),
+        ("x + age", "- x", {"groups": "g", "vary": "x"}, {"groups": "g", "vary": "Intercept"}),
+    ],
+)
+def test_what_the_options_said_of_a_term_goes_with_it(old, change, before, after):
+    changed = fit(f"z ~ {old}", DATA, **before).update(f"~ . {change}")
+    assert changed.options == fit(changed.design.formula, DATA, **after).options
+
+
+def test_a_refit_keeps_a_sign_however_its_term_is_spelt():
+    result = fit("z ~ x * age", DATA, keep="x:age", signs={"age:x": 1})
+    assert result.refit(DATA.assign(z=DATA.z - DATA.x * DATA.age)).params["x:age"] == 0
+
+
+@pytest.mark.parametrize(("formula", "groups"), [("by_g ~ x * g", None), ("by_g ~ x", "g")])
+def test_a_refit_says_what_to_do_with_a_new_level(formula, groups):
+    with pytest.raises(mmstats.MMStatsError, match=r"'g' has .*'new'.*drop those rows, or call update"):
+        fit(formula, DATA, groups).refit(DATA.assign(g=DATA.g.mask(DATA.index == 3, "new")))

@@ -59,7 +59,8 @@ class Everyday(ABC):
 
     def update(self, formula: str | None = None, data: Any = None, **changes: Any) -> Any:
         """Fit again with a changed call. In ``formula``, a "." stands for that side of the old one, as in
-        ``"~ . + x - z"``. ``changes`` are any arguments of `fit`."""
+        ``"~ . + x - z"``. ``changes`` are any arguments of `fit`. What ``keep``, ``precision``, ``signs``
+        and ``vary`` said of a term goes with it."""
         from mmstats.refitting import update  # noqa: PLC0415
 
         return update(self, formula, data, caller_namespace(1), changes)  # type: ignore[arg-type]
