@@ -60,7 +60,9 @@ class _Multimodel(BaseEstimator):
 
     @property
     def _takes_gaps(self) -> bool:
-        return isinstance(self.groups, Search) or bool(re.search(r"\b(s|bins)\s*\(", str(self.formula)))
+        """Whether some column may have NaN. The fit refuses any that costs it a row."""
+        fills = re.search(r"\b(s|bins|fillna)\s*\(", str(self.formula))
+        return isinstance(self.groups, Search) or bool(fills)
 
     def _forget(self) -> None:
         """If a fit fails, the last one's models must not be left to predict under its columns and classes."""

@@ -145,3 +145,29 @@ def test_a_failed_refit_leaves_the_estimator_unfitted(model):
     for use in (lambda: model.predict(X), lambda: check_is_fitted(model), lambda: model.result_):
         with pytest.raises(NotFittedError):
             use()
+
+
+@pytest.mark.parametrize("kind", [MultimodelClassifier, MultimodelRegressor])
+@pytest.mark.parametrize("form", [np.asarray, pd.DataFrame])
+def test_a_search_takes_nan_in_a_candidate_but_not_in_a_plain_feature(kind, form):
+    rng = np.random.default_rng(0)
+    X, gaps = pd.DataFrame(rng.normal(size=(1500, 2)), columns=["x0", "x1"]), rng.random(1500) < 0.4
+    X["x1"], y = X.x1.mask(gaps), rng.binomial(1, special.expit(np.where(gaps, -3, 3) * X.x0))
+    model = kind("~ x0", mmstats.Search(["x1"])).fit(form(X), y)
+    predict = model.predict if kind is MultimodelRegressor else lambda rows: model.predict_proba(rows)[:, 1]
+    missing, present = predict(form(pd.DataFrame({"x0": 1.0, "x1": [np.nan, 0]})))
+    assert model.result_.segmented_by == "x1" and missing < 0.25 and present > 0.75
+    spoilt = form(X.assign(x0=X.x0.mask(X.index == 3)))
+    for call in (lambda: predict(spoilt), lambda: model.fit(spoilt, y)):
+        with pytest.raises(mmstats.MMStatsError, match=r"X has NaN .*1 row"):
+            call()
+
+
+def test_an_array_may_have_nan_that_the_formula_fills(data):
+    X, y = data
+    gaps = X[["x"]].mask(X.x > 1).to_numpy()
+    found, filled = (
+        MultimodelClassifier(formula).fit(rows, y).predict_proba(rows)
+        for formula, rows in (("~ x0.fillna(0)", gaps), ("~ x0", np.nan_to_num(gaps)))
+    )
+    np.testing.assert_allclose(found, filled)
