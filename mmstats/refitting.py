@@ -92,8 +92,13 @@ def _named_terms(result: Result, terms: Collection[str]) -> dict[str, Any]:
         for term in design.terms
         for column in design.columns[term.start : term.stop]
     }
-    # signs= may also name a coefficient, or the data column of a curve or of bins.
+    # signs= may also name a coefficient, or the data column of a curve or of bins, whether new or old.
     shaped = {_key(found[1].strip("`")) for term in terms if (found := _SHAPED.match(term))}
+    shaped |= {
+        _key(factor.expression.column)
+        for factor in design.layout.factors.values()
+        if factor.is_shaped and factor.expression.column and _key(factor.expression.name) in present
+    }
     signs = {
         name: sign
         for name, sign in options.signs.items()

@@ -267,8 +267,8 @@ class Result(Everyday, Deployable, Generic[R, T]):
         if self._developed is None:
             raise UnavailableError(
                 f"{what} needs tables of the fit's own rows, which this result lacks: it is one of "
-                "several models, an unpruned fit without the rows, or was saved by an earlier release. Use the "
-                "whole result, or fit again."
+                "several models, an unpruned fit without the rows, or was saved by an earlier release. Use "
+                "the whole result, or fit again."
             )
         return self._developed
 

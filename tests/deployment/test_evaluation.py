@@ -85,7 +85,8 @@ def test_without_a_response_there_is_stability_alone():
         and found.alarms == []
         and "only their stability" in repr(found)
     )
-    assert found.trend.columns.tolist() == ["rows", "psi", "chance"] and found.plot(ax=Figure()).patches
+    assert found.trend.columns.tolist() == ["rows", "scored", "psi", "chance"]
+    assert found.plot(ax=Figure()).patches
 
 
 def test_the_trend_is_each_period_alone():

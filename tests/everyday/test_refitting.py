@@ -160,6 +160,7 @@ def test_a_column_that_is_there_as_bins_is_not_silently_kept():
         ("x + C(h)", "- C(h)", {"signs": {f"C(h)[T.{DATA.h.max()}]": 1}}, {}),
         ("x + C(h)", "- x", *[{"signs": {f"C(h)[T.{DATA.h.max()}]": 1}}] * 2),
         ("s(x, knots=4) + s(age)", "- s(age)", {"signs": {"x": 1, "age": 1}}, {"signs": {"x": 1}}),
+        ("s(Q('x')) + age", "- age", {"signs": {"x": 1}}, {"signs": {"x": 1}}),
         ("x + age", "- x + bins(x)", {"signs": {"x": 1}, "keep": "x"}, {"signs": {"x": 1}}),
         ("x + age", "- x", {"groups": "g", "vary": "x"}, {"groups": "g", "vary": "Intercept"}),
     ],
@@ -170,7 +171,7 @@ def test_what_the_options_said_of_a_term_goes_with_it(old, change, before, after
 
 
 def test_a_refit_keeps_a_sign_however_its_term_is_spelt():
-    result = fit("z ~ x * age", DATA, keep="x:age", signs={"age:x": 1})
+    result = fit("z ~ x * age", DATA.assign(z=DATA.z + DATA.x * DATA.age), signs={"age:x": 1})
     assert result.refit(DATA.assign(z=DATA.z - DATA.x * DATA.age)).params["x:age"] == 0
 
 
