@@ -1,5 +1,4 @@
-"""Run the code of the vignettes, docs/summary.md and the README, and rewrite their output and figures in
-place.
+"""Run the code of the vignettes, the manual and the README, and rewrite their output and figures in place.
 
     python -m vignettes.build [PAGE ...]
 
@@ -30,9 +29,10 @@ from PIL import Image, PngImagePlugin
 from mmstats import MMStatsWarning
 
 FOLDER = Path(__file__).resolve().parent
+_MANUAL = "fitting segments features comparing mixtures validation presenting deployment"
 PAGES = [
     *sorted(FOLDER.glob("[0-9]*.md")),
-    FOLDER.parent / "docs" / "summary.md",
+    *(FOLDER.parent / "docs" / f"{name}.md" for name in _MANUAL.split()),
     FOLDER.parent / "README.md",
 ]
 

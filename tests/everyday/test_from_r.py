@@ -1,4 +1,4 @@
-"""Each row of the table in docs/from-r.md, against what R gave."""
+"""Each row of R's table in docs/other-tools.md, against what R gave."""
 
 import re
 from pathlib import Path
@@ -124,7 +124,7 @@ CHECKS = {
     ),
     "saveRDS": saved,
 }
-TABLE = (Path(__file__).parents[2] / "docs/from-r.md").read_text(encoding="utf-8").partition("\n## ")[0]
+TABLE = (Path(__file__).parents[2] / "docs/other-tools.md").read_text(encoding="utf-8").split("\n## ")[1]
 
 
 @pytest.mark.parametrize("row", re.findall(r"^\| `(.*)", TABLE, re.MULTILINE), ids=lambda row: row[:30])

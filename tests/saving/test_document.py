@@ -97,7 +97,7 @@ def test_every_format_version_still_opens(version, name):
 
 def test_the_schema_changes_only_with_the_format_version():
     stored = (FOLDER / f"v{VERSION}" / "schema.txt").read_text().splitlines()
-    assert saved_models.schema() == stored, "Follow 'Changing the format' in docs/saving.md."
+    assert saved_models.schema() == stored, "Follow 'Changing the format' in docs/format.md."
 
 
 @every_name
