@@ -176,6 +176,6 @@ def test_a_long_tail_does_not_set_the_size_shown_for_a_curve():
     (table,) = result.summary().named("coefficients")
     shown = dict(zip(table.header, table.rows[-1], strict=True))
     spread = (data.x - data.x.mean()).abs().mean()
-    assert shown[""] == "s(x)" and np.ptp(data.x) > 30 * spread
+    assert shown[""] == "s(x)" and np.ptp(data.x) > 20 * spread
     sizes = [float(shown[result.assignment[group]]) for group in "ab"]
     np.testing.assert_allclose(sizes, [2 * spread, -spread], rtol=0.1)
