@@ -31,7 +31,7 @@ FORMULA = "y ~ " + " + ".join(NAMES)
 # Half of the features do nothing, and the models differ in the first slope alone.
 SLOPES = np.tile(np.append(np.linspace(0.5, 0.05, FEATURES // 2), np.zeros(FEATURES // 2)), (MODELS, 1))
 SLOPES[:, 0] = np.linspace(-0.5, 0.5, MODELS)
-# As docs/dask.md advises. It serves the plain pass too.
+# As docs/other-tools.md advises. It serves the plain pass too.
 ALLOCATOR = {
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**27,
     "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,

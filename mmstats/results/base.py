@@ -231,7 +231,7 @@ class Result(Everyday, Deployable, Generic[R, T]):
     def plot(self, kind: str | None = None, ax: Any = None, **options: Any) -> Any:
         """Draw one of `plot_kinds`, by default the first, and return its matplotlib axes.
 
-        docs/plots.md lists the options of each kind.
+        docs/presenting.md lists the options of each kind.
         """
         return choose(self._plots, self, kind, ax=ax, **options)
 

@@ -1,4 +1,4 @@
-"""A record as a JSON file, and back. docs/saving.md describes the format."""
+"""A record as a JSON file, and back. docs/format.md describes the format."""
 
 import hashlib
 import json
