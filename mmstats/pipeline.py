@@ -141,14 +141,15 @@ def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | Non
     found, tests = fit_multilevel(problem, prior, plan, coded_factors(design))
     return MultilevelResult(
         multilevel_record(design, options, found, tests),
-        MultilevelTraining(found.problem, sample, found, tests, plan.cov_type),
+        MultilevelTraining(found.problem, sample, found, tests),
     )
 
 
 def _fit_one(
     design: Design, options: Options, problem: Problem, prior: Prior, sample: Sample | None
 ) -> ModelResult:
-    units, cov_type, levels = problem.rows.together, options.covariance(problem.is_sampled), None
+    units, cov_type = problem.rows.together, options.covariance(problem.is_sampled)
+    levels = begun = None
     unpruned: UnprunedFit | None
     with progress_bar(options.control, "Fitting") as bar, problem.rows.reporting(bar.update):
         if design.coded:
@@ -156,6 +157,8 @@ def _fit_one(
                 problem = with_shape_beside(problem, coded_factors(design), prior)
             problem, model, unpruned, levels = fit_coded(problem, coded_factors(design), prior, cov_type)
         else:
-            model, unpruned = fit_single(problem, units, prior, cov_type)
-    training = ModelTraining(problem, sample, units, model, unpruned, levels=levels, cov_type=cov_type)
+            model, unpruned, begun = fit_single(problem, prior, cov_type)
+    training = ModelTraining(
+        problem, sample, units, model, unpruned, levels=levels, cov_type=cov_type, begun=begun
+    )
     return ModelResult(single_record(design, options, problem, model, unpruned, levels), training)

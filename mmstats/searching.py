@@ -17,7 +17,7 @@ from mmstats.errors import OptionError
 from mmstats.multilevel.fit import MultilevelFit, fit_multilevel
 from mmstats.multilevel.frozen import freeze
 from mmstats.multilevel.heterogeneity import working_columns
-from mmstats.multilevel.plan import MAX_GROUP_CELLS, MultilevelPlan
+from mmstats.multilevel.plan import MAX_GROUP_CELLS
 from mmstats.multilevel.questions import GroupTests
 from mmstats.multilevel.search import (
     Candidate,
@@ -83,19 +83,19 @@ def fit_searched(record: SingleRecord, first: ModelTraining, prior: Prior) -> Mu
 
     def segmented(
         problem: Problem, prior: Prior, offer: _Offer | None
-    ) -> tuple[Design, MultilevelPlan, MultilevelFit, GroupTests]:
+    ) -> tuple[Design, MultilevelFit, GroupTests]:
         final = replace(design, grouping=Grouping.of_rule(offer and offer.factor), search=None, candidates={})
         plan = multilevel_plan(final, options, problem.is_sampled)
         plan = replace(plan, shaped=(), searched=tried, **limits)
         grouped = offer.pose(problem) if offer else problem
-        return final, plan, *fit_multilevel(grouped, prior, plan, CodedFactors(()))
+        return final, *fit_multilevel(grouped, prior, plan, CodedFactors(()))
 
     # The limits, or too faint a pattern, can leave a candidate's groups with one set of slopes after all.
     for place, candidate in enumerate(candidates[:_MOST_FITTED]):
         if not candidate.log_p_adjusted <= np.log(options.alpha):
             continue
         offer: _Offer | None = offers[candidate.name]
-        final, plan, found, tests = segmented(problem, held, offer)
+        final, found, tests = segmented(problem, held, offer)
         slopes = found.roots.slopes
         candidates[place] = replace(candidate, outcome=slopes.outcome, log_p_adjusted=slopes.log_p_adjusted)
         if found.structure.sets.any() and slopes.rejects(options.alpha):
@@ -103,7 +103,7 @@ def fit_searched(record: SingleRecord, first: ModelTraining, prior: Prior) -> Mu
             break
     else:
         offer = None
-        final, plan, found, tests = segmented(*frozen(-np.inf)[:2], None)
+        final, found, tests = segmented(*frozen(-np.inf)[:2], None)
     if (sample := first.sample) is not None:
         cells, groups = sample.cells, np.zeros(len(sample.y), np.intp)
         sample = replace(
@@ -113,7 +113,7 @@ def fit_searched(record: SingleRecord, first: ModelTraining, prior: Prior) -> Mu
     asked = {name: limit for name, limit in limits.items() if limit != getattr(Search, name)}
     whole = multilevel_record(final, replace(options, **asked), found, tests, record)
     shapes = frozen_shapes(record, first.problem, first.fit, shaped)
-    training = MultilevelTraining(found.problem, sample, found, tests, plan.cov_type, (record, first))
+    training = MultilevelTraining(found.problem, sample, found, tests, (record, first))
     return MultilevelResult(replace(whole, search=tuple(candidates), shapes=shapes), training)
 
 

@@ -1,5 +1,6 @@
 """One model from start to end: the unpruned fit, then the evidence, then its statistics."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -7,7 +8,8 @@ import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.coded import CodedFactors
-from mmstats.engine.likelihood import FitStatistics, best_shape, reported_statistics
+from mmstats.engine.leverage import lone_directions
+from mmstats.engine.likelihood import FitStatistics, best_shape, null_statistics, reported_statistics
 from mmstats.engine.problem import Problem, by_unit
 from mmstats.engine.sums import Sums, expand
 from mmstats.inference.unpruned import (
@@ -25,6 +27,9 @@ from mmstats.selection.high_dimensional import fit_high_dimensional
 from mmstats.selection.signs import constrain, untied
 from mmstats.selection.sparse import is_high_dimensional
 from mmstats.selection.variances import Prior
+
+# Gives each unit's unpruned estimate, and its sums there.
+Estimator = Callable[[], tuple[list[UnprunedFit], Sums]]
 
 
 @dataclass(frozen=True)
@@ -53,16 +58,41 @@ class ModelFit:
     information: Floats | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Baselines:
+    """What summaries and saved models need of each unit beside its fit: its `null_statistics`, its unpruned
+    fit as a model and an estimate, and the `lone_directions` of some partitions of the groups. Each is as
+    from `Rows.later`."""
+
+    nulls: Callable[[], list[tuple[float, float, float]]]
+    unpruned: Callable[[], list[tuple[ModelFit, UnprunedFit]]]
+    lone: Callable[[], list[list[Floats]]]
+
+    @classmethod
+    def of(
+        cls, problem: Problem, units: Ints, estimate: Estimator, partitions: Sequence[Ints]
+    ) -> "Baselines":
+        rows = problem.rows
+        # The fit does not rest on these, so an overflow in them must not end it.
+        with np.errstate(over="warn", invalid="warn", divide="warn"):
+            return cls(
+                rows.later(partial(null_statistics, problem, units)),
+                rows.later(partial(_unpruned_models, problem, units, estimate)),
+                rows.later(partial(lone_directions, rows, partitions, problem.radius)),
+            )
+
+
 def fit_single(
-    problem: Problem, units: Ints, prior: Prior, cov_type: str = "nonrobust"
-) -> tuple[ModelFit, UnprunedFit | None]:
-    """Fit the groups of unit 0 as one model. With more columns than rows there is no unpruned fit.
+    problem: Problem, prior: Prior, cov_type: str = "nonrobust"
+) -> tuple[ModelFit, UnprunedFit | None, Baselines | None]:
+    """Fit all the rows as one model. With more columns than rows there is no unpruned fit.
 
     That of curves or bins takes several times as long as selecting them, so it is left pending.
     """
+    units = problem.rows.together
     if problem.is_wide:
         sums = expand(problem.rows, problem.family, units, np.zeros((1, problem.basis.width)))
-        return fit_selected(problem, units, prior, sums, None), None
+        return fit_selected(problem, units, prior, sums, None), None, None
     if (
         (problem.has_curves or problem.has_bins)
         and prior.learned[1:].all()
@@ -71,9 +101,10 @@ def fit_single(
         start = np.zeros((1, problem.basis.width))
 
         model = fit_selected(problem, units, prior, expand(problem.rows, problem.family, units, start), None)
-        return model, pending_fit(problem, model.coefs, cov_type)
+        return model, pending_fit(problem, model.coefs, cov_type), None
     (estimate,), sums = fit_unpruned(problem, units, cov_type=cov_type)
-    return fit_selected(problem, units, prior, sums, estimate), estimate
+    baselines = Baselines.of(problem, units, partial(as_estimated, problem, units, [estimate], sums), [units])
+    return fit_selected(problem, units, prior, sums, estimate), estimate, baselines
 
 
 def fit_selected(
@@ -120,22 +151,26 @@ def within_signs(problem: Problem, units: Ints, ard: ArdFit[Posterior]) -> ArdFi
     return replace(ard, posterior=replace(held, coefs=coefs, dispersion=point.dispersion))
 
 
-def unpruned_models(problem: Problem, units: Ints, estimates: list[UnprunedFit]) -> list[ModelFit]:
-    """Each unit's estimate as a model of its own, in two passes for all of them."""
-    coefs = np.array([estimate.coefs for estimate in estimates])
-    sums, statistics = problem.rows.jointly(
-        partial(expand, problem.rows, problem.family, units, coefs),
-        partial(reported_statistics, problem, units, coefs),
+def as_estimated(
+    problem: Problem, units: Ints, estimates: list[UnprunedFit], sums: Sums | None = None
+) -> tuple[list[UnprunedFit], Sums]:
+    """What an `Estimator` gives, for estimates that are made already."""
+    return estimates, sums or expand(
+        problem.rows, problem.family, units, np.array([each.coefs for each in estimates])
     )
-    own = [(np.where(units == unit, 0, -1), slice(unit, unit + 1)) for unit in range(len(estimates))]
-    ards = [
-        _unselected(problem, alone, sums.take(place), estimate)
-        for (alone, place), estimate in zip(own, estimates, strict=True)
-    ]
-    return [
-        _model(problem, alone, ard, statistics.take(place), estimate)
-        for (alone, place), ard, estimate in zip(own, ards, estimates, strict=True)
-    ]
+
+
+def _unpruned_models(
+    problem: Problem, units: Ints, estimator: Estimator
+) -> list[tuple[ModelFit, UnprunedFit]]:
+    """Each unit's estimate as a model of its own. They share the passes."""
+    (estimates, sums), found = estimator(), []
+    statistics = reported_statistics(problem, units, np.array([estimate.coefs for estimate in estimates]))
+    for unit, estimate in enumerate(estimates):
+        alone, place = np.where(units == unit, 0, -1), slice(unit, unit + 1)
+        ard = _unselected(problem, alone, sums.take(place), estimate)
+        found.append((_model(problem, alone, ard, statistics.take(place), estimate), estimate))
+    return found
 
 
 def _model(

@@ -85,17 +85,17 @@ class Basis:
         """Those of the terms that never differ between groups."""
         return np.repeat([term.shared for term in self.terms], [term.width for term in self.terms])
 
-    def columns(self, x: Floats) -> Floats:
-        """The working columns of a design matrix."""
-        working = np.empty((self.width, len(x)))
+    def columns(self, x: Floats, out: Floats | None = None) -> Floats:
+        """The working columns of a design matrix. ``out`` may be a part of that very matrix."""
+        centred, working = (x - self.centre).T, np.empty((self.width, len(x))) if out is None else out.T
         for span, used in self._bands:
-            np.matmul(self.matrix[used, span].T, (x[:, used] - self.centre[used]).T, out=working[span])
+            np.matmul(self.matrix[used, span].T, centred[used], out=working[span])
         working[: self.has_constant] = 1
         return working.T
 
     def rebase(self, block: Block) -> Block:
         """The block in working coordinates. The original must not be used again."""
-        return block.rewritten(self.columns, self.base)
+        return block.rewritten(self.columns, self.width, self.base)
 
     def user_coefs(self, coefs: Floats) -> Floats:
         """Coefficients, or rows of them, in the user's units."""

@@ -211,11 +211,10 @@ class Block:
         edges = np.searchsorted(picks, self.edges)
         return self.take(picks, self.units[np.diff(edges) > 0], np.unique(edges))
 
-    def rewritten(self, change: Callable[[Floats], Floats], shift: float) -> "Block":
-        """The block with ``change(x)`` written over its own columns, to save a copy, and a shifted offset."""
-        changed = change(self._x)
-        x = self._x[:, : changed.shape[1]]
-        x[:] = changed
+    def rewritten(self, write: Callable[[Floats, Floats], object], width: int, shift: float) -> "Block":
+        """The block with a shifted offset, and with so many columns as ``write(x, out)`` makes. They are
+        written over its own, to save a copy."""
+        write(self._x, x := self._x[:, :width])
         constant = self.offset.strides == (0,)
         offset = np.broadcast_to(self.offset[0] + shift, len(x)) if constant else self.offset + shift
         return replace(self, _x=x, offset=offset)

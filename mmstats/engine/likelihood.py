@@ -91,12 +91,12 @@ def reported_statistics(problem: Problem, units: Ints, coefs: Floats, shared: bo
     return fit_statistics(problem, units, coefs, dispersion)
 
 
-def null_statistics(problem: Problem, units: Ints, has_intercept: bool) -> list[tuple[float, float, float]]:
+def null_statistics(problem: Problem, units: Ints) -> list[tuple[float, float, float]]:
     """The intercept, log-likelihood and deviance of each unit's model without features. As in R, a formula
     without an intercept has none here either."""
     rows = MappedRows(problem.bare_rows or problem.rows, Block.featureless)
     coefs = np.full((int(units.max()) + 1, 1), -problem.basis.base)
-    if has_intercept:
+    if problem.has_intercept:
         coefs = _null_intercepts(replace(problem, rows=rows), units)
     statistics = reported_statistics(replace(problem, rows=rows), units, coefs)
     intercepts = coefs[:, 0] + problem.basis.base

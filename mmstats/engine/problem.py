@@ -39,6 +39,7 @@ class Problem:
     moments: Moments
     control: Control
     is_sampled: bool = False
+    has_intercept: bool = True
     trusts_variance: bool = True
     spent: float = 0.0
     bare_rows: Rows | None = None
@@ -134,7 +135,10 @@ def prepare(
     )
     if not basis.width:
         raise DataError("Every column of the model is zero in these rows, so there is nothing to estimate.")
-    return Problem(rows.transform(basis.rebase), family, basis, totals, moments, control, sampled)
+    has_intercept = any(term.name == "Intercept" for term in terms)
+    return Problem(
+        rows.transform(basis.rebase), family, basis, totals, moments, control, sampled, has_intercept
+    )
 
 
 def _null_predictor(family: Family, totals: Totals) -> float:

@@ -1,10 +1,12 @@
 """Known groups from start to end: pool, test, merge, and give each merged model its coefficients."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from mmstats.arrays import Bools
+from mmstats.caching import Once
 from mmstats.engine.coded import CodedFactors
 from mmstats.engine.likelihood import best_shape
 from mmstats.engine.linalg import quick_root
@@ -24,7 +26,7 @@ from mmstats.multilevel.heterogeneity import RootTests, root_tests, working_colu
 from mmstats.multilevel.information import GroupInformation, group_information
 from mmstats.multilevel.intervals import Posteriors
 from mmstats.multilevel.merging import MergeStep
-from mmstats.multilevel.models import Models, fit_models
+from mmstats.multilevel.models import Models, fit_each, fit_models
 from mmstats.multilevel.outliers import outlying_variances
 from mmstats.multilevel.plan import MultilevelPlan, check_group_limits
 from mmstats.multilevel.pooling import Pooling, pool
@@ -36,7 +38,7 @@ from mmstats.multilevel.tree import Tree
 from mmstats.progress import progress_bar
 from mmstats.selection.credibility import Credibility, fit_credibility, refit_levels
 from mmstats.selection.variances import Prior
-from mmstats.single import ModelFit, bounded
+from mmstats.single import Baselines, ModelFit, bounded
 
 # After a step in η that is shorter than this, the pooled fit is near enough for the groups to start from.
 _SHORT_STEP = 0.2
@@ -50,7 +52,8 @@ class MultilevelFit:
     ``not_estimable`` marks, for each group, the user's columns that may vary but that its rows alone cannot
     estimate, and ``separated`` the groups whose outcomes their features predict perfectly. ``information`` is
     what the power is worked out from. ``problem`` has the effects of ``levels`` in its offset, and ``shapes``
-    is as in `share_shapes`.
+    is as in `share_shapes`. The ``baselines`` are the models', with the lone rows of the groups, the models
+    and all the rows.
     """
 
     structure: Structure
@@ -67,6 +70,7 @@ class MultilevelFit:
     levels: Credibility | None
     shapes: Credibility | None
     missed_curves: tuple[int, ...]
+    baselines: Baselines
 
     @property
     def models(self) -> list[ModelFit]:
@@ -119,7 +123,11 @@ def fit_multilevel(
                 fit_common(problem, structure.pooling, separated, cov_type), structure.pooling, scatter
             )
         )
-        merged, pooled = fit_models(problem, prior, plan, structure, posteriors), posteriors()
+        rows, assignment = problem.rows, structure.assignment
+        each = Once(partial(fit_each, problem, tests.sums, assignment, plan.cov_type))
+        alone = None if plan.shrink else each()
+        baselines = Baselines.of(problem, assignment, each, [rows.apart, assignment, rows.together])
+        merged, pooled = fit_models(problem, prior, plan, structure, posteriors, alone), posteriors()
     own = scatter.fits.own
     directions = problem.basis.to_user[:, own]
     fit = MultilevelFit(
@@ -136,6 +144,7 @@ def fit_multilevel(
         levels=levels,
         shapes=shapes,
         missed_curves=missed_curves(tests, roots, plan.straight, plan.alpha),
+        baselines=baselines,
     )
     return fit, tests
 

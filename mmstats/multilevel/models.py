@@ -55,10 +55,12 @@ def fit_models(
     plan: MultilevelPlan,
     structure: Structure,
     posteriors: Callable[[], Posteriors],
+    alone: tuple[list[UnprunedFit], Sums] | None,
 ) -> Models:
+    """``alone`` is `fit_each` of the models, if they are not to be shrunken."""
     pooling, assignment, basis = structure.pooling, structure.assignment, problem.basis
-    if not plan.shrink:
-        return _each_alone(problem, prior, pooling, assignment, plan.cov_type)
+    if alone:
+        return _each_alone(problem, prior, assignment, *alone)
     projection = Projection.of(
         pooling, basis.has_constant, structure.sets, assignment, structure.apart, by_group=plan.slopes_first
     )
@@ -75,7 +77,9 @@ def fit_models(
     else:
         # One model learns no noise from a partition, so it is the plain fit that there would be without
         # groups.
-        models = _each_alone(problem, prior, pooling, assignment, "nonrobust")
+        models = _each_alone(
+            problem, prior, assignment, *fit_each(problem, pooling.evidence.sums, assignment, "nonrobust")
+        )
         estimate = posteriors().common.estimate
         if pooling.posterior.spread.any():
             estimate = posteriors().of_plain_model(models.estimates[0], basis.to_user)
@@ -106,13 +110,14 @@ def fit_each(problem: Problem, sums: Sums, assignment: Ints, cov_type: str) -> t
     )
 
 
-def _each_alone(problem: Problem, prior: Prior, pooling: Pooling, assignment: Ints, cov_type: str) -> Models:
-    estimates, sums = fit_each(problem, pooling.evidence.sums, assignment, cov_type)
+def _each_alone(
+    problem: Problem, prior: Prior, assignment: Ints, estimates: list[UnprunedFit], sums: Sums
+) -> Models:
     fits = [
         fit_selected(problem, np.where(assignment == m, 0, -1), prior, sums.take(slice(m, m + 1)), estimate)
         for m, estimate in enumerate(estimates)
     ]
-    unseen = fits[0] if len(fits) == 1 else fit_single(problem, problem.rows.together, prior)[0]
+    unseen = fits[0] if len(fits) == 1 else fit_single(problem, prior)[0]
     return Models(fits, estimates, unseen.coefs, sum(fit.log_evidence for fit in fits))
 
 

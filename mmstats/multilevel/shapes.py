@@ -60,4 +60,4 @@ def share_shapes(
 
 
 def _recoded(change: Floats, block: Block) -> Block:
-    return block.rewritten(lambda x: x @ change, 0.0)
+    return block.rewritten(lambda x, out: np.copyto(out, x @ change), change.shape[1], 0.0)

@@ -1,38 +1,33 @@
 """The rows of a fit with groups, and the parts of its record that are computed from them on demand."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from mmstats.caching import cached_property
 from mmstats.encoding import Design
-from mmstats.engine.leverage import lone_directions
-from mmstats.engine.likelihood import null_statistics
 from mmstats.inference.estimate import Estimate, Profile
 from mmstats.inference.outcomes import UNTESTED, Adjusted
 from mmstats.inference.profiles import find_profiles
 from mmstats.inference.unpruned import UnprunedFit
 from mmstats.multilevel.fit import MultilevelFit
 from mmstats.multilevel.heterogeneity import term_tests
-from mmstats.multilevel.models import fit_each
 from mmstats.multilevel.questions import GroupTests
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import NullModel, SingleRecord
 from mmstats.records.term_tests import whole_term_tests
 from mmstats.records.training import ModelTraining, Training
 from mmstats.records.translation import Translation
-from mmstats.single import ModelFit, unpruned_models
+from mmstats.single import ModelFit
 
 
 @dataclass(frozen=True, eq=False)
 class MultilevelTraining(Training):
-    """The rows, and the tests that can answer further questions. ``cov_type`` is as for `fit_unpruned`. If
+    """The rows, and the tests that can answer further questions. If
     the groups were searched for, ``first`` is the model that the shapes come from."""
 
     fit: MultilevelFit
     tests: GroupTests
-    cov_type: str
     first: tuple[SingleRecord, ModelTraining] | None = None
 
     def of_model(self, m: int) -> ModelTraining:
@@ -45,14 +40,6 @@ class MultilevelTraining(Training):
         """Those of the common estimate."""
         common = self.fit.posteriors.common
         return find_profiles(common.problem, common.problem.rows.together, common.estimate)
-
-    @cached_property
-    def each_alone(self) -> list[tuple[ModelFit, UnprunedFit]]:
-        """Each model's unpruned fit of its own rows. They share the passes."""
-        assignment, estimates = self.fit.structure.assignment, self.fit.estimates
-        if estimates[0].is_pooled:
-            estimates = fit_each(self.problem, self.tests.sums, assignment, self.cov_type)[0]
-        return list(zip(unpruned_models(self.problem, assignment, estimates), estimates, strict=True))
 
     def tested(self, record: MultilevelRecord) -> MultilevelRecord:
         """The record with the test of each term, and the common estimate's profiles."""
@@ -73,12 +60,12 @@ class MultilevelTraining(Training):
 
     def complete(self, record: MultilevelRecord) -> MultilevelRecord:
         """The record with all that its models lack without the rows."""
-        problem, design, assignment = self.problem, record.design, self.fit.structure.assignment
-        rows, translation, models = problem.rows, Translation(design, problem), []
-        nulls, alone, (of_groups, of_models, (whole,)) = rows.jointly(
-            partial(null_statistics, problem, assignment, "Intercept" in design.columns),
-            lambda: self.each_alone,
-            partial(lone_directions, rows, [rows.apart, assignment, rows.together], problem.radius),
+        design, baselines, models = record.design, self.fit.baselines, []
+        translation = Translation(design, self.problem)
+        nulls, alone, (of_groups, of_models, (whole,)) = (
+            baselines.nulls(),
+            baselines.unpruned(),
+            baselines.lone(),
         )
         for m, (model, null, part) in enumerate(zip(record.models, nulls, record.parts, strict=True)):
             own, unpruned = self.of_model(m), translation.measures(alone[m][0], part)
@@ -100,12 +87,16 @@ class PooledTraining(ModelTraining):
     whole: MultilevelTraining
     number: int
 
+    @property
+    def _own_fit(self) -> tuple[ModelFit, UnprunedFit]:
+        return self.whole.fit.baselines.unpruned()[self.number]
+
     @cached_property
     def as_unpruned(self) -> ModelTraining:
-        return ModelTraining(self.problem, self.sample, self.units, *self.whole.each_alone[self.number])
+        return ModelTraining(self.problem, self.sample, self.units, *self._own_fit)
 
     def alone(self, design: Design) -> Estimate:
-        (estimate,) = Translation(design, self.problem).estimates([self.whole.each_alone[self.number][1]])
+        (estimate,) = Translation(design, self.problem).estimates([self._own_fit[1]])
         return replace(estimate, profiles=self.as_unpruned.profiles)
 
     @cached_property

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,9 +12,9 @@ from mmstats.blas import ONE_THREAD
 from mmstats.caching import cached_property
 from mmstats.encoding import Design, Encoded, Sample
 from mmstats.engine.leverage import lone_directions
-from mmstats.engine.likelihood import null_statistics
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MappedRows
+from mmstats.engine.sums import Sums
 from mmstats.errors import UnavailableError
 from mmstats.inference.estimate import Estimate, Profile, touched, user_directions
 from mmstats.inference.profiles import find_profiles
@@ -39,7 +38,7 @@ from mmstats.scoring.rows import ScoredRows
 from mmstats.scoring.snapshot import Snapshot
 from mmstats.selection.collinear import variance_inflation
 from mmstats.selection.credibility import Credibility
-from mmstats.single import ModelFit, unpruned_models
+from mmstats.single import Baselines, ModelFit, as_estimated
 
 R = TypeVar("R", bound=Record)
 
@@ -92,6 +91,7 @@ class ModelTraining(Training):
     fit: ModelFit
     unpruned: UnprunedFit | None
     cov_type: str = field(default="nonrobust", kw_only=True)
+    begun: Baselines | None = field(default=None, kw_only=True)
 
     @cached_property
     def finished(self) -> UnprunedFit:
@@ -103,18 +103,25 @@ class ModelTraining(Training):
             return fit_unpruned(self.problem, self.units, self.unpruned.coefs[None], self.cov_type)[0][0]
 
     @cached_property
+    def baselines(self) -> Baselines:
+        """The lone rows are those of the model, and then of all the rows if those are more."""
+        partitions = [-self.units] + [self.problem.rows.together] * bool(self.units.any())
+        return self.begun or Baselines.of(self.problem, self.units, self._estimated, partitions)
+
+    def _estimated(self) -> tuple[list[UnprunedFit], Sums]:
+        return as_estimated(self.problem, self.units, [self.finished])
+
+    @cached_property
     def as_unpruned(self) -> "ModelTraining":
         """The same with the unpruned fit as the model."""
-        return replace(
-            self, fit=unpruned_models(self.problem, self.units, [self.finished])[0], unpruned=self.finished
-        )
+        return replace(self, fit=self.baselines.unpruned()[0][0], unpruned=self.finished)
 
     def alone(self, design: Design) -> Estimate | None:
         """The unpruned fit of the model's rows alone, if its estimate is another."""
         return None
 
-    def null(self, design: Design) -> NullModel:
-        return NullModel(*null_statistics(self.problem, self.units, "Intercept" in design.columns)[0])
+    def null(self) -> NullModel:
+        return NullModel(*self.baselines.nulls()[0])
 
     @cached_property
     def profiles(self) -> tuple[Profile, ...]:
@@ -154,7 +161,7 @@ class ModelTraining(Training):
         """The record with all that it lacks without the rows."""
         model = self.profiled(record.model, record.design)
         if model.estimate is None:
-            model = replace(model, null=self.null(record.design))
+            model = replace(model, null=self.null())
             # There is no covariance to give rows away, but a level's own slope may have seen only one.
             within = (
                 ~record.per_column([term.numeric for term in record.design.terms])
@@ -162,16 +169,12 @@ class ModelTraining(Training):
             )
             lone = tuple(np.flatnonzero(within & (record.columns.sd > 0)).tolist())
             return replace(record, models=(model,), columns=replace(record.columns, lone=lone))
-        rows = self.problem.rows
-        partitions = [-self.units] * (record.groups is not None) + [rows.together]
-        null, unpruned, (*own, (whole,)) = rows.jointly(
-            partial(self.null, record.design),
-            lambda: model.is_unpruned or self.as_unpruned,
-            partial(lone_directions, rows, partitions, self.problem.radius),
-        )
         if not model.is_unpruned:
-            model = replace(model, unpruned=unpruned.measures(record), alone=self.alone(record.design))
-        return self.marked(record, [replace(model, null=null)], own[0] if own else [whole], whole)
+            model = replace(
+                model, unpruned=self.as_unpruned.measures(record), alone=self.alone(record.design)
+            )
+        directions = self.baselines.lone()
+        return self.marked(record, [replace(model, null=self.null())], directions[0], directions[-1][0])
 
 
 def mark_lone_rows(record: MixtureRecord, training: Training, gating: Gating) -> MixtureRecord:

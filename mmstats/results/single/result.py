@@ -134,7 +134,7 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
 
     @cached_property
     def _null(self) -> NullModel:
-        return self.record.model.null or self._training("The null model").null(self.design)
+        return self.record.model.null or self._training("The null model").null()
 
     def _own_rows(self) -> Ints | None:
         if self.record.groups is None:
