@@ -10,6 +10,7 @@ from mmstats.blas import ONE_THREAD
 from mmstats.control import Control
 from mmstats.encoding import Design, Sample
 from mmstats.engine.blocks import Block, make_blocks
+from mmstats.engine.linalg import sorting
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MemoryRows, Rows
 from mmstats.errors import DataError
@@ -41,14 +42,8 @@ def sample_blocks(sample: Sample, threads: int = 1) -> list[Block]:
     """The rows used, sorted by group and cut into blocks."""
     order = None
     if sample.groups is not None:
-        # NumPy sorts small integers in linear time.
-        order = np.argsort(
-            narrow := sample.groups.astype(np.min_scalar_type(sample.groups.max(initial=0))), kind="stable"
-        )
-        if sample.clusters is not None:
-            # The passes that add up by cluster are quicker on sorted rows.
-            by_cluster = np.argsort(sample.clusters, kind="stable")
-            order = by_cluster[np.argsort(narrow[by_cluster], kind="stable")]
+        # The passes that add up by cluster are quicker on sorted rows.
+        order = sorting(sample.groups) if sample.clusters is None else sorting(sample.groups, sample.clusters)
     names = ("y", "groups", "freq_weights", "trials", "clusters", "cells")
     vectors = {name: getattr(sample, name) for name in names} | {
         "offset": total_offset(sample),

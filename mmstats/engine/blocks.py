@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.engine.linalg import sorting
 
 Parts = tuple[Floats, ...]
 
@@ -232,8 +233,7 @@ class Block:
         sizes = np.bincount(places := labels + 1)
         order: slice | Ints = slice(sizes[0], None)
         if (places[1:] < places[:-1]).any():
-            # NumPy sorts the narrowest integers by radix, which is several times as fast.
-            order = np.argsort(places.astype(np.min_scalar_type(len(sizes))), kind="stable")[order]
+            order = sorting(places)[order]
         present = np.flatnonzero(sizes[1:])
         return self.take(order, present, np.append(0, np.cumsum(sizes[present + 1])))
 

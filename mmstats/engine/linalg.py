@@ -59,11 +59,14 @@ def inverse_factor(matrix: Floats) -> Floats:
 
 
 def any_root(matrices: Floats) -> Floats:
-    """For each matrix, an R of which it is RRᵀ. Negative eigenvalues count as zero."""
+    """For each matrix, an R of which it is RRᵀ, whatever its columns' units. Negative eigenvalues count as
+    0."""
+    sd = np.sqrt(np.maximum(np.einsum("...jj->...j", matrices), 1e-300))[..., None]
+    scaled = matrices / sd / sd.mT
     with suppress(np.linalg.LinAlgError):
-        return np.asarray(np.linalg.cholesky(matrices), float)
-    values, axes = np.linalg.eigh(matrices)
-    return axes * np.sqrt(np.maximum(values, 0))[..., None, :]
+        return sd * np.linalg.cholesky(scaled)
+    values, axes = np.linalg.eigh(scaled)
+    return sd * axes * np.sqrt(np.maximum(values, 0))[..., None, :]
 
 
 def times(stack: Floats, matrix: Floats) -> Floats:
@@ -126,3 +129,14 @@ def add_by(owner: Ints, values: Floats, size: int) -> Floats:
         starts = np.flatnonzero(np.diff(owner[order], prepend=-1))
         total[owner[order[starts]]] = np.add.reduceat(values[order], starts)
     return total
+
+
+def sorting(*keys: Ints) -> Ints:
+    """The stable order by the first key, and then by the next. NumPy sorts the narrowest integers by radix,
+    which is several times as fast."""
+    return np.lexsort(
+        [
+            key if key.min(initial=0) < 0 else key.astype(np.min_scalar_type(key.max(initial=0)))
+            for key in keys[::-1]
+        ]
+    )

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block
-from mmstats.engine.linalg import add_by
+from mmstats.engine.linalg import sorting
 from mmstats.engine.rows import Rows
 
 
@@ -43,11 +43,16 @@ def _join_cells(parts: list[Cells]) -> Cells:
 
 
 def _add_cells(unit: Ints, cluster: Ints, values: Floats) -> Cells:
-    if ((unit[1:] > unit[:-1]) | ((unit[1:] == unit[:-1]) & (cluster[1:] > cluster[:-1]))).all():
-        return Cells(unit, cluster, values)
-    names, codes = np.unique(cluster, return_inverse=True)
-    keys, cell = np.unique(unit * len(names) + codes, return_inverse=True)
-    return Cells(keys // len(names), names[keys % len(names)], add_by(cell, values, len(keys)))
+    """``values`` is quickest in Fortran order, as the sums come."""
+    order: slice | Ints = slice(None)
+    if not ((unit[1:] > unit[:-1]) | ((unit[1:] == unit[:-1]) & (cluster[1:] >= cluster[:-1]))).all():
+        order = sorting(unit, cluster)
+        unit, cluster = unit[order], cluster[order]
+    if (first := np.append(True, (unit[1:] != unit[:-1]) | (cluster[1:] != cluster[:-1]))).all():
+        return Cells(unit, cluster, values[order])
+    cell = np.empty(len(unit), dtype=np.intp)
+    cell[order] = np.cumsum(first) - 1
+    return Cells(unit[first], cluster[first], np.array([np.bincount(cell, column) for column in values.T]).T)
 
 
 def _find(names: Ints, keys: Ints, block: Block) -> Ints:

@@ -7,6 +7,7 @@ no standard error by as much as 0.5%.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -19,45 +20,52 @@ from mmstats.families import Family
 from mmstats.inference.cells import Cells, by_cell
 from mmstats.inference.scatter import Frame, Meat, enlargement
 
+# The most leverage of a light cluster.
+_LIGHT = 0.01
 _CROSS_CELLS = 2e7
 _SERIES_REACH, _SERIES_ERROR = 0.2, 1e-12
 
 
 class _Roots(NamedTuple):
-    """Whitened rows, sorted by cell, whose gram is the cell's G."""
+    """Whitened rows, sorted by cell, whose gram is the cell's G; and as many parts of its whitened score."""
 
     cell: Ints
     rows: Floats
+    scores: Floats
 
 
 def cluster_scatter(rows: Rows, family: Family, units: Ints, frame: Frame) -> tuple[Meat, Cells]:
-    """Two passes. The cells hold each cluster's whitened score, enlarged."""
+    """One pass, and another if there are heavy cells. The cells hold each cluster's whitened score, enlarged.
+    Those and their squares cover the frame's own axes alone."""
     size, width = frame.coefs.shape
     cells = by_cell(rows, units, partial(_cell_values, family, frame))
-    unit, (scores, shares, leverage) = cells.unit, np.split(cells.values, [width, -1], axis=1)
-    most = 2000 + 100 * width
-    heavy = (leverage[:, 0] > width / most) | (np.bincount(unit)[unit] <= most)
-    factor = enlargement(leverage) * ~heavy[:, None]
-    scores = np.where(heavy[:, None], scores, scores * np.sqrt(factor))
-    noise = add_by(unit, shares**2 * factor, size)
-    joint = add_by(unit, (2 * leverage**2 * factor)[:, 0], size)
+    unit, (scores, shares, leverage) = cells.unit, np.split(cells.values, [frame.own or width, -1], axis=1)
+    counts = np.bincount(unit, minlength=size)
+    heavy = (leverage[:, 0] > _LIGHT) | (counts[unit] <= 2000 + 100 * width)
+    factor = enlargement(leverage[:, 0]) * ~heavy
+    scores, spans = scores * np.sqrt(factor)[:, None], list(starmap(slice, pairwise([0, *np.cumsum(counts)])))
+    noise = np.array([np.einsum("c,cj,cj->j", factor[span], shares[span], shares[span]) for span in spans])
+    joint = add_by(unit, 2 * leverage[:, 0] ** 2 * factor, size)
     lone = np.zeros((size, width, width))
     if heavy.any():
         places = np.flatnonzero(heavy)
         roots = rows.fold(partial(_heavy_rows, family, frame, cells.take(heavy).finder()), _shortened, units)
-        owners = unit[places[roots.cell]]
-        for u, start, count in zip(*np.unique(owners, return_index=True, return_counts=True), strict=True):
-            own = _Roots(places[roots.cell[start : start + count]], roots.rows[start : start + count])
+        roots = roots._replace(cell=places[roots.cell])
+        for u, start, count in zip(
+            *np.unique(unit[roots.cell], return_index=True, return_counts=True), strict=True
+        ):
+            own = _Roots._make(part[start : start + count] for part in roots)
             lone[u], extra_noise, extra_joint = _adjust(own, scores, frame.axes[u])
             noise[u] += extra_noise
             joint[u] += extra_joint
-    meat = np.array([own.T @ own for own in np.split(scores, np.cumsum(np.bincount(unit))[:-1])])
+    meat = np.array([scores[span].T @ scores[span] for span in spans])
     unmeasured = (frame.axes * (lone @ frame.axes)).sum(axis=1)
     return Meat(meat, lone, unmeasured, noise, joint), cells._replace(values=scores)
 
 
 def _adjust(roots: _Roots, scores: Floats, contrasts: Floats) -> tuple[Floats, Floats, float]:
-    """Enlarge the scores of one unit's heavy cells in place, and give their part of its `Meat`."""
+    """Write the enlarged scores of one unit's heavy cells into ``scores``, and give their part of its
+    `Meat`."""
     names, starts, sizes = np.unique(roots.cell, return_index=True, return_counts=True)
     width, k = contrasts.shape
     exact = len(names) * width * k <= _CROSS_CELLS and width**2 * k <= _CROSS_CELLS
@@ -66,9 +74,11 @@ def _adjust(roots: _Roots, scores: Floats, contrasts: Floats) -> tuple[Floats, F
     joint = 0.0
     cross = np.zeros((k * exact, width, width))
     for size in np.unique(sizes):
-        cells, z = names[sizes == size], roots.rows[starts[sizes == size, None] + np.arange(size)]
+        places = starts[sizes == size, None] + np.arange(size)
+        z, score = roots.rows[places], roots.scores[places].sum(axis=1)
         gain, stretch, kept, unmeasured = _stretches(z)
-        scores[cells] += np.vecmat(np.matvec(gain, np.matvec(z, scores[cells])), z)
+        score += np.vecmat(np.matvec(gain, np.matvec(z, score)), z)
+        scores[names[sizes == size]] = score[:, : scores.shape[1]]
         lone += unmeasured.T @ unmeasured
         enlarged, along = stretch @ z @ z.mT, z @ contrasts
         joint += (trace(enlarged) ** 2).sum() + np.vdot(enlarged, enlarged)
@@ -107,28 +117,39 @@ def _cell_values(family: Family, frame: Frame, block: Block) -> Floats:
     """For each line: its whitened score, its share of each contrast's information, and its leverage."""
     terms = family.row_terms(block.predictor(frame.coefs), block.y)
     information, z = block.weight * terms.weight, block.along(frame.root)
-    shares = information * block.along(frame.reach) ** 2
-    return np.vstack(
-        [z * (block.weight * frame.scores(terms, block)), shares, information * (z**2).sum(axis=0)]
-    ).T
+    own = z[: frame.own]
+    values = np.empty((len(own) + frame.axes.shape[2] + 1, len(block.y)))
+    shares = values[len(own) : -1]
+    np.multiply(own, block.weight * frame.scores(terms, block), out=values[: len(own)])
+    for unit, span in block.spans():
+        np.matmul(frame.axes[unit, : frame.own].T, own[:, span], out=shares[:, span])
+    np.square(shares, out=shares)
+    np.einsum("ji,ji->i", z, z, out=values[-1])
+    values[len(own) :] *= information
+    return values.T
 
 
 def _heavy_rows(family: Family, frame: Frame, find: Callable[[Block], Ints], block: Block) -> _Roots:
     cell = find(block)
-    information = block.weight * family.row_terms(block.predictor(frame.coefs), block.y).weight
-    return _Roots(cell[cell >= 0], (block.along(frame.root) * np.sqrt(information)).T[cell >= 0])
+    block = block.by_label(np.where(cell < 0, -1, block.unit_of_row()))
+    if not len(block.y):
+        return _Roots(cell[:0], *np.zeros((2, 0, block.width)))
+    terms, z = family.row_terms(block.predictor(frame.coefs), block.y), block.along(frame.root).T
+    information, score = block.weight * terms.weight, block.weight * frame.scores(terms, block)
+    return _Roots(cell[cell >= 0], z * np.sqrt(information)[:, None], z * score[:, None])
 
 
 def _shortened(parts: list[_Roots]) -> _Roots:
     """Join the parts, leaving no cell more rows than there are columns."""
-    cell, rows = map(np.concatenate, zip(*parts, strict=True))
+    cell, rows, scores = map(np.concatenate, zip(*parts, strict=True))
     order, width = np.argsort(cell, kind="stable"), rows.shape[1]
-    cell, rows, keep = cell[order], rows[order], np.ones(len(cell), dtype=bool)
+    cell, rows, scores, keep = cell[order], rows[order], scores[order], np.ones(len(cell), dtype=bool)
     _, starts, sizes = np.unique(cell, return_index=True, return_counts=True)
     for size in np.unique(sizes[sizes > width]):
         places = starts[sizes == size, None] + np.arange(size)
         gram = (z := rows[places]).mT @ z
         ridge = 1e-14 * trace(gram)[:, None, None] + 1e-280
         rows[places[:, :width]] = np.linalg.cholesky(gram + ridge * np.eye(width), upper=True)
+        scores[places[:, 0]] += scores[places[:, width:]].sum(axis=1)
         keep[places[:, width:]] = False
-    return _Roots(cell[keep], rows[keep])
+    return _Roots(cell[keep], rows[keep], scores[keep])

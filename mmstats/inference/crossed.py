@@ -1,6 +1,7 @@
 """What clusters that span groups, as patients seen in each period do, change in the test of the groups."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from mmstats.arrays import Floats, Ints
-from mmstats.engine.linalg import add_by
+from mmstats.engine.linalg import add_by, any_root
 from mmstats.inference.cells import Cells
 
 _EMPTY_PER_FILLED = 5
@@ -23,32 +24,72 @@ class Crossing(NamedTuple):
     df_resid: float
 
 
+@dataclass(frozen=True, eq=False)
+class Spanning:
+    """By group: the ``clusters`` that it has rows of, numbered from 0; and the ``scores`` (any number × own
+    columns) of its ``members``, which are those clusters or others that give the same sums of products."""
+
+    n_clusters: int
+    clusters: list[Ints]
+    members: list[Ints]
+    scores: list[Floats]
+
+    @classmethod
+    def of(cls, cells: Cells, roots: Floats) -> "Spanning | None":
+        """None if no cluster spans groups. Each group's one of ``roots`` undoes its scores' whitening."""
+        codes, names = pd.factorize(cells.cluster)
+        if len(names) == len(codes):
+            return None
+        (n_groups, width, _), ends = roots.shape, np.searchsorted(cells.unit, np.arange(1, len(roots)))
+        members = clusters = np.split(codes, ends)
+        scores = np.split(cells.values, ends)
+        if (size := n_groups * width) * n_groups < len(codes):
+            # The tests read only the sums of products, and the rows of their root are fewer.
+            table = _side_by_side(cells.values, codes, cells.unit, len(names), n_groups)
+            gram = table.T @ table
+            root = any_root(gram.toarray() if sparse.issparse(gram) else gram)
+            members, scores = [np.arange(size)] * n_groups, np.hsplit(root.T, n_groups)
+        return cls(
+            len(names), clusters, members, [own @ root.T for own, root in zip(scores, roots, strict=True)]
+        )
+
+    def count(self, groups: Ints) -> int:
+        """The clusters that have rows in any of these groups."""
+        if len(groups) == len(self.clusters):
+            return self.n_clusters
+        return int(np.count_nonzero(np.bincount(np.concatenate([self.clusters[group] for group in groups]))))
+
+
 def crossing(
-    cells: Cells, axes: Floats, parts: Sequence[tuple[int, ...]], lift: Floats, roots: Floats, pooled: Floats
+    spanning: Spanning,
+    axes: Floats,
+    parts: Sequence[tuple[int, ...]],
+    lift: Floats,
+    roots: Floats,
+    pooled: Floats,
 ) -> Crossing:
     """A group's ``axes`` and then its part's ``lift`` take a cell's score to the tested directions. There,
     the inverse information has these ``roots`` in the parts, and is ``pooled`` in all together."""
     groups, place = np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
-    starts, stops = (np.searchsorted(cells.unit, groups, side) for side in ("left", "right"))
-    spans, width = list(map(slice, starts, stops)), roots.shape[1]
-    cluster, names = pd.factorize(np.concatenate([cells.cluster[span] for span in spans]))
-    pieces = [cells.values[span] @ turn for span, turn in zip(spans, axes[groups] @ lift[place], strict=True)]
+    df_clusters, width = spanning.count(groups) - 1, roots.shape[1]
+    cluster, names = pd.factorize(np.concatenate([spanning.members[group] for group in groups]))
+    pieces = [spanning.scores[g] @ turn for g, turn in zip(groups, axes[groups] @ lift[place], strict=True)]
     score = np.vstack(pieces)
     own = np.vstack([piece @ root for piece, root in zip(pieces, roots[place], strict=True)])
     together = add_by(cluster, score, len(names))
-    apart = _side_by_side(own, cluster, np.repeat(place, stops - starts), len(names), len(parts))
+    apart = _side_by_side(own, cluster, np.repeat(place, list(map(len, pieces))), len(names), len(parts))
     mean = _squares(apart) - np.vdot(pooled, together.T @ together)
     independent = np.vdot(own, own) - np.vdot(pooled, score.T @ score)
     if not min(mean, independent) > 0:
-        return Crossing(1.0, 1.0, len(names) - 1)
+        return Crossing(1.0, 1.0, df_clusters)
     apart /= np.sqrt(mean)
     together /= np.sqrt(mean)
     cross, whole = apart.T @ together, pooled @ together.T @ together
     gram = apart.T @ apart if len(parts) * width < len(names) else apart @ apart.T
     squares = _squares(gram) - 2 * np.vdot(cross @ pooled, cross) + np.vdot(whole, whole.T)
     if not squares > 0:
-        return Crossing(1.0, 1.0, len(names) - 1)
-    return Crossing(mean / independent, squares, (len(names) - 1) / squares)
+        return Crossing(1.0, 1.0, df_clusters)
+    return Crossing(mean / independent, squares, df_clusters / squares)
 
 
 def _side_by_side(values: Floats, cluster: Ints, part: Ints, n_clusters: int, n_parts: int) -> Any:

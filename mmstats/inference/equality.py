@@ -103,7 +103,7 @@ class Equality:
         share = parts.own.rank[members] - trace(pooled[owner], parts.information[members, :tested, :tested])
         batch = _Batch(parts, members, owner, pooled, np.maximum(share, 0) + 1e-9)
         null = self._trusted(batch) if scatter.is_trusted else self._measured(batch)
-        if scatter.cells is not None:
+        if scatter.spanning is not None:
             self._allow_for_crossing(groups, batch, null)
         degrees, df_resid = np.maximum(df, 1), np.maximum(null.df_resid, 1)
         f = _restated(
@@ -157,11 +157,11 @@ class Equality:
         return _NullShape(raised * scatter.pooled, uneven, df_resid)
 
     def _allow_for_crossing(self, groups: Sequence[Groups], batch: _Batch, null: _NullShape) -> None:
-        assert self.scatter.cells is not None
+        assert self.scatter.spanning is not None
         parts, df = batch.parts, np.maximum(batch.add(batch.share), 1)
         for test, chosen in enumerate(np.split(batch.members, np.flatnonzero(np.diff(batch.owner)) + 1)):
             found = crossing(
-                *(self.scatter.cells, self._expansions.axes, [groups[part] for part in chosen]),
+                *(self.scatter.spanning, self._expansions.axes, [groups[part] for part in chosen]),
                 *(parts.lift[chosen], parts.own.inverse[chosen], batch.pooled[test]),
             )
             null.dispersion[test] *= max(found.ratio, 1e-14)

@@ -180,9 +180,7 @@ def covariances(to_user: Floats, covs: Floats) -> list[Covariance | None]:
     measured = np.isfinite(covs.sum(axis=(1, 2)))
     if not measured.any():
         return [None] * len(covs)
-    covs = np.where(measured[:, None, None], covs, 0)
-    sd = np.sqrt(np.maximum(np.einsum("gjj->gj", covs), 1e-300))
-    roots = triangular(to_user @ (sd[:, :, None] * any_root(covs / sd[:, :, None] / sd[:, None, :])))
+    roots = triangular(to_user @ any_root(np.where(measured[:, None, None], covs, np.eye(covs.shape[1]))))
     return [Covariance(root) if known else None for root, known in zip(roots, measured, strict=True)]
 
 

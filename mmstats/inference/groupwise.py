@@ -16,7 +16,7 @@ from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.linalg import add_by, inverse_root, trace
 from mmstats.engine.problem import Problem
 from mmstats.families import Family
-from mmstats.inference.cells import Cells
+from mmstats.inference.crossed import Spanning
 from mmstats.inference.own_fits import NEGLIGIBLE, OwnFits, inverse_sqrt, without_rounding
 from mmstats.inference.residuals import SHAPE_DF, cluster_residuals, row_residuals
 
@@ -36,8 +36,8 @@ class GroupScatter:
     times the family's.
 
     ``excess`` (groups × terms) is what uneven leverage adds to 1/df. ``skew`` is the squared skewness of the
-    intercept's score. ``gap`` is how far the mean deviance exceeds the dispersion. ``cells`` has the scores
-    of clusters that span groups.
+    intercept's score. ``gap`` is how far the mean deviance exceeds the dispersion. ``spanning`` has the
+    scores of clusters that span groups.
 
     ``kind`` is "known" for the family's variance, "equal" for one dispersion in all groups, "measured", or
     "borrowed" if it was measured about own intercepts and common slopes.
@@ -54,7 +54,7 @@ class GroupScatter:
     skew: Floats
     gap: Floats
     prior_df: float = PRIOR_DF
-    cells: Cells | None = None
+    spanning: Spanning | None = None
 
     @property
     def is_trusted(self) -> bool:
@@ -70,7 +70,7 @@ class GroupScatter:
         """Its dispersions, for fits with more own columns that leave no residuals themselves."""
         meat = self.dispersion[:, None, None] * fits.information
         excess = np.zeros((len(meat), fits.terms.max() + 1))
-        return replace(self, fits=fits, kind="borrowed", meat=meat, excess=excess, cells=None)
+        return replace(self, fits=fits, kind="borrowed", meat=meat, excess=excess, spanning=None)
 
     def cautious(self, information: Floats) -> Floats:
         """This own information of each group, scaled term by term to its meat, which is raised as in a test
@@ -141,7 +141,7 @@ def measure_scatter(
     excess = found.excess * (trust + (1 - trust) * np.minimum(df / (df.mean() + 1e-100), 1))[:, None]
     return GroupScatter(
         *(fits, "measured", root @ meat @ root.mT, dispersion, df, float(np.maximum(pooled, least)), least),
-        *(excess, found.skew, found.gap, PRIOR_DF + _DF_PER_KURTOSIS * found.kurtosis, found.cells),
+        *(excess, found.skew, found.gap, PRIOR_DF + _DF_PER_KURTOSIS * found.kurtosis, found.spanning),
     )
 
 

@@ -4,15 +4,14 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.linalg import add_by, trace
 from mmstats.engine.problem import Problem
 from mmstats.families import Family
-from mmstats.inference.cells import Cells
 from mmstats.inference.clusters import cluster_scatter
+from mmstats.inference.crossed import Spanning
 from mmstats.inference.own_fits import OwnFits, without_rounding
 from mmstats.inference.sandwich import row_leverage
 from mmstats.inference.scatter import Frame
@@ -34,7 +33,7 @@ class Residuals(NamedTuple):
     skew: Floats
     gap: Floats
     kurtosis: float = 0.0
-    cells: Cells | None = None
+    spanning: Spanning | None = None
 
 
 def row_residuals(problem: Problem, fits: OwnFits) -> Residuals:
@@ -100,19 +99,12 @@ def _row_sums(family: Family, frame: Frame, own: Ints, terms: Ints, power: Float
 def cluster_residuals(problem: Problem, fits: OwnFits) -> Residuals:
     found, cells = cluster_scatter(problem.rows, problem.family, problem.rows.apart, fits.frame)
     (root, inverse), own = fits.roots, slice(len(fits.own))
-    meat, lone = found.squares[:, own, own], found.lone[:, own, own]
+    meat, lone = found.squares, found.lone[:, own, own]
     df, zeros = np.bincount(cells.unit) - 1.0, np.zeros(len(meat))
     measured = without_rounding(trace(inverse.mT, root) - trace(lone))
     noise = add_by(fits.terms, found.noise.T, fits.terms.max() + 1).T / np.bincount(fits.terms)
-    spanning = len(pd.unique(cells.cluster)) < len(cells.cluster)
     return Residuals(
         *(meat, lone, trace(meat), measured, df * (measured > 0)),
         *(np.maximum(noise - 1 / np.maximum(df, 1)[:, None], 0), zeros, zeros),
-        cells=cells._replace(values=_turned(cells, root)) if spanning else None,
+        spanning=Spanning.of(cells, root),
     )
-
-
-def _turned(cells: Cells, root: Floats) -> Floats:
-    """The cells' scores in the own columns."""
-    pieces = np.split(cells.values[:, : root.shape[1]], np.cumsum(np.bincount(cells.unit))[:-1])
-    return np.vstack([own @ turn.T for own, turn in zip(pieces, root, strict=False)])
