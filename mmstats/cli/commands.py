@@ -35,12 +35,14 @@ def _fit(arguments: argparse.Namespace) -> list[str]:
         options["control"] = dict(options["control"])
     groups, candidates = arguments.groups or [], list(filter(None, arguments.search or ()))
     searched = list(map(spelt, candidates)) or ["."] * bool(arguments.search)
-    table = read_for_fit(
-        arguments.file,
-        _format(arguments),
-        " + ".join([arguments.formula, *filter(None, [arguments.gating]), *searched]),
-        codes=[*groups, *filter(None, [arguments.clusters])],
-        numbers=[options[name] for name in COLUMN_ROLES if name in options and name != "clusters"],
+    data, notes = _without_text(
+        read_for_fit(
+            arguments.file,
+            _format(arguments),
+            " + ".join([arguments.formula, *filter(None, [arguments.gating]), *searched]),
+            codes=[*groups, *filter(None, [arguments.clusters])],
+            numbers=[options[name] for name in COLUMN_ROLES if name in options and name != "clusters"],
+        )
     )
     if arguments.kmeans is not None:
         options["groups"] = KMeans(arguments.kmeans)
@@ -48,10 +50,6 @@ def _fit(arguments: argparse.Namespace) -> list[str]:
         options["groups"] = Search(candidates or None)
     elif groups:
         options["groups"] = groups if len(groups) > 1 else groups[0]
-    # The file's text would otherwise stay in memory throughout the fit.
-    data, notes = table.data, list(table.notes)
-    del table
-    pa.default_memory_pool().release_unused()
     result = fit(arguments.formula, data, namespace={}, **options)
     if arguments.save:
         result.save(arguments.save)
@@ -110,13 +108,15 @@ def _evaluate(arguments: argparse.Namespace) -> list[str]:
     if arguments.report:
         check_report(arguments.report)
     result = load(arguments.model)
-    table = read_for_evaluation(arguments.file, _format(arguments), result.record.scoring, arguments.by)
-    found = result.evaluate(table.data, arguments.by)
+    data, notes = _without_text(
+        read_for_evaluation(arguments.file, _format(arguments), result.record.scoring, arguments.by)
+    )
+    found = result.evaluate(data, arguments.by)
     if arguments.report:
         report(found, arguments.report)
     _show(found.summary())
     arguments.status = ALARMED * bool(arguments.fail_on_alarm and found.alarms)
-    return list(table.notes)
+    return notes
 
 
 def _sql(arguments: argparse.Namespace) -> list[str]:
@@ -124,6 +124,14 @@ def _sql(arguments: argparse.Namespace) -> list[str]:
         load(arguments.model).to_sql(arguments.table, arguments.dialect, arguments.column, arguments.unseen)
     )
     return []
+
+
+def _without_text(table: DataFile) -> tuple[pd.DataFrame, list[str]]:
+    """The data and the notes. The file's text would otherwise stay in memory throughout the work."""
+    data, notes = table.data, list(table.notes)
+    del table
+    pa.default_memory_pool().release_unused()
+    return data, notes
 
 
 def _show(summary: object) -> None:

@@ -3,14 +3,14 @@
 import shlex
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from mmstats.arrays import Ints
+from mmstats.arrays import Floats, Ints
 from mmstats.caching import cached_property
 from mmstats.cli.datafiles.sheet import TEXT, Format, folded
 from mmstats.errors import DataError
@@ -26,6 +26,8 @@ _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>")
 _DOUBTFUL = ("-", "--", "–", "—", ".", "?", "missing", "unknown")
 # Up to this many whole numbers among words, such as 1, 2, 3+, are codes rather than spoilt measurements.
 _FEW_CODES = 10
+# So many cells at the top show what sort of number the rest of a column is likely to hold.
+_FIRST_CELLS = 1000
 _SPACES = " '’\u00a0\u202f"
 _DECORATED = rf"[-+−(]*(?:[{CURRENCIES}] ?)?[-−(]?[0-9][0-9.,{_SPACES}]*[%{CURRENCIES})-]?"
 # Such as 12.5 kg, USD 5.20 or R$5.20. Whole numbers, as in 36 months, are as likely to be labels.
@@ -86,8 +88,30 @@ class Column:
         return self._coded[1]
 
     @cached_property
+    def _top(self) -> "Column":
+        return replace(self, cells=self.cells.iloc[:_FIRST_CELLS])
+
+    @cached_property
+    def decimals(self) -> Floats | None:
+        """The numbers of a long column, if its top shows a decimal point and no cell is other than a bare
+        number or a gap. The rest can then raise no doubt that the top does not."""
+        if len(self.cells) <= _FIRST_CELLS or self._top.shows(".").empty:
+            return None
+        gaps = [*self._top.gaps, *self.form.missing]
+        cells = self.cells.mask(self.cells.isin(gaps)) if gaps else self.cells
+        try:
+            numbers = pa.table({self.name: cells})[0].cast(pa.float64())
+        except pa.ArrowInvalid:
+            return None
+        values = np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in numbers.chunks])
+        # Arrow also reads words such as inf.
+        return values if np.count_nonzero(np.isfinite(values)) == len(values) - numbers.null_count else None
+
+    @cached_property
     def shapes(self) -> pd.Series:
-        """One cell of each shape, such as -99.99. A million measurements have only a few."""
+        """One cell of each shape that matters, such as -99.99. A million measurements have only a few."""
+        if self.decimals is not None:
+            return self._top.shapes
         text = pa.table({self.name: self.text})[0].combine_chunks()
         valid, offsets, characters = text.buffers()
         typed = np.frombuffer(characters, np.uint8)
@@ -105,6 +129,11 @@ class Column:
     def examples(self) -> pd.Series:
         """The `shapes` that are not missing."""
         return self.present(self.shapes)
+
+    @property
+    def gaps(self) -> list[str]:
+        """The `shapes` that are missing."""
+        return self.shapes.drop(self.examples.index).tolist()
 
     @staticmethod
     def present(cells: pd.Series) -> pd.Series:

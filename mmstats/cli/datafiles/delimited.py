@@ -61,18 +61,20 @@ class Delimited:
         """The rows under the header, some at a time, and the number of empty ones that were left out."""
         self._text.seek(0)
         first, is_last = self.header_line, False
-        lines = list(islice(self._text, first))[-1:]
+        text = list(islice(self._text, first))[-1]
         while not is_last:
             with self._decoding(first):
-                lines += (more := self._text.readlines(BATCH_SIZE))
-                content, is_last = "".join(lines).encode(), sum(map(len, more)) < BATCH_SIZE
+                more = self._text.read(BATCH_SIZE) + self._text.readline()
+                text, is_last = text + more, len(more) < BATCH_SIZE
+                content = text.encode()
+            if not text:
+                return
             records, uneven = _split(content, self.delimiter, len(self.header))
-            starts = _record_lines(lines, self.delimiter, first, len(records) + len(uneven), is_last)
-            # The last record may go on in the next lines, so it waits for them.
-            end = first + len(lines) if is_last else starts[-1]
+            count = len(records) + len(uneven)
+            starts, text = _record_lines(text, self.delimiter, first, count, is_last)
+            first = starts[-1] if text else starts[-1] + 1
             cells = records.set_axis(starts.delete(list(uneven)) if uneven else starts)
-            yield self._evened(cells, {starts[at]: text for at, text in uneven.items()}, end)
-            lines, first = lines[end - first :], end
+            yield self._evened(cells, {starts[at]: row for at, row in uneven.items()}, first)
 
     def _evened(self, cells: pd.DataFrame, uneven: dict[int, str], end: int) -> tuple[pd.DataFrame, int]:
         """The rows between the header and the line ``end``, with those of another length mended or
@@ -171,11 +173,17 @@ def _split(content: bytes, delimiter: str, width: int) -> tuple[pd.DataFrame, di
     ) if stand_in != delimiter else records, uneven
 
 
-def _record_lines(lines: list[str], delimiter: str, first: int, count: int, is_last: bool) -> pd.Index:
-    """The line on which each of so many records starts.
+def _record_lines(text: str, delimiter: str, first: int, count: int, is_last: bool) -> tuple[pd.Index, str]:
+    """The line on which each of so many records starts, and the text of the last if it may yet go on."""
+    if '"' not in text:
+        return pd.RangeIndex(first, first + count), ""
+    lines = io.StringIO(text, newline="").readlines()
+    starts = _quoted_record_lines(lines, delimiter, first, count, is_last)
+    return starts, "" if is_last else "".join(lines[starts[-1] - first :])
 
-    A record of several lines may come of a stray quotation mark, after which pyarrow would swallow rows.
-    """
+
+def _quoted_record_lines(lines: list[str], delimiter: str, first: int, count: int, is_last: bool) -> pd.Index:
+    """A record of several lines may come of a stray quotation mark, after which pyarrow would swallow rows."""
     if count == len(lines) and not (is_last and lines[-1].count('"') % 2):
         return pd.RangeIndex(first, first + count)
     reader, starts = csv.reader(lines, delimiter=delimiter, strict=True), [first]

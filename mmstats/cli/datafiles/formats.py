@@ -17,7 +17,6 @@ from typing import Any, BinaryIO
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyarrow import parquet
 
 from mmstats.cli.datafiles.cells import Column
 from mmstats.cli.datafiles.dates import telling_dates
@@ -157,12 +156,18 @@ def _read_workbook(content: BinaryIO, form: Format, wanted: Collection[str]) -> 
     return tidy(cells, line, blank_lines=len(rows) - len(cells))
 
 
+def _parquet_file(content: BinaryIO, **options: Any) -> Any:
+    from pyarrow import parquet  # noqa: PLC0415 (it loads the clients of cloud storage, which take 13 MB)
+
+    return parquet.ParquetFile(content, **options)
+
+
 def _read_parquet(content: BinaryIO, form: Format, _: object) -> Sheet:
-    return _of_arrow(parquet.ParquetFile(content).read(), form)
+    return _of_arrow(_parquet_file(content).read(), form)
 
 
 def _parquet_batches(content: BinaryIO, form: Format) -> Iterator[Sheet]:
-    file, first = parquet.ParquetFile(content, buffer_size=2**16, pre_buffer=False), 1
+    file, first = _parquet_file(content, buffer_size=2**16, pre_buffer=False), 1
     for batch in file.iter_batches(_PARQUET_ROWS):
         yield _of_arrow(pa.Table.from_batches([batch], file.schema_arrow), form, first)
         first += len(batch)

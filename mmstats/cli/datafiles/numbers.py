@@ -35,8 +35,10 @@ def read_numbers(column: Column, mark: str | None) -> pd.Series:
     examples = column.examples
     written = set("".join(examples.str.replace("[0-9]+", "", regex=True).unique()))
     _refuse_doubts(column, mark, sorted(written.intersection(CURRENCIES)))
+    if column.decimals is not None:
+        return pd.Series(column.decimals, column.cells.index, copy=False)
     meanings = {mark or ".": ".", "-": "-", "−": "-", "(": "-", "e": "e", "E": "E"}
-    text, gaps = column.text, column.shapes.drop(examples.index).tolist()
+    text, gaps = column.text, column.gaps
     text = text.mask(text.isin(gaps)) if gaps else text
     # Grouping and currency signs go first, while a point that groups can still be told from a decimal one.
     for character in sorted(written, key=meanings.__contains__):

@@ -10,7 +10,6 @@ from typing import Any, BinaryIO
 
 import pandas as pd
 import pyarrow as pa
-from pyarrow import parquet
 
 from mmstats.cli.datafiles.delimited import BATCH_SIZE
 from mmstats.cli.datafiles.formats import format_of
@@ -48,6 +47,8 @@ def write_tables(tables: Iterable[DataFile], path: str | None) -> None:
 
 
 def _write_parquet(tables: Iterable[DataFile], file: BinaryIO) -> None:
+    from pyarrow import parquet  # noqa: PLC0415 (only Parquet should pay for its memory)
+
     with ExitStack() as stack:
         writer = None
         for table in tables:

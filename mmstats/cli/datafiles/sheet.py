@@ -112,7 +112,8 @@ def _is_blank(cells: pd.Series) -> Bools:
 
 
 def _repeated_headers(cells: pd.DataFrame) -> pd.Index:
-    again = cells[np.asarray(pc.equal(pa.array(cells.iloc[:, 0]), cells.columns[0]).fill_null(False))]
+    alike = np.asarray(pc.equal(pa.array(cells.iloc[:, 0]), cells.columns[0]).fill_null(False))
+    again = cells[alike] if alike.any() else cells.iloc[:0]
     return again.index[(again.to_numpy() == cells.columns.to_numpy()).all(axis=1) & (cells.shape[1] > 1)]
 
 
