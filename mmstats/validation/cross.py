@@ -123,7 +123,7 @@ def cross_validate(
         cv, split_by = spelt_out(sample, cv, repeats, split_by)
         scheme = make_scheme(sample, events, cv, repeats, test_size, split_by, settings.random_state)
     n = len(sample.y)
-    unprunable = min(len(split.train(n)) for split in scheme.splits) > len(design.columns)
+    unprunable = min(split.n_train(n) for split in scheme.splits) > len(design.columns)
     methods = rivals(procedure, unprunable, model.record.columns.has_constant)
     control = model.options.control
     forecasts = parallel_map(
@@ -163,7 +163,7 @@ def _check(min_gain: Any, level: Any, holdout: Any, **splitting: Any) -> None:
 def _evaluation(procedure: Procedure, splits: Sequence[Split]) -> Evaluation | None:
     """Folds are drawn from one population, but a holdout or a later period may be another."""
     size = len(procedure.frame)
-    if splits[1:] and not all(each.train(size).max() < each.test.min() for each in splits):
+    if splits[1:] and not all(each.is_forecast(size) for each in splits):
         return None
     result = procedure.fit(splits[-1].train(size))
     return result.evaluate(procedure.frame.take(splits[-1].test), **procedure.arguments(result))
@@ -242,7 +242,7 @@ def _units(scheme: Scheme, new_groups: Ints | None, clusters: Ints) -> Ints:
 
 def _split_table(scheme: Scheme, n: int, forecasts: Sequence[Mapping[str, Forecast]]) -> pd.DataFrame:
     rows = [
-        (number, method, split.repeat + 1, len(split.train(n)), len(split.test), one.n_models, one.converged)
+        (number, method, split.repeat + 1, split.n_train(n), len(split.test), one.n_models, one.converged)
         for number, (split, forecast) in enumerate(zip(scheme.splits, forecasts, strict=True), 1)
         for method, one in forecast.items()
     ]

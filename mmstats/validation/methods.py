@@ -11,6 +11,7 @@ from mmstats.encoding import Encoded
 from mmstats.errors import MMStatsError
 from mmstats.records.record import Record
 from mmstats.scoring.mixtures import log_densities
+from mmstats.scoring.model import ScoringModel
 from mmstats.validation.refit import Procedure
 from mmstats.validation.splits import Split
 
@@ -70,31 +71,57 @@ def forecast_split(methods: Mapping[str, Procedure], numbered: tuple[int, Split]
     """Fit each method to a split's training rows, and predict its test rows."""
     number, split = numbered
     with_density = any(procedure.options.components is not None for procedure in methods.values())
+    frame = next(iter(methods.values())).frame
+    train, test = frame.take(split.train(len(frame))), frame.take(split.test)
     done: dict[Procedure, Forecast] = {}
-    for name, procedure in methods.items():
-        if procedure not in done:
-            try:
-                done[procedure] = _forecast(procedure, split, with_density)
-            except MMStatsError as error:
-                raise type(error)(f"Split {number}, {TITLES[name]}: {error}") from error
+    # The unpruned fit comes last, since the model has usually made it on its way.
+    for name in sorted(methods, key="unpruned".__eq__):
+        if (procedure := methods[name]) in done:
+            continue
+        try:
+            result = procedure.fit_frame(train)
+            encoded = result.design.encode(
+                test, unseen="pooled", response=with_density, **procedure.arguments(result)
+            )
+        except MMStatsError as error:
+            raise type(error)(f"Split {number}, {TITLES[name]}: {error}") from error
+        record = result.record
+        done[procedure] = Forecast(
+            predictor=_predictor(record.scoring, encoded),
+            unseen=np.zeros(len(test), dtype=bool) if encoded.groups is None else encoded.groups < 0,
+            log_density=_log_density(record, encoded) if with_density else None,
+            n_models=len(record.models),
+            converged=bool(result.converged),
+        )
+        if name == "model" and "unpruned" in methods and (plain := _maximum_likelihood(record)):
+            done[methods["unpruned"]] = replace(
+                done[procedure], predictor=_predictor(plain, encoded), converged=True
+            )
+        # Its rows must go before the next fit's are built.
+        del result
     found = {name: done[procedure] for name, procedure in methods.items()}
     # Own intercepts are fitted as unmerged groups, which share all else, but they are one model.
     return found | {name: replace(found[name], n_models=1) for name in found.keys() & {"intercepts"}}
 
 
-def _forecast(procedure: Procedure, split: Split, with_density: bool) -> Forecast:
-    result = procedure.fit(split.train(len(procedure.frame)))
-    rows = procedure.frame.take(split.test)
-    encoded = result.design.encode(
-        rows, unseen="pooled", response=with_density, **procedure.arguments(result)
-    )
-    return Forecast(
-        predictor=np.where(encoded.complete, result.record.scoring.predictor(encoded), np.nan),
-        unseen=np.zeros(len(rows), dtype=bool) if encoded.groups is None else encoded.groups < 0,
-        log_density=_log_density(result.record, encoded) if with_density else None,
-        n_models=len(result.record.models),
-        converged=bool(result.converged),
-    )
+def _maximum_likelihood(record: Record) -> ScoringModel | None:
+    """What ``select=False`` would fit, if the record's own unpruned estimate is sure to be that: the one
+    maximum of the same likelihood, without a penalty or a constraint."""
+    design, estimate = record.design, record.models[0].estimate
+    if (
+        estimate is None
+        or not estimate.converged
+        or any((estimate.pending, estimate.separated, estimate.is_firth, design.coded, record.options.signs))
+        or any((record.totals.sampled, design.family.needs_shape, design.family.is_restricted))
+        or any(factor.is_shaped for factor in design.factors.values())
+        or record.columns.rank < len(design.columns)
+    ):
+        return None
+    return record.scoring.with_one(estimate.coefs)
+
+
+def _predictor(scoring: ScoringModel, encoded: Encoded) -> Floats:
+    return np.where(encoded.complete, scoring.predictor(encoded), np.nan)
 
 
 def _log_density(record: Record, encoded: Encoded) -> Floats:

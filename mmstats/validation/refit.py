@@ -71,7 +71,8 @@ class Procedure:
                 features[code] = replace(features[code], categorical=True, levels=factor.levels)
         names = design.columns_read
         columns = {name: sample.arrays.get(name, sample.frame.get(name)) for name in names}
-        frame = pd.DataFrame({name: column.array[sample.kept] for name, column in columns.items()})
+        kept = slice(None) if len(sample.kept) == len(sample.frame) else sample.kept
+        frame = pd.DataFrame({name: column.array[kept] for name, column in columns.items()}, copy=False)
         quiet = replace(options, control=replace(options.control, progress=False))
         return cls(replace(plan, features=features), design.types, frame, quiet)
 
@@ -107,7 +108,11 @@ class Procedure:
 
         ``freq_weights`` have a value for each of ``rows``, and replace the fit's own.
         """
-        frame, roles, options = self.frame.take(rows), dict(self.plan.roles), self.options
+        return self.fit_frame(self.frame.take(rows), freq_weights)
+
+    def fit_frame(self, frame: pd.DataFrame, freq_weights: Ints | None = None) -> AnyResult:
+        """The same for rows that have been taken from ``frame``, as once for several procedures."""
+        roles, options = dict(self.plan.roles), self.options
         if freq_weights is not None:
             roles["freq_weights"] = "<freq_weights>"
             frame = frame.assign(**{roles["freq_weights"]: freq_weights})

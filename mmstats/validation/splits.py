@@ -36,6 +36,14 @@ class Split:
         """The rows to fit, of ``n`` in all."""
         return np.delete(np.arange(n), self.test) if self.learned is None else self.learned
 
+    def n_train(self, n: int) -> int:
+        """How many those are."""
+        return n - len(self.test) if self.learned is None else len(self.learned)
+
+    def is_forecast(self, n: int) -> bool:
+        """Whether all its test rows come after its training rows."""
+        return bool(self.train(n).max(initial=-1) < self.test.min(initial=n))
+
 
 @dataclass(frozen=True, eq=False)
 class Scheme:
@@ -102,7 +110,7 @@ def make_scheme(
     elif sample.clusters is not None:
         _refuse_cut_clusters(splits, sample.clusters)
     for number, split in enumerate(splits, 1):
-        if not len(split.test) or not len(split.train(len(sample.y))):
+        if not len(split.test) or not split.n_train(len(sample.y)):
             raise DataError(f"Split {number} leaves no usable rows to fit or to score. Use other splits.")
     return replace(scheme, splits=splits, together=blocks)
 
@@ -154,12 +162,17 @@ def _drawn(
     loads = [np.bincount(units, load) for load in (np.ones(n), events) if load is not None]
     if sample.groups is None and whole is None and events is not None:
         strata = events
+    # Narrow integers are the quickest to shuffle and to sort.
+    codes = pd.factorize(strata)[0]
+    codes = codes.astype(np.min_scalar_type(codes.max()))
     shares = np.array([share, 1 - share]) if random else np.full(cv, 1 / cv)
 
     def deal() -> Ints:
         # Shuffling the strata too keeps the same small groups from always sharing a fold.
         order = rng.permutation(count)
-        order = order[np.argsort(pd.factorize(strata[order])[0], kind="stable")]
+        shuffled = codes[order]
+        turn = np.argsort(pd.unique(shuffled)).astype(codes.dtype)
+        order = order[np.argsort(turn[shuffled], kind="stable")]
         labels = np.empty(count, dtype=np.intp)
         places = np.arange(count) + rng.integers(count)
         labels[order] = (places * share) % 1 >= share if random else places % cv
@@ -260,12 +273,11 @@ def _without_shared_clusters(split: Split, clusters: Ints | None) -> Split:
 
 
 def _refuse_cut_clusters(splits: list[Split], clusters: Ints) -> None:
-    """Only a forecast may meet a cluster again: all its test rows come after its training rows."""
-    pairs = [(split.train(len(clusters)), split.test) for split in splits]
-    if all(train.max(initial=-1) < test.min(initial=len(clusters)) for train, test in pairs):
+    """Only a forecast may meet a cluster again."""
+    if all(split.is_forecast(len(clusters)) for split in splits):
         return
-    for number, (train, test) in enumerate(pairs, 1):
-        if np.isin(clusters[test], clusters[train]).any():
+    for number, split in enumerate(splits, 1):
+        if np.isin(clusters[split.test], clusters[split.train(len(clusters))]).any():
             raise OptionError(
                 f"Split {number} has rows of one cluster on both sides, which flatters flexible models. "
                 "Use a number of folds, a splitter such as GroupKFold, or holdout= for a later period."

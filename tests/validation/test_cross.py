@@ -44,6 +44,29 @@ def test_each_method_is_a_fit_of_the_other_folds(data, found):
         np.testing.assert_allclose(found.predictions.loc[test.index, method], expected)
 
 
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ x + g + years", {}),
+        ("level ~ x + near + g", {"keep": "g"}),
+        ("claims ~ x + g", {"family": "poisson", "exposure": "years", "freq_weights": "times"}),
+        ("claims ~ x + g", {"family": "negative_binomial"}),
+        ("y ~ x + g", {"sampling_weights": "years"}),
+        ("y ~ x + I(2 * x) + g", {}),
+        ("level ~ years + I(-x * (g == 'b'))", {"signs": {"I(-x * (g == 'b'))": 1}}),
+        ("rare ~ x + g + years", {}),
+        ("I(x > 0) ~ x + g", {}),
+    ],
+)
+def test_the_unpruned_rival_is_the_fit_without_selection(data, formula, options):
+    data = data.assign(near=data.x + data.years / 3, rare=np.arange(600) % 61 == 0)
+    train, test = data[data.fold != 1], data[data.fold == 1]
+    found = cross_validate(formula, data, cv="fold", **options).predictions.loc[test.index]
+    for method, select in (("unpruned", False), ("model", "laplace")):
+        expected = mmstats.fit(formula, train, select=select, **options).predict(test)
+        np.testing.assert_allclose(found[method], expected, rtol=1e-6, atol=1e-9)
+
+
 def test_the_tables_are_scikit_learns_measures_of_the_predictions(found):
     metrics = pytest.importorskip("sklearn.metrics")
 
