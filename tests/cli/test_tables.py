@@ -267,3 +267,24 @@ def test_amounts_in_a_lettered_currency_are_not_labels(read, form):
         read(
             "y,x\n" + "".join(f"1,{form.format(at % 10).replace('.5', f'.{at // 10}')}\n" for at in range(30))
         )
+
+
+LONG = "y;x;g\n1;0.5;a\n0;NA;b\n" + "1;-1.234;a\n" * 1500
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        *[("2", 2), ("1e-05", 1e-5), ("+.5", 0.5), (" 7.5 ", 7.5), ("1,234.5", 1234.5), ("−3", -3)],
+        *((gap, np.nan) for gap in ("NA", "", "nan", "-999", " -999")),
+    ],
+)
+def test_a_late_cell_of_a_long_column_is_read_as_an_early_one(read, cell, value):
+    data = read(f"{LONG}0;{cell};b\n", missing=["-999"]).data
+    np.testing.assert_array_equal(data["x"], [0.5, np.nan, *[-1.234] * 1500, value])
+
+
+@pytest.mark.parametrize("cell", ["inf", "-nan", "0x10", "2,5", "1,234", "1.2.3", "5%", "-"])
+def test_a_late_fault_of_a_long_column_is_named(read, cell):
+    with pytest.raises(DataError, match=f"Line 1,504: '{cell}' in column 'x'"):
+        read(f"{LONG}0;{cell};b\n")

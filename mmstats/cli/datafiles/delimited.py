@@ -183,7 +183,7 @@ def _record_lines(text: str, delimiter: str, first: int, count: int, is_last: bo
 
 
 def _quoted_record_lines(lines: list[str], delimiter: str, first: int, count: int, is_last: bool) -> pd.Index:
-    """A record of several lines may come of a stray quotation mark, after which pyarrow would swallow rows."""
+    """A record of several lines may come of a stray quotation mark, after which pyarrow swallows rows."""
     if count == len(lines) and not (is_last and lines[-1].count('"') % 2):
         return pd.RangeIndex(first, first + count)
     reader, starts = csv.reader(lines, delimiter=delimiter, strict=True), [first]
