@@ -6,7 +6,8 @@ from itertools import pairwise
 
 from mmstats.errors import FormulaError
 from mmstats.formula.lexer import Word, is_symbol, pieces, read_words, split
-from mmstats.formula.terms import expand, parse
+from mmstats.formula.names import no_such_column
+from mmstats.formula.terms import Side, expand, parse
 
 
 def updated(old: str, change: str, columns: Collection[str], dot: Sequence[str]) -> str:
@@ -21,15 +22,15 @@ def updated(old: str, change: str, columns: Collection[str], dot: Sequence[str])
     if len(left) != 1 or not right:
         raise FormulaError(f"Write the change with one ~, as in '~ . + x - z', not {change[:60]!r}.")
     (response, _), before = split(read_words(old, columns), "~"), parse(old, columns)
-    side, outcome = expand(before, columns, dot), _text(old, response)
-    terms = " + ".join(":".join(side.sources[code].typed for code in term) for term in side.terms if term)
+    was, outcome = expand(before, columns, dot), _text(old, response)
+    terms = _typed(was)
     dots = [
         part[0]
         for part in pieces(right, change)
         if isinstance(part, list) and len(part) == 1 and is_symbol(part[0], ".")
     ]
-    lead = "0 + " * bool(dots and () not in side.terms)
-    text = _text(change, right, dots, f"({terms})" if terms else "1" if () in side.terms else "0")
+    lead = "0 + " * bool(dots and () not in was.terms)
+    text = _text(change, right, dots, f"({' + '.join(terms)})" if terms else "1" if () in was.terms else "0")
     new = (
         _text(change, left[0], [word for word in left[0] if is_symbol(word, ".")], outcome)
         if left[0]
@@ -37,12 +38,19 @@ def updated(old: str, change: str, columns: Collection[str], dot: Sequence[str])
     )
     after = parse(f"{new} ~ {lead}{text}", columns)
     side = expand(after, columns, dot)
-    parts = ["0"] * (() not in side.terms) + [
-        ":".join(side.sources[code].typed for code in term) for term in side.terms if term
-    ]
-    _refuse_missed_shapes(pieces(right, change), terms.split(" + "), parts)
+    for code in side.sources:
+        # A subtracted name is not in the new formula, so the fit could not notice a slip in it.
+        if side.added[code] <= 0 and code.isidentifier() and code not in was.sources:
+            raise FormulaError(no_such_column(code, columns))
+    parts = ["0"] * (() not in side.terms) + _typed(side)
+    _refuse_missed_shapes(pieces(right, change), terms, parts)
     parts += dict.fromkeys(f"offset({each.typed})" for each in (*before.offsets * bool(dots), *after.offsets))
     return f"{new} ~ {' + '.join(parts or '1')}"
+
+
+def _typed(side: Side) -> list[str]:
+    """The terms but the intercept, as a formula has them."""
+    return [":".join(side.sources[code].typed for code in term) for term in side.terms if term]
 
 
 def _refuse_missed_shapes(

@@ -179,3 +179,10 @@ def test_a_refit_keeps_a_sign_however_its_term_is_spelt():
 def test_a_refit_says_what_to_do_with_a_new_level(formula, groups):
     with pytest.raises(mmstats.MMStatsError, match=r"'g' has .*'new'.*drop those rows, or call update"):
         fit(formula, DATA, groups).refit(DATA.assign(g=DATA.g.mask(DATA.index == 3, "new")))
+
+
+def test_a_slip_in_a_subtracted_name_is_noticed():
+    result = fit("z ~ x + age", DATA.assign(age=DATA.t))
+    with pytest.raises(mmstats.MMStatsError, match=r"no column 'agee'\. Did you mean 'age'"):
+        result.update("~ . - agee")
+    assert result.update("~ . - age", DATA[["z", "x"]]).design.formula == "z ~ x"
