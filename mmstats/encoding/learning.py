@@ -137,7 +137,9 @@ def _typed_columns(plan: Plan) -> dict[str, bool]:
 
 
 def _inputs(plan: Plan, types: Mapping[str, ColumnType]) -> Inputs:
-    return Inputs(types, plan.responses, plan.expressions, plan.roles, plan.group_columns)
+    """A search's candidates have no say in which rows are used."""
+    features = (each.expression for code, each in plan.features.items() if code not in plan.candidates)
+    return Inputs(types, plan.responses, (*features, *plan.offsets), plan.roles, plan.group_columns)
 
 
 def _on_rows(fn: Callable[[FrameRows], T], used: UsedRows) -> list[T]:
@@ -180,7 +182,7 @@ def _survey(plan: Plan, over: Pass, outcome: Response | None) -> tuple[Any, ...]
     }
     # A value that one cluster has would seem a spike, and take that cluster's residual away.
     spiky = [] if "clusters" in plan.roles else left_to_evidence(plan)
-    asked = _Survey(portable, offsets, plan.group_columns, plan.roles, outcome, spiky)
+    asked = _Survey(portable, offsets, plan.group_columns, plan.roles, outcome, spiky, plan.optional)
     return features, offsets, *zip(*over(asked.run), strict=True)
 
 
@@ -213,10 +215,9 @@ def _learn(
         for at, (code, feature) in enumerate(features.items())
         if code not in plan.candidates
     }
-    optional = plan.search is not None and plan.search.candidates is None
     candidates = {
         feature.expression.columns[0]: settle_candidate(
-            feature, [part[at] for part in found], observations, optional
+            feature, [part[at] for part in found], observations, code in plan.optional
         )
         for at, (code, feature) in enumerate(features.items())
         if code in plan.candidates
@@ -308,7 +309,7 @@ def _summarise(expressions: Mapping[int, Expression], weigh: Weigh, rows: FrameR
 @dataclass(frozen=True)
 class _Survey:
     """What one pass learns of the features and the groups. Curves of the ``spiky`` features may have
-    spikes."""
+    spikes. An ``optional`` one that cannot be read shows None."""
 
     features: Mapping[str, Feature]
     offsets: Sequence[Expression]
@@ -316,6 +317,7 @@ class _Survey:
     roles: Mapping[str, str]
     outcome: Response | None
     spiky: Collection[str]
+    optional: Collection[str]
 
     def run(self, rows: FrameRows) -> tuple[float, Any, list[Any]]:
         """A partition's number of cases, its groups, and what it shows of each feature."""
@@ -326,11 +328,16 @@ class _Survey:
             spiky = code in self.spiky and feature.shaping is not None and feature.shaping.kind == "s"
             if spiky and sums is None and self.outcome:
                 sums = response_sums(self.outcome, self.roles, self.offsets, rows)
-            found.append(
-                survey_shape(feature, rows, weights, sums if spiky else None)
-                if feature.shaping
-                else survey(feature, rows)
-            )
+            try:
+                found.append(
+                    survey_shape(feature, rows, weights, sums if spiky else None)
+                    if feature.shaping
+                    else survey(feature, rows)
+                )
+            except DataError:
+                if code not in self.optional:
+                    raise
+                found.append(None)
         size = len(rows) if "sampling_weights" in self.roles else weights.sum()
         return float(size), survey_groups(self.groups, rows) if self.groups else None, found
 

@@ -49,6 +49,11 @@ class Plan:
         return *(feature.expression for feature in self.features.values()), *self.offsets
 
     @property
+    def optional(self) -> tuple[str, ...]:
+        """The candidates, unless the caller named them."""
+        return self.candidates if self.search and self.search.candidates is None else ()
+
+    @property
     def finds_groups(self) -> bool:
         """Whether the groups come from the rows, and so differ from one fit to the next."""
         return bool(self.kmeans or self.search)

@@ -88,7 +88,9 @@ def settle_candidate(
     feature: Feature, parts: Sequence[ShapeSurvey], observations: float, optional: bool
 ) -> Factor | None:
     """A candidate's groups as a factor. An ``optional`` one that cannot be a factor, as an identifier or a
-    date cannot, gives None."""
+    date cannot, or that some partition could not read, gives None."""
+    if any(part is None for part in parts):
+        return None
     found = [part.found for part in parts if part.found]
     histogram = Histogram.join([part.histogram for part in parts])
     try:

@@ -52,7 +52,8 @@ def _add_cells(unit: Ints, cluster: Ints, values: Floats) -> Cells:
         return Cells(unit, cluster, values[order])
     cell = np.empty(len(unit), dtype=np.intp)
     cell[order] = np.cumsum(first) - 1
-    return Cells(unit[first], cluster[first], np.array([np.bincount(cell, column) for column in values.T]).T)
+    sums = np.array([np.bincount(cell, column) for column in values.T], dtype=float)
+    return Cells(unit[first], cluster[first], sums.T)
 
 
 def _find(names: Ints, keys: Ints, block: Block) -> Ints:

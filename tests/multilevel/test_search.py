@@ -226,3 +226,14 @@ def test_a_search_that_finds_nothing_keeps_the_errors_of_the_one_model():
     # The curve's own error counts, also at the knots where it is level with the middle one.
     errors = found.common.std_error.filter(like="s(duration")
     assert (errors > 0.1 * plain.bse[errors.index]).all()
+
+
+@pytest.mark.parametrize("partitions", [0, 3])
+def test_a_column_with_an_infinity_is_left_out_unless_it_was_named(data, partitions):
+    spoilt = data.assign(ratio=np.where(data.index == 7, np.inf, data.z**2))
+    rows = dd.from_pandas(spoilt, npartitions=partitions) if partitions else spoilt
+    found, clean = mmstats.fit("y ~ x + z", rows, Search()), mmstats.fit("y ~ x + z", data, Search())
+    np.testing.assert_allclose(found.predict(spoilt), clean.predict(data), atol=1e-6)
+    assert "infinities or lists: ratio." in " ".join(str(found.summary()).split())
+    with pytest.raises(DataError, match="'ratio' is infinite"):
+        mmstats.fit("y ~ x + z", rows, Search(["ratio", "month"]))

@@ -84,6 +84,9 @@ def _search(record: MultilevelRecord) -> Table:
     note = "The test is of equal slopes, and allows for the search. Gain is the log evidence that the "
     note += "segments promise."
     note += f" search has all {tried:,} candidates." * (tried > len(shown))
+    if unusable := [each.name for each in record.search if not each.n_groups]:
+        note += " Left out, as empty or holding identifiers, dates, infinities or lists: "
+        note += f"{list_names(unusable)}."
     return Table("Search", ["", "Groups", "Adjusted p", "Gain"], rows, "lrrr", [note], name="search")
 
 
