@@ -9,7 +9,14 @@ from mmstats.engine.blocks import make_blocks
 from mmstats.engine.rows import MemoryRows
 
 
-@pytest.mark.parametrize(("groups", "title"), [(None, "Fitting"), ("checking_status", "Comparing groups")])
+@pytest.mark.parametrize(
+    ("groups", "title"),
+    [
+        (None, "Fitting"),
+        ("checking_status", "Comparing groups"),
+        (mmstats.Search(["housing", "purpose"]), "Searching:   0%|          | 0/2"),
+    ],
+)
 def test_a_bar_shows_when_asked_for_and_leaves_nothing_behind(capsys, groups, title):
     credit = mmstats.datasets.load("german_credit")
     mmstats.fit("bad ~ age", credit, groups)
