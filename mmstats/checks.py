@@ -1,7 +1,7 @@
 """Checks of single arguments. Each names the argument in its error, and returns the value if it is good."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -51,6 +51,12 @@ def require_choice(name: str, value: Any, choices: Collection[Any]) -> Any:
     known = not getattr(value, "ndim", 0) and value in tuple(choices)
     _require(known, name, f"be one of {', '.join(map(repr, choices))}", value)
     return value
+
+
+def column_names(given: Any) -> tuple[str, ...]:
+    """One name, or any collection of names, without repeats."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    return tuple(dict.fromkeys(map(str, given if several else [given])))
 
 
 def _require(holds: bool, name: str, rule: str, value: Any) -> None:

@@ -154,8 +154,9 @@ def _labelled(results: Sequence[Any], names: Sequence[Any] | None) -> tuple[list
         for result in results:
             _read_fit(result, "The argument")
         raise OptionError(f"compare needs two results or more, not {len(results)}.")
-    labels = [f"M{number + 1}" for number in range(len(results))] if names is None else list(names)
-    if isinstance(names, str) or len(labels) != len(results) or len(set(labels)) < len(labels):
+    names = [f"M{number + 1}" for number in range(len(results))] if names is None else names
+    labels = list(names) if pd.api.types.is_list_like(names) else []
+    if len(labels) != len(results) or len(set(labels)) < len(labels):
         raise OptionError(
             f"names must hold {len(results)} different names, one for each result, not {names!r}."
         )

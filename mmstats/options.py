@@ -172,21 +172,13 @@ class Options:
             values["cov_type"] = _COV_TYPE_SYNONYMS.get(cov_type.lower(), cov_type)
         if isinstance(values.get("gating"), list | tuple):
             values["gating"] = "~ " + " + ".join(map(str, values["gating"]))
-        try:
-            for name in {"keep", "vary"} & values.keys():
-                terms = values[name]
-                values[name] = (terms,) if isinstance(terms, str) else tuple(map(str, terms))
-            for name in ("precision", "signs"):
-                values[name] = {str(k): _plain(v) for k, v in dict(values.get(name, {})).items()}
-            if isinstance(values.get("control"), Mapping):
-                values["control"] = Control(**values["control"])
-        except OptionError:
-            raise
-        except (TypeError, ValueError) as error:
-            raise OptionError(
-                "keep takes term names, as does vary, precision a dict from term to number, as does signs, "
-                f"and control a Control ({error})."
-            ) from None
+        for name, (convert, takes) in _CONVERSIONS.items():
+            try:
+                values |= {name: convert(values[name])} if name in values else {}
+            except OptionError:
+                raise
+            except (TypeError, ValueError) as error:
+                raise OptionError(f"{name} takes {takes} ({error}).") from None
         options = cls(**values)
         options._check_mixture(clustered)
         options._check_sharing()
@@ -258,9 +250,7 @@ class Options:
         if self.vary == ():
             raise OptionError("vary names no term. For the intercept alone, pass vary='Intercept'.")
         for name in ("vary", "intercepts"):
-            if getattr(self, name) == OPTIONS[name].default:
-                continue
-            if not self.shrink:
+            if getattr(self, name) != OPTIONS[name].default and not self.shrink:
                 raise OptionError(
                     f"{name} has models share coefficients, which shrink=False forbids. Leave one out."
                 )
@@ -321,6 +311,26 @@ def _plain(value: Any) -> Any:
     if getattr(value, "shape", None) == ():
         return value.item()
     return float(value) if isinstance(value, Real) and not isinstance(value, int) else value
+
+
+def _terms(value: Any) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(map(str, value))
+
+
+def _by_term(value: Any) -> dict[str, Any]:
+    return {str(term): _plain(number) for term, number in dict(value).items()}
+
+
+def _control(value: Any) -> Any:
+    return Control(**value) if isinstance(value, Mapping) else value
+
+
+_CONVERSIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    **dict.fromkeys(("keep", "vary"), (_terms, "term names")),
+    "precision": (_by_term, "a dict from term to number, such as {'age': 2}"),
+    "signs": (_by_term, "a dict from term to 1 or -1, such as {'age': 1}"),
+    "control": (_control, "the settings of mmstats.Control"),
+}
 
 
 def _as_json(value: Any) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from scipy import linalg, sparse
 from scipy.spatial.distance import cdist
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.checks import column_names, is_whole
 from mmstats.errors import DataError, LimitError, OptionError
 from mmstats.formula.limits import MAX_MAGNITUDE, MAX_SEGMENTS
 
@@ -42,17 +42,16 @@ class KMeans:
     features: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.k, bool) or not isinstance(self.k, Integral) or self.k < 1:
+        if not is_whole(self.k):
             raise OptionError(f"KMeans needs a whole number of segments, at least 1, not {self.k!r}.")
         if self.k > MAX_SEGMENTS:
             raise LimitError(f"KMeans makes at most {MAX_SEGMENTS:,} segments, not {self.k:,}.")
         if self.features is not None:
-            names = self.features if np.ndim(self.features) else [self.features]
-            if not len(names):
+            if not (names := column_names(self.features)):
                 raise OptionError(
                     "KMeans needs at least one feature. Leave features out to use the formula's."
                 )
-            object.__setattr__(self, "features", tuple(map(str, names)))
+            object.__setattr__(self, "features", names)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,9 @@
-"""The request to search for segments, and the groups that each candidate column offers."""
+"""The request to search for segments."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from mmstats.checks import require_whole
+from mmstats.checks import column_names, require_whole
 from mmstats.errors import OptionError
 
 
@@ -40,13 +37,7 @@ class Search:
         if self.max_models is not None:
             require_whole("max_models", self.max_models, 1)
         if self.candidates is not None:
-            given: Any = self.candidates
-            names = tuple(
-                dict.fromkeys(
-                    map(str, given if np.iterable(given) and not isinstance(given, str) else [given])
-                )
-            )
-            if not names:
+            if not (names := column_names(self.candidates)):
                 raise OptionError(
                     "Search needs at least one candidate. Leave candidates out to try every column."
                 )

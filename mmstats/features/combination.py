@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats
-from mmstats.checks import require_probability
+from mmstats.checks import column_names, require_probability
 from mmstats.display.numbers import count_of
 from mmstats.encoding import MAX_COLUMNS, as_frame
 from mmstats.engine.basis import CollinearSet
@@ -123,7 +123,7 @@ def combine_features(
 
 def _candidates(frame: pd.DataFrame, exclude: str | Iterable[str]) -> pd.DataFrame:
     """The numeric columns that have more than two values."""
-    left_out = list(map(str, exclude)) if pd.api.types.is_list_like(exclude) else [str(exclude)]
+    left_out = list(column_names(exclude))
     _require(frame, left_out)
     names = [name for name, dtype in frame.dtypes.items() if _is_number(dtype) and name not in left_out]
     if len(names) > MAX_COLUMNS:

@@ -20,6 +20,11 @@ def test_finds_separate_clouds_and_numbers_them_in_order(rows):
         assert (encoded.groups.tolist(), encoded.complete.tolist()) == ([2, 0, -1], [True, True, False])
 
 
+def test_features_may_be_any_collection_of_names():
+    for names in ({"u": 1, "v": 2}.keys(), iter("uv"), pd.Index(["u", "v", "u"])):
+        assert KMeans(2, names).features == ("u", "v")
+
+
 @pytest.mark.parametrize("right", ["x + z + a", "k + b + flag"])
 @pytest.mark.parametrize("seed", range(3))
 def test_segments_ignore_row_order_and_units(frame, right, seed):

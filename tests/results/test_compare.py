@@ -175,6 +175,9 @@ def test_several_results_are_named_and_adjusted():
     assert (table["first"] + table["second"]).tolist() == ["pq", "pr", "qr"]
     assert table.pvalue_adjusted.tolist() == pytest.approx(multipletests(table.pvalue, method="holm")[1])
     pd.testing.assert_frame_equal(table, compare(*fits.values(), names=list("pqr")))
+    for names in ("pqr", 3):
+        with pytest.raises(mmstats.MMStatsError, match="names must hold 3 different names"):
+            compare(fits, names=names)
     assert list(table) == list(
         mmstats.fit("y ~ x", BOTH, groups="s", merge=False).comparisons.drop(columns=["df_resid", "tested"])
     )
