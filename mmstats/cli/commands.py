@@ -22,6 +22,7 @@ from mmstats.errors import DataError, OptionError
 from mmstats.files import check_writable
 from mmstats.formula.lexer import spelt
 from mmstats.keywords import COLUMN_ROLES
+from mmstats.records.training import development_of
 from mmstats.reporting.writing import check_report, report
 from mmstats.results.loading import AnyResult, load
 
@@ -51,11 +52,17 @@ def _fit(arguments: argparse.Namespace) -> list[str]:
     elif groups:
         options["groups"] = groups if len(groups) > 1 else groups[0]
     result = fit(arguments.formula, data, namespace={}, **options)
+    summary = result.summary()
+    if arguments.save and not arguments.report and result.training and (sample := result.training.sample):
+        # Saving scores the rows afresh, and takes as much memory as the design matrix, which can go first.
+        kind, record = type(result), result.complete()
+        del result
+        result = kind(replace(record, development=development_of(record.scoring, sample)))
     if arguments.save:
         result.save(arguments.save)
     if arguments.report:
         report(result, arguments.report, validation=not arguments.no_validation)
-    _show(result.summary())
+    _show(summary)
     return notes
 
 

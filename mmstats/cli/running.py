@@ -1,10 +1,13 @@
 """The command line's entry: it runs a command, and turns what goes wrong into a line and an exit status."""
 
 import errno
+import gc
 import sys
 import warnings
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 
 from mmstats.cli.parser import make_parser, with_flags
 from mmstats.display.characters import printable
@@ -17,11 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     alarm that was to fail."""
     try:
         arguments = make_parser().parse_args(argv)
-        from mmstats.cli.commands import COMMANDS  # noqa: PLC0415 (it takes a second, in which Ctrl-C may come)
-
+        command = _commands()[arguments.command]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", MMStatsWarning)
-            notes = COMMANDS[arguments.command](arguments)
+            notes = command(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
@@ -43,6 +45,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     for text in dict.fromkeys(str(warning.message) for warning in caught):
         _tell("warning", text)
     return arguments.status
+
+
+@cache
+def _commands() -> Mapping[str, Callable[[Namespace], list[str]]]:
+    """They take a second to import, in which Ctrl-C may come. A sixth of that would go on searching the
+    libraries' objects for garbage, and more later."""
+    gc.disable()
+    try:
+        from mmstats.cli.commands import COMMANDS  # noqa: PLC0415
+
+        gc.freeze()
+    finally:
+        gc.enable()
+    return COMMANDS
 
 
 def _tell(kind: str, message: str) -> None:

@@ -89,6 +89,22 @@ def test_flags_are_the_options_of_fit(run, frame, flags, options):
     assert run("fit", "y ~ x", "data.csv", *flags.split())[:2] == (0, wanted)
 
 
+@pytest.mark.parametrize(
+    ("formula", "flags", "options"),
+    [
+        ("y ~ s(x) + kind", [], {}),
+        ("y ~ x + kind", ["--groups", "g"], {"groups": "g"}),
+        ("y ~ bins(x)", ["--search", "kind"], {"groups": mmstats.Search("kind")}),
+        ("y ~ x", ["--components", "1"], {"components": 1}),
+    ],
+)
+def test_the_saved_file_is_the_librarys(run, frame, formula, flags, options):
+    result = mmstats.fit(formula, frame, **options)
+    result.save("library.json")
+    assert run("fit", formula, "data.csv", "--save", "m.json", *flags)[:2] == (0, f"{result.summary()}\n")
+    assert Path("m.json").read_bytes() == Path("library.json").read_bytes()
+
+
 def test_advice_names_the_flag(run):
     assert (
         "Raise --control max_iterations="
