@@ -136,7 +136,7 @@ def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | Non
     found, tests = fit_multilevel(problem, prior, plan, coded_factors(design))
     return MultilevelResult(
         multilevel_record(design, options, found, tests),
-        MultilevelTraining(found.problem, sample, found, tests),
+        MultilevelTraining(found.problem, sample, found, tests, plan.cov_type),
     )
 
 

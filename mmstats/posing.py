@@ -150,12 +150,17 @@ def varying_terms(design: Design, options: Options) -> frozenset[int] | None:
 
 def _find_term(design: Design, name: object) -> int:
     names = [term.name for term in design.terms]
-    *spelt, wanted = (sorted(_squeezed(each).split(":")) for each in (*names, name))
+    *spelt, wanted = map(term_key, (*names, name))
     if wanted not in spelt:
         close = difflib.get_close_matches(str(name), names, 1)
         hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(names[:10])}."
         raise OptionError(f"The formula has no term {name!r}. {hint}")
     return spelt.index(wanted)
+
+
+def term_key(name: object) -> frozenset[str]:
+    """Neither spaces nor the order of an interaction's factors tell two names apart."""
+    return frozenset(_squeezed(name).split(":"))
 
 
 def prior_roots(design: Design, selecting: bool) -> PriorRoots:

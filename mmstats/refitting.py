@@ -22,6 +22,7 @@ from mmstats.formula.terms import expand, parse
 from mmstats.formula.updating import updated
 from mmstats.options import LIMITS, Options
 from mmstats.pipeline import fit_rows, memory_rows
+from mmstats.posing import term_key
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import Record
 from mmstats.records.training import needs_rows
@@ -86,36 +87,31 @@ def _terms_of(formula: str, columns: Collection[str]) -> list[str]:
 
 def _named_terms(result: Result, terms: Collection[str]) -> dict[str, Any]:
     """The options that name terms, with only what they say of these."""
-    design, options, present = result.design, result.options, set(map(_key, [*terms, "Intercept"]))
+    design, options, present = result.design, result.options, set(map(term_key, [*terms, "Intercept"]))
     owners = {
-        _key(column): _key(term.name)
+        term_key(column): term_key(term.name)
         for term in design.terms
         for column in design.columns[term.start : term.stop]
     }
     # signs= may also name a coefficient, or the data column of a curve or of bins, whether new or old.
-    shaped = {_key(found[1].strip("`")) for term in terms if (found := _SHAPED.match(term))}
+    shaped = {term_key(found[1].strip("`")) for term in terms if (found := _SHAPED.match(term))}
     shaped |= {
-        _key(factor.expression.column)
+        term_key(factor.expression.column)
         for factor in design.layout.factors.values()
-        if factor.is_shaped and factor.expression.column and _key(factor.expression.name) in present
+        if factor.is_shaped and factor.expression.column and term_key(factor.expression.name) in present
     }
     signs = {
         name: sign
         for name, sign in options.signs.items()
-        if owners.get(_key(name)) in present or _key(name) in present | shaped
+        if owners.get(term_key(name)) in present or term_key(name) in present | shaped
     }
-    vary = options.vary and (tuple(name for name in options.vary if _key(name) in present) or "Intercept")
+    vary = options.vary and (tuple(name for name in options.vary if term_key(name) in present) or "Intercept")
     return {
-        "keep": [name for name in options.keep if _key(name) in present],
-        "precision": {name: value for name, value in options.precision.items() if _key(name) in present},
+        "keep": [name for name in options.keep if term_key(name) in present],
+        "precision": {name: value for name, value in options.precision.items() if term_key(name) in present},
         "signs": signs,
         "vary": vary,
     }
-
-
-def _key(name: str) -> frozenset[str]:
-    """Neither spaces nor the order of an interaction's factors tell two names apart."""
-    return frozenset("".join(name.split()).split(":"))
 
 
 def _argument(role: str, column: str, arrays: Mapping[str, pd.Series]) -> Any:

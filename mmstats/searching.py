@@ -113,7 +113,7 @@ def fit_searched(record: SingleRecord, first: ModelTraining, prior: Prior) -> Mu
     asked = {name: limit for name, limit in limits.items() if limit != getattr(Search, name)}
     whole = multilevel_record(final, replace(options, **asked), found, tests, record)
     shapes = frozen_shapes(record, first.problem, first.fit, shaped)
-    training = MultilevelTraining(found.problem, sample, found, tests, (record, first))
+    training = MultilevelTraining(found.problem, sample, found, tests, first.cov_type, (record, first))
     return MultilevelResult(replace(whole, search=tuple(candidates), shapes=shapes), training)
 
 

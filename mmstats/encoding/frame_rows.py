@@ -119,6 +119,7 @@ class FrameRows:
     types: Mapping[str, ColumnType] = field(default_factory=dict)
     columns: dict[str, pd.Series] = field(default_factory=dict)
     chosen: Ints | None = None
+    _places: Ints | None = None
     _labels: dict[str, Labels] = field(default_factory=dict)
     _finite: set[str] = field(default_factory=set)
 
@@ -132,7 +133,19 @@ class FrameRows:
 
     def take(self, positions: Ints) -> "FrameRows":
         """The rows at some positions among these rows."""
-        return replace(self, chosen=positions if self.chosen is None else self.chosen[positions])
+        return replace(
+            self, chosen=positions if self.chosen is None else self.chosen[positions], _places=None
+        )
+
+    def reordered(self, order: Ints) -> "FrameRows":
+        """The same for many columns. If it is nearly all the frame, each row once, then to write each value
+        to its place is several times as quick as to fetch it."""
+        rows = self.take(order)
+        if len(rows) < 0.5 * len(self.frame):
+            return rows
+        places = np.full(len(self.frame), len(rows))
+        places[rows.chosen] = np.arange(len(rows))
+        return replace(rows, _places=places) if np.count_nonzero(places < len(rows)) == len(rows) else rows
 
     def where(self, keep: Bools) -> "FrameRows":
         """The marked rows."""
@@ -166,7 +179,11 @@ class FrameRows:
     def numbers(self, name: str) -> Floats:
         """A column as float64. It may be a view, so do not write to it."""
         values = to_numbers(self.column(name), name)
-        return values if self.chosen is None else values.take(self.chosen)
+        if self._places is None:
+            return values if self.chosen is None else values.take(self.chosen)
+        ordered = np.empty(len(self) + 1)
+        ordered[self._places] = values
+        return ordered[:-1]
 
     def labels(self, name: str) -> Labels:
         """A column as codes."""

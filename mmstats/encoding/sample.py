@@ -45,7 +45,7 @@ class Recipe:
         rows = FrameRows(frame, self.types, chosen=None if len(kept) == len(frame) else kept)
         if order is not None:
             order = np.asarray(order, dtype=np.intp)
-            rows = rows.take(order)
+            rows = rows.reordered(order)
 
         def fetch(code: str) -> Any:
             if code not in self.ready:

@@ -111,6 +111,10 @@ class Block:
         """Σ values, by unit."""
         return np.add.reduceat(values, self.edges[:-1])
 
+    def weighted(self, values: Floats) -> Floats:
+        """One value for each line, times its weight."""
+        return values if self.is_unweighted else self.weight * values
+
     def moment(self, values: Floats) -> Floats:
         """Σ values·x, by unit."""
         if len(self.units) > MANY_UNITS:

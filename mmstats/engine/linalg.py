@@ -11,6 +11,8 @@ from mmstats.arrays import Floats, Ints
 
 # Sorting so few numbers is quicker than making a sparse matrix.
 _FEW_VALUES = 5000
+# From this width, LAPACK factors the matrices one by one sooner than NumPy does all at once.
+_WIDE = 16
 
 
 class Root(NamedTuple):
@@ -41,7 +43,11 @@ def quick_root(matrices: Floats, least: Floats | float = 1e-280) -> Root:
         return inverse_root(matrices, least=least)
     size, width, _ = matrices.shape
     with np.errstate(all="ignore"):
-        root = _inverse_factors(matrices) if width < size else np.array(list(map(inverse_factor, matrices)))
+        root = (
+            _inverse_factors(matrices)
+            if width < min(size, _WIDE)
+            else np.array(list(map(inverse_factor, matrices)))
+        )
         # No eigenvalue is below one over the inverse's trace.
         doubtful = ~(np.einsum("gjk,gjk->g", root, root) * np.maximum(1e-13 * trace(matrices), least) < 1)
     found = Root(root, np.zeros(matrices.shape), np.full(size, width))
@@ -114,6 +120,13 @@ def with_ridge(matrices: Floats) -> Floats:
     """A trace of ridge on each matrix, which settles the directions in which it is singular."""
     ridge = 1e-9 * np.einsum("gjj->g", matrices)[:, None, None] + 1e-100
     return matrices + ridge * np.eye(matrices.shape[1])
+
+
+def centring(information: Floats) -> Floats:
+    """For each group, the change of columns that centres them on its rows, and so removes its intercept."""
+    lift = np.tile(np.eye(information.shape[1]), (len(information), 1, 1))
+    lift[:, 0] -= information[:, 0] / (information[:, :1, 0] + 1e-300)
+    return lift
 
 
 def add_by(owner: Ints, values: Floats, size: int) -> Floats:

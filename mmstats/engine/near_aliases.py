@@ -54,7 +54,7 @@ def set_apart(rows: Rows, moments: Moments, terms: Sequence[Term], count: float)
         return of.cov if centred else of.cov + np.outer(of.mean, of.mean)
 
     def measure(combinations: Floats) -> Moments:
-        return column_moments(MappedRows(rows, partial(_combined, combinations)))
+        return column_moments(MappedRows(rows, partial(Block.combined, matrix=combinations)))
 
     if width >= count or _are_distinct(squares(moments)):
         return DistinctColumns(moments, terms)
@@ -87,10 +87,6 @@ def _are_distinct(squares: Floats) -> bool:
     with suppress(np.linalg.LinAlgError):
         return bool((np.diag(np.linalg.cholesky(squares)) ** 2 > _DOUBTFUL * np.diag(squares)).all())
     return False
-
-
-def _combined(combinations: Floats, block: Block) -> Block:
-    return block.with_columns(replace(block, offset=np.zeros(1)).predictors(combinations.T).T)
 
 
 def _with_parents(terms: Sequence[Term], change: Floats) -> list[Term]:

@@ -12,6 +12,7 @@ from mmstats.engine.basis import Basis, CollinearSet, PriorRoots, learn_basis
 from mmstats.engine.linalg import add_by
 from mmstats.engine.moments import Moments, Totals, column_moments, group_totals
 from mmstats.engine.near_aliases import set_apart
+from mmstats.engine.newton import rough_tolerance
 from mmstats.engine.rows import Rows
 from mmstats.engine.terms import Chain, Term
 from mmstats.errors import DataError
@@ -71,6 +72,11 @@ class Problem:
         """No row is longer than this, in working coordinates."""
         return float(np.hypot(np.linalg.norm(self._ends @ np.abs(self.basis.matrix)), 1))
 
+    @property
+    def working_cov(self) -> Floats:
+        """The covariance of the working columns."""
+        return self.basis.matrix.T @ self.moments.cov @ self.basis.matrix
+
     def reach(self, steps: Floats) -> float:
         """The most that any one of the user's columns, or the constant, moves a row's η in any of these
         steps."""
@@ -88,6 +94,11 @@ class Problem:
     def count(self, units: Ints) -> Floats:
         """The rows of each unit, counting frequency weights and trials."""
         return by_unit(self.totals.count, units)
+
+    def settled_change(self, count: float) -> float:
+        """The step of the evidence's search, squared and in standard errors, that is negligible in so many
+        rows."""
+        return float(rough_tolerance(self.control.tolerance, count)) * max(count / 1000, 1)
 
     def least_pearson(self, units: Ints, share: float = LEAST_SHARE) -> Floats:
         """A χ² that keeps a perfect fit finite: what rounding could produce, plus this share of the whole."""

@@ -81,10 +81,6 @@ def _expand_block(family: Family, coefs: Floats, informed: bool, block: Block) -
 
 def sum_terms(block: Block, terms: RowTerms, informed: bool) -> Parts:
     """By unit: the loss, the score, Pearson's χ² and, if ``informed``, the information."""
-    weight = block.weight
-    parts = (
-        block.sum(weight * terms.loss),
-        block.moment(weight * terms.score),
-        block.sum(weight * terms.pearson),
-    )
-    return (*parts, block.gram(weight * terms.weight)) if informed else parts
+    loss, score, pearson = map(block.weighted, (terms.loss, terms.score, terms.pearson))
+    parts = block.sum(loss), block.moment(score), block.sum(pearson)
+    return (*parts, block.gram(block.weighted(terms.weight))) if informed else parts

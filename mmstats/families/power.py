@@ -10,6 +10,7 @@ from mmstats.arrays import Bools, Floats
 from mmstats.errors import OptionError
 from mmstats.families.base import DispersionTerms, Family, RowTerms, of_counts
 from mmstats.families.links import ETA_LIMIT, IDENTITY, INVERSE, INVERSE_SQUARED, LOG, SQRT
+from mmstats.families.wright import log_wright
 
 
 class PowerFamily(Family):
@@ -174,7 +175,7 @@ class Tweedie(PowerFamily):
         precision = np.broadcast_to(precision, y.shape)[paid]
         order = (2 - power) / (power - 1)
         argument = (amount * precision / (power - 1)) ** order * precision / (2 - power)
-        value[paid] += special.log_wright_bessel(order, 0, argument) - np.log(amount)
+        value[paid] += log_wright(order, argument) - np.log(amount)
         return value
 
     def out_of_range(self, y: Floats) -> tuple[Bools, str]:

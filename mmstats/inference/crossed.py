@@ -11,8 +11,11 @@ from scipy import sparse
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.linalg import add_by, any_root
 from mmstats.inference.cells import Cells
+from mmstats.threads import threaded_map
 
 _EMPTY_PER_FILLED = 5
+# The clusters that a thread takes at a time.
+_RUN = 1000
 
 
 class Crossing(NamedTuple):
@@ -35,7 +38,7 @@ class Spanning:
     scores: list[Floats]
 
     @classmethod
-    def of(cls, cells: Cells, roots: Floats) -> "Spanning | None":
+    def of(cls, cells: Cells, roots: Floats, threads: int) -> "Spanning | None":
         """None if no cluster spans groups. Each group's one of ``roots`` undoes its scores' whitening."""
         codes, names = pd.factorize(cells.cluster)
         if len(names) == len(codes):
@@ -46,7 +49,8 @@ class Spanning:
         if (size := n_groups * width) * n_groups < len(codes):
             # The tests read only the sums of products, and the rows of their root are fewer.
             table = _side_by_side(cells.values, codes, cells.unit, len(names), n_groups)
-            gram = table.T @ table
+            runs = [table[start : start + _RUN] for start in range(0, len(names), _RUN)]
+            gram: Any = sum(threaded_map(lambda run: run.T @ run, runs, threads))
             root = any_root(gram.toarray() if sparse.issparse(gram) else gram)
             members, scores = [np.arange(size)] * n_groups, np.hsplit(root.T, n_groups)
         return cls(

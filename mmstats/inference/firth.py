@@ -71,9 +71,7 @@ def fit_firth(
     """Each unit's coefficients, whether they converged, and their penalised loss. They move only ``within``
     the span of these columns, if any are given. ``null`` has the directions that are not estimable. From a
     ``start`` that is nearly separated, the first steps would overshoot wildly."""
-    sizes = np.sqrt(
-        np.maximum(np.einsum("jk,jk->k", problem.basis.matrix, problem.moments.cov @ problem.basis.matrix), 0)
-    )
+    sizes = np.sqrt(np.maximum(np.diag(problem.working_cov), 0))
     sizes[: problem.basis.has_constant] = 1
     rows, family, size = problem.rows, problem.family, len(null)
     blind, free = null @ null.mT, np.eye(null.shape[1]) if within is None else within

@@ -176,13 +176,6 @@ class Expansions:
         return statistic * (df > 0), np.maximum(df, 0), pooled.pseudo_inverse
 
 
-def centring(information: Floats) -> Floats:
-    """For each group, the change of columns that centres them on its rows, and so removes its intercept."""
-    lift = np.tile(np.eye(information.shape[1]), (len(information), 1, 1))
-    lift[:, 0] -= information[:, 0] / (information[:, :1, 0] + 1e-300)
-    return lift
-
-
 def _axes(information: Floats, own: Ints, question: Question) -> Floats:
     """For each group, the free, tested and shared directions as columns.
 

@@ -15,6 +15,7 @@ from mmstats.inference.crossed import Spanning
 from mmstats.inference.own_fits import OwnFits, without_rounding
 from mmstats.inference.sandwich import row_leverage
 from mmstats.inference.scatter import Frame
+from mmstats.threads import thread_count
 
 # At this many residual degrees of freedom, a group's own shape counts as much as the common one.
 SHAPE_DF = 30.0
@@ -106,5 +107,5 @@ def cluster_residuals(problem: Problem, fits: OwnFits) -> Residuals:
     return Residuals(
         *(meat, lone, trace(meat), measured, df * (measured > 0)),
         *(np.maximum(noise - 1 / np.maximum(df, 1)[:, None], 0), zeros, zeros),
-        spanning=Spanning.of(cells, root),
+        spanning=Spanning.of(cells, root, thread_count(problem.control)),
     )

@@ -9,7 +9,7 @@ import numpy as np
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.copies import COPY_CELLS, gather, stack
-from mmstats.engine.linalg import solve
+from mmstats.engine.linalg import centring, solve
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import Rows
 from mmstats.engine.sums import expand
@@ -18,7 +18,7 @@ from mmstats.families import Family
 from mmstats.inference.equality import Equality, Hypothesis, each_alone, units_of
 from mmstats.inference.groupwise import GroupScatter
 from mmstats.inference.own_fits import OwnFits
-from mmstats.inference.ratio import Groups, Question, centring
+from mmstats.inference.ratio import Groups, Question
 
 MAX_PERMUTATION_ROWS = 1_000_000
 # A test stops once this many shuffles have matched the data (Besag and Clifford's rule).

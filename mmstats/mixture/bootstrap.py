@@ -14,7 +14,7 @@ from mmstats.engine.copies import gather
 from mmstats.engine.rows import MemoryRows
 from mmstats.mixture.climb import Climb, climb
 from mmstats.mixture.expectation import log_chances
-from mmstats.mixture.objective import MOST_NEWTON_PARAMETERS, Objective, evaluate
+from mmstats.mixture.objective import MOST_NEWTON_PARAMETERS, Objective, value_at
 from mmstats.mixture.parameters import Mixture
 from mmstats.mixture.sample import MixtureProblem
 from mmstats.mixture.starts import split
@@ -23,7 +23,7 @@ from mmstats.mixture.starts import split
 MOST_ROWS, _MOST_WORK = 20_000, 3e7
 # It stops once this many replicates have matched the data (Besag and Clifford's rule).
 ENOUGH_EXCEEDANCES = 5
-_STEPS, _TOLERANCE = 10, 0.05
+_STEPS, _TOLERANCE, _NULL_DAMPING = 10, 0.05, 0.1
 _AMPLE_PER_PARAMETER, _GROWTH = 3.0, 3.0
 
 
@@ -42,11 +42,11 @@ def _tries(
     That is so by definition. Beyond what chance ever gives, a gain counts only up to a multiple of the
     start's.
     """
-    null = climb(sample, objective, mixture, _TOLERANCE, _STEPS, drop=False).point
+    null = climb(sample, objective, mixture, _TOLERANCE, _STEPS, drop=False, damping=_NULL_DAMPING).point
     ample = _AMPLE_PER_PARAMETER * (mixture.table.shape[1] + 1)
     for k in range(mixture.size):
-        start = evaluate(sample, objective, split(sample, objective, null.mixture, k))
-        if not (ceiling := ample + _GROWTH * max(start.value - null.value, 0)) < least:
+        start = split(null, k)
+        if not (ceiling := ample + _GROWTH * max(value_at(sample, objective, start) - null.value, 0)) < least:
             found = climb(sample, objective, start, _TOLERANCE, _STEPS, drop=False)
             yield min(found.point.value - null.value, ceiling), found
 

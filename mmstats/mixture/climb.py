@@ -56,10 +56,12 @@ def climb(
     tolerance: float,
     max_steps: int,
     drop: bool = True,
+    damping: float = 1.0,
 ) -> Climb:
-    """Maximise the objective. With ``drop``, components that empty on the way are removed."""
+    """Maximise the objective. With ``drop``, components that empty on the way are removed. A start near a
+    mode can do with less ``damping``."""
     point = start if isinstance(start, Point) else evaluate(sample, objective, start)
-    trace, damping, steps = [point.value], 1.0, 0
+    trace, steps = [point.value], 0
     converged, moved, spectrum = False, True, None
     while point.is_finite and damping < 1e6:
         if moved:

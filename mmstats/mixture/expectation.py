@@ -38,7 +38,7 @@ class Expectation:
 
     ``members`` and ``rows`` are each component's expected numbers of them. ``complete`` holds each
     component's information if the labels were known. ``observed`` covers the flattened table, and may be
-    None.
+    None. Beside it, ``squares`` has each component's sum of its members' squared scores.
     """
 
     llf: float
@@ -47,6 +47,7 @@ class Expectation:
     gradient: Floats
     complete: Floats
     observed: Floats | None
+    squares: Floats
 
 
 def expect(sample: MixtureProblem, mixture: Mixture, request: Request) -> Expectation:
@@ -64,7 +65,9 @@ def expect(sample: MixtureProblem, mixture: Mixture, request: Request) -> Expect
             )
         by_block = rows.collect(partial(_group_curvature, family, mixture, request, shares), rows.apart)
         parts = [*sums, *add_up(by_block)]
-    llf, members, gradient, gate_information, missing, count, information, dispersion_information = parts
+    llf, members, gradient, gate_information, missing, squares, count, information, dispersion_information = (
+        parts
+    )
 
     width, first_gate = mixture.coefs.shape[1], mixture.first_gate
     complete = np.zeros((*gradient.shape, gradient.shape[1]))
@@ -73,7 +76,7 @@ def expect(sample: MixtureProblem, mixture: Mixture, request: Request) -> Expect
         # The larger of the expected and the observed curvature keeps a step from overshooting either way.
         complete[:, width, width] = dispersion_information + np.maximum(gradient[:, width], 0)
     observed = block_diagonal(complete) - missing if request.louis else None
-    return Expectation(float(llf) + sample.constant, members, count, gradient, complete, observed)
+    return Expectation(float(llf) + sample.constant, members, count, gradient, complete, observed, squares)
 
 
 def log_likelihood(sample: MixtureProblem, mixture: Mixture) -> float:
@@ -163,19 +166,19 @@ def _mix(
         gate_scores = prior[:, None] * root
     gate_information = gate_scores @ root.T
     gradient = np.hstack([np.matvec(scores, weights), weights @ z.T - gate_information[:, 0]])
-    missing = np.zeros(0)
+    missing = squares = np.zeros(0)
     if request.louis:
         full = np.empty((size, own + len(z), len(times)))
         full[:, :own], full[:, own:] = scores, z
         full *= np.sqrt(weights)[:, None]
-        missing = block_diagonal(full @ full.mT)
+        missing = block_diagonal(squares := full @ full.mT)
         full *= np.sqrt(shares)[:, None]
         flat, gates = full.reshape(len(missing), -1), gate_scores.reshape(size * len(z), -1)
         missing -= flat @ flat.T
         # The components' chances compete, which the blocks of the complete information leave out.
         crossed = missing.reshape(size, own + len(z), size, -1)
         crossed[:, own:, :, own:] += (gates @ gates.T).reshape(size, len(z), size, -1)
-    return weights, (llf @ times, weights.sum(axis=1), gradient, gate_information, missing)
+    return weights, (llf @ times, weights.sum(axis=1), gradient, gate_information, missing, squares)
 
 
 def _scores(each: Densities, block: Block) -> Floats:

@@ -1,13 +1,14 @@
 """What a climb maximises: the log-likelihood, or its variational bound, plus the log priors."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 from mmstats.arrays import Bools, Floats
 from mmstats.inference.unpruned import WEAK_PRECISION
-from mmstats.mixture.expectation import Expectation, Request, expect
+from mmstats.mixture.expectation import Expectation, Request, expect, log_likelihood
 from mmstats.mixture.parameters import Mixture, normalise
 from mmstats.mixture.sample import MixtureProblem
 
@@ -58,6 +59,17 @@ class Point:
         return bool(np.isfinite(self.value + self.gradient.sum() + curvature.sum()))
 
 
+class _Priors(NamedTuple):
+    """The log priors, but for that of the shares. They couple only the same parameter of different
+    components: their curvature is diag(``ridge``) less the matrices that are ``coupled``, by column."""
+
+    value: float
+    gradient: Floats
+    ridge: Floats
+    coupled: dict[int, Floats]
+    pruned: Bools
+
+
 def evaluate(sample: MixtureProblem, objective: Objective, mixture: Mixture, spread: bool = False) -> Point:
     """One E step. A trial step may overflow, which shows in `Point.is_finite`."""
     with np.errstate(all="ignore"):
@@ -70,37 +82,64 @@ def expected_shares(sample: MixtureProblem, mixture: Mixture, concentration: flo
     return replace(mixture, gate=(special.digamma(counts) - special.digamma(counts.sum()))[:, None]), counts
 
 
+def value_at(sample: MixtureProblem, objective: Objective, mixture: Mixture) -> float:
+    """The objective alone, which is much cheaper than its derivatives. The mixture must hold no
+    posteriors."""
+    with np.errstate(all="ignore"):
+        priors = _share_prior(objective, mixture) + _priors(sample, objective, mixture).value
+        return float(log_likelihood(sample, mixture) + priors)
+
+
 def _evaluate(sample: MixtureProblem, objective: Objective, mixture: Mixture, spread: bool) -> Point:
-    size, width, first_gate = mixture.size, mixture.coefs.shape[1], mixture.first_gate
-    table, mu = mixture.table, objective.concentration
-    request = Request(table.size <= MOST_NEWTON_PARAMETERS and not spread, spread, objective.bounded)
-    shares, log_total = normalise(mixture.gate[:, 0])
+    size, first_gate, mu = mixture.size, mixture.first_gate, objective.concentration
+    request = Request(mixture.table.size <= MOST_NEWTON_PARAMETERS and not spread, spread, objective.bounded)
+    shares = normalise(mixture.gate[:, 0])[0]
     if mixture.covs is not None and mixture.gate.shape[1] == 1:
         seen, counts = expected_shares(sample, mixture, mu)
         expectation = expect(sample, seen, request)
         # The pass scales the chances to add up to 1, which exp E ln π do not.
-        value = sample.n_members * normalise(seen.gate[:, 0])[1] - _dirichlet_divergence(counts, mu)
+        value = float(sample.n_members * normalise(seen.gate[:, 0])[1]) - _dirichlet_divergence(counts, mu)
         pull = special.zeta(2, counts) * counts * (expectation.members + mu - counts)
         gradient = expectation.gradient.copy()
         gradient[:, first_gate] = pull - shares * pull.sum()
     else:
         expectation = expect(sample, mixture, request)
-        value = mu * (mixture.gate[:, 0] - log_total + np.log(size)).sum()
+        value = _share_prior(objective, mixture)
         gradient = expectation.gradient.copy()
         gradient[:, first_gate] += mu * (1 - size * shares)
 
-    ridge = np.zeros_like(table)
+    log_prior, slope, ridge, coupled, pruned = _priors(sample, objective, mixture)
+    gradient += slope
+    ridge[:, first_gate], coupled[first_gate] = mu * size * shares, mu * size * shares * shares[:, None]
+    each = ridge.shape[1]
+    metric, observed = expectation.complete + ridge[:, None] * np.eye(each), expectation.observed
+    if observed is not None:
+        observed = observed + np.diag(ridge.ravel())
+        for column, matrix in coupled.items():
+            observed[column::each, column::each] -= matrix
+    if pruned.any():
+        # The diagonal keeps its units, or rounding would move a pruned coefficient of a tiny response.
+        diagonal = np.maximum(np.einsum("kjj->kj", metric), 1e-200)
+        gradient[pruned], metric = 0, _held(metric, pruned, diagonal)
+        observed = None if observed is None else _held(observed, pruned.ravel(), diagonal.ravel())
+    return Point(mixture, float(value + expectation.llf + log_prior), expectation, gradient, metric, observed)
+
+
+def _share_prior(objective: Objective, mixture: Mixture) -> float:
+    logits = mixture.gate[:, 0]
+    return objective.concentration * (logits - normalise(logits)[1] + np.log(mixture.size)).sum()
+
+
+def _priors(sample: MixtureProblem, objective: Objective, mixture: Mixture) -> _Priors:
+    table, width, first_gate = mixture.table, mixture.coefs.shape[1], mixture.first_gate
+    ridge, coupled = np.zeros_like(table), {}
     ridge[:, :width], ridge[:, first_gate + 1 :] = objective.precision, objective.gate_precision
     pruned = np.isinf(ridge)
     ridge[pruned] = 0
-    value += expectation.llf + objective.shift - np.vdot(ridge * table, table) / 2
-    gradient -= ridge * table
-    # The priors couple only the same parameter of different components: diag(ridge) less these matrices.
-    coupled = {first_gate: mu * size * shares * shares[:, None]}
-    ridge[:, first_gate] = mu * size * shares
+    value, gradient = objective.shift - np.vdot(ridge * table, table) / 2, -ridge * table
     if first_gate > width:
         gaps = mixture.log_dispersion - mixture.log_dispersion.T
-        floor, tie = sample.least_squares / mixture.dispersion / 2, objective.tie / size
+        floor, tie = sample.least_squares / mixture.dispersion / 2, objective.tie / mixture.size
         value -= floor.sum()
         gradient[:, width] += floor
         ridge[:, width] = floor
@@ -109,18 +148,7 @@ def _evaluate(sample: MixtureProblem, objective: Objective, mixture: Mixture, sp
             value -= (coupled[width] - tie).sum() / 2
             gradient[:, width] -= tie * np.sinh(gaps).sum(axis=1)
             ridge[:, width] += coupled[width].sum(axis=1)
-
-    metric, observed = expectation.complete + ridge[:, None] * np.eye(table.shape[1]), expectation.observed
-    if observed is not None:
-        observed = observed + np.diag(ridge.ravel())
-        for column, matrix in coupled.items():
-            observed[column :: table.shape[1], column :: table.shape[1]] -= matrix
-    if pruned.any():
-        # The diagonal keeps its units, or rounding would move a pruned coefficient of a tiny response.
-        diagonal = np.maximum(np.einsum("kjj->kj", metric), 1e-200)
-        gradient[pruned], metric = 0, _held(metric, pruned, diagonal)
-        observed = None if observed is None else _held(observed, pruned.ravel(), diagonal.ravel())
-    return Point(mixture, float(value), expectation, gradient, metric, observed)
+    return _Priors(value, gradient, ridge, coupled, pruned)
 
 
 def _held(matrices: Floats, fixed: Bools, diagonal: Floats) -> Floats:

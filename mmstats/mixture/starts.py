@@ -12,7 +12,7 @@ from scipy import special
 from mmstats.arrays import Ints
 from mmstats.mixture.climb import decompose
 from mmstats.mixture.expectation import log_likelihood
-from mmstats.mixture.objective import Objective, Point, evaluate
+from mmstats.mixture.objective import Point
 from mmstats.mixture.parameters import Mixture, normalise
 from mmstats.mixture.sample import MixtureProblem
 
@@ -38,17 +38,17 @@ def scattered(sample: MixtureProblem, size: int, style: int, rng: np.random.Gene
     return centre.moved(step)
 
 
-def split(sample: MixtureProblem, objective: Objective, mixture: Mixture, component: int) -> Mixture:
-    """One more component: this one's halves, moved apart where the likelihood gains most."""
-    halved = mixture.halved(component)
-    point = evaluate(sample, objective, halved)
+def split(point: Point, component: int) -> Mixture:
+    """One more component: this one's halves, moved apart where the likelihood gains most. That is where its
+    members' scores vary most beyond what its information explains."""
+    halved, own = point.mixture.halved(component), slice(point.mixture.first_gate)
     if point.observed is None or not point.is_finite:
         return halved
-    size, width = point.gradient.shape
-    own, blocks = slice(mixture.first_gate), point.observed.reshape(size, width, size, width)
-    apart = blocks[component, own, component, own] - blocks[component, own, -1, own]
-    direction = decompose(apart, point.metric[None, component, own, own]).directions[:, 0]
-    step = np.zeros((size, width))
+    metric = point.metric[component, own, own]
+    direction = decompose(metric - point.expectation.squares[component, own, own], metric[None]).directions[
+        :, 0
+    ]
+    step = np.zeros_like(halved.table)
     # That is one standard error. Half of one member's standard error leaves the saddle point well behind.
     step[component, own] = direction * np.sqrt(point.expectation.members[component]) / 2
     step[-1] = -step[component]

@@ -41,7 +41,7 @@ def missed_curves(
         return ()
     matrix, cov, chosen = problem.basis.matrix, problem.moments.cov, np.array(columns)
     # Each feature, standardised, as a combination of the working columns.
-    features = solve(matrix.T @ cov @ matrix, cov[chosen] @ matrix) / np.sqrt(np.diag(cov)[chosen, None])
+    features = solve(problem.working_cov, cov[chosen] @ matrix) / np.sqrt(np.diag(cov)[chosen, None])
     features[:, 0] = 0
     unlike = _unlikeness(tests.sums.information, features)
     places = np.argsort(-unlike, kind="stable")[: min(np.count_nonzero(unlike > 1), _MOST_FEATURES)]

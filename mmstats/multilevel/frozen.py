@@ -11,7 +11,7 @@ from mmstats.engine.basis import along_shapes
 from mmstats.engine.blocks import Block
 from mmstats.engine.linalg import solve
 from mmstats.engine.problem import Problem
-from mmstats.multilevel.shapes import LEAST_EVIDENCE
+from mmstats.multilevel.shapes import LEAST_EVIDENCE, shape_precision
 from mmstats.selection.variances import Prior
 from mmstats.single import ModelFit
 
@@ -31,7 +31,7 @@ def freeze(
     ``keep_all`` is set, a factor of many levels that ``model`` drops is shared, so that its degrees of
     freedom do not drown the tests."""
     basis, ordered = problem.basis, {chain.term for chain in problem.chains}
-    cov = basis.matrix.T @ problem.moments.cov @ basis.matrix
+    cov = problem.working_cov
     variances = np.repeat(model.variances, [term.width for term in basis.terms])
     shapes, fixed = {}, {}
     for term in (term for term in shaped if basis.terms_of(term)):
@@ -41,9 +41,7 @@ def freeze(
         if shape.any() and not (
             is_line and term not in ordered and model.log_bayes_factors[parts].sum() <= least
         ):
-            fixed[term] = np.divide(shape**2, variances, out=0 * shape, where=variances > 0).sum() / (
-                shape @ cov @ shape
-            )
+            fixed[term] = shape_precision(shape, variances, cov)
         else:
             shape, fixed[term] = np.eye(basis.width)[own[0]], prior.precision[parts[0]] if is_line else np.inf
         shapes[term] = shape

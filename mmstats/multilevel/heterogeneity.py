@@ -9,10 +9,6 @@ from mmstats.engine.basis import Basis
 from mmstats.inference.outcomes import UNTESTED, Adjusted
 from mmstats.multilevel.questions import GroupTests
 from mmstats.similarity import holm
-from mmstats.threads import thread_count, threaded_map
-
-# With fewer numbers in the groups' information, a test's time is Python's own, which threads cannot share.
-_FEWEST_FOR_THREADS = 40_000
 
 
 class RootTests(NamedTuple):
@@ -40,12 +36,7 @@ def term_tests(tests: GroupTests, roots: RootTests) -> dict[int, Adjusted]:
     for term, sources in zip(basis.terms, basis.sources, strict=True):
         for source in sources if term.start in tests.slope_columns else ():
             columns[source] = (*columns.get(source, ()), *range(term.start, term.stop))
-    distinct = list(set(columns.values()))
-    threads = thread_count(tests.problem.control) if tests.sums.information.size >= _FEWEST_FOR_THREADS else 1
-    # Any pass that the tests need is made here, and not by each thread.
-    tests.scatter()
-    found = threaded_map(lambda own: tests.among_all(tests.of_columns(np.array(own))), distinct, threads)
-    outcomes = dict(zip(distinct, found, strict=True))
+    outcomes = {own: tests.among_all(tests.of_columns(np.array(own))) for own in set(columns.values())}
     log_p = holm([outcome.log_p for outcome in outcomes.values()])
     if not np.isnan(first := roots.intercepts.outcome.log_p):
         log_p = np.minimum(np.minimum(log_p + np.log(2), np.maximum(log_p, first + np.log(2))), 0)

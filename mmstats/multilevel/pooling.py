@@ -10,10 +10,9 @@ import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.basis import Basis
-from mmstats.engine.linalg import inverse_root, picked, times
+from mmstats.engine.linalg import centring, inverse_root, picked, times
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import Sums
-from mmstats.inference.ratio import centring
 from mmstats.selection.ard import ArdFit, first_noise, fit_ard
 from mmstats.selection.evidence import ColumnSlopes, Evidence, Marginal, Posterior, Variances
 from mmstats.selection.variances import Prior

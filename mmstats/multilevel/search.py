@@ -9,7 +9,7 @@ import numpy as np
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block
 from mmstats.engine.coded import CodedFactors
-from mmstats.engine.linalg import add_by
+from mmstats.engine.linalg import add_by, centring
 from mmstats.engine.moments import group_totals
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import RegroupedRows
@@ -18,7 +18,6 @@ from mmstats.engine.tallies import by_cells
 from mmstats.families import Family
 from mmstats.inference.outcomes import UNTESTED, Outcome
 from mmstats.inference.own_fits import inverse_sqrt
-from mmstats.inference.ratio import centring
 from mmstats.multilevel.expansion import curbed
 from mmstats.multilevel.heterogeneity import working_columns
 from mmstats.multilevel.questions import GroupTests

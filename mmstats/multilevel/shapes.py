@@ -40,13 +40,12 @@ def share_shapes(
     ).posterior
     gains = found.ard.evidence.log_bayes_factors(found.ard.posterior)
     variances, shapes, fixed = np.repeat(point.variances.shared, found.ard.evidence.sizes), {}, {}
-    cov = basis.matrix.T @ problem.moments.cov @ basis.matrix
+    cov = problem.working_cov
     for term in shaped:
         own, shape = basis.columns_of(term), np.zeros(basis.width)
         shape[own] = point.coefs[0, own]
         if shape.any() and (term in ordered or not gains[basis.terms_of(term)].sum() <= LEAST_EVIDENCE):
-            penalty = np.divide(shape**2, variances, out=0 * shape, where=variances > 0).sum()
-            shapes[term], fixed[term] = shape, penalty / point.dispersion / (shape @ cov @ shape)
+            shapes[term], fixed[term] = shape, shape_precision(shape, variances * point.dispersion, cov)
     new, change = along_shapes(basis, cov, shapes)
     precision = np.array([prior.precision[basis.sources.index(sources)] for sources in new.sources])
     precision[: basis.has_constant] = prior.precision[: basis.has_constant]
@@ -57,6 +56,12 @@ def share_shapes(
             precision[rest] = np.inf
     changed = replace(problem, basis=new, rows=rows.transform(partial(_recoded, change)))
     return changed, replace(prior, precision=precision), found
+
+
+def shape_precision(shape: Floats, variances: Floats, cov: Floats) -> float:
+    """The prior precision of a shape as one standardised column, from the ``variances`` of the working
+    columns."""
+    return np.divide(shape**2, variances, out=0 * shape, where=variances > 0).sum() / (shape @ cov @ shape)
 
 
 def _recoded(change: Floats, block: Block) -> Block:

@@ -7,10 +7,11 @@ import numpy as np
 
 from mmstats.arrays import Ints
 from mmstats.caching import cached_property
+from mmstats.engine.linalg import centring
 from mmstats.engine.problem import Problem
 from mmstats.inference.equality import Equality, each_alone, units_of
 from mmstats.inference.outcomes import Adjusted
-from mmstats.inference.ratio import Groups, centring
+from mmstats.inference.ratio import Groups
 from mmstats.multilevel.heterogeneity import RootTests, differing_columns, term_tests
 from mmstats.multilevel.merging import (
     MergeStep,

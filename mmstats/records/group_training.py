@@ -23,11 +23,12 @@ from mmstats.single import ModelFit
 
 @dataclass(frozen=True, eq=False)
 class MultilevelTraining(Training):
-    """The rows, and the tests that can answer further questions. If
+    """The rows, and the tests that can answer further questions. ``cov_type`` is as for `fit_unpruned`. If
     the groups were searched for, ``first`` is the model that the shapes come from."""
 
     fit: MultilevelFit
     tests: GroupTests
+    cov_type: str
     first: tuple[SingleRecord, ModelTraining] | None = None
 
     def of_model(self, m: int) -> ModelTraining:

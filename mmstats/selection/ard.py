@@ -10,7 +10,6 @@ import numpy as np
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.likelihood import FitStatistics
-from mmstats.engine.newton import rough_tolerance
 from mmstats.engine.problem import LEAST_SHARE, Problem, by_unit
 from mmstats.engine.sums import Sums, expand, expand_some
 from mmstats.families import logistic_bound
@@ -108,7 +107,7 @@ def iterate(
 ) -> ArdFit[P]:
     """Choose the variances, starting from these, and refresh the sums, until neither moves."""
     count, sums, noise = float(problem.count(units).sum()), evidence.sums, evidence.noise
-    limit = float(rough_tolerance(problem.control.tolerance, count)) * max(count / 1000, 1)
+    limit = problem.settled_change(count)
     if problem.has_curves:
         limit = max(limit, _CURVES_TOLERANCE * problem.basis.width)
     if prior.method == "variational":

@@ -13,7 +13,7 @@ from mmstats.caching import cached_property
 from mmstats.engine.blocks import Block
 from mmstats.engine.coded import CodedFactors, CodedSums, expand_coded
 from mmstats.engine.linalg import inverse_root, solve
-from mmstats.engine.newton import require_valid_start, rough_tolerance
+from mmstats.engine.newton import require_valid_start
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MappedRows, ShiftedRows
 from mmstats.selection.absorbing import Absorbed, Absorber
@@ -117,7 +117,7 @@ def fit_credibility(problem: Problem, factors: CodedFactors, prior: Prior) -> Cr
     """It stops as `fit_ard` does."""
     rows, width = problem.rows, problem.basis.width
     count = float(problem.totals.count.sum())
-    limit = float(rough_tolerance(problem.control.tolerance, count)) * max(count / 1000, 1)
+    limit = problem.settled_change(count)
     sums = first_coded_sums(problem, factors)
     noise = first_noise(problem, rows.together, sums.dense, prior)
     absorber, absorbed, shared, damping = Absorber(factors, sums), None, None, np.ones(len(factors.sizes))

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.engine.linalg import add_by, inverse_root
+from mmstats.engine.linalg import add_by, centring, inverse_root
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import expand
 from mmstats.engine.terms import Chain
@@ -83,7 +83,7 @@ def _mode(
         lift = np.tile(np.eye(start.shape[1]), (len(start), 1, 1))
         score, level = sums.score - balance, np.zeros_like(start)
         if problem.basis.has_constant:
-            lift[:, 0] -= sums.information[:, 0] / (sums.information[:, :1, 0] + 1e-100)
+            lift = centring(sums.information)
             level[:, 0] = score[:, 0] / (sums.information[:, 0, 0] + 1e-100)
         curvature = add_by(sets, sums.information @ lift, len(leaders))
         pull = add_by(sets, np.vecmat(score, lift), len(leaders))

@@ -12,6 +12,7 @@ from scipy import linalg, optimize, special, stats
 
 import mmstats
 from mmstats.engine.linalg import add_by, quick_root
+from mmstats.families.wright import log_wright
 
 SEEDS = st.integers(0, 2**32 - 1)
 
@@ -98,3 +99,19 @@ def test_the_series_for_light_clusters_is_cr2():
     np.testing.assert_allclose(
         mmstats.fit("y ~ x", data, clusters="id").cov_params(), bread @ scores.T @ scores @ bread, rtol=1e-9
     )
+
+
+@pytest.mark.parametrize("power", [1.02, 1.1, 1.3, 1.5, 1.7, 1.9, 1.98])
+def test_the_tweedie_series_is_read_from_its_polynomials(power):
+    order, counts = (2 - power) / (power - 1), np.arange(1, 20_000)[:, None]
+    # These put the series' largest term anywhere from the first to the thousandth.
+    logs = (order + 1) * np.linspace(-5, np.log(1000), 200) + order * np.log(order)
+    logs = logs[np.abs(logs) < 600]
+    terms = counts * logs - special.gammaln(counts + 1) - special.gammaln(counts * order)
+    exact = special.logsumexp(terms, axis=0)
+    errors = (
+        found - exact
+        for found in (log_wright(order, np.exp(logs)), special.log_wright_bessel(order, 0, np.exp(logs)))
+    )
+    ours, scipys = (np.abs(each / (1 + np.abs(exact))).max() for each in errors)
+    assert ours < max(1e-9, 2 * scipys) < 1e-7

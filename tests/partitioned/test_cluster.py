@@ -130,7 +130,7 @@ def test_the_answer_survives_a_lost_worker(cluster, data, split, assert_same, mo
     def compute_with_a_loss(self, graph, keys):
         held.append([value for value in graph.values() if isinstance(value, distributed.Future)])
         # By now the blocks have been rebased, and the fit is under way.
-        if len(held) == 12:
+        if len(held) == 8:
             # Dask may have copied some partitions to both workers. One that it has not must be lost.
             address = min(filter(None, client.who_has(held[-1]).values()), key=len)[0]
             lost.append(client.run(os.getpid, workers=[address])[address])
@@ -141,6 +141,6 @@ def test_the_answer_survives_a_lost_worker(cluster, data, split, assert_same, mo
     with distributed.Client(cluster) as client:
         found = mmstats.fit("y ~ x + a", split(data), groups="g")
         assert lost[0] not in client.run(os.getpid).values()
-    assert len(held) > 20
-    assert {future.key for future in held[11]}.isdisjoint(future.key for future in held[1])
+    assert len(held) > 12
+    assert {future.key for future in held[7]}.isdisjoint(future.key for future in held[1])
     assert_same(found, mmstats.fit("y ~ x + a", data, groups="g"))

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class _Call:
+class _Coroutine:
     """A call in a thread of its own, which runs only while the thread that resumed it waits."""
 
-    def __init__(self, call: Callable[[], Any], current: "ContextVar[_Call | None]") -> None:
+    def __init__(self, call: Callable[[], Any], current: "ContextVar[_Coroutine | None]") -> None:
         self.outcome: Future[Any] = Future()
         self._answers: SimpleQueue[list[Any] | None] = SimpleQueue()
         self._pauses: SimpleQueue[None] = SimpleQueue()
@@ -41,7 +41,7 @@ class _Call:
             raise CancelledError
         return answers
 
-    def _run(self, call: Callable[[], Any], current: "ContextVar[_Call | None]") -> None:
+    def _run(self, call: Callable[[], Any], current: "ContextVar[_Coroutine | None]") -> None:
         current.set(self)
         try:
             self._answered()
@@ -56,16 +56,16 @@ class Sharing:
 
     def __init__(self, answer: Callable[[Sequence[Any]], list[Any]]) -> None:
         self._answer, self._closed = answer, False
-        self._current: ContextVar[_Call | None] = ContextVar("call", default=None)
-        self._calls: list[_Call] = []
-        self._waiting: list[tuple[_Call, Sequence[Any]]] = []
+        self._current: ContextVar[_Coroutine | None] = ContextVar("call", default=None)
+        self._calls: list[_Coroutine] = []
+        self._waiting: list[tuple[_Coroutine, Sequence[Any]]] = []
 
     def later(self, call: Callable[[], T]) -> Callable[[], T]:
         """Begin the call. Its questions go with whichever are asked next. What is returned gives its
         value."""
         if self._closed:
             raise CancelledError
-        self._calls.append(begun := _Call(call, self._current))
+        self._calls.append(begun := _Coroutine(call, self._current))
         begun.resume([])
         return partial(self._value, begun)
 
@@ -89,7 +89,7 @@ class Sharing:
         self._calls.clear()
         self._waiting.clear()
 
-    def _value(self, call: _Call) -> Any:
+    def _value(self, call: _Coroutine) -> Any:
         while not call.outcome.done():
             self.ask([])
         return call.outcome.result()
