@@ -72,7 +72,7 @@ def line_statistics(family: Family, block: Block, eta: Floats, dispersion: Float
 
 def _unit_statistics(family: Family, coefs: Floats, dispersion: Floats, block: Block) -> Parts:
     own = dispersion[block.unit_of_row()] if np.ptp(dispersion[block.units]) else dispersion[block.units[0]]
-    return tuple(map(block.sum, line_statistics(family, block, block.predictor(coefs), own)))
+    return tuple(map(block.sum, line_statistics(family, block, _predictor(block, coefs), own)))
 
 
 def reported_statistics(problem: Problem, units: Ints, coefs: Floats, shared: bool = False) -> FitStatistics:
@@ -116,5 +116,12 @@ def _null_intercepts(problem: Problem, units: Ints) -> Floats:
 
 
 def _deviance(family: Family, coefs: Floats, block: Block) -> Parts:
-    deviance = family.deviance(family.within_range(block.predictor(coefs)), block.y)
-    return block.sum(block.weight * deviance), block.sum(block.count * (family.variance(block.y) > 0))
+    deviance = family.deviance(family.within_range(_predictor(block, coefs)), block.y)
+    return block.sum(block.weighted(deviance)), block.sum(block.count * (family.variance(block.y) > 0))
+
+
+def _predictor(block: Block, coefs: Floats) -> Floats:
+    """One value serves all the lines of a null model without an offset, which spares its special
+    functions."""
+    eta = block.predictor(coefs)
+    return eta[:1] if eta[0] == eta[-1] and (eta == eta[0]).all() else eta

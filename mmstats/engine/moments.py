@@ -75,13 +75,19 @@ def _with_response(mean: Floats, mean_response: float, block: Block) -> Parts:
 
 
 def _totals(block: Block) -> Parts:
-    rows, weight, y = block.rows, block.weight, block.y
-    values = (rows, block.count, block.count * y, weight, weight * y, weight * y**2, weight * block.offset)
-    size = np.exp(block.offset) if block.offset.any() else 1
+    lines, y = np.diff(block.edges).astype(float), block.y
+
+    def total(weights: Floats, values: Floats | float = 1.0) -> Floats:
+        """Absent weights and offsets repeat one number, which needs no adding up."""
+        if weights.strides == (0,):
+            return weights[0] * (block.sum(values) if isinstance(values, np.ndarray) else lines * values)
+        return block.sum(weights * values)
+
+    weight, count, offset = block.weight, block.count, block.offset
+    shift = offset[0] if offset.strides == (0,) else offset
+    size = np.exp(shift)
     return (
-        np.diff(block.edges).astype(float),
-        *map(block.sum, values),
-        block.sum(weight * size),
-        block.sum(block.repeats),
-        block.sum(block.count * size),
+        *(lines, total(block.rows), total(count), total(count, y)),
+        *(total(weight), total(weight, y), total(weight, y**2), total(weight, shift), total(weight, size)),
+        *(total(block.repeats), total(count, size)),
     )

@@ -170,7 +170,7 @@ class Tweedie(PowerFamily):
         power, mean = self.power, self.mean(eta)
         if power in (1, 2):
             return (Poisson if power == 1 else Gamma)(IDENTITY).log_density(mean, y, precision)
-        value, paid = -precision * self._loss(mean, np.log(mean), y), y > 0
+        value, paid = -precision * self._loss(mean, np.log(mean), y), np.flatnonzero(y > 0)
         amount = y[paid]
         precision = np.broadcast_to(precision, y.shape)[paid]
         order = (2 - power) / (power - 1)
