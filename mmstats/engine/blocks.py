@@ -25,7 +25,7 @@ _BLOCK_CELLS = 2**19
 
 
 # With more units than this in a block, one call for all of them beats a call for each.
-MANY_UNITS = 50
+_MANY_UNITS = 50
 _RUN = 8
 # NumPy lets other threads run during a product only if that has more entries than this.
 _FEWEST_ENTRIES = 500
@@ -82,7 +82,7 @@ class Block:
 
     @property
     def _is_one_column_of_many_units(self) -> bool:
-        return self.width == 1 and len(self.units) > MANY_UNITS
+        return self.width == 1 and len(self.units) > _MANY_UNITS
 
     def spans(self) -> Iterator[tuple[int, slice]]:
         """Each unit with its rows."""
@@ -95,8 +95,9 @@ class Block:
 
     def predictor(self, coefs: Floats) -> Floats:
         """η of each row, given a row of coefficients for each unit."""
-        if self._is_one_column_of_many_units:
-            return self._x[:, 0] * coefs[self.unit_of_row(), 0] + self.offset
+        if len(self.units) > _MANY_UNITS:
+            own = np.repeat(coefs[self.units].T, np.diff(self.edges), axis=1)
+            return np.einsum("ji,ji->i", self._x.T, own) + self.offset
         eta = np.empty(len(self.y))
         for unit, span in self.spans():
             np.matmul(self._x[span], coefs[unit], out=eta[span])
@@ -117,7 +118,7 @@ class Block:
 
     def moment(self, values: Floats) -> Floats:
         """Σ values·x, by unit."""
-        if len(self.units) > MANY_UNITS:
+        if len(self.units) > _MANY_UNITS:
             return np.add.reduceat(self._x.T * values, self.edges[:-1], axis=1).T
         return np.array([_weighted_sum(values[span], self._x[span]) for _, span in self.spans()])
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.caching import Once
-from mmstats.engine.blocks import MANY_UNITS, Block, Parts, packed
+from mmstats.engine.blocks import Block, Parts, packed
 from mmstats.threads import threaded_map
 
 T = TypeVar("T")
@@ -92,9 +92,7 @@ class MemoryRows(Rows):
         self.blocks = blocks
         self.n_groups = n_groups
         self.has_clusters = any(block.clusters is not None for block in blocks)
-        # With many units to a block the time goes on Python's own loops, which threads cannot share.
-        few_units = sum(len(block.units) for block in blocks) <= MANY_UNITS * len(blocks)
-        self.threads = threads if len(blocks) >= _FEWEST_BLOCKS_FOR_THREADS and few_units else 1
+        self.threads = threads if len(blocks) >= _FEWEST_BLOCKS_FOR_THREADS else 1
 
     def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
         return [value for _, value in self._visit(function, units)]

@@ -101,7 +101,11 @@ def grow_tree(point: PooledPosterior, information: Floats, columns: Ints, ordere
             continue
         j = int(nearest[i])
         children.append((node[i], node[j]))
-        heights.append(((mean[:, i] - mean[:, j]) ** 2 / (variance[:, i] + variance[:, j])).sum())
+        heights.append(
+            gap[i]
+            if gap[i] < _APART
+            else ((mean[:, i] - mean[:, j]) ** 2 / (variance[:, i] + variance[:, j])).sum()
+        )
         data[:, i] += data[:, j]
         target[:, i] += target[:, j]
         variance[:, i] = 1 / (1 + data[:, i])
