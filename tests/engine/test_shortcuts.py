@@ -11,8 +11,12 @@ from hypothesis import strategies as st
 from scipy import linalg, optimize, special, stats
 
 import mmstats
+from mmstats.encoding.frame_rows import FrameRows
 from mmstats.engine.linalg import add_by, quick_root
+from mmstats.engine.partitioned.scheduler import Scheduler
 from mmstats.families.wright import log_wright
+from mmstats.inference.cells import Cells
+from mmstats.inference.crossed import Spanning
 
 SEEDS = st.integers(0, 2**32 - 1)
 
@@ -115,3 +119,73 @@ def test_the_tweedie_series_is_read_from_its_polynomials(power):
     )
     ours, scipys = (np.abs(each / (1 + np.abs(exact))).max() for each in errors)
     assert ours < max(1e-9, 2 * scipys) < 1e-7
+
+
+def test_a_level_with_few_rows_among_many_is_fitted_in_full_with_groups(large):
+    data = large.assign(g=large.index % 4, rare=(large.index % 14_000 == 7) * 1.0)
+    data.loc[data.rare == 1, "y"] = 1
+    settled = mmstats.fit("y ~ x + z + rare", data, "g", merge=False, control={"tolerance": 1e-18})
+    for rows in (data, dd.from_pandas(data, npartitions=3)):
+        found = mmstats.fit("y ~ x + z + rare", rows, "g", merge=False)
+        np.testing.assert_allclose(found.params, settled.params, atol=0.01)
+
+
+def test_threads_change_no_digit(large):
+    data = large.assign(g=large.index % 700, f=pd.cut(large.x, 3).astype(str))
+    data.loc[5, "z"] = np.nan
+    one, two = (mmstats.fit("y ~ x * f + log(z)", data, "g", control={"threads": count}) for count in (1, 2))
+    assert one.params.equals(two.params)
+    assert one.llf == two.llf
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 7), max_size=8), st.permutations(range(8)))
+def test_rows_come_in_any_order_that_is_asked_for(some, every):
+    frame = pd.DataFrame({"x": np.arange(10.0)})
+    for order in (some, every):
+        rows = FrameRows(frame, chosen=np.arange(1, 9)).reordered(np.array(order, dtype=np.intp))
+        assert rows.numbers("x").tolist() == [at + 1 for at in order]
+        assert rows.take(np.arange(len(order))[::2]).numbers("x").tolist() == [at + 1 for at in order[::2]]
+
+
+@pytest.mark.parametrize("n_groups", [3, 12])
+def test_condensed_clusters_have_the_sums_of_products_of_them_all(n_groups):
+    rng = np.random.default_rng(4)
+    # Each cluster is in two groups, so that the table of twelve is sparse.
+    homes = np.array([rng.choice(n_groups, 2, replace=False) for _ in range(1500)])
+    table = np.zeros((1500, n_groups, 2))
+    table[np.arange(1500)[:, None], homes] = rng.normal(size=(1500, 2, 2)) + rng.normal(size=(1500, 1, 2))
+    unit, cluster = np.nonzero(table.any(axis=2).T)
+    roots = rng.normal(size=(n_groups, 2, 2))
+    found = Spanning.of(Cells(unit, cluster, table[cluster, unit]), roots, 2)
+    condensed, whole = np.hstack(found.scores), np.matvec(roots, table).reshape(1500, -1)
+    assert len(condensed) == 2 * n_groups
+    np.testing.assert_allclose(condensed.T @ condensed, whole.T @ whole, atol=1e-8)
+    assert found.count(np.array([0, 2])) == np.isin(homes, [0, 2]).any(axis=1).sum()
+
+
+def test_light_clusters_among_thousands_move_no_error_by_half_a_percent():
+    rng = np.random.default_rng(5)
+    data = pd.DataFrame({"id": np.arange(9000) // 3})
+    data["x"] = rng.standard_t(2, 3000)[data.id] + rng.normal(size=9000)
+    data["y"] = data.x * rng.normal(size=3000)[data.id] + rng.normal(size=9000)
+    x = sm.add_constant(data.x.to_numpy())
+    bread, residuals = np.linalg.inv(x.T @ x), sm.OLS(data.y.to_numpy(), x).fit().resid
+    x = x.reshape(3000, 3, 2)
+    values, axes = np.linalg.eigh(np.eye(3) - x @ bread @ x.mT)
+    scores = np.vecmat(np.matvec(axes / np.sqrt(values)[:, None] @ axes.mT, residuals.reshape(3000, 3)), x)
+    errors = np.sqrt(np.diag(bread @ scores.T @ scores @ bread))
+    np.testing.assert_allclose(mmstats.fit("y ~ x", data, clusters="id").bse, errors, rtol=0.005)
+
+
+@pytest.mark.parametrize(("groups", "most"), [(None, 7), ("g", 10)])
+def test_a_large_fit_reads_its_partitions_a_few_times(large, groups, most, monkeypatch):
+    data, reads = large.assign(g=(large.z > 1) * 1), []
+
+    def read(number):
+        reads.append(number)
+        return data[number::2]
+
+    monkeypatch.setattr(Scheduler, "room", lambda _: 0)
+    str(mmstats.fit("y ~ x + z", dd.from_map(read, range(2), meta=data[:0]), groups).summary())
+    assert 3 < reads.count(0) <= most

@@ -76,7 +76,7 @@ def test_partitions_are_kept_only_where_there_is_room(data, monkeypatch):
     mmstats.fit("y ~ x", dd.from_map(read, range(2), meta=data[:0]))
     assert reads.count(0) == 2
     # Learning, the moments, three steps and the measures of fit each share their passes.
-    assert 5 < reads.count(1) <= 10
+    assert 4 < reads.count(1) <= 8
 
 
 def test_positions_are_unique_and_blocks_are_changed_once_and_released(data, split):
