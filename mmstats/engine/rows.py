@@ -192,8 +192,7 @@ def _regrouped(factor: int, units: Ints, function: Callable[[Block], T], block: 
 
 def combined(combine: Callable[[list[T]], T], parts: list[list[T]]) -> list[T]:
     """A list of the one combined value, or an empty one if no part had rows for this pass."""
-    values = joined(parts)
-    return [combine(values)] if len(values) > 1 else values
+    return [combine(values)] if (values := joined(parts)) else []
 
 
 def _shifted(shifts: Floats, units: Ints, function: Callable[[Block], T], block: Block) -> T:

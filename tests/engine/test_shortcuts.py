@@ -182,10 +182,24 @@ def test_light_clusters_among_thousands_move_no_error_by_half_a_percent():
 def test_a_large_fit_reads_its_partitions_a_few_times(large, groups, most, monkeypatch):
     data, reads = large.assign(g=(large.z > 1) * 1), []
 
-    def read(number):
+    def read(number, case):
         reads.append(number)
         return data[number::2]
 
     monkeypatch.setattr(Scheduler, "room", lambda _: 0)
-    str(mmstats.fit("y ~ x + z", dd.from_map(read, range(2), meta=data[:0]), groups).summary())
+    # Dask would take the frames of both cases for the same.
+    frame = dd.from_map(read, range(2), case=most, meta=data[:0])
+    str(mmstats.fit("y ~ x + z", frame, groups).summary())
     assert 3 < reads.count(0) <= most
+
+
+@pytest.mark.parametrize("groups", [None, "g"])
+def test_clusters_in_any_order_within_one_partition(groups):
+    rng = np.random.default_rng(6)
+    data = pd.DataFrame({"x": rng.normal(size=600), "id": rng.integers(0, 40, 600), "g": np.arange(600) % 3})
+    data["y"] = data.x + rng.normal(size=40)[data.id] + rng.normal(size=600)
+    ours, expected = (
+        mmstats.fit("y ~ x", rows, groups, clusters="id").tidy()
+        for rows in (dd.from_pandas(data, npartitions=1), data)
+    )
+    pd.testing.assert_frame_equal(ours, expected, rtol=1e-7)

@@ -19,7 +19,10 @@ class _Coroutine:
         self._answers: SimpleQueue[list[Any] | None] = SimpleQueue()
         self._pauses: SimpleQueue[None] = SimpleQueue()
         self._thread = Thread(target=copy_context().run, args=(self._run, call, current), daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
+        self.resume([])
 
     def resume(self, answers: list[Any]) -> None:
         """Let it run until it pauses or ends."""
@@ -33,7 +36,8 @@ class _Coroutine:
 
     def cancel(self) -> None:
         self._answers.put(None)
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
 
     def _answered(self) -> list[Any]:
         if (answers := self._answers.get()) is None:
@@ -66,7 +70,7 @@ class Sharing:
         if self._closed:
             raise CancelledError
         self._calls.append(begun := _Coroutine(call, self._current))
-        begun.resume([])
+        begun.start()
         return partial(self._value, begun)
 
     def ask(self, questions: Sequence[Any]) -> list[Any]:
