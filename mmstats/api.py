@@ -61,7 +61,7 @@ def fit(formula: str, data: Any, groups: Any = None, **keywords: Any) -> Result:
 
         result = fit_partitions(formula, data, options, **reading)
     else:
-        design, sample = learn(formula, data, partial(bins_of_sample, options), **reading)
+        design, sample = learn(formula, data, partial(bins_of_sample, options), options.control, **reading)
         check_limits(design, options)
         result = fit_rows(design, memory_rows(design, sample, options.control), options, sample)
     if result.warnings:

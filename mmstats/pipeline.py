@@ -31,11 +31,10 @@ from mmstats.results.multilevel.result import MultilevelResult
 from mmstats.searching import fit_searched
 from mmstats.selection.variances import Prior
 from mmstats.single import fit_coded, fit_single, with_shape_beside
-from mmstats.threads import thread_count
+from mmstats.threads import thread_count, threads_for
 
 # Below this many columns, BLAS's own threads cost more than they save.
 _FEWEST_COLUMNS_FOR_BLAS_THREADS = 200
-_FEWEST_ROWS_FOR_THREADS = 100_000
 
 
 def sample_blocks(sample: Sample, threads: int = 1) -> list[Block]:
@@ -70,9 +69,9 @@ def check_limits(design: Design, options: Options) -> None:
 def memory_rows(design: Design, sample: Sample, control: Control) -> MemoryRows:
     """Blocks for data that are in this process."""
     n_groups = 1 if design.group_labels is None else len(design.group_labels)
-    threads = thread_count(control)
-    blocks = sample_blocks(sample, threads if len(sample.y) >= _FEWEST_ROWS_FOR_THREADS else 1)
-    return MemoryRows(blocks, n_groups, threads)
+    return MemoryRows(
+        sample_blocks(sample, threads_for(len(sample.y), control)), n_groups, thread_count(control)
+    )
 
 
 def mixture_plan(design: Design, options: Options) -> MixturePlan:

@@ -15,6 +15,7 @@ R = TypeVar("R")
 
 # The values that are held at once, for each thread.
 _HELD = 32
+_FEWEST_ROWS = 100_000
 
 
 def threaded_map(function: Callable[[T], R], items: Sequence[T], threads: int) -> Iterator[R]:
@@ -36,6 +37,11 @@ def threaded_map(function: Callable[[T], R], items: Sequence[T], threads: int) -
 
 def thread_count(control: Control) -> int:
     return control.threads or min(os.cpu_count() or 1, 8)
+
+
+def threads_for(rows: int, control: Control) -> int:
+    """For work on whole columns of so many rows."""
+    return thread_count(control) if rows >= _FEWEST_ROWS else 1
 
 
 def _replace(function: Callable[[Any], Any], batch: list[Any], places: Iterator[int]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from itertools import compress
 from numbers import Real
 from typing import Any
 
@@ -17,6 +18,7 @@ from mmstats.errors import DataError
 from mmstats.formula.arithmetic import EXACT_FLOATS, Integers
 from mmstats.formula.limits import MAX_MAGNITUDE
 from mmstats.formula.names import no_such_column
+from mmstats.threads import threaded_map
 
 # What pandas infers for objects that are dates or durations.
 TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
@@ -246,6 +248,12 @@ class FrameRows:
             self._finite.add(name)
             return None
         return np.isnan(values if self.chosen is None else values[self.chosen])
+
+    def scan(self, threads: int) -> None:
+        """Find at once which numeric columns have no gap or infinity."""
+        names = [name for name, own in self.types.items() if own.numeric]
+        finite = threaded_map(lambda name: all_finite(to_numbers(self.column(name), name)), names, threads)
+        self._finite.update(compress(names, list(finite)))
 
     def refuse_infinities(self, names: Iterable[str]) -> None:
         """Raise if any of these numeric columns has an infinity."""

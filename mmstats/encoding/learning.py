@@ -14,6 +14,7 @@ import pandas as pd
 
 from mmstats.arrays import Floats
 from mmstats.caching import Once
+from mmstats.control import Control
 from mmstats.encoding.arguments import Arguments
 from mmstats.encoding.arranging import BinChooser, large_factors, left_to_evidence, model_layout, with_bins
 from mmstats.encoding.design import Design, summed_offset
@@ -40,6 +41,7 @@ from mmstats.formula.limits import MAX_LOG_OFFSET_RANGE
 from mmstats.formula.names import Feature
 from mmstats.formula.shaping import Shaping
 from mmstats.formula.tree import Builtin, walk
+from mmstats.threads import threads_for
 
 T = TypeVar("T")
 # Runs a function on the rows used of each partition that has any.
@@ -65,7 +67,11 @@ class Partitions(Protocol):
 
 
 def learn(
-    formula: str, data: Any, choose: SampleChooser | None = None, **options: Any
+    formula: str,
+    data: Any,
+    choose: SampleChooser | None = None,
+    control: Control | None = None,
+    **options: Any,
 ) -> tuple[Design, Sample]:
     """Learn the encoding of a formula from a frame, and find the rows to fit. The options are `make_plan`'s.
 
@@ -87,7 +93,9 @@ def learn(
         if others := [name for name in data.columns if name not in wanted]:
             unread = data[others]
     rows = FrameRows(frame, columns=dict(arguments.arrays))
-    design, sample = learn_table(plan, with_own_types(rows, _typed_columns(plan)), choose)
+    rows = with_own_types(rows, _typed_columns(plan))
+    rows.scan(threads_for(len(rows), control or Control()))
+    design, sample = learn_table(plan, rows, choose)
     return design, replace(sample, plan=plan.with_functions({}), arrays=arguments.arrays, unread=unread)
 
 

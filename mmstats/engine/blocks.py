@@ -7,7 +7,7 @@ rows times trials.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -151,11 +151,11 @@ class Block:
             np.matmul(matrices[unit], x[span].T, out=product[span].T)
         return np.einsum("ij,ij->i", product, x)
 
-    def along(self, directions: Floats) -> Floats:
+    def along(self, directions: Floats, order: Literal["C", "F"] = "C") -> Floats:
         """xᵀd (directions × lines), given each unit's directions d as the columns of a matrix."""
         if self._is_one_column_of_many_units:
             return directions[self.unit_of_row(), 0].T * self._x[:, 0]
-        product = np.empty((directions.shape[2], len(self.y)))
+        product = np.empty((directions.shape[2], len(self.y)), order=order)
         for unit, span in self.spans():
             np.matmul(directions[unit].T, self._x[span].T, out=product[:, span])
         return product

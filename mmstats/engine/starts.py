@@ -42,9 +42,9 @@ def sample_start(problem: Problem, units: Ints) -> tuple[Floats, Floats | None]:
 def refined(
     problem: Problem, units: Ints, coefs: Floats, information: Floats, tolerance: Floats | float
 ) -> Floats:
-    """In memory the information is most of a pass's cost. So step with this one, while the steps shrink
-    fast."""
-    if not (problem.rows.is_local and _are_many(problem, coefs)):
+    """In memory the information is most of a pass's cost. So step with this one, while the steps shrink fast.
+    A fixed information costs Newton's method only one pass."""
+    if problem.family.has_fixed_information or not (problem.rows.is_local and _are_many(problem, coefs)):
         return coefs
     trial, last, count = coefs, np.inf, problem.count(units)
     for _ in range(_MOST_REFINEMENTS):

@@ -1,15 +1,19 @@
 """Sums by cell: the rows of one cluster in one unit. A cluster may span blocks and units."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block
 from mmstats.engine.linalg import sorting
 from mmstats.engine.rows import Rows
+
+# Pairs of a weight for each line, and what it multiplies (lines × any number), which is quickest in C order.
+Weighted = Callable[[Block], Sequence[tuple[Floats, Floats]]]
 
 
 class Cells(NamedTuple):
@@ -28,32 +32,33 @@ class Cells(NamedTuple):
         return partial(_find, names, self.unit * len(names) + codes)
 
 
-def by_cell(rows: Rows, units: Ints, values: Callable[[Block], Floats]) -> Cells:
-    """One pass that adds up ``values`` (lines × any number)."""
+def by_cell(rows: Rows, units: Ints, values: Weighted) -> Cells:
+    """One pass that adds up the weighted ``values``, and sets their sums side by side."""
     return rows.fold(partial(_block_cells, values), _join_cells, units)
 
 
-def _block_cells(values: Callable[[Block], Floats], block: Block) -> Cells:
+def _block_cells(values: Weighted, block: Block) -> Cells:
     assert block.clusters is not None
     return _add_cells(block.unit_of_row(), block.clusters, values(block))
 
 
 def _join_cells(parts: list[Cells]) -> Cells:
-    return _add_cells(*map(np.concatenate, zip(*parts, strict=True)))
+    unit, cluster, values = map(np.concatenate, zip(*parts, strict=True))
+    if ((unit[1:] > unit[:-1]) | ((unit[1:] == unit[:-1]) & (cluster[1:] > cluster[:-1]))).all():
+        return Cells(unit, cluster, values)
+    return _add_cells(unit, cluster, [(np.ones(len(unit)), values)])
 
 
-def _add_cells(unit: Ints, cluster: Ints, values: Floats) -> Cells:
-    """``values`` is quickest in Fortran order, as the sums come."""
-    order: slice | Ints = slice(None)
-    if not ((unit[1:] > unit[:-1]) | ((unit[1:] == unit[:-1]) & (cluster[1:] >= cluster[:-1]))).all():
-        order = sorting(unit, cluster)
-        unit, cluster = unit[order], cluster[order]
-    if (first := np.append(True, (unit[1:] != unit[:-1]) | (cluster[1:] != cluster[:-1]))).all():
-        return Cells(unit, cluster, values[order])
-    cell = np.empty(len(unit), dtype=np.intp)
-    cell[order] = np.cumsum(first) - 1
-    sums = np.array([np.bincount(cell, column) for column in values.T], dtype=float)
-    return Cells(unit[first], cluster[first], sums.T)
+def _add_cells(unit: Ints, cluster: Ints, values: Sequence[tuple[Floats, Floats]]) -> Cells:
+    order = sorting(unit, cluster)
+    unit, cluster = unit[order], cluster[order]
+    starts = np.flatnonzero(np.append(True, (unit[1:] != unit[:-1]) | (cluster[1:] != cluster[:-1])))
+    edges = np.append(starts, len(order))
+    sums = [
+        sparse.csr_array((weights[order], order, edges), (len(starts), len(order))) @ each
+        for weights, each in values
+    ]
+    return Cells(unit[starts], cluster[starts], np.hstack(sums))
 
 
 def _find(names: Ints, keys: Ints, block: Block) -> Ints:

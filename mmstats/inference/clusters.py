@@ -113,20 +113,18 @@ def _stretches(z: Floats) -> tuple[Floats, Floats, Floats, Floats]:
     return gain, whole, kept, (turns.mT @ z)[stretch == 0]
 
 
-def _cell_values(family: Family, frame: Frame, block: Block) -> Floats:
+def _cell_values(family: Family, frame: Frame, block: Block) -> list[tuple[Floats, Floats]]:
     """For each line: its whitened score, its share of each contrast's information, and its leverage."""
     terms = family.row_terms(block.predictor(frame.coefs), block.y)
-    information, z = block.weight * terms.weight, block.along(frame.root)
-    own = z[: frame.own]
-    values = np.empty((len(own) + frame.axes.shape[2] + 1, len(block.y)))
-    shares = values[len(own) : -1]
-    np.multiply(own, block.weight * frame.scores(terms, block), out=values[: len(own)])
+    information, z = block.weighted(terms.weight), block.along(frame.root, "F").T
+    own, shares = z[:, : frame.own], np.empty((len(z), frame.axes.shape[2]))
     for unit, span in block.spans():
-        np.matmul(frame.axes[unit, : frame.own].T, own[:, span], out=shares[:, span])
-    np.square(shares, out=shares)
-    np.einsum("ji,ji->i", z, z, out=values[-1])
-    values[len(own) :] *= information
-    return values.T
+        np.matmul(own[span], frame.axes[unit, : frame.own], out=shares[span])
+    return [
+        (block.weighted(frame.scores(terms, block)), own),
+        (information, np.square(shares, out=shares)),
+        (information, np.einsum("ij,ij->i", z, z)[:, None]),
+    ]
 
 
 def _heavy_rows(family: Family, frame: Frame, find: Callable[[Block], Ints], block: Block) -> _Roots:
