@@ -26,6 +26,8 @@ _BLOCK_CELLS = 2**19
 
 # With more units than this in a block, one call for all of them beats a call for each.
 _MANY_UNITS = 50
+# Up to so many, each has lines enough to be worth a copy of its own, which lets other threads run.
+_FEW_UNITS = 8
 _RUN = 8
 # NumPy lets other threads run during a product only if that has more entries than this.
 _FEWEST_ENTRIES = 500
@@ -130,9 +132,10 @@ class Block:
         """Σ weights·xxᵀ, by unit, for weights that are not negative."""
         if self._is_one_column_of_many_units:
             return self.sum(weights * self._x[:, 0] ** 2)[:, None, None]
-        scaled = self._x * np.sqrt(weights)[:, None]
-        if len(self.units) == 1:
-            return _squared(scaled)[None]
+        roots = np.sqrt(weights)[:, None]
+        if len(self.units) <= _FEW_UNITS:
+            return np.array([_squared(self._x[span] * roots[span]) for _, span in self.spans()])
+        scaled = self._x * roots
         grams = np.empty((len(self.units), scaled.shape[1], scaled.shape[1]))
         for gram, (_, span) in zip(grams, self.spans(), strict=True):
             part = scaled[span]

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import special
 
 from mmstats.arrays import Floats, Ints
+from mmstats.blas import ONE_THREAD
 from mmstats.engine.linalg import add_by, trace
 from mmstats.inference.crossed import crossing
 from mmstats.inference.groupwise import PRIOR_DF, GroupScatter
@@ -104,7 +105,9 @@ class Equality:
         batch = _Batch(parts, members, owner, pooled, np.maximum(share, 0) + 1e-9)
         null = self._trusted(batch) if scatter.is_trusted else self._measured(batch)
         if scatter.spanning is not None:
-            self._allow_for_crossing(groups, batch, null)
+            # These products are just large enough to wake BLAS's threads, which then spin for a while.
+            with ONE_THREAD:
+                self._allow_for_crossing(groups, batch, null)
         degrees, df_resid = np.maximum(df, 1), np.maximum(null.df_resid, 1)
         f = _restated(
             ratio / null.dispersion / degrees,
