@@ -26,7 +26,7 @@ def lone_directions(rows: Rows, partitions: Sequence[Ints], radius: float = np.i
     (grams,) = rows.total(_gram, rows.apart)
     roots = [inverse_root(add_by(units, grams, int(units.max()) + 1)) for units in partitions]
     inverses = [root.pseudo_inverse[units] for root, units in zip(roots, partitions, strict=True)]
-    if all(stays_below(root.pseudo_inverse, radius, _LONE) for root in roots):
+    if all(stays_below(root.pseudo_inverse, radius, _LONE).all() for root in roots):
         return [[np.zeros((grams.shape[1], 0))] * len(root.rank) for root in roots]
     found = []
     for units, root, lone in zip(

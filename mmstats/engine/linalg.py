@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from mmstats.arrays import Floats, Ints
+from mmstats.arrays import Bools, Floats, Ints
 
 # Sorting so few numbers is quicker than making a sparse matrix.
 _FEW_VALUES = 5000
@@ -99,10 +99,12 @@ def _inverse_factors(matrices: Floats) -> Floats:
     return np.moveaxis(root, 2, 0).copy()
 
 
-def stays_below(matrices: Floats, radius: float, limit: float) -> bool:
-    """Whether xᵀAx is at most the limit for each matrix A and any x within the radius."""
+def stays_below(matrices: Floats, radius: float, limit: float) -> Bools:
+    """For each matrix A, whether xᵀAx is at most the limit for any x within the radius."""
     most = limit / radius**2
-    return bool(np.einsum("gjj->gj", matrices).max() <= most and np.linalg.eigvalsh(matrices).max() <= most)
+    below = np.einsum("gjj->gj", matrices).max(axis=1) <= most
+    below[below] = np.linalg.eigvalsh(matrices[below]).max(axis=1) <= most
+    return below
 
 
 def trace(first: Floats, second: Floats | None = None) -> Floats:

@@ -48,8 +48,9 @@ def is_biased(problem: Problem, units: Ints, coefs: Floats, inverse: Floats) -> 
     """Whether each unit has so few events that Firth's fit would move some row's η by a visible share of its
     standard error. Unlike the coefficients, that does not depend on reference levels."""
     # Under these links the bias is at most ½√(p·var η), so with many events no pass is needed.
-    if problem.family.link in (LOGIT, LOG) and stays_below(
-        inverse, problem.radius, (2 * _MOST_BIAS) ** 2 / problem.basis.width
+    if (
+        problem.family.link in (LOGIT, LOG)
+        and stays_below(inverse, problem.radius, (2 * _MOST_BIAS) ** 2 / problem.basis.width).all()
     ):
         return np.zeros(len(coefs), dtype=bool)
     (pull,) = problem.rows.total(partial(_prior_terms, problem.family, coefs, inverse, False), units)

@@ -103,6 +103,12 @@ def family_scatter(problem: Problem, fits: OwnFits) -> GroupScatter:
     return GroupScatter(fits, "equal", meat, dispersion, df, pooled, _least(problem), excess, zeros, zeros)
 
 
+def has_plain_trials(problem: Problem) -> bool:
+    """Whether the rows are independent trials, whose means fix their variance."""
+    family, related = problem.family, problem.rows.has_clusters or problem.is_sampled
+    return family.has_trials and not (related or family.has_dispersion or problem.may_overdisperse)
+
+
 def measure_scatter(
     problem: Problem, fits: OwnFits, squares: Callable[[], Floats] | None = None
 ) -> GroupScatter:
@@ -110,7 +116,7 @@ def measure_scatter(
     own ones."""
     family = problem.family
     independent = not (problem.rows.has_clusters or problem.is_sampled)
-    if independent and family.has_trials and not (family.has_dispersion or problem.may_overdisperse):
+    if has_plain_trials(problem):
         meat, own = squares() if squares else squared_scores(problem, fits.sums.at, fits.own), len(fits.own)
         return _trial_scatter(problem, fits, meat[:, :own, :own])
     found = (cluster_residuals if problem.rows.has_clusters else row_residuals)(problem, fits)

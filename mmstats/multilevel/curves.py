@@ -17,6 +17,7 @@ from mmstats.engine.linalg import inverse_root, solve
 from mmstats.engine.rows import MappedRows
 from mmstats.engine.sums import expand
 from mmstats.engine.terms import Term
+from mmstats.inference.groupwise import has_plain_trials
 from mmstats.multilevel.heterogeneity import RootTests
 from mmstats.multilevel.questions import GroupTests
 
@@ -97,7 +98,8 @@ def _bent(features: Floats, ends: Floats, block: Block) -> Block:
 
 def _are_curved(bent: GroupTests, count: int) -> Bools:
     """Whether each feature's bends are significant at 5% while each group has its own lines."""
-    scatter = bent.scatter()
+    # Single trials have no dispersion to measure, which spares a pass.
+    scatter = bent.scatter(trusting=True) if has_plain_trials(bent.problem) else bent.scatter()
     frame, found = scatter.fits.frame, []
     assert frame.step is not None
     coefs, root = (frame.coefs + frame.step)[0, -_BENDS * count :], frame.root[0, -_BENDS * count :]

@@ -14,6 +14,7 @@ from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.linalg import quick_root, stays_below
 from mmstats.engine.problem import Problem
+from mmstats.engine.rows import only
 from mmstats.engine.sums import Sums, expand_some
 from mmstats.families import Family
 from mmstats.multilevel.pooling import Pooling
@@ -37,10 +38,16 @@ def curbed(problem: Problem, sums: Sums, own: Ints) -> Sums:
     if not family.has_trials or family.has_dispersion or problem.may_overdisperse:
         return sums
     inverse = quick_root(sums.information[:, own[:, None], own]).pseudo_inverse
-    if stays_below(inverse, problem.radius, _LEAST_REACH * (not family.link.has_units)):
+    if not (
+        chosen := ~stays_below(inverse, problem.radius, _LEAST_REACH * (not family.link.has_units))
+    ).any():
         return sums
-    (extra,) = problem.rows.total(partial(_curbing, family, sums.at, own, inverse), problem.rows.apart)
-    return replace(sums, information=sums.information + extra)
+    curbing, information = (
+        partial(_curbing, family, sums.at[chosen], own, inverse[chosen]),
+        sums.information.copy(),
+    )
+    information[chosen] += problem.rows.total(curbing, only(problem.rows.apart, chosen))[0]
+    return replace(sums, information=information)
 
 
 def _curbing(family: Family, coefs: Floats, own: Ints, inverse: Floats, block: Block) -> Parts:
