@@ -15,6 +15,7 @@ from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.linalg import sorting
 
 Parts = tuple[Floats, ...]
+Description = tuple[float, Floats, Floats, Floats, Floats]
 
 
 _PER_ROW = ("y", "weight", "count", "offset", "position", "trials", "clusters", "gating", "cells")
@@ -182,7 +183,7 @@ class Block:
         """values·x before any sum, as (..., columns, lines), for ``values`` of the shape (..., lines)."""
         return np.multiply(values[..., None, :], self._x.T, out=out)
 
-    def describe(self) -> tuple[float, Floats, Floats, Floats, Floats]:
+    def describe(self) -> Description:
         """The total weight, and the columns' weighted means, centred gram, minima and maxima."""
         weight = np.ascontiguousarray(self.weight)
         mean = _weighted_sum(weight, self._x) / weight.sum()

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from mmstats.arrays import Bools, Floats
-from mmstats.engine.blocks import Block, Parts
+from mmstats.engine.blocks import Block, Description, Parts
 from mmstats.engine.rows import Rows
 
 
@@ -41,13 +41,8 @@ class Totals:
 
 def column_moments(rows: Rows) -> Moments:
     """One pass. Blocks are centred before they are squared, so a large mean costs no accuracy."""
-    weights, means, grams, lows, highs = map(
-        np.array, zip(*rows.collect(Block.describe, rows.together), strict=True)
-    )
-    mean = weights @ means / weights.sum()
-    spread = means - mean
-    cov = (grams.sum(axis=0) + (spread.T * weights) @ spread) / weights.sum()
-    low, high = lows.min(axis=0), highs.max(axis=0)
+    weight, mean, gram, low, high = rows.fold(Block.describe, _described, rows.together)
+    cov = gram / weight
     varies = high - low > 1e-14 * np.maximum(np.abs(low), np.abs(high))
     mean = np.where(varies, mean, high)
     # A variance reaches (high − mean)(mean − low) only when every value is at one of the ends.
@@ -67,6 +62,20 @@ def response_correlations(rows: Rows, moments: Moments, totals: Totals) -> Float
     cross, square = rows.total(partial(_with_response, moments.mean, mean_response), rows.together)
     scale = np.sqrt(np.diag(moments.cov) * weight * square[0])
     return cross[0] / np.where(scale > 0, scale, np.inf)
+
+
+def _described(parts: list[Description]) -> Description:
+    """`Block.describe` of several blocks together."""
+    weights, means, grams, lows, highs = zip(*parts, strict=True)
+    with np.errstate(all="ignore"):
+        spread = means - (mean := np.average(means, axis=0, weights=weights))
+        return (
+            sum(weights),
+            mean,
+            sum(grams) + (spread.T * weights) @ spread,
+            np.min(lows, axis=0),
+            np.max(highs, axis=0),
+        )
 
 
 def _with_response(mean: Floats, mean_response: float, block: Block) -> Parts:
