@@ -31,7 +31,7 @@ from mmstats.results.multilevel.result import MultilevelResult
 from mmstats.searching import fit_searched
 from mmstats.selection.variances import Prior
 from mmstats.single import fit_coded, fit_single, with_shape_beside
-from mmstats.threads import thread_count, threads_for
+from mmstats.threads import keeping_threads, thread_count, threads_for
 
 # Below this many columns, BLAS's own threads cost more than they save.
 _FEWEST_COLUMNS_FOR_BLAS_THREADS = 200
@@ -115,7 +115,7 @@ def require_finite(*measures: float) -> None:
 
 def fit_rows(design: Design, rows: Rows, options: Options, sample: Sample | None) -> AnyResult:
     """Fit rows that are already encoded, wherever they are held."""
-    with blas_threads(design), refusing_breakdown(design):
+    with blas_threads(design), keeping_threads(thread_count(options.control)), refusing_breakdown(design):
         result = _fit_kind(design, rows, options, sample)
         require_finite(result.llf, result.log_evidence)
     return result

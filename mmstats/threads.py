@@ -1,11 +1,12 @@
 """Work on large arrays, shared among threads. NumPy lets them run side by side."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
-from functools import partial
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from typing import Any, NamedTuple, TypeVar
 
 from mmstats.blas import ONE_THREAD
 from mmstats.control import Control
@@ -18,21 +19,38 @@ _HELD = 32
 _FEWEST_ROWS = 100_000
 
 
+class _Team(NamedTuple):
+    """So many threads, of which all but the caller's are in the pool."""
+
+    threads: int
+    pool: ThreadPoolExecutor
+
+
+_TEAM: ContextVar[_Team | None] = ContextVar("team", default=None)
+
+
+@contextmanager
+def keeping_threads(threads: int) -> Iterator[_Team]:
+    """The maps within share their threads, since to start those takes as long as a cheap pass."""
+    if team := _TEAM.get():
+        yield team
+        return
+    with ThreadPoolExecutor(max(threads - 1, 1)) as pool:
+        token = _TEAM.set(team := _Team(threads, pool))
+        try:
+            yield team
+        finally:
+            _TEAM.reset(token)
+
+
 def threaded_map(function: Callable[[T], R], items: Sequence[T], threads: int) -> Iterator[R]:
     """``map(function, items)``. This thread takes its share: waking it for each value would cost more than a
     small item."""
     if threads == 1 or len(items) == 1:
         yield from map(function, items)
         return
-    with ONE_THREAD, ThreadPoolExecutor(threads - 1) as pool:
-        for start in range(0, len(items), _HELD * threads):
-            batch: list[Any] = list(items[start : start + _HELD * threads])
-            work = partial(_replace, function, batch, iter(range(len(batch))))
-            others = [pool.submit(copy_context().run, work) for _ in range(threads - 1)]
-            work()
-            for other in others:
-                other.result()
-            yield from batch
+    for start in range(0, len(items), _HELD * threads):
+        yield from _shared(function, list(items[start : start + _HELD * threads]), threads)
 
 
 def thread_count(control: Control) -> int:
@@ -44,7 +62,25 @@ def threads_for(rows: int, control: Control) -> int:
     return thread_count(control) if rows >= _FEWEST_ROWS else 1
 
 
-def _replace(function: Callable[[Any], Any], batch: list[Any], places: Iterator[int]) -> None:
-    """Each thread takes the next place that is free."""
-    for place in places:
-        batch[place] = function(batch[place])
+def _shared(function: Callable[[Any], Any], batch: list[Any], threads: int) -> list[Any]:
+    """The batch, with each item replaced by its value. Each thread takes the next place that is free."""
+    places = iter(range(len(batch)))
+
+    def work() -> None:
+        try:
+            for place in places:
+                batch[place] = function(batch[place])
+        finally:
+            # After an error or an interrupt, the other threads take no more.
+            deque(places, 0)
+
+    with ONE_THREAD, keeping_threads(threads) as team:
+        others = [team.pool.submit(copy_context().run, work) for _ in range(threads - 1)]
+        try:
+            work()
+        finally:
+            # One that has not begun is not waited for, so maps within maps cannot block each other.
+            errors = [other.exception() for other in others if not other.cancel()]
+    for error in filter(None, errors):
+        raise error
+    return batch

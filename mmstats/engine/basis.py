@@ -89,7 +89,10 @@ class Basis:
         """The working columns of a design matrix. ``out`` may be a part of that very matrix."""
         centred, working = (x - self.centre).T, np.empty((self.width, len(x))) if out is None else out.T
         for span, used in self._bands:
-            np.matmul(self.matrix[used, span].T, centred[used], out=working[span])
+            if used is None:
+                np.multiply(self.matrix.diagonal()[span, None], centred[span], out=working[span])
+            else:
+                np.matmul(self.matrix[used, span].T, centred[used], out=working[span])
         working[: self.has_constant] = 1
         return working.T
 
@@ -111,15 +114,15 @@ class Basis:
         return np.array([column for span in spans for column in span], dtype=np.intp)
 
     @cached_property
-    def _bands(self) -> list[tuple[slice, slice]]:
-        """Runs of working columns, each with the run of the user's that it reads. Most terms read only their
-        own."""
-        spans = [slice(start, start + _BAND) for start in range(0, self.width, _BAND)]
-        used = (np.flatnonzero(self.matrix[:, span].any(axis=1)) for span in spans)
-        return [
-            (span, slice(own[0], own[-1] + 1) if len(own) else slice(0))
-            for span, own in zip(spans, used, strict=True)
-        ]
+    def _bands(self) -> list[tuple[slice, slice | None]]:
+        """Runs of working columns, each with the run of the user's that it reads, or None if it only rescales
+        those in the same places. Most terms read only their own."""
+        bands: list[tuple[slice, slice | None]] = []
+        for span in (slice(start, min(start + _BAND, self.width)) for start in range(0, self.width, _BAND)):
+            read, places = np.nonzero(self.matrix[:, span])
+            rescales = np.array_equal(read, places + span.start)
+            bands.append((span, None if rescales else slice(read[0], read[-1] + 1)))
+        return bands
 
 
 def learn_basis(

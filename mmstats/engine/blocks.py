@@ -252,7 +252,12 @@ class Block:
 
     def take(self, rows: slice | Ints, units: Ints, edges: Ints) -> "Block":
         """Some of the rows, under new units."""
-        x = self._x[rows] if isinstance(rows, slice) else self._x.T.take(rows, axis=1).T
+        if isinstance(rows, slice):
+            x = self._x[rows]
+        else:
+            # `take` is the quicker for each value, but first copies all of a block that is a view.
+            few = 4 * len(rows) < len(self.y)
+            x = np.asfortranarray(self._x[rows]) if few else self._x.T.take(rows, axis=1).T
         # A column that repeats one number, as absent weights do, needs no copying.
         vectors = {
             name: value[: len(x)] if value.strides == (0,) and len(x) <= len(value) else value[rows]

@@ -109,7 +109,7 @@ def _null_intercepts(problem: Problem, units: Ints) -> Floats:
     weight, response = (by_unit(each, units) for each in (totals.weight, totals.weighted_response))
     with np.errstate(all="ignore"):
         coefs = family.link.predictor(response / weight)[:, None] - problem.basis.base
-    is_inside = np.isfinite(coefs).all() and (family.variance(response / weight) > 0).all()
+    is_inside = np.isfinite(coefs).all() and family.is_inside(response / weight).all()
     if is_inside and not totals.offset.any() and np.array_equal(totals.exposure, totals.weight):
         return coefs
     return newton(problem.rows, family, units, np.zeros_like(coefs), problem.count(units)).coefs
@@ -117,7 +117,7 @@ def _null_intercepts(problem: Problem, units: Ints) -> Floats:
 
 def _deviance(family: Family, coefs: Floats, block: Block) -> Parts:
     deviance = family.deviance(family.within_range(_predictor(block, coefs)), block.y)
-    return block.sum(block.weighted(deviance)), block.sum(block.count * (family.variance(block.y) > 0))
+    return block.sum(block.weighted(deviance)), block.sum(block.count * family.is_inside(block.y))
 
 
 def _predictor(block: Block, coefs: Floats) -> Floats:

@@ -21,7 +21,7 @@ from mmstats.threads import threaded_map
 
 T = TypeVar("T")
 
-_FEWEST_BLOCKS_FOR_THREADS = 4
+_FEWEST_BLOCKS_FOR_THREADS = 2
 _THINNING = 12
 
 

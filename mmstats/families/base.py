@@ -206,6 +206,10 @@ class Family(ABC):
         """The responses that the family does not allow, and what they are in words."""
         return (y < 0, "negative") if self.has_zeros else (y <= 0, "zero or negative")
 
+    def is_inside(self, y: Floats) -> Bools:
+        """Which responses are not at an end of the range, where the variance vanishes."""
+        return self.variance(y) > 0
+
     def within_range(self, eta: Floats) -> Floats:
         """η with a valid mean. Where the maximum is on the edge, shrinking can take a row just past it."""
         if self.is_restricted:

@@ -27,14 +27,21 @@ class PowerFamily(Family):
     def variance(self, mean: Floats) -> Floats:
         return mean**self.power
 
+    def is_inside(self, y: Floats) -> Bools:
+        return (y > 0) | (self.power == 0)
+
     def deviance(self, eta: Floats, y: Floats) -> Floats:
-        mean, one, two = self.mean(eta), 1 - self.power, 2 - self.power
-        if not one:
-            return 2 * special.kl_div(y, mean)
-        if not two:
-            share = y / mean
+        if self.power == 1:
+            return 2 * special.kl_div(y, self.mean(eta))
+        if self.power == 2:
+            share = y / self.mean(eta)
             return 2 * (share - 1 - np.log(share))
-        return np.maximum(2 * (y**two / (one * two) + mean**one * (mean / two - y / one)), 0)
+        return self._deviance(self.row_terms(eta, y).loss, y)
+
+    def _deviance(self, loss: Floats, y: Floats) -> Floats:
+        """For a power other than 1 and 2."""
+        one, two = 1 - self.power, 2 - self.power
+        return np.maximum(2 * (loss + y**two / (one * two)), 0)
 
     def _loss(self, mean: Floats, log_mean: Floats, y: Floats) -> Floats:
         def integral(power: float) -> Floats:
@@ -166,17 +173,28 @@ class Tweedie(PowerFamily):
         return self.power - 1
 
     def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
-        """Dunn and Smyth's series, which is Wright's generalised Bessel function."""
-        power, mean = self.power, self.mean(eta)
-        if power in (1, 2):
-            return (Poisson if power == 1 else Gamma)(IDENTITY).log_density(mean, y, precision)
-        value, paid = -precision * self._loss(mean, np.log(mean), y), np.flatnonzero(y > 0)
-        amount = y[paid]
-        precision = np.broadcast_to(precision, y.shape)[paid]
-        order = (2 - power) / (power - 1)
-        argument = (amount * precision / (power - 1)) ** order * precision / (2 - power)
-        value[paid] += log_wright(order, argument) - np.log(amount)
-        return value
+        if self.power in (1, 2):
+            return (Poisson if self.power == 1 else Gamma)(IDENTITY).log_density(self.mean(eta), y, precision)
+        return self._series(self.row_terms(eta, y).loss, y, precision)
+
+    def measures(
+        self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None
+    ) -> tuple[Floats, ...]:
+        if self.power in (1, 2):
+            return super().measures(eta, y, precision, trials)
+        terms = self.row_terms(eta, y)
+        return self._series(terms.loss, y, precision), self._deviance(terms.loss, y), terms.pearson
 
     def out_of_range(self, y: Floats) -> tuple[Bools, str]:
         return Gamma(LOG).out_of_range(y) if self.power == 2 else super().out_of_range(y)
+
+    def _series(self, loss: Floats, y: Floats, precision: Floats) -> Floats:
+        """The log density by Dunn and Smyth's series, which is Wright's generalised Bessel function."""
+        power, value, paid = self.power, -precision * loss, np.flatnonzero(y > 0)
+        log_amount, order = np.log(y[paid]), (2 - power) / (power - 1)
+        log_precision = np.log(
+            precision if np.size(precision) == 1 else np.broadcast_to(precision, y.shape)[paid]
+        )
+        scale = (1 + order) * log_precision - order * np.log(power - 1) - np.log(2 - power)
+        value[paid] += log_wright(order, order * log_amount + scale) - log_amount
+        return value

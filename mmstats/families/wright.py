@@ -15,25 +15,27 @@ from mmstats.arrays import Floats
 # The polynomials for each unit of the argument's logarithm, their degree, and how many are worked out at
 # once.
 _PER_UNIT, _DEGREE, _BATCH = 4, 6, 16
+# No float has a logarithm larger than this in size.
+_REACH = 745.0
 
 
-def log_wright(order: float, argument: Floats) -> Floats:
+def log_wright(order: float, log_argument: Floats) -> Floats:
     """ln Σ argumentᵏ / (k! Γ(k·order)), over k from 1."""
     with np.errstate(all="ignore"):
-        place = np.log(argument) * _PER_UNIT
-        if not (place.size and np.isfinite(place).all()):
-            return special.log_wright_bessel(order, 0, argument)
-        piece = np.floor(place).astype(np.intp)
-        batches = range(piece.min() // _BATCH, piece.max() // _BATCH + 1)
+        place = log_argument * _PER_UNIT
+        if not (place.size and max(-(low := place.min()), high := place.max()) < _REACH * _PER_UNIT):
+            return special.log_wright_bessel(order, 0, np.exp(log_argument))
+        batches = range(int(low // _BATCH), int(high // _BATCH) + 1)
         table = np.hstack([_polynomials(order, batch) for batch in batches])
-        within, piece = place - piece - 0.5, piece - batches[0] * _BATCH
-        value = table[0].take(piece)
-        for coefs in table[1:]:
+        piece = np.floor(place)
+        coefs = table.take(piece.astype(np.intp) - batches[0] * _BATCH, axis=1)
+        within, value = place - piece - 0.5, coefs[0]
+        for own in coefs[1:]:
             value *= within
-            value += coefs.take(piece)
-    # A polynomial is lost if one of its values overflows.
-    lost = ~np.isfinite(value)
-    value[lost] = special.log_wright_bessel(order, 0, argument[lost])
+            value += own
+        # A polynomial is lost if one of its values overflows.
+        if (lost := ~np.isfinite(value)).any():
+            value[lost] = special.log_wright_bessel(order, 0, np.exp(log_argument[lost]))
     return value
 
 

@@ -115,7 +115,7 @@ def test_the_tweedie_series_is_read_from_its_polynomials(power):
     exact = special.logsumexp(terms, axis=0)
     errors = (
         found - exact
-        for found in (log_wright(order, np.exp(logs)), special.log_wright_bessel(order, 0, np.exp(logs)))
+        for found in (log_wright(order, logs), special.log_wright_bessel(order, 0, np.exp(logs)))
     )
     ours, scipys = (np.abs(each / (1 + np.abs(exact))).max() for each in errors)
     assert ours < max(1e-9, 2 * scipys) < 1e-7
