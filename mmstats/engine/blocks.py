@@ -145,15 +145,14 @@ class Block:
 
     def quadratic(self, matrices: Floats) -> Floats:
         """xᵀAx of each row, given a matrix A for each unit. A smaller A covers the leading columns."""
-        x = self._x[:, : matrices.shape[1]]
-        if x.shape[1] == 1:
-            return matrices[self.unit_of_row(), 0, 0] * x[:, 0] ** 2
         if not matrices[self.units].any():
-            return np.zeros(len(x))
-        product = np.empty_like(x, order="F")
-        for unit, span in self.spans():
-            np.matmul(matrices[unit], x[span].T, out=product[span].T)
-        return np.einsum("ij,ij->i", product, x)
+            return np.zeros(len(self.y))
+        leading = self.with_columns(self._x[:, : matrices.shape[1]])
+        return leading.inner(leading.along(matrices))
+
+    def inner(self, vectors: Floats) -> Floats:
+        """xᵀv, given a vector v for each line (columns × lines)."""
+        return np.einsum("ji,ji->i", vectors, self._x.T)
 
     def along(self, directions: Floats, order: Literal["C", "F"] = "C") -> Floats:
         """xᵀd (directions × lines), given each unit's directions d as the columns of a matrix."""
@@ -164,12 +163,11 @@ class Block:
             np.matmul(directions[unit].T, self._x[span].T, out=product[:, span])
         return product
 
-    def fourth_moments(self, directions: Floats, weights: Floats) -> Floats:
-        """Σ weights·(xᵀd)⁴, by unit and direction."""
-        powers = self.along(directions)
+    def fourth_moments(self, values: Floats, weights: Floats) -> Floats:
+        """Σ weights·values⁴, by unit and for each row of ``values``, which is written over."""
         for _ in range(2):
-            np.square(powers, out=powers)
-        return np.array([powers[:, span] @ weights[span] for _, span in self.spans()])
+            np.square(values, out=values)
+        return np.array([values[:, span] @ weights[span] for _, span in self.spans()])
 
     def grams(self, weights: Floats) -> Floats:
         """Σ weights·xxᵀ over all the lines, for each row of ``weights`` (models × lines)."""

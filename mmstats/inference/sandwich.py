@@ -6,6 +6,7 @@ gives the degrees of freedom of its variance (Bell and McCaffrey).
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,10 +25,38 @@ _MOST_PRODUCTS = 4e9
 _MOST_CELLS = 1e7
 
 
+class _Probes(NamedTuple):
+    """Directions whose products with a row give both its leverage and its reach.
+
+    The first are the columns of the inverse information, over each unit's ``scale``. A contrast of one
+    coordinate reaches along such a column, so only the others need their own. Each contrast's reach is the
+    direction at its one of ``places``, times its one of ``lengths``.
+    """
+
+    directions: Floats
+    scale: Floats
+    places: Ints
+    lengths: Floats
+
+    @classmethod
+    def of(cls, frame: Frame) -> "_Probes":
+        mixed, places = np.count_nonzero(frame.contrasts, axis=1) != 1, np.abs(frame.contrasts).argmax(axis=1)
+        errors = np.linalg.norm(frame.root, axis=2)
+        scale = errors.max(axis=1) + 1e-300
+        lengths = scale[:, None] / np.where(errors > 0, errors, np.inf)[:, places]
+        places[mixed], lengths[:, mixed] = errors.shape[1] + np.arange(mixed.sum()), 1
+        directions = np.dstack([frame.inverse / scale[:, None, None], frame.reach[:, :, mixed]])
+        return cls(directions, scale, places, lengths)
+
+
 def row_scatter(rows: Rows, family: Family, units: Ints, frame: Frame, cov_type: str, lines: float) -> Meat:
     """One pass, and another where some coefficient has few degrees of freedom."""
     root, axes = frame.root, frame.axes
-    meat, lone, noise, joint, *spread = rows.total(partial(_sums, family, frame, POWERS[cov_type]), units)
+    probes = _Probes.of(frame)
+    meat, lone, fourths, joint, *spread = rows.total(
+        partial(_sums, family, frame, probes, POWERS[cov_type]), units
+    )
+    noise = fourths[:, probes.places] * probes.lengths**4
     lone = root.mT @ lone @ root
     unmeasured = (axes * (lone @ axes)).sum(axis=1)
     few = noise.max(axis=0) * _AMPLE_DF > 1
@@ -43,30 +72,28 @@ def row_scatter(rows: Rows, family: Family, units: Ints, frame: Frame, cov_type:
     return Meat(root.mT @ meat @ root, lone, unmeasured, noise, joint)
 
 
-def row_leverage(family: Family, frame: Frame, block: Block) -> tuple[Floats, Floats, Floats, Floats]:
-    """Of one of each line's rows: the score, the information, h, and 1/(1 − h), or 0 where h is 1."""
+def row_leverage(
+    family: Family, frame: Frame, block: Block, variance: Floats | None = None
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """Of one of each line's rows: the score, the information, h, and 1/(1 − h), or 0 where h is 1.
+    ``variance`` is that of each line's η, if it is at hand."""
     terms, each = family.row_terms(block.predictor(frame.coefs), block.y), block.weight / block.rows
     information = each * terms.weight
-    leverage = information * block.quadratic(frame.inverse)
+    leverage = information * (block.quadratic(frame.inverse) if variance is None else variance)
     return each * frame.scores(terms, block), information, leverage, enlargement(leverage)
 
 
-def _sums(family: Family, frame: Frame, power: int, block: Block) -> Parts:
-    score, information, leverage, factor = row_leverage(family, frame, block)
+def _sums(family: Family, frame: Frame, probes: _Probes, power: int, block: Block) -> Parts:
+    along = block.along(probes.directions)
+    variance = block.inner(along[: block.width]) * probes.scale[block.unit_of_row()]
+    score, information, leverage, factor = row_leverage(family, frame, block, variance)
     rows, lone = block.rows, factor == 0
-    meat, weights = block.gram(rows * score**2 * factor**power), rows * information**2 * factor
+    weights = rows * information**2 * factor
+    fourths = block.fourth_moments(along, weights * block.repeats**2 if block.sampled else weights)
+    meat = block.gram(rows * score**2 * factor**power)
     alone = block.gram(information * lone) if lone.any() else np.zeros_like(meat)
-    joint = block.sum(2 * rows * leverage**2 * factor)
-    if not block.sampled:
-        return meat, alone, block.fourth_moments(frame.reach, weights), joint
-    size = block.repeats
-    return (
-        meat,
-        alone,
-        block.fourth_moments(frame.reach, weights * size**2),
-        joint,
-        block.gram(information * size),
-    )
+    found = meat, alone, fourths, block.sum(2 * rows * leverage**2 * factor)
+    return (*found, block.gram(information * block.repeats)) if block.sampled else found
 
 
 def _cross_terms(family: Family, frame: Frame, columns: Bools, block: Block) -> Parts:

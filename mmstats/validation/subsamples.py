@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmstats.arrays import Floats, Ints
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.caching import cached_property
 from mmstats.errors import DataError
 
 
@@ -47,15 +48,22 @@ class Subsampler:
     def draw(self, rng: np.random.Generator) -> tuple[Ints, Ints | None]:
         """The positions of the rows drawn, and their new frequency weights if those change.
         Every stratum keeps something."""
-        sizes, order = np.bincount(self.stratum), np.argsort(rng.random(len(self.stratum)))
-        # NumPy sorts the narrowest integers by radix.
-        order = order[np.argsort(self.stratum.astype(np.min_scalar_type(len(sizes)))[order], kind="stable")]
-        rank = np.empty_like(order)
-        rank[order] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        keys, sizes = self.stratum + rng.random(len(self.stratum)), self._sizes
+
+        def first(wanted: Ints | int) -> Bools:
+            """So many pieces of each stratum, by their keys. To sort values is far quicker than to rank
+            them."""
+            ends = np.cumsum(sizes) - sizes + np.clip(wanted, 1, sizes)
+            return keys <= np.sort(keys)[ends - 1].take(self.stratum)
+
         if self.rows is not None:
             weights = rng.binomial(self.rows, self.fraction)
-            weights += (rank == 0) & (np.bincount(self.stratum, weights) == 0)[self.stratum]
+            weights += first(1) & (np.bincount(self.stratum, weights) == 0)[self.stratum]
             return np.flatnonzero(weights), weights[weights > 0]
         # Rounding at random keeps the share right in small strata.
-        wanted = np.maximum(np.floor(self.fraction * sizes + rng.random(len(sizes))), 1)
-        return np.flatnonzero((rank < wanted[self.stratum])[self.piece]), None
+        wanted = (self.fraction * sizes + rng.random(len(sizes))).astype(np.intp)
+        return np.flatnonzero(first(wanted).take(self.piece)), None
+
+    @cached_property
+    def _sizes(self) -> Ints:
+        return np.bincount(self.stratum)
