@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.engine.linalg import sorting
+from mmstats.engine.linalg import sorting, times
 
 Parts = tuple[Floats, ...]
 Description = tuple[float, Floats, Floats, Floats, Floats]
@@ -171,7 +171,7 @@ class Block:
 
     def grams(self, weights: Floats) -> Floats:
         """Σ weights·xxᵀ over all the lines, for each row of ``weights`` (models × lines)."""
-        return (weights[:, None] * self._x.T) @ self._x
+        return times(weights[:, None] * self._x.T, self._x)
 
     def quadratics(self, matrices: Floats) -> Floats:
         """xᵀAx (models × lines), for each of several models' matrices A."""

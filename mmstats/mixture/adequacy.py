@@ -17,7 +17,7 @@ from scipy import special
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.linalg import solve
-from mmstats.mixture.bootstrap import ENOUGH_EXCEEDANCES, bootstrap_pvalue, splits, template
+from mmstats.mixture.bootstrap import ENOUGH_EXCEEDANCES, best_split, bootstrap_pvalue, split_gain, template
 from mmstats.mixture.marginal import log_marginal
 from mmstats.mixture.objective import Point
 from mmstats.mixture.search import ModeSearch
@@ -109,7 +109,7 @@ def _test(
     """``ahead`` has the larger sizes that can be fitted."""
     sample, objective = search.sample, search.objective
     if simulate and size - 1 in search.best:
-        search.offer(splits(sample, objective, search.best[size - 1].mixture)[1].mixture)
+        search.offer(best_split(sample, objective, search.best[size - 1].mixture))
     if size not in search.best:
         return np.nan, 0.0, 0
     if simulate and size > 2:
@@ -135,7 +135,7 @@ def _test(
     most = min(int(np.ceil(ENOUGH_EXCEEDANCES / alpha)) - 1, sample.problem.control.permutations)
     if (most + 1) * alpha < 1:
         return statistic, log_bound, 0
-    gain = splits(sample, objective, smaller)[0]
+    gain = split_gain(sample, objective, smaller)
     pvalue, drawn = bootstrap_pvalue(*rows, objective, smaller, gain, most, search.rng(2, size), search.tick)
     return statistic, float(np.log(pvalue)), drawn
 

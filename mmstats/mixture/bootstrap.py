@@ -4,7 +4,7 @@ The data and every replicate go through the very same short search. A statistic 
 data than on the replicates would look more extreme than it is.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -27,28 +27,38 @@ _STEPS, _TOLERANCE, _NULL_DAMPING = 10, 0.05, 0.1
 _AMPLE_PER_PARAMETER, _GROWTH = 3.0, 3.0
 
 
-def splits(sample: MixtureProblem, objective: Objective, mixture: Mixture) -> tuple[float, Climb]:
-    """Refit the mixture and try splitting each component: the test's statistic, and the best split."""
-    gains, tried = zip(*_tries(sample, objective, mixture), strict=True)
-    best = max(tried, key=lambda found: found.point.value if found.point.is_finite else -np.inf)
-    return np.fmax.reduce(gains), best
+def best_split(sample: MixtureProblem, objective: Objective, mixture: Mixture) -> Mixture:
+    """Refit the mixture, try splitting each component, and keep the best."""
+    tried = (_short_climb(sample, objective, start).point for start in _starts(sample, objective, mixture)[1])
+    return max(tried, key=lambda point: point.value if point.is_finite else -np.inf).mixture
 
 
-def _tries(
+def split_gain(
     sample: MixtureProblem, objective: Objective, mixture: Mixture, least: float = -np.inf
-) -> Iterator[tuple[float, Climb]]:
-    """Each split with its gain, but for those whose start shows that they cannot gain the ``least``.
+) -> float:
+    """The test's statistic: what the split with the best start gains. To climb from the others adds time, and
+    no power.
 
-    That is so by definition. Beyond what chance ever gives, a gain counts only up to a multiple of the
-    start's.
+    Beyond what chance ever gives, a gain counts only up to a multiple of the start's. So if that ceiling is
+    below the ``least`` that matters, it stands in for the gain.
     """
-    null = climb(sample, objective, mixture, _TOLERANCE, _STEPS, drop=False, damping=_NULL_DAMPING).point
-    ample = _AMPLE_PER_PARAMETER * (mixture.table.shape[1] + 1)
-    for k in range(mixture.size):
-        start = split(null, k)
-        if not (ceiling := ample + _GROWTH * max(value_at(sample, objective, start) - null.value, 0)) < least:
-            found = climb(sample, objective, start, _TOLERANCE, _STEPS, drop=False)
-            yield min(found.point.value - null.value, ceiling), found
+    null, starts = _starts(sample, objective, mixture)
+    values = np.nan_to_num([value_at(sample, objective, start) for start in starts], nan=-np.inf)
+    ceiling = _AMPLE_PER_PARAMETER * (mixture.table.shape[1] + 1) + _GROWTH * max(values.max() - null, 0)
+    if ceiling < least:
+        return ceiling
+    reached = _short_climb(sample, objective, starts[values.argmax()]).point.value
+    return float(np.minimum(reached - null, ceiling))
+
+
+def _starts(sample: MixtureProblem, objective: Objective, mixture: Mixture) -> tuple[float, list[Mixture]]:
+    """The objective of the refitted mixture, and that mixture with each component split."""
+    null = _short_climb(sample, objective, mixture, _NULL_DAMPING).point
+    return null.value, [split(null, k) for k in range(mixture.size)]
+
+
+def _short_climb(sample: MixtureProblem, objective: Objective, start: Mixture, damping: float = 1.0) -> Climb:
+    return climb(sample, objective, start, _TOLERANCE, _STEPS, drop=False, damping=damping)
 
 
 def template(sample: MixtureProblem, null: Mixture, decides: bool) -> tuple[MixtureProblem, Block] | None:
@@ -88,7 +98,7 @@ def bootstrap_pvalue(
     rng: np.random.Generator,
     tick: Callable[[], object],
 ) -> tuple[float, int]:
-    """The share of samples from ``null`` in which `splits` gains as much, and the number of samples drawn."""
+    """The share of samples from ``null`` whose `split_gain` is as large, and the number of samples drawn."""
     family, n = sample.problem.family, len(block.y)
     z = sample.gating.columns(block.gating, n) if sample.group_gates is None else sample.group_gates
     member = np.arange(n) if sample.group_gates is None else block.unit_of_row()
@@ -101,7 +111,7 @@ def bootstrap_pvalue(
         rows = MemoryRows([replace(block, y=y)], len(block.units))
         replicate = replace(sample, problem=replace(sample.problem, rows=rows))
         # A replicate that fails counts against the split, as does a tie.
-        exceeded += any(not own < gain - 1e-6 for own, _ in _tries(replicate, objective, null, gain - 1e-6))
+        exceeded += not split_gain(replicate, objective, null, gain - 1e-6) < gain - 1e-6
         tick()
         if exceeded == ENOUGH_EXCEEDANCES:
             return exceeded / drawn, drawn

@@ -39,7 +39,8 @@ def densities(family: Family, mixture: Mixture, block: Block, bounded: bool = Fa
         terms, spread = logistic_bound(eta, block.quadratics(mixture.covs), y)
     else:
         terms = family.expected_terms(eta, np.maximum(block.quadratics(mixture.covs), 0), y)
-    precision = block.weight / block.rows
+    # One precision for all the lines spares its logarithm.
+    precision = np.ones(1) if block.is_unweighted else block.weight / block.rows
     if family.has_dispersion:
         precision = precision / mixture.dispersion[:, None]
     log, slope, curvature = family.dispersion_terms(precision * terms.loss, y, precision)

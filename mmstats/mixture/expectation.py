@@ -170,10 +170,11 @@ def _mix(
     if request.louis:
         full = np.empty((size, own + len(z), len(times)))
         full[:, :own], full[:, own:] = scores, z
-        full *= np.sqrt(weights)[:, None]
-        missing = block_diagonal(squares := full @ full.mT)
-        full *= np.sqrt(shares)[:, None]
-        flat, gates = full.reshape(len(missing), -1), gate_scores.reshape(size * len(z), -1)
+        if (times != 1).any():
+            full *= np.sqrt(times)
+        weighted = full * shares[:, None]
+        missing = block_diagonal(squares := weighted @ full.mT)
+        flat, gates = weighted.reshape(len(missing), -1), gate_scores.reshape(size * len(z), -1)
         missing -= flat @ flat.T
         # The components' chances compete, which the blocks of the complete information leave out.
         crossed = missing.reshape(size, own + len(z), size, -1)
