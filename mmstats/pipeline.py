@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ from mmstats.results.multilevel.result import MultilevelResult
 from mmstats.searching import fit_searched
 from mmstats.selection.variances import Prior
 from mmstats.single import fit_coded, fit_single, with_shape_beside
-from mmstats.threads import keeping_threads, thread_count, threads_for
+from mmstats.threads import keeping_threads, thread_count, threaded_map, threads_for
 
 # Below this many columns, BLAS's own threads cost more than they save.
 _FEWEST_COLUMNS_FOR_BLAS_THREADS = 200
@@ -48,9 +49,15 @@ def sample_blocks(sample: Sample, threads: int = 1) -> list[Block]:
         "offset": total_offset(sample),
         "var_weights": sample.precision,
     }
-    given: dict[str, Any] = {
-        name: value if order is None else value[order] for name, value in vectors.items() if value is not None
-    }
+    given: dict[str, Any] = {name: value for name, value in vectors.items() if value is not None}
+    if order is not None:
+        given = dict(
+            zip(
+                given,
+                threaded_map(partial(np.take, indices=order, axis=0), [*given.values()], threads),
+                strict=True,
+            )
+        )
     return make_blocks(
         sample.matrix(order, threads), gating=sample.gating_matrix(order), position=order, **given
     )

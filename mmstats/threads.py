@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from mmstats.blas import ONE_THREAD
 from mmstats.control import Control
 
@@ -16,7 +18,9 @@ R = TypeVar("R")
 
 # The values that are held at once, for each thread.
 _HELD = 32
-_FEWEST_ROWS = 100_000
+# For less than this, a thread costs more than it saves: the rows of a column, or the numbers of its part of a
+# stack.
+_FEWEST_ROWS, _FEWEST_NUMBERS = 100_000, 20_000
 
 
 class _Team(NamedTuple):
@@ -51,6 +55,17 @@ def threaded_map(function: Callable[[T], R], items: Sequence[T], threads: int) -
         return
     for start in range(0, len(items), _HELD * threads):
         yield from _shared(function, list(items[start : start + _HELD * threads]), threads)
+
+
+def by_entries(function: Callable[..., tuple[Any, ...]], *stacks: Any) -> tuple[Any, ...]:
+    """``function(*stacks)``, where each entry of the arrays that it returns depends on that entry of the
+    stacks alone. Any threads that are being kept share a large stack."""
+    team, size = _TEAM.get(), len(stacks[0])
+    if team is None or (parts := min(team.threads, stacks[0].size // _FEWEST_NUMBERS, size)) <= 1:
+        return function(*stacks)
+    spans = [slice(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
+    found = threaded_map(lambda span: function(*(stack[span] for stack in stacks)), spans, parts)
+    return tuple(map(np.concatenate, zip(*found, strict=True)))
 
 
 def thread_count(control: Control) -> int:

@@ -318,15 +318,15 @@ def make_blocks(
         gating=gating,
         cells=cells,
     )
-    starts = np.zeros(1, dtype=np.intp) if groups is None else np.flatnonzero(np.diff(groups, prepend=-1))
+    stops = np.array([n]) if groups is None else np.append(np.flatnonzero(groups[1:] != groups[:-1]) + 1, n)
     size, blocks, begin = _block_lines(width), [], 0
     while begin < n:
-        end = min(begin + size, n)
-        # Ending with a group spares later passes from cutting rows out of the block.
-        boundary = starts[np.searchsorted(starts, end, side="right") - 1]
-        if end < n and boundary > begin:
-            end = int(boundary)
-        edges = np.concatenate([[begin], starts[(starts > begin) & (starts < end)], [end]])
+        # Ending with a group spares later passes from cutting rows out of the block. A group that is too long
+        # is cut evenly, since threads gain little on a short block.
+        first, last = np.searchsorted(stops, [begin, begin + size], "right")
+        length = int(stops[max(first, last - 1)]) - begin
+        end = begin + length // max(round(length / size), 1)
+        edges = np.concatenate([[begin], stops[first : max(first, last - 1)], [end]])
         units = whole.units if groups is None else groups[edges[:-1]]
         blocks.append(whole.take(slice(begin, end), units, edges - begin))
         begin = end

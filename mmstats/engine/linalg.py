@@ -8,6 +8,7 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.threads import by_entries
 
 # Sorting so few numbers is quicker than making a sparse matrix.
 _FEW_VALUES = 5000
@@ -30,7 +31,7 @@ class Root(NamedTuple):
 def inverse_root(matrices: Floats, tolerance: float = 1e-13, least: Floats | float = 1e-280) -> Root:
     """Factor each matrix. An eigenvalue below ``tolerance`` times the largest, or below ``least``, is
     zero."""
-    values, vectors = np.linalg.eigh(matrices)
+    values, vectors = by_entries(np.linalg.eigh, matrices) if matrices.ndim > 2 else np.linalg.eigh(matrices)
     seen = values > np.maximum(tolerance * values[..., -1:], np.asarray(least)[..., None])
     scale = seen / np.sqrt(np.where(seen, values, 1))
     return Root(vectors * scale[..., None, :], vectors * ~seen[..., None, :], seen.sum(axis=-1))

@@ -246,6 +246,8 @@ def add_parts(parts: Iterable[tuple[Ints, Parts]], size: int) -> Parts:
     with np.errstate(all="ignore"):
         for units, arrays in parts:
             totals = totals or tuple(np.zeros((size, *array.shape[1:])) for array in arrays)
+            # A slice is several times as quick as an index.
+            places = slice(units[0], units[0] + 1) if len(units) == 1 else units
             for total, array in zip(totals, arrays, strict=True):
-                total[units] += array
+                total[places] += array
     return totals

@@ -8,6 +8,7 @@ from scipy import interpolate, linalg, sparse
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.linalg import any_root
+from mmstats.threads import by_entries
 
 # Changes of the coefficients (columns × directions) that the rows cannot tell from no change.
 Directions: TypeAlias = sparse.csc_array
@@ -180,7 +181,8 @@ def covariances(to_user: Floats, covs: Floats) -> list[Covariance | None]:
     measured = np.isfinite(covs.sum(axis=(1, 2)))
     if not measured.any():
         return [None] * len(covs)
-    roots = triangular(to_user @ any_root(np.where(measured[:, None, None], covs, np.eye(covs.shape[1]))))
+    roots = to_user @ any_root(np.where(measured[:, None, None], covs, np.eye(covs.shape[1])))
+    (roots,) = by_entries(lambda some: (triangular(some),), roots)
     return [Covariance(root) if known else None for root, known in zip(roots, measured, strict=True)]
 
 

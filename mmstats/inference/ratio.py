@@ -140,7 +140,8 @@ class Expansions:
             ).null[:, ::-1]
             keep = np.eye(free) - null @ null.mT
             among = keep @ among @ keep
-        lift[:, :free] = -quick_root(among, least=least).pseudo_inverse @ information[:, :free, free:]
+        root = quick_root(among, least=least).inverse
+        lift[:, :free] = root @ -(root.mT @ information[:, :free, free:])
         return lift
 
     def ratio(self, parts: PartSums, members: Ints, owner: Ints) -> tuple[Floats, Floats, Floats]:

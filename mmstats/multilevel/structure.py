@@ -26,6 +26,7 @@ from mmstats.multilevel.pooling import Pooling
 from mmstats.multilevel.projection import Projection
 from mmstats.multilevel.questions import GroupTests
 from mmstats.multilevel.tree import Tree, cut_tree, grow_tree
+from mmstats.threads import thread_count
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +108,13 @@ def _whole_models(tests: GroupTests, pooling: Pooling, plan: MultilevelPlan, rul
     partition = Partition(each_alone(groups.tolist()))
     if plan.merge == "tree":
         point = pooling.evidence.spreading(pooling.posterior, tests.own)
-        tree = grow_tree(point, pooling.evidence.sums.information, tests.own, plan.ordered)
+        tree = grow_tree(
+            point,
+            pooling.evidence.sums.information,
+            tests.own,
+            plan.ordered,
+            thread_count(tests.problem.control),
+        )
         partition = merge_by_tree(test, tree, groups, replace(rule, ordered=plan.ordered))
     elif plan.merge is not None:
         partition = (merge_pairwise if plan.merge == "pairwise" else merge_cliques)(
@@ -125,7 +132,8 @@ def _slope_sets(tests: GroupTests, roots: RootTests, pooling: Pooling, rule: Rul
     information = evidence.sums.information
     if problem.basis.has_constant:
         information = information @ centring(information)
-    tree = grow_tree(evidence.spreading(pooling.posterior, columns), information, columns, rule.ordered)
+    point = evidence.spreading(pooling.posterior, columns)
+    tree = grow_tree(point, information, columns, rule.ordered, thread_count(problem.control))
     stage = Stage("slopes", tests.slopes, merge_by_tree(tests.slopes, tree, problem.rows.apart, rule))
     if len(parts := stage.partition.parts) == 1:
         return Structure(parts, stage, {}, columns[:0], pooling)

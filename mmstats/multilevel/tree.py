@@ -7,8 +7,11 @@ import numpy as np
 from mmstats.arrays import Floats, Ints
 from mmstats.caching import cached_property
 from mmstats.multilevel.pooling import PooledPosterior
+from mmstats.threads import threaded_map
 
 _APART = 1e100
+# So many numbers stay in the cache.
+_RUN_CELLS = 2**17
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,9 @@ class Tree:
         return np.argsort(starts[: self.n_groups]), np.array(starts), np.array(sizes)
 
 
-def grow_tree(point: PooledPosterior, information: Floats, columns: Ints, ordered: bool) -> Tree:
+def grow_tree(
+    point: PooledPosterior, information: Floats, columns: Ints, ordered: bool, threads: int = 1
+) -> Tree:
     """Join the two most similar posteriors, add up their sums, and repeat. They are compared in these
     ``columns``. If the groups are ``ordered``, only neighbours are joined.
 
@@ -70,18 +75,23 @@ def grow_tree(point: PooledPosterior, information: Floats, columns: Ints, ordere
     mean, apart = target * variance, _APART * np.array([outlying, ~outlying])
 
     def distances(i: int) -> Floats:
-        gaps = mean - mean[:, i, None]
-        gaps *= gaps
-        gaps /= variance + variance[:, i, None]
-        found = gaps.sum(axis=0) + apart[int(outlying[i])]
+        found = _distances(mean, variance, mean[:, i, None], variance[:, i, None]) + apart[int(outlying[i])]
         found[i] = np.inf
         if ordered:
             left = np.flatnonzero(apart[0] < np.inf)
             found[left[np.abs(np.arange(len(left)) - np.searchsorted(left, i)) > 1]] = np.inf
         return found
 
-    nearest, gap = np.zeros(n_groups, dtype=np.intp), np.zeros(n_groups)
-    stale = np.ones(n_groups, dtype=bool)
+    def search(run: Ints) -> tuple[Ints, Floats]:
+        found = _distances(mean[:, None], variance[:, None], mean[:, run, None], variance[:, run, None])
+        found += apart[outlying[run].astype(np.intp)]
+        found[np.arange(len(run)), run] = np.inf
+        return found.argmin(axis=1), found.min(axis=1)
+
+    runs = np.array_split(np.arange(n_groups), min(n_groups * mean.size // _RUN_CELLS + 1, n_groups))
+    nearest, gap = map(np.concatenate, zip(*threaded_map(search, runs, threads), strict=True))
+    # The gaps are only lower bounds where not all may be joined.
+    stale = np.full(n_groups, ordered)
     node, heights = np.arange(n_groups), []
     children: list[tuple[int, int]] = []
     while (n_left := n_groups - len(children)) > 1:
@@ -102,9 +112,7 @@ def grow_tree(point: PooledPosterior, information: Floats, columns: Ints, ordere
         j = int(nearest[i])
         children.append((node[i], node[j]))
         heights.append(
-            gap[i]
-            if gap[i] < _APART
-            else ((mean[:, i] - mean[:, j]) ** 2 / (variance[:, i] + variance[:, j])).sum()
+            gap[i] if gap[i] < _APART else _distances(mean[:, i], variance[:, i], mean[:, j], variance[:, j])
         )
         data[:, i] += data[:, j]
         target[:, i] += target[:, j]
@@ -145,6 +153,14 @@ def cut_tree(values: Floats, weights: Floats, ordered: bool) -> Tree:
                 pending.append((low, high, free))
                 free -= 1
     return Tree(children, heights)
+
+
+def _distances(mean: Floats, variance: Floats, other_mean: Floats, other_variance: Floats) -> Floats:
+    """−2 ln s between posteriors whose axes come first."""
+    gaps = mean - other_mean
+    gaps *= gaps
+    gaps /= variance + other_variance
+    return gaps.sum(axis=0)
 
 
 def _diagonal_sums(point: PooledPosterior, information: Floats, columns: Ints) -> tuple[Floats, Floats]:
