@@ -54,6 +54,10 @@ def clustered_groups(data):
     return partial(analyse, FORMULA, data, "g", clusters="cluster"), partial(analyse, FORMULA, data, "g")
 
 
+def nested_clusters(data):
+    return clustered_groups(data.assign(cluster=data.cluster // GROUPS * GROUPS + data.g))
+
+
 def beside_boosting(formula, groups, data):
     rows, peer = data[[*NAMES, "g", "y"]], HistGradientBoostingClassifier(random_state=0)
     return partial(mmstats.fit, formula, rows, groups), partial(peer.fit, rows.drop(columns="y"), rows.y)
@@ -152,7 +156,8 @@ FEATURES = [
     ),
     ("Negative binomial", "our Poisson fit", 1_000_000, negative_binomial),
     ("Clusters", "statsmodels", 200_000, clustered),
-    ("20 groups with clusters", "our fit without clusters", 200_000, clustered_groups),
+    ("20 groups, with clusters within them", "our fit without clusters", 200_000, nested_clusters),
+    ("20 groups, with clusters across them", "our fit without clusters", 200_000, clustered_groups),
     ("`s(.)`", "scikit-learn's boosting", 200_000, partial(beside_boosting, "y ~ s(.)", None)),
     ("`bins(.)`", "scikit-learn's boosting", 200_000, partial(beside_boosting, "y ~ bins(.)", None)),
     (

@@ -49,7 +49,7 @@ class Rows(ABC):
 
     def total(self, function: Callable[[Block], Parts], units: Ints) -> Parts:
         """Sums by unit. The function returns arrays with a row for each of the block's units."""
-        return add_parts([self.fold(partial(_with_units, function), _added, units)], int(units.max()) + 1)
+        return add_parts([self.fold(partial(_with_units, function), added, units)], int(units.max()) + 1)
 
     @abstractmethod
     def transform(self, function: Callable[[Block], Block]) -> "Rows":
@@ -213,7 +213,7 @@ def _with_units(function: Callable[[Block], Parts], block: Block) -> tuple[Ints,
     return block.units, function(block)
 
 
-def _added(parts: list[tuple[Ints, Parts]]) -> tuple[Ints, Parts]:
+def added(parts: list[tuple[Ints, Parts]]) -> tuple[Ints, Parts]:
     """Sums for the units that occur, so that data sorted by group send little."""
     present = np.unique(np.concatenate([units for units, _ in parts]))
     return present, add_parts(

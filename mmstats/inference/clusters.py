@@ -1,27 +1,29 @@
 """The sandwich of clusters (CR2).
 
-A cluster with the whitened information G has its score multiplied by (I − G)^−½. Of very many clusters, only
-the heavy ones have G worked out. A light one is treated as a single row with the leverage tr G, which moves
-no standard error by as much as 0.5%.
+A cluster with the whitened information G has its score multiplied by (I − G)^−½. Among thousands of clusters,
+only the heavy ones have G worked out. A light one is treated as a single row with the leverage tr G. For one
+in between, (I − G)^−½ is taken to be linear in G, and exact at 0 and at tr G. Neither moves a standard error
+by as much as 0.5%.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
 
-from mmstats.arrays import Floats, Ints
-from mmstats.engine.blocks import Block
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.linalg import add_by, trace
-from mmstats.engine.rows import Rows
+from mmstats.engine.rows import Rows, added
 from mmstats.families import Family
 from mmstats.inference.cells import Cells, by_cell
 from mmstats.inference.scatter import Frame, Meat, enlargement
 
-# The most leverage of a light cluster.
-_LIGHT = 0.01
+# The most leverage of a light cluster, and the least of a heavy one.
+_LIGHT, _HEAVY = 0.01, 0.1
 _CROSS_CELLS = 2e7
 _SERIES_REACH, _SERIES_ERROR = 0.2, 1e-12
 
@@ -35,32 +37,61 @@ class _Roots(NamedTuple):
 
 
 def cluster_scatter(rows: Rows, family: Family, units: Ints, frame: Frame) -> tuple[Meat, Cells]:
-    """One pass, and another if there are heavy cells. The cells hold each cluster's whitened score, enlarged.
-    Those and their squares cover the frame's own axes alone."""
+    """One pass, and another unless all the cells are light. The cells hold each cluster's whitened score,
+    enlarged. Those and their squares cover the frame's own axes alone."""
     size, width = frame.coefs.shape
     cells = by_cell(rows, units, partial(_cell_values, family, frame))
-    unit, (scores, shares, leverage) = cells.unit, np.split(cells.values, [frame.own or width, -1], axis=1)
-    counts = np.bincount(unit, minlength=size)
-    heavy = (leverage[:, 0] > _LIGHT) | (counts[unit] <= 2000 + 100 * width)
-    factor = enlargement(leverage[:, 0]) * ~heavy
-    scores, spans = scores * np.sqrt(factor)[:, None], list(starmap(slice, pairwise([0, *np.cumsum(counts)])))
+    unit, (scores, shares, leverages) = cells.unit, cells.values
+    # The scores on the shared axes are not kept, so a cell must be light on those.
+    own, shared = leverages.T
+    heavy = (own > _HEAVY) | (shared > _LIGHT) | (len(unit) <= 2000 + 100 * width)
+    leverage = own + shared
+    between, factor = (leverage > _LIGHT) & ~heavy, enlargement(leverage) * ~heavy
+    pulls, roots = rows.jointly(
+        partial(_pulls, rows, family, units, frame, cells, between),
+        partial(_heavy_roots, rows, family, units, frame, cells, heavy),
+    )
+    spans = _spans(unit, size)
     noise = np.array([np.einsum("c,cj,cj->j", factor[span], shares[span], shares[span]) for span in spans])
-    joint = add_by(unit, 2 * leverage[:, 0] ** 2 * factor, size)
-    lone = np.zeros((size, width, width))
-    if heavy.any():
-        places = np.flatnonzero(heavy)
-        roots = rows.fold(partial(_heavy_rows, family, frame, cells.take(heavy).finder()), _shortened, units)
-        roots = roots._replace(cell=places[roots.cell])
-        for u, start, count in zip(
-            *np.unique(unit[roots.cell], return_index=True, return_counts=True), strict=True
-        ):
-            own = _Roots._make(part[start : start + count] for part in roots)
-            lone[u], extra_noise, extra_joint = _adjust(own, scores, frame.axes[u])
+    joint, lone = add_by(unit, 2 * leverage**2 * factor, size), np.zeros((size, width, width))
+    stretch = np.sqrt(enlargement(own[between]))
+    scores[between] = scores[between] / stretch[:, None] + pulls * (stretch / (1 + stretch))[:, None]
+    scores *= np.sqrt(factor)[:, None]
+    for u, span in enumerate(_spans(unit[roots.cell], size)):
+        if span.stop > span.start:
+            lone[u], extra_noise, extra_joint = _adjust(
+                _Roots._make(part[span] for part in roots), scores, frame.axes[u]
+            )
             noise[u] += extra_noise
             joint[u] += extra_joint
     meat = np.array([scores[span].T @ scores[span] for span in spans])
     unmeasured = (frame.axes * (lone @ frame.axes)).sum(axis=1)
-    return Meat(meat, lone, unmeasured, noise, joint), cells._replace(values=scores)
+    return Meat(meat, lone, unmeasured, noise, joint), cells._replace(values=[scores])
+
+
+def _spans(unit: Ints, size: int) -> list[slice]:
+    """Where each unit is, among sorted ones."""
+    return list(starmap(slice, pairwise(np.searchsorted(unit, np.arange(size + 1)).tolist())))
+
+
+def _pulls(rows: Rows, family: Family, units: Ints, frame: Frame, cells: Cells, chosen: Bools) -> Floats:
+    """G times the score, for each chosen cell. It takes a pass, but no G."""
+    scores, roots = cells.values[0][chosen], frame.root[:, :, : frame.own]
+    if not len(scores):
+        return scores
+    spans = list(zip(_spans(cells.unit[chosen], len(roots)), roots, strict=True))
+    directions = np.vstack([scores[span] @ root.T for span, root in spans])
+    (moments,) = rows.fold(partial(_pulled, family, frame, cells.finder(chosen), directions), added, units)[1]
+    return np.vstack([moments[span] @ root for span, root in spans])
+
+
+def _heavy_roots(
+    rows: Rows, family: Family, units: Ints, frame: Frame, cells: Cells, chosen: Bools
+) -> _Roots:
+    if not len(places := np.flatnonzero(chosen)):
+        return _Roots(places, *np.zeros((2, 0, 0)))
+    roots = rows.fold(partial(_heavy_rows, family, frame, cells.finder(chosen)), _shortened, units)
+    return roots._replace(cell=places[roots.cell])
 
 
 def _adjust(roots: _Roots, scores: Floats, contrasts: Floats) -> tuple[Floats, Floats, float]:
@@ -114,7 +145,8 @@ def _stretches(z: Floats) -> tuple[Floats, Floats, Floats, Floats]:
 
 
 def _cell_values(family: Family, frame: Frame, block: Block) -> list[tuple[Floats, Floats]]:
-    """For each line: its whitened score, its share of each contrast's information, and its leverage."""
+    """For each line: its whitened score, its share of each contrast's information, and its leverage on the
+    own and on the shared axes."""
     terms = family.row_terms(block.predictor(frame.coefs), block.y)
     information, z = block.weighted(terms.weight), block.along(frame.root, "F").T
     own, shares = z[:, : frame.own], np.empty((len(z), frame.axes.shape[2]))
@@ -123,18 +155,38 @@ def _cell_values(family: Family, frame: Frame, block: Block) -> list[tuple[Float
     return [
         (block.weighted(frame.scores(terms, block)), own),
         (information, np.square(shares, out=shares)),
-        (information, np.einsum("ij,ij->i", z, z)[:, None]),
+        (
+            information,
+            np.column_stack([np.einsum("ij,ij->i", part, part) for part in (own, z[:, own.shape[1] :])]),
+        ),
     ]
 
 
-def _heavy_rows(family: Family, frame: Frame, find: Callable[[Block], Ints], block: Block) -> _Roots:
+def _found(find: Callable[[Block], Ints], block: Block) -> tuple[Ints, Block]:
+    """The lines that are in the cells sought, and the cell of each."""
     cell = find(block)
-    block = block.by_label(np.where(cell < 0, -1, block.unit_of_row()))
-    if not len(block.y):
-        return _Roots(cell[:0], *np.zeros((2, 0, block.width)))
+    return cell[cell >= 0], block.by_label(np.where(cell < 0, -1, block.unit_of_row()))
+
+
+def _pulled(
+    family: Family, frame: Frame, find: Callable[[Block], Ints], directions: Floats, block: Block
+) -> tuple[Ints, Parts]:
+    """The cells that the block has lines of, and their information times their ``directions``."""
+    cell, block = _found(find, block)
+    if not len(cell):
+        return cell, (directions[:0],)
+    information = block.weighted(family.row_terms(block.predictor(frame.coefs), block.y).weight)
+    block = replace(block, weight=information, offset=np.zeros(len(cell))).by_label(cell)
+    return block.units, (block.moment(block.weight * block.predictor(directions)),)
+
+
+def _heavy_rows(family: Family, frame: Frame, find: Callable[[Block], Ints], block: Block) -> _Roots:
+    cell, block = _found(find, block)
+    if not len(cell):
+        return _Roots(cell, *np.zeros((2, 0, block.width)))
     terms, z = family.row_terms(block.predictor(frame.coefs), block.y), block.along(frame.root).T
     information, score = block.weight * terms.weight, block.weight * frame.scores(terms, block)
-    return _Roots(cell[cell >= 0], z * np.sqrt(information)[:, None], z * score[:, None])
+    return _Roots(cell, z * np.sqrt(information)[:, None], z * score[:, None])
 
 
 def _shortened(parts: list[_Roots]) -> _Roots:

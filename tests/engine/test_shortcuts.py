@@ -157,11 +157,21 @@ def test_condensed_clusters_have_the_sums_of_products_of_them_all(n_groups):
     table[np.arange(1500)[:, None], homes] = rng.normal(size=(1500, 2, 2)) + rng.normal(size=(1500, 1, 2))
     unit, cluster = np.nonzero(table.any(axis=2).T)
     roots = rng.normal(size=(n_groups, 2, 2))
-    found = Spanning.of(Cells(unit, cluster, table[cluster, unit]), roots, 2)
+    found = Spanning.of(Cells(unit, cluster, [table[cluster, unit]]), roots, 2)
     condensed, whole = np.hstack(found.scores), np.matvec(roots, table).reshape(1500, -1)
     assert len(condensed) == 2 * n_groups
     np.testing.assert_allclose(condensed.T @ condensed, whole.T @ whole, atol=1e-8)
     assert found.count(np.array([0, 2])) == np.isin(homes, [0, 2]).any(axis=1).sum()
+
+
+def cr2_of_threes(data, columns):
+    """The standard errors of least squares, where each three rows are a cluster."""
+    x = sm.add_constant(data[columns].to_numpy())
+    bread, residuals = np.linalg.inv(x.T @ x), sm.OLS(data.y.to_numpy(), x).fit().resid
+    x = x.reshape(-1, 3, len(bread))
+    values, axes = np.linalg.eigh(np.eye(3) - x @ bread @ x.mT)
+    scores = np.vecmat(np.matvec(axes / np.sqrt(values)[:, None] @ axes.mT, residuals.reshape(-1, 3)), x)
+    return np.sqrt(np.diag(bread @ scores.T @ scores @ bread))
 
 
 def test_light_clusters_among_thousands_move_no_error_by_half_a_percent():
@@ -169,13 +179,39 @@ def test_light_clusters_among_thousands_move_no_error_by_half_a_percent():
     data = pd.DataFrame({"id": np.arange(9000) // 3})
     data["x"] = rng.standard_t(2, 3000)[data.id] + rng.normal(size=9000)
     data["y"] = data.x * rng.normal(size=3000)[data.id] + rng.normal(size=9000)
-    x = sm.add_constant(data.x.to_numpy())
-    bread, residuals = np.linalg.inv(x.T @ x), sm.OLS(data.y.to_numpy(), x).fit().resid
-    x = x.reshape(3000, 3, 2)
-    values, axes = np.linalg.eigh(np.eye(3) - x @ bread @ x.mT)
-    scores = np.vecmat(np.matvec(axes / np.sqrt(values)[:, None] @ axes.mT, residuals.reshape(3000, 3)), x)
-    errors = np.sqrt(np.diag(bread @ scores.T @ scores @ bread))
+    errors = cr2_of_threes(data, ["x"])
     np.testing.assert_allclose(mmstats.fit("y ~ x", data, clusters="id").bse, errors, rtol=0.005)
+
+
+@pytest.fixture(scope="module")
+def nested():
+    """2,700 clusters of three rows, of which each group has 90."""
+    rng = np.random.default_rng(6)
+    data = pd.DataFrame(rng.normal(size=(8100, 3)), columns=["a", "b", "c"]).assign(id=np.arange(8100) // 3)
+    data["a"] += rng.normal(size=2700)[data.id]
+    return data.assign(g=data.id // 90, y=data.a * rng.normal(1, 1, 2700)[data.id] + rng.normal(size=8100))
+
+
+@pytest.mark.parametrize("partitions", [0, 3])
+def test_clusters_of_middling_leverage_move_no_groups_error_by_a_thousandth(nested, partitions):
+    rows = (
+        dd.from_pandas(nested.sample(frac=1, random_state=0), partitions, sort=False)
+        if partitions
+        else nested
+    )
+    result = mmstats.fit("y ~ a + b + c", rows, "g", clusters="id", merge=False, shrink=False)
+    for group, own in nested.groupby("g"):
+        errors = cr2_of_threes(own, ["a", "b", "c"])
+        np.testing.assert_allclose(result.models[result.assignment[group]].bse, errors, rtol=0.001)
+
+
+@pytest.mark.parametrize("vary", [None, ["a"]])
+def test_the_tests_of_groups_are_nearly_those_of_exact_adjustments(nested, vary, monkeypatch):
+    found = mmstats.fit("y ~ a + b + c", nested, "g", clusters="id", vary=vary).tests
+    monkeypatch.setattr("mmstats.inference.clusters._HEAVY", -1)
+    exact = mmstats.fit("y ~ a + b + c", nested, "g", clusters="id", vary=vary).tests
+    assert not found.equals(exact)
+    np.testing.assert_allclose(found.pvalue, exact.pvalue, atol=0.003)
 
 
 @pytest.mark.parametrize(("groups", "most"), [(None, 7), ("g", 10)])
