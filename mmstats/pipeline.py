@@ -39,11 +39,10 @@ _FEWEST_COLUMNS_FOR_BLAS_THREADS = 200
 
 
 def sample_blocks(sample: Sample, threads: int = 1) -> list[Block]:
-    """The rows used, sorted by group and cut into blocks."""
-    order = None
-    if sample.groups is not None:
-        # The passes that add up by cluster are quicker on sorted rows.
-        order = sorting(sample.groups) if sample.clusters is None else sorting(sample.groups, sample.clusters)
+    """The rows used, sorted by group and cluster, and cut into blocks."""
+    # The passes that add up by cluster are quicker on sorted rows.
+    keys = [key for key in (sample.groups, sample.clusters) if key is not None]
+    order = sorting(*keys) if keys else None
     names = ("y", "groups", "freq_weights", "trials", "clusters", "cells")
     vectors = {name: getattr(sample, name) for name in names} | {
         "offset": total_offset(sample),

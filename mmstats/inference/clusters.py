@@ -16,7 +16,7 @@ import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block, Parts
-from mmstats.engine.linalg import add_by, trace
+from mmstats.engine.linalg import add_by, sorting, trace
 from mmstats.engine.rows import Rows, added
 from mmstats.families import Family
 from mmstats.inference.cells import Cells, by_cell
@@ -90,7 +90,7 @@ def _heavy_roots(
 ) -> _Roots:
     if not len(places := np.flatnonzero(chosen)):
         return _Roots(places, *np.zeros((2, 0, 0)))
-    roots = rows.fold(partial(_heavy_rows, family, frame, cells.finder(chosen)), _shortened, units)
+    roots = rows.fold(partial(_heavy_rows, family, frame, cells.finder(chosen)), _joined, units)
     return roots._replace(cell=places[roots.cell])
 
 
@@ -184,22 +184,28 @@ def _heavy_rows(family: Family, frame: Frame, find: Callable[[Block], Ints], blo
     cell, block = _found(find, block)
     if not len(cell):
         return _Roots(cell, *np.zeros((2, 0, block.width)))
-    terms, z = family.row_terms(block.predictor(frame.coefs), block.y), block.along(frame.root).T
+    terms, z = family.row_terms(block.predictor(frame.coefs), block.y), block.along(frame.root, "F").T
     information, score = block.weight * terms.weight, block.weight * frame.scores(terms, block)
-    return _Roots(cell, z * np.sqrt(information)[:, None], z * score[:, None])
+    return _shortened(cell, z * np.sqrt(information)[:, None], z * score[:, None])
 
 
-def _shortened(parts: list[_Roots]) -> _Roots:
-    """Join the parts, leaving no cell more rows than there are columns."""
-    cell, rows, scores = map(np.concatenate, zip(*parts, strict=True))
-    order, width = np.argsort(cell, kind="stable"), rows.shape[1]
-    cell, rows, scores, keep = cell[order], rows[order], scores[order], np.ones(len(cell), dtype=bool)
-    _, starts, sizes = np.unique(cell, return_index=True, return_counts=True)
-    for size in np.unique(sizes[sizes > width]):
-        places = starts[sizes == size, None] + np.arange(size)
-        gram = (z := rows[places]).mT @ z
-        ridge = 1e-14 * trace(gram)[:, None, None] + 1e-280
-        rows[places[:, :width]] = np.linalg.cholesky(gram + ridge * np.eye(width), upper=True)
-        scores[places[:, 0]] += scores[places[:, width:]].sum(axis=1)
-        keep[places[:, width:]] = False
-    return _Roots(cell[keep], rows[keep], scores[keep])
+def _joined(parts: list[_Roots]) -> _Roots:
+    return _shortened(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _shortened(cell: Ints, rows: Floats, scores: Floats) -> _Roots:
+    """Sort the rows, and leave no cell more of them than there are columns. They may be written over."""
+    if (cell[1:] < cell[:-1]).any():
+        order = sorting(cell)
+        cell, rows, scores = cell[order], rows.take(order, 0), scores.take(order, 0)
+    starts, width = np.flatnonzero(np.diff(cell, prepend=-1)), rows.shape[1]
+    sizes = np.diff(starts, append=len(cell))
+    if not (long := sizes > width).any():
+        return _Roots(cell, rows, scores)
+    spans = list(map(slice, starts[long].tolist(), (starts + sizes)[long].tolist()))
+    grams = np.array([np.dot(rows[span].T, rows[span]) for span in spans])
+    ridge, places = 1e-14 * trace(grams)[:, None, None] + 1e-280, starts[long, None] + np.arange(width)
+    rows[places] = np.linalg.cholesky(grams + ridge * np.eye(width), upper=True)
+    rest = np.arange(len(cell)) - np.repeat(starts, sizes) >= width
+    scores[starts] += add_by(np.repeat(np.arange(len(starts)), sizes), scores * rest[:, None], len(starts))
+    return _Roots(cell[~rest], rows[~rest], scores[~rest])

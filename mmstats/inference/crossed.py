@@ -49,7 +49,7 @@ class Spanning:
         scores = np.split(cells.values[0], ends)
         if (size := n_groups * width) * n_groups < len(codes):
             # The tests read only the sums of products, and the rows of their root are fewer.
-            run, place = np.divmod(codes, max(_RUN_CELLS // size, _SHORTEST_RUN))
+            run, place = np.divmod(codes, max(_RUN_CELLS * len(names) // (len(codes) * width), _SHORTEST_RUN))
             runs = np.split(sorting(run), np.cumsum(np.bincount(run))[:-1])
             gram: Any = sum(threaded_map(partial(_products, cells, place, n_groups), runs, threads))
             root = any_root(gram.toarray() if sparse.issparse(gram) else gram)
