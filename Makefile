@@ -9,10 +9,10 @@ demo: .venv/demo/ready
 	.venv/demo/bin/python examples/german_credit.py
 
 test: .venv/dev/ready
-	$(ONE_THREAD) .venv/dev/bin/python -m pytest -q -n 2
+	$(ONE_THREAD) .venv/dev/bin/python -m pytest -q -n 2 --dist worksteal
 
 test-oldest: .venv/oldest/ready
-	$(ONE_THREAD) .venv/oldest/bin/python -m pytest -q -n 2
+	$(ONE_THREAD) .venv/oldest/bin/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/dev/ready
 	.venv/dev/bin/ruff check .

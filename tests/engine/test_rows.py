@@ -31,3 +31,20 @@ def test_a_pass_adds_up_each_unit_however_the_blocks_fall(groups, threads):
         assert totals[0][unit] == pytest.approx(weight[mine].sum())
         assert totals[1][unit] == pytest.approx(y[mine] @ x[mine])
         assert totals[2][unit] == pytest.approx((x[mine].T * weight[mine]) @ x[mine])
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=12))
+def test_a_block_holds_whole_groups_or_an_even_piece_of_one(sizes):
+    codes = np.repeat(np.arange(len(sizes)), sizes)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blocks_module, "_block_lines", lambda width: 20)
+        blocks = make_blocks(
+            np.ones((len(codes), 1), order="F"), np.arange(len(codes), dtype=float), groups=codes
+        )
+    np.testing.assert_array_equal(np.concatenate([block.y for block in blocks]), np.arange(len(codes)))
+    np.testing.assert_array_equal(np.concatenate([block.unit_of_row() for block in blocks]), codes)
+    assert max(len(block.y) for block in blocks) <= 30
+    for group, size in enumerate(sizes):
+        pieces = [np.count_nonzero(block.unit_of_row() == group) for block in blocks if group in block.units]
+        assert len(pieces) == 1 if size <= 20 else min(pieces) >= 10
