@@ -35,8 +35,8 @@ def effects_table(record: Record, wald: Wald | None, alpha: float) -> pd.DataFra
     shapes, found = {shape.name: shape for shape in record.shapes}, []
     for points in _points(record):
         effect = points.contrasts @ record.scoring.coefs[0, points.span]
-        centre, reach = _band(points, effect, wald, shapes.get(points.name), alpha)
-        found.append((points.name, points.values, points.rows, effect, centre - reach, centre + reach))
+        band = _band(points, effect, wald, shapes.get(points.name), alpha)
+        found.append((points.name, points.values, points.rows, effect, *band))
     for factor, effect in zip(record.design.coded.values(), record.scoring.effects, strict=True):
         shape = shapes[factor.expression.name]
         assert shape.errors is not None and shape.rows is not None
@@ -180,14 +180,14 @@ def _distribution(
 def _band(
     points: _Points, effect: Floats, wald: Wald | None, shape: ShapeRecord | None, alpha: float
 ) -> tuple[Floats, Floats]:
-    """Its centre and its reach. A curve's is its posterior's, and any other the unpruned fit's."""
+    """Its two ends. A curve's is its posterior's, and any other the unpruned fit's."""
     if wald is None or wald.estimate.cov is None:
         return np.full(len(points.rows), np.nan), np.full(len(points.rows), np.nan)
     estimate, rows = wald.estimate, np.zeros((len(points.rows), len(wald.names)))
     rows[:, points.span] = points.contrasts
     if shape is None or shape.prior is None:
-        errors = estimate.errors(rows)
-        return rows @ estimate.coefs, quantile(alpha, np.maximum(estimate.degrees(rows), 1)) * errors
+        reach = quantile(alpha, np.maximum(estimate.degrees(rows), 1)) * estimate.errors(rows)
+        return rows @ estimate.coefs - reach, rows @ estimate.coefs + reach
     known = np.flatnonzero(wald.known[points.span])
     columns, root = known + points.span.start, shape.prior
     # With Σ the unpruned covariance and V the prior's, the posterior's is V − V(V + Σ)⁻¹V.
@@ -195,4 +195,7 @@ def _band(
     along = points.contrasts @ root
     gain = along @ root[known].T @ inverse
     errors = np.sqrt(np.maximum(np.vecdot(along, along) - np.vecdot(gain, gain), 0))
-    return effect, quantile(alpha, estimate.df) * errors
+    # The errors hold about the posterior's mean given the unpruned fit. Where outcomes are certain, the
+    # fitted curve goes far beyond that.
+    mean, reach = gain @ (inverse.T @ estimate.coefs[columns]), quantile(alpha, estimate.df) * errors
+    return np.minimum(effect, mean) - reach, np.maximum(effect, mean) + reach
