@@ -62,5 +62,4 @@ def _commands() -> Mapping[str, Callable[[Namespace], list[str]]]:
 
 
 def _tell(kind: str, message: str) -> None:
-    message = with_flags(message).replace("first at index", "first at line")
-    print(f"mmstats: {kind}: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    print(f"mmstats: {kind}: " + "\n".join(map(printable, with_flags(message).split("\n"))), file=sys.stderr)

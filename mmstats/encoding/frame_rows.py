@@ -268,6 +268,5 @@ class FrameRows:
         if bad.any():
             found = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1))
             first = self.frame.index[found[0] if self.chosen is None else self.chosen[found[0]]]
-            raise DataError(
-                f"{problem} in {count_rows(len(found))}, first at index {plain(first)!r}. {remedy}"
-            )
+            place = f"{self.frame.index.name or 'index'} {plain(first)!r}"
+            raise DataError(f"{problem} in {count_rows(len(found))}, first at {place}. {remedy}")

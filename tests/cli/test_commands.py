@@ -305,3 +305,15 @@ def test_predict_takes_na_for_missing_unless_the_fit_had_that_label(tmp_path):
         result.save(model)
         assert main(["predict", model, rows, "-o", out]) == 0
         np.testing.assert_allclose(pd.read_csv(out).prediction, result.predict(fitted))
+
+
+@pytest.mark.parametrize(("source", "place"), [("new.csv", "line 7"), ("new.parquet", "row 6")])
+@pytest.mark.parametrize("command", [["fit", "y ~ x"], ["predict", "model.json"], ["evaluate", "model.json"]])
+def test_a_bad_value_is_placed_by_line_in_text_and_by_row_in_parquet(
+    run, frame, model, command, source, place
+):
+    new = frame.assign(x=frame.x.mask(frame.index == 5, 1e300))
+    new.to_csv("new.csv", index=False)
+    new.to_parquet("new.parquet")
+    status, _, err = run(*command, source)
+    assert status == 1 and f"first at {place}." in err

@@ -82,7 +82,7 @@ def _search(record: MultilevelRecord) -> Table:
         for each in shown
     ]
     note = "The test is of equal slopes, and allows for the search. Gain is the log evidence that the "
-    note += "segments promise."
+    note += "segments promise, and ranks the candidates that pass."
     note += f" search has all {tried:,} candidates." * (tried > len(shown))
     if unusable := [each.name for each in record.search if not each.n_groups]:
         note += " Left out, as empty or holding identifiers, dates, infinities or lists: "
