@@ -34,8 +34,9 @@ from mmstats.selection.variances import Prior
 from mmstats.single import fit_coded, fit_single, with_shape_beside
 from mmstats.threads import keeping_threads, thread_count, threaded_map, threads_for
 
-# Below this many columns, BLAS's own threads cost more than they save.
-_FEWEST_COLUMNS_FOR_BLAS_THREADS = 200
+# Below this many columns, BLAS's own threads cost more than they save: NumPy and SciPy each have a set, which
+# spins while the other works.
+_FEWEST_COLUMNS_FOR_BLAS_THREADS = 1000
 
 
 def sample_blocks(sample: Sample, threads: int = 1) -> list[Block]:
