@@ -17,7 +17,7 @@ from mmstats.inference.equality import Equality, each_alone
 from mmstats.inference.groupwise import measure_scatter
 from mmstats.inference.outcomes import UNTESTED, Outcome
 from mmstats.inference.own_fits import OwnFits
-from mmstats.inference.ratio import Question
+from mmstats.inference.ratio import Expansions, Question
 
 # Each cell has a matrix of columns × columns. Past so many numbers the other terms are held, which is
 # cautious.
@@ -42,7 +42,7 @@ def compare_cells(problem: Problem, factor: int, groups: Ints, coefs: Floats, ot
         # Under a restricted link, leaving the term out can take a mean out of range.
         return UNTESTED
     scatter = measure_scatter(problem, OwnFits(sums, first, first, rows.together))
-    test = Equality(scatter, Question(np.eye(1, len(columns))), problem.totals.count)
+    test = Equality(Expansions.of(scatter, Question(np.eye(1, len(columns))), problem.totals.count))
     return test.run([each_alone(range(rows.n_groups))])[0]
 
 

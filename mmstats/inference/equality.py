@@ -15,9 +15,9 @@ from mmstats.arrays import Floats, Ints
 from mmstats.blas import ONE_THREAD
 from mmstats.engine.linalg import add_by, trace
 from mmstats.inference.crossed import crossing
-from mmstats.inference.groupwise import PRIOR_DF, GroupScatter
+from mmstats.inference.groupwise import PRIOR_DF
 from mmstats.inference.outcomes import Outcome
-from mmstats.inference.ratio import Expansions, Groups, PartSums, Question
+from mmstats.inference.ratio import Expansions, Groups, PartSums
 from mmstats.similarity.tails import f_logsf
 
 Hypothesis = Sequence[Groups]
@@ -63,11 +63,10 @@ class _NullShape(NamedTuple):
 
 
 class Equality:
-    """Tests of one question, which it remembers. ``count`` is each group's number of cases."""
+    """Tests of one question, which it remembers."""
 
-    def __init__(self, scatter: GroupScatter, question: Question, count: Floats) -> None:
-        self.scatter, self.question = scatter, question
-        self._expansions = Expansions(scatter, question, count)
+    def __init__(self, expansions: Expansions) -> None:
+        self.expansions, self.scatter, self.question = expansions, expansions.scatter, expansions.question
         self._known: dict[frozenset[Groups], Outcome] = {}
 
     def run(self, hypotheses: Sequence[Hypothesis]) -> list[Outcome]:
@@ -87,7 +86,7 @@ class Equality:
         """A row for each field of `Outcome`. Each hypothesis takes the next of ``members`` by its size."""
         if not len(sizes):
             return np.zeros((4, 0))
-        gathered, ends = self._expansions.gather(parts), np.cumsum(sizes)
+        gathered, ends = self.expansions.gather(parts), np.cumsum(sizes)
         cuts = np.flatnonzero(np.diff(ends * gathered.target.shape[1] ** 2 // _BATCH_CELLS)) + 1
         return np.hstack(
             [
@@ -97,8 +96,8 @@ class Equality:
         )
 
     def _test(self, groups: Sequence[Groups], parts: PartSums, members: Ints, owner: Ints) -> Floats:
-        scatter, tested, sizes = self.scatter, self._expansions.tested, np.bincount(owner)
-        ratio, df, pooled = self._expansions.ratio(parts, members, owner)
+        scatter, tested, sizes = self.scatter, self.expansions.tested, np.bincount(owner)
+        ratio, df, pooled = self.expansions.ratio(parts, members, owner)
         if np.isnan(scatter.pooled):
             return np.array([0 * df, df, df * np.nan, df * np.nan])
         share = parts.own.rank[members] - trace(pooled[owner], parts.information[members, :tested, :tested])
@@ -149,10 +148,10 @@ class Equality:
         gap = np.maximum(batch.add(share * parts.gap[members]) / df, 0) / scatter.pooled
         raised += np.minimum(_GAP_DF * noise, 2) * gap
         # Noise makes a spectrum look uneven (Huynh and Feldt), and what was added has an even one.
-        even = mean**2 * (1 / df + 2 * noise / self._expansions.tested)
+        even = mean**2 * (1 / df + 2 * noise / self.expansions.tested)
         # A measured variance falls with the mean of a skewed group, which matters where one decides the test.
         beyond = np.maximum(shown - share * scatter.least / scatter.pooled, 0) / (raised * df)[owner]
-        skew = batch.add(beyond**3 * parts.skew[members]) / self._expansions.tested
+        skew = batch.add(beyond**3 * parts.skew[members]) / self.expansions.tested
         # The pooled dispersion lends its degrees of freedom only to a variance that is not far above it.
         lent = PRIOR_DF * np.minimum(2 / raised, 1)
         df_resid = 1 / (1 / np.minimum(1 / (noise + 1e-100) + lent, scatter.df.sum()) + skew)
@@ -164,7 +163,7 @@ class Equality:
         parts, df = batch.parts, np.maximum(batch.add(batch.share), 1)
         for test, chosen in enumerate(np.split(batch.members, np.flatnonzero(np.diff(batch.owner)) + 1)):
             found = crossing(
-                *(self.scatter.spanning, self._expansions.axes, [groups[part] for part in chosen]),
+                *(self.scatter.spanning, self.expansions.axes, [groups[part] for part in chosen]),
                 *(parts.lift[chosen], parts.own.inverse[chosen], batch.pooled[test]),
             )
             null.dispersion[test] *= max(found.ratio, 1e-14)

@@ -1,15 +1,16 @@
 """The likelihood ratio Q of "these parts share some coefficients", from their groups' expansions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
-from mmstats.arrays import Floats, Ints
-from mmstats.engine.linalg import Root, add_by, inverse_root, picked, quick_root, trace
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.caching import cached_property
+from mmstats.engine.linalg import Root, add_by, inverse_root, picked, quick_root, times, trace
 from mmstats.inference.groupwise import GroupScatter
 from mmstats.inference.own_fits import NEGLIGIBLE
 
@@ -23,7 +24,7 @@ class Question:
     A part's other own coefficients are free. With ``own_intercepts``, so is each group's intercept, at which
     it has ``kept`` times the information of its expansion. The shared coefficients are also learned from the
     other groups of the same one of ``sets``, each of which keeps the share ``ties`` of what it would add if
-    it had no own coefficients.
+    it had no own coefficients. ``of_intercept`` says that the intercept is compared beside free slopes.
     """
 
     contrasts: Floats
@@ -31,6 +32,7 @@ class Question:
     kept: Floats | float = 1.0
     sets: Ints | None = None
     ties: Floats | float = 0.0
+    of_intercept: bool = False
 
 
 class PartSums(NamedTuple):
@@ -55,41 +57,102 @@ class PartSums(NamedTuple):
     gap: Floats
 
 
+@dataclass(frozen=True, eq=False)
 class Expansions:
-    """The groups' sums on the axes of one question: the free, the tested and the shared directions."""
+    """The groups' sums on the axes of one question: the ``free``, the tested and the shared directions.
 
-    def __init__(self, scatter: GroupScatter, question: Question, count: Floats) -> None:
-        self.scatter, self.question, self._count = scatter, question, count
+    The ``meat`` covers the first two kinds, which are the ``axes`` in the own columns. ``size`` is the trace
+    of a group's information, and ``count`` its cases. ``columns`` has each working column on the tested axes,
+    where one whose square is below ``least`` is none.
+    """
+
+    scatter: GroupScatter
+    question: Question
+    count: Floats
+    free: int
+    information: Floats
+    target: Floats
+    meat: Floats
+    axes: Floats
+    size: Floats
+    columns: Floats
+    least: float
+
+    @classmethod
+    def of(cls, scatter: GroupScatter, question: Question, count: Floats) -> "Expansions":
         sums, own = scatter.fits.sums, scatter.fits.own
-        self.tested, self._own = len(question.contrasts), len(own) - question.own_intercepts
-        self._free = self._own - self.tested
-        axes = _axes(sums.information, own, question)
-        kept = np.broadcast_to(question.kept, len(count))[:, None]
+        width, least = len(own) - question.own_intercepts, 1e-13 * trace(sums.information).sum()
+        free, (axes, columns) = width - len(question.contrasts), _axes(sums.information, own, question, least)
+        kept = (question.kept * ~(_are_flat(sums.information) & question.own_intercepts))[:, None]
         centred = (kept > 0) * sums.score + kept * np.matvec(sums.information, sums.at - sums.at.mean(axis=0))
-        self._information = kept[:, None] * axes.mT @ sums.information @ axes
-        self._target = np.vecmat(centred, axes)
-        self.axes = picked(axes, own, 1)[:, :, : self._own]
-        self._meat = self.axes.mT @ scatter.known_meat @ self.axes
+        information, mine = (
+            kept[:, None] * axes.mT @ sums.information @ axes,
+            picked(axes, own, 1)[:, :, :width],
+        )
+        meat = mine.mT @ scatter.known_meat @ mine
         if scatter.is_trusted:
-            self._meat *= kept[:, None]
-        self._sets = np.zeros(len(count), dtype=np.intp) if question.sets is None else question.sets
-        self._tied = self._background()
-        self._tied_by_set = add_by(self._sets, self._tied, int(self._sets.max()) + 1)
+            meat *= kept[:, None]
+        return cls(
+            *(scatter, question, count, free, information, np.vecmat(centred, axes), meat, mine),
+            *(trace(information), columns[free:width], least),
+        )
 
-    def _background(self) -> Floats:
+    @property
+    def tested(self) -> int:
+        return len(self.question.contrasts)
+
+    def narrowed(self, chosen: Ints) -> "Expansions":
+        """For the question of only these working columns, which are among those tested here. It holds only
+        where each group is a part by itself. The directions that are free already are gone from it, so a
+        narrow question costs little however wide the model is."""
+        tested, own = self.tested, self._own
+        others = np.setdiff1d(np.flatnonzero(self.question.contrasts.any(axis=0)), chosen)
+        turn = _whitened(np.eye(tested), (self.columns[:, others], self.columns[:, chosen]), self.least)
+        lift = self._lift_alone.copy()
+        lift[:, :, :tested] = times(lift[:, :, :tested], turn)
+        mine = lift[:, :own, :tested]
+        return replace(
+            self,
+            question=replace(self.question, contrasts=np.eye(self.columns.shape[1])[chosen]),
+            free=len(others),
+            information=lift.mT @ self.information @ lift,
+            target=np.vecmat(self.target, lift),
+            meat=mine.mT @ self.meat @ mine,
+            axes=self.axes @ mine,
+            columns=turn[:, len(others) :].T @ self.columns,
+        )
+
+    @property
+    def _own(self) -> int:
+        return self.free + self.tested
+
+    @cached_property
+    def _lift_alone(self) -> Floats:
+        return self._freed(self.information, NEGLIGIBLE * self.size)
+
+    @property
+    def _sets(self) -> Ints:
+        return np.zeros(len(self.count), dtype=np.intp) if self.question.sets is None else self.question.sets
+
+    @cached_property
+    def _tied(self) -> Floats:
         """Each group's information, bordered by its target, with most of its own coefficients fitted."""
-        own, information = self._own, self._information
+        own, information = self._own, self.information
         if own == information.shape[1]:
             return np.zeros((len(information), 0, 0))
-        whole = _bordered(information, self._target)
-        rest = _eliminated(whole, own, NEGLIGIBLE * trace(information))
+        whole = _bordered(information, self.target)
+        rest = _eliminated(whole, own, NEGLIGIBLE * self.size)
         ties = np.broadcast_to(self.question.ties, len(whole))[:, None, None]
         tied = ties * whole
         tied[:, own:, own:] += (1 - ties) * rest
         return tied
 
+    @cached_property
+    def _tied_by_set(self) -> Floats:
+        return add_by(self._sets, self._tied, int(self._sets.max()) + 1)
+
     def gather(self, parts: Sequence[Groups]) -> PartSums:
-        scatter, free, tested = self.scatter, self._free, self.tested
+        scatter, free, tested = self.scatter, self.free, self.tested
         groups, starts = (
             np.fromiter(chain.from_iterable(parts), np.intp),
             np.cumsum([0, *map(len, parts[:-1])]),
@@ -98,15 +161,15 @@ class Expansions:
         def add(values: Floats) -> Floats:
             return values[groups] if len(parts) == len(groups) else np.add.reduceat(values[groups], starts)
 
-        information, target, meat = add(self._information), add(self._target), add(self._meat)
-        size = trace(information)
+        information, target, meat = add(self.information), add(self.target), add(self.meat)
+        size = add(self.size)
         lift = self._freed(information, NEGLIGIBLE * size)
         information, target = lift.mT @ information @ lift, np.vecmat(target, lift)
         lift = lift[:, : free + tested, :tested]
         # Within a part, a group counts by its variance, or by the pooled one where that is more.
         span = slice(free, self._own)
         mass = np.fmax(
-            trace(self._meat[:, span, span]), scatter.pooled * trace(self._information[:, span, span])
+            trace(self.meat[:, span, span]), scatter.pooled * trace(self.information[:, span, span])
         )
         mass = np.maximum(mass, 0) / (np.abs(mass).max() + 1e-300) + 1e-50
         shares = np.bincount(
@@ -118,7 +181,7 @@ class Expansions:
         return PartSums(
             *(information, target, add(self._tied), self._sets[groups[starts]], lift.mT @ meat @ lift, lift),
             quick_root(information[:, :tested, :tested], least=NEGLIGIBLE * size + 1e-280),
-            *(size, add(self._count), add(df * scatter.dispersion), add(df)),
+            *(size, add(self.count), add(df * scatter.dispersion), add(df)),
             *(
                 add(mass**2 * noise) / total**2,
                 add(mass**3 * scatter.skew) / total**3,
@@ -128,12 +191,12 @@ class Expansions:
 
     def _freed(self, information: Floats, least: Floats) -> Floats:
         """The tested and shared directions, less what each part's free coefficients can make up for."""
-        free, own = self._free, self._own
+        free, own = self.free, self._own
         lift = np.tile(np.eye(information.shape[1])[:, free:], (len(information), 1, 1))
         if not free:
             return lift
         among = information[:, :free, :free]
-        if not self.question.own_intercepts and self.question.contrasts[:, 0].any():
+        if self.question.of_intercept:
             # A slope that a part cannot tell from its intercept, as of an absent level, stays the common one.
             null = quick_root(
                 _eliminated(information[:, own - 1 :: -1, own - 1 :: -1], self.tested, least), least=least
@@ -157,7 +220,7 @@ class Expansions:
         least += 1e-14 * add_by(owner, parts.size[members], size) + 1e-280
         whole = pooled = quick_root(total[:, :tested, :tested], least=least)
         if shared := self._tied.size > 0:
-            least += 1e-13 * trace(self._information).sum()
+            least += 1e-13 * self.size.sum()
             others = self._tied_by_set[parts.set[members[starts]]] - add_by(owner, parts.tied[members], size)
             others = _eliminated(others, self._own, least)
             total[:, tested:, tested:] += others[:, :-1, :-1]
@@ -177,8 +240,15 @@ class Expansions:
         return statistic * (df > 0), np.maximum(df, 0), pooled.pseudo_inverse
 
 
-def _axes(information: Floats, own: Ints, question: Question) -> Floats:
-    """For each group, the free, tested and shared directions as columns.
+def _are_flat(information: Floats) -> Bools:
+    """Which groups have the same features in all their rows, as one of a single row has. Their own intercepts
+    leave only rounding, which must not pass for information."""
+    first = information[:, 0]
+    return np.vecdot(first, first / (first[:, :1] + 1e-300)) >= (1 - 1e-12) * trace(information)
+
+
+def _axes(information: Floats, own: Ints, question: Question, least: float) -> tuple[Floats, Floats]:
+    """For each group, the free, tested and shared directions as columns; and the working columns on those.
 
     Each block is whitened and freed of the earlier ones over all the groups. That changes no test, and keeps
     a group's rank free of the columns' correlations.
@@ -187,18 +257,20 @@ def _axes(information: Floats, own: Ints, question: Question) -> Floats:
     mine = columns[:, own[int(question.own_intercepts) :]]
     means = information[:, 0] / (information[:, :1, 0] + 1e-300) * question.own_intercepts
     total = information.sum(axis=0) - information[:, 0].T @ means
-    axes = columns[:, :0]
-    for block in (
-        mine @ linalg.null_space(question.contrasts @ mine),
-        question.contrasts.T,
-        np.delete(columns, own, axis=1),
-    ):
-        left = block - axes @ (axes.T @ total @ block)
-        root = inverse_root(left.T @ total @ left, least=1e-13 * trace(information).sum())
-        axes = np.hstack([axes, left @ root.inverse])
+    free = mine @ linalg.null_space(question.contrasts @ mine)
+    axes = _whitened(total, (free, question.contrasts.T, np.delete(columns, own, axis=1)), least)
     lifted = np.tile(axes, (len(means), 1, 1))
     lifted[:, 0] -= means @ axes
-    return lifted
+    return lifted, axes.T @ total
+
+
+def _whitened(total: Floats, blocks: Sequence[Floats], least: float) -> Floats:
+    """The blocks' columns, made orthonormal in turn under ``total``. One that adds nothing becomes zero."""
+    axes = total[:, :0]
+    for block in blocks:
+        left = block - axes @ (axes.T @ total @ block)
+        axes = np.hstack([axes, left @ inverse_root(left.T @ total @ left, least=least).inverse])
+    return axes
 
 
 def _bordered(information: Floats, target: Floats) -> Floats:

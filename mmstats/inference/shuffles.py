@@ -18,7 +18,7 @@ from mmstats.families import Family
 from mmstats.inference.equality import Equality, Hypothesis, each_alone, units_of
 from mmstats.inference.groupwise import GroupScatter
 from mmstats.inference.own_fits import OwnFits
-from mmstats.inference.ratio import Groups, Question
+from mmstats.inference.ratio import Expansions, Groups, Question
 
 MAX_PERMUTATION_ROWS = 1_000_000
 # A test stops once this many shuffles have matched the data (Besag and Clifford's rule).
@@ -28,8 +28,8 @@ _ENOUGH_EXCEEDANCES = 20
 class Shuffled(Equality):
     """The same statistics, with p-values from shuffling the rows between the groups."""
 
-    def __init__(self, problem: Problem, scatter: GroupScatter, question: Question, seed: int) -> None:
-        super().__init__(scatter, question, problem.totals.count)
+    def __init__(self, problem: Problem, expansions: Expansions, seed: int) -> None:
+        super().__init__(expansions)
         self.problem, self.seed = problem, seed
 
     def table(self, parts: Sequence[Groups], members: Ints, sizes: Ints) -> Floats:
@@ -96,9 +96,8 @@ class Shuffled(Equality):
             *(fits, "measured", meat, ones, 1e12 * ones, scatter.pooled, 0.0),
             *(np.zeros((len(ones), fits.terms.max() + 1)), 0 * ones, 0 * ones),
         )
-        test = Equality(
-            plain, Question(question.contrasts[:, scatter.fits.own], question.own_intercepts), ones * np.inf
-        )
+        asked = Question(question.contrasts[:, scatter.fits.own], question.own_intercepts)
+        test = Equality(Expansions.of(plain, asked, ones * np.inf))
         members = [np.flatnonzero(part == each) for each in range(part.max() + 1)]
         parts = [tuple((own + copy * len(sizes)).tolist()) for copy in range(len(orders)) for own in members]
         statistic, df = test.table(parts, np.arange(len(parts)), np.full(len(orders), len(members)))[:2]

@@ -36,7 +36,8 @@ def term_tests(tests: GroupTests, roots: RootTests) -> dict[int, Adjusted]:
     for term, sources in zip(basis.terms, basis.sources, strict=True):
         for source in sources if term.start in tests.slope_columns else ():
             columns[source] = (*columns.get(source, ()), *range(term.start, term.stop))
-    outcomes = {own: tests.among_all(tests.of_columns(np.array(own))) for own in set(columns.values())}
+    sets = sorted(set(columns.values()))
+    outcomes = dict(zip(sets, tests.by_slopes(list(map(np.array, sets))), strict=True))
     log_p = holm([outcome.log_p for outcome in outcomes.values()])
     if not np.isnan(first := roots.intercepts.outcome.log_p):
         log_p = np.minimum(np.minimum(log_p + np.log(2), np.maximum(log_p, first + np.log(2))), 0)
@@ -51,7 +52,7 @@ def differing_columns(tests: GroupTests, terms: dict[int, Adjusted], alpha: floa
     ranked = sorted(terms, key=lambda term: np.nan_to_num(terms[term].outcome.log_p, nan=1))
     for size in range(max(sum(test.rejects(alpha) for test in terms.values()), 1), len(ranked)):
         rest = np.setdiff1d(tests.slope_columns, working_columns(tests.problem.basis, set(ranked[:size])))
-        if not (len(rest) and tests.among_all(tests.of_columns(rest)).rejects(alpha)):
+        if not (len(rest) and tests.by_slopes([rest])[0].rejects(alpha)):
             return np.setdiff1d(tests.slope_columns, rest)
     return tests.slope_columns
 

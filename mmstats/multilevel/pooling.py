@@ -21,6 +21,7 @@ from mmstats.selection.variances import Prior
 _LEAST_SHARE = 1e-10
 # With less than this share of its information within the groups, a direction is a feature of the groups.
 _LEAST_WITHIN = 1e-9
+_RUN_CELLS = 2**19
 
 
 @dataclass(frozen=True)
@@ -167,11 +168,16 @@ def _damp(information: Floats, target: Floats, spread: Floats) -> tuple[Floats, 
 def _cross_products(half: Floats) -> Floats:
     """Σ over all pairs of groups of (C_g C_kᵀ)², entry by entry, summed in the cheaper order."""
     n_groups, width, depth = half.shape
-    if n_groups > depth and width * depth**2 < 2**24:
-        columns = half.transpose(1, 0, 2)
-        grams = (columns.mT @ columns).reshape(width, -1)
-        return grams @ grams.T
-    return sum((((one @ half.mT) ** 2).sum(axis=0) for one in half), start=np.zeros((width, width)))
+    total = np.zeros((width, width))
+    if 4 * n_groups**2 <= depth:
+        return sum((((one @ half.mT) ** 2).sum(axis=0) for one in half), start=total)
+    columns, step = half.transpose(1, 0, 2), max(_RUN_CELLS // max(width * depth, 1), 1)
+    for start in range(0, depth, step):
+        # Each column's products are symmetric, so those beyond the run's own square count twice.
+        grams = columns[:, :, start : start + step].mT @ columns[:, :, start:]
+        grams[:, :, step:] *= np.sqrt(2)
+        total += (flat := grams.reshape(width, -1)) @ flat.T
+    return total
 
 
 def _quarters(first: Floats, mixed: Floats, second: Floats) -> Floats:

@@ -1,5 +1,6 @@
 """The questions that are asked of the groups, each as a case of the one test."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,8 +13,10 @@ from mmstats.inference.equality import Equality, each_alone
 from mmstats.inference.groupwise import GroupScatter, family_scatter, measure_scatter, squared_scores
 from mmstats.inference.outcomes import UNTESTED, Outcome
 from mmstats.inference.own_fits import OwnFits
-from mmstats.inference.ratio import Question
+from mmstats.inference.ratio import Expansions, Question
 from mmstats.inference.shuffles import Shuffled
+
+_BRANCHES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,11 +68,11 @@ class GroupTests:
     def of(self, contrasts: Floats) -> Equality:
         """Some orthonormal contrasts of the own columns, while the others are free. Shuffling would mix
         those, so it is not used."""
-        return Equality(self.scatter(), self._question(contrasts), self.problem.totals.count)
+        return Equality(Expansions.of(self.scatter(), self._question(contrasts), self.problem.totals.count))
 
-    def of_columns(self, columns: Ints) -> Equality:
-        """The same for some of the own columns."""
-        return self.of(self._rows(columns))
+    def by_slopes(self, sets: Sequence[Ints]) -> list[Outcome]:
+        """For each of these sets of slope columns, the outcome of "all the groups are alike in these"."""
+        return list(map(self.among_all, _narrowed(self.slopes.expansions, sets))) if self.slopes else []
 
     def among_all(self, test: Equality | None) -> Outcome:
         """The outcome of "all the groups are alike"."""
@@ -96,7 +99,7 @@ class GroupTests:
         """
         family, totals = self.problem.family, self.problem.totals
         if not self.problem.basis.has_constant or contrasts[:, 0].any():
-            return Question(contrasts)
+            return Question(contrasts, of_intercept=self.problem.basis.has_constant)
         if not (family.counts_events and family.is_canonical):
             return Question(contrasts, True)
         observed = totals.weighted_response / totals.weight
@@ -121,9 +124,21 @@ class GroupTests:
         return squared_scores(self.problem, self.sums.at, self.own)
 
     def _test(self, scatter: GroupScatter, question: Question) -> Equality:
-        if self.null == "permutation":
-            return Shuffled(self.problem, scatter, question, self.seed)
-        return Equality(scatter, question, self.problem.totals.count)
+        expansions = Expansions.of(scatter, question, self.problem.totals.count)
+        return (
+            Shuffled(self.problem, expansions, self.seed)
+            if self.null == "permutation"
+            else Equality(expansions)
+        )
 
     def _rows(self, columns: Ints) -> Floats:
         return np.eye(self.problem.basis.width)[columns]
+
+
+def _narrowed(whole: Expansions, sets: Sequence[Ints]) -> Iterator[Equality]:
+    """The test of each set. Neighbours share the work of freeing all the other columns, so the time grows
+    with the cube of the columns and not with their fourth power."""
+    size = -(-len(sets) // _BRANCHES)
+    for start in range(0, len(sets), max(size, 1)):
+        part = whole.narrowed(np.unique(np.concatenate(some := sets[start : start + size])))
+        yield from _narrowed(part, some) if len(some) > 1 else [Equality(part)]

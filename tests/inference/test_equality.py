@@ -1,3 +1,5 @@
+from dataclasses import astuple
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -113,3 +115,51 @@ def test_a_missed_curve_does_not_part_identical_groups_of_single_trials():
         test = mmstats.fit("y ~ x", {"x": x, "y": y, "g": np.arange(3000) % 6}, "g").tests.loc["slopes"]
         found.append(test.statistic / test.df)
     assert 0.7 < np.mean(found) < 1.25
+
+
+def test_groups_whose_features_do_not_vary_add_nothing_to_the_test_of_slopes():
+    rng = np.random.default_rng(3)
+    g = np.repeat(np.arange(46), [30] * 6 + [1] * 30 + [4] * 10)
+    data = pd.DataFrame(rng.normal(size=(len(g), 3)), columns=["a", "b", "y"]).assign(g=g)
+    data.loc[g >= 36, ["a", "b"]] = data.groupby("g")[["a", "b"]].transform("first")
+    ratio = (
+        smf.ols("y ~ C(g) + a + b", data[g < 6]).fit().ssr
+        - smf.ols("y ~ C(g) * (a + b)", data[g < 6]).fit().ssr
+    )
+    own = sum(smf.ols("y ~ a + b", rows).fit().ssr for _, rows in data[g < 6].groupby("g"))
+    own += smf.ols("y ~ C(g)", data[g >= 36]).fit().ssr
+    found = quiet_fit("y ~ a + b", data, "g", null="chi2").tests.loc["slopes"]
+    assert (found.df, found.df_resid) == pytest.approx((10, 6 * 27 + 10 * 3))
+    assert found.statistic == pytest.approx(ratio / (own / found.df_resid))
+
+
+def test_each_term_has_the_f_test_of_its_interaction_with_the_groups():
+    rng, names = np.random.default_rng(4), list("abcdefhijk")
+    data = pd.DataFrame(rng.normal(size=(900, 11)), columns=[*names, "y"]).assign(g=np.arange(900) % 5)
+    data["b"] *= data.g > 0
+    data["c"] += data.a
+    data["k"] = pd.cut(data.k, [-9, -0.5, 0.5, 9])
+    data["y"] += data.g * data.d / 8
+    found = quiet_fit(f"y ~ {' + '.join(names)}", data, "g", null="chi2", combine=False).heterogeneity
+    whole = smf.ols(f"y ~ C(g) * ({' + '.join(names)})", data).fit()
+    for name in names:
+        others = " + ".join(other for other in names if other != name)
+        pvalue = whole.compare_f_test(smf.ols(f"y ~ {name} + C(g) * ({others})", data).fit())[1]
+        assert found.pvalue[name] == pytest.approx(pvalue)
+
+
+@pytest.mark.parametrize("response", RESPONSES)
+@pytest.mark.parametrize("options", [{}, {"clusters": "id"}, {"vary": ["x1", "x2", "f", "w"]}])
+def test_terms_that_share_their_work_have_the_tests_that_each_has_alone(response, options):
+    rng = np.random.default_rng(5)
+    data = simulate(rng, response, [3, 15, 80, 200, 202], rng.normal(0, 0.4, (5, 4)))[0]
+    data = data.assign(
+        id=np.arange(500) % 41, f=rng.choice(list("uvw"), 500), w=data.g**2, z=rng.normal(size=500)
+    )
+    tests = quiet_fit(
+        f"{FORMULA} + f + w + z", data, "g", family=RESPONSES[response][0], **options
+    ).training.tests
+    sets = [tests.slope_columns[:2], *tests.slope_columns[:, None]]
+    for columns, found in zip(sets, tests.by_slopes(sets), strict=True):
+        alone = tests.among_all(tests.of(np.eye(tests.problem.basis.width)[columns]))
+        assert astuple(found) == pytest.approx(astuple(alone), rel=1e-6, nan_ok=True)
