@@ -8,7 +8,7 @@ from mmstats.encoding.arguments import ARRAY, is_array
 from mmstats.encoding.grouping import Grouping
 from mmstats.options import Options
 from mmstats.records.record import Record
-from mmstats.results.tables import combination_table, relevance_table
+from mmstats.results.tables import combination_table, term_relevance
 
 COVARIANCES = {
     "nonrobust": "model-based",
@@ -44,8 +44,9 @@ def header(record: Record, *extra: tuple[str, str]) -> Fields:
 
 def combination_blocks(record: Record) -> list[Element]:
     """The collinear sets, if there are any."""
-    if (table := combination_table(record)).empty:
+    if not record.columns.sets:
         return []
+    table = combination_table(record)
     rows = [
         [
             " ".join(
@@ -75,13 +76,14 @@ def combination_blocks(record: Record) -> list[Element]:
 
 def evidence_verdict(record: Record) -> str:
     """How many terms the evidence keeps, and which it drops."""
-    kept = relevance_table(record)["kept"].drop("Intercept", errors="ignore")
-    if not kept.any():
+    terms = {name: each.kept for name, each in term_relevance(record).items() if name != "Intercept"}
+    if not any(terms.values()):
         how = " with the sign asked for" * bool(record.options.signs)
         return f"The evidence keeps no term: no feature helps to predict{how}."
-    dropped = "" if kept.all() else f", and drops {list_names(kept.index[~kept], 6)}"
+    lost = [name for name, kept in terms.items() if not kept]
+    dropped = f", and drops {list_names(lost, 6)}" if lost else ""
     within = "Within the signs asked for, the" if record.options.signs else "The"
-    return f"{within} evidence keeps {kept.sum():,} of {count_of(len(kept), 'term')}{dropped}."
+    return f"{within} evidence keeps {len(terms) - len(lost):,} of {count_of(len(terms), 'term')}{dropped}."
 
 
 def trouble_blocks(warnings: list[str]) -> list[Element]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,24 +29,31 @@ class Collinearity:
         )
 
 
+class TermRelevance(NamedTuple):
+    precision: float
+    edf: float
+    log_bayes_factor: float
+    kept: bool
+    status: str
+
+
 def relevance_table(record: Record) -> pd.DataFrame:
-    """A row a term. Those without columns, which are coded or have a single bin, come last."""
-    names = ("precision", "edf", "log_bayes_factor", "kept", "status")
-    rows = dict(
-        zip(
-            record.term_names,
-            zip(*(getattr(record.relevance, name) for name in names), strict=True),
-            strict=True,
-        )
-    )
+    rows = term_relevance(record)
+    return pd.DataFrame(rows.values(), pd.Index(list(rows), name="term"), TermRelevance._fields)
+
+
+def term_relevance(record: Record) -> dict[str, TermRelevance]:
+    """The terms without columns, which are coded or have a single bin, come last."""
+    found = map(TermRelevance, *(getattr(record.relevance, name) for name in TermRelevance._fields))
+    rows = dict(zip((term.name for term in record.design.terms), found, strict=True))
     for shape in record.shapes:
         precision, edf, gain, kept, status = rows.get(shape.name, (np.inf, 0.0, 0.0, False, "dropped"))
         if shape.precision is not None and shape.precision < np.inf:
             precision, kept, status = shape.precision, True, "kept"
-        if kept and shape.edf:
+        if kept and shape.edf and shape.log_bayes_factor is not None:
             edf, gain = shape.edf, shape.log_bayes_factor
-        rows[shape.name] = precision, edf, gain, kept, status
-    return pd.DataFrame(rows.values(), pd.Index(list(rows), name="term"), names)
+        rows[shape.name] = TermRelevance(precision, edf, gain, kept, status)
+    return rows
 
 
 def combination_table(record: Record) -> pd.DataFrame:
@@ -60,12 +68,17 @@ def combination_table(record: Record) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["set", "term", "weight", "sign", "correlation", "enough"])
 
 
-def heterogeneity_table(record: SeveralRecord, shown: Bools, coefs: Floats) -> pd.DataFrame:
-    """A row a term. ``shown`` marks those that a test shows to vary, and ``coefs`` are all that predict."""
+def heterogeneity_table(record: SeveralRecord, status: Sequence[str]) -> pd.DataFrame:
+    return pd.DataFrame({"status": status, "sd": record.spread}, record.term_names)
+
+
+def statuses(record: SeveralRecord, shown: Bools, coefs: Floats) -> list[str]:
+    """Of each term. ``shown`` marks those that a test shows to vary, and ``coefs`` are all that predict."""
     starts = [term.start for term in record.design.terms]
     differs = np.logical_or.reduceat((coefs != coefs[0]).any(axis=0), starts)
-    status = np.select([shown, differs, record.relevance.kept], ["varies", "may vary", "shared"], "dropped")
-    return pd.DataFrame({"status": status, "sd": record.spread}, record.term_names)
+    return np.select(
+        [shown, differs, record.relevance.kept], ["varies", "may vary", "shared"], "dropped"
+    ).tolist()
 
 
 def outcome_columns(

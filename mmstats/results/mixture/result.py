@@ -23,7 +23,7 @@ from mmstats.results.mixture.summary import summarise_mixture
 from mmstats.results.mixture.tables import gate_table, history_table, start_table
 from mmstats.results.prediction import MixturePrediction, Prediction
 from mmstats.results.several import SeveralModels
-from mmstats.results.tables import comparison_table, heterogeneity_table
+from mmstats.results.tables import comparison_table, heterogeneity_table, statuses
 from mmstats.scoring.mixtures import mean_band, posterior_membership
 from mmstats.scoring.model import require_given
 
@@ -92,7 +92,9 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
     def heterogeneity(self) -> pd.DataFrame:
         """A row a term. ``status`` is as for groups, by Wald's test. ``sd`` is how much its part of the
         linear predictor varies between the models, which count by their proportions."""
-        return heterogeneity_table(self.record, self.record.varying_terms, self.record.scoring.coefs)
+        return heterogeneity_table(
+            self.record, statuses(self.record, self.record.varying_terms, self.record.scoring.coefs)
+        )
 
     def _inferred(self, what: str) -> Inferred:
         raise UnavailableError(

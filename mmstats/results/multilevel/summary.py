@@ -22,7 +22,7 @@ from mmstats.inference.outcomes import Comparison, Outcome
 from mmstats.records.multilevel import MultilevelRecord
 from mmstats.results import troubles
 from mmstats.results.effects import average_sizes
-from mmstats.results.multilevel.tables import ROOTS, common_inference, terms_table
+from mmstats.results.multilevel.tables import ROOTS, common_inference, term_statuses
 from mmstats.results.multilevel.verdict import multilevel_verdict, remarks
 from mmstats.results.overdispersion import overdispersion_blocks
 from mmstats.results.parts import combination_blocks, header, trouble_blocks
@@ -186,8 +186,7 @@ def _coefficients(record: MultilevelRecord) -> list[Table]:
     if by_set := _intercepts_apart(record):
         leaders = np.unique(record.sets, return_index=True)[1]
         coefs, labels = coefs[leaders], [record.set_labels[m] for m in leaders]
-    status = terms_table(record)["status"][record.term_names]
-    columns = {"": names.tolist(), "Term is": record.per_column(status).tolist()}
+    columns = {"": names.tolist(), "Term is": record.per_column(term_statuses(record)).tolist()}
     notes = []
     if record.terms and record.overall is not None:
         log_p = record.per_column([test.log_p_adjusted for test in record.terms])

@@ -10,7 +10,7 @@ from mmstats.inference.outcomes import UNTESTED, Adjusted, Outcome
 from mmstats.inference.wald import Wald
 from mmstats.multilevel.merging import MergeStep
 from mmstats.records.multilevel import MultilevelRecord
-from mmstats.results.tables import heterogeneity_table, outcome_columns, relevance_table
+from mmstats.results.tables import heterogeneity_table, outcome_columns, relevance_table, statuses
 
 ROOTS = ("intercepts", "slopes")
 
@@ -30,15 +30,16 @@ def search_table(record: MultilevelRecord) -> pd.DataFrame:
 
 def terms_table(record: MultilevelRecord) -> pd.DataFrame:
     """A row a term, with the test of whether it varies."""
-    tests = _table(record.terms, record.term_names)
-    shown = (tests["log_pvalue_adjusted"] <= np.log(record.options.alpha)).to_numpy()
-    scoring = record.scoring
-    table = heterogeneity_table(
-        record, shown, scoring.coefs if scoring.shifts is None else scoring.group_coefs
-    )
+    tests = _table(record.terms, record.term_names)[["pvalue", "pvalue_adjusted"]]
     kept = relevance_table(record)["kept"]
-    table = table.join(tests[["pvalue", "pvalue_adjusted"]]).reindex(kept.index)
+    table = heterogeneity_table(record, term_statuses(record)).join(tests).reindex(kept.index)
     return table.fillna({"status": kept.map({True: "shared", False: "dropped"}), "sd": 0.0})
+
+
+def term_statuses(record: MultilevelRecord) -> list[str]:
+    log_p, scoring = np.array([test.log_p_adjusted for test in record.terms] or np.nan), record.scoring
+    coefs = scoring.coefs if scoring.shifts is None else scoring.group_coefs
+    return statuses(record, log_p <= np.log(record.options.alpha), coefs)
 
 
 def common_inference(record: MultilevelRecord) -> Wald:
