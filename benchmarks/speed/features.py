@@ -13,6 +13,7 @@ import statsmodels.formula.api as smf
 from sklearn import metrics
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 
 import mmstats
 from benchmarks.speed.tools import SEED, analyse, one_glm, seconds, simulate, with_responses
@@ -250,6 +251,15 @@ def growth():
         first_use(fit, lambda result: result.tidy()),
         "their fit",
         seconds(fit),
+    )
+    data, formula = simulate(100_000, 200, GROUPS, 3)
+    with threadpool_limits(1):
+        peer = seconds(partial(one_glm, formula, data), 1)
+    yield row(
+        "20 groups with 200 features, 100,000 rows",
+        seconds(partial(analyse, formula, data, "g"), 2),
+        "one statsmodels GLM",
+        peer,
     )
     mixture = partial(analyse, "y ~ .", mixture_rows(), components=8)
     yield row(

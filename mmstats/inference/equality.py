@@ -159,7 +159,7 @@ class Equality:
         return _NullShape(raised * scatter.pooled, uneven, df_resid)
 
     def _allow_for_crossing(self, groups: Sequence[Groups], batch: _Batch, null: _NullShape) -> None:
-        assert self.scatter.spanning is not None
+        assert self.scatter.spanning is not None and self.expansions.axes is not None
         parts, df = batch.parts, np.maximum(batch.add(batch.share), 1)
         for test, chosen in enumerate(np.split(batch.members, np.flatnonzero(np.diff(batch.owner)) + 1)):
             found = crossing(

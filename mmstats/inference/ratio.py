@@ -61,9 +61,9 @@ class PartSums(NamedTuple):
 class Expansions:
     """The groups' sums on the axes of one question: the ``free``, the tested and the shared directions.
 
-    The ``meat`` covers the first two kinds, which are the ``axes`` in the own columns. ``size`` is the trace
-    of a group's information, and ``count`` its cases. ``columns`` has each working column on the tested axes,
-    where one whose square is below ``least`` is none.
+    The ``meat`` covers the first two kinds. If clusters span the groups, ``axes`` has those in the own
+    columns. ``size`` is the trace of a group's information, and ``count`` its cases. ``columns`` has each
+    working column on the tested axes, where one whose square is below ``least`` is none.
     """
 
     scatter: GroupScatter
@@ -73,7 +73,7 @@ class Expansions:
     information: Floats
     target: Floats
     meat: Floats
-    axes: Floats
+    axes: Floats | None
     size: Floats
     columns: Floats
     least: float
@@ -93,8 +93,8 @@ class Expansions:
         if scatter.is_trusted:
             meat *= kept[:, None]
         return cls(
-            *(scatter, question, count, free, information, np.vecmat(centred, axes), meat, mine),
-            *(trace(information), columns[free:width], least),
+            *(scatter, question, count, free, information, np.vecmat(centred, axes), meat),
+            *(None if scatter.spanning is None else mine, trace(information), columns[free:width], least),
         )
 
     @property
@@ -118,7 +118,7 @@ class Expansions:
             information=lift.mT @ self.information @ lift,
             target=np.vecmat(self.target, lift),
             meat=mine.mT @ self.meat @ mine,
-            axes=self.axes @ mine,
+            axes=None if self.axes is None else self.axes @ mine,
             columns=turn[:, len(others) :].T @ self.columns,
         )
 
@@ -164,8 +164,13 @@ class Expansions:
         information, target, meat = add(self.information), add(self.target), add(self.meat)
         size = add(self.size)
         lift = self._freed(information, NEGLIGIBLE * size)
-        information, target = lift.mT @ information @ lift, np.vecmat(target, lift)
-        lift = lift[:, : free + tested, :tested]
+        mine = lift[:, : self._own, :tested]
+        if free:
+            information, target, meat = (
+                lift.mT @ information @ lift,
+                np.vecmat(target, lift),
+                mine.mT @ meat @ mine,
+            )
         # Within a part, a group counts by its variance, or by the pooled one where that is more.
         span = slice(free, self._own)
         mass = np.fmax(
@@ -179,7 +184,7 @@ class Expansions:
         noise = df / np.maximum(df, 1) ** 2 + scatter.excess @ (shares / tested) ** 2
         total = add(mass)
         return PartSums(
-            *(information, target, add(self._tied), self._sets[groups[starts]], lift.mT @ meat @ lift, lift),
+            *(information, target, add(self._tied), self._sets[groups[starts]], meat, mine),
             quick_root(information[:, :tested, :tested], least=NEGLIGIBLE * size + 1e-280),
             *(size, add(self.count), add(df * scatter.dispersion), add(df)),
             *(
@@ -192,10 +197,10 @@ class Expansions:
     def _freed(self, information: Floats, least: Floats) -> Floats:
         """The tested and shared directions, less what each part's free coefficients can make up for."""
         free, own = self.free, self._own
-        lift = np.tile(np.eye(information.shape[1])[:, free:], (len(information), 1, 1))
         if not free:
-            return lift
-        among = information[:, :free, :free]
+            return np.broadcast_to(np.eye(information.shape[1]), information.shape)
+        among, lift = information[:, :free, :free], np.zeros(information[:, :, free:].shape)
+        lift[:, free:] = np.eye(information.shape[1] - free)
         if self.question.of_intercept:
             # A slope that a part cannot tell from its intercept, as of an absent level, stays the common one.
             null = quick_root(
