@@ -158,7 +158,7 @@ def _fit_one(
                 problem = with_shape_beside(problem, coded_factors(design), prior)
             problem, model, unpruned, levels = fit_coded(problem, coded_factors(design), prior, cov_type)
         else:
-            model, unpruned, begun = fit_single(problem, prior, cov_type)
+            model, unpruned, begun = fit_single(problem, prior, cov_type, problem.null_information)
     training = ModelTraining(
         problem, sample, units, model, unpruned, levels=levels, cov_type=cov_type, begun=begun
     )

@@ -83,26 +83,27 @@ class Baselines:
 
 
 def fit_single(
-    problem: Problem, prior: Prior, cov_type: str = "nonrobust"
+    problem: Problem,
+    prior: Prior,
+    cov_type: str = "nonrobust",
+    at_null: Callable[[], Floats | None] = lambda: None,
 ) -> tuple[ModelFit, UnprunedFit | None, Baselines | None]:
     """Fit all the rows as one model. With more columns than rows there is no unpruned fit.
 
-    That of curves or bins takes several times as long as selecting them, so it is left pending.
+    That of curves or bins takes several times as long as selecting them, so it is left pending. ``at_null``
+    may give the null model's information.
     """
     units = problem.rows.together
-    if problem.is_wide:
-        sums = expand(problem.rows, problem.family, units, np.zeros((1, problem.basis.width)))
-        return fit_selected(problem, units, prior, sums, None), None, None
-    if (
+    if problem.is_wide or (
         (problem.has_curves or problem.has_bins)
         and prior.learned[1:].all()
         and not is_high_dimensional(problem, units)
     ):
-        start = np.zeros((1, problem.basis.width))
-
-        model = fit_selected(problem, units, prior, expand(problem.rows, problem.family, units, start), None)
-        return model, pending_fit(problem, model.coefs, cov_type), None
-    (estimate,), sums = fit_unpruned(problem, units, cov_type=cov_type)
+        sums = expand(problem.rows, problem.family, units, np.zeros((1, problem.basis.width)), at_null())
+        model = fit_selected(problem, units, prior, sums, None)
+        return model, None if problem.is_wide else pending_fit(problem, model.coefs, cov_type), None
+    fixed = at_null() if problem.family.has_fixed_information else None
+    (estimate,), sums = fit_unpruned(problem, units, cov_type=cov_type, fixed=fixed)
     baselines = Baselines.of(problem, units, partial(as_estimated, problem, units, [estimate], sums), [units])
     return fit_selected(problem, units, prior, sums, estimate), estimate, baselines
 

@@ -110,7 +110,7 @@ def _null_intercepts(problem: Problem, units: Ints) -> Floats:
     with np.errstate(all="ignore"):
         coefs = family.link.predictor(response / weight)[:, None] - problem.basis.base
     is_inside = np.isfinite(coefs).all() and family.is_inside(response / weight).all()
-    if is_inside and not totals.offset.any() and np.array_equal(totals.exposure, totals.weight):
+    if is_inside and not totals.has_offsets:
         return coefs
     return newton(problem.rows, family, units, np.zeros_like(coefs), problem.count(units)).coefs
 

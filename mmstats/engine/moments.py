@@ -38,6 +38,10 @@ class Totals:
     repeats: Floats
     at_risk: Floats
 
+    @property
+    def has_offsets(self) -> bool:
+        return bool(self.offset.any()) or not np.array_equal(self.exposure, self.weight)
+
 
 def column_moments(rows: Rows) -> Moments:
     """One pass. Blocks are centred before they are squared, so a large mean costs no accuracy."""

@@ -50,18 +50,19 @@ def newton(
     tolerance: float | Floats = 1e-12,
     max_iterations: int = 100,
     suffices: Callable[[Floats], bool] = lambda _: False,
+    information: Floats | None = None,
 ) -> NewtonFit:
     """Minimise each set's loss + ½ Σ precision·w², from its row of ``start``.
 
     Unit ``u`` belongs to set ``owner[u]`` (to its own, by default), and a set has ``count`` rows. The
     curvature is the expected information. A set stops once its next step, squared and in standard errors,
     is below ``tolerance`` for each thousand rows, or once the step of all the sets ``suffices``. Directions
-    that are not estimable from its rows keep their starting values.
+    that are not estimable from its rows keep their starting values. A fixed ``information`` may be given.
     """
     n_sets, width = start.shape
     owner = np.arange(n_sets) if owner is None else owner
     penalty = np.zeros(width) if precision is None else precision
-    coefs, sums = _first_sums(rows, family, units, owner, start)
+    coefs, sums = _first_sums(rows, family, units, owner, start, information)
     sets = sums.combine(owner, coefs)
     first_information = sets.information
     step = np.zeros_like(coefs)
@@ -112,9 +113,11 @@ def newton(
     return NewtonFit(final, sums, converged, diverged, passes)
 
 
-def _first_sums(rows: Rows, family: Family, units: Ints, owner: Ints, start: Floats) -> tuple[Floats, Sums]:
+def _first_sums(
+    rows: Rows, family: Family, units: Ints, owner: Ints, start: Floats, information: Floats | None
+) -> tuple[Floats, Sums]:
     """The sums at ``start``, or at the null model for a set whose start puts a mean out of range."""
-    sums = expand(rows, family, units, start[owner])
+    sums = expand(rows, family, units, start[owner], information)
     if not _finite(sums).all():
         start = np.where(np.isin(np.arange(len(start)), owner[~_finite(sums)])[:, None], 0.0, start)
         sums = expand(rows, family, units, start[owner])

@@ -20,6 +20,7 @@ from mmstats.families import Family
 
 # Residuals that hold less than this share of the response's scatter are lost in the rounding of the sums.
 LEAST_SHARE = 1e-14
+_MOST_CANCELLED = 1e4
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,23 @@ class Problem:
     def working_cov(self) -> Floats:
         """The covariance of the working columns."""
         return self.basis.matrix.T @ self.moments.cov @ self.basis.matrix
+
+    def null_information(self) -> Floats | None:
+        """The null model's, of all the rows as `prepare` left them, if the moments give it sooner than a
+        pass. They cannot if offsets make it differ between rows, or if a working column is a small
+        difference of the user's."""
+        basis, totals, family = self.basis, self.totals, self.family
+        if totals.lines.sum() < 4 * basis.width or (totals.has_offsets and not family.has_fixed_information):
+            return None
+        mean = (self.moments.mean - basis.centre) @ basis.matrix
+        mean[: basis.has_constant] = 1
+        squares = self.working_cov + np.outer(mean, mean)
+        most = np.sqrt(np.diag(self.moments.cov)) @ np.abs(basis.matrix)
+        if (most**2 > _MOST_CANCELLED * np.diag(squares)).any():
+            return None
+        return (
+            totals.weight.sum() * family.row_terms(np.array([basis.base]), np.ones(1)).weight * squares[None]
+        )
 
     def reach(self, steps: Floats) -> float:
         """The most that any one of the user's columns, or the constant, moves a row's η in any of these

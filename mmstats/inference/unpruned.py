@@ -68,9 +68,14 @@ def weak_precision(problem: Problem) -> Floats:
 
 
 def fit_unpruned(
-    problem: Problem, units: Ints, start: Floats | None = None, cov_type: str = "nonrobust"
+    problem: Problem,
+    units: Ints,
+    start: Floats | None = None,
+    cov_type: str = "nonrobust",
+    fixed: Floats | None = None,
 ) -> tuple[list[UnprunedFit], Sums]:
-    """Each unit's estimate, and its sums there. ``cov_type`` is as for `uncertainty`."""
+    """Each unit's estimate, and its sums there. ``cov_type`` is as for `uncertainty`. Information that is
+    ``fixed`` may be given."""
     family, width = problem.family, problem.basis.width
     # Jeffreys' prior grows without bound at the edge of a restricted link, and needs a known dispersion.
     takes_firth = not (family.is_restricted or family.has_dispersion)
@@ -81,6 +86,7 @@ def fit_unpruned(
         units,
         near_start(problem, units, _tolerance(problem, units)) if start is None else start,
         steps=1 if at_once else None,
+        information=fixed,
     )
     coefs, converged, sums = fit.coefs.copy(), fit.converged.copy(), fit.sums
     inner = interior(problem, units, coefs, sums)
@@ -150,7 +156,12 @@ def _tolerance(problem: Problem, units: Ints) -> Floats | float:
 
 
 def _solve(
-    problem: Problem, units: Ints, start: Floats, precision: Floats | None = None, steps: int | None = None
+    problem: Problem,
+    units: Ints,
+    start: Floats,
+    precision: Floats | None = None,
+    steps: int | None = None,
+    information: Floats | None = None,
 ) -> NewtonFit:
     return newton(
         problem.rows,
@@ -161,6 +172,7 @@ def _solve(
         precision=precision,
         tolerance=_tolerance(problem, units),
         max_iterations=steps or problem.control.max_iterations,
+        information=information,
     )
 
 

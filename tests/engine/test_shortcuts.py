@@ -14,6 +14,7 @@ import mmstats
 from mmstats.encoding.frame_rows import FrameRows
 from mmstats.engine.linalg import add_by, quick_root
 from mmstats.engine.partitioned.scheduler import Scheduler
+from mmstats.engine.sums import expand
 from mmstats.families.wright import log_wright
 from mmstats.inference.cells import Cells
 from mmstats.inference.crossed import Spanning
@@ -239,3 +240,30 @@ def test_clusters_in_any_order_within_one_partition(groups):
         for rows in (dd.from_pandas(data, npartitions=1), data)
     )
     pd.testing.assert_frame_equal(ours, expected, rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "is_known"),
+    [
+        ("y ~ x * f + s(z)", {"var_weights": "w"}, True),
+        ("y ~ 0 + x + z", {"family": "gamma", "offset": "w"}, True),
+        ("count ~ x + bins(z)", {"family": "poisson", "freq_weights": "times"}, True),
+        ("count ~ x + z", {"family": "poisson", "offset": "w"}, False),
+        ("y ~ year + I(year**2) + year:x + x", {}, False),
+    ],
+)
+def test_the_moments_give_the_null_models_information_only_where_they_keep_its_digits(
+    formula, options, is_known
+):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(3, 1, 900), "z": rng.normal(size=900), "w": rng.uniform(1, 2, 900)})
+    data = data.assign(
+        f=rng.choice(list("abc"), 900), year=rng.integers(2015, 2025, 900), times=data.index % 3 + 1
+    )
+    data = data.assign(y=rng.gamma(2, np.exp(data.z)), count=rng.poisson(np.exp(data.z)))
+    problem = mmstats.fit(formula, data, **options).training.problem
+    found, rows = problem.null_information(), problem.rows
+    assert (found is not None) == is_known
+    if is_known:
+        plain = expand(rows, problem.family, rows.together, np.zeros((1, problem.basis.width))).information
+        np.testing.assert_allclose(found, plain, atol=1e-13 * plain.max())
