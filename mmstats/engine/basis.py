@@ -120,8 +120,13 @@ class Basis:
         bands: list[tuple[slice, slice | None]] = []
         for span in (slice(start, min(start + _BAND, self.width)) for start in range(0, self.width, _BAND)):
             read, places = np.nonzero(self.matrix[:, span])
-            rescales = np.array_equal(read, places + span.start)
-            bands.append((span, None if rescales else slice(read[0], read[-1] + 1)))
+            rescales = span.stop <= len(self.matrix) and np.array_equal(read, places + span.start)
+            bands.append(
+                (
+                    span,
+                    None if rescales else slice(read.min(initial=len(self.matrix)), read.max(initial=0) + 1),
+                )
+            )
         return bands
 
 

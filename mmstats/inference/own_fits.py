@@ -75,5 +75,5 @@ def inverse_sqrt(matrices: Floats, least: Floats | float) -> Floats:
 
 
 def without_rounding(df: Floats) -> Floats:
-    """Degrees of freedom without what rounding leaves of none."""
-    return np.where(df > 1e-6, df, 0)
+    """Degrees of freedom, made whole where only rounding hinders it, since some rules turn on 0, 1 or 2."""
+    return np.maximum(np.where(np.abs(df - np.rint(df)) > 1e-6, df, np.rint(df)), 0)

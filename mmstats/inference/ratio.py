@@ -85,16 +85,19 @@ class Expansions:
         free, (axes, columns) = width - len(question.contrasts), _axes(sums.information, own, question, least)
         kept = (question.kept * ~(_are_flat(sums.information) & question.own_intercepts))[:, None]
         centred = (kept > 0) * sums.score + kept * np.matvec(sums.information, sums.at - sums.at.mean(axis=0))
-        information, mine = (
-            kept[:, None] * axes.mT @ sums.information @ axes,
-            picked(axes, own, 1)[:, :, :width],
-        )
+        information = kept[:, None] * axes.mT @ sums.information @ axes
+        mine = picked(axes, own, 1)[:, :, :width]
         meat = mine.mT @ scatter.known_meat @ mine
         if scatter.is_trusted:
             meat *= kept[:, None]
         return cls(
-            *(scatter, question, count, free, information, np.vecmat(centred, axes), meat),
-            *(None if scatter.spanning is None else mine, trace(information), columns[free:width], least),
+            *(scatter, question, count, free, information),
+            target=np.vecmat(centred, axes),
+            meat=meat,
+            axes=None if scatter.spanning is None else mine,
+            size=trace(information),
+            columns=columns[free:width],
+            least=least,
         )
 
     @property
@@ -249,7 +252,8 @@ def _are_flat(information: Floats) -> Bools:
     """Which groups have the same features in all their rows, as one of a single row has. Their own intercepts
     leave only rounding, which must not pass for information."""
     first = information[:, 0]
-    return np.vecdot(first, first / (first[:, :1] + 1e-300)) >= (1 - 1e-12) * trace(information)
+    explained = first * (first / (first[:, :1] + 1e-300))
+    return (explained >= (1 - 1e-13) * np.einsum("gjj->gj", information)).all(axis=1)
 
 
 def _axes(information: Floats, own: Ints, question: Question, least: float) -> tuple[Floats, Floats]:

@@ -49,7 +49,7 @@ def row_residuals(problem: Problem, fits: OwnFits) -> Residuals:
     )
     meat, expected, lone = (inverse.mT @ gram @ inverse for gram in grams)
     squares, information, thirds, fourths, even_fourths, gap, size, size_squares = powers.T + 1e-150
-    df = np.minimum(size**2 / size_squares, left) * (size > 1e-149)
+    df = without_rounding(np.minimum(size**2 / size_squares, left) * (size > 1e-149))
     values, axes = np.linalg.eigh(expected + lone)
     most = (rows / np.maximum(left - 2, 1e-3)) ** power
     undo = axes / np.sqrt(np.clip(values, 1, np.maximum(most, 1)[:, None]))[:, None, :] @ axes.mT

@@ -38,7 +38,9 @@ def missed_curves(
     problem, name = tests.problem, "slopes" if roots.slopes.rejects(alpha) else "intercepts"
     before = getattr(roots, name)
     columns = [column for column in columns if not problem.moments.two_valued[column]]
-    if not (before.rejects(alpha) and columns and problem.basis.has_constant):
+    # Shuffles can reject where χ² has no excess for a curve to explain.
+    has_excess = special.chdtrc(before.outcome.df, before.outcome.statistic) <= alpha
+    if not (before.rejects(alpha) and has_excess and columns and problem.basis.has_constant):
         return ()
     matrix, cov, chosen = problem.basis.matrix, problem.moments.cov, np.array(columns)
     # Each feature, standardised, as a combination of the working columns.

@@ -21,6 +21,7 @@ from mmstats.selection.variances import Prior
 _LEAST_SHARE = 1e-10
 # With less than this share of its information within the groups, a direction is a feature of the groups.
 _LEAST_WITHIN = 1e-9
+# The numbers in one product of `_cross_products`.
 _RUN_CELLS = 2**19
 
 

@@ -1,5 +1,7 @@
 """What is done for speed gives the answers of the plain way."""
 
+from dataclasses import replace
+
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -267,3 +269,10 @@ def test_the_moments_give_the_null_models_information_only_where_they_keep_its_d
     if is_known:
         plain = expand(rows, problem.family, rows.together, np.zeros((1, problem.basis.width))).information
         np.testing.assert_allclose(found, plain, atol=1e-13 * plain.max())
+
+
+@pytest.mark.parametrize("shape", [(17, 20), (16, 17), (16, 40), (31, 33), (40, 20)])
+def test_bands_give_the_plain_product_for_any_shape(shape):
+    basis = mmstats.fit("y ~ 0 + x", {"x": [1, 2, 4], "y": [1, 3, 4.5]}).training.problem.basis
+    x, matrix = np.random.default_rng(0).normal(size=(5, shape[0])), 2 * np.eye(*shape)
+    np.testing.assert_allclose(replace(basis, centre=0.0, matrix=matrix).columns(x), x @ matrix)

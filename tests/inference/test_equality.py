@@ -163,3 +163,22 @@ def test_terms_that_share_their_work_have_the_tests_that_each_has_alone(response
     for columns, found in zip(sets, tests.by_slopes(sets), strict=True):
         alone = tests.among_all(tests.of(np.eye(tests.problem.basis.width)[columns]))
         assert astuple(found) == pytest.approx(astuple(alone), rel=1e-6, nan_ok=True)
+
+
+def test_one_extreme_value_does_not_make_the_other_groups_flat():
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(4), 500)
+    data = pd.DataFrame({"g": g, "x": rng.normal(size=2000)})
+    data["y"] = rng.normal(np.where(g % 2, 1, -1) * data.x)
+    data.loc[0, "x"] = 99_999_999
+    slopes = quiet_fit("y ~ x", data, "g").tests.loc["slopes"]
+    assert slopes.df == 3 and slopes.pvalue < 1e-20
+
+
+def test_the_order_of_the_rows_does_not_matter_to_groups_with_one_degree_of_freedom():
+    rng, g = np.random.default_rng(2), np.repeat(np.arange(30), [2, 3] * 15)
+    data = pd.DataFrame({"g": g, "z": rng.normal(size=30)[g], "y": rng.poisson(1, 75)})
+    orders = (data, data[::-1], data.sample(frac=1, random_state=0))
+    first, *others = (
+        quiet_fit("y ~ z", rows, "g", family="tweedie").tests.statistic.iloc[0] for rows in orders
+    )
+    assert others == pytest.approx([first] * 2)
