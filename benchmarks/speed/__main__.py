@@ -1,6 +1,6 @@
 """python -m benchmarks.speed [--data FOLDER] [PART ...]
 
-`features` needs glum. `real` needs the data folder, and R with lme4 and partykit.
+`features` and `growth` need glum. `real` needs the data folder, and R with lme4 and partykit.
 """
 
 import argparse

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 import patsy
 import statsmodels.api as sm
-from threadpoolctl import threadpool_limits
 
 import mmstats
 from benchmarks.real_sets import real_sets
-from benchmarks.speed.tools import analyse, one_glm, peak_bytes, seconds, simulate
+from benchmarks.speed.tools import analyse, in_turns, on_one_thread, one_glm, peak_bytes, seconds, simulate
 
 KINDS = {"identical": 0, "of 3 kinds": 3, "all different": None}
 
@@ -26,10 +25,8 @@ def large(rows=1_000_000, columns=30):
     for name, case in cases.items():
         data, formula = simulate(rows, *case)
         work = partial(analyse, formula, data, "g" if case[1] > 1 else None)
-        with threadpool_limits(1):
-            alone = seconds(partial(work, control={"threads": 1}))
-            peer = seconds(partial(one_glm, formula, data), 1)
-        ours = seconds(work)
+        alone, ours = in_turns(partial(on_one_thread, work, control={"threads": 1}), work)
+        peer = seconds(partial(on_one_thread, one_glm, formula, data), 1)
         yield (
             name,
             getattr(work(), "n_models", 1),
@@ -52,7 +49,7 @@ def many():
         for name, kinds in KINDS.items():
             data, formula = simulate(400_000, 10, 2000, kinds, conditioning)
             work = partial(analyse, formula, data, "g")
-            ours, peer = seconds(work, 2), seconds(partial(glm_loop, data), 2)
+            ours, peer = seconds(work, 4), seconds(partial(glm_loop, data), 4)
             loop = seconds(lambda: [one_glm(formula, rows) for _, rows in data.groupby("g")], 1)  # noqa: B023
             yield (
                 f"{name}, {conditioning} conditioned",

@@ -13,10 +13,9 @@ import statsmodels.formula.api as smf
 from sklearn import metrics
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
-from threadpoolctl import threadpool_limits
 
 import mmstats
-from benchmarks.speed.tools import SEED, analyse, one_glm, seconds, simulate, with_responses
+from benchmarks.speed.tools import SEED, analyse, on_one_thread, one_glm, seconds, simulate, with_responses
 from mmstats.sklearn import MultimodelClassifier
 
 SMALL, COLUMNS, GROUPS = 2000, 20, 20
@@ -29,11 +28,15 @@ def rows_of(size):
     return with_responses(simulate(size, COLUMNS, GROUPS, 3)[0])
 
 
-def beside_glum(response, family, data):
+def beside_glum(response, family, data, errors=False):
     formula = f"{response} ~ {TERMS}"
     theirs = {"gaussian": "normal", "tweedie": "tweedie (1.5)"}.get(family, family)
-    peer = import_module("glum").GeneralizedLinearRegressor(family=theirs, alpha=0, formula=formula)
-    return partial(analyse, formula, data, family=family), partial(peer.fit, data)
+    peer = import_module("glum").GeneralizedLinearRegressor(
+        family=theirs, alpha=0, formula=formula, robust=True
+    )
+    return partial(analyse, formula, data, family=family), partial(
+        peer.fit, data, store_covariance_matrix=errors
+    )
 
 
 def negative_binomial(data):
@@ -211,7 +214,7 @@ def features(chosen=FEATURES):
     for work, peer, rows, make in chosen:
         (ours, theirs), (large, beside) = (
             [seconds(each, repeats) for each in make(rows_of(size))]
-            for size, repeats in ((SMALL, 5), (rows, 2))
+            for size, repeats in ((SMALL, 5), (rows, 3))
         )
         yield work, peer, f"{ours / theirs:.2f}", f"{large / beside:.2f}", f"{rows:,}", f"{large:.2f}"
 
@@ -252,9 +255,16 @@ def growth():
         "their fit",
         seconds(fit),
     )
+    for response, family in (("cost", "gamma"), ("premium", "tweedie")):
+        for errors in (False, True):
+            ours, peer = (
+                seconds(each, 15) for each in beside_glum(response, family, rows_of(200_000), errors)
+            )
+            yield row(
+                f"One {family} model, 200,000 × 20", ours, "glum" + " with standard errors" * errors, peer
+            )
     data, formula = simulate(100_000, 200, GROUPS, 3)
-    with threadpool_limits(1):
-        peer = seconds(partial(one_glm, formula, data), 1)
+    peer = seconds(partial(on_one_thread, one_glm, formula, data), 1)
     yield row(
         "20 groups with 200 features, 100,000 rows",
         seconds(partial(analyse, formula, data, "g"), 2),

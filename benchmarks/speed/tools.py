@@ -9,6 +9,7 @@ import pandas as pd
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy.special import expit
+from threadpoolctl import threadpool_limits
 
 import mmstats
 
@@ -60,6 +61,16 @@ def seconds(work, repeats=3):
         work()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def in_turns(*works, repeats=15):
+    """The best time of each. They take turns, since a shared machine's speed drifts."""
+    return np.min([[seconds(work, 1) for work in works] for _ in range(repeats)], axis=0)
+
+
+def on_one_thread(work, *arguments, **options):
+    with threadpool_limits(1):
+        return work(*arguments, **options)
 
 
 def analyse(formula, data, groups=None, **options):

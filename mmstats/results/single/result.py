@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import compress
 from typing import Self
 
@@ -34,7 +35,7 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
     def __init__(self, record: SingleRecord, training: ModelTraining | None = None) -> None:
         self.record, self.training = record, training
         model, measures = record.model, record.model.measures
-        self.params = pd.Series(record.scoring.coefs[0], record.design.columns, copy=True)
+        self.params = pd.Series(record.scoring.coefs[0], _as_index(record.design.columns).copy(), copy=True)
         self.scale, self.nobs = measures.dispersion, int(model.lines)
         self.df_model = round(measures.edf + record.level_edf * (record.groups is None), 9) - 1
         self.df_resid = model.rows - self.df_model - 1
@@ -187,3 +188,9 @@ def tidy_models(models: Sequence[SingleResult], alpha: float, exponentiate: bool
         }
     )
     return exponentiated(table) if exponentiate else table
+
+
+@lru_cache(1)
+def _as_index(columns: tuple[str, ...]) -> pd.Index:
+    """Thousands of models may have the same columns, and converting them is most of a model's cost."""
+    return pd.Index(columns)
