@@ -121,12 +121,8 @@ class Basis:
         for span in (slice(start, min(start + _BAND, self.width)) for start in range(0, self.width, _BAND)):
             read, places = np.nonzero(self.matrix[:, span])
             rescales = span.stop <= len(self.matrix) and np.array_equal(read, places + span.start)
-            bands.append(
-                (
-                    span,
-                    None if rescales else slice(read.min(initial=len(self.matrix)), read.max(initial=0) + 1),
-                )
-            )
+            used = slice(read[0], read[-1] + 1) if len(read) else slice(0)
+            bands.append((span, None if rescales else used))
         return bands
 
 

@@ -20,6 +20,7 @@ from mmstats.families import Family
 
 # Residuals that hold less than this share of the response's scatter are lost in the rounding of the sums.
 LEAST_SHARE = 1e-14
+# A working column's variance may be this many times smaller than its parts', which costs four digits.
 _MOST_CANCELLED = 1e4
 
 
