@@ -255,11 +255,10 @@ def growth():
         "their fit",
         seconds(fit),
     )
+    data = rows_of(200_000)
     for response, family in (("cost", "gamma"), ("premium", "tweedie")):
         for errors in (False, True):
-            ours, peer = (
-                seconds(each, 15) for each in beside_glum(response, family, rows_of(200_000), errors)
-            )
+            ours, peer = (seconds(each, 15) for each in beside_glum(response, family, data, errors))
             yield row(
                 f"One {family} model, 200,000 × 20", ours, "glum" + " with standard errors" * errors, peer
             )

@@ -114,13 +114,14 @@ class Expansions:
         lift = self._lift_alone.copy()
         lift[:, :, :tested] = times(lift[:, :, :tested], turn)
         mine = lift[:, :own, :tested]
+        information, target, meat = _lifted(self.information, self.target, self.meat, lift, mine)
         return replace(
             self,
             question=replace(self.question, contrasts=np.eye(self.columns.shape[1])[chosen]),
             free=len(others),
-            information=lift.mT @ self.information @ lift,
-            target=np.vecmat(self.target, lift),
-            meat=mine.mT @ self.meat @ mine,
+            information=information,
+            target=target,
+            meat=meat,
             axes=None if self.axes is None else self.axes @ mine,
             columns=turn[:, len(others) :].T @ self.columns,
         )
@@ -169,11 +170,7 @@ class Expansions:
         lift = self._freed(information, NEGLIGIBLE * size)
         mine = lift[:, : self._own, :tested]
         if free:
-            information, target, meat = (
-                lift.mT @ information @ lift,
-                np.vecmat(target, lift),
-                mine.mT @ meat @ mine,
-            )
+            information, target, meat = _lifted(information, target, meat, lift, mine)
         # Within a part, a group counts by its variance, or by the pooled one where that is more.
         span = slice(free, self._own)
         mass = np.fmax(
@@ -280,6 +277,13 @@ def _whitened(total: Floats, blocks: Sequence[Floats], least: float) -> Floats:
         left = block - axes @ (axes.T @ total @ block)
         axes = np.hstack([axes, left @ inverse_root(left.T @ total @ left, least=least).inverse])
     return axes
+
+
+def _lifted(
+    information: Floats, target: Floats, meat: Floats, lift: Floats, mine: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """The sums along the columns of ``lift``. ``mine`` is its part that the meat covers."""
+    return lift.mT @ information @ lift, np.vecmat(target, lift), mine.mT @ meat @ mine
 
 
 def _bordered(information: Floats, target: Floats) -> Floats:

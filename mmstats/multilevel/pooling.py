@@ -1,7 +1,7 @@
 """Partial pooling: group g has coefficients μ + δ_g, with δ_g ~ N(0, T) and one variance a term in T.
 
 Integrating δ_g out turns the group's sums (H, h) into (RH, Rh), R = (I + HT)⁻¹. Their totals are an ordinary
-evidence problem for μ, and δ_g = T(Rh − RHμ). Every step costs O(Kp³), whatever the number of rows.
+evidence problem for μ, and δ_g = T(Rh − RHμ). No step's cost depends on the number of rows.
 """
 
 from dataclasses import dataclass, replace

@@ -16,6 +16,7 @@ from mmstats.inference.own_fits import OwnFits
 from mmstats.inference.ratio import Expansions, Question
 from mmstats.inference.shuffles import Shuffled
 
+# The parts into which `_narrowed` cuts the sets at each level.
 _BRANCHES = 4
 
 
