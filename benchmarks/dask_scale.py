@@ -23,7 +23,7 @@ from scipy.special import expit
 
 import mmstats
 from benchmarks.markdown import print_table
-from mmstats.engine.partitioned.scheduler import Scheduler
+from mmstats.engine.dask_rows import Scheduler
 
 FEATURES, GROUPS, MODELS = 20, 50, 3
 NAMES = [f"x{number}" for number in range(FEATURES)]

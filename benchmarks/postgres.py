@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.markdown import print_table
-from tests.deployment.sql_cases import MODELS, NEW, TERMS, fitted
+from tests.scoring.sql_cases import MODELS, NEW, TERMS, fitted
 
 TYPES = {"f": "double precision", "i": "bigint", "b": "boolean", "O": "text"}
 

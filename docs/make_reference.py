@@ -15,14 +15,14 @@ from statsmodels.genmod.generalized_linear_model import GLMResults
 
 import mmstats
 from mmstats import errors
-from mmstats.display.document import Summary
+from mmstats.analysis.validation.tables import Verdict
+from mmstats.deployment.evaluation import Evaluation
+from mmstats.deployment.scorecard import Scorecard
+from mmstats.display.summary import Summary
 from mmstats.results.base import Result
-from mmstats.results.deployment.evaluation import Evaluation
-from mmstats.results.deployment.scorecard import Scorecard
-from mmstats.results.everyday.journal import ModelTable
-from mmstats.results.prediction import Prediction
-from mmstats.results.tables import Collinearity
-from mmstats.validation.verdict import Verdict
+from mmstats.summaries.journal import ModelTable
+from mmstats.tables.coefficients import Collinearity
+from mmstats.tables.prediction import Prediction
 
 PAGE = Path(__file__).resolve().with_name("reference.md")
 

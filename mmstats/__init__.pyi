@@ -2,20 +2,24 @@ from . import datasets
 from . import errors as errors
 from . import sklearn as sklearn
 from ._version import __version__
+from .analysis.comparing import anova, compare, power, rows_needed, s_score
+from .analysis.features import (
+    FeatureCombination,
+    FullCovariancePrior,
+    combine_features,
+    full_covariance_prior,
+)
+from .analysis.validation.cross import CrossValidation, cross_validate
+from .analysis.validation.stability import Stability, stability
 from .api import fit
-from .comparing import compare, power, rows_needed, s_score
-from .control import Control
-from .encoding import KMeans, Search
+from .design.groupings import KMeans, Search
 from .errors import MMStatsError, MMStatsWarning
-from .features.combination import FeatureCombination, combine_features
-from .features.full_prior import FullCovariancePrior, full_covariance_prior
+from .options import Control
 from .reporting.writing import report
-from .results.adapter.result import ModelResult
-from .results.everyday.journal import table
-from .results.everyday.nesting import anova
+from .results.adapter import ModelResult
 from .results.loading import load
-from .results.mixture.result import MixtureResult
-from .results.multilevel.result import MultilevelResult
+from .results.mixture import MixtureResult
+from .results.several import MultilevelResult
 from .similarity import (
     Gaussian,
     bhattacharyya,
@@ -26,10 +30,7 @@ from .similarity import (
     model_count_bounds,
     s_score_null,
 )
-from .validation.cross import cross_validate
-from .validation.result import CrossValidation
-from .validation.stability import stability
-from .validation.stability_result import Stability
+from .summaries.journal import table
 
 __all__ = [
     "Control",

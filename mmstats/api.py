@@ -4,15 +4,15 @@ import warnings
 from functools import partial
 from typing import Any, overload
 
-from mmstats.binning import bins_of_sample
-from mmstats.encoding import caller_namespace, is_dask_frame, learn
+from mmstats.data.frames import caller_namespace, is_dask_frame
+from mmstats.design.learning import learn
 from mmstats.errors import MMStatsWarning
-from mmstats.keywords import KEYWORDS, read_keywords, showing_keywords
-from mmstats.pipeline import check_limits, fit_rows, memory_rows
-from mmstats.results.adapter.result import ModelResult
+from mmstats.fitting.stages import bins_of_sample, check_limits, fit_rows, memory_rows
+from mmstats.options import KEYWORDS, read_keywords, showing_keywords
+from mmstats.results.adapter import ModelResult
 from mmstats.results.base import Result
-from mmstats.results.mixture.result import MixtureResult
-from mmstats.results.multilevel.result import MultilevelResult
+from mmstats.results.mixture import MixtureResult
+from mmstats.results.several import MultilevelResult
 
 
 @overload
@@ -57,7 +57,7 @@ def fit(formula: str, data: Any, groups: Any = None, **keywords: Any) -> Result:
     if reading["namespace"] is None:
         reading["namespace"] = caller_namespace(1)
     if is_dask_frame(data):
-        from mmstats.partitions import fit_partitions  # noqa: PLC0415
+        from mmstats.fitting.partitions import fit_partitions  # noqa: PLC0415
 
         result = fit_partitions(formula, data, options, **reading)
     else:

@@ -1,12 +1,22 @@
-"""What `fit` is asked to do: each option with its default, its help and its checks."""
+"""Settings that change how long a fit works, not which model it fits.
 
-from collections.abc import Callable, Mapping
+What `fit` is asked to do: each option with its default, its help and its checks.
+
+The keywords of `fit`, each stated once: its signature, the command line and scikit-learn read them here.
+
+To add an option, add a field to `Options`. To add a column role, add it to `COLUMN_ROLES`.
+"""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from mmstats.checks import (
+from mmstats.errors import (
+    OptionError,
     is_between,
     is_whole,
     require_choice,
@@ -14,8 +24,52 @@ from mmstats.checks import (
     require_probability,
     require_whole,
 )
-from mmstats.control import Control
-from mmstats.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Control:
+    """Tolerances and limits, for ``fit(..., control=Control(...))``.
+
+    Attributes
+    ----------
+    tolerance
+        Maximum likelihood stops when the next step, squared and in standard errors, is below this for each
+        thousand rows. The evidence and the tests, which need less, stop at about its square root.
+    max_iterations
+        The most passes over the rows in one fit of one set of coefficients.
+    permutations
+        The most shuffles for one test under ``null="permutation"``.
+    restarts
+        The number of starts of a mixture; None lets the fit choose.
+    threads
+        Threads for passes over large data; None means one a core, up to eight.
+    progress
+        Whether to show a progress bar; None shows one on a terminal once the work has lasted two seconds.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> mmstats.fit("bad ~ duration_months + age", credit, control=Control(threads=1)).converged
+    True
+    """
+
+    tolerance: float = 1e-12
+    max_iterations: int = 100
+    permutations: int = 999
+    restarts: int | None = None
+    threads: int | None = None
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        require_probability("tolerance", self.tolerance)
+        require_choice("progress", self.progress, (None, True, False))
+        require_whole("max_iterations", self.max_iterations)
+        require_whole("permutations", self.permutations)
+        for name in ("restarts", "threads"):
+            if getattr(self, name) is not None:
+                require_whole(name, getattr(self, name))
+
 
 LIMITS = ("min_rows", "min_events", "max_models")
 _SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
@@ -341,3 +395,82 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _as_json(item) for name, item in value.items()}
     return list(map(_as_json, value)) if isinstance(value, tuple) else _plain(value)
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+COLUMN_ROLES = {
+    "freq_weights": "how many rows each row stands for",
+    "var_weights": "each row's precision, or a proportion's trials",
+    "sampling_weights": "each row's weight in a survey or an undersample, on any scale",
+    "offset": "what is added to the linear predictor",
+    "exposure": "the time or size at risk",
+    "clusters": "which rows may be dependent, so that tests and intervals allow for it",
+}
+KEYWORDS: dict[str, Keyword] = {
+    "family": Keyword(
+        None,
+        "NAME",
+        '"binomial", "gaussian", "poisson", "gamma", "negative_binomial", "tweedie", "inverse_gaussian", '
+        '"quasipoisson" or "quasibinomial", with a link if need be ("binomial(probit)"), or a statsmodels '
+        "family. Left out, it is binomial for a two-valued or two-column response, and else Gaussian. By "
+        "name, the negative binomial's alpha is estimated, and the Tweedie power is 1.5 unless it is given, "
+        'as in "tweedie(1.7)".',
+    ),
+    **{
+        role: Keyword(None, "COLUMN", f"A column name or an array: {what}.")
+        for role, what in COLUMN_ROLES.items()
+    },
+    **OPTIONS,
+    "namespace": Keyword(
+        None, None, "Where the formula finds functions and constants. By default, where `fit` is called."
+    ),
+}
+
+
+def read_keywords(groups: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """The arguments of `fit`, as its options and as the keywords with which to learn the encoding."""
+    given = with_defaults("fit", keywords, KEYWORDS)
+    chosen = {name: given.pop(name) for name in OPTIONS}
+    options = Options.read(chosen, grouped=groups is not None, clustered=given["clusters"] is not None)
+    if groups is None and (options.vary or options.intercepts == "own"):
+        raise OptionError(
+            "vary and intercepts say how groups may differ. Pass groups= too, or leave them out."
+        )
+    for name in (name for name in LIMITS if getattr(options, name)):
+        if groups is None or not options.merge:
+            raise OptionError(
+                f"{name} limits the models that groups are merged into. Pass groups=, and leave merge on."
+            )
+    # Gating goes on as it was given: the names in a list are columns, and must not be parsed as a formula.
+    given.update(
+        groups=groups,
+        gating=chosen["gating"],
+        random_state=options.random_state,
+        in_columns=options.in_columns,
+    )
+    return options, given
+
+
+def with_defaults(caller: str, keywords: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """A value for each of the names. Any other keyword is refused, as Python would refuse it."""
+    if unknown := [name for name in keywords if name not in names]:
+        raise TypeError(f"{caller}() got an unexpected keyword argument {unknown[0]!r}")
+    return {name: keywords.get(name, KEYWORDS[name].default) for name in names}
+
+
+def showing_keywords(names: Collection[str]) -> Callable[[F], F]:
+    """Show these in place of a function's ``**keywords``, and of a line "{keywords}" in its docstring."""
+
+    def decorate(function: Any) -> Any:
+        signature, kind = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+        *own, _ = signature.parameters.values()
+        added = [inspect.Parameter(name, kind, default=KEYWORDS[name].default) for name in names]
+        function.__signature__ = signature.replace(parameters=own + added)
+        if function.__doc__:
+            wrapper = textwrap.TextWrapper(104, "    ", "    ", break_on_hyphens=False)
+            entries = (f"{name}\n{wrapper.fill(KEYWORDS[name].help)}" for name in names)
+            function.__doc__ = inspect.cleandoc(function.__doc__).replace("{keywords}", "\n".join(entries))
+        return function
+
+    return decorate

@@ -10,15 +10,14 @@ from scipy import special
 
 from mmstats.api import fit
 from mmstats.arrays import Floats
-from mmstats.checks import require_choice
+from mmstats.data.frames import as_frame
+from mmstats.data.rows import kind_of
+from mmstats.design.groupings import KMeans, Search
 from mmstats.display.numbers import count_of
-from mmstats.encoding import KMeans, as_frame
-from mmstats.encoding.frame_rows import kind_of
-from mmstats.encoding.search import Search
-from mmstats.errors import DataError, FormulaError, OptionError
+from mmstats.errors import DataError, FormulaError, OptionError, require_choice
 from mmstats.families import Family, resolve_family
 from mmstats.formula.names import no_such_column
-from mmstats.keywords import COLUMN_ROLES, KEYWORDS, showing_keywords, with_defaults
+from mmstats.options import COLUMN_ROLES, KEYWORDS, showing_keywords, with_defaults
 from mmstats.results.base import Result
 
 try:

@@ -14,7 +14,7 @@ import numpy as np
 
 import mmstats
 from mmstats.saving.document import VERSION
-from mmstats.saving.inference import SCHEMA
+from mmstats.saving.serialiser import SCHEMA
 from tests.hard_cases import fit, make_frame
 
 FOLDER = Path(__file__).with_name("saved")

@@ -8,8 +8,7 @@ import pytest
 
 import mmstats
 from mmstats.errors import OptionError
-from mmstats.keywords import KEYWORDS
-from mmstats.options import Options
+from mmstats.options import KEYWORDS, Options
 
 DATA = {"x": [1, 2, 3, 4, 5], "y": [2, 1, 4, 3, 6]}
 

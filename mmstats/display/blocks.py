@@ -1,5 +1,12 @@
-"""The parts of a summary. They hold plain text: each renderer does its own escaping."""
+"""The parts of a summary. They hold plain text: each renderer does its own escaping.
 
+Making any string safe to print, measuring it and wrapping it.
+
+`textwrap` counts code points, so it overruns with wide East Asian characters. This module counts columns.
+"""
+
+import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -71,3 +78,67 @@ class Paragraph:
 
 
 Element = Table | Fields | Paragraph
+
+
+_LINE_BREAKS = re.compile(r"[\t\n\v\f\r\x85\u2028\u2029]+")
+# Terminal controls, the marks that reorder the rest of a line, and surrogates, which cannot be encoded.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    r"""Put `text` on one line and spell out its control characters.
+
+    >>> print(printable("north\nwest\x1b[2J"))
+    north west\x1b[2J
+    """
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], _LINE_BREAKS.sub(" ", text))
+
+
+def display_width(text: str) -> int:
+    """The columns that printable text takes in a terminal.
+
+    >>> display_width("age"), display_width("年齢")
+    (3, 4)
+    """
+    return len(text) if text.isascii() else sum(map(_character_width, text))
+
+
+def _character_width(character: str) -> int:
+    if unicodedata.category(character) in ("Mn", "Me", "Cf"):
+        return 0
+    return 2 if unicodedata.east_asian_width(character) in ("W", "F") else 1
+
+
+def pad(text: str, width: int, align: str = "l") -> str:
+    """Fill `text` with spaces to `width` columns."""
+    spaces = " " * (width - display_width(text))
+    return text + spaces if align == "l" else spaces + text
+
+
+def wrap(text: str, width: int) -> list[str]:
+    """Break printable text into lines: at spaces, and inside a word only if it is longer than a line.
+
+    >>> wrap("north, south, east", 13)
+    ['north, south,', 'east']
+    """
+    if display_width(text) <= width:
+        return [text]
+    lines = [""]
+    for spaces, word in re.findall(r"( *)([^ ]+)", text):
+        if display_width(lines[-1] + spaces + word) <= width:
+            lines[-1] += spaces + word
+        else:
+            lines += _cut(word, width)
+    return [line for line in lines if line] or [""]
+
+
+def _cut(word: str, width: int) -> list[str]:
+    pieces, used = [""], 0
+    for character in word:
+        size = _character_width(character)
+        if used + size > width:
+            pieces.append("")
+            used = 0
+        pieces[-1] += character
+        used += size
+    return pieces

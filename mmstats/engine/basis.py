@@ -1,4 +1,6 @@
-"""The working coordinates, in which units and reference levels no longer show.
+"""What the numeric code knows about a formula.
+
+The working coordinates, in which units and reference levels no longer show.
 
 Take ``y ~ x + g + x:g``, where ``g`` has three levels. Working column 0 is the constant. ``x`` becomes one
 centred column of variance 1, and ``g`` two such columns, uncorrelated. ``x:g`` is first freed of ``x`` and
@@ -13,18 +15,52 @@ A collinear set becomes two working terms: its combination, and the remainder un
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
 from scipy import linalg
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.caching import cached_property
 from mmstats.engine.blocks import Block
 from mmstats.engine.linalg import inverse_root
 from mmstats.engine.moments import Moments
-from mmstats.engine.terms import Term
+from mmstats.runtime.lazy import cached_property
+
+
+@dataclass(frozen=True)
+class Span:
+    """Columns ``start:stop`` of the design matrix, which stay or go together.
+
+    ``parents`` holds the positions of all terms that are marginal to this one, the intercept aside:
+    ``a`` and ``b`` for ``a:b``, ``x`` for ``I(x**2)``. ``variables`` holds the data columns that it reads.
+    ``numeric`` is true when it involves no factor. The intercept is the term named "Intercept".
+    One that is ``shared`` never differs between groups.
+    """
+
+    name: str
+    start: int
+    stop: int
+    parents: tuple[int, ...] = ()
+    variables: tuple[str, ...] = ()
+    numeric: bool = True
+    shared: bool = field(default=False, repr=False)
+
+    @property
+    def width(self) -> int:
+        """The number of columns."""
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The user's coefficients in these ``columns`` of a ``term`` rise, or fall if ``direction`` is -1. Column
+    -1 stands for 0."""
+
+    term: int
+    columns: tuple[int, ...]
+    direction: int
+
 
 # A column is taken for a combination of earlier ones when they leave less than this share of its variance.
 _ALIAS = 1e-12
@@ -71,7 +107,7 @@ class Basis:
     origin: Floats
     base: float
     has_constant: bool
-    terms: tuple[Term, ...]
+    terms: tuple[Span, ...]
     sources: tuple[tuple[int, ...], ...]
     aliased: tuple[int, ...]
     sets: tuple[CollinearSet, ...]
@@ -128,7 +164,7 @@ class Basis:
 
 def learn_basis(
     moments: Moments,
-    terms: Sequence[Term],
+    terms: Sequence[Span],
     count: float,
     base: float,
     find_sets: SetFinder | None = None,
@@ -243,7 +279,7 @@ def _constant(relations: dict[int, Floats], moments: Moments) -> tuple[int, Floa
 
 
 def _combinable(
-    terms: Sequence[Term],
+    terms: Sequence[Span],
     own: list[list[int]],
     parents: list[set[int]],
     moments: Moments,
@@ -263,7 +299,7 @@ def _combinable(
 
 
 def _pieces(
-    terms: Sequence[Term],
+    terms: Sequence[Span],
     own: list[list[int]],
     parents: list[set[int]],
     corr: Floats,
@@ -344,13 +380,13 @@ def along_shapes(
     ), change
 
 
-def _working_terms(pieces: list[_Piece], first: int) -> tuple[Term, ...]:
+def _working_terms(pieces: list[_Piece], first: int) -> tuple[Span, ...]:
     places = defaultdict(list)
     for t, piece in enumerate(pieces[first:], first):
         places[piece.sources[0]].append(t)
     edges = np.cumsum([0, *(piece.matrix.shape[1] for piece in pieces)]).tolist()
     parents = (tuple(sorted(t for parent in piece.parents for t in places[parent])) for piece in pieces)
     return tuple(
-        Term(piece.name, start, stop, own, shared=piece.shared)
+        Span(piece.name, start, stop, own, shared=piece.shared)
         for piece, (start, stop), own in zip(pieces, pairwise(edges), parents, strict=True)
     )

@@ -27,11 +27,7 @@ _BLOCK_CELLS = 2**19
 
 # With more units than this in a block, one call for all of them beats a call for each.
 _MANY_UNITS = 50
-# Up to so many, each has lines enough to be worth a copy of its own, which lets other threads run.
-_FEW_UNITS = 8
 _RUN = 8
-# NumPy lets other threads run during a product only if that has more entries than this.
-_FEWEST_ENTRIES = 500
 
 
 @dataclass(frozen=True)
@@ -123,7 +119,7 @@ class Block:
         """Σ values·x, by unit."""
         if len(self.units) > _MANY_UNITS:
             return np.add.reduceat(self._x.T * values, self.edges[:-1], axis=1).T
-        return np.array([_weighted_sum(values[span], self._x[span]) for _, span in self.spans()])
+        return np.array([values[span] @ self._x[span] for _, span in self.spans()])
 
     def moments_under(self, weights: Any) -> Floats:
         """Σ weights·x over all the lines, for each row of a sparse matrix (any number × lines)."""
@@ -133,15 +129,8 @@ class Block:
         """Σ weights·xxᵀ, by unit, for weights that are not negative."""
         if self._is_one_column_of_many_units:
             return self.sum(weights * self._x[:, 0] ** 2)[:, None, None]
-        roots = np.sqrt(weights)[:, None]
-        if len(self.units) <= _FEW_UNITS:
-            return np.array([_squared(self._x[span] * roots[span]) for _, span in self.spans()])
-        scaled = self._x * roots
-        grams = np.empty((len(self.units), scaled.shape[1], scaled.shape[1]))
-        for gram, (_, span) in zip(grams, self.spans(), strict=True):
-            part = scaled[span]
-            np.matmul(part.T, part, out=gram)
-        return grams
+        scaled = self._x * np.sqrt(weights)[:, None]
+        return np.array([_squared(scaled[span]) for _, span in self.spans()])
 
     def quadratic(self, matrices: Floats) -> Floats:
         """xᵀAx of each row, given a matrix A for each unit. A smaller A covers the leading columns."""
@@ -184,7 +173,7 @@ class Block:
     def describe(self) -> Description:
         """The total weight, and the columns' weighted means, centred gram, minima and maxima."""
         weight = np.ascontiguousarray(self.weight)
-        mean = _weighted_sum(weight, self._x) / weight.sum()
+        mean = weight @ self._x / weight.sum()
         centred = self._x - mean
         if (weight != 1).any():
             centred *= np.sqrt(weight)[:, None]
@@ -357,16 +346,6 @@ def _squared(x: Floats) -> Floats:
     # BLAS halves the work for a matrix times its own transpose. Unlike matmul, dot lets other threads run
     # meanwhile, however small the product is.
     return np.dot(x.T, x)
-
-
-def _weighted_sum(values: Floats, x: Floats) -> Floats:
-    """``values @ x``. A long one is taken in pieces, which makes enough entries for other threads to run."""
-    pieces = _FEWEST_ENTRIES // max(x.shape[1], 1) + 1
-    if not x.size or (length := len(x) // pieces) < 100:
-        return values @ x
-    cut = pieces * length
-    sums = values[:cut].reshape(pieces, 1, length) @ x[:cut].reshape(pieces, length, -1)
-    return sums.sum(axis=(0, 1)) + values[cut:] @ x[cut:]
 
 
 def _block_lines(width: int) -> int:

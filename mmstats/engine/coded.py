@@ -9,11 +9,11 @@ import numpy as np
 from scipy import sparse
 
 from mmstats.arrays import Floats, Ints
-from mmstats.caching import cached_property
 from mmstats.engine.blocks import Block
 from mmstats.engine.rows import MappedRows, Rows
 from mmstats.engine.sums import Sums, sum_terms
 from mmstats.families import Family
+from mmstats.runtime.lazy import cached_property
 
 # The mean size of a factor up to which the information of the cells is added up as a dense matrix.
 _FEW_CELLS = 48

@@ -1,5 +1,6 @@
 """Linear algebra on stacks of symmetric matrices that may be singular."""
 
+import math
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -8,10 +9,8 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.threads import by_entries
+from mmstats.runtime.resources import by_entries
 
-# Sorting so few numbers is quicker than making a sparse matrix.
-_FEW_VALUES = 5000
 # From this width, LAPACK factors the matrices one by one sooner than NumPy does all at once.
 _WIDE = 16
 
@@ -136,15 +135,9 @@ def add_by(owner: Ints, values: Floats, size: int) -> Floats:
     """The sum of the rows of ``values`` for each owner in ``range(size)``."""
     if values.ndim == 1:
         return np.bincount(owner, values, size).astype(float, copy=False)
-    if values.size > _FEW_VALUES:
-        adder = sparse.csc_array((np.ones(len(owner)), owner, np.arange(len(owner) + 1)), (size, len(owner)))
-        return (adder @ values.reshape(len(owner), -1)).reshape(size, *values.shape[1:])
-    total = np.zeros((size, *values.shape[1:]))
-    if len(owner):
-        order = np.argsort(owner, kind="stable")
-        starts = np.flatnonzero(np.diff(owner[order], prepend=-1))
-        total[owner[order[starts]]] = np.add.reduceat(values[order], starts)
-    return total
+    adder = sparse.csc_array((np.ones(len(owner)), owner, np.arange(len(owner) + 1)), (size, len(owner)))
+    flat = values.reshape(len(owner), math.prod(values.shape[1:]))
+    return (adder @ flat).reshape(size, *values.shape[1:])
 
 
 def sorting(*keys: Ints) -> Ints:

@@ -2,6 +2,8 @@
 
 A pass names its *units*: ``units[g]`` is the unit that group ``g`` counts towards, or -1 to leave the group
 out. One pass thus serves the whole sample (all zeros), each group (0, 1, 2, ...) or any merged sets of them.
+
+Copies of small data under new labels, so that many shuffles can share one pass.
 """
 
 from abc import ABC, abstractmethod
@@ -15,9 +17,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.caching import Once
 from mmstats.engine.blocks import Block, Parts, packed
-from mmstats.threads import threaded_map
+from mmstats.runtime.lazy import Once
+from mmstats.runtime.resources import threaded_map
 
 T = TypeVar("T")
 
@@ -251,3 +253,22 @@ def add_parts(parts: Iterable[tuple[Ints, Parts]], size: int) -> Parts:
             for total, array in zip(totals, arrays, strict=True):
                 total[places] += array
     return totals
+
+
+# The most numbers in one batch of copies.
+COPY_CELLS = 2**19
+
+
+def gather(rows: Rows, units: Ints) -> Block:
+    """The units' rows as one block."""
+    return Block.join(rows.collect(_itself, units))
+
+
+def stack(block: Block, picks: list[Ints]) -> MemoryRows:
+    """Rows in which group ``g`` is a copy of the block's rows ``picks[g]``."""
+    edges = np.cumsum([0, *map(len, picks)])
+    return MemoryRows([block.take(np.concatenate(picks), np.arange(len(picks)), edges)], len(picks))
+
+
+def _itself(block: Block) -> Block:
+    return block

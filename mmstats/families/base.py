@@ -50,17 +50,17 @@ def of_counts(function: Callable[[Floats], Floats], y: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class Family(ABC):
-    """A distribution with its link. ``shape`` is the Tweedie power or the negative binomial's alpha."""
+    """A distribution with its link. ``parameter`` is the Tweedie power or the negative binomial's alpha."""
 
     link: Link
-    shape: float | None = None
+    parameter: float | None = None
 
     name: ClassVar[str]
     # The links that it may have, the default first.
     links: ClassVar[tuple[Link, ...]]
     canonical_link: ClassVar[Link | None] = None
-    shape_name: ClassVar[str | None] = None
-    default_shape: ClassVar[float | None] = None
+    parameter_name: ClassVar[str | None] = None
+    default_parameter: ClassVar[float | None] = None
     # What the exponential of a coefficient is called under each link.
     ratio_names: ClassVar[Mapping[Link, str]] = {LOG: "Mean ratio"}
 
@@ -116,12 +116,12 @@ class Family(ABC):
     def is_fixed_count(self) -> bool:
         """Whether this is a distribution of counts that leaves nothing about their variance to be
         estimated."""
-        return self.counts_events and not (self.has_trials or self.needs_shape)
+        return self.counts_events and not (self.has_trials or self.needs_alpha)
 
     @property
-    def needs_shape(self) -> bool:
+    def needs_alpha(self) -> bool:
         """Whether the shape is left for the fit to estimate."""
-        return self.shape_name is not None and self.shape is None
+        return self.parameter_name is not None and self.parameter is None
 
     @property
     def log_link_power(self) -> float | None:
@@ -194,7 +194,7 @@ class Family(ABC):
         out a constant that no parameter changes."""
         return DispersionTerms(-loss)
 
-    def shape_slopes(self, eta: Floats, y: Floats) -> tuple[Floats, Floats]:
+    def alpha_derivatives(self, eta: Floats, y: Floats) -> tuple[Floats, Floats]:
         """The first two derivatives of the log density in the shape."""
         raise UnavailableError(f"The {self.name} family has no shape to estimate.")
 

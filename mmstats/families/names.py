@@ -5,10 +5,8 @@ from typing import Any
 
 from mmstats.errors import OptionError
 from mmstats.families.base import Family
-from mmstats.families.binomial import Binomial
-from mmstats.families.negative_binomial import NegativeBinomial
+from mmstats.families.counts import Binomial, NegativeBinomial, QuasiBinomial, QuasiPoisson
 from mmstats.families.power import Gamma, InverseGaussian, Normal, Poisson, Tweedie
-from mmstats.families.quasi import QuasiBinomial, QuasiPoisson
 
 FAMILIES: dict[str, type[Family]] = {
     kind.name: kind
@@ -37,14 +35,14 @@ _TWEEDIE = (
 )
 
 
-def make_family(name: str, link: str | None = None, shape: float | None = None) -> Family:
+def make_family(name: str, link: str | None = None, parameter: float | None = None) -> Family:
     """A family from exact names. What is left out takes the family's default."""
     if name not in FAMILIES:
         raise OptionError(f"There is no family {name!r}. Choose from {', '.join(FAMILIES)}.")
     kind = FAMILIES[name]
     for known in kind.links:
         if link in (None, known.name):
-            return kind(known, kind.default_shape if shape is None else shape)
+            return kind(known, kind.default_parameter if parameter is None else parameter)
     raise kind.no_such_link(str(link))
 
 
@@ -64,8 +62,8 @@ def resolve_family(spec: Any) -> Family:
             name = _SPELLINGS[kind.__name__.lower()][0]
             if isinstance(spec, type):
                 return make_family(name)
-            shape = getattr(spec, "var_power", getattr(spec, "alpha", None))
-            return make_family(name, link_name(spec.link), None if shape is None else float(shape))
+            parameter = getattr(spec, "var_power", getattr(spec, "alpha", None))
+            return make_family(name, link_name(spec.link), None if parameter is None else float(parameter))
     raise OptionError(f"family must be a name or a statsmodels family, not {type(spec).__name__}.")
 
 

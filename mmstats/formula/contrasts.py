@@ -1,4 +1,7 @@
-"""Code terms as columns. patsy chooses the contrasts, order and names, from stand-ins that have no rows."""
+"""Code terms as columns. patsy chooses the contrasts, order and names, from stand-ins that have no rows.
+
+Linear hypotheses about named coefficients.
+"""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -8,11 +11,12 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import patsy
 import patsy.builtins
 
 from mmstats.arrays import Floats
-from mmstats.errors import FormulaError
-from mmstats.formula.terms import TermCodes
+from mmstats.errors import FormulaError, OptionError
+from mmstats.formula.expansion import TermCodes
 
 CONTRASTS = {
     name: getattr(patsy, name) for name in ("Treatment", "Sum", "Helmert", "Diff", "Poly", "ContrastMatrix")
@@ -134,3 +138,13 @@ def _check_contrast(name: str, levels: tuple[Any, ...], contrast: Any) -> None:
         raise FormulaError(
             f"The contrast of {name} does not fit its levels, {list(levels[:10])}: {error}."
         ) from error
+
+
+def read_constraints(hypothesis: Any, names: Sequence[str]) -> tuple[Floats, Floats]:
+    """The matrix and the values of a hypothesis such as "x1 = 0, x2 = x3", in any form that statsmodels
+    takes."""
+    try:
+        parsed = patsy.DesignInfo(list(names)).linear_constraint(hypothesis)
+    except Exception as error:
+        raise OptionError(f"The hypothesis cannot be read: {error}") from error
+    return np.asarray(parsed.coefs), np.ravel(parsed.constants)

@@ -12,8 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from mmstats.errors import FormulaError, LimitError
-from mmstats.formula.limits import MAX_EXPRESSION_LENGTH, MAX_FORMULA_LENGTH, MAX_NESTING, MAX_SYMBOLS
+from mmstats.errors import (
+    MAX_EXPRESSION_LENGTH,
+    MAX_FORMULA_LENGTH,
+    MAX_NESTING,
+    MAX_SYMBOLS,
+    FormulaError,
+    LimitError,
+)
 
 OPERATORS = ("~", "+", "-", "*", "/", ":", "**")
 _LETTER = r"(?:[A-Za-z_]|[^\x00-\x7f\s])"

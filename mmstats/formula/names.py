@@ -17,13 +17,10 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from mmstats.errors import LimitError
+from mmstats.errors import MAX_DEPTH, LimitError
 from mmstats.formula.contrasts import CONTRASTS, picklable
-from mmstats.formula.expression import Expression
-from mmstats.formula.gaps import may_fill, passing_over
+from mmstats.formula.expression import Expression, may_fill, passing_over
 from mmstats.formula.lexer import MARKER, Source, spelt
-from mmstats.formula.limits import MAX_DEPTH
-from mmstats.formula.r_functions import FUNCTIONS
 from mmstats.formula.shaping import ARGUMENTS, Shaping
 from mmstats.formula.transforms import STATISTICS, TRANSFORMS, is_stateful
 from mmstats.formula.tree import (
@@ -43,7 +40,7 @@ from mmstats.formula.tree import (
     depth,
     walk,
 )
-from mmstats.formula.vocabulary import BUILTINS, COMPARISONS, MODULES, PYTHON, VALUES
+from mmstats.formula.vocabulary import BUILTINS, COMPARISONS, FUNCTIONS, MODULES, PYTHON, VALUES
 
 _PLAIN = (
     *(Number, str, bytes, type(None), list, tuple, set, frozenset, dict, range, np.ndarray, np.generic),

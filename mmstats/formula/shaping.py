@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmstats.checks import is_between, is_whole
+from mmstats.errors import is_between, is_whole
 
 ARGUMENTS = {"s": ("data", "knots"), "bins": ("data", "cuts", "monotone", "special", "min_share")}
 MAX_KNOTS, MAX_CUTS = 100, 999

@@ -1,4 +1,6 @@
-"""Transforms that learn from the rows, such as center() and bs().
+"""Spline and polynomial bases. The arguments and columns are patsy's, and R's for poly().
+
+Transforms that learn from the rows, such as center() and bs().
 
 Each learns in two steps, so that the rows can lie in many partitions: ``summarise`` reduces one partition,
 and ``learn`` turns the summaries into a state of plain values. ``apply`` then treats each row by itself.
@@ -14,10 +16,164 @@ from typing import Any
 
 import numpy as np
 import patsy
+from scipy.interpolate import BSpline
 
 from mmstats.arrays import Floats
-from mmstats.formula import splines
-from mmstats.formula.limits import check_columns
+from mmstats.errors import MAX_DEGREE, LimitError, check_columns
+
+
+def quantiles(x: Floats, weights: Floats, shares: Floats) -> Floats:
+    """What ``np.quantile`` would give if each row were repeated as often as its weight says.
+
+    >>> quantiles(np.array([1.0, 2.0, 9.0]), np.array([1.0, 1.0, 2.0]), np.array([0.5]))
+    array([5.5])
+    """
+    if (weights == 1).all():
+        return np.quantile(x, shares)
+    order = np.argsort(x)
+    # Weights below one are not counts; scaled up, every row still fills a place.
+    ends = np.cumsum(weights[order] / min(1.0, weights.min()))
+    places = shares * (ends[-1] - 1)
+    below, above = (
+        x[order[np.minimum(np.searchsorted(ends, place, side="right"), len(x) - 1)]]
+        for place in (np.floor(places), np.ceil(places))
+    )
+    return below + (above - below) * (places % 1)
+
+
+def _whole(value: Any, name: str, least: int) -> int:
+    if value != int(value) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value}")
+    return int(value)
+
+
+def _degree(value: Any, least: int) -> int:
+    if value > MAX_DEGREE:
+        raise LimitError(
+            f"A degree of {value} is past the limit of {MAX_DEGREE}. Use a spline with more knots."
+        )
+    return _whole(value, "degree", least)
+
+
+def _inner_count(df: Any, knots: Any, without_knots: int) -> int:
+    """How many inner knots give ``df`` columns, if there are ``without_knots`` columns with none."""
+    if df is None and knots is None:
+        raise ValueError("give df or knots, as in df=4")
+    check_columns(np.size(knots) if df is None else df, "A spline")
+    count = np.size(knots) if df is None else _whole(df, "df", max(1, without_knots)) - without_knots
+    if knots is not None and np.size(knots) != count:
+        raise ValueError(f"df={df} needs {count} knots, not {np.size(knots)}")
+    return count
+
+
+def _bounds(x: Floats, lower: Any, upper: Any) -> tuple[float, float]:
+    lower, upper = float(x.min() if lower is None else lower), float(x.max() if upper is None else upper)
+    if not -np.inf < lower < upper < np.inf:
+        raise ValueError(f"a spline needs a range of values, not {lower:g} to {upper:g}")
+    return lower, upper
+
+
+def _sorted_knots(knots: Any, lower: float, upper: float) -> Floats:
+    inner = np.sort(np.asarray(knots, dtype=float).ravel())
+    if not ((lower <= inner) & (inner <= upper)).all():
+        raise ValueError(f"the knots must lie between {lower:g} and {upper:g}")
+    return inner
+
+
+def learn_bs(
+    x: Floats,
+    weights: Floats,
+    df: Any = None,
+    knots: Any = None,
+    degree: Any = 3,
+    include_intercept: bool = False,
+    lower_bound: Any = None,
+    upper_bound: Any = None,
+) -> dict[str, Any]:
+    """Place the knots of a B-spline."""
+    degree = _degree(degree, 0)
+    count = _inner_count(df, knots, degree + bool(include_intercept))
+    lower, upper = _bounds(x, lower_bound, upper_bound)
+    if knots is None:
+        knots = quantiles(x, weights, np.linspace(0, 1, count + 2)[1:-1])
+    every = np.concatenate(
+        [[lower] * (degree + 1), _sorted_knots(knots, lower, upper), [upper] * (degree + 1)]
+    )
+    return {"knots": every, "degree": degree, "intercept": bool(include_intercept)}
+
+
+def bs(state: dict[str, Any], x: Floats) -> Floats:
+    """The B-spline basis, continued as a straight line beyond the outer knots."""
+    knots, degree = state["knots"], state["degree"]
+    spline = BSpline(knots, np.eye(len(knots) - degree - 1)[:, 0 if state["intercept"] else 1 :], degree)
+    # Just short of the last knot, where tied knots would make every function zero.
+    inside = np.clip(x, knots[0], np.nextafter(knots[-1], -np.inf))
+    basis = spline(inside)
+    beyond = (x < knots[0]) | (x > knots[-1])
+    if degree and beyond.any():
+        basis[beyond] += (x - inside)[beyond, None] * spline(inside[beyond], nu=1)
+    return basis
+
+
+def learn_cubic(
+    cyclic: bool,
+    x: Floats,
+    weights: Floats,
+    df: Any = None,
+    knots: Any = None,
+    lower_bound: Any = None,
+    upper_bound: Any = None,
+    constraints: Any = None,
+) -> dict[str, Any]:
+    """Place the knots of a natural or a cyclic cubic spline, and find its centring constraint."""
+    centred = isinstance(constraints, str) and constraints == "center"
+    if constraints is not None and not centred:
+        constraints = np.atleast_2d(np.asarray(constraints, dtype=float))
+    absorbed = 0 if constraints is None else 1 if centred else len(constraints)
+    count = _inner_count(df, knots, 2 - cyclic - absorbed)
+    lower, upper = _bounds(x, lower_bound, upper_bound)
+    if knots is None:
+        knots = np.quantile(np.unique(x[(lower <= x) & (x <= upper)]), np.linspace(0, 1, count + 2)[1:-1])
+    inner = _sorted_knots(knots, lower, upper)
+    state = {"cyclic": cyclic, "knots": inner, "lower_bound": lower, "upper_bound": upper}
+    if centred:
+        constraints = np.average(cubic(state, x), axis=0, weights=weights)[None, :]
+    return {**state, "constraints": constraints}
+
+
+def cubic(state: dict[str, Any], x: Floats) -> Floats:
+    """The basis of cr(), which is straight beyond its knots, or of cc(), which wraps round."""
+    options = dict(state)
+    return (patsy.cc if options.pop("cyclic") else patsy.cr)(x, **options)
+
+
+def learn_poly(x: Floats, weights: Floats, degree: Any = 1, raw: bool = False) -> dict[str, Any]:
+    """Find the three-term recurrence of the polynomials that are orthonormal over the rows."""
+    degree = _degree(degree, 1)
+    if raw:
+        return {"degree": degree}
+    if len(np.unique(x)) <= degree:
+        raise ValueError(f"a polynomial of degree {degree} needs more than {degree} distinct values")
+    norms, centres = [np.sqrt(weights.sum())], []
+    previous, current = np.zeros_like(x), np.full_like(x, 1 / norms[0])
+    for _ in range(degree):
+        centres.append(weights @ (x * current**2))
+        following = (x - centres[-1]) * current - norms[-1] * previous
+        norms.append(np.sqrt(weights @ following**2))
+        previous, current = current, following / norms[-1]
+    return {"degree": degree, "centres": np.array(centres), "norms": np.array(norms)}
+
+
+def poly(state: dict[str, Any], x: Floats) -> Floats:
+    """Orthogonal polynomials, or plain powers."""
+    if "norms" not in state:
+        return x[:, None] ** np.arange(1, _degree(state["degree"], 1) + 1)
+    norms = state["norms"]
+    basis = [np.zeros_like(x), np.full_like(x, 1 / norms[0])]
+    for at, centre in enumerate(state["centres"]):
+        basis.append(((x - centre) * basis[-1] - norms[at] * basis[-2]) / norms[at + 1])
+    return np.column_stack(basis[2:])
+
 
 State = dict[str, Any]
 
@@ -90,7 +246,7 @@ def _from_column(learn: Callable[..., State], apply: Callable[[State, Floats], A
 
 
 def _median(x: Floats, weights: Floats) -> State:
-    return {"value": float(splines.quantiles(x, weights, np.array([0.5]))[0])}
+    return {"value": float(quantiles(x, weights, np.array([0.5]))[0])}
 
 
 def _extreme(of_parts: Callable[..., Any], of_rows: Callable[..., Any]) -> Transform:
@@ -140,10 +296,10 @@ TRANSFORMS = {
     "center": _from_moments(lambda state, x: x - state["mean"], "mean"),
     "standardize": _from_moments(_standardize, "count", "mean", "squares"),
     "scale": _from_moments(_scale, "count", "mean", "squares"),
-    "bs": _from_column(splines.learn_bs, splines.bs),
-    "cr": _from_column(partial(splines.learn_cubic, False), splines.cubic),
-    "cc": _from_column(partial(splines.learn_cubic, True), splines.cubic),
-    "poly": _from_column(splines.learn_poly, splines.poly),
+    "bs": _from_column(learn_bs, bs),
+    "cr": _from_column(partial(learn_cubic, False), cubic),
+    "cc": _from_column(partial(learn_cubic, True), cubic),
+    "poly": _from_column(learn_poly, poly),
     "te": Transform(_tensor_mean, _tensor_constraints, lambda state, *bases, **_: patsy.te(*bases, **state)),
 }
 # Summaries of a column, as in I(x - x.mean()), are frozen at the fit in the same way.

@@ -1,4 +1,9 @@
-"""The sandwich of clusters (CR2).
+"""What the residuals show of the coefficients' variance, on axes where the family's variance is the
+identity.
+
+Sums by cell: the rows of one cluster in one unit. A cluster may span blocks and units.
+
+The sandwich of clusters (CR2).
 
 A cluster with the whitened information G has its score multiplied by (I − G)^−½. Among thousands of clusters,
 only the heavy ones have G worked out. A light one is treated as a single row with the leverage tr G. For one
@@ -6,21 +11,151 @@ in between, (I − G)^−½ is taken to be linear in G, and exact at 0 and at tr
 by as much as 0.5%.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.linalg import add_by, sorting, trace
 from mmstats.engine.rows import Rows, added
 from mmstats.families import Family
-from mmstats.inference.cells import Cells, by_cell
-from mmstats.inference.scatter import Frame, Meat, enlargement
+from mmstats.families.base import RowTerms
+from mmstats.runtime.lazy import cached_property
+
+# From this leverage on, a row or cluster leaves no residual that is more than rounding.
+_LONE = 1 - 1e-7
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """For each unit: its coefficients, and a root of its inverse information. The rows of ``contrasts`` are
+    the user's coefficients.
+
+    With a ``step``, the residuals are those that the expansion gives that far from ``coefs``. With ``own``,
+    the contrasts rest on that many leading axes alone.
+    """
+
+    coefs: Floats
+    root: Floats
+    contrasts: Floats
+    step: Floats | None = None
+    own: int | None = None
+
+    def scores(self, terms: RowTerms, block: Block) -> Floats:
+        """The score of one trial in each line."""
+        if self.step is None:
+            return terms.score
+        return terms.score - terms.weight * block.along(self.step[:, :, None])[0]
+
+    @cached_property
+    def inverse(self) -> Floats:
+        return self.root @ self.root.mT
+
+    @cached_property
+    def axes(self) -> Floats:
+        """Each contrast as a whitened unit vector u (units × width × contrasts)."""
+        axes = (self.contrasts @ self.root).mT
+        axes[:, axes.shape[1] if self.own is None else self.own :] = 0
+        lengths = np.linalg.norm(axes, axis=1, keepdims=True)
+        return axes / np.where(lengths > 0, lengths, 1)
+
+    @cached_property
+    def reach(self) -> Floats:
+        """The same for rows that are not whitened."""
+        return self.root @ self.axes
+
+
+class Meat(NamedTuple):
+    """By unit. ``squares`` is the sum of the squared scores, and ``lone`` the information of the rows or
+    clusters that have no residual.
+
+    For each contrast, ``unmeasured`` is their share, and ``noise`` is one over the degrees of freedom of the
+    rest. ``joint`` is the sum of the variances of the meat's entries.
+    """
+
+    squares: Floats
+    lone: Floats
+    unmeasured: Floats
+    noise: Floats
+    joint: Floats
+
+
+def enlargement(leverage: Floats) -> Floats:
+    """1/(1 − h), or 0 where no residual is left to enlarge."""
+    return (leverage < _LONE) / np.maximum(1 - leverage, 1 - _LONE)
+
+
+# Pairs of a weight for each line, and what it multiplies (lines × any number), which is quickest in C order.
+Weighted = Callable[[Block], Sequence[tuple[Floats, Floats]]]
+
+
+class Cells(NamedTuple):
+    """Each of ``values`` has a row for each cell. They are sorted by unit and then by cluster."""
+
+    unit: Ints
+    cluster: Ints
+    values: Sequence[Floats]
+
+    def finder(self, chosen: Bools) -> Callable[[Block], Ints]:
+        """A function that gives the position of each line's cell among those chosen, or -1 if it is none of
+        them."""
+        names, codes = np.unique(self.cluster[chosen], return_inverse=True)
+        return partial(_find, names, self.unit[chosen] * len(names) + codes)
+
+
+def by_cell(rows: Rows, units: Ints, values: Weighted) -> Cells:
+    """One pass that adds up each of the weighted ``values``."""
+    return rows.fold(partial(_block_cells, values), _join_cells, units)
+
+
+def _block_cells(values: Weighted, block: Block) -> Cells:
+    assert block.clusters is not None
+    return _add_cells(block.unit_of_row(), block.clusters, values(block))
+
+
+def _join_cells(parts: list[Cells]) -> Cells:
+    units, clusters, sums = zip(*parts, strict=True)
+    unit, cluster, *values = map(np.concatenate, (units, clusters, *zip(*sums, strict=True)))
+    if _ascend(unit, cluster, np.greater):
+        return Cells(unit, cluster, values)
+    return _add_cells(unit, cluster, [(np.ones(len(unit)), each) for each in values])
+
+
+def _add_cells(unit: Ints, cluster: Ints, values: Sequence[tuple[Floats, Floats]]) -> Cells:
+    order: Ints | slice = slice(None) if _ascend(unit, cluster, np.greater_equal) else sorting(unit, cluster)
+    unit, cluster = unit[order], cluster[order]
+    starts = np.flatnonzero(np.append(True, (unit[1:] != unit[:-1]) | (cluster[1:] != cluster[:-1])))
+    adder = sparse.csr_array(
+        (np.empty(len(unit)), np.arange(len(unit))[order], np.append(starts, len(unit))),
+        (len(starts), len(unit)),
+    )
+    sums = []
+    for weights, each in values:
+        adder.data = np.ascontiguousarray(weights[order])
+        sums.append(adder @ each)
+    return Cells(unit[starts], cluster[starts], sums)
+
+
+def _ascend(unit: Ints, cluster: Ints, follows: np.ufunc) -> bool:
+    """Whether the units are sorted and, within each, every cluster ``follows`` the last."""
+    return bool(
+        ((unit[1:] > unit[:-1]) | ((unit[1:] == unit[:-1]) & follows(cluster[1:], cluster[:-1]))).all()
+    )
+
+
+def _find(names: Ints, keys: Ints, block: Block) -> Ints:
+    assert block.clusters is not None
+    code = np.minimum(np.searchsorted(names, block.clusters), len(names) - 1)
+    key = block.unit_of_row() * len(names) + code
+    place = np.minimum(np.searchsorted(keys, key), len(keys) - 1)
+    return np.where((keys[place] == key) & (names[code] == block.clusters), place, -1)
+
 
 # The most leverage of a light cluster, and the least of a heavy one.
 _LIGHT, _HEAVY = 0.01, 0.1

@@ -8,7 +8,7 @@ from scipy import interpolate, linalg, sparse
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.linalg import any_root
-from mmstats.threads import by_entries
+from mmstats.runtime.resources import by_entries
 
 # Changes of the coefficients (columns × directions) that the rows cannot tell from no change.
 Directions: TypeAlias = sparse.csc_array

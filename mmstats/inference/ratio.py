@@ -9,10 +9,9 @@ import numpy as np
 from scipy import linalg
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.caching import cached_property
 from mmstats.engine.linalg import Root, add_by, inverse_root, picked, quick_root, times, trace
-from mmstats.inference.groupwise import GroupScatter
-from mmstats.inference.own_fits import NEGLIGIBLE
+from mmstats.inference.groupwise import NEGLIGIBLE, GroupScatter
+from mmstats.runtime.lazy import cached_property
 
 Groups = tuple[int, ...]
 

@@ -9,11 +9,10 @@ import numpy as np
 from scipy import linalg, stats
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.caching import cached_property
-from mmstats.checks import require_probability
 from mmstats.engine.linalg import inverse_root
-from mmstats.errors import UnavailableError
+from mmstats.errors import UnavailableError, require_probability
 from mmstats.inference.estimate import Estimate, Profile
+from mmstats.runtime.lazy import cached_property
 from mmstats.similarity import chi2_logsf, f_logsf
 
 

@@ -9,8 +9,9 @@ import pandas as pd
 from scipy import linalg
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.design.design import Design
+from mmstats.design.sample import Encoded
 from mmstats.display.numbers import format_group, list_names
-from mmstats.encoding import Design, Encoded
 from mmstats.engine.basis import CollinearSet
 from mmstats.families import Family
 from mmstats.inference.estimate import Directions, Estimate
@@ -18,8 +19,8 @@ from mmstats.inference.outcomes import Comparison
 from mmstats.inference.ratio import Groups
 from mmstats.inference.wald import Wald
 from mmstats.options import Options
-from mmstats.scoring.development import Development
 from mmstats.scoring.model import ScoringModel
+from mmstats.scoring.snapshot import Development
 from mmstats.similarity import model_count_bounds
 
 
@@ -101,8 +102,8 @@ class Relevance:
 
 @dataclass(frozen=True, eq=False)
 class Measures:
-    """How one set of coefficients fits a model's rows. A ``perfect`` fit leaves only rounding. ``priced`` is
-    as in `ModelFit`."""
+    """How one set of coefficients fits a model's rows. A ``perfect`` fit leaves only rounding.
+    ``multiplicity_penalised`` is as in `ModelFit`."""
 
     relevance: Relevance
     dispersion: float
@@ -113,7 +114,7 @@ class Measures:
     passes: int = 1
     converged: bool = True
     perfect: bool = False
-    priced: bool = False
+    multiplicity_penalised: bool = False
 
     @property
     def edf(self) -> float:
@@ -207,7 +208,7 @@ class Record:
 
     @property
     def term_names(self) -> pd.Index:
-        return pd.Index([term.name for term in self.design.terms], name="term")
+        return pd.Index([term.name for term in self.design.spans], name="term")
 
     @property
     def relevance(self) -> Relevance:
@@ -231,7 +232,7 @@ class Record:
         layout = self.design.layout
         frozen = {shape.name: shape.frozen for shape in self.shapes if shape.frozen is not None}
         if frozen and estimate.cov is not None:
-            roots = (frozen.get(term.name, np.zeros((term.width, 0))) for term in layout.terms)
+            roots = (frozen.get(term.name, np.zeros((term.width, 0))) for term in layout.spans)
             estimate = replace(estimate, cov=estimate.cov.plus(linalg.block_diag(*roots)))
         chosen = {
             code
@@ -250,7 +251,7 @@ class Record:
     def held_variance(self, encoded: Encoded) -> Floats | float:
         """What coded levels and frozen shapes, which the estimates take as they are, add to each row's
         variance."""
-        spans = {term.name: slice(term.start, term.stop) for term in self.design.terms}
+        spans = {term.name: slice(term.start, term.stop) for term in self.design.spans}
         total = np.zeros(len(encoded.x))
         for place, shape in enumerate(self.shapes):
             if shape.errors is not None and encoded.codes is not None:
@@ -292,7 +293,7 @@ class Record:
 
     def per_column(self, values: Any) -> np.ndarray:
         """One value a term, repeated for each of its columns."""
-        return np.repeat(np.asarray(values), [term.width for term in self.design.terms])
+        return np.repeat(np.asarray(values), [term.width for term in self.design.spans])
 
     def single(self, model: int, groups: Groups | None = None) -> "SingleRecord":
         """One of the models by itself."""

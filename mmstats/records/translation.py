@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmstats.arrays import Bools, Floats
-from mmstats.caching import cached_property
-from mmstats.encoding import Design
+from mmstats.design.design import Design
 from mmstats.engine.basis import REMAINDER
 from mmstats.engine.linalg import solve
 from mmstats.engine.problem import Problem
 from mmstats.inference.estimate import Directions, Estimate, covariances, echelon, user_directions
 from mmstats.inference.ratio import Groups
 from mmstats.inference.unpruned import UnprunedFit
+from mmstats.models.single import ModelFit
 from mmstats.records.record import ColumnRecord, GroupTotals, Measures, ModelRecord, Relevance
+from mmstats.runtime.lazy import cached_property
 from mmstats.selection.signs import snapped
-from mmstats.single import ModelFit
 
 # Of so many terms, the chance that most get the very same variance is nil, unless it was one for all.
 _FEWEST_ALIKE = 6
@@ -32,7 +32,7 @@ class Translation:
     @cached_property
     def membership(self) -> Bools:
         """Which of the user's terms (rows) each working term (column) stands for."""
-        matrix = np.zeros((len(self.design.terms), len(self.problem.basis.terms)), dtype=bool)
+        matrix = np.zeros((len(self.design.spans), len(self.problem.basis.terms)), dtype=bool)
         for working, sources in enumerate(self.problem.basis.sources):
             matrix[list(sources), working] = True
         return matrix
@@ -100,7 +100,7 @@ class Translation:
         main, present = np.argmax(np.where(matrix, rank, -np.inf), axis=1), matrix.any(axis=1)
         kept = present & (variances[main] > 0)
         differing = {
-            self.design.terms[basis.sources[t][0]].start
+            self.design.spans[basis.sources[t][0]].start
             for t, term in enumerate(basis.terms)
             if term.name == REMAINDER and variances[t] > 0
         }
@@ -138,7 +138,7 @@ class Translation:
                 fit.converged,
             ),
             self.is_perfect(fit.deviance, groups),
-            fit.priced,
+            fit.multiplicity_penalised,
         )
 
     def is_perfect(self, deviance: float, groups: Groups | None = None) -> bool:

@@ -1,21 +1,86 @@
-"""Sections as one HTML page that needs nothing else, or as Markdown or LaTeX."""
+"""What a report is made of.
+
+Sections as one HTML page that needs nothing else, or as Markdown or LaTeX.
+"""
 
 import base64
 import io
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from typing import Any, cast
 
-from mmstats.display import html, latex, markdown
-from mmstats.display.blocks import Element, Paragraph
-from mmstats.display.characters import printable
+from mmstats.display.blocks import Element, Paragraph, Table, printable
+from mmstats.display.numbers import format_number
 from mmstats.display.plots.canvas import optional_module
+from mmstats.display.summary import as_latex, as_markdown, html_block
 from mmstats.errors import LimitError, UnavailableError
-from mmstats.reporting.parts import Equation, Part, Picture, Section
+from mmstats.records.record import Record
+
+# Longer tables are cut here, with a note of where the rest is.
+MOST_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Picture:
+    """``draw(ax=figure)`` makes it. Only HTML has pictures."""
+
+    caption: str
+    draw: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Equation:
+    """``left`` equals the sum of the ``terms``, each of which but the first starts with its sign."""
+
+    left: str
+    terms: Sequence[str]
+
+    def __str__(self) -> str:
+        return f"{self.left} = {' '.join(self.terms)}"
+
+
+Part = Element | Picture | Equation
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    parts: Sequence[Part]
+
+
+def table_of(
+    title: str, columns: Mapping[str, Iterable[str]], align: str, notes: Sequence[str] = ()
+) -> Table:
+    """As `Table.of_columns`, cut at `MOST_ROWS`."""
+    return shortened(Table.of_columns(title, columns, align, notes))
+
+
+def shortened(table: Table) -> Table:
+    if len(table.rows) <= MOST_ROWS:
+        return table
+    cut = f"These are the first {MOST_ROWS} of {len(table.rows):,} rows."
+    return replace(table, rows=table.rows[:MOST_ROWS], notes=[*table.notes, cut])
+
+
+def span(low: float, high: float, write: Callable[[float], str] = format_number) -> str:
+    """An interval in words.
+
+    >>> span(-0.5, 2), span(float("nan"), float("nan"))
+    ('-0.5 to 2', 'NA')
+    """
+    return "NA" if low != low else f"{write(low)} to {write(high)}"
+
+
+def cov_types(record: Record) -> list[str]:
+    """The kinds of covariance that the models have."""
+    asked = record.options.cov_type or "nonrobust"
+    return sorted({model.estimate.cov_type if model.estimate else asked for model in record.models})
+
 
 # Text stays text, for the browser to draw in any script, and a fixed salt makes the file repeatable.
 _SVG = {"svg.fonttype": "none", "svg.hashsalt": "mmstats"}
@@ -31,7 +96,7 @@ _LATEX_OPENING = r"""\documentclass{article}
 """
 
 
-def as_html(title: str, sections: Sequence[Section]) -> str:
+def html_page(title: str, sections: Sequence[Section]) -> str:
     """The first section is set apart as the conclusion."""
     jinja = optional_module("jinja2")
     source = files("mmstats.reporting").joinpath("page.html").read_text(encoding="utf-8")
@@ -45,7 +110,7 @@ def _for_template(part: Part) -> tuple[str, Any] | None:
     if isinstance(part, Equation):
         return "equation", part
     if not isinstance(part, Picture):
-        return "block", html.render_block(part)
+        return "block", html_block(part)
     try:
         return "picture", {"caption": part.caption, "svg": _svg(part)}
     except (UnavailableError, LimitError):
@@ -78,16 +143,16 @@ def _without_glyph_warnings() -> Iterator[None]:
             filters.remove(entry)
 
 
-def as_markdown(title: str, sections: Sequence[Section]) -> str:
+def markdown_page(title: str, sections: Sequence[Section]) -> str:
     """Everything but the pictures."""
     # A summary's heading is of the third level.
-    heading, *bodies = _without_pictures(markdown.render, title, sections)
+    heading, *bodies = _without_pictures(as_markdown, title, sections)
     return "\n".join([heading.removeprefix("##"), *(body.removeprefix("#") for body in bodies)])
 
 
-def as_latex(title: str, sections: Sequence[Section]) -> str:
+def latex_page(title: str, sections: Sequence[Section]) -> str:
     """A whole document, with everything but the pictures."""
-    heading, *bodies = _without_pictures(latex.render, title, sections)
+    heading, *bodies = _without_pictures(as_latex, title, sections)
     return "\n".join(
         [_LATEX_OPENING, heading.replace("subsection", "section", 1), *bodies, "\\end{document}\n"]
     )

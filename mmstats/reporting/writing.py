@@ -1,46 +1,151 @@
-"""`report`: the whole document, from a result to a file."""
+"""`report`: the whole document, from a result to a file.
+
+What the author adds to a report: labels for the columns, and their own text.
+"""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mmstats.display.plots.canvas import optional_module
+from mmstats.analysis.validation.cross import CrossValidation, cross_validate
+from mmstats.analysis.validation.methods import Origin
+from mmstats.analysis.validation.stability import Stability
+from mmstats.deployment.evaluation import Evaluation
+from mmstats.design.design import Design
+from mmstats.display.blocks import Fields, Paragraph, Table
+from mmstats.display.numbers import list_names
+from mmstats.display.plots.canvas import literal, optional_module
 from mmstats.errors import LimitError, MMStatsError, OptionError, UnavailableError
-from mmstats.files import FilePath, check_writable, replacing
 from mmstats.reporting import page
-from mmstats.reporting.author import Author
-from mmstats.reporting.caveats import caveats_section
-from mmstats.reporting.conclusion import conclusion_section
-from mmstats.reporting.deploying import deployment_sections
-from mmstats.reporting.effects import effects_sections
-from mmstats.reporting.models import features_section, models_section
-from mmstats.reporting.monitoring import holdout_sections, monitoring_sections
-from mmstats.reporting.parts import Section
-from mmstats.reporting.segments import data_section
-from mmstats.reporting.testing import mixture_appendix, mixture_tests, multilevel_appendix, multilevel_tests
-from mmstats.reporting.validating import validation_section
-from mmstats.results.adapter.result import ModelResult
+from mmstats.reporting.checks import (
+    caveats_section,
+    data_section,
+    holdout_sections,
+    mixture_appendix,
+    mixture_tests,
+    monitoring_sections,
+    multilevel_appendix,
+    multilevel_tests,
+    validation_section,
+)
+from mmstats.reporting.findings import (
+    conclusion_section,
+    deployment_sections,
+    effects_sections,
+    features_section,
+    models_section,
+)
+from mmstats.reporting.page import Part, Picture, Section
+from mmstats.results.adapter import ModelResult
 from mmstats.results.base import Result
-from mmstats.results.deployment.evaluation import Evaluation
 from mmstats.results.loading import AnyResult
-from mmstats.results.mixture.result import MixtureResult
-from mmstats.results.multilevel.result import MultilevelResult
-from mmstats.validation.cross import cross_validate
-from mmstats.validation.origin import Origin
-from mmstats.validation.result import CrossValidation
-from mmstats.validation.stability_result import Stability
+from mmstats.results.mixture import MixtureResult
+from mmstats.results.several import MultilevelResult
+from mmstats.runtime.files import FilePath, check_writable, replacing
+
+_OWN_SECTION = "Author's notes"
+
+
+@dataclass(frozen=True)
+class Author:
+    """``names`` has the label of each name that a table or a picture may show: a column's, a term's or a
+    coefficient's."""
+
+    labels: Mapping[str, str]
+    names: Mapping[str, str]
+    notes: Mapping[str, str]
+
+    @classmethod
+    def of(cls, design: Design, labels: Any, notes: Any) -> "Author":
+        notes = {_OWN_SECTION: notes} if isinstance(notes, str) else notes or {}
+        if not (isinstance(notes, Mapping) and isinstance(labels or {}, Mapping)):
+            raise OptionError(
+                "labels must be a dict from column to label, and notes text or a dict from section to text."
+            )
+        labels = {name: str(label) for name, label in (labels or {}).items() if name in design.columns_read}
+        names = dict(labels)
+        for factor in design.factors.values():
+            name, columns = factor.expression.name, factor.expression.columns
+            if len(columns) == 1 and columns[0] in labels:
+                names[name] = (
+                    labels[columns[0]]
+                    if factor.expression.column
+                    else name.replace(columns[0], labels[columns[0]])
+                )
+        if names:
+            # A factor's name starts a term's or follows a colon, and a level in brackets is left as it is.
+            pattern = re.compile(
+                f"(?:^|(?<=:))({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})(?=$|[:[])"
+            )
+            names |= {
+                name: pattern.sub(lambda found: names[found[1]], name)
+                for name in (*design.columns, *(term.name for term in design.spans))
+            }
+        return cls(labels, names, {str(title): str(text) for title, text in notes.items()})
+
+    def applied(self, sections: Sequence[Section]) -> list[Section]:
+        """Equations and sentences keep the columns' own names, for which there is a key."""
+        first, *rest = sections
+        whole = [first, *[Section(_OWN_SECTION, [])] * (_OWN_SECTION in self.notes), *rest]
+        if unknown := self.notes.keys() - {section.title for section in whole}:
+            raise OptionError(
+                f"This report has no section {min(unknown)!r}. It has "
+                f"{list_names((each.title for each in sections), 20)}."
+            )
+        found = []
+        for section in whole:
+            own = [
+                Paragraph(" ".join(text.split()))
+                for text in re.split(r"\n\s*\n", self.notes.get(section.title, ""))
+                if text.strip()
+            ]
+            parts = list(map(self._labelled, section.parts))
+            # The conclusion opens with its headline, whatever the author adds.
+            found.append(Section(section.title, parts + own if section is first else own + parts))
+        return found + [Section("Columns", [Fields(list(self.labels.items()))])] * bool(self.labels)
+
+    def _labelled(self, part: Part) -> Part:
+        if isinstance(part, Table):
+            rows = [[self.names.get(row[0], row[0]), *row[1:]] for row in part.rows]
+            return replace(part, title=self.names.get(part.title, part.title), rows=rows)
+        return (
+            replace(part, draw=partial(self._draw, part.draw))
+            if isinstance(part, Picture) and self.names
+            else part
+        )
+
+    def _draw(self, draw: Callable[..., Any], ax: Any) -> None:
+        draw(ax=ax)
+        shown = {
+            literal(name, longest): literal(label, longest)
+            for longest in (100, 40)
+            for name, label in self.names.items()
+        }
+        for axes in ax.axes:
+            axes.set_title(shown.get(title := axes.get_title("left"), title), loc="left", fontsize="medium")
+            ticks = axes.get_yticklabels()
+            if any(tick.get_text() in shown for tick in ticks):
+                axes.set_yticks(
+                    axes.get_yticks(),
+                    [shown.get(tick.get_text(), tick.get_text()) for tick in ticks],
+                    fontsize=ticks[0].get_fontsize(),
+                )
+
 
 Renderer = Callable[[str, Sequence[Section]], str]
 
 _FORMATS: dict[str, Renderer] = {
-    ".html": page.as_html,
-    ".htm": page.as_html,
-    ".md": page.as_markdown,
-    ".tex": page.as_latex,
+    ".html": page.html_page,
+    ".htm": page.html_page,
+    ".md": page.markdown_page,
+    ".tex": page.latex_page,
 }
 _MOST_MODELS_COMPARED = 12
 
@@ -121,7 +226,7 @@ def check_report(path: FilePath) -> Renderer:
     render = _FORMATS.get(Path(path).suffix.lower())
     if render is None:
         raise OptionError(f"A report's name must end in .html, .md or .tex, unlike {os.fspath(path)!r}.")
-    if render is page.as_html:
+    if render is page.html_page:
         optional_module("matplotlib.figure")
         optional_module("jinja2")
     return render

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mmstats.files import FilePath
-from mmstats.results.adapter.result import ModelResult
-from mmstats.results.mixture.component import ComponentResult
-from mmstats.results.mixture.result import MixtureResult
-from mmstats.results.multilevel.result import MultilevelResult
+from mmstats.results.adapter import ModelResult
+from mmstats.results.mixture import ComponentResult, MixtureResult
+from mmstats.results.several import MultilevelResult
+from mmstats.runtime.files import FilePath
 from mmstats.saving.document import read_model
 
 AnyResult = ModelResult | MultilevelResult | MixtureResult

@@ -1,20 +1,52 @@
-"""What the results with several models share."""
+"""What the results with several models share.
 
+The result of a fit with groups.
+"""
+
+import math
 from abc import abstractmethod
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from mmstats.caching import cached_property
-from mmstats.display.document import Summary
-from mmstats.errors import OptionError
+from mmstats.design.sample import Encoded
+from mmstats.display.numbers import count_of
+from mmstats.display.plots.canvas import Plots
+from mmstats.display.summary import Summary
+from mmstats.errors import LimitError, OptionError, require_positive, require_probability
+from mmstats.inference.estimate import Band
+from mmstats.inference.outcomes import UNTESTED, Comparison, Comparisons
+from mmstats.inference.profiles import Constrained
+from mmstats.models.multilevel.comparisons import (
+    MOST_MODELS_RANKED,
+    compare_columns,
+    compare_pairs,
+    pairs_to_show,
+)
 from mmstats.records.record import SeveralRecord
-from mmstats.records.training import Training
-from mmstats.results.adapter.result import ModelResult
+from mmstats.records.several import MultilevelRecord
+from mmstats.records.training import MultilevelTraining, Training
+from mmstats.results.adapter import ModelResult
 from mmstats.results.base import Result
-from mmstats.results.everyday.source import Inferred
-from mmstats.results.single.result import tidy_models
+from mmstats.results.segment_plots import forest_plot, heat_map_plot, null_plot, tree_plot
+from mmstats.results.single import tidy_models
+from mmstats.runtime.lazy import cached_property
+from mmstats.summaries import troubles
+from mmstats.summaries.multilevel import summarise_multilevel
+from mmstats.tables.anova import Inferred
+from mmstats.tables.coefficients import (
+    common_inference,
+    common_table,
+    comparison_table,
+    history_table,
+    outcome_columns,
+    search_table,
+    terms_table,
+    tests_table,
+)
+from mmstats.tables.matching import chosen_columns, layout_coding
 
 R = TypeVar("R", bound=SeveralRecord)
 T = TypeVar("T", bound=Training)
@@ -74,3 +106,281 @@ class SeveralModels(Result[R, T]):
 
     @abstractmethod
     def _summary(self) -> Summary: ...
+
+
+# A result that leaves its rows keeps the tests of all pairs up to this many models.
+_MOST_MODELS_KEPT_IN_FULL = 30
+MAX_TERM_TESTS = 50_000
+
+
+class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
+    """Groups sorted into the fewest models that the data can tell apart.
+
+    The models are labelled M1, M2, ..., the largest first. Models with the same slopes are a slope set.
+
+    Attributes
+    ----------
+    n_models, labels
+        The number of models, and their labels.
+    n_slope_sets
+        The number of different sets of slopes.
+    nobs, llf, deviance, converged
+        As for one model, over all the models.
+    log_evidence
+        That of the partially pooled groups or, with ``shrink=False``, the sum of the models' own.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> result = mmstats.fit("bad ~ duration_months + age", credit, groups="checking_status")
+    >>> result.n_slope_sets, result.n_models
+    (1, 3)
+    >>> result.assignment.to_dict()
+    {'0_to_200': 'M2', '200_or_more': 'M2', 'below_0': 'M3', 'no_account': 'M1'}
+    """
+
+    kind, record_type = "multilevel", MultilevelRecord
+    _plots: ClassVar[Plots] = {
+        "tree": tree_plot,
+        "heatmap": heat_map_plot,
+        "null": null_plot,
+        "forest": forest_plot,
+        **Result._plots,
+    }
+    plot_kinds = tuple(_plots)
+
+    def __init__(self, record: MultilevelRecord, training: MultilevelTraining | None = None) -> None:
+        super().__init__(record, training)
+        self.n_slope_sets = record.n_slope_sets
+        self.deviance = (
+            record.own.deviance if record.own else sum(model.measures.deviance for model in record.models)
+        )
+
+    def __repr__(self) -> str:
+        groups = count_of(len(self.record.assignment), "group")
+        return f"<MultilevelResult {self.design.formula!r}: {groups}, {count_of(self.n_models, 'model')}>"
+
+    @property
+    def assignment(self) -> pd.Series:
+        """The label of each group's model."""
+        return pd.Series(
+            np.array(self.labels)[self.record.assignment], self.design.group_labels, name="model"
+        )
+
+    @property
+    def slope_sets(self) -> pd.Series:
+        """The label of each group's slope set: S1, S2, ..., the largest first."""
+        labels = np.array(self.record.set_labels)[self.record.assignment]
+        return pd.Series(labels, self.design.group_labels, name="slope_set")
+
+    @property
+    def segmented_by(self) -> str | None:
+        """The column that a `Search` chose; None if it found none, or there was no search."""
+        grouping = self.design.grouping
+        return grouping.names[0] if grouping and grouping.rule else None
+
+    @property
+    def search(self) -> pd.DataFrame:
+        """A row for each candidate of a `Search`, with the test of its groups' slopes. ``pvalue_adjusted``
+        allows for their number. Those that pass come first, by the log evidence that they promise to
+        ``gain``."""
+        return search_table(self.record)
+
+    @property
+    def rules(self) -> pd.Series:
+        """Whom each model serves, in words."""
+        return pd.Series([self.record.describe(part) for part in self.record.parts], self.labels, name="rule")
+
+    @property
+    def group_params(self) -> pd.DataFrame:
+        """The coefficients that predict: a row a column of the design, and a column a group.
+
+        They are those of the group's model in ``params``, but for the intercept under ``intercepts="own"``.
+        """
+        return pd.DataFrame(self.record.scoring.group_coefs.T, self.design.columns, self.design.group_labels)
+
+    @property
+    def tests(self) -> pd.DataFrame:
+        """The tests of all the groups' "intercepts", given common slopes, and of their "slopes", given own
+        intercepts. The two share ``alpha`` through ``pvalue_adjusted``."""
+        return tests_table(self.record)
+
+    @property
+    def heterogeneity(self) -> pd.DataFrame:
+        """A row a term, with the test of whether it differs between the groups.
+
+        Its ``status`` is "varies" only if ``pvalue_adjusted`` is at most ``alpha``. Otherwise it is "shared"
+        if all groups have the same coefficients, "may vary" if they do not, or "dropped". ``sd`` is how much
+        its part of the linear predictor varies between the groups.
+        """
+        return terms_table(self._tested)
+
+    @property
+    def common(self) -> pd.DataFrame:
+        """A row a column of the design: its average effect over the groups, unpruned, with a test and an
+        interval at level 1 − ``alpha`` that allow for the variation between them."""
+        return common_table(self._tested)
+
+    @property
+    def pooled_params(self) -> pd.Series:
+        """The coefficients for a group that the fit never saw."""
+        return pd.Series(self.record.scoring.pooled, self.design.columns, copy=True)
+
+    @cached_property
+    def comparisons(self) -> pd.DataFrame:
+        """A row for each pair of models, tested when first asked for.
+
+        The tree ``tested`` the "slopes" of two models' slope sets or, within one set, their "intercepts".
+        After merging, a pair's own ``pvalue`` is optimistic, since its groups were chosen to differ: report
+        ``pvalue_adjusted``. Both are NaN where there is too little data to judge.
+        """
+        table = comparison_table(self._pairs, self.labels, of_groups=True)
+        return table.assign(tested=self._pairs.tested)
+
+    def compare(self, terms: Any = None) -> pd.DataFrame:
+        """Like ``comparisons``, for some terms or columns alone, while the others are free to differ.
+
+        "Intercept" stands for the linear predictor of the average row.
+        """
+        if terms is None:
+            return self.comparisons.copy()
+        coding = layout_coding(self.design.layout)
+        chosen = chosen_columns([coding], terms)
+        return self._compare_columns({"": [j for j, key in enumerate(coding.keys) if key in chosen]}).drop(
+            columns="term"
+        )
+
+    @cached_property
+    def differences(self) -> pd.DataFrame:
+        """A row for each pair of models and each term. ``pvalue_adjusted`` allows for the whole table, and
+        for the merging."""
+        return self._compare_columns(
+            {term.name: list(range(term.start, term.stop)) for term in self.design.spans}
+        )
+
+    def power(self, difference: float | None = None, power: float = 0.8) -> pd.DataFrame:
+        """A row for each group that was not told from others: how far it alone would have had to differ from
+        them to be seen with this power, on the scale of the linear predictor.
+
+        ``level`` is a shift of all its rows, in the direction that is harder to see, and ``slopes`` a
+        change in the slope of a standardised feature. Given a ``difference`` in intercept, ``power`` is the
+        chance of seeing it, and ``rows_needed`` the rows that the group would need if all groups grew
+        alike.
+        """
+        require_probability("power", power)
+        if power <= (alpha := self.options.alpha):
+            raise OptionError(
+                f"power={power} is reached with no difference at all. Ask for more than {alpha}."
+            )
+        if difference is not None:
+            require_positive("difference", difference)
+        listed, values = self.record.power.detectable(power, difference)
+        table = self.assignment.to_frame().assign(rows=self.record.totals.count)
+        names = ["level", "slopes"] + ["power", "rows_needed"] * (difference is not None)
+        return table.assign(**dict(zip(names, values.T, strict=False)))[listed]
+
+    @property
+    def overall(self) -> pd.Series:
+        """The test of "all the groups share one model", on all their coefficients at once. It can miss what
+        one of ``tests`` sees."""
+        outcome = self.record.overall or UNTESTED
+        columns = outcome_columns([outcome], [outcome.log_p])
+        return pd.Series({name: values[0] for name, values in columns.items() if "adjusted" not in name})
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row a step, with the ``parts`` (tuples of groups) that it concerns.
+
+        The tree first "join"s groups by s-score, untested, then tests nodes from the root down, to "split" or
+        "keep" each. A "merge" unites models that cannot be told apart, and a "confirm" tests all the groups
+        of two models that stay apart.
+        """
+        return history_table(self.record, self.assignment.index)
+
+    @property
+    def warnings(self) -> list[str]:
+        return troubles.of_multilevel(self.record)
+
+    def complete(self) -> MultilevelRecord:
+        if self.training is None:
+            return self.record
+        in_full = self.n_models <= _MOST_MODELS_KEPT_IN_FULL or "comparisons" in self.__dict__
+        return replace(
+            self.training.complete(self._tested),
+            shown=self._shown,
+            pairs=self._pairs.each() if in_full else None,
+        )
+
+    def _summary(self) -> Summary:
+        return summarise_multilevel(self._tested, self._shown)
+
+    def _model(self, m: int) -> ModelResult:
+        return ModelResult(
+            self.record.single(m, self.record.parts[m]), self.training.of_model(m) if self.training else None
+        )
+
+    def glance(self) -> pd.DataFrame:
+        """One row. ``statistic``, ``df`` and ``pvalue`` test "all the groups share one model"."""
+        row: dict[str, Any] = {"n_models": self.n_models, "n_groups": len(self.record.assignment)}
+        row |= {
+            name: getattr(self, name) for name in ("nobs", "llf", "deviance", "log_evidence", "converged")
+        }
+        own = self.record.own
+        row["edf"] = own.edf if own else np.sum([model.measures.edf for model in self.record.models])
+        row["edf"] += self.record.level_edf
+        return pd.DataFrame(
+            [
+                row
+                | self.overall[["statistic", "df", "df_resid", "pvalue"]].to_dict()
+                | {"n_slope_sets": self.n_slope_sets}
+            ]
+        )
+
+    @cached_property
+    def _pairs(self) -> Comparisons:
+        if self.record.pairs is not None:
+            return Comparisons.of(self.record.pairs)
+        rows = self._training(f"Testing all pairs of {self.n_models} models")
+        return compare_pairs(rows.fit, bool(self.options.merge))
+
+    @cached_property
+    def _shown(self) -> tuple[Comparison, ...]:
+        if self.training is None:
+            return self.record.shown
+        pairs = self._pairs.each() if self.n_models <= MOST_MODELS_RANKED else ()
+        return tuple(pairs_to_show(pairs, self.record.sets, bool(self.options.merge)))
+
+    @cached_property
+    def _tested(self) -> MultilevelRecord:
+        return self.record if self.training is None else self.training.tested(self.record)
+
+    def _compare_columns(self, terms: dict[str, list[int]]) -> pd.DataFrame:
+        """A row for each pair of models and each of these named lists of columns."""
+        n_pairs, names, found = math.comb(self.n_models, 2), self.design.columns, []
+        if n_pairs * len(terms) > MAX_TERM_TESTS:
+            raise LimitError(
+                f"{self.n_models:,} models make {n_pairs * len(terms):,} tests of terms, and the limit is "
+                f"{MAX_TERM_TESTS:,}. See heterogeneity, or pass the models that matter to mmstats.compare."
+            )
+        if n_pairs:
+            rows = self._training("Testing terms")
+            intercept = names.index("Intercept") if "Intercept" in names else None
+            found = compare_columns(
+                rows.fit, rows.tests, list(terms.values()), intercept, bool(self.options.merge)
+            )
+        table = comparison_table(found, self.labels, of_groups=True)
+        table.insert(2, "term", list(terms) * n_pairs)
+        return table
+
+    def _band(self, encoded: Encoded) -> Band:
+        return self.record.band(encoded)
+
+    def _inferred(self, what: str) -> Inferred:
+        common = self.training.fit.posteriors.common if self.training else None
+        refit = Constrained(common.problem, common.problem.rows.together, common.estimate) if common else None
+        return Inferred(self._tested, common_inference(self._tested), refit)
+
+    def _row_labels(self, encoded: Encoded) -> dict[str, Any]:
+        labels = np.array([*self.labels, "pooled"], dtype=object)[self.record.scoring.model_of(encoded)]
+        return {".model": np.where(encoded.complete, labels, np.nan)}

@@ -6,12 +6,11 @@ from itertools import chain
 
 import numpy as np
 
-from mmstats.encoding.values import expect
 from mmstats.inference.estimate import Estimate
-from mmstats.records.mixture import MixtureRecord
-from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import GroupTotals, Record, SeveralRecord, SingleRecord
-from mmstats.scoring.development import Development
+from mmstats.records.several import MixtureRecord, MultilevelRecord
+from mmstats.saving.values import expect
+from mmstats.scoring.snapshot import Development
 
 
 def check_record(record: Record) -> None:
@@ -34,7 +33,7 @@ def check_record(record: Record) -> None:
         found.relevance for model in record.models for found in (model.measures, model.unpruned) if found
     ]
     for relevance in (record.relevance, *relevances):
-        _shaped(relevance, (len(record.design.terms),), "kept", "precision", "edf", "log_bayes_factor")
+        _shaped(relevance, (len(record.design.spans),), "kept", "precision", "edf", "log_bayes_factor")
         expect(len(relevance.enough) == len(columns.sets), "a verdict on each collinear set")
     for model in record.models:
         for estimate in filter(None, (model.estimate, model.alone)):
@@ -47,7 +46,7 @@ def check_record(record: Record) -> None:
         _within(record.groups or (), n_groups, "groups")
     if isinstance(record, SeveralRecord):
         expect(all(model.estimate for model in record.models), "an estimate for each model")
-        _shaped(record, (len(record.design.terms),), "spread")
+        _shaped(record, (len(record.design.spans),), "spread")
     if isinstance(record, MultilevelRecord):
         _check_multilevel(record, n_groups, width)
     if isinstance(record, MixtureRecord):
@@ -98,7 +97,7 @@ def _check_shapes(record: Record) -> None:
     factors = {
         factor.expression.name: factor for factor in (*design.layout.factors.values(), *design.coded.values())
     }
-    widths = {term.name: term.width for term in design.terms}
+    widths = {term.name: term.width for term in design.spans}
     for shape in record.shapes:
         factor = factors[shape.name]
         _shaped(shape, (len(factor.levels or ()),), "rows", "cases", "response", "at_risk")
@@ -125,8 +124,8 @@ def _check_multilevel(record: MultilevelRecord, n_groups: int, width: int) -> No
     _shaped(record.information, (n_groups, 2), "own", "among_all", "in_model", "dispersions", "df")
     _shaped(record, (len(record.models),), "sets")
     expect(set(record.sets.tolist()) == set(range(record.n_slope_sets)), "a slope set for each model")
-    expect(len(record.roots) in (0, 2) and len(record.terms) in (0, len(record.design.terms)), "each test")
-    expect(len(record.not_estimable) == len(record.design.terms), "groups for each term")
+    expect(len(record.roots) in (0, 2) and len(record.terms) in (0, len(record.design.spans)), "each test")
+    expect(len(record.not_estimable) == len(record.design.spans), "groups for each term")
     _within(
         chain(record.separated, *record.not_estimable, *(p for step in record.steps for p in step.parts)),
         n_groups,

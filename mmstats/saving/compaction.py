@@ -12,9 +12,9 @@ from scipy import linalg
 
 from mmstats.arrays import Floats
 from mmstats.inference.estimate import Covariance, Estimate, triangular
-from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import Record
-from mmstats.scoring.development import Development
+from mmstats.records.several import MultilevelRecord
+from mmstats.scoring.snapshot import Development
 
 R = TypeVar("R", bound=Record)
 # A term with fewer columns is not worth the work.
@@ -26,7 +26,7 @@ _NEGLIGIBLE = 1e-10
 def compacted(record: R) -> R:
     """The record with each of its covariances in the smaller of its two forms."""
     record = replace(record, development=record.development and _shortened(record.development))
-    widest = max(record.design.terms, key=lambda term: term.width)
+    widest = max(record.design.spans, key=lambda term: term.width)
     if widest.width < _FEWEST_COLUMNS:
         return record
 

@@ -2,22 +2,274 @@
 
 Format 1 was a dump of the records of release 0.1.0. Of those that it could mention again as ``{"=": n}``,
 only the outcomes of tests are needed twice.
+
+What the models of a format-1 fit had in common, and their parts in the user's units.
+
+Format 1 held coefficients in working coordinates: in the user's units they are ``origin + to_user @ coefs``.
 """
 
+from collections.abc import Iterable, Mapping
 from itertools import combinations
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 from scipy import linalg
 
-from mmstats.saving.format1_context import (
-    Context,
-    Fields,
-    Saved,
-    read_record,
-    saved_covariance,
-    saved_directions,
-)
-from mmstats.saving.format1_encoding import decode
+from mmstats.saving.format1_encoding import decode, migrate_design
+
+Saved = Mapping[str, Any]
+Fields = dict[str, Any]
+_ROUNDING = 1e-7
+
+
+def read_record(saved: Saved) -> SimpleNamespace:
+    """A record that holds no other."""
+    return SimpleNamespace(**{name: decode(value) for name, value in saved.items()})
+
+
+def saved_directions(matrix: np.ndarray) -> Fields | None:
+    listed = [[(int(j), column[j]) for j in np.flatnonzero(column)] for column in matrix.T if column.any()]
+    return {"columns": len(matrix), "directions": listed[: len(matrix)]} if listed else None
+
+
+def saved_covariance(to_user: np.ndarray, cov: np.ndarray) -> Fields | None:
+    if not np.isfinite(cov).all():
+        return None
+    sd = np.sqrt(np.maximum(np.diag(cov), 1e-300))
+    values, axes = np.linalg.eigh(cov / sd / sd[:, None])
+    root = to_user @ (sd[:, None] * axes * np.sqrt(np.maximum(values, 0)))
+    return {"root": linalg.qr(root.T, mode="r")[0].T}
+
+
+class Context:
+    """What all the models of a fit had in common, and the translation of each."""
+
+    def __init__(self, saved: Saved) -> None:
+        self.saved, design = saved, saved["design"]
+        self.names, self.terms = design["layout"]["columns"], design["layout"]["terms"]
+        self.working, self.sets = saved["basis"]["terms"], saved["basis"]["sets"]
+        self.basis = read_record(
+            {name: value for name, value in saved["basis"].items() if name not in ("terms", "sets")}
+        )
+        self.totals, self.moments = read_record(saved["totals"]), read_record(saved["moments"])
+        self.to_user, self.sd = self.basis.to_user, np.sqrt(np.diag(self.moments.cov))
+        self.family, self.width = saved["family"]["name"], self.to_user.shape[1]
+        # Each of the user's terms, beside each working term that stands for it.
+        self.sources = (
+            np.array([(s, t) for t, sources in enumerate(self.basis.sources) for s in sources], int)
+            .reshape(-1, 2)
+            .T
+        )
+        self.lone = self._lone_directions()
+
+    def scoring(self, coefs: Iterable[np.ndarray]) -> Fields:
+        design, family = self.saved["design"], self.saved["family"]
+        return {
+            "family": family
+            | {"shape_estimated": family["shape"] != design["outcome"]["family"].get("shape")},
+            "encoding": migrate_design(design),
+            "coefficients": {f"M{number}": self.named(row) for number, row in enumerate(coefs, 1)},
+        }
+
+    def user(self, coefs: np.ndarray) -> np.ndarray:
+        return self.basis.origin + coefs @ self.to_user.T
+
+    def named(self, coefs: np.ndarray) -> Fields:
+        return dict(zip(self.names, self.user(coefs), strict=True))
+
+    def share_out(self, values: np.ndarray) -> np.ndarray:
+        term, working = self.sources
+        return np.bincount(term, (values / np.bincount(working))[working], len(self.terms))
+
+    def columns(self) -> Fields:
+        basis, mean, cov = self.basis, self.moments.mean, self.moments.cov
+        varies = self.sd > 0
+        found = {"rank": self.width, "has_constant": basis.has_constant, "aliased": basis.aliased}
+        found |= {
+            "mean": mean,
+            "sd": self.sd,
+            "indicator": varies & np.isclose(self.sd**2, mean * (1 - mean), atol=0),
+        }
+        found |= {"sets": self.sets, "lone": np.flatnonzero(self.lone.any(axis=1)).tolist()}
+        if np.isnan(cov).any():
+            # Large fits kept only the variances. Their aliased columns are still not estimable.
+            return found | {"aliases": saved_directions(np.eye(len(mean))[:, basis.aliased])}
+        values, axes = np.linalg.eigh(
+            cov[np.ix_(varies, varies)] / np.outer(self.sd[varies], self.sd[varies])
+        )
+        vif = np.full(len(mean), np.nan)
+        vif[varies] = axes**2 @ (1 / np.maximum(values, 1e-16))
+        low, high = values[[0, -1]] if varies.any() else (1, 1)
+        second = cov if basis.has_constant else cov + np.outer(mean, mean)
+        working = (
+            second[basis.aliased]
+            @ basis.matrix
+            @ np.linalg.pinv(basis.matrix.T @ second @ basis.matrix, hermitian=True)
+        )
+        working[:, : basis.has_constant] = mean[basis.aliased, None]
+        return found | {
+            "vif": np.where(vif > 1e12, np.inf, vif),
+            "condition_number": np.sqrt(high / low) if low > 1e-13 * high else np.inf,
+            "aliases": saved_directions(np.eye(len(mean))[:, basis.aliased] - self.to_user @ working.T),
+        }
+
+    def share_totals(self, grouping: Saved | None) -> None:
+        n_groups = 1 if grouping is None else len(grouping["values"])
+        if len(self.totals.count) != n_groups:
+            self.totals = SimpleNamespace(
+                **{name: np.full(n_groups, part[0] / n_groups) for name, part in vars(self.totals).items()}
+            )
+
+    def group_totals(self) -> Fields:
+        totals, unknown = self.totals, np.full(len(self.totals.count), np.nan)
+        return {name: getattr(totals, name) for name in ("lines", "rows", "count", "weight")} | {
+            "events": totals.response
+            if self.family in ("binomial", "poisson", "negative_binomial", "tweedie")
+            else unknown,
+            "mean": totals.weighted_response / totals.weight,
+            "exposure": totals.exposure
+            if "exposure" in dict(self.saved["design"]["role_columns"])
+            else unknown,
+        }
+
+    def relevance(self, variances: np.ndarray, edf: np.ndarray, factors: np.ndarray) -> Fields:
+        term, working = self.sources
+        rank = np.where(variances > 0, np.nan_to_num(factors, nan=-1e300), -1e301)
+        main, order = np.full(len(self.terms), -1), np.lexsort((-working, rank[working]))
+        main[term[order]] = working[order]
+        kept, learned = (main >= 0) & (variances[main] > 0), variances[np.isfinite(variances)]
+        remainders = (
+            t for t, found in enumerate(self.working) if found["name"] == "<remainder>" and variances[t] > 0
+        )
+        differing = {self.terms[self.basis.sources[t][0]]["start"] for t in remainders}
+        return {
+            "status": np.select([kept, main >= 0], ["kept", "dropped"], "aliased").tolist(),
+            "precision": np.divide(1, variances[main], out=np.full(len(main), np.inf), where=kept),
+            "edf": self.share_out(edf),
+            "log_bayes_factor": np.where(main >= 0, factors[main], 0),
+            "enough": [found["combined"] and found["columns"][0] not in differing for found in self.sets],
+            "alike": bool(
+                len(learned) > 5 and learned.min() > 0 and np.mean(learned == np.median(learned)) > 0.5
+            ),
+        }
+
+    def is_perfect(self, deviance: float, groups: Any = slice(None)) -> bool:
+        totals = self.totals
+        if self.family != "gaussian":
+            return bool(
+                self.family in ("gamma", "tweedie", "inverse_gaussian")
+                and deviance <= 1e-13 * totals.weight.sum()
+            )
+        scatter = totals.weighted_square.sum() - totals.weighted_response.sum() ** 2 / totals.weight.sum()
+        return bool(deviance <= 1e-20 * max(scatter, 0) + 1e-28 * totals.weighted_square[groups].sum())
+
+    def model(
+        self, saved: Saved, estimate: Saved | None, groups: list[int] | None, more: Saved, share: float = 1
+    ) -> Fields:
+        """``more`` has the unpruned fit and the null model. A component has its ``share`` of the rows."""
+        own = slice(None) if groups is None else groups
+        total = SimpleNamespace(
+            **{name: values[own].sum() * share for name, values in vars(self.totals).items()}
+        )
+
+        def measures(fit: SimpleNamespace) -> Fields:
+            names = ("dispersion", "llf", "deviance", "pearson", "log_evidence", "passes", "converged")
+            relevance = self.relevance(fit.variances, fit.edf, fit.log_bayes_factors)
+            return {name: getattr(fit, name) for name in names} | {
+                "relevance": relevance,
+                "perfect": self.is_perfect(fit.deviance, own),
+            }
+
+        fit, unpruned, null = read_record(saved), estimate and read_record(estimate), decode(more.get("null"))
+        return {
+            **{
+                "lines": np.round(total.lines),
+                "rows": total.rows,
+                "count": total.count,
+                "events": total.response,
+            },
+            "mean": total.weighted_response / total.weight,
+            "measures": measures(fit),
+            "estimate": unpruned and self._estimate(unpruned, total.lines),
+            "is_unpruned": bool(unpruned and np.array_equal(fit.coefs, unpruned.coefs)),
+            "unpruned": more["unpruned"] and measures(read_record(more["unpruned"])),
+            "null": null and dict(zip(("intercept", "llf", "deviance"), null, strict=True)),
+        }
+
+    def several(
+        self,
+        fits: list[SimpleNamespace],
+        estimates: list[SimpleNamespace],
+        spread: np.ndarray,
+        one_prior: bool,
+    ) -> Fields:
+        factors = [fit.log_bayes_factors for fit in fits]
+        precisions = [
+            np.linalg.pinv(one.cov, hermitian=True).trace()
+            for one in estimates
+            if not np.isnan(one.cov).any()
+        ]
+        return {
+            "relevance": self.relevance(
+                np.max([fit.variances for fit in fits], axis=0),
+                np.sum([fit.edf for fit in fits], axis=0),
+                factors[0] if one_prior else np.sum(factors, axis=0),
+            ),
+            "spread": np.sqrt(
+                self.share_out(spread * [term["stop"] - term["start"] for term in self.working])
+            ),
+            "length": max(np.linalg.norm(fit.coefs) for fit in fits),
+            "precision": sum(precisions) / max(len(precisions), 1) / self.width,
+        }
+
+    def lone_among(self, lines: float, null: np.ndarray | None = None) -> Fields | None:
+        """The lone directions of so many lines, as far as they can be told without the rows."""
+        if lines <= self.width:
+            return {"columns": len(self.names), "directions": [[(j, 1.0)] for j in range(len(self.names))]}
+        return (
+            saved_directions(self.lone if null is None else np.hstack([self.lone, null]))
+            if self.lone.size
+            else None
+        )
+
+    def _estimate(self, old: SimpleNamespace, lines: float) -> Fields:
+        null = self.to_user @ old.null
+        null[np.abs(null) <= _ROUNDING * np.linalg.norm(self.to_user, axis=1, keepdims=True)] = 0
+        moved = np.abs(self.to_user @ old.escape) * self.sd
+        separating = np.flatnonzero(
+            (moved > 0.1 * moved.max()) & (moved.max() > 1e-3 * np.abs(old.escape).max())
+        )
+        return {
+            **{
+                "coefs": self.user(old.coefs),
+                "cov": saved_covariance(self.to_user, old.cov),
+                "dispersion": old.dispersion,
+            },
+            **{
+                "df": np.inf if old.df_tests is None else old.df_tests,
+                "cov_type": "HC3" if old.cov_type == "overdispersed" else old.cov_type,
+                "converged": old.converged,
+            },
+            "not_estimable": saved_directions(null),
+            "separating": separating.tolist() if old.separated else None,
+            "lone": self.lone_among(lines, null),
+        }
+
+    def _lone_directions(self) -> np.ndarray:
+        """Those of a column that is zero in all lines but one, and of a reference level that has one line."""
+        mean, lines, unit = self.moments.mean, self.totals.lines.sum(), np.arange(len(self.names))
+        single = (self.sd > 0) & np.isclose(self.sd**2, mean**2 * (lines - 1), rtol=1e-6, atol=0)
+        found = [1.0 * (unit == j) for j in np.flatnonzero(single)]
+        for term in self.terms:
+            inside = (unit >= term["start"]) & (unit < term["stop"])
+            if (
+                self.names[0] == "Intercept"
+                and not term["numeric"]
+                and np.isclose((1 - mean[inside].sum()) * lines, 1)
+            ):
+                found.append(1.0 * (unit == 0) - inside)
+        return np.array(found).reshape(-1, len(unit)).T
 
 
 def migrate(document: Saved) -> Fields:

@@ -12,9 +12,8 @@ import numpy as np
 from mmstats.arrays import Floats
 from mmstats.display.numbers import list_names
 from mmstats.inference.estimate import Covariance, Estimate, echelon, triangular
-from mmstats.records.mixture import MixtureRecord
-from mmstats.records.multilevel import MultilevelRecord
 from mmstats.records.record import ColumnRecord, GroupTotals, Record, ShapeRecord
+from mmstats.records.several import MixtureRecord, MultilevelRecord
 
 R = TypeVar("R", bound=Record)
 # A column's moments are exact sums over all rows, and less those in the covariance would leave the lone rows.

@@ -13,12 +13,12 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
-from mmstats.caching import cached_property
 from mmstats.engine.blocks import make_blocks
 from mmstats.engine.newton import newton
 from mmstats.engine.rows import MemoryRows
 from mmstats.errors import DataError
 from mmstats.families import Family
+from mmstats.runtime.lazy import cached_property
 
 
 class Score(NamedTuple):

@@ -7,10 +7,10 @@ import numpy as np
 from scipy import optimize
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.engine.basis import Chain
 from mmstats.engine.linalg import add_by, centring, inverse_root
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import expand
-from mmstats.engine.terms import Chain
 
 # A step of less than this share of the largest coefficient's effect is rounding.
 _ROUNDING = 1e-9

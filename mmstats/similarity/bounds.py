@@ -9,8 +9,7 @@ cover the sphere, so at least 1/cap(θ) do.
 import math
 import sys
 
-from mmstats.checks import require_positive, require_probability, require_whole
-from mmstats.errors import LimitError, OptionError
+from mmstats.errors import LimitError, OptionError, require_positive, require_probability, require_whole
 from mmstats.similarity.null import critical_statistic
 from mmstats.similarity.tails import f_logsf
 

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 import mmstats
-from mmstats.cli import main
-from mmstats.cli.datafiles import delimited, formats
-from mmstats.cli.datafiles.sheet import Format
+from mmstats.cli import formats, main
+from mmstats.cli import sheets as delimited
+from mmstats.cli.sheets import Format
 
 RNG = np.random.default_rng(0)
 TRAIN = pd.DataFrame(

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmstats.cli.datafiles.formats import read_sheet
-from mmstats.cli.datafiles.sheet import Format
-from mmstats.cli.datafiles.tables import read_for_fit
+from mmstats.cli.formats import read_sheet
+from mmstats.cli.sheets import Format
+from mmstats.cli.tables import read_for_fit
 from mmstats.errors import DataError
 
 CLEAN = "y,x,g\n1,1234.5,NA\n0,-0.25,007\n1,,7\n"

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from scipy import linalg, optimize, special, stats
 
 import mmstats
-from mmstats.encoding.frame_rows import FrameRows
+from mmstats.data.rows import FrameRows
+from mmstats.engine.dask_rows import Scheduler
 from mmstats.engine.linalg import add_by, quick_root
-from mmstats.engine.partitioned.scheduler import Scheduler
 from mmstats.engine.sums import expand
-from mmstats.families.wright import log_wright
-from mmstats.inference.cells import Cells
-from mmstats.inference.crossed import Spanning
+from mmstats.families.power import log_wright
+from mmstats.inference.clusters import Cells
+from mmstats.inference.groupwise import Spanning
 
 SEEDS = st.integers(0, 2**32 - 1)
 

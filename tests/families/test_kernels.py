@@ -4,7 +4,7 @@ import statsmodels.api as sm
 
 from mmstats import MMStatsError
 from mmstats.families import make_family, resolve_family
-from mmstats.results.adapter.families import statsmodels_family
+from mmstats.results.adapter import statsmodels_family
 
 SPECS = [
     "binomial",

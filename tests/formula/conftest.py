@@ -1,1 +1,1 @@
-from tests.encoding.conftest import frame  # noqa: F401
+from tests.design.conftest import frame  # noqa: F401

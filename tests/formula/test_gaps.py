@@ -5,10 +5,9 @@ import pandas as pd
 import pytest
 from scipy import special
 
-from mmstats.encoding import learn
-from mmstats.errors import FormulaError
-from mmstats.formula.limits import MAX_DEPTH
-from tests.encoding.copies import reloaded
+from mmstats.design.learning import learn
+from mmstats.errors import MAX_DEPTH, FormulaError
+from tests.design.copies import reloaded
 
 DATA = pd.DataFrame({"y": np.arange(6) / 3, "x": [1, np.nan, -2, 3, np.nan, 5], "a": [*"uv", None, *"uvu"]})
 

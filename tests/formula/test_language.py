@@ -8,9 +8,10 @@ import patsy
 import pytest
 from scipy import special
 
-from mmstats.encoding import MAX_GROUPS, caller_namespace, learn
-from mmstats.errors import DataError, FormulaError, LimitError, ModelFileError
-from tests.encoding.copies import reloaded
+from mmstats.data.frames import caller_namespace
+from mmstats.design.learning import learn
+from mmstats.errors import MAX_GROUPS, DataError, FormulaError, LimitError, ModelFileError
+from tests.design.copies import reloaded
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 from scipy import special
 
-from mmstats.encoding import learn
+from mmstats.design.learning import learn
 from mmstats.errors import FormulaError
-from mmstats.formula.r_functions import FUNCTIONS
-from tests.encoding.copies import reloaded
+from mmstats.formula.vocabulary import FUNCTIONS
+from tests.design.copies import reloaded
 
 FOLDER = Path(__file__).with_name("r")
 DATA = pd.read_csv(FOLDER / "data.csv", dtype={"numerals": str}).assign(y=np.arange(16) / 3)

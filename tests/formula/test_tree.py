@@ -5,10 +5,10 @@ import pandas as pd
 import patsy
 import pytest
 
-from mmstats.encoding import learn
+from mmstats.cli.tables import column_uses, possible_columns
+from mmstats.design.learning import learn
 from mmstats.formula.tree import Builtin, Call, ColumnRef, Constant, Given, Learned, Method, Operator
-from mmstats.formula.uses import column_uses, possible_columns
-from tests.encoding.copies import reloaded
+from tests.design.copies import reloaded
 
 
 def test_names_are_resolved_into_nodes(frame):

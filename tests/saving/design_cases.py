@@ -110,6 +110,6 @@ def encoded(design):
         name: getattr(rows, name) for name in ("x", "complete", "offset", "groups", "gating", "y", "trials")
     }
     arrays = {name: array.tolist() for name, array in arrays.items() if array is not None}
-    about = (design.terms, design.counts, design.roles, design.factor_levels, design.event, design.variables)
+    about = (design.spans, design.counts, design.roles, design.factor_levels, design.event, design.variables)
     groups = None if design.group_labels is None else design.group_labels.tolist()
     return arrays, repr((design.columns, design.gating_columns, groups, *about))

@@ -8,9 +8,8 @@ from scipy import optimize, special, stats
 import mmstats
 from mmstats.errors import OptionError
 from mmstats.inference.unpruned import fit_unpruned
-from mmstats.selection.ard import fit_ard
+from mmstats.selection.ard import Prior, fit_ard
 from mmstats.selection.evidence import Noise, SingleEvidence
-from mmstats.selection.variances import Prior
 
 NAMES = list("abcde")
 

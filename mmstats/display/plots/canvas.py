@@ -1,12 +1,17 @@
-"""What all plots share: their axes, their colours, and the handling of names."""
+"""What all plots share: their axes, their colours, and the handling of names.
+
+From the name of a plot and its options to the function that draws it.
+"""
 
 import importlib
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from mmstats.display.characters import printable
+from mmstats.display.blocks import printable
+from mmstats.display.numbers import list_names
 from mmstats.errors import OptionError, UnavailableError
 
 if TYPE_CHECKING:
@@ -119,3 +124,19 @@ def add_legend(
     legend = ax.legend(handles, ["name"] * len(names), frameon=False, fontsize="small", **where)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(literal(name))
+
+
+Plots = Mapping[str, Callable[..., Any]]
+
+
+def choose(plots: Plots, subject: Any, kind: str | None, **options: Any) -> Any:
+    """Draw the plot of this kind, or the first if none is named."""
+    kind = next(iter(plots)) if kind is None else kind
+    if not isinstance(kind, str) or kind not in plots:
+        raise OptionError(
+            f"A {type(subject).__name__} has no plot {kind!r}. Choose from {', '.join(map(repr, plots))}."
+        )
+    known = list(inspect.signature(plots[kind]).parameters)[1:]
+    if unknown := [name for name in options if name not in known]:
+        raise OptionError(f"The {kind!r} plot has no option {unknown[0]!r}. It takes {list_names(known)}.")
+    return plots[kind](subject, **options)

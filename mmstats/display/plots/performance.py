@@ -1,12 +1,33 @@
-"""Predictions against outcomes: calibration, ROC, lift and residuals."""
+"""Predictions against outcomes: calibration, ROC, lift and residuals.
 
-from collections.abc import Callable, Mapping
+Actual against expected outcomes in bands, over the exposure of each.
+
+Plots of a model on new rows: its measures over time, and the stability of its features.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from mmstats.arrays import Floats, Ints
-from mmstats.display.plots.canvas import COLOURS, DASHES, GREY, Axes, Target, add_legend, new_axes, style
+from mmstats.display.plots.canvas import (
+    COLOURS,
+    DASHES,
+    GREY,
+    WIDTH,
+    Axes,
+    Target,
+    add_legend,
+    literal,
+    name_rows,
+    name_ticks,
+    new_axes,
+    panels_of,
+    rows_height,
+    style,
+)
 from mmstats.errors import UnavailableError
 
 _MOST_VERTICES = 1000
@@ -138,4 +159,105 @@ def residuals(predicted: Floats, residual: Floats, weight: Floats, title: str, a
     axes.axhline(0, color=GREY, linewidth=0.8)
     axes.set(xlabel="Prediction", ylabel="Pearson residual")
     add_legend(axes, [*dots, *means], ["rows" if len(shown) == len(residual) else "some rows", "binned mean"])
+    return axes
+
+
+def banded_lines(
+    names: Sequence[object],
+    sizes: Floats,
+    lines: Mapping[str, Floats],
+    labels: Sequence[str],
+    target: Target,
+    joined: bool = True,
+) -> Axes:
+    """``labels`` are the title, and those of the bands, the lines and the sizes. The first line is the actual
+    one."""
+    title, xlabel, ylabel, size_label = labels
+    axes, x = new_axes(target, title, 4.2), np.arange(len(names))
+    bars = axes.twinx()
+    bars.bar(x, sizes, color="#dddddd")
+    bars.set(
+        ylim=(0, 3 * sizes.max()),
+        ylabel=literal(size_label),
+        yticks=[tick for tick in bars.get_yticks() if 0 <= tick <= 1.1 * sizes.max()],
+    )
+    bars.spines[["top", "left"]].set_visible(False)
+    axes.set(
+        zorder=bars.get_zorder() + 1,
+        facecolor="none",
+        xlabel=literal(xlabel, 100),
+        ylabel=literal(ylabel, 60),
+    )
+    handles = []
+    for number, values in enumerate(lines.values()):
+        handles += axes.plot(x, values, linestyle=DASHES[number] * joined, markersize=5, **style(number))
+    low, high = axes.get_ylim()
+    # The lines keep clear of the bars, though no tick shows a rate below zero.
+    axes.set_ylim(low - 0.45 * (high - low), high + 0.12 * (high - low))
+    axes.set_yticks(
+        [
+            tick
+            for tick in axes.get_yticks()
+            if max(low - 0.2 * (high - low), min(np.nanmin(list(lines.values())), 0))
+            <= tick
+            <= axes.get_ylim()[1]
+        ]
+    )
+    slant = sum(len(str(name)) + 2 for name in names) > 70
+    name_ticks(axes.xaxis, names, rotation=40 * slant, ha="right" if slant else "center")
+    add_legend(axes, handles, list(lines), loc="upper center", ncols=len(lines))
+    return axes
+
+
+_MOST_BARS = 30
+
+
+def trend_panels(
+    names: Sequence[object],
+    measures: Mapping[str, tuple[Floats, float]],
+    psi: Floats,
+    xlabel: str,
+    target: Target,
+) -> Axes:
+    """Each measure has its estimates with their ends (periods × 3), and its development figure. ``psi`` has
+    the index and what chance gives (periods × 2)."""
+    titles, x = [*measures, "Stability index of the score"], np.arange(len(names))
+    panels = panels_of(
+        target,
+        len(titles),
+        1,
+        (WIDTH, 1.9 * len(titles) + 0.6),
+        "The trend has several panels. Pass an empty figure.",
+    )
+    drawn = [new_axes(panel, title) for panel, title in zip(panels, titles, strict=True)]
+    for axes, (values, then) in zip(drawn, measures.values(), strict=False):
+        axes.vlines(x, values[:, 1], values[:, 2], COLOURS[0])
+        axes.plot(x, values[:, 0], "o-", color=COLOURS[0], linewidth=1, markersize=4)
+        add_legend(axes, [axes.axhline(then, color=GREY, linestyle="--", linewidth=1)], ["development"])
+    drawn[-1].bar(x, psi[:, 0], 0.5, color=COLOURS[0])
+    add_legend(drawn[-1], [drawn[-1].hlines(psi[:, 1], x - 0.4, x + 0.4, GREY, "--")], ["chance"])
+    slant = sum(len(str(name)) + 2 for name in names) > 60
+    for axes in drawn:
+        axes.set(xlim=(-0.5, len(names) - 0.5), xticks=[])
+    name_ticks(drawn[-1].xaxis, names, rotation=40 * slant, ha="right" if slant else "center")
+    drawn[-1].set_xlabel(literal(xlabel))
+    return drawn[0]
+
+
+def stability_bars(table: pd.DataFrame, target: Target) -> Axes:
+    """``table`` has each feature's ``psi`` and ``chance``."""
+    title = "Population stability" + f": the {_MOST_BARS} largest of {len(table):,}" * (
+        len(table) > _MOST_BARS
+    )
+    table = table.nlargest(_MOST_BARS, "psi")
+    axes, y = new_axes(target, title, rows_height(len(table))), np.arange(len(table))
+    axes.barh(y, table["psi"], 0.6, color=np.where(table["psi"] > table["chance"], COLOURS[1], COLOURS[0]))
+    add_legend(
+        axes,
+        [axes.vlines(table["chance"], y - 0.4, y + 0.4, "black")],
+        ["chance, one time in twenty"],
+        loc="lower right",
+    )
+    name_rows(axes, table.index.tolist())
+    axes.set_xlabel("Population stability index")
     return axes

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from sqlglot import exp
 
-from mmstats.encoding.frame_rows import ColumnType
+from mmstats.data.rows import ColumnType
 from mmstats.formula.expression import Expression
 from mmstats.formula.transforms import STATISTICS
 from mmstats.formula.tree import (
@@ -29,8 +29,7 @@ from mmstats.formula.tree import (
 )
 from mmstats.formula.vocabulary import COMPARISONS, PYTHON
 from mmstats.scoring.sql import nodes as sql
-from mmstats.scoring.sql.functions import NUMERIC, greatest, least, rounded
-from mmstats.scoring.sql.nodes import Sql, UnsupportedError
+from mmstats.scoring.sql.nodes import NUMERIC, Sql, UnsupportedError, greatest, least, rounded
 
 _METHOD_SYMBOLS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _LOGIC = {"&": sql.every, "|": sql.either, "invert": sql.negated, "not": sql.negated}

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_curve
 
-from mmstats.display.plots.intervals import interval_rows
+from mmstats.display.plots.estimates import interval_rows
 from mmstats.display.plots.performance import Scored, binned_means, lift, shares_from_top
 
 

@@ -1,0 +1,1 @@
+"""Functions that take whole results: comparisons, validation and the study of collinear features."""

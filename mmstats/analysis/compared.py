@@ -1,0 +1,265 @@
+"""One model or Gaussian, in the form in which it is compared with another.
+
+statsmodels' own fits, read for comparing.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.discrete import discrete_model as discrete
+from statsmodels.genmod.generalized_estimating_equations import GEE
+from statsmodels.genmod.generalized_linear_model import GLM
+from statsmodels.regression.linear_model import GLS, OLS, WLS
+
+from mmstats.arrays import Floats
+from mmstats.errors import DataError, OptionError, UnavailableError
+from mmstats.families import link_name
+from mmstats.inference.contrasts import (
+    ComparedEstimate,
+    OwnSandwich,
+    Sandwich,
+    cluster_grams,
+    unknown_directions,
+    worth_listing,
+)
+from mmstats.inference.estimate import Estimate, dense
+from mmstats.records.record import SingleRecord
+from mmstats.similarity import Gaussian
+from mmstats.tables.matching import Coding, formulaic_coding, layout_coding, patsy_coding, plain_coding
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What is None is unknown. ``centre`` is the average row of the design. ``variance`` is the residual
+    variance of a plain linear model."""
+
+    compared: ComparedEstimate
+    coding: Coding
+    named: bool = True
+    link: str | None = None
+    response: str | None = None
+    event: str | None = None
+    rows: float | None = None
+    centre: Floats | None = None
+    variance: float | None = None
+
+
+FLAGS = {"True": "1", "False": "0"}
+
+
+def with_rounding(fit: Fitted) -> Fitted:
+    """A perfect fit's variances are smaller than the rounding in its coefficients, which is no evidence."""
+    compared = fit.compared
+    rounding = 1e-13 * np.linalg.norm(compared.coefs * compared.scale) / compared.scale
+    return replace(fit, compared=replace(compared, cov=compared.cov + np.diag(rounding**2)))
+
+
+def of_gaussian(given: Gaussian) -> Fitted:
+    """A coefficient with an infinite variance is not estimable."""
+    variances = np.diag(given.cov)
+    known = np.isfinite(variances)
+    compared = ComparedEstimate(
+        np.where(known, given.mean, 0),
+        np.where(np.isfinite(given.cov), given.cov, 0),
+        np.eye(len(known))[:, ~known],
+        1 / np.sqrt(np.where(known & (variances > 0), variances, 1)),
+    )
+    return Fitted(compared, plain_coding(given.names or range(len(known))), named=given.names is not None)
+
+
+def of_record(record: SingleRecord, estimate: Estimate) -> Fitted:
+    """Our own model, by its unpruned estimate."""
+    design, columns, rows, width = record.design, record.columns, record.model.rows, len(estimate.coefs)
+    sandwich = _sandwich(estimate, rows, columns.rank)
+    cov, unknown = np.zeros((width, width)), np.eye(width)
+    if estimate.cov is not None:
+        cov = estimate.cov.between()
+        unknown = np.hstack(
+            [dense(estimate.null, width), dense(columns.aliases, width), unknown[:, estimate.unmeasured]]
+        )
+    plain = record.family.is_linear and estimate.cov_type == "nonrobust" and estimate.cov is not None
+    event = None if design.response_levels is None else str(design.response_levels[1])
+    return Fitted(
+        ComparedEstimate(
+            estimate.coefs,
+            cov,
+            unknown,
+            columns.sizes,
+            np.inf if sandwich else estimate.df or np.inf,
+            sandwich,
+        ),
+        layout_coding(design.layout),
+        link=record.family.link.name,
+        response=design.response,
+        event=event and FLAGS.get(event, event),
+        rows=rows,
+        centre=columns.mean,
+        variance=estimate.dispersion if plain else None,
+    )
+
+
+def _sandwich(estimate: Estimate, rows: float, rank: int) -> Sandwich | OwnSandwich | None:
+    """One without degrees of freedom of its own is judged, cautiously, by its number of rows or clusters."""
+    if estimate.cov_type == "nonrobust" or estimate.cov is None:
+        return None
+    if estimate.column_df is not None:
+        return OwnSandwich(estimate)
+    clusters, spare = estimate.df + 1, max(rows - rank, 1)
+    if estimate.cov_type == "cluster":
+        return Sandwich(clusters, rank, clusters / estimate.df * (rows - 1) / spare)
+    return Sandwich(rows, rank, {"HC0": 1.0, "HC1": rows / spare}.get(estimate.cov_type))
+
+
+_LINEAR = (OLS, WLS, GLS)
+_DISCRETE_LINKS = {
+    discrete.Logit: "logit",
+    discrete.Probit: "probit",
+    discrete.Poisson: "log",
+    discrete.NegativeBinomial: "log",
+    discrete.NegativeBinomialP: "log",
+    discrete.GeneralizedPoisson: "log",
+}
+
+
+def _sizes(squares: Floats) -> Floats:
+    return np.sqrt(np.where(squares > 0, squares, 1))
+
+
+def of_statsmodels(result: Any, label: str) -> Fitted:
+    """Messages call it ``label``."""
+    model = result.model
+    link = _link(result, label)
+    # A count model's dispersion comes after its coefficients.
+    width = len(result.params) - getattr(model, "k_extra", 0)
+    coefs, cov = np.asarray(result.params)[:width], np.asarray(result.cov_params())[:width, :width]
+    converged = getattr(result, "mle_retvals", {}).get("converged", getattr(result, "converged", True))
+    if not (converged and np.isfinite(coefs).all() and np.isfinite(cov).all()):
+        raise DataError(
+            f"{label} did not converge, or has no finite covariance, so no test of it would be true. Refit "
+            "it with more iterations or fewer terms, or with mmstats.fit."
+        )
+    rows = float(getattr(model, "wnobs", result.nobs))
+    null, scale, centre = _geometry(result, width, label)
+    sandwich = _statsmodels_sandwich(result, rows, width - null.shape[1])
+    estimated = result.cov_type == "nonrobust" and result.scale != 1
+    if isinstance(getattr(model, "scaletype", None), float):
+        estimated = False
+    df = float(result.df_resid) if estimated else np.inf
+    gaussian = isinstance(model, _LINEAR) or type(getattr(model, "family", None)).__name__ == "Gaussian"
+    return Fitted(
+        ComparedEstimate(coefs, cov, unknown_directions(null, sandwich), scale, df, sandwich),
+        _coding(model, width),
+        True,
+        link,
+        *_outcome(model, link),
+        rows=rows,
+        centre=centre,
+        variance=float(result.scale) if estimated and gaussian and link == "identity" else None,
+    )
+
+
+def _link(result: Any, label: str) -> str:
+    model = result.model
+    if hasattr(result, "trimmed") or not hasattr(result, "cov_params") or hasattr(model, "penal"):
+        raise OptionError(
+            f"{label} is a penalised fit, whose shrunken coefficients look more certain than they are. "
+            "Compare the results of fit()."
+        )
+    if isinstance(model, _LINEAR):
+        return "identity"
+    if isinstance(model, GLM) and np.ndim(result.params) == 1:
+        name = link_name(model.family.link)
+        return f"Power({model.family.link.power:g})" if name == "power" else name
+    if type(model) not in _DISCRETE_LINKS:
+        raise OptionError(
+            f"{label} is a fit of {type(model).__name__}, which compare cannot read. If its coefficients are "
+            "comparable, pass mmstats.Gaussian(result.params, result.cov_params())."
+        )
+    return _DISCRETE_LINKS[type(model)]
+
+
+def _coding(model: Any, width: int) -> Coding:
+    spec = getattr(model.data, "model_spec", None) or getattr(model.data.orig_exog, "design_info", None)
+    if getattr(spec, "term_codings", None):
+        return patsy_coding(spec, getattr(model.data, "frame", None))
+    if getattr(spec, "structure", None):
+        return formulaic_coding(spec)
+    return plain_coding(model.exog_names[:width])
+
+
+def _outcome(model: Any, link: str) -> tuple[str | None, str | None]:
+    """The response and the event. Of a response with labels, statsmodels models the first."""
+    names = model.endog_names
+    if isinstance(names, list):
+        labelled = re.fullmatch(r"(.*?)\[(.*)\]", str(names[0]))
+        if labelled:
+            return labelled[1], FLAGS.get(labelled[2], labelled[2])
+        return (None if names == ["y1", "y2"] else " + ".join(map(str, names))), None
+    # statsmodels calls a response that has no name "y".
+    given = model.data.orig_endog
+    unnamed = names == "y" and not hasattr(model, "formula") and getattr(given, "name", None) is None
+    binary = link in ("logit", "probit") or type(getattr(model, "family", None)).__name__ == "Binomial"
+    return (None if unnamed else str(names)), "1" if binary else None
+
+
+def _geometry(result: Any, width: int, label: str) -> tuple[Floats, Floats, Floats | None]:
+    """The directions that the design cannot see, the sizes of its columns, and its average row."""
+    model = result.model
+    if model.exog is None:
+        if np.linalg.matrix_rank(result.normalized_cov_params) < width:
+            raise UnavailableError(
+                f"{label} has collinear columns and its data were removed, so what it can estimate is "
+                "unknown. Compare it before remove_data()."
+            )
+        return np.zeros((width, 0)), np.ones(width), None
+    weights = _prior_weights(model)
+    x = model.exog * np.sqrt(weights / weights.sum())[:, None]
+    scale = _sizes((x**2).sum(axis=0))
+    _, values, axes = np.linalg.svd(np.linalg.qr(x / scale, mode="r"))
+    rank = np.count_nonzero(values > 1e-11 * values[0])
+    return axes[rank:].T / scale[:, None], scale, np.average(model.exog, axis=0, weights=weights)
+
+
+def _prior_weights(model: Any) -> Floats:
+    weights = model.weights if isinstance(model, WLS) else getattr(model, "iweights", 1.0)
+    return np.broadcast_to(np.asarray(weights, dtype=float), len(model.exog))
+
+
+def _statsmodels_sandwich(result: Any, rows: float, rank: int) -> Sandwich | None:
+    model, kind, settings = result.model, result.cov_type.lower(), getattr(result, "cov_kwds", {})
+    if kind in ("nonrobust", "fixed scale", "fixed_scale", "naive"):
+        return None
+    groups = model.groups if isinstance(model, GEE) else settings.get("groups")
+    correction: float | None = 1.0
+    if groups is not None:
+        # Of two ways of clustering, the coarser limits what the sandwich knows.
+        ways = np.asarray(groups).reshape(len(groups), -1).T
+        codes = min((pd.factorize(way)[0] for way in ways), key=np.max)
+        units = float(codes.max() + 1)
+        if kind == "cluster" and settings.get("use_correction", True):
+            correction = units / max(units - 1, 1) * (rows - 1) / max(rows - rank, 1)
+    elif kind.startswith("hc"):
+        codes, units = np.arange(int(result.nobs)), rows
+        # statsmodels gives HC0 under all four names, except for linear models.
+        if isinstance(model, _LINEAR) and kind != "hc0":
+            correction = rows / max(rows - rank, 1) if kind == "hc1" else None
+    else:
+        return Sandwich(rows / (1 + (settings.get("maxlags") or 0)), rank)
+    if model.exog is None or not worth_listing(units, model.exog.shape[1]):
+        return Sandwich(units, rank, correction)
+    grams = cluster_grams(model.exog * np.sqrt(_information_weights(result))[:, None], codes)[1]
+    return Sandwich.of(grams, np.ones(len(grams)), correction)
+
+
+def _information_weights(result: Any) -> Floats:
+    """Each row's weight in the information. A count model's is taken for Poisson's."""
+    model = result.model
+    if isinstance(model, _LINEAR):
+        return _prior_weights(model)
+    mean = np.asarray(result.fittedvalues if isinstance(model, GLM) else result.predict())
+    if isinstance(model, GLM):
+        return _prior_weights(model) * getattr(model, "n_trials", 1) * model.family.weights(mean)
+    return mean * (1 - mean) if isinstance(model, discrete.BinaryModel) else mean

@@ -1,0 +1,233 @@
+"""The formats of a data file. Its suffix picks the reader."""
+
+import gzip
+import re
+import shlex
+import shutil
+import sys
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import PurePath
+from tempfile import SpooledTemporaryFile
+from typing import Any, BinaryIO
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from mmstats.cli.cells import Column, telling_dates
+from mmstats.cli.sheets import (
+    BATCH_SIZE,
+    MOST_ROWS_ABOVE_HEADER,
+    TEXT,
+    Delimited,
+    Format,
+    Sheet,
+    find_header,
+    folded,
+    telling_rows,
+    tidy,
+    without_empty_rows,
+)
+from mmstats.errors import DataError, MMStatsError, OptionError
+from mmstats.runtime.files import accessing
+
+_PARQUET_ROWS = 2**16
+_FORMATS = {
+    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "a workbook"),
+    **dict.fromkeys((".rds", ".rda", ".rdata"), "R data"),
+    ".dta": "Stata",
+    ".sas7bdat": "SAS",
+    ".xpt": "SAS transport",
+    ".sav": "SPSS",
+    ".zip": "an archive",
+}
+
+
+def format_of(path: str) -> str:
+    """The format's name, as a message gives it."""
+    return _FORMATS.get(PurePath(path.lower().removesuffix(".gz")).suffix, "CSV")
+
+
+def read_sheet(path: str, form: Format, wanted: Collection[str]) -> Sheet:
+    """Read a file that should have these columns. "-" is standard input."""
+    with _opened(path) as file:
+        if (kind := format_of(path)) == "CSV":
+            return Delimited(file, form, wanted).sheet()
+        return _READERS[kind](file, form, wanted)
+
+
+def read_batches(path: str, form: Format, wanted: Collection[str]) -> Iterator[tuple[Sheet, pd.Index]]:
+    """The same in pieces, each with the lines that are its own. Only CSV and Parquet are not held whole.
+
+    A piece of CSV also has the few rows that show how the whole file writes its numbers and dates.
+    """
+    with _opened(path) as file:
+        if (kind := format_of(path)) == "CSV":
+            source = Delimited(file, form, wanted)
+            guide = source.sheet(partial(_telling, form, set(map(folded, wanted))))
+            for cells, _ in source.batches():
+                own = cells.iloc[:, : guide.cells.shape[1]].rename_axis(guide.cells.index.name)
+                if len(own):
+                    before, after = guide.cells.loc[: own.index[0] - 1], guide.cells.loc[own.index[-1] + 1 :]
+                    yield replace(guide, cells=pd.concat([before, own, after])), own.index
+        else:
+            for sheet in (
+                _parquet_batches(file, form) if kind == "Parquet" else [_READERS[kind](file, form, wanted)]
+            ):
+                yield sheet, sheet.cells.index
+
+
+def _telling(form: Format, wanted: Collection[str], cells: pd.DataFrame) -> pd.DataFrame:
+    if not len(cells):
+        return cells
+    lines = telling_rows(cells)
+    for column in (
+        Column(str(name), own, form) for name, own in cells.items() if folded(str(name)) in wanted
+    ):
+        lines += [column.telling_numbers(), *telling_dates(column)]
+    return cells.loc[np.unique(np.concatenate(lines))]
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[BinaryIO]:
+    """The bytes, unzipped, in a file that can be read twice. What fails in reading them becomes a clear
+    error."""
+    if (kind := format_of(path)) not in ("CSV", *_READERS):
+        raise OptionError(
+            f"{path!r} is {kind}, which mmstats does not read. Save the table as CSV or Parquet."
+        )
+    with ExitStack() as stack:
+        with accessing(path, "data file", "read"):
+            file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+            if (is_zipped := path.lower().endswith(".gz")) or path == "-" or not file.seekable():
+                source = gzip.GzipFile(fileobj=file) if is_zipped else file
+                file = stack.enter_context(SpooledTemporaryFile(BATCH_SIZE))
+                try:
+                    shutil.copyfileobj(source, file)
+                except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                    raise DataError(
+                        f"{path!r} is not a whole gzip file ({error}). Compress it again."
+                    ) from error
+                file.seek(0)
+        try:
+            yield file
+        except (MMStatsError, MemoryError):
+            raise
+        except Exception as error:
+            # On a damaged file, the readers raise errors of every class.
+            raise DataError(
+                f"{path!r} cannot be read as {kind} ({error}). Save it again, or as CSV."
+            ) from error
+
+
+def _read_workbook(content: BinaryIO, form: Format, wanted: Collection[str]) -> Sheet:
+    """Cells become text, since a column may mix numbers and dates with the same typed as text."""
+
+    def spelled(cell: Any) -> str:
+        text = str(cell)
+        if isinstance(cell, float):
+            return text.replace(".", form.decimal or ".")
+        return text if isinstance(cell, str) else text.removesuffix(" 00:00:00")
+
+    book = pd.read_excel(content, None, header=None, dtype=object, na_filter=False, engine="calamine")
+    if form.sheet not in (None, *book):
+        raise OptionError(f"--sheet: there is no sheet {form.sheet!r}. Choose among {list(book)}.")
+    headers = {
+        name: find_header(grid.head(MOST_ROWS_ABOVE_HEADER).map(spelled).to_numpy().tolist(), wanted)
+        for name, grid in book.items()
+        if form.sheet in (None, name)
+    }
+    name, *rivals = (name for name, rank in headers.items() if rank[:2] == max(headers.values())[:2])
+    count, _, line = headers[name]
+    if not line:
+        raise DataError(f"There is no header in the first {MOST_ROWS_ABOVE_HEADER} rows. Is the sheet empty?")
+    if rivals and count:
+        raise DataError(
+            f"The sheets {name!r} and {rivals[0]!r} both have the columns. Choose one, as with "
+            f"{shlex.quote(f'--sheet={name}')}."
+        )
+    header, *rows = book[name].iloc[line - 1 :].map(spelled).to_numpy().tolist()
+    cells = without_empty_rows(pd.DataFrame(rows, range(line + 1, line + 1 + len(rows)), header, TEXT))
+    return tidy(cells, line, blank_lines=len(rows) - len(cells))
+
+
+def _parquet_file(content: BinaryIO, **options: Any) -> Any:
+    from pyarrow import parquet  # noqa: PLC0415 (it loads the clients of cloud storage, which take 13 MB)
+
+    return parquet.ParquetFile(content, **options)
+
+
+def _read_parquet(content: BinaryIO, form: Format, _: object) -> Sheet:
+    return _of_arrow(_parquet_file(content).read(), form)
+
+
+def _parquet_batches(content: BinaryIO, form: Format) -> Iterator[Sheet]:
+    file, first = _parquet_file(content, buffer_size=2**16, pre_buffer=False), 1
+    for batch in file.iter_batches(_PARQUET_ROWS):
+        yield _of_arrow(pa.Table.from_batches([batch], file.schema_arrow), form, first)
+        first += len(batch)
+    if first == 1:
+        yield _of_arrow(file.read(), form)
+
+
+def _of_arrow(table: pa.Table, form: Format, first: int = 1) -> Sheet:
+    # Arrow's own types keep large integers exact beside nulls. A stored index becomes a plain column.
+    cells = table.to_pandas(types_mapper=_exact_type, ignore_metadata=True)
+    cells = cells.drop(columns=[name for name in cells.columns if re.fullmatch(r"__index_level_\d+__", name)])
+    data = table.to_pandas()
+    data = data.reset_index([name for name in data.index.names if name and name not in data.columns])
+    exact = [name for name in data.select_dtypes(float) if name in cells and cells[name].dtype.kind in "iu"]
+    data = data.assign(**{name: cells[name].array for name in exact})
+    return replace(_typed(data, cells, form, first), schema=table.schema)
+
+
+def _exact_type(kind: pa.DataType) -> pd.ArrowDtype | None:
+    """pandas cannot read back a Parquet file that it wrote from Arrow's dictionaries or lists."""
+    return None if pa.types.is_dictionary(kind) or pa.types.is_nested(kind) else pd.ArrowDtype(kind)
+
+
+def _read_labelled(reader: str, content: BinaryIO, form: Format, _: object) -> Sheet:
+    """Stata, SAS or SPSS. pandas' own reader can lose the last row of a SAS transport file, and its zeros."""
+    import pyreadstat  # noqa: PLC0415
+
+    encoding = None if form.encoding == Format.encoding else form.encoding
+    data, about = getattr(pyreadstat, reader)(content, dates_as_pandas_datetime=True, encoding=encoding)
+    # These formats have no other missing text.
+    data = data.mask(data == "").infer_objects()
+    cells, data = data, _without_missing(data, form)
+    for name, labels in about.variable_value_labels.items():
+        # A variable with labels for only some values, such as 99 for "refused", is still a measurement.
+        if data[name].dropna().isin(list(labels)).all():
+            # The codes give the order, and so the event. Stata's missing values, such as .a, are letters.
+            codes = sorted(labels, key=lambda code: (isinstance(code, str), code))
+            levels = list(dict.fromkeys(labels[code] for code in codes))
+            data[name] = pd.Categorical(data[name].map(labels), levels)
+            if cells[name].dropna().isin(codes).all():
+                cells[name] = pd.Categorical(cells[name].map(labels), levels)
+    return _typed(data, cells, form)
+
+
+def _without_missing(data: pd.DataFrame, form: Format) -> pd.DataFrame:
+    if not form.missing:
+        return data.copy(deep=False)
+    return data.mask(data.isin([*form.missing, *pd.to_numeric(list(form.missing), errors="coerce")]))
+
+
+def _typed(data: pd.DataFrame, cells: pd.DataFrame, form: Format, first: int = 1) -> Sheet:
+    index = pd.RangeIndex(first, first + len(data), name="row")
+    return Sheet(cells.set_axis(index), typed=_without_missing(data, form).set_axis(index))
+
+
+_READERS: dict[str, Callable[[BinaryIO, Format, Collection[str]], Sheet]] = {
+    "a workbook": _read_workbook,
+    "Parquet": _read_parquet,
+    "Stata": partial(_read_labelled, "read_dta"),
+    "SAS": partial(_read_labelled, "read_sas7bdat"),
+    "SAS transport": partial(_read_labelled, "read_xport"),
+    "SPSS": partial(_read_labelled, "read_sav"),
+}

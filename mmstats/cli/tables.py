@@ -1,0 +1,279 @@
+"""A data file as the frame that a fit or a prediction needs.
+
+What a formula does with each column, for a reader that has to choose the columns' types.
+"""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby, pairwise
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from mmstats.cli.cells import Column, decimal_mark, read_dates, read_numbers
+from mmstats.cli.formats import read_batches, read_sheet
+from mmstats.cli.sheets import Format, Sheet, folded
+from mmstats.data.frames import is_array
+from mmstats.design.design import Design
+from mmstats.errors import MAX_NESTING, DataError, MMStatsError
+from mmstats.formula.expansion import expand, parse
+from mmstats.formula.lexer import OPERATORS, depths, is_symbol, read_words
+from mmstats.formula.names import Scope, no_such_column
+from mmstats.scoring.model import ScoringModel
+
+
+def possible_columns(formula: str) -> set[str]:
+    """Whatever in a formula could name a column, when the columns are not yet known."""
+    words = read_words(formula, ())
+    found = {word.text for word in words if word.kind == "column"}
+    found |= {word.text[1:-1] for word in words if word.kind == "string"}
+    for parts in (word.text.split(".") for word in words if word.kind == "name"):
+        found.update(accumulate(parts[:MAX_NESTING], "{}.{}".format))
+    # A whole term can be a column too, as in y ~ unit price.
+    runs = (list(run) for between, run in groupby(words, lambda w: is_symbol(w, *OPERATORS)) if not between)
+    return found | {formula[run[0].start : run[-1].end] for run in runs if run[1:]}
+
+
+def column_uses(formula: str, columns: Collection[str], dot: Sequence[str]) -> dict[str, set[str]]:
+    """Each column's uses: "response", "feature", "factor" (alone inside C()), "subtracted", or "dot" if
+    ``.``, which stands for the columns ``dot``, brings it in. A gating formula may follow, after a +.
+
+    >>> uses = column_uses("y ~ . - id + C(zip) - zip", ["y", "id", "zip", "age"], ["id", "zip", "age"])
+    >>> sorted(uses["zip"]), uses["id"], uses["age"]
+    (['factor', 'subtracted'], {'subtracted'}, {'dot'})
+    """
+    scope, uses = Scope(columns, {}), defaultdict(set)
+    cuts = [
+        word.start for word, depth in depths(read_words(formula, ())) if not depth and is_symbol(word, "~")
+    ]
+    for start, end in pairwise([0, *cuts[1:], len(formula)]):
+        parsed = parse(formula[start:end].rstrip("+ "), columns)
+        for use, sources in (("response", parsed.responses), ("feature", parsed.offsets)):
+            for name in (name for source in sources for name in scope.expression(source).columns):
+                uses[name].add(use)
+        side = expand(parsed, columns, [name for name in dot if "response" not in uses.get(name, ())])
+        kept = {code for term in side.terms for code in term}
+        for code, source in side.sources.items():
+            feature = scope.feature(source)
+            use = "factor" if feature.categorical and feature.expression.column else "feature"
+            if side.added[code] <= 0:
+                use = "dot" if code in kept else "subtracted"
+            for name in feature.expression.columns:
+                uses[name].add(use)
+    return dict(uses)
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """``data`` is for the model. ``cells`` has every column, unchanged, with the same index."""
+
+    data: pd.DataFrame
+    cells: pd.DataFrame
+    notes: Sequence[str]
+    delimiter: str = ","
+    decimal: str = "."
+    schema: pa.Schema | None = None
+
+
+def read_for_fit(
+    path: str, form: Format, formula: str, codes: Collection[str], numbers: Collection[str]
+) -> DataFile:
+    """Read the columns that the formula names, and those that flags name as ``codes`` or ``numbers``."""
+    flagged, possible = {*codes, *numbers}, possible_columns(formula)
+    sheet = read_sheet(path, form, flagged | possible)
+    # In C(x), the C is no spelling of a column c. So see first what the formula takes for columns.
+    named = _uses(formula, sheet.names) or _uses(formula, _respelled(sheet.names, possible)) or possible
+    header = _respelled(sheet.names, {*named, *flagged, *form.text})
+    if unknown := [name for name in form.text if name not in header]:
+        raise DataError(f"--text: {no_such_column(unknown[0], header)}")
+    if sheet.typed is not None:
+        data = sheet.typed.set_axis(header, axis=1)
+        return DataFile(data.astype(dict.fromkeys(form.text, "category")), sheet.cells, [])
+    columns, notes = _columns(sheet, header, form), list(sheet.notes)
+    # If the formula is at fault, the fit will say so, and point into it as it was typed.
+    uses = _uses(formula, columns, [name for name in columns if name not in flagged])
+    uses = uses or {name: {"feature"} for name in possible}
+    kinds = {}
+    for name, column in columns.items():
+        if name in numbers:
+            kinds[name] = "number"
+        elif name in codes or name in uses:
+            kinds[name] = _kind_for(uses.get(name, set()), column, name in codes)
+        if kinds.get(name) in ("label", "code", "outcome"):
+            notes += _doubts(column, kinds[name], name in codes)
+    return _convert(sheet, header, form, columns, kinds, {}, notes)
+
+
+def _uses(formula: str, columns: Collection[str], dot: Sequence[str] = ()) -> dict[str, set[str]]:
+    try:
+        return column_uses(formula, columns, dot)
+    except MMStatsError:
+        return {}
+
+
+def _respelled(header: Sequence[str], names: Iterable[str]) -> list[str]:
+    """The header, with each name that it lacks in place of the one cell that differs only in case."""
+    names, keys, spelled = set(names), list(map(folded, header)), list(header)
+    for name in sorted(names.difference(header)):
+        if keys.count(key := folded(name)) == 1 and spelled[at := keys.index(key)] not in names:
+            spelled[at] = name
+    return spelled
+
+
+def _kind_for(uses: set[str], column: Column, is_code: bool) -> str:
+    """How to read a column, given its uses in the formula."""
+    if column.name in column.form.text:
+        return "declared"
+    kind = column.kind
+    if "response" in uses:
+        return "outcome" if kind == "label" else kind
+    if "feature" in uses:
+        return kind
+    if is_code:
+        return "code"
+    if "factor" in uses:
+        return "number" if kind == "number" and column.examples.str.contains("[.,]").any() else "code"
+    # The cells of a column that is only subtracted, as in ``y ~ . - id``, do not matter.
+    return kind if "dot" in uses else "unread"
+
+
+def _doubts(column: Column, kind: str, is_code: bool) -> list[str]:
+    """Notes on a column of labels. Group codes stay as typed, but a feature's double spelling is refused."""
+    pair = column.lookalikes()
+    if is_code:
+        return [f"{pair}, which were kept apart."] if pair else []
+    if pair:
+        raise DataError(
+            f"{pair}. Spell them alike, or pass --text {shlex.quote(column.name)} if they do differ."
+        )
+    return [
+        f"{word!r} in column {column.name!r} was read as a label. If it means missing, pass --missing "
+        f"{shlex.quote(word)}."
+        for word in column.values.drop(column.present(column.values).index)
+        if kind != "outcome"
+    ]
+
+
+def read_for_model(path: str, form: Format, model: ScoringModel, whole: bool) -> Iterator[DataFile]:
+    """In batches, read each column that a prediction needs as the type that it had at the fit.
+
+    The columns of dropped terms are read only for the ``whole`` model, from which intervals come.
+    """
+    kinds, known = _needs(model.design)
+    for sheet, own in read_batches(path, form, kinds):
+        table = _as_fitted(sheet, form, model, kinds, known, set(kinds) if whole else model.inputs())
+        lines = slice(*own[[0, -1]]) if len(own) else slice(None)
+        yield replace(table, data=table.data.loc[lines], cells=table.cells.loc[lines], schema=sheet.schema)
+
+
+def read_for_evaluation(path: str, form: Format, model: ScoringModel, by: str | None) -> DataFile:
+    """The same with every feature, and with any of the response, the weights and the column ``by`` that the
+    file has."""
+    design, (kinds, known) = model.design, _needs(model.design)
+    for name in (name for part in design.outcome.parts for name in part.columns):
+        kinds[name] = "number" if design.types[name].numeric else design.types[name].kind
+        if kinds[name] == "label" and design.response_levels:
+            known[name] = design.response_levels
+    kinds |= {
+        name: "code" if role == "clusters" else "number"
+        for role, name in design.role_columns.items()
+        if name not in kinds
+    }
+    kinds |= {by: "any"} if by is not None and by not in kinds else {}
+    return _as_fitted(read_sheet(path, form, kinds), form, model, kinds, known, set(kinds))
+
+
+def _as_fitted(
+    sheet: Sheet,
+    form: Format,
+    model: ScoringModel,
+    kinds: Mapping[str, str],
+    known: Mapping[str, Collection[Any]],
+    wanted: Collection[str],
+) -> DataFile:
+    inputs, header = model.inputs(), _respelled(sheet.names, kinds)
+    # The library would advise an argument that this command does not have.
+    for role, name in _roles(model.design):
+        if name in inputs and name not in header and not is_array(name, role):
+            raise DataError(f"The data have no column {name!r}, which the fit used as {role}. Add it.")
+    if sheet.typed is not None:
+        return DataFile(sheet.typed.set_axis(header, axis=1), sheet.cells, [])
+    columns = _columns(sheet, header, form, fitted=True)
+    # The numbers of a dropped term may still be the ones that show the decimal mark.
+    spare = [columns[name] for name in columns if kinds.get(name) == "number" and name not in inputs]
+    kinds = {
+        name: columns[name].kind if kind == "any" else kind
+        for name, kind in kinds.items()
+        if name in wanted and name in columns
+    }
+    return _convert(sheet, header, form, columns, kinds, known, sheet.notes, spare)
+
+
+def _roles(design: Design) -> list[tuple[str, str]]:
+    groups = design.grouping.columns if design.grouping else ()
+    roles = [item for item in design.role_columns.items() if item[0] in ("offset", "exposure")]
+    return [*roles, *(("groups", name) for name in groups)]
+
+
+def _needs(design: Design) -> tuple[dict[str, str], dict[str, Collection[Any]]]:
+    """The kind of each column that a prediction reads, and the labels that the fit knew for it."""
+    grouping = design.grouping
+    types = {name: design.types[name] for item in design.expressions for name in item.columns}
+    kinds = {name: "number" if found.numeric else found.kind for name, found in types.items()}
+    known: dict[str, Collection[Any]] = {
+        name: found.categories for name, found in types.items() if found.categories
+    }
+    for factor in design.factors.values():
+        if factor.labels and (name := factor.expression.column) and kinds[name] == "label":
+            known[name] = factor.labels
+    if grouping is not None:
+        for at, name in enumerate(grouping.columns):
+            if kinds.setdefault(name, "label") == "label":
+                known[name] = (
+                    [value[at] for value in grouping.values] if grouping.columns[1:] else grouping.values
+                )
+    roles = {name: "number" for role, name in design.roles.items() if role in ("offset", "exposure")}
+    return kinds | roles, known
+
+
+def _columns(sheet: Sheet, header: Sequence[str], form: Format, fitted: bool = False) -> dict[str, Column]:
+    return {
+        name: Column(name, sheet.cells.iloc[:, at], form, fitted) for at, name in enumerate(header) if name
+    }
+
+
+def _convert(
+    sheet: Sheet,
+    header: Sequence[str],
+    form: Format,
+    columns: Mapping[str, Column],
+    kinds: Mapping[str, str],
+    known: Mapping[str, Collection[Any]],
+    notes: Sequence[str],
+    spare: Sequence[Column] = (),
+) -> DataFile:
+    if twice := [name for name in kinds if header.count(name) > 1]:
+        raise DataError(f"The header has several columns named {twice[0]!r}. Rename or delete all but one.")
+    numeric = [column for name, column in columns.items() if kinds.get(name) == "number"]
+    mark = form.decimal or decimal_mark(numeric, sheet.delimiter, spare)
+    readers: dict[str, Callable[[Column], pd.Series]] = {
+        "number": lambda column: read_numbers(column, mark),
+        "label": lambda column: (
+            column.matching(known[column.name]) if column.name in known else column.labels()
+        ),
+        "outcome": lambda column: column.labels(words_are_missing=True),
+        # As a categorical, even a column of numerals is taken for labels.
+        "declared": lambda column: column.labels().astype("category"),
+        "code": Column.codes,
+        "bool": Column.truths,
+        "time": read_dates,
+    }
+    # The other columns stay, so that a misspelt name gets a suggestion.
+    data = {
+        name: readers.get(kinds.get(name, ""), lambda c: c.cells)(column) for name, column in columns.items()
+    }
+    usual = "," if sheet.delimiter == ";" else "."
+    return DataFile(pd.DataFrame(data, copy=False), sheet.cells, notes, sheet.delimiter, mark or usual)

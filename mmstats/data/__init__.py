@@ -1,0 +1,1 @@
+"""The caller's rows: frames, labels, missing values, the response and the weights."""

@@ -1,0 +1,299 @@
+"""The values of an expression in some rows, as numbers or labels, and what its steps learn from them.
+
+The one mask that decides which rows a fit uses.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Bools, Floats
+from mmstats.data.labels import Labels, refuse_spoilt_numbers
+from mmstats.data.rows import ColumnType, FrameRows, all_finite, infinite, kind_of, to_numbers
+from mmstats.errors import FormulaError, MMStatsError
+from mmstats.formula.expression import Expression, Unlearned
+from mmstats.formula.tree import Learned, Syntax, columns_in
+
+NOT_FINITE = "Correct those rows or change the expression; np.log1p(x), for one, allows zeros."
+
+
+def read_values(expression: Expression, rows: FrameRows, as_labels: bool | None = None) -> Floats | Labels:
+    """Numbers (a vector or a matrix) or labels: whichever is asked for, or else whichever they are."""
+    if (column := expression.column) is not None:
+        as_labels = not rows.types[column].numeric if as_labels is None else as_labels
+        return rows.labels(column) if as_labels else rows.numbers(column)
+    with explained(expression, rows):
+        result = _by_row(expression.evaluate(rows.series), len(rows))
+        if isinstance(result, np.ndarray):
+            if as_labels:
+                raise ValueError("a factor must be a single column")
+            return result
+        if as_labels is None:
+            as_labels = kind_of(result) not in ("integer", "number")
+        return Labels.read(result, expression.name) if as_labels else to_numbers(result, expression.name)
+
+
+def read_numbers(expression: Expression, rows: FrameRows) -> Floats:
+    """The values as numbers, some of which may be NaN."""
+    values = read_values(expression, rows, as_labels=False) if len(rows) else np.empty(0)
+    assert isinstance(values, np.ndarray)
+    if expression.column is None and not all_finite(values):
+        rows.refuse(infinite(values), f"{expression.name} is infinite or huge", NOT_FINITE)
+    return values
+
+
+def read_vector(expression: Expression, rows: FrameRows) -> Floats:
+    """The values as one number a row."""
+    values = read_numbers(expression, rows)
+    if values.ndim > 1:
+        raise FormulaError(
+            f"{expression.name} must be one column. Write two counts as successes + failures ~ x."
+        )
+    return values
+
+
+def read_labels(expression: Expression, rows: FrameRows) -> Labels:
+    """The values as labels."""
+    if not len(rows):
+        return Labels(np.empty(0, np.intp), pd.Index([]))
+    values = read_values(expression, rows, as_labels=True)
+    assert isinstance(values, Labels)
+    return values
+
+
+def undefined(expression: Expression, rows: FrameRows) -> Bools:
+    """The rows where it has no value, such as the log of a negative, whatever its steps may learn."""
+    if not len(rows) or (expression.may_lack and expression.steps):
+        return np.zeros(len(rows), dtype=bool)
+    return reduce(operator.or_, (_valueless(expression, part, rows) for part in expression.fixed_parts))
+
+
+def unfilled(expression: Expression, call: Syntax, rows: FrameRows) -> Bools:
+    """The rows to which a part that may fill gaps gives no value: all, if it cannot bear missing ones."""
+    try:
+        return _valueless(expression, call, rows)
+    except FormulaError:
+        return np.ones(len(rows), dtype=bool)
+
+
+def _valueless(expression: Expression, part: Syntax, rows: FrameRows) -> Bools:
+    with explained(expression, rows):
+        result = _by_row(expression.evaluate(rows.series, part), len(rows))
+        return np.asarray(pd.isna(result).any(axis=1) if result.ndim == 2 else pd.isna(result))
+
+
+def summarise(expression: Expression, rows: FrameRows, weights: Floats) -> tuple[Learned, Any] | None:
+    """The next step that has to learn, and its summary of these rows. None if there is none."""
+    with explained(expression, rows):
+        try:
+            expression.evaluate(rows.series)
+            return None
+        except Unlearned as stop:
+            step, args, keywords = stop.args
+        values = np.asarray(args[0])
+        if values.dtype.kind == "f":
+            # In x.fillna(x.median()), the median is that of the values that are there.
+            skipped = np.isnan(values) & bool(expression.may_lack and values.ndim == 1)
+            problem = f"The input of {step.kind}() in {expression.name} is not finite"
+            rows.refuse(~np.isfinite(values) & ~skipped, problem, NOT_FINITE)
+            if skipped.all():
+                return None
+            if skipped.any():
+                args, weights = (values[~skipped], *args[1:]), weights[~skipped]
+        elif values.dtype.kind not in "iub" and step.kind not in ("min", "max", *expression.functions):
+            raise TypeError(f"{step.kind}() takes numbers")
+        return step, expression.transform(step).summarise(weights, *args, **keywords)
+
+
+def _by_row(result: Any, count: int) -> pd.Series | Floats:
+    """A result as a Series, or as a matrix of two or more columns."""
+    if not isinstance(result, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        result = np.atleast_1d(result)
+        result = result[:, 0] if result.shape[1:] == (1,) else result
+    if len(result) != count or result.ndim > 2 or not result.size:
+        raise ValueError(f"it must give one value for each of the {count:,} rows")
+    if result.dtype.kind == "c":
+        raise ValueError("it gives complex numbers")
+    return np.asarray(result, dtype=float) if result.ndim == 2 else pd.Series(result, copy=False)
+
+
+@contextmanager
+def explained(expression: Expression, rows: FrameRows | None = None) -> Iterator[None]:
+    """Turn whatever the user's code raises into an error that names the expression."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except MMStatsError:
+        raise
+    except Exception as error:
+        advice = _advice(expression, rows) if rows else ""
+        raise FormulaError(
+            f"{expression.name} cannot be evaluated: {str(error).rstrip('.')}.{advice}"
+        ) from error
+
+
+def _advice(expression: Expression, rows: FrameRows) -> str:
+    text = [name for name in expression.columns if rows.types[name].kind == "label"]
+    if text:
+        refuse_spoilt_numbers(rows.labels(text[0]).seen(), text[0])
+    for name, value in reversed(list(expression.constants.items())):
+        if isinstance(value, np.ndarray | pd.Series | list) and len(value) == len(rows.frame):
+            return f" If {name!r} has a value for each row, make it a column of the data."
+    return f" Note that column {text[0]!r} holds labels, not numbers." if text else ""
+
+
+NUMERIC_ROLES = ("freq_weights", "var_weights", "sampling_weights", "offset", "exposure")
+ROLES = (*NUMERIC_ROLES, "clusters")
+
+
+@dataclass(frozen=True)
+class RowCounts:
+    """``total`` is ``used`` plus the rows ``dropped``, each of which is counted under one reason."""
+
+    total: int
+    used: int
+    dropped: Mapping[str, int]
+
+
+def merge_counts(parts: Sequence[RowCounts]) -> RowCounts:
+    """The counts of all partitions."""
+    dropped: Counter[str] = Counter()
+    for part in parts:
+        dropped.update(part.dropped)
+    return RowCounts(sum(part.total for part in parts), sum(part.used for part in parts), dict(dropped))
+
+
+class Mask:
+    """The rows that are still in, and why each of the others went."""
+
+    def __init__(self, rows: FrameRows) -> None:
+        self.rows = rows
+        self.keep = np.ones(len(rows), dtype=bool)
+        self.dropped: Counter[str] = Counter()
+
+    def remaining(self) -> FrameRows:
+        """The rows that are still in."""
+        return self.rows.where(self.keep)
+
+    def drop(self, reason: str, marked: Bools | None) -> None:
+        """Drop the marked rows. ``marked`` has a value for every row, in or out."""
+        if marked is not None and marked.any() and (count := int(np.count_nonzero(marked & self.keep))):
+            self.dropped[reason] += count
+            self.keep &= ~marked
+
+    def drop_remaining(self, reason: str, marked: Bools) -> None:
+        """Drop the marked rows among those that are still in."""
+        if marked.any():
+            whole = np.zeros_like(self.keep)
+            whole[self.keep] = marked
+            self.drop(reason, whole)
+
+    def drop_missing(self, expressions: Sequence[Expression]) -> None:
+        """Drop the rows that lack a column. Judging by the result would take NaN > 0 for False."""
+        expressions = [item for item in expressions if not item.keeps_gaps]
+        for name in dict.fromkeys(name for item in expressions for name in item.required):
+            self.drop(f"missing {name}", self.rows.missing(name, self.rows.types[name].numeric))
+        for item in expressions:
+            for call in item.fillers:
+                for name in (name for name in columns_in(call) if name not in item.may_lack):
+                    gaps = (rows := self.remaining()).missing(name, rows.types[name].numeric)
+                    if gaps is not None and gaps.any():
+                        self.drop_remaining(f"missing {name}", gaps & unfilled(item, call, rows))
+
+    def drop_undefined(self, expressions: Sequence[Expression]) -> None:
+        """Refuse infinities, then drop the rows where an expression has no value."""
+        names = dict.fromkeys(name for item in expressions for name in item.columns)
+        self.remaining().refuse_infinities(name for name in names if self.rows.types[name].numeric)
+        for item in expressions:
+            if item.column is None and not item.keeps_gaps:
+                self.drop_remaining(f"undefined {item.name}", undefined(item, self.remaining()))
+
+
+def defined_rows(expressions: Sequence[Expression], rows: FrameRows, among: Bools | None = None) -> Mask:
+    """The rows that have all that the expressions need."""
+    mask = Mask(rows)
+    mask.drop("", None if among is None else ~among)
+    mask.drop_missing(expressions)
+    mask.drop_undefined(expressions)
+    return mask
+
+
+def rows_with_value(expression: Expression, rows: FrameRows) -> Mask:
+    """The same for an expression that keeps its gaps."""
+    return defined_rows([replace(expression, keeps_gaps=False)], rows)
+
+
+def spread(values: Any, marked: Bools, fill: float) -> Any:
+    """The values of the marked rows, with ``fill`` for the others."""
+    if marked.all():
+        return values
+    whole = np.full((len(marked), *values.shape[1:]), fill, dtype=values.dtype, order="F")
+    whole[marked] = values
+    return whole
+
+
+@dataclass(frozen=True, eq=False)
+class UsedRows:
+    """The rows used. ``unexposed`` has those dropped for zero exposure, which must have no events."""
+
+    rows: FrameRows
+    counts: RowCounts
+    unexposed: FrameRows
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Everything that a row needs. ``roles`` has the columns of the weights, offset and the like."""
+
+    types: Mapping[str, ColumnType]
+    responses: tuple[Expression, ...]
+    expressions: tuple[Expression, ...]
+    roles: Mapping[str, str]
+    groups: tuple[str, ...]
+
+    def select(self, rows: FrameRows) -> UsedRows:
+        """Apply the mask. Rows of zero weight go first, so that nothing else in them can be an error."""
+        mask = Mask(rows)
+        for role in ("freq_weights", "var_weights"):
+            if (weights := read_role(rows, self.roles, role)) is not None:
+                mask.drop("zero weight", weights == 0)
+        expressions = (*self.responses, *self.expressions)
+        mask.drop_missing(expressions)
+        for role, name in (*(("groups", name) for name in self.groups), *self.roles.items()):
+            title = name if name in rows.frame.columns else role
+            mask.drop(f"missing {title}", rows.missing(name, role in NUMERIC_ROLES))
+        if len(self.responses) == 2 and not any(part.steps for part in self.responses):
+            successes, failures = (read_vector(part, mask.remaining()) for part in self.responses)
+            mask.drop_remaining("zero trials", (successes == 0) & (failures == 0))
+        unexposed = np.zeros(len(rows), dtype=bool)
+        if (exposure := read_role(rows, self.roles, "exposure")) is not None:
+            unexposed = mask.keep & (exposure == 0)
+            mask.drop("zero exposure", unexposed)
+        mask.drop_undefined(expressions)
+        used = mask.remaining()
+        return UsedRows(used, RowCounts(len(rows), len(used), dict(mask.dropped)), rows.where(unexposed))
+
+
+def read_role(rows: FrameRows, roles: Mapping[str, str], role: str) -> Floats | None:
+    """A new array of the weights, offset or exposure, NaN where missing. None if there is no such role.
+
+    Sampling weights are read as "freq_weights": in every estimate and average, they count in the same way.
+    """
+    if role == "freq_weights" and "sampling_weights" in roles:
+        role = "sampling_weights"
+    if role not in roles:
+        return None
+    name = roles[role]
+    values = rows.numbers(name)
+    title = f"{role} (column {name!r})" if name in rows.frame.columns else role
+    rows.refuse(infinite(values), f"{title} is infinite or huge", "Correct or remove those rows.")
+    if role != "offset":
+        rows.refuse(values < 0, f"{title} is negative", "It must be zero or more.")
+    return values.copy()

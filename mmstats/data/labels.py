@@ -1,0 +1,270 @@
+"""Columns of labels, held as integer codes so that no step loops over rows.
+
+Match labels that come in another type than at the fit: "7" for 7, a float32, or a date as text.
+"""
+
+import datetime
+import re
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cmp_to_key
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Bools, Ints
+from mmstats.errors import DataError
+
+_NUMBER = r"\s*[-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\s*"
+_BLANKS = {"", "-", "--", ".", "?", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "missing"}
+# Up to this many numerals, such as "1", "2", "3+", are more likely to be codes than measurements.
+_FEW_NUMERALS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """The labels that occur in some rows, and all the categories in order if the column declares them."""
+
+    values: pd.Index
+    categories: pd.Index | None
+    ordered: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """Row i has the label ``values[codes[i]]``, or none if its code is -1."""
+
+    codes: Ints
+    values: pd.Index
+    declared: bool = False
+    ordered: bool = False
+
+    @classmethod
+    def read(cls, column: pd.Series, name: str) -> "Labels":
+        """Code a column of any dtype."""
+        if is_ordered_dictionary(column.dtype):
+            column = column.array.__arrow_array__().to_pandas()
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            return cls(
+                column.array.codes.astype(np.intp), column.dtype.categories, True, bool(column.dtype.ordered)
+            )
+        try:
+            codes, values = pd.factorize(column.astype(float) if column.dtype == np.float16 else column)
+        except (TypeError, NotImplementedError) as error:
+            raise DataError(f"{name!r} holds lists or the like. Give it one plain value a row.") from error
+        if values.dtype.kind == "f" and not isinstance(values.dtype, np.dtype):
+            # Arrow and masked floats can hold NaN as well as null.
+            codes, values = pd.factorize(column.to_numpy(float, na_value=np.nan))
+        return cls(codes, pd.Index(values))
+
+    def take(self, rows: Ints) -> "Labels":
+        """The labels of some rows."""
+        return Labels(self.codes[rows], self.values, self.declared, self.ordered)
+
+    def seen(self) -> Seen:
+        """Which labels occur."""
+        occurs = np.bincount(self.codes + 1, minlength=len(self.values) + 1)[1:] > 0
+        return Seen(
+            self.values if occurs.all() else self.values[occurs],
+            self.values if self.declared else None,
+            self.ordered,
+        )
+
+    def positions(self, known: Sequence[Any]) -> Ints:
+        """Each row's position in ``known``, or -1."""
+        lookup = {comparable(value): position for position, value in enumerate(known)}
+        found = [lookup.get(comparable(value), -1) for value in self.values.tolist()]
+        return np.array([*found, -1], dtype=np.intp)[self.codes]
+
+    def describe(self, rows: Bools) -> str:
+        """Words such as "the value 'Nrth' (3 rows)" for the labels of the marked rows."""
+        codes, counts = np.unique(self.codes[rows], return_counts=True)
+        shown = [
+            f"{plain(self.values[code])!r} ({count_rows(count)})"
+            for code, count in zip(codes[:3], counts[:3], strict=True)
+        ]
+        more = f" and {len(codes) - 3:,} more" if len(codes) > 3 else ""
+        return f"the value{'s' * (len(codes) > 1)} {', '.join(shown)}{more}"
+
+
+def is_ordered_dictionary(dtype: Any) -> bool:
+    """Whether this is Arrow's form of an ordered Categorical, which is how a polars Enum arrives."""
+    return isinstance(dtype, pd.ArrowDtype) and getattr(dtype.pyarrow_dtype, "ordered", False)
+
+
+def count_rows(count: int) -> str:
+    """Words such as "1 row"."""
+    return f"{count:,} row{'s' * int(count != 1)}"
+
+
+def plain(value: Any) -> Any:
+    """A Python value in place of a NumPy scalar."""
+    if isinstance(value, tuple):
+        return tuple(plain(part) for part in value)
+    if isinstance(value, np.datetime64):
+        return pd.Timestamp(value)
+    if isinstance(value, np.timedelta64):
+        return pd.Timedelta(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def comparable(value: Any) -> Any:
+    """A day is the same label whether it comes as a date or as a midnight."""
+    if type(value) is tuple:
+        return tuple(map(comparable, value))
+    return datetime.datetime(value.year, value.month, value.day) if type(value) is datetime.date else value
+
+
+def merge_seen(parts: Sequence[Seen]) -> Seen:
+    """The labels of all partitions. Their order counts as declared if one partition's covers all others."""
+    parts = [part for part in parts if len(part.values)] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    values = parts[0].values.append([part.values for part in parts[1:]]).unique()
+    declared = [part.categories for part in parts if part.categories is not None]
+    longest = max(declared, key=len, default=None)
+    if longest is not None and len(declared) == len(parts) and not values.isin(longest).all():
+        # Each partition found its own categories. For all the rows together, pandas would have sorted them.
+        longest = pd.Index(in_order(Seen(values, None)), tupleize_cols=False)
+    if longest is None or not values.isin(longest).all():
+        return Seen(values, None)
+    return Seen(values, longest, all(part.ordered and longest.equals(part.categories) for part in parts))
+
+
+def in_order(seen: Seen) -> tuple[Any, ...]:
+    """The labels that occur, in category order or else sorted."""
+    values = [plain(value) for value in seen.values.tolist()]
+    if seen.categories is not None:
+        rank = {value: position for position, value in enumerate(seen.categories.tolist())}
+        return tuple(sorted(values, key=rank.__getitem__))
+    try:
+        return tuple(sorted(values))
+    except TypeError:
+        return tuple(sorted(values, key=cmp_to_key(_compare_mixed)))
+
+
+def _compare_mixed(one: Any, other: Any) -> int:
+    """patsy's order for labels that Python cannot compare: numbers first, then by the name of the type."""
+    try:
+        return -1 if one < other else 1
+    except TypeError:
+        mine, theirs = ((not isinstance(x, Number), type(x).__name__, repr(x)) for x in (one, other))
+        return -1 if mine < theirs else 1
+
+
+def refuse_rounded(values: pd.Index, subject: str, bits: int = 53) -> None:
+    """Raise if the labels are floats of so many ``bits``, and too large to tell integers apart."""
+    if values.dtype.kind == "f" and pd.Series(abs(values)).between(2**bits, 2.0**64).any():
+        raise DataError(
+            f"{subject} holds floats above 2**{bits}, so different identifiers may have become one. Read it "
+            "as integers or text, as with read_parquet(..., dtype_backend='numpy_nullable')."
+        )
+
+
+def refuse_spoilt_numbers(seen: Seen, name: str, otherwise: str = "") -> None:
+    """Raise if the labels look like measurements that were read as text."""
+    if seen.categories is not None or seen.values.dtype.kind == "b":
+        return
+    first = seen.values[:50].tolist()
+    if not any(re.fullmatch(_NUMBER, str(value)) for value in first):
+        return
+    text = seen.values.astype(str)
+    numeral = np.asarray(text.str.fullmatch(_NUMBER), dtype=bool)
+    words, numerals = text[~numeral], int(numeral.sum())
+    only_blanks = 0 < len(words) <= len(_BLANKS) and {word.strip().lower() for word in words} <= _BLANKS
+    mostly_numerals = numerals > max(_FEW_NUMERALS, 3 * len(words))
+    if only_blanks or mostly_numerals or any(isinstance(value, float) for value in first):
+        found = (
+            f"text, such as {', '.join(map(repr, words[:3]))}, among numbers"
+            if len(words)
+            else "numbers as text"
+        )
+        raise DataError(
+            f"Column {name!r} holds {found}. Convert it with pd.to_numeric(..., errors='coerce'){otherwise}."
+        )
+
+
+_READERS: dict[str, Any] = {
+    r"[-+]?\d{1,100}": int,
+    r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?": lambda text: _number(Decimal(text)),
+    r"true|false": lambda text: text.lower() == "true",
+    r"\d{4}-\d\d-\d\d([ T]\d.*)?": pd.Timestamp,
+    r"-?\d+ days?\b.*": pd.Timedelta,
+}
+
+
+def recoded(labels: Labels, known: Sequence[Any], subject: str, strict: bool = False) -> Labels:
+    """The labels, with each that is another type's spelling of a ``known`` one replaced by that.
+
+    If ``strict``, labels of which none could be any of those known are refused.
+    """
+    values, exact = labels.values.tolist(), set(map(comparable, known))
+    others = [at for at, value in enumerate(values) if comparable(value) not in exact]
+    if others or not isinstance(known[0], float):
+        refuse_rounded(labels.values, subject, 24 if labels.values.dtype == np.float32 else 53)
+    if not others:
+        return labels
+    by_meaning = defaultdict(list)
+    for label in known:
+        for meaning in _meanings(label):
+            by_meaning[meaning].append(label)
+    for at in others:
+        value = plain(values[at])
+        alike = (label for meaning in _meanings(value) for label in by_meaning.get(meaning, ()))
+        found = list(dict.fromkeys(label for label in alike if _may_be_converted(value, label)))
+        if found[1:]:
+            raise DataError(
+                f"{subject} has {value!r}, which could be the fit's {found[0]!r} or {found[1]!r}. "
+                "Give it the type that it had at the fit."
+            )
+        values[at] = found[0] if found else value
+    result = Labels(labels.codes, pd.Index(values, dtype=object, tupleize_cols=False), labels.declared)
+    if strict and (present := result.seen().values.tolist()):
+        kinds = {_kind(meaning) for meaning in by_meaning}
+        if not any(_kind(meaning) in kinds for value in present for meaning in _meanings(value)):
+            raise DataError(
+                f"{subject} has values such as {present[0]!r}, but at the fit it had values such as "
+                f"{known[0]!r}, so none can match. Give it the type that it had at the fit."
+            )
+    return result
+
+
+def _number(value: Any) -> Any:
+    # A float32 is the same label as the float that it was rounded from.
+    with np.errstate(over="ignore"):
+        return int(value) if np.isfinite(float(value)) and value == int(value) else float(np.float32(value))
+
+
+def _meanings(label: Any) -> list[Any]:
+    """What a label is whatever its type: a value, its text, or both."""
+    if isinstance(label, str):
+        for pattern, read in _READERS.items():
+            if re.fullmatch(pattern, label.strip(), re.IGNORECASE):
+                with suppress(ValueError):
+                    return [read(label.strip()), label]
+        return [label]
+    if isinstance(label, Number) and not isinstance(label, complex):
+        return [label if isinstance(label, int) else _number(label)]
+    if isinstance(label, bytes):
+        return [label.decode(errors="replace")]
+    as_text = uuid.UUID | pd.Period | pd.Interval | datetime.time | tuple
+    return [str(label) if isinstance(label, as_text) else comparable(label)]
+
+
+def _may_be_converted(one: Any, other: Any) -> bool:
+    """Whether two labels with one meaning are one label. Two of one type, such as "07" and "7", are not."""
+    if isinstance(_meanings(one)[0], float) and (pair := (float(one), float(other)))[0] != pair[1]:
+        return float(np.float32(pair[0])) in pair
+    return type(one) is not type(other)
+
+
+def _kind(meaning: Any) -> Any:
+    if isinstance(meaning, datetime.datetime):
+        return datetime.datetime, meaning.tzinfo is None
+    return next((kind for kind in (Number, datetime.timedelta) if isinstance(meaning, kind)), type(meaning))

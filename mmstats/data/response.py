@@ -1,0 +1,178 @@
+"""What the response is, which family it takes, and its values as numbers."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Floats
+from mmstats.data.expressions import read_labels, read_vector
+from mmstats.data.labels import Labels, Seen, in_order, merge_seen, recoded, refuse_spoilt_numbers
+from mmstats.data.rows import FrameRows
+from mmstats.errors import MAX_RESPONSE_SIZE, DataError, LimitError, OptionError
+from mmstats.families import Family, make_family, resolve_family
+from mmstats.formula.expression import Expression
+from mmstats.formula.lexer import spelt
+from mmstats.terms.base import checked_values
+
+_WITH_TRIALS = "Write successes + failures ~ ..., or model the proportion with the trials as var_weights="
+
+
+@dataclass(frozen=True, eq=False)
+class ResponseRange:
+    """The range of a numeric response, and whether any value lies strictly inside it."""
+
+    low: float
+    high: float
+    between: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """One expression, or successes and failures. ``proportion`` means that var_weights holds the trials."""
+
+    name: str
+    parts: tuple[Expression, ...]
+    family: Family
+    guessed: bool
+    levels: tuple[Any, Any] | None = None
+    proportion: bool = False
+
+    @property
+    def event(self) -> str | None:
+        """What a binomial model gives the probability of."""
+        if self.levels is not None:
+            return f"{self.name} = {self.levels[1]}"
+        return self.parts[0].name if self.family.has_trials else None
+
+    def read(self, rows: FrameRows) -> tuple[Floats, Floats | None]:
+        """The response and, if it has two columns, the trials. Both are new arrays."""
+        if self.levels is not None:
+            return self._events(rows, self.levels), None
+        values = [read_vector(part, rows) for part in self.parts]
+        if len(values) == 2:
+            for part, counts in zip(self.parts, values, strict=True):
+                rows.refuse(counts < 0, f"The count {part.name} is negative", "Check successes and failures.")
+            trials = values[0] + values[1]
+            return np.divide(values[0], trials, out=np.full(len(rows), np.nan), where=trials > 0), trials
+        self._check_range(values[0], rows)
+        return values[0].copy(), None
+
+    def _events(self, rows: FrameRows, levels: tuple[Any, Any]) -> Floats:
+        part = self.parts[0]
+        if part.column is not None and rows.types[part.column].numeric:
+            values = rows.numbers(part.column)
+            if ((events := values == levels[1]) | (values == levels[0])).all():
+                return events.astype(float)
+        labels = read_labels(part, rows)
+        codes = recoded(labels, levels, f"The response {self.name}").positions(levels)
+        if (other := (codes < 0) & (labels.codes >= 0)).any():
+            raise DataError(
+                f"The response {self.name} has {labels.describe(other)}, but its two values are "
+                f"{levels[0]!r} and {levels[1]!r}. Correct it."
+            )
+        return np.where(codes < 0, np.nan, codes)
+
+    def _check_range(self, y: Floats, rows: FrameRows) -> None:
+        family, (bad, what) = self.family, self.family.out_of_range(y)
+        if family.has_trials:
+            rows.refuse(bad, f"The proportion {self.name} is {what}", f"{_WITH_TRIALS}.")
+        remedy = f"The {family.name} family does not allow that: correct the data, or choose another family."
+        rows.refuse(bad, f"The response {self.name} is {what}", remedy)
+
+
+def survey_response(parts: Sequence[Expression], rows: FrameRows) -> ResponseRange | Seen:
+    """What one partition shows of the response."""
+    values, *_ = [checked_values(part, rows, False if len(parts) == 2 else None) for part in parts]
+    if isinstance(values, Labels):
+        return values.seen()
+    low, high = float(values.min()), float(values.max())
+    return ResponseRange(low, high, bool(((values > low) & (values < high)).any()))
+
+
+def settle_response(
+    name: str,
+    parts: tuple[Expression, ...],
+    surveys: Sequence[ResponseRange | Seen],
+    family: Family | None,
+    weighted: bool,
+) -> Response:
+    """Choose the family if none was given, and the event. ``weighted`` says that there are var_weights."""
+    binomial = family is None or family.has_trials
+    chosen, guessed = family or resolve_family("binomial"), family is None
+    if len(parts) == 2:
+        if not binomial:
+            raise OptionError(
+                f"The response {name} has two columns, which only the binomial family takes. "
+                "For their sum, write I(a + b)."
+            )
+        return Response(name, parts, chosen, guessed)
+    spans = [survey for survey in surveys if isinstance(survey, ResponseRange)]
+    if not spans:
+        seen = merge_seen([survey for survey in surveys if isinstance(survey, Seen)])
+        return Response(name, parts, chosen, guessed, _two_labels(name, parts[0].column, seen, chosen))
+    ends = sorted({end for span in spans for end in (span.low, span.high)})
+    few = len(ends) <= 2 and not any(span.between for span in spans)
+    shares = ends[0] >= 0 and ends[-1] <= 1
+    if binomial and few and set(ends) <= {0, 1}:
+        return Response(name, parts, chosen, guessed, (0, 1))
+    if binomial and few and len(ends) == 2 and (guessed or not shares):
+        low, high = (int(end) if end.is_integer() else end for end in ends)
+        return Response(name, parts, chosen, guessed, (low, high))
+    if guessed or not binomial:
+        size = max(-ends[0], ends[-1])
+        if size > MAX_RESPONSE_SIZE or 0 < size < 1 / MAX_RESPONSE_SIZE:
+            raise LimitError(
+                f"The response {name} reaches {size:.3g} in size, and the limits are "
+                f"{1 / MAX_RESPONSE_SIZE:g} and {MAX_RESPONSE_SIZE:g}. Change its units."
+            )
+        return Response(name, parts, family or resolve_family("gaussian"), guessed)
+    if not shares:
+        raise DataError(
+            f"The binomial response {name} holds values from {ends[0]:g} to {ends[-1]:g}, "
+            f"but no numbers of trials. {_WITH_TRIALS}."
+        )
+    if not weighted:
+        return Response(name, parts, make_family("quasibinomial", chosen.link.name), guessed)
+    return Response(name, parts, chosen, guessed, proportion=True)
+
+
+def _two_labels(name: str, column: str | None, seen: Seen, family: Family) -> tuple[Any, Any] | None:
+    count = len(seen.values)
+    if (
+        seen.categories is None
+        and pd.api.types.infer_dtype(seen.values[:3].tolist()) == "boolean"
+        and count <= 2
+    ):
+        return (False, True) if family.has_trials else None
+    if count > 2 or not family.has_trials:
+        refuse_spoilt_numbers(seen, name)
+    shown = ", ".join(map(repr, seen.values[:4].tolist())) + ", ..." * (count > 4)
+    if not family.has_trials:
+        raise DataError(
+            f"The {family.name} family needs a numeric response, but {name} holds labels: {shown}."
+        )
+    if count != 2:
+        typed = name if column is None else spelt(column)
+        raise DataError(
+            f"The response {name} must hold numbers or two different labels, but has {count:,}: {shown}. "
+            + (f"To model one of them, write I({typed} == {seen.values[:1].tolist()[0]!r})." * (count > 2))
+        )
+    levels = in_order(seen)
+    if seen.categories is None and all(isinstance(level, str) for level in levels):
+        # Dask makes text of Python's numbers, which must keep their order.
+        numerals = pd.notna(pd.to_numeric(levels, errors="coerce")).all()
+        levels = tuple(sorted(levels, key=float if numerals else _collated))
+    return levels[0], levels[1]
+
+
+def _collated(text: str) -> tuple[Any, ...]:
+    """Order text as R does in most locales: punctuation first, then accents and case only to break ties."""
+    letters = [
+        char for char in unicodedata.normalize("NFD", text.casefold()) if not unicodedata.combining(char)
+    ]
+    marks = "_-,;:!?.'\"()[]{}@*/\\&#%`^+<=>|~$"
+    return [(char.isalnum(), marks.find(char), char) for char in letters], text.casefold(), text.swapcase()

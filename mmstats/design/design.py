@@ -1,0 +1,389 @@
+"""The encoding that a fit learned, which turns any rows into arrays in the same way."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.data.expressions import Inputs, RowCounts, UsedRows, defined_rows, read_role, read_vector, spread
+from mmstats.data.frames import ARRAY, Arguments, as_frame, is_array
+from mmstats.data.labels import Labels
+from mmstats.data.response import Response
+from mmstats.data.rows import ColumnType, FrameRows
+from mmstats.design.groupings import Grouping, Search, hashed_clusters
+from mmstats.design.layout import Layout
+from mmstats.design.sample import Encoded, Recipe, Sample, encode_levels, encode_matrix
+from mmstats.engine.basis import Span
+from mmstats.errors import MAX_COLUMNS, DataError, OptionError
+from mmstats.families import Family
+from mmstats.formula.expression import Expression
+from mmstats.runtime.lazy import cached_property
+from mmstats.terms.base import Factor
+
+_MOST_LEVELS_LISTED = 20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Design:
+    """A formula with its levels, knots and groups. It holds no rows; ``learn`` makes one.
+
+    ``response_means`` are those of the rows used and of the rows dropped, if these are many and differ.
+    The ``coded`` factors are terms of the model that are held as codes, and have no columns. Until a
+    ``search`` has been made, ``candidates`` has each column's groups, or None if it can have none. One that
+    is ``refitted`` was frozen from a fit of the "same" or of "other" rows.
+    """
+
+    formula: str
+    counts: RowCounts
+    types: Mapping[str, ColumnType]
+    outcome: Response
+    layout: Layout
+    offsets: tuple[Expression, ...]
+    role_columns: Mapping[str, str]
+    grouping: Grouping | None
+    gating_layout: Layout | None
+    response_means: tuple[float, float] | None = None
+    coded: Mapping[str, Factor] = field(default_factory=dict)
+    search: Search | None = None
+    candidates: Mapping[str, Factor | None] = field(default_factory=dict)
+    refitted: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<Design {self.formula!r}: {len(self.columns)} columns, {self.family.name}>"
+
+    @property
+    def family(self) -> Family:
+        """The family that was given, or the one that the response suggests."""
+        return self.outcome.family
+
+    @property
+    def family_guessed(self) -> bool:
+        """Whether the family was left out."""
+        return self.outcome.guessed
+
+    @property
+    def response(self) -> str:
+        """The left of the formula."""
+        return self.outcome.name
+
+    @property
+    def event(self) -> str | None:
+        """What a binomial model gives the probability of, such as "status = yes"."""
+        return self.outcome.event
+
+    @property
+    def response_levels(self) -> tuple[Any, Any] | None:
+        """The two values of a two-valued binomial response, the event last."""
+        return self.outcome.levels
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names of the design matrix's columns."""
+        return self.layout.columns
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        """The terms, in the order of their columns."""
+        return self.layout.spans
+
+    @property
+    def factor_levels(self) -> Mapping[str, tuple[Any, ...]]:
+        """The levels of each factor, by its name in the formula."""
+        factors = (*self.layout.factors.values(), *self.coded.values())
+        return {factor.expression.name: factor.levels for factor in factors if factor.levels is not None}
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The data columns that the features read."""
+        factors = (*self.layout.factors.values(), *self.coded.values())
+        return tuple(dict.fromkeys(name for factor in factors for name in factor.expression.columns))
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """The model's layout, then those of the gating and of the k-means segments, if there are any."""
+        segments = None if self.grouping is None else self.grouping.layout
+        return [layout for layout in (self.layout, self.gating_layout, segments) if layout is not None]
+
+    @property
+    def factors(self) -> dict[str, Factor]:
+        """The factors of all the layouts, the coded ones, and any that makes the groups, by their codes."""
+        rule = {"<groups>": self.grouping.rule} if self.grouping and self.grouping.rule else {}
+        return (
+            {code: factor for layout in self.layouts for code, factor in layout.factors.items()}
+            | dict(self.coded)
+            | rule
+        )
+
+    @cached_property
+    def tallied(self) -> list[Factor]:
+        """The factors whose cells the rows carry along: the coded ones; the model's bins, and its factors
+        with too many levels to be read one by one; and last its curves."""
+        names, factors = {term.name for term in self.spans}, self.layout.factors.values()
+        alone = [factor for factor in factors if factor.has_bins or factor.expression.name in names]
+        return [
+            *self.coded.values(),
+            *(
+                factor
+                for factor in alone
+                if factor.has_bins or len(factor.levels or ()) > _MOST_LEVELS_LISTED
+            ),
+            *(factor for factor in alone if factor.curve and factor.width > 1),
+        ]
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        """All that a prediction evaluates: the factors' expressions, then the offsets."""
+        return *(factor.expression for factor in self.factors.values()), *self.offsets
+
+    @property
+    def functions(self) -> dict[str, Any]:
+        """The caller's own functions, by their names in the formula."""
+        expressions = (*self.outcome.parts, *self.expressions)
+        return {name: function for item in expressions for name, function in item.functions.items()}
+
+    @property
+    def columns_read(self) -> list[str]:
+        """The data columns of the formulas, of the weights and other roles, and of the groups, once each."""
+        groups = self.grouping.columns if self.grouping else ()
+        return list(dict.fromkeys((*self.types, *self.role_columns.values(), *groups)))
+
+    @property
+    def group_name(self) -> str | None:
+        """The title of the groups; "a:b" for two columns."""
+        return None if self.grouping is None else ":".join(self.grouping.names)
+
+    @property
+    def group_labels(self) -> pd.Index | None:
+        """The group values, in the order of their codes."""
+        return None if self.grouping is None else self.grouping.index
+
+    @property
+    def gating_columns(self) -> tuple[str, ...] | None:
+        """The names of the gating matrix's columns."""
+        return None if self.gating_layout is None else self.gating_layout.columns
+
+    @property
+    def roles(self) -> Mapping[str, str]:
+        """The column, or "<array>", that was given for each of the weights, offset, exposure and clusters."""
+        return {role: ARRAY if is_array(name, role) else name for role, name in self.role_columns.items()}
+
+    def sample(self, frame: Any) -> Sample:
+        """The rows that a fit uses of one partition, which may be empty. Cluster codes are hashes."""
+        groups = self.grouping.columns if self.grouping else ()
+        for role, name in (*self.role_columns.items(), *(("groups", name) for name in groups)):
+            if is_array(name, role):
+                raise OptionError(f"{role} was an array, so other rows cannot be sampled. Make it a column.")
+        return self.sample_of(self.select(FrameRows(as_frame(frame), self.types)), hashed_clusters)
+
+    def select(self, rows: FrameRows) -> UsedRows:
+        """Apply the fit's mask to some rows."""
+        groups = self.grouping.columns if self.grouping else ()
+        return Inputs(self.types, self.outcome.parts, self.expressions, self.role_columns, groups).select(
+            rows
+        )
+
+    def sample_of(self, used: UsedRows, code_clusters: Callable[[Labels], Ints]) -> Sample:
+        """The sample of rows that have passed the mask."""
+        rows, roles = used.rows, self.role_columns
+        if len(used.unexposed):
+            events = self.outcome.read(used.unexposed)[0] != 0
+            remedy = "Nothing can happen without exposure: correct or remove those rows."
+            used.unexposed.refuse(events, f"The exposure is zero but {self.response} is not", remedy)
+        y, trials = self.outcome.read(rows)
+        var_weights = read_role(rows, roles, "var_weights")
+        if self.outcome.proportion:
+            trials, var_weights = var_weights, None
+        kept = rows.positions
+        groups = None
+        if self.grouping is not None and self.grouping.segments and self.grouping.layout:
+            space = Recipe.prepare(self.grouping.layout, rows)
+            groups = self.grouping.segments.assign(space.build(rows.frame, kept, None))
+        elif self.grouping is not None and self.grouping.searched:
+            groups = self.grouping.assign(rows, "error")
+        elif self.grouping is not None:
+            groups = self.grouping.codes(rows, self.grouping.columns, np.ones(len(rows), dtype=bool))
+        return Sample(
+            frame=rows.frame,
+            kept=kept,
+            y=y,
+            trials=trials,
+            freq_weights=read_role(rows, roles, "freq_weights"),
+            var_weights=var_weights,
+            offset=summed_offset(rows, roles, self.offsets),
+            exposure=read_role(rows, roles, "exposure"),
+            exposure_power=self.family.exposure_power,
+            groups=groups,
+            clusters=code_clusters(rows.labels(roles["clusters"])) if "clusters" in roles else None,
+            features=Recipe.prepare(self.layout, rows),
+            gating=None if self.gating_layout is None else Recipe.prepare(self.gating_layout, rows),
+            cells=_cells([*self.tallied, *filter(None, self.candidates.values())], rows),
+            n_coded=len(self.coded),
+        )
+
+    def encode(
+        self,
+        new: Any,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        unseen: str = "error",
+        groups: Any = None,
+        response: bool = False,
+        with_groups: bool = True,
+        needed: Bools | None = None,
+        gating_needed: Bools | None = None,
+        only_needed: bool = False,
+        coded_needed: Sequence[bool] | None = None,
+    ) -> Encoded:
+        """Arrays with a row for every row of ``new``, in order.
+
+        ``offset``, ``exposure`` and ``groups`` replace the columns named at the fit. An unseen group is an
+        error, has the code -1 (``unseen="pooled"``), or makes its row incomplete (``"nan"``). So it is with
+        an unseen level, which if pooled has the average effect. ``response=True`` also reads the response and
+        whichever weights the rows have. Whatever serves none of the columns marked ``needed`` may be absent,
+        missing or unseen, and with ``only_needed`` is not even read.
+        """
+        if not isinstance(unseen, str) or unseen not in ("error", "pooled", "nan"):
+            raise OptionError(f"unseen must be 'error', 'pooled' or 'nan', not {unseen!r}.")
+        named = [offset, exposure, *(groups[:MAX_COLUMNS] if isinstance(groups, list | tuple) else [groups])]
+        frame = as_frame(
+            new, {*self.columns_read, *(str(name) for name in named if isinstance(name, str | int))}
+        )
+        arguments = Arguments(frame.columns, frame)
+        rows = FrameRows(frame, self.types, arguments.arrays)
+        total, complete = self._offset(rows, arguments, {"offset": offset, "exposure": exposure})
+        x, complete, partial = encode_matrix(self.layout, rows, complete, unseen, needed, only_needed)
+        gating = codes = levels = None
+        if self.coded:
+            levels, complete = encode_levels(list(self.coded.values()), rows, complete, unseen, coded_needed)
+        if self.gating_layout is not None:
+            gating, complete, more = encode_matrix(
+                self.gating_layout, rows, complete, unseen, gating_needed, only_needed
+            )
+            partial = partial | more
+        if with_groups and self.grouping is not None:
+            codes = self._groups(self.grouping, rows, arguments, groups, complete, unseen)
+            complete = complete if unseen == "pooled" else complete & (codes >= 0)
+            codes = np.where(codes < len(self.grouping.values), codes, -1)
+        elif with_groups and groups is not None:
+            raise OptionError("groups was passed, but the model was fitted without groups. Leave it out.")
+        for values in (x, total, gating):
+            if values is not None:
+                values[~complete] = 0.0
+        encoded = Encoded(
+            frame.index, x, complete, total, codes, gating, partial=partial & complete, codes=levels
+        )
+        return self._with_response(encoded, rows) if response else encoded
+
+    def has_response(self, frame: pd.DataFrame) -> bool:
+        """Whether a frame has the response, with its trials."""
+        names = [name for part in self.outcome.parts for name in part.columns]
+        if self.outcome.proportion and self.roles.get("var_weights", ARRAY) != ARRAY:
+            names.append(self.roles["var_weights"])
+        return set(names) <= set(frame.columns)
+
+    def var_weights(self, new: Any) -> Floats | None:
+        """The variance weights of new rows, if the fit named a column that they have."""
+        frame = as_frame(new, [self.roles["var_weights"]])
+        if self.roles["var_weights"] == ARRAY or self.roles["var_weights"] not in frame.columns:
+            return None
+        return read_role(FrameRows(frame, self.types, {}), self.roles, "var_weights")
+
+    def _offset(
+        self, rows: FrameRows, arguments: Arguments, given: Mapping[str, Any]
+    ) -> tuple[Floats, Bools]:
+        total = np.zeros(len(rows))
+        for role, value in given.items():
+            fitted = self.role_columns.get(role)
+            if value is not None and fitted is None:
+                raise OptionError(
+                    f"{role} was passed, but the model was fitted without {role}=. Leave it out."
+                )
+            if fitted is not None:
+                name = _fitted_column(fitted, role, rows) if value is None else arguments.column(role, value)
+                values = read_role(rows, {role: name}, role)
+                assert values is not None
+                with np.errstate(divide="ignore"):
+                    total += np.log(values) if role == "exposure" else values
+        for expression in self.offsets:
+            mask = defined_rows([expression], rows)
+            total += spread(read_vector(expression, mask.remaining()), mask.keep, np.nan)
+        return total, ~np.isnan(total)
+
+    @staticmethod
+    def _groups(
+        grouping: Grouping,
+        rows: FrameRows,
+        arguments: Arguments,
+        given: Any,
+        complete: Bools,
+        unseen: str,
+    ) -> Ints:
+        if grouping.searched and given is not None:
+            raise OptionError(
+                "The segments were found by a search, and follow from the rows. Leave groups out."
+            )
+        if grouping.searched:
+            return grouping.assign(rows, unseen)
+        if given is None and grouping.segments and grouping.layout:
+            x, complete, _ = encode_matrix(
+                grouping.layout, rows, complete, "error" if unseen == "error" else "nan"
+            )
+            return np.where(complete, grouping.segments.assign(x), -1)
+        if given is None:
+            columns = tuple(_fitted_column(name, "groups", rows) for name in grouping.columns)
+        else:
+            columns, _ = arguments.groups(given)
+        if len(columns) != len(grouping.names):
+            raise OptionError(
+                f"groups must have {len(grouping.names)} columns, as at the fit, not {len(columns)}."
+            )
+        return grouping.codes(rows, columns, complete & (unseen == "error"), unseen == "pooled")
+
+    def _with_response(self, encoded: Encoded, rows: FrameRows) -> Encoded:
+        mask = defined_rows(self.outcome.parts, rows)
+        y, trials = self.outcome.read(mask.remaining())
+        trials = None if trials is None else spread(trials, mask.keep, np.nan)
+        named = {role: name for role, name in self.role_columns.items() if name in rows.frame.columns}
+        var_weights = read_role(rows, named, "var_weights")
+        if self.outcome.proportion:
+            trials, var_weights = var_weights, None
+        return replace(
+            encoded,
+            y=spread(y, mask.keep, np.nan),
+            trials=trials,
+            freq_weights=read_role(rows, named, "freq_weights"),
+            var_weights=var_weights,
+        )
+
+
+def summed_offset(rows: FrameRows, roles: Mapping[str, str], terms: Sequence[Expression]) -> Floats | None:
+    """The ``offset=`` column plus the formula's offset terms, or None if there is neither."""
+    offset = read_role(rows, roles, "offset")
+    for expression in terms:
+        offset = read_vector(expression, rows) + (0.0 if offset is None else offset)
+    return offset
+
+
+def _cells(factors: Sequence[Factor], rows: FrameRows) -> Ints | None:
+    cells: Any = np.empty((len(rows), len(factors)), np.int32)
+    for place, factor in enumerate(factors):
+        cells[:, place] = factor.cells(rows)
+        if factor.binning:
+            remedy = "The fit that chose the bins saw no such row: drop them, or fit afresh."
+            rows.refuse(cells[:, place] == factor.n_cells, f"{factor.expression.name} has no value", remedy)
+    return cells if factors else None
+
+
+def _fitted_column(name: str, role: str, rows: FrameRows) -> str:
+    """The column that had a role at the fit, which new data must have too."""
+    if is_array(name, role):
+        raise OptionError(f"The model was fitted with {role} as an array. Pass {role}= for the new rows too.")
+    if name not in rows.frame.columns:
+        raise DataError(
+            f"The data have no column {name!r}, which the fit used as {role}. Add it, or pass {role}=."
+        )
+    return name

@@ -1,0 +1,445 @@
+"""Groups and clusters, as codes.
+
+The request to search for segments.
+
+Segments found by k-means, for data that have no groups of their own.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import linalg, sparse
+from scipy.spatial.distance import cdist
+
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.data.labels import Labels, Seen, in_order, merge_seen, plain, recoded, refuse_rounded
+from mmstats.data.rows import FrameRows
+from mmstats.design.layout import Layout
+from mmstats.errors import (
+    MAX_GROUPS,
+    MAX_MAGNITUDE,
+    MAX_SEGMENTS,
+    DataError,
+    LimitError,
+    OptionError,
+    column_names,
+    is_whole,
+    require_whole,
+)
+from mmstats.runtime.lazy import cached_property
+from mmstats.terms.base import Factor
+
+
+@dataclass(frozen=True)
+class Search:
+    """Pass as ``groups=`` to find the column whose segments need their own slopes, if any does.
+
+    Parameters
+    ----------
+    candidates
+        The columns to try. By default, all but the response, the weights and the like.
+    min_rows, min_events, max_models
+        Limits on the final models, as in `fit`, whose own come first.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> print(mmstats.fit("bad ~ duration_months + age", credit, groups=Search()).segmented_by)
+    None
+    """
+
+    candidates: Sequence[str] | None = None
+    min_rows: int = 100
+    min_events: int = 20
+    max_models: int | None = None
+
+    def __post_init__(self) -> None:
+        require_whole("min_rows", self.min_rows, 0)
+        require_whole("min_events", self.min_events, 0)
+        if self.max_models is not None:
+            require_whole("max_models", self.max_models, 1)
+        if self.candidates is not None:
+            if not (names := column_names(self.candidates)):
+                raise OptionError(
+                    "Search needs at least one candidate. Leave candidates out to try every column."
+                )
+            object.__setattr__(self, "candidates", names)
+
+
+Weighted = tuple[Floats, Floats]
+
+_STARTS = 10
+_ITERATIONS = 100
+# The starts are compared on at most this many points; the best is then polished on all of them.
+_SEARCH_POINTS = 10_000
+_POLISH = 5
+# Rounding the standardised values keeps a change of units from breaking ties another way.
+_DECIMALS = 8
+
+
+@dataclass(frozen=True)
+class KMeans:
+    """Pass as ``groups=`` to cut the rows into ``k`` segments, labelled 0 to k - 1.
+
+    Distances are measured on the formula's features, or on the columns ``features``. Numbers are
+    standardised, and a factor counts as much as one number for each level but one, however it is coded.
+
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> mmstats.fit("bad ~ duration_months + age", credit, groups=KMeans(3)).assignment.index.tolist()
+    [0, 1, 2]
+    """
+
+    k: int
+    features: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not is_whole(self.k):
+            raise OptionError(f"KMeans needs a whole number of segments, at least 1, not {self.k!r}.")
+        if self.k > MAX_SEGMENTS:
+            raise LimitError(f"KMeans makes at most {MAX_SEGMENTS:,} segments, not {self.k:,}.")
+        if self.features is not None:
+            if not (names := column_names(self.features)):
+                raise OptionError(
+                    "KMeans needs at least one feature. Leave features out to use the formula's."
+                )
+            object.__setattr__(self, "features", names)
+
+
+@dataclass(frozen=True, eq=False)
+class Segments:
+    """The centres, in the units of the standardised columns ``columns`` of a matrix."""
+
+    columns: Ints
+    mean: Floats
+    spread: Floats
+    centres: Floats
+
+    def assign(self, matrix: Floats) -> Ints:
+        """The nearest centre to each row."""
+        return _nearest(_standardised(matrix, self.columns, self.mean, self.spread), self.centres)[0]
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """A matrix and its rows' weights in each partition. ``over(fn)`` lists ``fn`` of each such pair.
+
+    A ``single`` piece is kept in this process. Several are made again in each pass, wherever they lie.
+    """
+
+    over: Callable[[Callable[[Any], Any]], list[Any]]
+    single: bool
+
+    def then(self, make: Callable[[Any], Weighted]) -> "Pieces":
+        """The pieces that ``make`` makes of these."""
+        if self.single:
+            (piece,) = self.over(make)
+            return Pieces(lambda fn: [fn(piece)], True)
+        return Pieces(lambda fn: self.over(partial(_made, make, fn)), False)
+
+
+def find_segments(matrices: Pieces, is_level: Bools, k: int, random_state: int) -> Segments:
+    """Minimise the weighted sum of squared distances to k centres, from several k-means++ starts.
+
+    ``is_level`` marks the columns that indicate a factor's level.
+    """
+    columns, mean, spread = _scales(matrices)
+    if (levels := is_level[columns]).any():
+        # Dividing by the root of its share whitens a factor's indicators, and favours no level.
+        spread[levels] = np.sqrt(mean[levels])
+        # The levels go in an order that their rows decide, so that the starts ignore their names.
+        signature = np.sum(matrices.over(partial(_signature, columns, mean, spread)), axis=0)
+        order = np.lexsort(((signature[1:] / signature[0]).round(_DECIMALS - 2) * levels, levels))
+        columns, mean, spread = columns[order], mean[order], spread[order]
+    points = matrices.then(partial(_points, columns, mean, spread))
+    rng = np.random.default_rng(random_state)
+    direction = rng.normal(size=len(columns))
+    # The different points, known by their keys, in an order that ignores that of the rows.
+    keys, mass = _distinct(*_joined_parts(points.over(partial(_keyed, direction))))
+    if len(keys) < k:
+        raise DataError(f"KMeans cannot make {k} segments from {len(keys)} different rows. Ask for fewer.")
+    chosen, share = _thinned(keys, mass / mass.sum(), k)
+    found, rows = _joined_parts(points.over(partial(_find, direction, chosen)))
+    some = rows[np.unique(found, return_index=True)[1]]
+    sample = Pieces(lambda fn: [fn((some, share))], True)
+    runs = [_lloyd(sample, _seed(some, share, k, rng), _ITERATIONS) for _ in range(_STARTS)]
+    centres = min(runs, key=lambda run: float(f"{run[1]:.9g}"))[0]
+    if len(some) < len(keys):
+        centres = _lloyd(points, centres, _POLISH)[0]
+    return Segments(columns, mean, spread, centres[np.lexsort(centres.round(6).T[::-1])])
+
+
+def _made(make: Callable[[Any], Weighted], fn: Callable[[Weighted], Any], source: Any) -> Any:
+    return fn(make(source))
+
+
+def _joined_parts(parts: list[tuple[Floats, Floats]]) -> list[Floats]:
+    return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+
+
+def _scales(matrices: Pieces) -> tuple[Ints, Floats, Floats]:
+    """The columns that vary, with their means and standard deviations."""
+    weights, lows, highs, means, spreads = map(np.array, zip(*matrices.over(_describe), strict=True))
+    columns = np.flatnonzero(highs.max(axis=0) > lows.min(axis=0))
+    if not len(columns):
+        raise DataError("KMeans needs a feature that varies. Name some, as in KMeans(3, features=['x']).")
+    shares = weights / weights.sum()
+    mean = shares @ means
+    spread = np.hypot.reduce(np.sqrt(shares)[:, None] * np.hypot(spreads, means - mean))
+    return columns, mean[columns], spread[columns]
+
+
+def _describe(piece: Weighted) -> tuple[float, Floats, Floats, Floats, Floats]:
+    matrix, weights = piece
+    mean = np.array([np.average(column, weights=weights) for column in matrix.T])
+    # BLAS's norm scales first, so the squares of tiny values do not vanish.
+    roots = np.sqrt(weights / weights.sum())
+    spread = np.array([linalg.norm(roots * (column - mean[at])) for at, column in enumerate(matrix.T)])
+    return weights.sum(), matrix.min(axis=0), matrix.max(axis=0), mean, spread
+
+
+def _signature(columns: Ints, mean: Floats, spread: Floats, piece: Weighted) -> Floats:
+    """The total weight, then each column's weighted sum against a number that ignores the columns' order."""
+    points, weights = _points(columns, mean, spread, piece)
+    return np.append(weights.sum(), weights * np.log1p(np.vecdot(points, points)) @ points)
+
+
+def _points(columns: Ints, mean: Floats, spread: Floats, piece: Weighted) -> Weighted:
+    return _standardised(piece[0], columns, mean, spread), piece[1]
+
+
+def _standardised(matrix: Floats, columns: Ints, mean: Floats, spread: Floats) -> Floats:
+    points = np.ascontiguousarray(matrix[:, columns])
+    with np.errstate(all="ignore"):
+        points -= mean
+        points /= spread
+        return points.clip(-MAX_MAGNITUDE, MAX_MAGNITUDE, out=points).round(_DECIMALS, out=points)
+
+
+def _keyed(direction: Floats, piece: Weighted) -> tuple[Floats, Floats]:
+    # Unlike BLAS, einsum gives equal rows equal keys wherever they stand.
+    return np.einsum("ij,j->i", piece[0], direction), piece[1]
+
+
+def _distinct(keys: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    keys, which = np.unique(keys, return_inverse=True)
+    return keys, np.asarray(np.bincount(which, weights), float)
+
+
+def _find(direction: Floats, chosen: Floats, piece: Weighted) -> tuple[Floats, Floats]:
+    """The chosen keys that this piece has, and their points."""
+    keys = _keyed(direction, piece)[0]
+    rows = np.flatnonzero(chosen.take(np.searchsorted(chosen, keys), mode="clip") == keys)
+    found, first = np.unique(keys[rows], return_index=True)
+    return found, piece[0][rows[first]]
+
+
+def _draw(mass: Floats, shares: Floats | float) -> Ints:
+    ends = np.cumsum(mass)
+    return np.minimum(np.searchsorted(ends, shares * ends[-1], side="right"), len(mass) - 1)
+
+
+def _thinned(keys: Floats, mass: Floats, k: int) -> tuple[Floats, Floats]:
+    if len(keys) > _SEARCH_POINTS:
+        # An irrational offset keeps the draws off the boundaries between equal weights.
+        shares = (np.arange(_SEARCH_POINTS) + np.sqrt(0.2)) / _SEARCH_POINTS
+        chosen, times = np.unique(_draw(mass, shares), return_counts=True)
+        if len(chosen) >= k:
+            return keys[chosen], times / _SEARCH_POINTS
+    return keys, mass
+
+
+def _seed(points: Floats, mass: Floats, k: int, rng: np.random.Generator) -> Floats:
+    chosen = [_draw(mass, rng.random())]
+    distance = np.full(len(points), np.inf)
+    while len(chosen) < k:
+        distance = np.minimum(distance, ((points - points[chosen[-1]]) ** 2).sum(axis=1))
+        chosen.append(_draw(mass * distance, rng.random()))
+    return points[np.array(chosen)]
+
+
+def _nearest(points: Floats, centres: Floats) -> tuple[Ints, Floats]:
+    """cdist treats each row by itself, so a row's segment never depends on the rows beside it."""
+    labels, distance = np.empty(len(points), np.intp), np.empty(len(points))
+    for start in range(0, len(points), 4096):
+        rows = slice(start, start + 4096)
+        squares = cdist(points[rows], centres, "sqeuclidean").round(_DECIMALS - 2)
+        labels[rows], distance[rows] = squares.argmin(axis=1), squares.min(axis=1)
+    return labels, distance
+
+
+def _lloyd(points: Pieces, centres: Floats, iterations: int) -> tuple[Floats, float]:
+    """Stops when no centre moves, or before a step that would leave a segment empty."""
+
+    def assign(centres: Floats) -> tuple[Floats, ...]:
+        return tuple(np.sum(sums, axis=0) for sums in zip(*points.over(partial(_sums, centres)), strict=True))
+
+    mass, moment, cost = assign(centres)
+    for _ in range(iterations):
+        moved = np.divide(moment, mass[:, None], out=centres.copy(), where=mass[:, None] > 0)
+        if np.array_equal(moved, centres):
+            break
+        mass, moment, new_cost = assign(moved)
+        if not mass.all():
+            break
+        centres, cost = moved, new_cost
+    return centres, float(cost)
+
+
+def _sums(centres: Floats, piece: Weighted) -> tuple[Floats, Floats, float]:
+    """The weight and the weighted sum of the points nearest each centre, and the sum to be minimised."""
+    points, mass = piece
+    labels, distance = _nearest(points, centres)
+    members = sparse.csr_array((mass, (labels, np.arange(len(points)))), shape=(len(centres), len(points)))
+    return members.sum(axis=1), members @ points, float(mass @ distance)
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """Groups read from ``columns``, which have the titles ``names``, or else k-means ``segments``.
+
+    The segments lie in the columns of ``layout``. ``ordered`` says that the fit read an ordered Categorical.
+    Groups that were ``searched`` for are the levels of a ``rule``, or all the rows if none was found.
+    """
+
+    names: tuple[str, ...]
+    values: tuple[Any, ...]
+    columns: tuple[str, ...] = ()
+    segments: Segments | None = None
+    layout: Layout | None = None
+    ordered: bool = False
+    searched: bool = False
+    rule: Factor | None = None
+
+    @classmethod
+    def of_segments(cls, segments: Segments, layout: Layout) -> "Grouping":
+        """Segments as groups, labelled from 0."""
+        return cls(("segment",), tuple(range(len(segments.centres))), segments=segments, layout=layout)
+
+    @classmethod
+    def of_rule(cls, rule: Factor | None) -> "Grouping":
+        """What a search found."""
+        if rule is None:
+            return cls(("segment",), ("all rows",), searched=True)
+        assert rule.binning is not None and rule.levels is not None
+        return cls(
+            rule.expression.columns, rule.levels, ordered=rule.binning.ordered, searched=True, rule=rule
+        )
+
+    def assign(self, rows: FrameRows, unseen: str) -> Ints:
+        """Each row's group under the rule, coded as by `Factor.codes`."""
+        return np.zeros(len(rows), dtype=np.intp) if self.rule is None else self.rule.codes(rows, unseen)
+
+    def describe(self, groups: Iterable[int]) -> str:
+        """The rule that some searched groups make together."""
+        if self.rule is None or self.rule.binning is None:
+            return "all rows"
+        return self.rule.binning.condition(self.names[0], set(groups))
+
+    @cached_property
+    def index(self) -> pd.Index:
+        """The group values, in the order of their codes."""
+        if len(self.names) == 1:
+            return _flat(self.values).rename(self.names[0])
+        columns = [_flat(column) for column in zip(*self.values, strict=True)]
+        levels = [_flat(in_order(Seen(column.unique(), None))) for column in columns]
+        codes = [level.get_indexer_for(column) for level, column in zip(levels, columns, strict=True)]
+        return pd.MultiIndex(levels, codes, names=self.names)
+
+    def codes(self, rows: FrameRows, columns: Sequence[str], must_know: Bools, pooled: bool = False) -> Ints:
+        """Each row's group, or -1. An unseen group in ``must_know`` is an error. If unseen groups are to be
+        ``pooled``, so are labels of a type that could match no group."""
+        known = zip(*self.values, strict=True) if columns[1:] else [self.values]
+        parts = [
+            recoded(rows.labels(name), list(dict.fromkeys(values)), f"Column {title!r}", pooled)
+            for name, title, values in zip(columns, self.names, known, strict=True)
+        ]
+        labels = _joined(parts)
+        codes = labels.positions(self.values)
+        if (unseen := (codes < 0) & (labels.codes >= 0) & must_know).any():
+            titles = ", ".join(map(repr, self.names))
+            subject = f"Column {titles} has" if len(self.names) == 1 else f"Columns {titles} have"
+            raise DataError(
+                f"{subject} {labels.describe(unseen)}, which the fit never saw. "
+                "Correct it, or pass unseen='pooled'."
+            )
+        return codes
+
+
+def joint_labels(rows: FrameRows, columns: Sequence[str]) -> Labels:
+    """One column's labels, or the tuples that several make."""
+    return _joined([rows.labels(name) for name in columns])
+
+
+def _joined(parts: Sequence[Labels]) -> Labels:
+    if len(parts) == 1:
+        return parts[0]
+    present = np.flatnonzero(np.all([part.codes >= 0 for part in parts], axis=0))
+    joint = np.zeros(len(present), dtype=np.intp)
+    for part in parts:
+        joint = pd.factorize(joint * len(part.values) + part.codes[present])[0]
+    example = np.zeros(joint.max(initial=-1) + 1, dtype=np.intp)
+    example[joint] = present
+    codes = np.full(len(parts[0].codes), -1, dtype=np.intp)
+    codes[present] = joint
+    tuples = zip(*(part.values[part.codes[example]].tolist() for part in parts), strict=True)
+    return Labels(codes, _flat(tuples))
+
+
+def _flat(values: Iterable[Any]) -> pd.Index:
+    """An index that keeps tuples as they are. Making a MultiIndex warns if their types differ."""
+    return pd.Index(list(values), tupleize_cols=False)
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_GROUPS:
+        raise LimitError(
+            f"groups has {count:,} different values, and the limit is {MAX_GROUPS:,}. Use coarser groups; "
+            "if it marks related rows, pass it as clusters= instead."
+        )
+
+
+def survey_groups(columns: Sequence[str], rows: FrameRows) -> list[Seen]:
+    """The groups of one partition, followed by the labels of each column if there are several."""
+    for name in columns:
+        refuse_rounded(rows.labels(name).values, f"groups ({name!r})")
+    joint = joint_labels(rows, columns).seen()
+    _check_count(len(joint.values))
+    return [joint, *(rows.labels(name).seen() for name in columns if len(columns) > 1)]
+
+
+def settle_groups(names: tuple[str, ...], read: tuple[str, ...], surveys: Sequence[list[Seen]]) -> Grouping:
+    """All groups in order."""
+    joint, *columns = (merge_seen(parts) for parts in zip(*surveys, strict=True))
+    _check_count(len(joint.values))
+    if not columns:
+        return Grouping(names, in_order(joint), read, ordered=joint.ordered)
+    ranks = [{value: rank for rank, value in enumerate(in_order(seen))} for seen in columns]
+    groups = map(plain, joint.values.tolist())
+    values = sorted(groups, key=lambda group: [rank[part] for rank, part in zip(ranks, group, strict=True)])
+    return Grouping(names, tuple(values), read)
+
+
+def hashed_clusters(labels: Labels) -> Ints:
+    """Codes that agree between partitions, even where one holds as 7.0 what another holds as 7."""
+    refuse_rounded(labels.values, "clusters")
+    whole = (
+        int(value) if isinstance(value, float) and value.is_integer() else value
+        for value in labels.values.tolist()
+    )
+    text = np.array([str(value) for value in whole], dtype=object)
+    return pd.util.hash_array(text, categorize=False).astype(np.intp)[labels.codes]
+
+
+def numbered_clusters(labels: Labels) -> Ints:
+    """Codes from 0 up, without gaps, in an order that ignores that of the rows."""
+    refuse_rounded(labels.values, "clusters")
+    seen = labels.seen()
+    if labels.values.dtype == object:
+        return labels.positions(in_order(seen))
+    return seen.values.sort_values().get_indexer(labels.values)[labels.codes]

@@ -1,1 +1,0 @@
-"""Tools beside `fit` for collinear features: their combination, and the prior that would correlate them."""

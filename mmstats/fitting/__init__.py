@@ -1,0 +1,1 @@
+"""The specification of a fit, and the stages that carry it out."""

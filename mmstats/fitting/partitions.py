@@ -1,0 +1,87 @@
+"""Fit a Dask frame, whose partitions become row blocks. This imports Dask, so import it on demand."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import pandas as pd
+
+from mmstats.design.design import Design
+from mmstats.design.learning import learn_partitions
+from mmstats.engine.dask_rows import DaskRows, PartitionBlocks, PartitionFrame, Store
+from mmstats.errors import LimitError
+from mmstats.fitting.stages import bins_of_rows, check_limits, fit_rows, sample_blocks
+from mmstats.inference.equality import MAX_PERMUTATION_ROWS
+from mmstats.options import Options
+from mmstats.records.training import development_of
+from mmstats.results.base import Result
+from mmstats.scoring.snapshot import LevelTotals, joined_totals, level_totals, thinned
+
+
+@contextmanager
+def encode_partitions(
+    formula: str, frame: Any, options: Options, **given: Any
+) -> Iterator[tuple[Design, DaskRows]]:
+    """The design of a Dask frame, and its rows until the context ends. ``given`` is as for `learn`."""
+    with closing(Store(frame, options.control.threads)) as store:
+        design = learn_partitions(
+            formula,
+            store,
+            lambda draft, shapings: bins_of_rows(options, _rows(store, draft), draft, shapings),
+            **given,
+        )
+        if options.null == "permutation" and design.grouping and design.counts.used > MAX_PERMUTATION_ROWS:
+            raise LimitError(
+                f"null='permutation' brings the rows together to shuffle them, and takes at most "
+                f"{MAX_PERMUTATION_ROWS:,}, not {design.counts.used:,}. Use null='robust'."
+            )
+        check_limits(design, options)
+        yield design, _rows(store, design)
+
+
+def fit_partitions(formula: str, frame: Any, options: Options, **given: Any) -> Result:
+    """The result, which keeps no rows."""
+    with encode_partitions(formula, frame, options, **given) as (design, rows):
+        # One sample serves for the fit's start and for the development figures.
+        parts = rows.later(partial(rows.store.map, partial(_for_development, design)))
+        rows.sample = sample = cache(lambda: pd.concat([frame for frame, _ in parts()], ignore_index=True))
+        result: Result = fit_rows(design, rows, options, None)
+        scoring = result.record.scoring
+        development = development_of(scoring, scoring.design.sample(sample()))
+        return type(result)(
+            replace(
+                result.complete(),
+                development=replace(development, levels=joined_totals([totals for _, totals in parts()])),
+            )
+        )
+
+
+def _for_development(design: Design, frame: pd.DataFrame) -> tuple[pd.DataFrame, tuple[LevelTotals, ...]]:
+    return frame[thinned(len(frame), design.counts.used, len(frame))], level_totals(
+        design, design.sample(frame)
+    )
+
+
+def _rows(store: Store, design: Design) -> DaskRows:
+    n_groups = 1 if design.group_labels is None else len(design.group_labels)
+    return DaskRows(
+        store, (partial(_encode, design),), _row_bytes(design), n_groups, "clusters" in design.roles
+    )
+
+
+def _row_bytes(design: Design) -> int:
+    """The columns, the response, the position, the cells, and about one vector for each role."""
+    return 8 * (len(design.columns) + len(design.gating_columns or ()) + len(design.roles) + 2) + 4 * (
+        len(design.tallied) + len(design.candidates)
+    )
+
+
+def _encode(design: Design, partition: PartitionFrame) -> PartitionBlocks:
+    sample = design.sample(partition.frame)
+    blocks = [
+        replace(block, position=sample.kept[block.position] + partition.start)
+        for block in sample_blocks(sample)
+    ]
+    return PartitionBlocks(blocks, len(sample.kept) * _row_bytes(design))

@@ -1,0 +1,228 @@
+"""From a design, its rows and the options to the problem that the numeric code solves."""
+
+import difflib
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from mmstats.data.weights import as_sample, find_fractions, without_trials
+from mmstats.design.design import Design
+from mmstats.engine.basis import Chain, PriorRoots
+from mmstats.engine.coded import CodedFactors
+from mmstats.engine.problem import Problem, prepare
+from mmstats.engine.rows import Rows
+from mmstats.errors import DataError, OptionError
+from mmstats.families import Family, make_family
+from mmstats.models.multilevel.structure import MultilevelPlan
+from mmstats.models.single import estimate_alpha
+from mmstats.options import Options
+from mmstats.selection.ard import Prior
+from mmstats.selection.collinear import screened_sets
+from mmstats.terms.base import Factor
+
+
+def build_problem(design: Design, rows: Rows, options: Options) -> tuple[Problem, Prior]:
+    """Move the rows into working coordinates, and say what is known of each term beforehand."""
+    family, rows, sampled = resolve_weights(design, rows, options)
+    if design.search and options.components is not None:
+        raise OptionError("A mixture cannot search for segments. Leave out components, or name the groups.")
+    if options.select == "variational" and not family.is_logistic:
+        raise OptionError(
+            f"select='variational' is for logistic models, not {family.name} ones. Use 'laplace'."
+        )
+    given = dict.fromkeys(options.keep, 0.0) | dict(options.precision)
+    if "Intercept" in given:
+        raise OptionError("The intercept is never penalised or dropped. Leave it out of keep and precision.")
+    fixed = {
+        _find_term(design, name): value for name, value in given.items() if not _is_one_bin(design, name)
+    }
+    find_sets = None if options.threshold is None else partial(screened_sets, options.threshold)
+    signed = find_chains(design, options)
+    problem = prepare(
+        rows,
+        family,
+        design.spans,
+        options.control,
+        find_sets,
+        {*fixed, *(varying_terms(design, options) or ()), *(chain.term for chain in signed)},
+        sampled,
+        prior_roots(design, bool(options.select)),
+    )
+    if options.vary is not None and not problem.basis.has_constant:
+        raise OptionError("vary leaves each group's intercept free, but the formula has none. Put it back.")
+    chains = (
+        replace(chain, columns=tuple(j for j in chain.columns if j not in problem.basis.aliased))
+        for chain in signed
+    )
+    problem = replace(
+        problem,
+        trusts_variance=options.trusts_variance,
+        chains=tuple(chains),
+        has_bins=any(factor.has_bins for factor in design.layout.factors.values()),
+        has_curves=any(factor.curve for factor in design.layout.factors.values()),
+    )
+    if problem.chains and options.components is not None:
+        raise OptionError("A mixture cannot keep bins monotone. Leave out monotone=.")
+    if problem.is_wide and design.coded:
+        raise DataError("There are more columns than rows, beside factors with many levels. Use fewer terms.")
+    if problem.is_wide and not options.select:
+        raise OptionError("There are more columns than rows, so select=False has no answer. Leave select on.")
+    if family.needs_alpha:
+        problem = estimate_alpha(problem)
+    precision = np.array(
+        [fixed.get(sources[0], np.nan) if options.select else 0 for sources in problem.basis.sources], float
+    )
+    precision[: problem.basis.has_constant] = 0
+    return problem, Prior(precision, str(options.select or "laplace"), options.min_log_bayes_factor)
+
+
+def resolve_weights(design: Design, rows: Rows, options: Options) -> tuple[Family, Rows, bool]:
+    """The family and the rows, and whether those have sampling weights.
+
+    Weights that cannot be numbers of rows or trials are sampling weights, and a Poisson response that cannot
+    be a count is an amount.
+    """
+    family, roles = design.family, design.roles
+    sampled, from_precision = "sampling_weights" in roles, False
+    if sampled and options.components is not None:
+        raise OptionError("A mixture cannot allow for sampling_weights. Leave out one of the two.")
+    is_poisson = family.name == "poisson"
+    if not options.trusts_variance and (is_poisson or {"freq_weights", "var_weights"} & set(roles)):
+        found = find_fractions(rows)
+        from_precision = found.precision and design.response_levels is not None
+        sampled = sampled or found.rows or from_precision
+        if is_poisson and found.events and found.response:
+            family = make_family("quasipoisson", family.link.name)
+    if sampled:
+        rows = as_sample(rows, family, from_precision)
+    if family.has_trials and family.has_dispersion:
+        rows = rows.transform(without_trials)
+    return family, rows, sampled
+
+
+def multilevel_plan(design: Design, options: Options, sampled: bool = False) -> MultilevelPlan:
+    """The options that concern groups."""
+    if options.intercepts == "own" and "Intercept" not in design.columns:
+        raise OptionError("intercepts='own' needs a formula with an intercept. Put it back.")
+    return MultilevelPlan(
+        merge=str(options.merge) if options.merge else None,
+        shrink=options.shrink,
+        vary=varying_terms(design, options),
+        own_intercepts=options.intercepts == "own",
+        ordered=design.grouping is not None and design.grouping.ordered,
+        alpha=options.alpha,
+        null=options.null,
+        cov_type=options.covariance(sampled),
+        estimates_alpha=design.family.needs_alpha,
+        seed=options.random_state,
+        min_rows=options.min_rows,
+        min_events=options.min_events,
+        max_models=options.max_models,
+        straight=_straight_columns(design),
+        shaped=tuple(t for t, (factor, _) in design.layout.main_effects().items() if factor.is_shaped),
+        monotone=tuple(chain.term for chain in find_chains(design, options)),
+    )
+
+
+def _straight_columns(design: Design) -> tuple[int, ...]:
+    """The column of each term that is one number of one variable, which has no other term by itself."""
+    alone = Counter(term.variables for term in design.spans)
+    return tuple(
+        design.spans[t].start
+        for t, (factor, _) in design.layout.main_effects().items()
+        if not (factor.levels or factor.curve)
+        and factor.width == 1 == len(factor.expression.columns) == alone[design.spans[t].variables]
+    )
+
+
+def varying_terms(design: Design, options: Options) -> frozenset[int] | None:
+    if options.vary is None:
+        return None
+    return frozenset(
+        _find_term(design, name)
+        for name in options.vary
+        if name != "Intercept" and not _is_one_bin(design, name)
+    )
+
+
+def _find_term(design: Design, name: object) -> int:
+    names = [term.name for term in design.spans]
+    *spelt, wanted = map(term_key, (*names, name))
+    if wanted not in spelt:
+        close = difflib.get_close_matches(str(name), names, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(names[:10])}."
+        raise OptionError(f"The formula has no term {name!r}. {hint}")
+    return spelt.index(wanted)
+
+
+def term_key(name: object) -> frozenset[str]:
+    """Neither spaces nor the order of an interaction's factors tell two names apart."""
+    return frozenset(_squeezed(name).split(":"))
+
+
+def prior_roots(design: Design, selecting: bool) -> PriorRoots:
+    """Without selection no prior matters, but groups still rescale a curve's line."""
+    effects = design.layout.main_effects()
+    return {t: roots for t, roots in design.layout.prior_roots().items() if selecting or effects[t][0].curve}
+
+
+def coded_factors(design: Design) -> CodedFactors:
+    """The factors that have no columns, as the blocks' leading cells."""
+    return CodedFactors(tuple(factor.n_cells for factor in design.coded.values()))
+
+
+def sign_of(factor: Factor, options: Options) -> int:
+    """The way in which signs= has a curve or bins go, or 0."""
+    return next((int(sign) for name, sign in options.signs.items() if _names_shape(name, factor)), 0)
+
+
+def find_chains(design: Design, options: Options) -> list[Chain]:
+    """What signs= and monotone= ask for."""
+    chains, columns = [], list(map(_squeezed, design.columns))
+    for t, (factor, coding) in design.layout.main_effects().items():
+        size = len(factor.curve.knots) if factor.curve else 0
+        direction = sign_of(factor, options)
+        if binning := factor.binning:
+            size, direction = len(set(binning.members[: binning.free])), direction or binning.direction
+        if direction and size > 1:
+            places = np.where(coding.any(axis=1), design.spans[t].start + coding.argmax(axis=1), -1)
+            chains.append(Chain(t, tuple(places[:size].tolist()), direction))
+    owners = [t for t, term in enumerate(design.spans) for _ in range(term.width)]
+    for name, sign in options.signs.items():
+        if _squeezed(name) in columns and name != "Intercept":
+            column = columns.index(_squeezed(name))
+        elif any(_names_shape(name, factor) for factor in design.layout.factors.values()):
+            continue
+        elif (term := design.spans[_find_term(design, name)]).width == 1 and name != "Intercept":
+            column = term.start
+        else:
+            raise OptionError(
+                f"signs cannot take {name!r}. Name one column of a feature, such as "
+                f"{design.columns[term.stop - 1]!r}."
+            )
+        chains.append(Chain(owners[column], (-1, column), int(sign)))
+    return chains
+
+
+def _names_shape(name: str, factor: Factor) -> bool:
+    """Whether this is the name of a curve or of bins that have an order, or of their column."""
+    has_order = factor.curve or (factor.binning and factor.binning.ordered)
+    return bool(has_order) and (
+        name == factor.expression.column or _squeezed(name) == _squeezed(factor.expression.name)
+    )
+
+
+def _is_one_bin(design: Design, name: str) -> bool:
+    """Such a term has no column, so nothing can be asked of it."""
+    factors = design.layout.factors.values()
+    return any(
+        _squeezed(each.expression.name) == _squeezed(name)
+        for each in factors
+        if each.binning and len(each.levels or ()) == 1
+    )
+
+
+def _squeezed(name: object) -> str:
+    return "".join(str(name).split())

@@ -1,0 +1,320 @@
+"""Expand a formula into terms.
+
+The grammar and the rules are patsy's. Its own expansion recurses once for each ``+``, has no ``.``, and
+cannot be stopped when ``(a + b + ...)**10`` makes millions of terms.
+"""
+
+import ast
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, pairwise
+
+from mmstats.errors import MAX_EXPANSION, MAX_INTERACTION, FormulaError, LimitError, check_columns
+from mmstats.formula.lexer import (
+    Source,
+    Word,
+    depths,
+    is_symbol,
+    pieces,
+    point_at,
+    read_words,
+    spelt,
+    split,
+    to_source,
+)
+from mmstats.formula.shaping import ARGUMENTS
+
+_PRECEDENCE = {"+": 100, "-": 100, "*": 200, "/": 200, ":": 300, "**": 500}
+
+# A term is the codes of its factors, in the order typed. The intercept has none.
+TermCodes = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Side:
+    """The right of a formula. ``sources`` has every expression typed, even those that were subtracted.
+
+    ``added`` counts the times that each was typed, less those that it was subtracted.
+    """
+
+    terms: tuple[TermCodes, ...]
+    sources: dict[str, Source]
+    added: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A formula cut at its tilde, with offset() terms taken out. ``features`` is not yet expanded."""
+
+    text: str
+    response_name: str
+    responses: tuple[Source, ...]
+    offsets: tuple[Source, ...]
+    features: tuple[Word | list[Word], ...]
+
+
+def parse(formula: str, columns: Collection[str]) -> Formula:
+    """Find the two sides of a formula. Without a tilde it is all features."""
+    if not isinstance(formula, str):
+        raise FormulaError(f"The formula must be text such as 'y ~ x1 + x2', not {type(formula).__name__}.")
+    words = read_words(formula, columns)
+    *left, right = split(words, "~")
+    tildes = [word for word, depth in depths(words) if depth == 0 and is_symbol(word, "~")]
+    if len(tildes) > 1:
+        raise point_at(formula, tildes[1].start, tildes[1].end, "A formula has only one ~.")
+    if not right:
+        message = "The formula has no features. Write y ~ 1 for a model with only an intercept."
+        raise point_at(formula, len(formula), len(formula), message)
+    responses = _responses(left[0], formula, columns) if left and left[0] else ()
+    name = responses[0].name if len(responses) == 1 else formula[: tildes[0].start if tildes else 0].strip()
+    features, offsets = _take_offsets(list(pieces(right, formula)), formula, columns)
+    return Formula(formula, name, responses, offsets, features)
+
+
+def _is_call(run: Sequence[Word], function: str) -> bool:
+    inside = len(run) > 3 and all(depth for _, depth in list(depths(run))[2:])
+    return inside and run[0].text == function and is_symbol(run[1], "(")
+
+
+def _is_shaped_dot(run: Sequence[Word]) -> bool:
+    is_shaped = any(_is_call(run, function) for function in ARGUMENTS)
+    return is_shaped and is_symbol(run[2], ".") and is_symbol(run[3], ",", ")")
+
+
+def _responses(words: list[Word], formula: str, columns: Collection[str]) -> tuple[Source, ...]:
+    """On the left only + is special, so that ``deaths / n ~ x`` is arithmetic, as in R."""
+    runs = split(words[2:-1], ",") if _is_call(words, "cbind") else split(words, "+")
+    if len(runs) > 2 or not all(runs):
+        message = "The response must be one column, or successes + failures. For a sum, write I(a + b + c)."
+        raise point_at(formula, words[0].start, words[-1].end, message)
+    return tuple(to_source(run, formula, columns) for run in runs)
+
+
+def _take_offsets(
+    parts: list[Word | list[Word]], formula: str, columns: Collection[str]
+) -> tuple[tuple[Word | list[Word], ...], tuple[Source, ...]]:
+    offsets = []
+    depth = 0
+    for at, part in enumerate(parts):
+        if isinstance(part, Word):
+            depth += is_symbol(part, "(") - is_symbol(part, ")")
+        elif _is_call(part, "offset"):
+            before = [word.text for word in parts[max(at - 1, 0) : at] if isinstance(word, Word)]
+            after = [word.text for word in parts[at + 1 : at + 2] if isinstance(word, Word)]
+            if depth or before not in ([], ["+"]) or after not in ([], ["+"], ["-"]):
+                raise point_at(formula, part[0].start, part[-1].end, "offset() can only be added, with +.")
+            offsets.append(to_source(part[2:-1], formula, columns))
+            # An empty term keeps the operators on either side valid.
+            parts[at] = [Word("nothing", "", part[0].start, part[-1].end)]
+    return tuple(parts), tuple(offsets)
+
+
+def expand(formula: Formula, columns: Collection[str], dot: Sequence[str]) -> Side:
+    """The terms on the right of a formula, where ``.`` stands for the columns ``dot``."""
+    expansion = _Expansion(formula, columns, dot)
+    try:
+        found = expansion.as_terms(expansion.read())
+    except RecursionError:
+        raise LimitError("The formula has too many signs in a row. Simplify it.") from None
+    if expansion.pending:
+        raise expansion.broken(expansion.pending[-1])
+    intercept = () if found.intercept is False else ((),)
+    return Side(
+        (*intercept, *expansion.without_named(found.terms.values())), expansion.sources, expansion.added
+    )
+
+
+def _spot_quoted_column(source: Source, columns: Collection[str]) -> Source:
+    """Make Q("a b") the same factor as `a b`, so that ``. - Q("a b")`` works."""
+    if source.column is None and source.code.startswith("Q("):
+        try:
+            column = ast.literal_eval(source.code[1:])
+        except (ValueError, SyntaxError):
+            return source
+        if isinstance(column, str) and column in columns:
+            return replace(source, code=Source.of_column(column).code, column=column)
+    return source
+
+
+@dataclass
+class _Terms:
+    """Terms in order, without repeats. ``intercept`` is None unless it was added or removed.
+
+    ``start`` and ``end`` say where they were typed. ``atom`` is the word, if that was a number or a dot.
+    """
+
+    terms: dict[frozenset[str], TermCodes]
+    intercept: bool | None = None
+    atom: Word | None = None
+    start: int = 0
+    end: int = 0
+
+    @property
+    def number(self) -> str:
+        return self.atom.text if self.atom and self.atom.kind == "number" else ""
+
+
+class _Expansion:
+    """Reads the right of a formula by precedence climbing, and applies each operator as it goes."""
+
+    def __init__(self, formula: Formula, columns: Collection[str], dot: Sequence[str]) -> None:
+        self.formula, self.columns, self.dot = formula.text, columns, dot
+        self.pending = list(reversed(formula.features))
+        self.last = formula.features[-1]
+        self.sources: dict[str, Source] = {}
+        self.added: Counter[str] = Counter()
+        self.made = 0
+        # The columns that each typed expression names, and the one column of each that s(.) or bins(.) made.
+        self.named: dict[str, set[str]] = {}
+        self.shaped: dict[str, str] = {}
+
+    def error(self, first: _Terms | Word, last: _Terms | Word, message: str) -> FormulaError:
+        return point_at(self.formula, first.start, last.end, message)
+
+    def broken(self, part: Word | list[Word]) -> FormulaError:
+        words = part if isinstance(part, list) else [part]
+        if is_symbol(words[0], "~"):
+            return self.error(words[0], words[0], "A formula has only one ~.")
+        return self.error(
+            words[0], words[-1], "The formula is broken here: a term or an operator is missing."
+        )
+
+    def read(self, above: int = 0) -> _Terms:
+        """The terms up to the next operator whose precedence is not above this."""
+        left = self.operand()
+        while self.pending and isinstance(word := self.pending[-1], Word):
+            if _PRECEDENCE.get(word.text, 0) <= above:
+                break
+            self.pending.pop()
+            left, right = self.as_terms(left), self.read(_PRECEDENCE[word.text])
+            value = self.binary(word.text, left, right)
+            left = _Terms(value.terms, value.intercept, None, left.start, right.end)
+        return left
+
+    def operand(self) -> _Terms:
+        if not self.pending:
+            raise self.broken(self.last)
+        part = self.pending.pop()
+        if isinstance(part, list):
+            return replace(self.atom(part), start=part[0].start, end=part[-1].end)
+        if part.text == "(":
+            inner, closer = self.read(), self.pending.pop()
+            if isinstance(closer, list) or closer.text != ")":
+                raise self.broken(closer)
+            return replace(inner, start=part.start, end=closer.end)
+        if part.text not in ("+", "-"):
+            raise self.broken(part)
+        inner = self.as_terms(self.read(_PRECEDENCE[part.text]))
+        if part.text == "-" and not inner.number:
+            raise self.error(
+                part, inner, "There is nothing to remove this from. To negate a column, write I(-x)."
+            )
+        intercept = inner.intercept if part.text == "+" else not inner.intercept
+        return _Terms(inner.terms, intercept, None, part.start, inner.end)
+
+    def atom(self, run: list[Word]) -> _Terms:
+        word = run[0]
+        if len(run) == 1 and word.kind in ("number", "nothing"):
+            return _Terms({}, word.text == "1", word) if word.text else _Terms({})
+        is_dot = len(run) == 1 and is_symbol(word, ".")
+        if is_dot:
+            check_columns(len(self.dot), "The formula")
+            sources = [Source.of_column(column) for column in self.dot]
+        elif _is_shaped_dot(run):
+            check_columns(len(self.dot), "The formula")
+            runs = ([*run[:2], run[2]._replace(kind="column", text=name), *run[3:]] for name in self.dot)
+            before, after = self.formula[run[0].start : run[2].start], self.formula[run[2].end : run[-1].end]
+            typed = (before + spelt(name) + after for name in self.dot)
+            sources = [
+                replace(to_source(each, self.formula, self.columns), formula=text, start=0, end=len(text))
+                for each, text in zip(runs, typed, strict=True)
+            ]
+            self.shaped |= {source.code: name for source, name in zip(sources, self.dot, strict=True)}
+        else:
+            sources = [_spot_quoted_column(to_source(run, self.formula, self.columns), self.columns)]
+            self.added[sources[0].code] += 1
+            called = {first.start for first, second in pairwise(run) if is_symbol(second, "(")}
+            names = {
+                word.text for word in run if word.kind in ("name", "column") and word.start not in called
+            }
+            self.named[sources[0].code] = names | {sources[0].column or ""}
+        for source in sources:
+            self.sources.setdefault(source.code, source)
+        return replace(self.collect((source.code,) for source in sources), atom=word if is_dot else None)
+
+    def without_named(self, terms: Collection[TermCodes]) -> list[TermCodes]:
+        """The terms, less those that s(.) or bins(.) made of a column which has a term of its own, or was
+        subtracted."""
+        alone = {term[0] for term in terms if len(term) == 1}
+        codes = [code for code in self.named if code in alone or self.added[code] <= 0]
+        taken = set().union(*(self.named[code] for code in codes))
+        gone = {code for code, column in self.shaped.items() if column in taken and code not in codes}
+        return [term for term in terms if gone.isdisjoint(term)]
+
+    def as_terms(self, value: _Terms) -> _Terms:
+        """Refuse a number that could only be an exponent."""
+        if value.number not in ("", "0", "1"):
+            message = "Only 0 and 1 can stand alone. For arithmetic write I(...), as in I(2 * x)."
+            raise self.error(value, value, message)
+        return value
+
+    def binary(self, symbol: str, left: _Terms, right: _Terms) -> _Terms:
+        if symbol == "**":
+            return self.power(left, right)
+        right = self.as_terms(right)
+        if symbol in "+-":
+            if right.intercept or right.number:
+                left.intercept = right.intercept == (symbol == "+")
+            if symbol == "-":
+                self.added.subtract(set().union(*right.terms))
+                for key in right.terms:
+                    left.terms.pop(key, None)
+            else:
+                left.terms |= {key: term for key, term in right.terms.items() if key not in left.terms}
+                check_columns(len(left.terms), "The formula")
+            return left
+        if left.intercept or right.intercept:
+            message = "The intercept cannot interact with anything. For arithmetic write I(...)."
+            raise self.error(left, right, message)
+        lefts, rights = list(left.terms.values()), list(right.terms.values())
+        if symbol == "/":
+            return self.collect(chain(lefts, _products([tuple(chain(*lefts))], rights)))
+        return self.collect(chain(lefts + rights if symbol == "*" else (), _products(lefts, rights)))
+
+    def power(self, base: _Terms, exponent: _Terms) -> _Terms:
+        single = len(base.terms) == 1 and base.atom is None
+        if single or base.intercept or not exponent.number.isdecimal() or float(exponent.number) < 1:
+            example = self.formula[base.start : exponent.end] if single else "x**2"
+            message = (
+                f"In a formula, (a + b)**2 means interactions, not a power. For a power, write I({example})."
+            )
+            raise self.error(base, exponent, message)
+        terms = list(base.terms.values())
+        total, highest = base, terms
+        for _ in range(1, int(min(float(exponent.number), len(terms)))):
+            highest = list(self.collect(_products(terms, highest)).terms.values())
+            total = self.collect(chain(total.terms.values(), highest))
+        return _Terms(total.terms)
+
+    def collect(self, terms: Iterable[TermCodes]) -> _Terms:
+        found: dict[frozenset[str], TermCodes] = {}
+        for term in terms:
+            self.made += 1
+            if self.made > MAX_EXPANSION:
+                raise LimitError(
+                    f"The formula expands to over {MAX_EXPANSION:,} terms. Use fewer interactions."
+                )
+            key = frozenset(term)
+            if key not in found:
+                if len(key) > MAX_INTERACTION:
+                    raise LimitError(
+                        f"The formula has an interaction of over {MAX_INTERACTION} factors. Lower it."
+                    )
+                found[key] = tuple(dict.fromkeys(term))
+                check_columns(len(found), "The formula")
+        return _Terms(found)
+
+
+def _products(lefts: Sequence[TermCodes], rights: Sequence[TermCodes]) -> Iterator[TermCodes]:
+    return (left + right for left in lefts for right in rights)

@@ -1,1 +1,0 @@
-"""Mixtures of GLMs, on arrays. `fit.fit_mixture` is the way in."""

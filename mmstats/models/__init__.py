@@ -1,0 +1,1 @@
+"""One model, known groups and mixtures, fitted on arrays in working coordinates."""

@@ -1,0 +1,1 @@
+"""Mixtures of GLMs. `fit.fit_mixture` is the way in."""

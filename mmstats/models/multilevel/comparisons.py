@@ -1,0 +1,150 @@
+"""Pairs of models: their tests, adjusted for their number and for the merging.
+
+Which terms the models of a multilevel fit differ in.
+"""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from mmstats.arrays import Floats, Ints
+from mmstats.errors import LimitError
+from mmstats.inference.equality import each_alone, units_of
+from mmstats.inference.outcomes import UNTESTED, Comparison, Comparisons, Outcome
+from mmstats.models.multilevel.fit import MultilevelFit
+from mmstats.models.multilevel.questions import GroupTests
+from mmstats.models.multilevel.structure import Stage, Structure
+from mmstats.runtime.progress import progress_bar
+from mmstats.similarity import holm
+
+MAX_COMPARED_MODELS = 2000
+# A summary shows every pair up to this many, and else a choice of them; but none of more models than this.
+MOST_PAIRS_SHOWN, MOST_MODELS_RANKED = 21, 100
+
+
+class _Parted(NamedTuple):
+    """Some ``pairs`` of models, by position, and for each the two parts of ``stage`` that they lie in."""
+
+    stage: Stage
+    pairs: Ints
+    first: Ints
+    second: Ints
+
+
+def all_pairs(fit: MultilevelFit) -> list[tuple[int, int]]:
+    return list(combinations(range(len(fit.models)), 2))
+
+
+def compare_pairs(fit: MultilevelFit, merged: bool) -> Comparisons:
+    """Each pair has the test that parted it: of its slope sets or, within one, of its intercepts."""
+    if len(fit.models) > MAX_COMPARED_MODELS:
+        raise LimitError(
+            f"comparisons tests every pair, and takes at most {MAX_COMPARED_MODELS:,} models, not "
+            f"{len(fit.models):,}. Pass the models that matter to mmstats.compare."
+        )
+    sides = np.triu_indices(len(fit.models), 1)
+    table, tested = np.zeros((4, len(sides[0]))), np.empty(len(sides[0]), dtype=object)
+    for stage, chosen, first, second in _by_stage(fit.structure):
+        parts = stage.partition.parts
+        distinct, back = np.unique(
+            np.minimum(first, second) * len(parts) + np.maximum(first, second), return_inverse=True
+        )
+        table[:, chosen] = stage.test.pairs(parts, *np.divmod(distinct, len(parts)))[:, back]
+        tested[chosen] = stage.tested
+    adjusted = table[2] if fit.tree else holm(table[2])
+    if merged:
+        adjusted = np.maximum(adjusted, selection_log_p(fit))
+    return Comparisons(sides[0], sides[1], table, adjusted, tested)
+
+
+def pairs_to_show(pairs: Sequence[Comparison], sets: Ints, merged: bool) -> list[Comparison]:
+    """Each test once, if they are few. Else the closest of merged models, or the furthest of unmerged groups.
+
+    ``sets`` has each model's slope set.
+    """
+    leaders = set(np.unique(sets, return_index=True)[1].tolist())
+    distinct = [pair for pair in pairs if pair.tested != "slopes" or {pair.first, pair.second} <= leaders]
+    if len(distinct) <= MOST_PAIRS_SHOWN:
+        return sorted(distinct, key=lambda pair: pair.tested != "slopes")
+    log_p = np.nan_to_num([pair.outcome.log_p for pair in distinct])
+    return [distinct[i] for i in np.argsort(-log_p if merged else log_p, kind="stable")[:MOST_PAIRS_SHOWN]]
+
+
+def selection_log_p(fit: MultilevelFit) -> Floats:
+    """For each pair, ln p of the tests that licensed parting its groups: the tree's, or that of all
+    groups."""
+    log_p = np.full(len(all_pairs(fit)), fit.overall.log_p if fit.overall else np.nan)
+    for stage, chosen, first, second in _by_stage(fit.structure) if fit.tree else ():
+        parts, pairs = stage.partition.parts, list(zip(first.tolist(), second.tolist(), strict=True))
+        licences = {(i, j): stage.partition.licence(parts[i], parts[j]) for i, j in set(pairs)}
+        log_p[chosen] = [licences[pair] for pair in pairs]
+    return log_p
+
+
+def _by_stage(structure: Structure) -> list[_Parted]:
+    members, size = [part[0] for part in structure.parts], len(structure.assignment)
+    first, second = np.triu_indices(len(members), 1)
+    sets = structure.sets[members]
+    # A pair in different sets belongs to the first stage, which gets the number −1.
+    home = np.where(sets[first] == sets[second], sets[first], -1)
+    found = []
+    for place in np.unique(home).tolist():
+        stage, chosen = structure.within.get(place, structure.first), np.flatnonzero(home == place)
+        assert stage is not None
+        part = units_of(stage.partition.parts, size)[members]
+        found.append(_Parted(stage, chosen, part[first[chosen]], part[second[chosen]]))
+    return found
+
+
+def compare_columns(
+    fit: MultilevelFit, tests: GroupTests, terms: list[list[int]], intercept: int | None, merged: bool
+) -> list[Comparison]:
+    """Test each pair of models on each list of the user's columns, one of which may be the ``intercept``.
+
+    Groups that really differ in one term are also sorted by their noise in the others, which makes those look
+    different too. So no adjusted p-value is below that of the same term in the groups that the pair was made
+    from, one by one.
+    """
+    pairs, parts, size = all_pairs(fit), fit.structure.parts, len(tests.sums.at)
+    sources = [
+        tuple(range(size))
+        if fit.tree is None
+        else fit.tree.leaves(fit.tree.ancestor(np.array(parts[i] + parts[j])))
+        for i, j in pairs
+    ]
+    outcomes: list[list[Outcome]] = []
+    unmerged = np.full((len(pairs), len(terms)), -np.inf)
+    with progress_bar(tests.problem.control, "Comparing terms") as bar:
+        for t, columns in enumerate(terms):
+            if not len(contrasts := _contrasts(tests, columns, intercept)):
+                outcomes.append([UNTESTED] * len(pairs))
+                continue
+            test = tests.of(contrasts)
+            outcomes.append(test.run([(parts[i], parts[j]) for i, j in pairs]))
+            if len(parts) < size:
+                log_p = {groups: test.run([each_alone(groups)])[0].log_p for groups in set(sources)}
+                unmerged[:, t] = [
+                    log_p[groups] + np.log(len(terms) * size / len(groups)) for groups in sources
+                ]
+            bar.update()
+    by_pair = [outcome for row in zip(*outcomes, strict=True) for outcome in row]
+    adjusted = np.maximum(holm([outcome.log_p for outcome in by_pair]), np.minimum(unmerged.ravel(), 0))
+    if merged:
+        adjusted = np.maximum(adjusted, np.repeat(selection_log_p(fit), len(terms)))
+    return list(map(Comparison, *np.repeat(pairs, len(terms), axis=0).T.tolist(), by_pair, adjusted))
+
+
+def _contrasts(tests: GroupTests, columns: list[int], intercept: int | None) -> Floats:
+    """The user's columns as orthonormal contrasts of the working columns that may differ. The intercept
+    stands for the linear predictor of the average row."""
+    basis = tests.problem.basis
+    rows = basis.to_user[[j for j in columns if j != intercept and j not in basis.aliased]]
+    rows = np.vstack(
+        [rows / np.linalg.norm(rows, axis=1, keepdims=True), np.eye(int(intercept in columns), basis.width)]
+    )
+    rows = rows * np.isin(np.arange(basis.width), tests.own)
+    used = rows.any(axis=0)
+    return linalg.orth(rows[:, used].T).T @ np.eye(basis.width)[used] if used.any() else rows[:0]

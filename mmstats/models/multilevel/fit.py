@@ -1,0 +1,311 @@
+"""Known groups from start to end: pool, test, merge, and give each merged model its coefficients.
+
+Do the groups differ only because the formula misses a curve?
+
+Groups that cover different ranges of a feature get different straight lines from one curve. So the tests are
+repeated with a few smooth columns of such features, which all the groups share.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from scipy import special
+
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.engine.basis import Span
+from mmstats.engine.blocks import Block
+from mmstats.engine.coded import CodedFactors
+from mmstats.engine.diagnostics import best_alpha
+from mmstats.engine.linalg import inverse_root, quick_root, solve
+from mmstats.engine.newton import newton, rough_tolerance
+from mmstats.engine.problem import Problem
+from mmstats.engine.rows import MappedRows
+from mmstats.engine.sums import expand
+from mmstats.errors import DataError
+from mmstats.families.links import LOG, LOGIT
+from mmstats.inference.equality import check_whole
+from mmstats.inference.groupwise import has_plain_trials
+from mmstats.inference.outcomes import Outcome
+from mmstats.inference.unpruned import UnprunedFit, estimable, fit_unpruned, sample_start
+from mmstats.models.multilevel.merged import Models, fit_each, fit_models
+from mmstats.models.multilevel.merging import MergeStep, Tree
+from mmstats.models.multilevel.pooling import Pooling, outlying_variances, pool
+from mmstats.models.multilevel.posteriors import Posteriors, fit_common
+from mmstats.models.multilevel.power import GroupInformation, group_information
+from mmstats.models.multilevel.questions import (
+    GroupTests,
+    RootTests,
+    root_tests,
+    separated_groups,
+    tested_sums,
+    working_columns,
+)
+from mmstats.models.multilevel.shared_shapes import share_shapes
+from mmstats.models.multilevel.structure import MultilevelPlan, Structure, check_group_limits, find_structure
+from mmstats.models.single import Baselines, ModelFit, bounded
+from mmstats.runtime.lazy import Once
+from mmstats.runtime.progress import progress_bar
+from mmstats.selection.ard import Prior
+from mmstats.selection.random_intercepts import RandomInterceptFit, fit_random_intercepts, refit_levels
+
+# A curve can pass for a difference only if the groups differ in the feature's mean by this share of its
+# variance, or in its variance by so much.
+_LEAST_BETWEEN, _LEAST_SPREAD = 0.02, 0.1
+_MOST_FEATURES = 5
+_BENDS = 3
+# Curves explain a difference if they leave less of its excess χ² than this, or than half and no significance.
+_MOST_LEFT = 0.2
+
+
+def missed_curves(
+    tests: GroupTests, roots: RootTests, columns: Sequence[int], alpha: float
+) -> tuple[int, ...]:
+    """Those of the user's ``columns`` that are curved within the groups, if that explains why their slopes
+    differ or, where those do not, their intercepts."""
+    problem, name = tests.problem, "slopes" if roots.slopes.rejects(alpha) else "intercepts"
+    before = getattr(roots, name)
+    columns = [column for column in columns if not problem.moments.two_valued[column]]
+    # Shuffles can reject where χ² has no excess for a curve to explain.
+    has_excess = special.chdtrc(before.outcome.df, before.outcome.statistic) <= alpha
+    if not (before.rejects(alpha) and has_excess and columns and problem.basis.has_constant):
+        return ()
+    matrix, cov, chosen = problem.basis.matrix, problem.moments.cov, np.array(columns)
+    # Each feature, standardised, as a combination of the working columns.
+    features = solve(problem.working_cov, cov[chosen] @ matrix) / np.sqrt(np.diag(cov)[chosen, None])
+    features[:, 0] = 0
+    unlike = _unlikeness(tests.sums.information, features)
+    places = np.argsort(-unlike, kind="stable")[: min(np.count_nonzero(unlike > 1), _MOST_FEATURES)]
+    if len(places):
+        places = places[_are_curved(_with_bends(tests, chosen[places], features[places]), len(places))]
+    if not len(places):
+        return ()
+    bent = _with_bends(tests, chosen[places], features[places])
+    after = bent.among_all(getattr(bent, name))
+    left = (after.statistic - after.df) / (before.outcome.statistic - before.outcome.df)
+    explained = left < _MOST_LEFT or (left < 0.5 and not after.rejects(alpha / 5))
+    return tuple(sorted(chosen[places].tolist())) * bool(explained and not np.isnan(after.log_p))
+
+
+def _unlikeness(information: Floats, features: Floats) -> Floats:
+    """How far each feature's mean or variance differs between the groups, in units of what could matter."""
+    weight = information[:, :1, 0] + 1e-100
+    mean, shares = information[:, 0] @ features.T / weight, weight[:, 0] / weight.sum()
+    variance = np.vecdot(features @ information, features) / weight - mean**2
+    within = shares @ variance + 1e-100
+    between, spread = shares @ (mean - shares @ mean) ** 2 / within, shares @ (variance / within - 1) ** 2
+    return np.maximum(between / _LEAST_BETWEEN, spread / _LEAST_SPREAD)
+
+
+def _with_bends(tests: GroupTests, columns: Ints, features: Floats) -> GroupTests:
+    """The same tests, with the bends of these features as further shared columns."""
+    problem, basis, moments = tests.problem, tests.problem.basis, tests.problem.moments
+    ends = (np.array([moments.low, moments.high]) - moments.mean)[:, columns] / np.sqrt(
+        np.diag(moments.cov)[columns]
+    )
+    rows = MappedRows(problem.rows, partial(_bent, features, ends))
+    wider = [(0, 0), (0, _BENDS * len(columns))]
+    terms = (*basis.terms, Span("bends", basis.width, basis.width + wider[1][1], shared=True))
+    problem = replace(
+        problem, rows=rows, basis=replace(basis, matrix=np.pad(basis.matrix, wider), terms=terms)
+    )
+    sums = expand(rows, problem.family, rows.apart, np.pad(tests.sums.at, wider))
+    return GroupTests(
+        problem, sums, tests.own, tests.spread, "chi2" if tests.null == "chi2" else "robust", tests.seed
+    )
+
+
+def _bent(features: Floats, ends: Floats, block: Block) -> Block:
+    """A square and a cube, which go on straight in the far tails, and a logarithm from the nearer end."""
+    z = replace(block, offset=np.zeros(1)).predictors(features)
+    inner, (low, high) = np.clip(z, -3, 3), ends[:, :, None]
+    distance = np.where(high > -low, z - low, high - z)
+    bends = np.stack(
+        [inner * (2 * z - inner), inner**2 * (3 * z - 2 * inner) / 3, np.log(np.abs(distance) + 0.05)], axis=1
+    )
+    return block.beside(bends.reshape(-1, len(block.y)).T)
+
+
+def _are_curved(bent: GroupTests, count: int) -> Bools:
+    """Whether each feature's bends are significant at 5% while each group has its own lines."""
+    # Single trials have no dispersion to measure, which spares a pass.
+    scatter = bent.scatter(trusting=True) if has_plain_trials(bent.problem) else bent.scatter()
+    frame, found = scatter.fits.frame, []
+    assert frame.step is not None
+    coefs, root = (frame.coefs + frame.step)[0, -_BENDS * count :], frame.root[0, -_BENDS * count :]
+    for own, part in zip(np.split(coefs, count), np.split(root, count), strict=True):
+        whitened = inverse_root(part @ part.T, 1e-10)
+        found.append(
+            special.chdtrc(max(whitened.rank, 1), ((own @ whitened.inverse) ** 2).sum() / scatter.pooled)
+        )
+    return np.array(found) <= 0.05
+
+
+# After a step in η that is shorter than this, the pooled fit is near enough for the groups to start from.
+_SHORT_STEP = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class MultilevelFit:
+    """``overall`` tests all the coefficients of all the groups at once, and ``roots`` their intercepts and
+    their slopes. ``tree`` and ``steps`` are the structure's history.
+
+    ``not_estimable`` marks, for each group, the user's columns that may vary but that its rows alone cannot
+    estimate, and ``separated`` the groups whose outcomes their features predict perfectly. ``information`` is
+    what the power is worked out from. ``problem`` has the effects of ``levels`` in its offset, and ``shapes``
+    is as in `share_shapes`. The ``baselines`` are the models', with the lone rows of the groups, the models
+    and all the rows.
+    """
+
+    structure: Structure
+    tree: Tree | None
+    steps: list[MergeStep]
+    merged: Models
+    posteriors: Posteriors
+    overall: Outcome | None
+    roots: RootTests
+    not_estimable: Bools
+    separated: Bools
+    information: GroupInformation
+    problem: Problem
+    levels: RandomInterceptFit | None
+    shapes: RandomInterceptFit | None
+    missed_curves: tuple[int, ...]
+    baselines: Baselines
+
+    @property
+    def models(self) -> list[ModelFit]:
+        return self.merged.fits
+
+    @property
+    def estimates(self) -> list[UnprunedFit]:
+        return self.merged.estimates
+
+
+def fit_multilevel(
+    problem: Problem, prior: Prior, plan: MultilevelPlan, factors: CodedFactors
+) -> tuple[MultilevelFit, GroupTests]:
+    """Find which groups need their own model. The tests that come back can answer further questions.
+
+    The levels of coded ``factors`` are fitted without the groups for the tests, which so ask what the groups
+    add to them. For the models they are fitted again beside the groups.
+    """
+    _check_size(problem, plan)
+    levels = shapes = None
+    if plan.null == "permutation":
+        check_whole(problem.rows)
+    with progress_bar(problem.control, "Comparing groups") as bar, problem.rows.reporting(bar.update):
+        if plan.shaped:
+            problem, prior, shapes = share_shapes(problem, prior, factors, plan.shaped, plan.monotone)
+        if factors.sizes:
+            levels = fit_random_intercepts(problem, factors, prior)
+            problem = levels.given(levels.unpruned()[1])
+        problem, pooling, separated = _pool(problem, prior, plan)
+        evidence, spread = pooling.evidence, float(pooling.posterior.variances.between[0])
+        tests = GroupTests(
+            problem, tested_sums(problem, pooling), evidence.own, spread, plan.null, plan.seed, plan.searched
+        )
+        roots = root_tests(tests)
+        if any(test.rejects(plan.alpha) for test in roots):
+            pooling = _release_outliers(problem, _pooled_prior(problem, prior, separated), pooling)
+        structure = find_structure(tests, roots, pooling, plan, bar.update)
+        if levels:
+            levels = refit_levels(levels, structure.pooling.posterior.coefs)
+            problem = replace(
+                problem, rows=factors.in_offset(problem.bare_rows or problem.rows, levels.effects)
+            )
+        # As in the tests, lines that the groups' own fits leave without residuals have the family's variance.
+        scatter = tests.scatter(trusting=plan.cov_type == "nonrobust")
+        scatter = tests.scatter(trusting=True) if np.isnan(scatter.pooled) else scatter
+        saturated = plan.cov_type == "default" and scatter.kind == "known"
+        cov_type = "nonrobust" if saturated else plan.cov_type
+        posteriors = problem.rows.later(
+            lambda: Posteriors.of(
+                fit_common(problem, structure.pooling, separated, cov_type), structure.pooling, scatter
+            )
+        )
+        rows, assignment = problem.rows, structure.assignment
+        each = Once(partial(fit_each, problem, tests.sums, assignment, plan.cov_type))
+        alone = None if plan.shrink else each()
+        baselines = Baselines.of(problem, assignment, each, [rows.apart, assignment, rows.together])
+        merged, pooled = fit_models(problem, prior, plan, structure, posteriors, alone), posteriors()
+    own = scatter.fits.own
+    directions = problem.basis.to_user[:, own]
+    fit = MultilevelFit(
+        structure,
+        *structure.history(),
+        merged=merged,
+        posteriors=pooled,
+        overall=tests.among_all(tests.whole) if problem.rows.n_groups > 1 else None,
+        roots=roots,
+        not_estimable=~estimable(directions, quick_root(scatter.fits.information).null),
+        separated=separated_groups(problem, tests.sums),
+        information=group_information(tests, structure.assignment, structure.sets),
+        problem=problem,
+        levels=levels,
+        shapes=shapes,
+        missed_curves=missed_curves(tests, roots, plan.straight, plan.alpha),
+        baselines=baselines,
+    )
+    return fit, tests
+
+
+def _check_size(problem: Problem, plan: MultilevelPlan) -> None:
+    if problem.is_wide:
+        raise DataError(
+            f"The formula makes {len(problem.basis.centre):,} columns, more than there are rows, so groups "
+            "cannot be compared. Fit it without groups to select features, then compare the groups on those."
+        )
+    check_group_limits(problem.rows.n_groups, problem.basis.width, plan)
+
+
+def _pool(problem: Problem, prior: Prior, plan: MultilevelPlan) -> tuple[Problem, Pooling, bool]:
+    """The partial pooling, and whether all the rows as one model are separated."""
+    rows = problem.rows
+    count = problem.count(rows.together)
+    # Under these links, each step towards an infinite coefficient moves some row's η by about 1.
+    shows_separation = problem.family.link in (LOGIT, LOG)
+    rough = newton(
+        rows,
+        problem.family,
+        rows.apart,
+        sample_start(problem, rows.together)[0],
+        count,
+        owner=rows.together,
+        tolerance=rough_tolerance(problem.control.tolerance, count),
+        max_iterations=9,
+        suffices=lambda step: shows_separation and problem.reach(step) < _SHORT_STEP,
+    )
+    start, sums, separated = rough.coefs[0], rough.sums, False
+    # Only if the pooled fit is slow to settle is separation worth looking for.
+    if not rough.converged[0] or rough.diverged[0]:
+        estimate = fit_unpruned(problem, rows.together)[0][0]
+        start, separated = estimate.coefs, estimate.separated
+        sums = expand(rows, problem.family, rows.apart, np.tile(start, (rows.n_groups, 1)))
+    prior, own = _pooled_prior(problem, prior, separated), working_columns(problem.basis, plan.vary)
+    pooling = pool(problem, sums, prior, own)
+    if plan.estimates_alpha:
+        # Differences between the groups were counted as overdispersion until now.
+        alpha = best_alpha(problem, rows.apart, pooling.posterior.coefs)
+        problem = replace(problem, family=replace(problem.family, parameter=alpha))
+        sums = expand(rows, problem.family, rows.apart, pooling.posterior.coefs)
+        pooling = pool(problem, sums, prior, own)
+    return problem, pooling, separated
+
+
+def _pooled_prior(problem: Problem, prior: Prior, separated: bool) -> Prior:
+    prior = bounded(problem, problem.rows.together, prior, separated)
+    return replace(prior, method="laplace") if prior.method == "diagonal" else prior
+
+
+def _release_outliers(problem: Problem, prior: Prior, pooling: Pooling) -> Pooling:
+    """Pool again, with a wider prior for outlying groups. One outlier can hide another, so look again."""
+    extra = np.zeros_like(pooling.posterior.coefs)
+    for _ in range(3):
+        found = outlying_variances(problem, pooling) * (extra == 0)
+        if not found.any():
+            break
+        extra = extra + found
+        pooling = pool(problem, pooling.evidence.sums, prior, pooling.evidence.own, extra)
+    return pooling

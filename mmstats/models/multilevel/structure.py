@@ -1,0 +1,273 @@
+"""The options of `fit` that concern groups, and the sizes that they allow.
+
+Who shares what: first the sets of groups with one set of slopes, then the models within each.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmstats.arrays import Ints
+from mmstats.engine.linalg import centring
+from mmstats.engine.problem import Problem
+from mmstats.errors import LimitError
+from mmstats.inference.equality import Equality, each_alone, units_of
+from mmstats.inference.outcomes import Adjusted
+from mmstats.inference.ratio import Groups
+from mmstats.models.multilevel.merging import (
+    MergeStep,
+    Partition,
+    Rule,
+    Tree,
+    cut_tree,
+    grow_tree,
+    merge_by_tree,
+    merge_cliques,
+    merge_pairwise,
+)
+from mmstats.models.multilevel.pooling import Pooling, Projection
+from mmstats.models.multilevel.questions import GroupTests, RootTests, differing_columns, term_tests
+from mmstats.runtime.lazy import cached_property
+from mmstats.runtime.resources import thread_count
+
+# Each group has several matrices of columns × columns.
+MAX_GROUP_CELLS = 50_000_000
+# The thesis's methods test every pair.
+MAX_PAIRWISE_GROUPS = 500
+
+
+@dataclass(frozen=True)
+class MultilevelPlan:
+    """``vary`` has the formula's terms that may differ beside the intercept, or is None for all.
+    ``shaped`` has its curves and bins, and ``monotone`` those of them that must keep an order. The groups won
+    a search of so many candidates as ``searched``. ``straight`` has the user's columns whose effects might
+    really be curves."""
+
+    merge: str | None = "tree"
+    shrink: bool = True
+    vary: frozenset[int] | None = None
+    own_intercepts: bool = False
+    ordered: bool = False
+    alpha: float = 0.05
+    null: str = "robust"
+    cov_type: str = "nonrobust"
+    estimates_alpha: bool = False
+    seed: int = 0
+    shaped: tuple[int, ...] = ()
+    monotone: tuple[int, ...] = ()
+    min_rows: int = 0
+    min_events: int = 0
+    max_models: int | None = None
+    searched: int = 0
+    straight: tuple[int, ...] = ()
+
+    @property
+    def slopes_first(self) -> bool:
+        """Whether slope sets are found before models. Models that are fitted alone share nothing."""
+        return self.merge == "tree" and self.shrink
+
+
+def check_group_limits(n_groups: int, width: int, plan: MultilevelPlan) -> None:
+    """Refuse so many groups and columns that the fit would exhaust the memory, or never end."""
+    if n_groups * width**2 > MAX_GROUP_CELLS:
+        raise LimitError(
+            f"{n_groups:,} groups with {width:,} columns are too many: groups × columns² may be at most "
+            f"{MAX_GROUP_CELLS:,}. Use fewer terms or coarser groups."
+        )
+    if plan.merge in ("pairwise", "clique") and n_groups > MAX_PAIRWISE_GROUPS:
+        raise LimitError(
+            f"merge={plan.merge!r} tests every pair, and takes at most {MAX_PAIRWISE_GROUPS} groups, not "
+            f"{n_groups:,}. Use merge='tree'."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A partition with the test that found it. ``tested`` is as in `Comparison`."""
+
+    tested: str
+    test: Equality
+    partition: Partition
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """``parts`` has each model's groups, the largest first. ``first`` parts all the groups, and ``within``
+    has the stages that then cut its parts, by position.
+
+    Those parts differ in the working columns ``apart``. ``pooling`` is the one that the coefficients come
+    from. ``terms`` has the tests of single terms, if they were needed.
+    """
+
+    parts: list[Groups]
+    first: Stage | None
+    within: dict[int, Stage]
+    apart: Ints
+    pooling: Pooling
+    terms: dict[int, Adjusted] | None = None
+
+    @cached_property
+    def assignment(self) -> Ints:
+        return units_of(self.parts, len(self.pooling.posterior.coefs))
+
+    @property
+    def sets(self) -> Ints:
+        """Each group's part in the first stage."""
+        if self.first is None:
+            return np.zeros_like(self.assignment)
+        return units_of(self.first.partition.parts, len(self.assignment))
+
+    def history(self) -> tuple[Tree | None, list[MergeStep]]:
+        """All the stages as one tree, in which a slope set is a branch, and their steps."""
+        stages = [stage for stage in (self.first, *self.within.values()) if stage]
+        if len(stages) <= 1 and all(len(stage.partition.groups) == len(self.assignment) for stage in stages):
+            steps = [replace(step, tested=stage.tested) for stage in stages for step in stage.partition.steps]
+            return stages[0].partition.tree if stages else None, steps
+        return _grafted(stages[0], self.within)
+
+
+def find_structure(
+    tests: GroupTests, roots: RootTests, pooling: Pooling, plan: MultilevelPlan, tick: Callable[[], object]
+) -> Structure:
+    rule = Rule(
+        plan.alpha,
+        tests.problem.rows.n_groups,
+        tick=tick,
+        large_enough=_size_rule(tests.problem, plan),
+        most=plan.max_models,
+    )
+    if plan.slopes_first:
+        # Each kind of split keeps to half of α. With all of it once the other root is rejected, as in Holm's
+        # rule, the identical groups beside one real difference would be parted twice as often as α allows.
+        share = 1.0 if np.isnan([test.outcome.log_p for test in roots]).any() else 0.5
+        # After a search there is no split at all unless the slopes differ, so they need not share.
+        rule = replace(rule, share=1 / plan.searched if plan.searched else share, ordered=plan.ordered)
+        found = _slope_sets(tests, roots, pooling, rule)
+        found = found if plan.own_intercepts else _intercepts(tests, found, rule)
+    else:
+        found = _whole_models(tests, pooling, plan, replace(rule, share=1 / max(plan.searched, 1)))
+    return replace(found, parts=largest_first(tests.problem, found.parts))
+
+
+def largest_first(problem: Problem, parts: list[Groups]) -> list[Groups]:
+    count, response = problem.totals.count, problem.totals.response
+    return sorted(parts, key=lambda p: (-count[list(p)].sum(), float(f"{response[list(p)].sum():.9g}"), p))
+
+
+def _whole_models(tests: GroupTests, pooling: Pooling, plan: MultilevelPlan, rule: Rule) -> Structure:
+    """Merge on all the coefficients at once."""
+    groups, test = tests.problem.rows.apart, tests.whole
+    partition = Partition(each_alone(groups.tolist()))
+    if plan.merge == "tree":
+        point = pooling.evidence.spreading(pooling.posterior, tests.own)
+        tree = grow_tree(
+            point,
+            pooling.evidence.sums.information,
+            tests.own,
+            plan.ordered,
+            thread_count(tests.problem.control),
+        )
+        partition = merge_by_tree(test, tree, groups, replace(rule, ordered=plan.ordered))
+    elif plan.merge is not None:
+        partition = (merge_pairwise if plan.merge == "pairwise" else merge_cliques)(
+            test, partition.parts, rule
+        )
+    return Structure(
+        partition.parts, Stage("coefficients", test, partition), {}, tests.slope_columns, pooling
+    )
+
+
+def _slope_sets(tests: GroupTests, roots: RootTests, pooling: Pooling, rule: Rule) -> Structure:
+    problem, columns, evidence = tests.problem, tests.slope_columns, pooling.evidence
+    if tests.slopes is None:
+        return Structure([tuple(range(rule.n_groups))], None, {}, columns, pooling)
+    information = evidence.sums.information
+    if problem.basis.has_constant:
+        information = information @ centring(information)
+    point = evidence.spreading(pooling.posterior, columns)
+    tree = grow_tree(point, information, columns, rule.ordered, thread_count(problem.control))
+    stage = Stage("slopes", tests.slopes, merge_by_tree(tests.slopes, tree, problem.rows.apart, rule))
+    if len(parts := stage.partition.parts) == 1:
+        return Structure(parts, stage, {}, columns[:0], pooling)
+    terms = term_tests(tests, roots)
+    columns = differing_columns(tests, terms, rule.alpha)
+    pooling = replace(pooling, posterior=evidence.spreading(pooling.posterior, columns))
+    return Structure(parts, stage, {}, columns, pooling, terms)
+
+
+def _intercepts(tests: GroupTests, found: Structure, rule: Rule) -> Structure:
+    """Cut each slope set by its groups' shrunken intercepts."""
+    sets, pooling = found.sets, found.pooling
+    if (test := tests.intercepts_within(sets) if sets.any() else tests.intercepts) is None:
+        return found
+    pooling = replace(pooling, posterior=pooling.evidence.spreading(pooling.posterior, tests.own[:1]))
+    values = Projection.of(pooling, True, sets, sets, found.apart, by_group=True).own_intercepts()
+    weights, within = pooling.evidence.sums.information[:, 0, 0] / pooling.posterior.dispersion, {}
+    for place, part in enumerate(found.parts):
+        tree = cut_tree(values[list(part)], weights[list(part)], rule.ordered)
+        within[place] = Stage("intercepts", test, merge_by_tree(test, tree, np.array(part), rule))
+    while rule.most and sum(len(stage.partition.parts) for stage in within.values()) > rule.most:
+        place = max(within, key=lambda place: _weakest(within[place].partition))
+        cut = within[place].partition
+        assert cut.tree is not None
+        fewer = merge_by_tree(test, cut.tree, cut.groups, replace(rule, most=len(cut.parts) - 1))
+        within[place] = Stage("intercepts", test, fewer)
+    parts = [part for stage in within.values() for part in stage.partition.parts]
+    return replace(
+        found, parts=parts, within=within, pooling=pooling if len(parts) > len(within) else found.pooling
+    )
+
+
+def _weakest(partition: Partition) -> float:
+    """ln p of its nearest two parts."""
+    confirmed = (step.outcome.log_p for step in partition.steps if step.action == "confirm")
+    return max(np.nan_to_num(list(confirmed)), default=-np.inf)
+
+
+def _size_rule(problem: Problem, plan: MultilevelPlan) -> Callable[[Groups], bool] | None:
+    """Whether some groups have the rows and the events that a model needs."""
+    totals, family = problem.totals, problem.family
+    if not (plan.min_rows or plan.min_events):
+        return None
+    rows = totals.rows if problem.is_sampled else totals.count
+    sizes = [rows, totals.response, totals.count - totals.response]
+    least = [plan.min_rows, plan.min_events, plan.min_events]
+    used = 1 + family.counts_events + family.has_trials
+    table, least = np.array(sizes[:used]), least[:used]
+    return lambda part: bool((table[:, list(part)].sum(axis=1) + 1e-6 >= least).all())
+
+
+def _grafted(first: Stage, within: dict[int, Stage]) -> tuple[Tree, list[MergeStep]]:
+    """The trees of the intercepts, joined as the tree of the slopes joins each one's first group."""
+    size, upper = len(first.partition.groups), first.partition.tree
+    assert upper is not None
+    children: list[list[int]] = []
+    heights: list[float] = []
+    steps, tops = [], {}
+    for stage in within.values():
+        groups, tree = stage.partition.groups, stage.partition.tree
+        assert tree is not None
+        names = np.append(groups, size + len(children) + np.arange(len(groups) - 1))
+        steps += _renamed(stage, dict(enumerate(names.tolist())))
+        tops[int(groups[0])] = int(names[-1])
+        children += names[tree.children].tolist()
+        heights += tree.heights.tolist()
+    joins = {}
+    for node, (pair, height) in enumerate(zip(upper.children.tolist(), upper.heights, strict=True), size):
+        if len(below := [tops[child] for child in pair if child in tops]) == 2:
+            joins[node] = size + len(children)
+            children.append(below)
+            heights.append(height)
+        if below:
+            tops[node] = joins.get(node, below[0])
+    return Tree(np.array(children, dtype=np.intp).reshape(-1, 2), np.array(heights)), _renamed(
+        first, joins
+    ) + steps
+
+
+def _renamed(stage: Stage, names: dict[int, int]) -> list[MergeStep]:
+    return [
+        replace(step, node=None if step.node is None else names.get(step.node), tested=stage.tested)
+        for step in stage.partition.steps
+    ]

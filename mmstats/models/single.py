@@ -1,0 +1,263 @@
+"""One model from start to end: the unpruned fit, then the evidence, then its statistics."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from mmstats.arrays import Floats, Ints
+from mmstats.engine.coded import CodedFactors
+from mmstats.engine.diagnostics import (
+    FitStatistics,
+    best_alpha,
+    lone_directions,
+    null_statistics,
+    reported_statistics,
+)
+from mmstats.engine.problem import Problem, by_unit
+from mmstats.engine.sums import Sums, expand
+from mmstats.inference.unpruned import (
+    WEAK_INTERCEPT_PRECISION,
+    WEAK_PRECISION,
+    UnprunedFit,
+    fit_unpruned,
+    pending_fit,
+    weak_precision,
+)
+from mmstats.selection.ard import ArdFit, Prior, first_noise, fit_ard
+from mmstats.selection.evidence import Noise, Posterior, SingleEvidence, Variances
+from mmstats.selection.high_dimensional import fit_high_dimensional, is_high_dimensional
+from mmstats.selection.random_intercepts import RandomInterceptFit, fit_random_intercepts, refit_levels
+from mmstats.selection.signs import constrain, untied
+
+# Gives each unit's unpruned estimate, and its sums there.
+Estimator = Callable[[], tuple[list[UnprunedFit], Sums]]
+
+
+@dataclass(frozen=True)
+class ModelFit:
+    """The coefficients that predict, in working coordinates, and how well they fit their rows.
+
+    ``variances`` (of the prior), ``edf`` and ``log_bayes_factors`` have an entry for each working term.
+    ``leverage`` is the matrix L for which a row's hat value is its information times xᵀLx.
+    ``multiplicity_penalised`` says
+    that the terms were so many that each had to pay for their number. The evidence was weighed with
+    this ``information``, over the dispersion.
+    """
+
+    coefs: Floats
+    variances: Floats
+    edf: Floats
+    log_bayes_factors: Floats
+    leverage: Floats
+    dispersion: float
+    llf: float
+    deviance: float
+    pearson: float
+    log_evidence: float
+    converged: bool
+    passes: int
+    multiplicity_penalised: bool = False
+    information: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Baselines:
+    """What summaries and saved models need of each unit beside its fit: its `null_statistics`, its unpruned
+    fit as a model and an estimate, and the `lone_directions` of some partitions of the groups. Each is as
+    from `Rows.later`."""
+
+    nulls: Callable[[], list[tuple[float, float, float]]]
+    unpruned: Callable[[], list[tuple[ModelFit, UnprunedFit]]]
+    lone: Callable[[], list[list[Floats]]]
+
+    @classmethod
+    def of(
+        cls, problem: Problem, units: Ints, estimate: Estimator, partitions: Sequence[Ints]
+    ) -> "Baselines":
+        rows = problem.rows
+        # The fit does not rest on these, so an overflow in them must not end it.
+        with np.errstate(over="warn", invalid="warn", divide="warn"):
+            return cls(
+                rows.later(partial(null_statistics, problem, units)),
+                rows.later(partial(_unpruned_models, problem, units, estimate)),
+                rows.later(partial(lone_directions, rows, partitions, problem.radius)),
+            )
+
+
+def fit_single(
+    problem: Problem,
+    prior: Prior,
+    cov_type: str = "nonrobust",
+    at_null: Callable[[], Floats | None] = lambda: None,
+) -> tuple[ModelFit, UnprunedFit | None, Baselines | None]:
+    """Fit all the rows as one model. With more columns than rows there is no unpruned fit.
+
+    That of curves or bins takes several times as long as selecting them, so it is left pending. ``at_null``
+    may give the null model's information.
+    """
+    units = problem.rows.together
+    if problem.is_wide or (
+        (problem.has_curves or problem.has_bins)
+        and prior.learned[1:].all()
+        and not is_high_dimensional(problem, units)
+    ):
+        sums = expand(problem.rows, problem.family, units, np.zeros((1, problem.basis.width)), at_null())
+        model = fit_selected(problem, units, prior, sums, None)
+        return model, None if problem.is_wide else pending_fit(problem, model.coefs, cov_type), None
+    fixed = at_null() if problem.family.has_fixed_information else None
+    (estimate,), sums = fit_unpruned(problem, units, cov_type=cov_type, fixed=fixed)
+    baselines = Baselines.of(problem, units, partial(as_estimated, problem, units, [estimate], sums), [units])
+    return fit_selected(problem, units, prior, sums, estimate), estimate, baselines
+
+
+def fit_selected(
+    problem: Problem, units: Ints, prior: Prior, sums: Sums, estimate: UnprunedFit | None
+) -> ModelFit:
+    """Select the terms, starting from the unpruned estimate and its sums."""
+    if estimate is not None and (prior.precision == 0).all():
+        ard, multiplicity_penalised = _unselected(problem, units, sums, estimate), False
+    else:
+        prior = bounded(problem, units, prior, estimate is None or estimate.separated)
+        evidence = SingleEvidence(sums, problem.basis.terms, first_noise(problem, units, sums, prior))
+        multiplicity_penalised = bool(is_high_dimensional(problem, units))
+        ard = (fit_high_dimensional if multiplicity_penalised else fit_ard)(problem, units, evidence, prior)
+    ard = within_signs(problem, units, ard)
+    statistics = reported_statistics(problem, units, ard.posterior.coefs)
+    return replace(
+        _model(problem, units, ard, statistics, estimate), multiplicity_penalised=multiplicity_penalised
+    )
+
+
+def fit_coded(
+    problem: Problem, factors: CodedFactors, prior: Prior, cov_type: str
+) -> tuple[Problem, ModelFit, UnprunedFit, RandomInterceptFit]:
+    """One model with coded factors, whose effects are in the offset of the problem that comes back."""
+    units, found = problem.rows.together, fit_random_intercepts(problem, factors, prior)
+    (estimate,), _ = fit_unpruned(found.given(found.unpruned()[1]), units, cov_type=cov_type)
+    if estimate.separated and (prior.precision[1:] == 0).any():
+        found = fit_random_intercepts(problem, factors, bounded(problem, units, prior, True))
+    ard, levels = within_signs(found.given(found.effects), units, found.ard), found
+    if ard is not found.ard:
+        levels = refit_levels(found, np.tile(ard.posterior.coefs, (len(units), 1)))
+    given = found.given(levels.effects)
+    model = _model(given, units, ard, reported_statistics(given, units, ard.posterior.coefs), estimate)
+    return given, replace(model, log_evidence=model.log_evidence + found.occam), estimate, levels
+
+
+def within_signs(problem: Problem, units: Ints, ard: ArdFit[Posterior]) -> ArdFit[Posterior]:
+    """The fit with its coefficients held to the problem's chains. A term that they hold at 0 is pruned."""
+    point, evidence = ard.posterior, ard.evidence
+    coefs = constrain(problem, units, point.coefs, np.repeat(point.variances.shared, evidence.sizes)[None])
+    if coefs is point.coefs:
+        return ard
+    shared = np.where(evidence.by_term(np.abs(coefs[0])) > 0, point.variances.shared, 0)
+    shared[: problem.basis.has_constant] = point.variances.shared[: problem.basis.has_constant]
+    held = evidence.at(Variances(shared))
+    return replace(ard, posterior=replace(held, coefs=coefs, dispersion=point.dispersion))
+
+
+def as_estimated(
+    problem: Problem, units: Ints, estimates: list[UnprunedFit], sums: Sums | None = None
+) -> tuple[list[UnprunedFit], Sums]:
+    """What an `Estimator` gives, for estimates that are made already."""
+    return estimates, sums or expand(
+        problem.rows, problem.family, units, np.array([each.coefs for each in estimates])
+    )
+
+
+def _unpruned_models(
+    problem: Problem, units: Ints, estimator: Estimator
+) -> list[tuple[ModelFit, UnprunedFit]]:
+    """Each unit's estimate as a model of its own. They share the passes."""
+    (estimates, sums), found = estimator(), []
+    statistics = reported_statistics(problem, units, np.array([estimate.coefs for estimate in estimates]))
+    for unit, estimate in enumerate(estimates):
+        alone, place = np.where(units == unit, 0, -1), slice(unit, unit + 1)
+        ard = _unselected(problem, alone, sums.take(place), estimate)
+        found.append((_model(problem, alone, ard, statistics.take(place), estimate), estimate))
+    return found
+
+
+def _model(
+    problem: Problem,
+    units: Ints,
+    ard: ArdFit[Posterior],
+    statistics: FitStatistics,
+    estimate: UnprunedFit | None,
+) -> ModelFit:
+    point, evidence = ard.posterior, ard.evidence
+    llf, pearson = float(statistics.llf[0]), float(statistics.pearson[0])
+    # The variational bound carries its own loss, so only the likelihood's constant is added to it.
+    slack = 0.0
+    if ard.bounds:
+        slack = ard.bounds[-1] - ard.occam + expand(problem.rows, problem.family, units, point.coefs).loss[0]
+    return ModelFit(
+        coefs=point.coefs[0],
+        variances=point.variances.shared * point.dispersion,
+        edf=untied(problem, point.coefs[0], evidence.degrees_of_freedom(point)),
+        log_bayes_factors=evidence.log_bayes_factors(point),
+        leverage=point.common.full_cov(),
+        dispersion=float(point.dispersion) if problem.family.has_dispersion else 1.0,
+        llf=llf,
+        deviance=float(statistics.deviance[0]),
+        pearson=pearson,
+        log_evidence=ard.log_evidence(problem, units, statistics) + slack,
+        converged=ard.converged and (estimate is None or estimate.converged),
+        information=None if problem.is_wide else evidence.sums.information[0] / point.dispersion,
+        passes=ard.passes + (0 if estimate is None else estimate.passes),
+    )
+
+
+def bounded(problem: Problem, units: Ints, prior: Prior, separated: bool) -> Prior:
+    """The prior, with the weak one on any unpenalised term that would otherwise run to infinity."""
+    if not separated or problem.family.is_unbounded:
+        return prior
+    precision = np.where(prior.precision == 0, WEAK_PRECISION, prior.precision)
+    if problem.basis.has_constant:
+        events, count = by_unit(problem.totals.response, units).sum(), problem.count(units).sum()
+        one_sided = events <= 0 or (problem.family.has_trials and events >= count)
+        precision[0] = WEAK_INTERCEPT_PRECISION * one_sided
+    return replace(prior, precision=precision)
+
+
+def estimate_alpha(problem: Problem) -> Problem:
+    """The problem with the negative binomial's alpha estimated, by turns with the unpruned coefficients.
+
+    The two are orthogonal, so each turn leaves a small share of the last one's change.
+    """
+    units, coefs, alpha = problem.rows.together, np.zeros((1, problem.basis.width)), 1.0
+    for turn in range(20):
+        problem = replace(problem, family=replace(problem.family, parameter=alpha))
+        if not problem.is_wide:
+            coefs = fit_unpruned(problem, units, coefs if turn else None)[0][0].coefs[None]
+        previous, alpha = alpha, best_alpha(problem, units, coefs)
+        if abs(alpha - previous) < 1e-6 * (alpha + 1e-2):
+            break
+    return replace(problem, family=replace(problem.family, parameter=alpha))
+
+
+def estimate_alpha_given_levels(problem: Problem, factors: CodedFactors, prior: Prior) -> Problem:
+    """The same beside coded factors, whose effects were counted as overdispersion until now."""
+    for _ in range(3):
+        found = fit_random_intercepts(problem, factors, prior)
+        alpha = best_alpha(found.given(found.effects), problem.rows.together, found.ard.posterior.coefs)
+        problem = replace(problem, family=replace(problem.family, parameter=alpha))
+    return problem
+
+
+def _unselected(problem: Problem, units: Ints, sums: Sums, estimate: UnprunedFit) -> ArdFit[Posterior]:
+    """The unpruned estimate, seen as a posterior."""
+    terms = problem.basis.terms
+    dispersion = 1.0
+    if problem.family.has_dispersion:
+        dispersion = max(
+            np.nan_to_num(estimate.dispersion),
+            (problem.least_pearson(units) / problem.count(units))[0] / 1e12,
+        )
+    variances = np.full(len(terms), np.inf)
+    if estimate.separated and not estimate.is_firth:
+        variances = 1 / weak_precision(problem)[[term.start for term in terms]]
+    evidence = SingleEvidence(sums, terms, Noise(dispersion))
+    return ArdFit(replace(evidence.at(Variances(variances)), coefs=estimate.coefs[None]), evidence, True, 0)

@@ -1,1 +1,0 @@
-"""Known groups: partial pooling, the tree, and merging. `fit.fit_multilevel` is the way in."""

@@ -1,1 +1,0 @@
-"""A fit with components."""

@@ -1,0 +1,250 @@
+"""The plots of the merging and of the tests.
+
+Each group's own estimate of one term, as a meta-analysis shows it.
+
+The forest plot of one coefficient over the groups.
+
+The plots of a mixture's membership and search.
+"""
+
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+
+from mmstats.arrays import Floats
+from mmstats.display.numbers import count_of, format_count, format_probability, list_names
+from mmstats.display.plots.canvas import MOST_LABELS, Target
+from mmstats.display.plots.estimates import forest
+from mmstats.display.plots.segments import (
+    Node,
+    convergence,
+    heat_map,
+    merge_tree,
+    null_density,
+    responsibilities,
+)
+from mmstats.engine.blocks import Block
+from mmstats.engine.problem import Problem
+from mmstats.engine.rows import MappedRows, ShiftedRows
+from mmstats.errors import LimitError, OptionError, UnavailableError, require_choice
+from mmstats.inference.unpruned import UnprunedFit, fit_unpruned
+from mmstats.inference.wald import quantile
+from mmstats.models.multilevel.questions import working_columns
+from mmstats.records.several import MixtureRecord, MultilevelRecord
+from mmstats.records.training import MultilevelTraining, needs_rows
+from mmstats.results.plots import Viewed
+from mmstats.runtime.lazy import cached_property
+from mmstats.similarity import holm
+from mmstats.tables.coefficients import common_inference, outcome_columns
+
+
+class ComparedModels(Viewed[MultilevelRecord], Protocol):
+    training: MultilevelTraining | None
+
+    @cached_property
+    def comparisons(self) -> pd.DataFrame: ...
+
+
+_HEAT = {
+    "pvalue_adjusted": "adjusted p-values",
+    "pvalue": "p-values, not adjusted",
+    "s_score": "s-scores",
+}
+
+
+def tree_plot(result: Viewed[MultilevelRecord], ax: Target) -> Any:
+    record = result.record
+    if record.overall is None or not (record.tree or record.options.merge in ("pairwise", "clique")):
+        raise UnavailableError("No groups could be merged, so there is no tree. Plot 'coefficients' instead.")
+    names = result.record.group_names(range(len(record.assignment)))
+    if record.tree is None:
+        title, nodes = "Merges, with the p-value of each", _merge_nodes(record)
+    else:
+        tested = {step.node: step for step in record.steps if step.node is not None}
+        nodes = [
+            Node(tuple(pair), step.log_p_adjusted, step.action == "split")
+            if (step := tested.get(at))
+            else Node(tuple(pair))
+            for at, pair in enumerate(record.tree.children.tolist(), len(names))
+        ]
+        title = f"Merge tree, with adjusted p-values: bold ones are below {result.record.options.alpha:g}"
+        if rejoined := sum(step.action == "merge" for step in record.steps):
+            title += f"\n{count_of(rejoined, 'pair')} of branches then merged, and so share a label"
+    return merge_tree(names, record.assignment.tolist(), record.scoring.labels, nodes, title, ax)
+
+
+def _merge_nodes(record: MultilevelRecord) -> list[Node]:
+    node_of: dict[tuple[int, ...], int] = {(group,): group for group in range(len(record.assignment))}
+    nodes = []
+    for step in record.steps:
+        nodes.append(Node(tuple(node_of[part] for part in step.parts), step.outcome.log_p))
+        node_of[tuple(sorted(sum(step.parts, ())))] = len(node_of)
+    return nodes
+
+
+def heat_map_plot(
+    result: ComparedModels, ax: Target, value: str = "pvalue_adjusted", between: str = "models"
+) -> Any:
+    require_choice("value", value, _HEAT)
+    require_choice("between", between, ("models", "groups"))
+    names, blocks = result.record.scoring.labels, []
+    if between == "groups":
+        parts = result.record.parts
+        order, blocks = list(sum(parts, ())), list(map(len, parts))
+        names = result.record.group_names(order)
+    if len(names) < 2:
+        advice = " Pass between='groups'." * (between == "models")
+        raise UnavailableError(f"There is only one {between[:-1]}, so there are no pairs to show.{advice}")
+    if len(names) > MOST_LABELS:
+        raise LimitError(
+            f"A heat map takes at most {MOST_LABELS} {between}, not {len(names):,}. Plot 'tree'."
+        )
+    if between == "groups":
+        pairs = _group_pairs(result.training, order)
+        first, second = np.triu_indices(len(names), 1)
+    else:
+        pairs = result.comparisons
+        first, second = (pd.Index(names).get_indexer(pairs[side]) for side in ("first", "second"))
+    matrix = np.full((len(names), len(names)), np.nan)
+    logs = -pairs["statistic"] / 2 if value == "s_score" else pairs[f"log_{value}"]
+    matrix[first, second] = matrix[second, first] = logs
+    title = f"Pairs of {between}: {_HEAT[value]}" + "; a frame is a model" * bool(blocks)
+    alpha = None if value == "s_score" else result.record.options.alpha
+    return heat_map(matrix, names, title, alpha=alpha, blocks=blocks, ax=ax)
+
+
+def _group_pairs(training: MultilevelTraining | None, order: list[int]) -> dict[str, np.ndarray]:
+    if training is None:
+        raise needs_rows("Testing all pairs of groups")
+    outcomes = training.tests.whole.run([((i,), (j,)) for i, j in combinations(order, 2)])
+    return outcome_columns(outcomes, holm([outcome.log_p for outcome in outcomes]).tolist())
+
+
+def null_plot(result: Viewed[MultilevelRecord], ax: Target) -> Any:
+    record, outcome = result.record, result.record.deciding_test.outcome
+    if np.isnan(outcome.log_p):
+        raise UnavailableError("There are too few groups or rows to test, so there is no null to plot.")
+    subject = "One model"
+    if record.slopes_first:
+        subject = "One intercept" if outcome is record.roots[0].outcome else "One set of slopes"
+    title = f"{subject} for all groups: p = {format_probability(outcome.log_p)}"
+    if np.isnan(outcome.df_resid):
+        title += f"\nThe p-value is from the {record.options.null} null, which this curve approximates"
+    df_resid = outcome.df_resid if np.isfinite(outcome.df_resid) else None
+    return null_density(outcome.statistic, outcome.df, df_resid, record.options.alpha, title, ax)
+
+
+def fit_term_alone(
+    problem: Problem, coefs: Floats, term: int, cov_type: str
+) -> tuple[list[UnprunedFit], Floats, Floats]:
+    """Each group fits its intercept and one of the user's terms, with the other columns held at its
+    ``coefs``. Also the matrix that turns such a fit into the user's coefficients, and what each group's held
+    columns add to those."""
+    basis = problem.basis
+    own = working_columns(basis, {term})
+    held = coefs * ~np.isin(np.arange(basis.width), own)
+    rows = MappedRows(ShiftedRows(problem.rows, held), partial(Block.select, columns=own))
+    narrow = replace(basis, matrix=basis.matrix[:, own], to_user=basis.to_user[:, own])
+    # The other terms were estimated from all the groups, so their errors count for little.
+    problem = replace(problem, rows=rows, basis=narrow, offset_cov=None, offset_edf=0.0, has_curves=False)
+    return fit_unpruned(problem, rows.apart, cov_type=cov_type)[0], narrow.to_user, basis.user_coefs(held)
+
+
+def forest_plot(result: Any, ax: Target, term: str | None = None, alpha: float = 0.05) -> Any:
+    record: MultilevelRecord = result._tested
+    if (training := result.training) is None:
+        raise needs_rows("A forest plot")
+    if (size := len(record.assignment)) > MOST_LABELS:
+        raise LimitError(
+            f"A forest plot takes at most {MOST_LABELS} groups, not {size:,}. Plot 'coefficients'."
+        )
+    column, totals, family = _column(record, term), record.totals, record.family
+    t = int(record.per_column(range(len(record.term_names)))[column])
+    coefs = np.array([model.coefs for model in training.fit.models])[record.assignment]
+    fits, to_user, held = fit_term_alone(training.problem, coefs, t, training.cov_type)
+    row, rows = to_user[column], list[tuple[Any, ...]]()
+    for fit, rest, name, events, count in zip(
+        fits, held[:, column], record.group_names(range(size)), totals.events, totals.count, strict=True
+    ):
+        df = fit.df if fit.column_df is None else fit.column_df[column]
+        # Without events on either side, Firth's estimate only compares the sides' sizes.
+        known = fit.is_estimable(row[None])[0] and events != 0 and not (family.has_trials and events == count)
+        centre = rest + row @ fit.coefs if known else np.nan
+        reach = quantile(alpha, df) * np.sqrt(abs(row @ fit.cov @ row))
+        rows.append((name, centre, centre - reach, centre + reach))
+    wald = common_inference(record)
+    rows.append(("Common effect", wald.params[column], *wald.conf_int(alpha)[column]))
+    table = pd.DataFrame(rows, columns=["name", "centre", "low", "high"])
+    sizes = totals.rows if totals.sampled else totals.count
+    counted = family.counts_events and not totals.sampled
+    table["counts"] = [
+        f"{format_count(round(events, 1))} / {format_count(count)}" if counted else format_count(count)
+        for events, count in zip([*totals.events, totals.events.sum()], [*sizes, sizes.sum()], strict=True)
+    ]
+    log_p, ratio = record.terms[t].outcome.log_p, family.ratio_names.get(family.link)
+    title = f"{record.design.columns[column]} in each group alone"
+    title += (
+        ""
+        if np.isnan(log_p)
+        else f"\nHeterogeneity of {record.term_names[t]}: p = {format_probability(log_p)}"
+    )
+    labels = (
+        title,
+        f"{ratio or 'Coefficient'} ({100 - 100 * alpha:g}% CI)",
+        "Events / rows" if counted else "Rows",
+    )
+    return forest(table, labels, bool(ratio), ax)
+
+
+def _column(record: MultilevelRecord, name: str | None) -> int:
+    """By default, the first of the term that is likeliest to vary."""
+    design = record.design
+    owners = record.per_column(record.term_names).tolist()
+    shaped = set(
+        design.layout.columns_of(
+            {code for code, each in design.layout.factors.items() if each.is_shaped and each.n_cells > 2}
+        )
+    )
+    slopes = [j for j, owner in enumerate(owners) if owner != "Intercept" and j not in shaped]
+    if name is None:
+        if not slopes:
+            raise UnavailableError("A forest plot shows a plain coefficient, and the formula has none.")
+        log_p = record.per_column([np.nan_to_num(test.outcome.log_p, nan=1) for test in record.terms])
+        found = [min(slopes, key=log_p.__getitem__)]
+    else:
+        found = [j for j in slopes if design.columns[j] == name] or [j for j in slopes if owners[j] == name]
+    if len(found) != 1:
+        raise OptionError(
+            "A forest plot shows one coefficient. Pass term= as one of "
+            f"{list_names(design.columns[j] for j in found or slopes)}."
+        )
+    return found[0]
+
+
+class SharedOut(Viewed[MixtureRecord], Protocol):
+    @property
+    def responsibilities(self) -> pd.DataFrame: ...
+
+
+def responsibility_plot(result: SharedOut, ax: Target) -> Any:
+    record, shares = result.record, result.record.scoring.membership
+    if shares is None:
+        return responsibilities(result.responsibilities.to_numpy(), record.scoring.labels, None, ax)
+    return responsibilities(shares, record.scoring.labels, record.group_names(range(len(shares))), ax)
+
+
+def convergence_plot(result: Viewed[MixtureRecord], ax: Target) -> Any:
+    starts = [start for start in result.record.starts if len(start.trace) and np.isfinite(start.trace).all()]
+    if not starts:
+        if not len(result.record.trace):
+            raise UnavailableError("This mixture took no steps, so there is no convergence to plot.")
+        return convergence([result.record.trace], "Convergence of the fit", ax)
+    size = min({start.components for start in starts}, key=lambda size: abs(size - len(result.record.models)))
+    traces = [np.asarray(start.trace) for start in starts if start.components == size]
+    return convergence(
+        traces, f"Convergence of {count_of(len(traces), 'start')} with {size:,} components", ax
+    )

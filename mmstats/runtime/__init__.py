@@ -1,0 +1,1 @@
+"""Threads and memory, lazy values, progress bars, parallel fits and files."""

@@ -1,0 +1,158 @@
+"""A limit on BLAS's threads that concurrent fits can share.
+
+Work on large arrays, shared among threads. NumPy lets them run side by side.
+
+Refuse a design matrix that the memory cannot hold.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar, copy_context
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import psutil
+from threadpoolctl import ThreadpoolController
+
+from mmstats.arrays import Floats
+from mmstats.errors import LimitError
+from mmstats.options import Control
+from mmstats.runtime.lazy import cached_property
+
+
+class _SharedLimit:
+    """The first to enter sets the limit, and the last to leave lifts it.
+
+    The setting belongs to the process. If each fit restored what it found, one that began during another
+    would restore the limit itself, for good.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._limit = threading.Lock(), 0, ExitStack()
+
+    @cached_property
+    def _pools(self) -> ThreadpoolController:
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders:
+                self._limit.enter_context(self._pools.limit(limits=1))
+            self._holders += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._limit.close()
+
+
+ONE_THREAD = _SharedLimit()
+
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# The values that are held at once, for each thread.
+_HELD = 32
+# For less than this, a thread costs more than it saves: the rows of a column, or the numbers of its part of a
+# stack.
+_FEWEST_ROWS, _FEWEST_NUMBERS = 100_000, 20_000
+
+
+class _Team(NamedTuple):
+    """So many threads, of which all but the caller's are in the pool."""
+
+    threads: int
+    pool: ThreadPoolExecutor
+
+
+_TEAM: ContextVar[_Team | None] = ContextVar("team", default=None)
+
+
+@contextmanager
+def keeping_threads(threads: int) -> Iterator[_Team]:
+    """The maps within share their threads, since to start those takes as long as a cheap pass."""
+    if team := _TEAM.get():
+        yield team
+        return
+    with ThreadPoolExecutor(max(threads - 1, 1)) as pool:
+        token = _TEAM.set(team := _Team(threads, pool))
+        try:
+            yield team
+        finally:
+            _TEAM.reset(token)
+
+
+def threaded_map(function: Callable[[T], R], items: Sequence[T], threads: int) -> Iterator[R]:
+    """``map(function, items)``. This thread takes its share: waking it for each value would cost more than a
+    small item."""
+    if threads == 1 or len(items) == 1:
+        yield from map(function, items)
+        return
+    for start in range(0, len(items), _HELD * threads):
+        yield from _shared(function, list(items[start : start + _HELD * threads]), threads)
+
+
+def by_entries(function: Callable[..., tuple[Any, ...]], *stacks: Any) -> tuple[Any, ...]:
+    """``function(*stacks)``, where each entry of the arrays that it returns depends on that entry of the
+    stacks alone. Any threads that are being kept share a large stack."""
+    team, size = _TEAM.get(), len(stacks[0])
+    if team is None or (parts := min(team.threads, stacks[0].size // _FEWEST_NUMBERS, size)) <= 1:
+        return function(*stacks)
+    spans = [slice(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
+    found = threaded_map(lambda span: function(*(stack[span] for stack in stacks)), spans, parts)
+    return tuple(map(np.concatenate, zip(*found, strict=True)))
+
+
+def thread_count(control: Control) -> int:
+    return control.threads or min(os.cpu_count() or 1, 8)
+
+
+def threads_for(rows: int, control: Control) -> int:
+    """For work on whole columns of so many rows."""
+    return thread_count(control) if rows >= _FEWEST_ROWS else 1
+
+
+def _shared(function: Callable[[Any], Any], batch: list[Any], threads: int) -> list[Any]:
+    """The batch, with each item replaced by its value. Each thread takes the next place that is free."""
+    places = iter(range(len(batch)))
+
+    def work() -> None:
+        try:
+            for place in places:
+                batch[place] = function(batch[place])
+        finally:
+            # After an error or an interrupt, the other threads take no more.
+            deque(places, 0)
+
+    with ONE_THREAD, keeping_threads(threads) as team:
+        others = [team.pool.submit(copy_context().run, work) for _ in range(threads - 1)]
+        try:
+            work()
+        finally:
+            # One that has not begun is not waited for, so maps within maps cannot block each other.
+            errors = [other.exception() for other in others if not other.cancel()]
+    for error in filter(None, errors):
+        raise error
+    return batch
+
+
+# A smaller matrix is not worth asking about.
+_SMALL_BYTES = 2**24
+
+
+def empty_matrix(rows: int, columns: int) -> Floats:
+    """In Fortran order. The system may grant more than it has, and end the process once that is written."""
+    size = 8 * rows * columns
+    with suppress(MemoryError):
+        if size < _SMALL_BYTES or size < 0.9 * psutil.virtual_memory().available:
+            return np.empty((rows, columns), order="F")
+    raise LimitError(
+        f"{rows:,} rows × {columns:,} columns need {size / 1e9:,.1f} GB, more memory than is free. Use fewer "
+        "interactions or knots, take a sample, or pass a Dask frame, which is read a part at a time."
+    )

@@ -1,0 +1,233 @@
+"""The summary of a mixture."""
+
+from itertools import compress
+
+import numpy as np
+import pandas as pd
+
+from mmstats.display.blocks import Element, Fields, Paragraph, Table
+from mmstats.display.numbers import (
+    STAR_LEGEND,
+    count_of,
+    format_count,
+    format_number,
+    format_probability,
+    list_names,
+    stars,
+)
+from mmstats.display.summary import Summary
+from mmstats.models.mixture.adequacy import MOST_ROWS, SizeTest
+from mmstats.models.multilevel.comparisons import MOST_PAIRS_SHOWN
+from mmstats.records.record import Record
+from mmstats.records.several import MixtureRecord
+from mmstats.summaries import troubles
+from mmstats.summaries.parts import (
+    combination_blocks,
+    header,
+    shaped_columns,
+    trouble_blocks,
+    whole_term_blocks,
+)
+from mmstats.tables.coefficients import gate_table
+
+_MOST_MODELS_SHOWN = 12
+# Starts whose objectives are this close have found the same mode.
+_SAME_MODE = 0.05
+
+
+def summarise_mixture(record: MixtureRecord, tidy: pd.DataFrame) -> Summary:
+    labels = record.scoring.labels
+    blocks: list[Element] = [header(record), Paragraph(mixture_verdict(record), strong=True)]
+    blocks += [_models(record, labels), _coefficients(record, tidy, labels)]
+    blocks += [*whole_term_blocks(record), *combination_blocks(record)]
+    if len(labels) > 1 and record.gate_rank > 1:
+        blocks.append(_gate(gate_table(record)))
+    if len(labels) > 1:
+        blocks.append(_pairs(record, labels))
+    if record.tests:
+        blocks.append(_tests(record))
+    items = [
+        ("Log-likelihood", format_number(record.llf, 6)),
+        ("Log evidence", format_number(record.log_evidence, 6)),
+        *_search(record),
+    ]
+    blocks += [Fields(items), *trouble_blocks(troubles.of_mixture(record))]
+    return Summary("Mixture model", blocks)
+
+
+def mixture_verdict(record: MixtureRecord) -> str:
+    """The conclusion, in a few sentences."""
+    size, n_sets = len(record.models), record.n_slope_sets
+    if size == 1:
+        return _number(record)
+    if n_sets > 1:
+        return _number(record) + f" They have {n_sets:,} sets of slopes." * (record.joint.cov is not None)
+    ways = "intercept or dispersion" if record.family.has_dispersion else "intercept"
+    text = f"{_number(record)} They are shown to differ only in {ways}, not in their slopes"
+    if record.design.grouping is not None:
+        return f"{text}."
+    errors = "skewed or heavy-tailed errors" + " (overdispersion)" * (not record.family.has_dispersion)
+    return f"{text}, so this may be one population with {errors}."
+
+
+def _number(record: MixtureRecord) -> str:
+    size, alpha, test = len(record.models), record.options.alpha, record.deciding_test
+    members = "rows" if record.design.grouping is None else count_of(len(record.totals.count), "group")
+    beyond = next((test for test in record.tests if test.size == size + 1), None)
+    if test is None:
+        if beyond is None or beyond.rejects(alpha):
+            return "There is 1 model, and no more were kept."
+        if np.isnan(beyond.statistic):
+            return f"The {members} share 1 model: a second always emptied or collapsed."
+        return f"There is no evidence of a mixture (p {_stated(beyond)}): the {members} share 1 model."
+    if not test.rejects(alpha):
+        return f"merge=False leaves {size:,} models, but fewer may well do (p {_stated(test)})."
+    text = f"The {members} need {size:,} models: fewer are rejected (p {_stated(test)})"
+    if beyond is None:
+        return f"{text}. More were not tested."
+    if beyond.rejects(alpha):
+        return f"{text}. A further one emptied when its terms were selected."
+    if np.isnan(beyond.statistic):
+        return f"{text}, and a further one always emptied or collapsed."
+    return f"{text}, and there is no evidence of more (p {_stated(beyond)})."
+
+
+def _stated(test: SizeTest) -> str:
+    return f"{'=' if test.replicates else '<='} {format_probability(test.log_p_adjusted)}"
+
+
+def _null(test: SizeTest) -> str:
+    if test.replicates:
+        return f"bootstrap of {test.replicates:,}"
+    return "no such fit" if np.isnan(test.statistic) else "bound"
+
+
+def _models(record: MixtureRecord, labels: list[str]) -> Table:
+    columns = {
+        "Model": labels,
+        "Proportion": [f"{share:.3f}" for share in record.proportions],
+        "Rows": [format_count(round(part.rows)) for part in record.models],
+    }
+    if record.family.has_dispersion:
+        columns["Dispersion"] = list(map(format_number, record.dispersions))
+    align, notes = "l" + "r" * (len(columns) - 1), ["Rows are expected numbers."]
+    if (shares := record.scoring.membership) is not None:
+        likeliest, sure = shares.argmax(axis=1), shares.max(axis=1) >= 0.8
+        names = np.array(record.group_names(range(len(sure))), dtype=object) + np.where(sure, "", " (?)")
+        columns[f"Likeliest for {record.design.group_name}"] = [
+            list_names(names[likeliest == k], 20) for k in range(len(labels))
+        ]
+        align += "l"
+        notes += ["(?) Less than 80% sure."] * (not sure.all())
+    return Table.of_columns("Models", columns, align, notes, name="models")
+
+
+def _coefficients(record: Record, tidy: pd.DataFrame, labels: list[str]) -> Table:
+    shown, columns = labels[:_MOST_MODELS_SHOWN], [list(record.design.columns)]
+    for label in shown:
+        own = tidy[tidy["model"] == label]
+        cells = own[["estimate", "std_error", "status"]].to_numpy()
+        columns.append([format_number(value) if status == "kept" else status for value, _, status in cells])
+        columns.append([f"({format_number(error, 3)})" * bool(np.isfinite(error)) for _, error, _ in cells])
+    notes = ["Standard errors, in brackets, allow for the uncertain membership."]
+    if record.options.select:
+        notes[0] += " They are those of the unpruned fit, whereas the estimates are shrunken."
+    notes[0] += ' For tests, see tidy() or models["M1"].summary().'
+    if len(shown) < len(labels):
+        notes.append(f"These are the largest {len(shown)} models; params has all {len(labels):,}.")
+    titles = ["", *(title for label in shown for title in (label, ""))]
+    return Table(
+        "Coefficients",
+        titles,
+        list(compress(zip(*columns, strict=True), ~shaped_columns(record))),
+        "l" + "rl" * len(shown),
+        notes,
+        name="coefficients",
+    )
+
+
+def _gate(gate: pd.DataFrame) -> Table:
+    rows = [
+        [
+            row.model,
+            row.term,
+            *map(format_number, (row.estimate, row.unpruned, row.std_error)),
+            format_probability(row.log_pvalue),
+            stars(row.log_pvalue),
+        ]
+        for row in gate.itertuples()
+    ]
+    titles = ["Model", "", "Estimate", "Unpruned", "Std. Error", "Pr(>|z|)", ""]
+    return Table("Log odds of membership, against M1", titles, rows, "llrrrrl", stub=2, name="gate")
+
+
+def _pairs(record: MixtureRecord, labels: list[str]) -> Table:
+    pairs = sorted(record.pairs or (), key=lambda pair: pair.outcome.statistic)
+    rows = [
+        [
+            f"{labels[pair.first]} - {labels[pair.second]}",
+            format_probability(-pair.outcome.statistic / 2),
+            format_number(pair.outcome.statistic),
+            format_count(pair.outcome.df),
+        ]
+        for pair in pairs[:MOST_PAIRS_SHOWN]
+    ]
+    notes = ["These rank the pairs, and are not tests: components are fitted to look different."]
+    if len(rows) < len(pairs):
+        notes.append(f"These are the {len(rows)} closest pairs; comparisons has all {len(pairs):,}.")
+    return Table(
+        "Similarity of coefficients",
+        ["", "s-score", "Statistic", "df"],
+        rows,
+        "lrrr",
+        notes,
+        name="similarity",
+    )
+
+
+def _tests(record: MixtureRecord) -> Table:
+    rows = [
+        [
+            f"{test.size} against {test.size - 1}",
+            format_number(test.statistic),
+            _null(test),
+            format_probability(test.log_p),
+            format_probability(test.log_p_adjusted),
+            stars(test.log_p_adjusted),
+        ]
+        for test in record.tests[:MOST_PAIRS_SHOWN]
+    ]
+    notes = [STAR_LEGEND]
+    if any(test.replicates for test in record.tests):
+        notes.append(
+            "Bootstrap: a parametric bootstrap of the smaller mixture, which stops once the answer is plain. "
+            "With n samples, p cannot be below 1/(n + 1)."
+        )
+    if "bound" in map(_null, record.tests):
+        notes.append(
+            "Bound: the true p-value is at most this, by a larger mixture's marginal "
+            "likelihood. It stands in for the bootstrap where it is decisive, or the rows are too many "
+            f"(at most {MOST_ROWS:,}, fewer with many parameters)."
+        )
+    notes.append(
+        f"The tests trust the formula and the {record.family.name} family. A missing curve, outliers or "
+        "overdispersion also call for more components, which need not be real segments."
+    )
+    titles = ["Models", "2 log LR", "Null", "p-value", "Adjusted", ""]
+    return Table("Tests of the number of models", titles, rows, "lrlrrl", notes, name="tests")
+
+
+def _search(record: MixtureRecord) -> list[tuple[str, str]]:
+    items = []
+    if record.starts:
+        sizes = {start.components for start in record.starts}
+        began = min(sizes, key=lambda size: abs(size - len(record.models)))
+        values = np.array([start.objective for start in record.starts if start.components == began])
+        best = np.count_nonzero(values >= np.fmax.reduce(values) - _SAME_MODE)
+        items.append(
+            ("Starts", f"{len(values)} with {began:,} components, of which {best} reached the best fit")
+        )
+    removed = [f"{record.emptied:,} emptied"] * bool(record.emptied)
+    if record.merges:
+        removed.append(f"{record.merges[0].size - len(record.models):,} merged away")
+    return items + [("Components", ", ".join(removed))] * bool(removed)

@@ -1,0 +1,295 @@
+"""The summary of a fit with groups."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mmstats.arrays import Floats
+from mmstats.display.blocks import Element, Fields, Paragraph, Table
+from mmstats.display.numbers import (
+    STAR_LEGEND,
+    format_amount,
+    format_count,
+    format_df,
+    format_number,
+    format_probability,
+    list_names,
+    stars,
+)
+from mmstats.display.summary import Summary
+from mmstats.engine.basis import Span
+from mmstats.inference.outcomes import Comparison, Outcome
+from mmstats.records.several import MultilevelRecord
+from mmstats.summaries import troubles
+from mmstats.summaries.parts import (
+    combination_blocks,
+    combined_columns,
+    header,
+    overdispersion_blocks,
+    shaped_columns,
+    trouble_blocks,
+    whole_term_blocks,
+)
+from mmstats.summaries.verdict import multilevel_verdict, remarks
+from mmstats.tables.coefficients import ROOTS, common_inference, term_statuses
+from mmstats.tables.effects import average_sizes
+
+_MOST_MODELS_SHOWN = 24
+_MOST_GROUPS_NAMED = 200
+_MOST_CANDIDATES_SHOWN = 5
+# The bounds grow as a power of the number of columns, and past this only say "very many".
+_MOST_BOUND_SHOWN = 10_000
+_TEST_TITLES = ["", "s-score", "Statistic", "df", "Resid. df", "p-value", "Adjusted", ""]
+
+
+def summarise_multilevel(record: MultilevelRecord, pairs: Sequence[Comparison]) -> Summary:
+    blocks: list[Element] = [header(record), Paragraph(multilevel_verdict(record), strong=True)]
+    blocks += map(Paragraph, remarks(record))
+    if record.search:
+        blocks.append(_search(record))
+    if record.overall is not None:
+        blocks.append(_tests(record, record.overall))
+    blocks += [
+        _models(record),
+        *_coefficients(record),
+        *whole_term_blocks(record),
+        *combination_blocks(record),
+    ]
+    if len(record.models) > 1:
+        blocks.append(_pairs(record, pairs))
+    items = [
+        ("Log-likelihood", format_number(record.llf, 6)),
+        ("Log evidence", format_number(record.log_evidence, 6)),
+        ("Bounds", _bounds(record)),
+    ]
+    blocks += [Fields(items), *overdispersion_blocks(record, record.scoring.labels)]
+    return Summary("Multilevel model", blocks + trouble_blocks(troubles.of_multilevel(record)))
+
+
+def _bounds(record: MultilevelRecord) -> str:
+    lower, upper = record.bounds()
+    if upper < len(record.models):
+        return "fewer models of this size and precision could be told apart than merge=False keeps"
+    number = f"roughly {lower:,} to {upper:,}" if lower < upper else f"about {lower:,}"
+    if upper > _MOST_BOUND_SHOWN:
+        number = f"at least {lower:,}" if lower <= _MOST_BOUND_SHOWN else f"over {_MOST_BOUND_SHOWN:,}"
+    return f"{number} model{'s' * (upper > 1)} of this size and precision could be told apart"
+
+
+def _search(record: MultilevelRecord) -> Table:
+    shown, tried = record.search[:_MOST_CANDIDATES_SHOWN], len(record.search)
+    rows = [
+        [
+            each.name,
+            format_count(each.n_groups),
+            format_probability(each.log_p_adjusted),
+            format_number(round(each.gain, 1), 3),
+        ]
+        for each in shown
+    ]
+    note = "The test is of equal slopes, and allows for the search. Gain is the log evidence that the "
+    note += "segments promise, and ranks the candidates that pass."
+    note += f" search has all {tried:,} candidates." * (tried > len(shown))
+    if unusable := [each.name for each in record.search if not each.n_groups]:
+        note += " Left out, as empty or holding identifiers, dates, infinities or lists: "
+        note += f"{list_names(unusable)}."
+    return Table("Search", ["", "Groups", "Adjusted p", "Gain"], rows, "lrrr", [note], name="search")
+
+
+def _tests(record: MultilevelRecord, overall: Outcome) -> Table:
+    applies = (record.columns.has_constant, record.information.slopes)
+    rows = [
+        _test_row(name.capitalize(), test.outcome, test.log_p_adjusted)
+        for name, test, applied in zip(ROOTS, record.roots, applies, strict=False)
+        if applied
+    ]
+    notes = [STAR_LEGEND]
+    if len(rows) == len(ROOTS):
+        notes.append(
+            "Intercepts are compared at common slopes, and slopes at own intercepts. Adjusted allows "
+            f"for the {'search' if record.search else 'two tests'}."
+        )
+    if not record.slopes_first:
+        rows.append(_test_row("All coefficients", overall, overall.log_p))
+    return Table("Tests of the groups", _TEST_TITLES, rows, "lrrrrrrl", [*notes, _null(record)], name="tests")
+
+
+def _null(record: MultilevelRecord) -> str:
+    null, tail = record.options.null, "The p-value is the tail of Statistic/df under F(df, Resid. df)."
+    if null == "permutation":
+        return "The p-values come from shuffling rows between the groups."
+    if not record.roots:
+        return f"The p-values come from the {null} null of the release that saved this model."
+    if null == "chi2":
+        return f"{tail} It trusts the family's variance."
+    if "clusters" in record.design.roles:
+        return f"{tail} It allows for unequal variances, and for the clusters."
+    of_intercepts, of_slopes = np.isinf(record.information.df[0]).tolist()
+    if not of_slopes:
+        return (
+            f"{tail} It allows for unequal "
+            f"variances{' and overdispersion' * (not record.family.has_dispersion)}."
+        )
+    if not of_intercepts:
+        return (
+            f"{tail} The groups' own slopes leave no residuals, so their test trusts the family's variance."
+        )
+    return tail + " It trusts the family's variance." * bool(
+        (record.totals.count > record.totals.rows).any() or not record.family.has_trials
+    )
+
+
+def _models(record: MultilevelRecord) -> Table:
+    small, n_groups, totals = set(record.too_small.tolist()), len(record.assignment), record.totals
+    labels, parts = record.scoring.labels, record.parts[:_MOST_GROUPS_NAMED]
+    models, columns = record.models[: len(parts)], {"Model": labels[: len(parts)]}
+    if 1 < record.n_slope_sets < len(labels):
+        columns["Slopes"] = record.set_labels[: len(parts)]
+    align = "l" * len(columns)
+    columns["Groups"] = [format_count(len(part)) for part in parts]
+    columns["Rows"] = [format_count(model.rows if totals.sampled else model.count) for model in models]
+    if record.family.counts_events and not totals.sampled:
+        columns["Events"] = [format_count(model.events) for model in models]
+    if np.isnan(totals.exposure).all():
+        columns["Mean"] = [format_number(model.mean, 3) for model in models]
+    else:
+        # A saved model has no exposure for a group of one row.
+        exposure = np.bincount(record.assignment, totals.exposure)[: len(parts)]
+        if not totals.sampled:
+            columns["Exposure"] = [format_amount(total) for total in exposure]
+        columns["Rate"] = [
+            format_number(m.events / total, 3) for m, total in zip(models, exposure, strict=True)
+        ]
+    if _intercepts_apart(record):
+        intercepts = record.scoring.coefs[: len(parts), record.design.columns.index("Intercept")]
+        columns["Intercept"] = list(map(format_number, intercepts))
+    most = max(_MOST_GROUPS_NAMED if n_groups <= _MOST_GROUPS_NAMED else 400 // len(parts), 3)
+    names = [
+        [name + " (?)" * (g in small) for g, name in zip(part, record.group_names(part), strict=True)]
+        for part in parts
+    ]
+    listed = [", ".join(own) if len(own) <= most else list_names(own, most) for own in names]
+    if record.search:
+        listed = list(map(record.describe, parts))
+    notes = ["(?) Too little data to judge."] * bool(small and not record.search)
+    if len(parts) < len(labels):
+        notes.append(f"These are the largest {len(parts)} models; assignment has all {len(labels):,}.")
+    if record.ordered:
+        notes.append("The groups are ordered, so only neighbours share a model.")
+    # The groups' title is the user's, and may be that of another column.
+    titles = [*columns, "Segment" if record.search else record.design.group_name or ""]
+    rows = list(zip(*columns.values(), listed, strict=True))
+    return Table("Models", titles, rows, align.ljust(len(columns), "r") + "l", notes, name="models")
+
+
+def _intercepts_apart(record: MultilevelRecord) -> bool:
+    """Whether the coefficients are shown by slope set, and so the intercepts with the models."""
+    return record.n_slope_sets < len(record.models) and "Intercept" in record.design.columns
+
+
+def _coefficients(record: MultilevelRecord) -> list[Table]:
+    names, coefs, labels = np.array(record.design.columns), record.scoring.coefs, record.scoring.labels
+    if by_set := _intercepts_apart(record):
+        leaders = np.unique(record.sets, return_index=True)[1]
+        coefs, labels = coefs[leaders], [record.set_labels[m] for m in leaders]
+    columns = {"": names.tolist(), "Term is": record.per_column(term_statuses(record)).tolist()}
+    notes = []
+    if record.terms and record.overall is not None:
+        log_p = record.per_column([test.log_p_adjusted for test in record.terms])
+        columns["Adj. p"] = [format_probability(p).replace("NA", "") for p in log_p]
+        notes.append(
+            'A term "varies" if a test shows it: Adj. p is that test\'s, adjusted for the number of terms.'
+        )
+    shown = zip(labels[:_MOST_MODELS_SHOWN], coefs, strict=False)
+    columns |= {label: list(map(format_number, own)) for label, own in shown}
+    if len(labels) > _MOST_MODELS_SHOWN:
+        notes.append(f"These are the largest {_MOST_MODELS_SHOWN} of {len(labels):,}; params has all.")
+    if record.own:
+        notes.append("Intercept is that of a model's average group; group_params has each group's own.")
+    if record.common is not None:
+        wald = common_inference(record)
+        columns |= {
+            "Common": list(map(format_number, wald.params)),
+            "Std. Error": list(map(format_number, wald.bse)),
+        }
+        columns["Pr(>|t|)"] = list(map(format_probability, wald.log_pvalues))
+        notes.append(
+            "Common is the average effect over the groups, unpruned. Its test allows for their variation. "
+            "For intervals, see common and tidy()."
+        )
+    cells = np.array(list(columns.values()), dtype=object).T
+    cells[combined_columns(record), -3:] = ""
+    rows = cells[~(shaped_columns(record) | (by_set & (names == "Intercept")))].tolist()
+    if shapes := _shapes(record, coefs[:_MOST_MODELS_SHOWN]):
+        # What describes a whole term is the same in each of its columns.
+        described = cells[:, 1 : list(columns).index(labels[0])]
+        for term, sizes in shapes:
+            row = [term.name, *described[term.start], *map(format_number, sizes)]
+            rows.append(row + [""] * (len(columns) - len(row)))
+        notes.append(
+            "A curve or bins shows how far it moves the linear predictor, on average over all the rows: "
+            "negative if it is turned over. The models share its shape."
+        )
+    title, align = "Slopes" if by_set else "Coefficients", "ll".ljust(len(columns), "r")
+    return [Table(title, list(columns), rows, align, notes, name="coefficients")] * bool(rows)
+
+
+def _shapes(record: MultilevelRecord, coefs: Floats) -> list[tuple[Span, Floats]]:
+    """Each curve and each term with bins, and its size under each of ``coefs``."""
+    design, unlisted = record.design, shaped_columns(record)
+    terms = [design.spans[t] for t, (factor, _) in design.layout.main_effects().items() if factor.is_shaped]
+    sizes = average_sizes(record, coefs) if terms else {}
+    return [(term, sizes[term.name]) for term in terms if unlisted[term.start]]
+
+
+def _pairs(record: MultilevelRecord, pairs: Sequence[Comparison]) -> Element:
+    options, size, notes = record.options, len(record.models), []
+    total = size * (size - 1) // 2
+    if not pairs:
+        return Paragraph(f"comparisons tests all {total:,} pairs of models.")
+    rows = []
+    for pair in pairs:
+        by_set = pair.tested == "slopes" and record.n_slope_sets < size
+        labels = record.set_labels if by_set else record.scoring.labels
+        sides = sorted((labels[pair.first], labels[pair.second]), key=lambda label: int(label[1:]))
+        name = " - ".join(sides) + f" {pair.tested}" * record.slopes_first
+        rows.append(_test_row(name, pair.outcome, pair.log_p_adjusted))
+    distinct = total
+    if record.slopes_first:
+        sizes = np.append(np.bincount(record.sets), record.n_slope_sets)
+        distinct = int(sizes @ (sizes - 1)) // 2
+    if len(pairs) < distinct:
+        which = "closest" if options.merge else "furthest"
+        notes.append(f"These are the {len(pairs)} {which} pairs; comparisons has all {total:,} pairs.")
+    if options.merge == "tree":
+        notes.append(
+            "A pair's own p-value is optimistic, because its groups were chosen to differ. Report the "
+            "adjusted one: it is no smaller than that of the test which parted them."
+        )
+    elif options.merge:
+        notes.append(
+            f"merge={options.merge!r} tests sets of groups that were built to look different, so it often "
+            "finds models in pure noise, and a pair's own p-value is too small. The adjusted one allows "
+            "for the number of pairs, and is no smaller than that of all groups. merge='tree' is safer."
+        )
+    else:
+        notes.append("Adjusted p-values allow for the number of pairs.")
+    if not record.exact:
+        notes.append(
+            "The search for the largest clique was cut short, and took the largest that it had found."
+        )
+    return Table("Tests of pairs", _TEST_TITLES, rows, "lrrrrrrl", notes, name="tests")
+
+
+def _test_row(name: str, outcome: Outcome, log_p_adjusted: float) -> list[str]:
+    statistic = np.nan if np.isnan(outcome.log_p) else outcome.statistic
+    numbers = [format_probability(-statistic / 2), format_number(statistic)]
+    numbers += [format_df(outcome.df), format_df(outcome.df_resid)]
+    mark = (
+        stars(log_p_adjusted)
+        if not np.isnan(outcome.log_p)
+        else "too little data"
+        if outcome.df
+        else "nothing to test"
+    )
+    return [name, *numbers, format_probability(outcome.log_p), format_probability(log_p_adjusted), mark]

@@ -1,0 +1,186 @@
+"""What a fit with groups found, in sentences."""
+
+import numpy as np
+
+from mmstats.display.numbers import count_of, format_number, format_probability, list_names
+from mmstats.families import IDENTITY
+from mmstats.families.links import LOGIT
+from mmstats.formula.lexer import spelt
+from mmstats.models.multilevel.power import USUAL_POWER
+from mmstats.models.multilevel.search import count_tried
+from mmstats.records.record import Record
+from mmstats.records.several import MultilevelRecord
+
+# A loss of this share of the deviance is what cross-validation takes to matter.
+_NOTABLE_COST = 0.005
+
+
+def multilevel_verdict(record: MultilevelRecord) -> str:
+    """The conclusion, in a sentence or two."""
+    assert record.design.grouping is not None
+    found = _of_search(record) if record.design.grouping.searched else _finding(record)
+    if (vary := record.options.vary) is not None:
+        names = [name for name in vary if name != "Intercept"]
+        tested = f"the intercept and {list_names(names, 5)} were" if names else "the intercepts were"
+        found += f" Only {tested} tested: vary= takes the rest to be shared."
+    return " ".join([*missed_curve_advice(record), found])
+
+
+def missed_curve_advice(record: Record) -> list[str]:
+    """A sentence, if curves would explain why the groups differ."""
+    if not (isinstance(record, MultilevelRecord) and record.missed_curves):
+        return []
+    factors = {
+        record.design.spans[t].start: factor for t, (factor, _) in record.design.layout.main_effects().items()
+    }
+    names = [spelt(factors[column].expression.columns[0]) for column in record.missed_curves]
+    curves = " + ".join(f"s({name})" for name in names)
+    old = list_names(factors[column].expression.name for column in record.missed_curves)
+    what = "slopes" if record.roots[1].rejects(record.options.alpha) else "intercepts"
+    return [
+        f"A curve that the formula misses explains why the groups' {what} differ: write {curves} in place "
+        f"of {old} before you segment."
+    ]
+
+
+def _of_search(record: MultilevelRecord) -> str:
+    assert record.design.grouping is not None
+    tried = count_of(count_tried(record.search), "candidate")
+    if not record.search or np.isnan(record.search[0].log_p_adjusted):
+        return "The search had no candidate that it could test, so there is one model."
+    best = record.search[0]
+    p = f"p = {format_probability(best.log_p_adjusted)}, allowing for the search"
+    if record.design.grouping.rule:
+        return f"Of {tried}, {best.name} parts the rows best ({p}). {_finding(record)}"
+    if best.log_p_adjusted <= np.log(record.options.alpha):
+        return (
+            f"The search of {tried} found no segments, so there is one model. The slopes vary with "
+            f"{best.name} ({p}), but not so that large enough segments can be told apart."
+        )
+    return (
+        f"The search of {tried} found no segments, so there is one model. The nearest was {best.name} ({p})."
+    )
+
+
+def _forced_merges(record: MultilevelRecord) -> list[str]:
+    forced = (
+        step.action == "merge"
+        and np.isnan(step.log_p_adjusted)
+        and step.outcome.rejects(record.options.alpha)
+        for step in record.steps
+    )
+    return ["The limits on the models' size and number have merged groups that differ."] * any(forced)
+
+
+def _finding(record: MultilevelRecord) -> str:
+    options, test, n_models = record.options, record.deciding_test, len(record.models)
+    groups, differ = count_of(len(record.assignment), "group"), test.rejects(options.alpha)
+    p = format_probability(test.log_p_adjusted)
+    if record.overall is None:
+        return "There is only one group, and so one model."
+    if record.slopes_first and differ and (n_models > 1 or record.own):
+        return f"{groups} need {_needs(record)}."
+    if np.isnan(test.log_p_adjusted):
+        finding = f"There is too little data to judge whether the {groups} differ"
+    elif differ:
+        finding = f"The {groups} differ (p = {p})"
+    else:
+        finding = f"There is no evidence that the groups differ (p = {p})"
+    if not options.merge:
+        return f"{finding}. Each has its own model, as merge=False asks."
+    if record.own:
+        return f"{finding}. Each keeps its own intercept, as intercepts='own' asks."
+    if n_models == 1 and differ:
+        return f"{finding}, but they cannot be parted into distinct models, so they share 1 model."
+    if n_models == 1:
+        return f"{finding}: {groups} share 1 model."
+    if not differ:
+        return f"{finding}. merge={options.merge!r} leaves {n_models:,} models, which may well be chance."
+    return f"{groups} need {n_models:,} models: one model for all is rejected (p = {p})."
+
+
+def remarks(record: MultilevelRecord) -> list[str]:
+    """What the conclusion alone would hide."""
+    return (
+        _assumed_shared(record)
+        + _power(record)
+        + _unparted_slopes(record)
+        + _merging_cost(record)
+        + _forced_merges(record)
+    )
+
+
+def _needs(record: MultilevelRecord) -> str:
+    n_sets, n_models = record.n_slope_sets, len(record.models)
+    slopes = "one set of slopes" if n_sets == 1 else f"{n_sets:,} sets of slopes"
+    if not record.information.slopes:
+        return "their own intercepts" if record.own else f"{n_models:,} intercepts"
+    if record.own:
+        return f"{slopes}, and each keeps its own intercept"
+    if n_models > n_sets:
+        return f"{slopes} and {n_models:,} intercepts"
+    return f"{n_models:,} models: {slopes}" + ", each with its own intercept" * record.columns.has_constant
+
+
+def _assumed_shared(record: MultilevelRecord) -> list[str]:
+    design, found = record.design, []
+    shaped = [t for t, (factor, _) in design.layout.main_effects().items() if factor.is_shaped]
+    if names := [design.spans[t].name for t in shaped if design.spans[t].width > 1]:
+        found.append(
+            f"The groups are taken to share the shape of {list_names(names, 4)}: only its scale is tested."
+        )
+    if names := [factor.expression.name for factor in design.coded.values()]:
+        found.append(f"The levels of {list_names(names, 4)} are taken to be shared, and are not tested.")
+    return [" ".join(found)] * bool(found and record.overall)
+
+
+def _power(record: MultilevelRecord) -> list[str]:
+    alpha = record.options.alpha
+    if record.search or not record.deciding_test.log_p_adjusted > np.log(alpha) or alpha >= USUAL_POWER:
+        return []
+    sizes = record.power.detectable(USUAL_POWER, None)[1][:, 0]
+    if not (sizes > 0).all():
+        return []
+    typical, largest, link = float(np.median(sizes)), float(sizes.max()), record.family.link
+    if typical == np.inf:
+        return [
+            "The groups are too small for a difference in just one of them to have been seen, or their "
+            "features too unlike."
+        ]
+    unit = {IDENTITY: f"in {record.design.response}", LOGIT: "in log-odds"}.get(link, f"on the {link} scale")
+    small = f" ({format_number(largest, 2)} for the least informative group)" * (largest > 1.25 * typical)
+    if largest == np.inf:
+        small = ", though not in the least informative groups"
+    return [
+        f"A difference of about {format_number(typical, 2)} {unit} between one group and the rest would have "
+        f"been seen with {USUAL_POWER:.0%} power{small}. See power()."
+    ]
+
+
+def _unparted_slopes(record: MultilevelRecord) -> list[str]:
+    if not record.slopes_first or record.n_slope_sets > 1:
+        return []
+    alpha, slopes = record.options.alpha, record.roots[1]
+    if slopes.rejects(alpha):
+        return [
+            f"The slopes do differ (p = {format_probability(slopes.log_p_adjusted)}), but not clearly enough "
+            "for sets of groups to be told apart. merge=False lets each group have its own."
+        ]
+    tests = zip(record.term_names, record.terms, strict=False)
+    if names := [name for name, test in tests if name != "Intercept" and test.rejects(alpha)]:
+        return [
+            f"The test of all the slopes together misses it, but there is evidence that the effect of "
+            f"{list_names(names, 5)} varies. Pass vary={names[:5]!r} to part the groups on that alone."
+        ]
+    return []
+
+
+def _merging_cost(record: MultilevelRecord) -> list[str]:
+    if record.merging_cost <= _NOTABLE_COST or "Intercept" not in record.design.columns:
+        return []
+    if not record.roots[0].rejects(record.options.alpha):
+        return []
+    return [
+        f"Merging the intercepts costs about {record.merging_cost:.1%} of the deviance. For prediction, pass "
+        "intercepts='own'."
+    ]

@@ -1,0 +1,1 @@
+"""The data frames that a result shows, made from its record."""

@@ -1,0 +1,200 @@
+"""Predictions with intervals.
+
+What a mixture says of rows beyond their mean: densities, membership and intervals.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from mmstats.arrays import Floats, Ints
+from mmstats.design.sample import Encoded
+from mmstats.engine.linalg import add_by
+from mmstats.errors import OptionError, UnavailableError
+from mmstats.families import IDENTITY, Family, Normal
+from mmstats.inference.estimate import Band, Estimate
+from mmstats.inference.wald import quantile
+from mmstats.models.mixture.parameters import normalise
+from mmstats.scoring.model import ScoringModel, gating_columns
+
+# Each halving of the bracket gives a quantile one more binary digit.
+_BISECTIONS = 40
+
+
+def log_densities(model: ScoringModel, dispersions: Floats, encoded: Encoded) -> Floats:
+    """The log density (models × rows) of each row's response under each model."""
+    assert encoded.y is not None
+    trials, weights = (1.0 if part is None else part for part in (encoded.trials, encoded.var_weights))
+    precision = np.broadcast_to(weights / dispersions[:, None], (len(dispersions), len(encoded.y)))
+    with np.errstate(all="ignore"):
+        eta = model.coefs @ encoded.x.T + encoded.offset
+        return trials * model.family.log_density(eta, encoded.y, precision, encoded.trials)
+
+
+def posterior_membership(
+    model: ScoringModel, dispersions: Floats, encoded: Encoded, members: Ints | None = None
+) -> Floats:
+    """Membership (models × rows), given any responses. Rows with one code in ``members`` share theirs."""
+    shares = model.chances(encoded)
+    if encoded.y is not None and len(encoded.y):
+        log = log_densities(model, dispersions, encoded)
+        informative = encoded.complete & np.isfinite(log.max(axis=0))
+        if encoded.groups is not None:
+            # The fit has already read a known group's responses.
+            informative &= encoded.groups < 0
+        log = np.where(informative, log, 0)
+        if members is not None:
+            rows = 1 if encoded.freq_weights is None else np.nan_to_num(encoded.freq_weights)
+            log = add_by(members, (log * rows).T, members.max() + 1)[members].T
+        with np.errstate(all="ignore"):
+            shares = normalise(log + np.log(shares))[0]
+    return np.where(encoded.complete, shares, np.nan)
+
+
+def mean_band(model: ScoringModel, joint: Estimate, encoded: Encoded) -> Band:
+    """The mixture's mean on the scale of the link, less the offset, with its error by the delta method.
+
+    ``joint`` is the estimate of the model's coefficients and gate, side by side and then flattened.
+    """
+    link, n = model.family.link, len(encoded.x)
+    eta, shares = model.predictors(encoded), model.chances(encoded)
+    means = link.mean(eta)
+    mean = (shares * means).sum(axis=0)
+    known = np.zeros(n, dtype=bool) if encoded.groups is None else encoded.groups >= 0
+    with np.errstate(all="ignore"):
+        parts = (
+            (shares * link.slope(eta), encoded.x),
+            (shares * (means - mean) * ~known, gating_columns(encoded)),
+        )
+        gradient = np.concatenate(
+            [slopes.T[:, :, None] * columns[:, None] for slopes, columns in parts], axis=2
+        )
+        # A known group's mean is that of one component, and which one is itself uncertain.
+        between = known * (shares * (means - mean) ** 2).sum(axis=0)
+        se = np.sqrt(joint.errors(gradient.reshape(n, len(joint.coefs))) ** 2 + between)
+        se /= np.abs(link.slope(model.family.predictor(mean)))
+    return Band(model.predictor(encoded), np.where(np.isnan(se), np.inf, se), np.full(n, np.inf), np.ones(n))
+
+
+def normal_mixture_quantile(level: float, shares: Floats, means: Floats, spreads: Floats) -> Floats:
+    """Each row's quantile, for arrays of models × rows. It lies between those of the models."""
+    known = np.isfinite(spreads).all(axis=0)
+    spreads = np.where(known, spreads, 1)
+    ends = means + special.ndtri(level) * spreads
+    low, high = ends.min(axis=0), ends.max(axis=0)
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        below = (shares * special.ndtr((middle - means) / spreads)).sum(axis=0) < level
+        low, high = np.where(below, middle, low), np.where(below, high, middle)
+    return np.where(known, low, np.copysign(np.inf, level - 0.5))
+
+
+@dataclass(frozen=True, repr=False)
+class Prediction:
+    """Predicted means with intervals, a row for each row given.
+
+    An interval around shrunken coefficients would be too short. So each is the interval of the unpruned fit,
+    stretched if need be to hold the prediction. ``weights`` are the rows' variance weights, or None where
+    new values have no interval.
+    """
+
+    family: Family
+    index: pd.Index
+    eta: Floats
+    band: Band
+    weights: Floats | None
+    generic_names: bool = field(default=False, kw_only=True)
+
+    @property
+    def predicted_mean(self) -> Floats:
+        """The same numbers as ``predict``."""
+        return self.family.mean(self.eta)
+
+    @property
+    def se_mean(self) -> Floats:
+        """The standard error of the unpruned mean, by the delta method."""
+        with np.errstate(all="ignore"):
+            slope = self.family.link.slope(self.band.centre)
+            se = np.abs(slope) * self.band.se
+        # A flat or undefined slope does not make an unknown mean known.
+        return np.select([self.eta == -np.inf, np.isnan(se) & ~np.isnan(self.eta)], [0, np.inf], se)
+
+    predicted = predicted_mean
+    se = se_mean
+
+    @property
+    def var_pred_mean(self) -> Floats:
+        """The square of ``se_mean``."""
+        return self.se_mean**2
+
+    @property
+    def linpred(self) -> "Prediction":
+        """The same on the scale of the linear predictor."""
+        return Prediction(Normal(IDENTITY), self.index, self.eta, self.band, None)
+
+    def conf_int(self, alpha: float = 0.05, obs: bool = False, method: str = "endpoint") -> Floats:
+        """Lower and upper limits for the mean, or with ``obs=True`` for a new value of a linear model."""
+        centre, se, df, dispersion = self.band
+        if method != "endpoint":
+            raise OptionError(
+                f"Limits are found on the link's scale: method must be 'endpoint', not {method!r}."
+            )
+        reach = quantile(alpha, df) * (
+            np.hypot(se, np.sqrt(dispersion * self.relative_variance())) if obs else se
+        )
+        with np.errstate(invalid="ignore"):
+            ends = np.column_stack(
+                [np.minimum(centre - reach, self.eta), np.maximum(centre + reach, self.eta)]
+            )
+        ends[self.eta == -np.inf] = -np.inf
+        if self.family.link.is_positive:
+            # These links have means only where the linear predictor is positive.
+            ends = np.maximum(ends, 0)
+        return np.sort(self.family.mean(np.column_stack([ends, self.eta])), axis=1)[:, ::2]
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The means, standard errors and limits, under statsmodels' names."""
+        names = ["mean", "mean_se", "mean_ci_lower", "mean_ci_upper"]
+        if self.generic_names:
+            names = ["predicted", "se", "ci_lower", "ci_upper"]
+        columns = dict(zip(names, (self.predicted_mean, self.se_mean, *self.conf_int(alpha).T), strict=True))
+        if self.weights is not None and not self.generic_names:
+            columns["obs_ci_lower"], columns["obs_ci_upper"] = self.conf_int(alpha, obs=True).T
+        return pd.DataFrame(columns, index=self.index)
+
+    def __repr__(self) -> str:
+        return repr(self.summary_frame())
+
+    def relative_variance(self) -> Floats:
+        """Each new value's variance, over the dispersion."""
+        if not self.family.is_linear:
+            raise UnavailableError("Only a linear model has intervals for new values. Use get_distribution.")
+        if self.weights is None:
+            raise UnavailableError(
+                "A new value's interval needs the response's scale and, if the fit had var_weights, the "
+                "row's weight. Name the weights' column at the fit, and include it in the new rows."
+            )
+        return 1 / np.maximum(self.weights, 1e-200)
+
+
+@dataclass(frozen=True, repr=False)
+class MixturePrediction(Prediction):
+    """A new value's interval comes from the quantiles of the mixture, whose models (by rows) have these
+    ``shares``, ``means`` and standard deviations ``spreads``."""
+
+    shares: Floats
+    means: Floats
+    spreads: Floats
+
+    def conf_int(self, alpha: float = 0.05, obs: bool = False, method: str = "endpoint") -> Floats:
+        """Lower and upper limits for the mean, or with ``obs=True`` for a new value of a linear mixture."""
+        plain = super().conf_int(alpha, obs, method)
+        if not obs:
+            return plain
+        ends = [
+            normal_mixture_quantile(level, self.shares, self.means, self.spreads)
+            for level in (alpha / 2, 1 - alpha / 2)
+        ]
+        return np.where(np.isnan(self.eta), np.nan, ends).T
