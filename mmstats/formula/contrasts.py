@@ -1,6 +1,6 @@
-"""Code terms as columns. patsy chooses the contrasts, order and names, from stand-ins that have no rows.
+"""Code terms as the columns of a design matrix, and read linear hypotheses about those columns.
 
-Linear hypotheses about named coefficients.
+patsy chooses the contrasts, the order and the names. It is shown only stand-ins, which have no rows.
 """
 
 import inspect
@@ -25,8 +25,8 @@ CONTRASTS = {
 
 @dataclass(frozen=True, eq=False)
 class LevelCoding:
-    """A contrast of ``size`` levels: ``dense`` (levels × columns), or else an indicator of each level but
-    the ``reference``, if there is one."""
+    """How a factor of ``size`` levels becomes columns: by the contrast matrix ``dense`` (levels × columns),
+    or else by an indicator of each level but the ``reference``, if there is one."""
 
     size: int
     reference: int | None = None
@@ -44,16 +44,19 @@ class LevelCoding:
     @property
     def width(self) -> int:
         """The number of columns."""
-        return self.size - (self.reference is not None) if self.dense is None else self.dense.shape[1]
+        if self.dense is not None:
+            return self.dense.shape[1]
+        return self.size if self.reference is None else self.size - 1
 
     def column(self, at: int) -> Floats:
         """One column's value at each level."""
         if self.dense is not None:
             return self.dense[:, at]
-        return np.eye(1, self.size, at + (self.reference is not None and at >= self.reference))[0]
+        level = at if self.reference is None or at < self.reference else at + 1
+        return np.eye(1, self.size, level)[0]
 
     def lookup(self, at: int) -> Floats:
-        """The same and then, for a new level, their average: where the prior of the levels is centred."""
+        """One column's value at each level, then at a new level: their mean, the centre of the prior."""
         values = self.column(at)
         return np.append(values, values.sum() / self.size)
 
@@ -102,7 +105,7 @@ class StandIn:
 def code_terms(
     terms: Sequence[TermCodes], factors: Mapping[str, StandIn]
 ) -> tuple[tuple[str, ...], tuple[Product, ...], dict[TermCodes, slice]]:
-    """The columns' names, the products that make them, and the span of each term that has any."""
+    """The columns' names, the products that make them, and the slice of each term that has columns."""
     for factor in factors.values():
         if factor.contrast is not None:
             _check_contrast(factor.title, factor.levels or (), factor.contrast)

@@ -33,9 +33,9 @@ TermCodes = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Side:
-    """The right of a formula. ``sources`` has every expression typed, even those that were subtracted.
+    """The expanded right of a formula. ``sources`` has every expression typed, even a subtracted one.
 
-    ``added`` counts the times that each was typed, less those that it was subtracted.
+    ``added`` counts, by code, the times that an expression was typed, less the times that it was subtracted.
     """
 
     terms: tuple[TermCodes, ...]
@@ -67,7 +67,8 @@ def parse(formula: str, columns: Collection[str]) -> Formula:
         message = "The formula has no features. Write y ~ 1 for a model with only an intercept."
         raise point_at(formula, len(formula), len(formula), message)
     responses = _responses(left[0], formula, columns) if left and left[0] else ()
-    name = responses[0].name if len(responses) == 1 else formula[: tildes[0].start if tildes else 0].strip()
+    typed_left = formula[: tildes[0].start].strip() if tildes else ""
+    name = responses[0].name if len(responses) == 1 else typed_left
     features, offsets = _take_offsets(list(pieces(right, formula)), formula, columns)
     return Formula(formula, name, responses, offsets, features)
 
@@ -77,7 +78,8 @@ def _is_call(run: Sequence[Word], function: str) -> bool:
     return inside and run[0].text == function and is_symbol(run[1], "(")
 
 
-def _is_shaped_dot(run: Sequence[Word]) -> bool:
+def _is_dot_in_shape(run: Sequence[Word]) -> bool:
+    """Whether the words are s(.) or bins(.), perhaps with more arguments."""
     is_shaped = any(_is_call(run, function) for function in ARGUMENTS)
     return is_shaped and is_symbol(run[2], ".") and is_symbol(run[3], ",", ")")
 
@@ -114,18 +116,17 @@ def expand(formula: Formula, columns: Collection[str], dot: Sequence[str]) -> Si
     """The terms on the right of a formula, where ``.`` stands for the columns ``dot``."""
     expansion = _Expansion(formula, columns, dot)
     try:
-        found = expansion.as_terms(expansion.read())
+        expanded = expansion.refuse_number(expansion.read())
     except RecursionError:
         raise LimitError("The formula has too many signs in a row. Simplify it.") from None
     if expansion.pending:
-        raise expansion.broken(expansion.pending[-1])
-    intercept = () if found.intercept is False else ((),)
-    return Side(
-        (*intercept, *expansion.without_named(found.terms.values())), expansion.sources, expansion.added
-    )
+        raise expansion.syntax_error(expansion.pending[-1])
+    terms = expansion.without_overridden(expanded.terms.values())
+    intercept = () if expanded.intercept is False else ((),)
+    return Side((*intercept, *terms), expansion.sources, expansion.added)
 
 
-def _spot_quoted_column(source: Source, columns: Collection[str]) -> Source:
+def _unquote_column(source: Source, columns: Collection[str]) -> Source:
     """Make Q("a b") the same factor as `a b`, so that ``. - Q("a b")`` works."""
     if source.column is None and source.code.startswith("Q("):
         try:
@@ -164,7 +165,7 @@ class _Expansion:
         self.last = formula.features[-1]
         self.sources: dict[str, Source] = {}
         self.added: Counter[str] = Counter()
-        self.made = 0
+        self.n_terms_made = 0
         # The columns that each typed expression names, and the one column of each that s(.) or bins(.) made.
         self.named: dict[str, set[str]] = {}
         self.shaped: dict[str, str] = {}
@@ -172,44 +173,42 @@ class _Expansion:
     def error(self, first: _Terms | Word, last: _Terms | Word, message: str) -> FormulaError:
         return point_at(self.formula, first.start, last.end, message)
 
-    def broken(self, part: Word | list[Word]) -> FormulaError:
+    def syntax_error(self, part: Word | list[Word]) -> FormulaError:
         words = part if isinstance(part, list) else [part]
         if is_symbol(words[0], "~"):
             return self.error(words[0], words[0], "A formula has only one ~.")
-        return self.error(
-            words[0], words[-1], "The formula is broken here: a term or an operator is missing."
-        )
+        message = "The formula is broken here: a term or an operator is missing."
+        return self.error(words[0], words[-1], message)
 
     def read(self, above: int = 0) -> _Terms:
-        """The terms up to the next operator whose precedence is not above this."""
+        """The terms up to the next operator whose precedence is at most ``above``."""
         left = self.operand()
         while self.pending and isinstance(word := self.pending[-1], Word):
             if _PRECEDENCE.get(word.text, 0) <= above:
                 break
             self.pending.pop()
-            left, right = self.as_terms(left), self.read(_PRECEDENCE[word.text])
+            left, right = self.refuse_number(left), self.read(_PRECEDENCE[word.text])
             value = self.binary(word.text, left, right)
             left = _Terms(value.terms, value.intercept, None, left.start, right.end)
         return left
 
     def operand(self) -> _Terms:
         if not self.pending:
-            raise self.broken(self.last)
+            raise self.syntax_error(self.last)
         part = self.pending.pop()
         if isinstance(part, list):
             return replace(self.atom(part), start=part[0].start, end=part[-1].end)
         if part.text == "(":
             inner, closer = self.read(), self.pending.pop()
             if isinstance(closer, list) or closer.text != ")":
-                raise self.broken(closer)
+                raise self.syntax_error(closer)
             return replace(inner, start=part.start, end=closer.end)
         if part.text not in ("+", "-"):
-            raise self.broken(part)
-        inner = self.as_terms(self.read(_PRECEDENCE[part.text]))
+            raise self.syntax_error(part)
+        inner = self.refuse_number(self.read(_PRECEDENCE[part.text]))
         if part.text == "-" and not inner.number:
-            raise self.error(
-                part, inner, "There is nothing to remove this from. To negate a column, write I(-x)."
-            )
+            message = "There is nothing to remove this from. To negate a column, write I(-x)."
+            raise self.error(part, inner, message)
         intercept = inner.intercept if part.text == "+" else not inner.intercept
         return _Terms(inner.terms, intercept, None, part.start, inner.end)
 
@@ -221,18 +220,11 @@ class _Expansion:
         if is_dot:
             check_columns(len(self.dot), "The formula")
             sources = [Source.of_column(column) for column in self.dot]
-        elif _is_shaped_dot(run):
+        elif _is_dot_in_shape(run):
             check_columns(len(self.dot), "The formula")
-            runs = ([*run[:2], run[2]._replace(kind="column", text=name), *run[3:]] for name in self.dot)
-            before, after = self.formula[run[0].start : run[2].start], self.formula[run[2].end : run[-1].end]
-            typed = (before + spelt(name) + after for name in self.dot)
-            sources = [
-                replace(to_source(each, self.formula, self.columns), formula=text, start=0, end=len(text))
-                for each, text in zip(runs, typed, strict=True)
-            ]
-            self.shaped |= {source.code: name for source, name in zip(sources, self.dot, strict=True)}
+            sources = [self.shape_of(column, run) for column in self.dot]
         else:
-            sources = [_spot_quoted_column(to_source(run, self.formula, self.columns), self.columns)]
+            sources = [_unquote_column(to_source(run, self.formula, self.columns), self.columns)]
             self.added[sources[0].code] += 1
             called = {first.start for first, second in pairwise(run) if is_symbol(second, "(")}
             names = {
@@ -243,16 +235,27 @@ class _Expansion:
             self.sources.setdefault(source.code, source)
         return replace(self.collect((source.code,) for source in sources), atom=word if is_dot else None)
 
-    def without_named(self, terms: Collection[TermCodes]) -> list[TermCodes]:
+    def shape_of(self, column: str, run: list[Word]) -> Source:
+        """s(.) or bins(.) with a column in place of the dot, as if it had been typed so."""
+        dot = run[2]
+        words = [*run[:2], dot._replace(kind="column", text=column), *run[3:]]
+        typed = self.formula[run[0].start : dot.start] + spelt(column) + self.formula[dot.end : run[-1].end]
+        source = to_source(words, self.formula, self.columns)
+        self.shaped[source.code] = column
+        return replace(source, formula=typed, start=0, end=len(typed))
+
+    def without_overridden(self, terms: Collection[TermCodes]) -> list[TermCodes]:
         """The terms, less those that s(.) or bins(.) made of a column which has a term of its own, or was
         subtracted."""
         alone = {term[0] for term in terms if len(term) == 1}
-        codes = [code for code in self.named if code in alone or self.added[code] <= 0]
-        taken = set().union(*(self.named[code] for code in codes))
-        gone = {code for code, column in self.shaped.items() if column in taken and code not in codes}
-        return [term for term in terms if gone.isdisjoint(term)]
+        explicit = [code for code in self.named if code in alone or self.added[code] <= 0]
+        taken = set().union(*(self.named[code] for code in explicit))
+        overridden = {
+            code for code, column in self.shaped.items() if column in taken and code not in explicit
+        }
+        return [term for term in terms if overridden.isdisjoint(term)]
 
-    def as_terms(self, value: _Terms) -> _Terms:
+    def refuse_number(self, value: _Terms) -> _Terms:
         """Refuse a number that could only be an exponent."""
         if value.number not in ("", "0", "1"):
             message = "Only 0 and 1 can stand alone. For arithmetic write I(...), as in I(2 * x)."
@@ -262,7 +265,7 @@ class _Expansion:
     def binary(self, symbol: str, left: _Terms, right: _Terms) -> _Terms:
         if symbol == "**":
             return self.power(left, right)
-        right = self.as_terms(right)
+        right = self.refuse_number(right)
         if symbol in "+-":
             if right.intercept or right.number:
                 left.intercept = right.intercept == (symbol == "+")
@@ -298,22 +301,23 @@ class _Expansion:
         return _Terms(total.terms)
 
     def collect(self, terms: Iterable[TermCodes]) -> _Terms:
-        found: dict[frozenset[str], TermCodes] = {}
+        """The terms without repeats, within the limits on their number and order."""
+        distinct: dict[frozenset[str], TermCodes] = {}
         for term in terms:
-            self.made += 1
-            if self.made > MAX_EXPANSION:
+            self.n_terms_made += 1
+            if self.n_terms_made > MAX_EXPANSION:
                 raise LimitError(
                     f"The formula expands to over {MAX_EXPANSION:,} terms. Use fewer interactions."
                 )
             key = frozenset(term)
-            if key not in found:
+            if key not in distinct:
                 if len(key) > MAX_INTERACTION:
                     raise LimitError(
                         f"The formula has an interaction of over {MAX_INTERACTION} factors. Lower it."
                     )
-                found[key] = tuple(dict.fromkeys(term))
-                check_columns(len(found), "The formula")
-        return _Terms(found)
+                distinct[key] = tuple(dict.fromkeys(term))
+                check_columns(len(distinct), "The formula")
+        return _Terms(distinct)
 
 
 def _products(lefts: Sequence[TermCodes], rights: Sequence[TermCodes]) -> Iterator[TermCodes]:

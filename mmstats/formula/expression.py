@@ -3,10 +3,10 @@
 Every name was resolved at the fit, so new data can never be mistaken for a variable of the caller's, or the
 other way round.
 
-Whether the caller's own code, or one of R's choices, may be shown missing values.
-
-A function's result cannot tell: ``v.fillna(0)`` and ``v > 0`` both give a value for NaN, but the second by
-accident. So code is shown them unless it compares values and never speaks of missing ones.
+A row with a missing value is left out, unless the part that reads it may fill the gap. Such a part stands
+under the operator "fill". Its result cannot show whether it may: ``v.fillna(0)`` and ``v > 0`` both give a
+value for NaN, but the second by accident. So the caller's code is inspected, and is shown missing values
+unless it compares values and never mentions missing ones.
 """
 
 import dis
@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from mmstats.formula.transforms import LEARNERS, State, Transform, own_transform
+from mmstats.formula.transforms import LEARNERS, State, Transform, user_transform
 from mmstats.formula.tree import (
     Attribute,
     Builtin,
@@ -42,10 +42,16 @@ from mmstats.formula.vocabulary import BUILTINS, ELEMENTWISE, FUNCTIONS, OPERATO
 from mmstats.runtime.lazy import cached_property
 
 _MISSING_AWARE = {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "nan_to_num"}
+_MENTIONS_GAPS = re.compile(r"fillna|(is|not)(na|null|nan|finite)|nan_to_num|nan|NA|combine_first|fm(ax|in)")
+# Each of these gives NaN the same answer as some ordinary value.
+_COMPARES = re.compile(
+    r"COMPARE_OP|CONTAINS_OP|[<>]=?|[=!]=|[gl][te]|eq|ne|(not_)?equal|(greater|less)(_equal)?|isin|between"
+    r"|digitize|searchsorted|bisect\w*|contains|(starts|ends)with|match|astype|str|bool|get|max|min|codes"
+)
 
 
 class Unlearned(Exception):
-    """Stops an evaluation at the first step that has yet to learn, and carries it and its arguments."""
+    """Stops an evaluation at the first transform that has yet to learn. ``args``: (step, args, keywords)."""
 
     def __str__(self) -> str:
         return "it has no values to learn from"
@@ -53,7 +59,7 @@ class Unlearned(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """A tree, the caller's ``constants`` and ``functions`` in it, and what each of its steps has learned.
+    """A syntax tree, the caller's ``constants`` and ``functions`` in it, and its transforms' ``states``.
 
     If it ``keeps_gaps``, a row in which it has no value is still used.
     """
@@ -87,14 +93,14 @@ class Expression:
     @cached_property
     def may_lack(self) -> set[str]:
         """The columns whose missing values it deals with, such as the x of x.fillna(0)."""
-        found: set[str] = set()
+        columns: set[str] = set()
         for node in walk(self.tree):
             match node:
                 case Method(owner, name) | Attribute(owner, name) if name in _MISSING_AWARE:
-                    found.update(columns_in(owner))
+                    columns.update(columns_in(owner))
                 case Call(Builtin(name), args) if name.rpartition(".")[2] in _MISSING_AWARE:
-                    found.update(columns_in(*args))
-        return found
+                    columns.update(columns_in(*args))
+        return columns
 
     @cached_property
     def fillers(self) -> tuple[Syntax, ...]:
@@ -115,22 +121,22 @@ class Expression:
 
     @property
     def fixed_parts(self) -> list[Syntax]:
-        """The whole tree if it learns nothing, or else what its innermost steps learn from."""
+        """The parts that need no state: the whole tree, or else the inputs of its innermost transforms."""
         inputs = [step.args[0] for step in self.steps] or [self.tree]
         return [part for part in inputs if not any(isinstance(node, Learned) for node in walk(part))]
 
     def transform(self, step: Learned) -> Transform:
         """How a step learns and is applied."""
-        return (
-            own_transform(self.functions[step.kind]) if step.kind in self.functions else LEARNERS[step.kind]
-        )
+        if step.kind in self.functions:
+            return user_transform(self.functions[step.kind])
+        return LEARNERS[step.kind]
 
     def learn(self, step: Learned, summaries: Sequence[Any]) -> "Expression":
         """The same expression once a step has learned from the summaries of all partitions."""
         return replace(self, states={**self.states, step.index: self.transform(step).learn(summaries)})
 
     def evaluate(self, read: Callable[[str], Any], part: Syntax | None = None) -> Any:
-        """Whatever the tree, or a part of it, gives. ``read`` gives a column by its name."""
+        """The value of the tree, or of a part of it. ``read`` gives a column by its name."""
         return _Evaluator(self, read).value(part or self.tree)
 
 
@@ -184,64 +190,57 @@ class _Evaluator:
             case Operator("if", [test, chosen, otherwise]):
                 return self.value(chosen if self.value(test) else otherwise)
             case Operator("and" | "or" as symbol, [*firsts, last]):
-                deciding = (value for value in map(self.value, firsts) if bool(value) == (symbol == "or"))
-                return self.value(last) if (value := next(deciding, self)) is self else value
+                for value in map(self.value, firsts):
+                    if bool(value) == (symbol == "or"):
+                        return value
+                return self.value(last)
             case Operator(symbol, args) if "," in symbol:
                 values = self.values(args)
-                return all(OPERATORS[each](*values[at : at + 2]) for at, each in enumerate(symbol.split(",")))
+                return all(OPERATORS[link](*values[at : at + 2]) for at, link in enumerate(symbol.split(",")))
             case Operator(symbol, args):
                 return OPERATORS[symbol](*self.values(args))
             case Opaque(code, args):
                 return eval(_compiled(code), {"_arg": lambda at: self.value(args[at])})
 
     def values(self, args: Sequence[Syntax]) -> list[Any]:
-        found: list[Any] = []
+        values: list[Any] = []
         for arg in args:
             unpacked = isinstance(arg, Operator) and arg.symbol == "unpack"
-            found.extend(self.value(*children(arg)) if unpacked else [self.value(arg)])
-        return found
+            values.extend(self.value(*children(arg)) if unpacked else [self.value(arg)])
+        return values
 
     def named(self, keywords: Keywords) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        named: dict[str, Any] = {}
         for name, arg in keywords:
             # Unlike an update, a call refuses a keyword that is given twice.
-            found = dict(**found, **(self.value(arg) if name == "**" else {name: self.value(arg)}))
-        return found
-
-
-_SPEAKS_OF_GAPS = re.compile(r"fillna|(is|not)(na|null|nan|finite)|nan_to_num|nan|NA|combine_first|fm(ax|in)")
-# Each of these gives NaN the same answer as some ordinary value.
-_COMPARES = re.compile(
-    r"COMPARE_OP|CONTAINS_OP|[<>]=?|[=!]=|[gl][te]|eq|ne|(not_)?equal|(greater|less)(_equal)?|isin|between"
-    r"|digitize|searchsorted|bisect\w*|contains|(starts|ends)with|match|astype|str|bool|get|max|min|codes"
-)
+            named = dict(**named, **(self.value(arg) if name == "**" else {name: self.value(arg)}))
+        return named
 
 
 def may_fill(call: Syntax, functions: Mapping[str, Any]) -> bool:
-    """Whether this call runs code of the caller's, and all in it can be trusted with missing values."""
+    """Whether this call runs the caller's code, and every part of it may be shown missing values."""
 
-    def is_own(node: Syntax) -> bool:
+    def is_users(node: Syntax) -> bool:
         return isinstance(node, Opaque) or (isinstance(node, Given) and node.name in functions)
 
     def is_trusted(node: Syntax) -> bool:
-        # What a lambda names outside itself hangs below it.
-        words = [
-            word for part in (walk(node) if is_own(node) else [node]) for word in _words(part, functions)
-        ]
-        return any(map(_SPEAKS_OF_GAPS.fullmatch, words)) or not any(map(_COMPARES.fullmatch, words))
+        # The names that a lambda takes from outside itself are its children.
+        parts = walk(node) if is_users(node) else [node]
+        words = [word for part in parts for word in _words(part, functions)]
+        return any(map(_MENTIONS_GAPS.fullmatch, words)) or not any(map(_COMPARES.fullmatch, words))
 
-    if not any(map(is_own, children(call))) or any(isinstance(node, Learned) for node in walk(call)):
+    if not any(map(is_users, children(call))) or any(isinstance(node, Learned) for node in walk(call)):
         return False
-    return all(map(is_trusted, walk(call, stop=is_own)))
+    return all(map(is_trusted, walk(call, stop=is_users)))
 
 
 def passing_over(node: Syntax) -> Syntax:
-    """The node, marked if it is an ifelse, & or | that can do without a missing value, as in R.
+    """The node, under "fill" if it is an ifelse, & or | that can do without a missing value, as in R.
 
-    All in it must be R's, since Python's code may take NaN for false.
+    Every part of it must have R's meaning, since Python's code may take NaN for false.
     """
 
-    def is_of_r(part: Syntax) -> bool:
+    def has_r_meaning(part: Syntax) -> bool:
         match part:
             case Builtin(name):
                 return name in FUNCTIONS or name in VALUES or name == "pd.isna"
@@ -253,16 +252,15 @@ def passing_over(node: Syntax) -> Syntax:
 
     match node:
         case Call(Builtin("ifelse"), args) | Operator("&" | "|", args):
-            if len(columns_in(node)) > 1 and all(map(is_of_r, walk(node))):
+            if len(columns_in(node)) > 1 and all(map(has_r_meaning, walk(node))):
                 # One mark serves a chain, which would otherwise become twice as deep.
-                bare = (
-                    arg.args[0] if isinstance(arg, Operator) and arg.symbol == "fill" else arg for arg in args
-                )
+                bare = (children(arg)[0] if _is_filler(arg) else arg for arg in args)
                 return Operator("fill", (replace(node, args=tuple(bare)),))
     return node
 
 
 def _words(node: Syntax, functions: Mapping[str, Any]) -> Iterator[str]:
+    """The names, operators and bytecode instructions that show how a node treats missing values."""
     match node:
         case Given(name) if name in functions:
             yield from (name.rpartition(".")[2], *_function_words(functions[name], set()))
@@ -284,18 +282,18 @@ def _code_words(code: CodeType) -> Iterator[str]:
 
 def _tests_for_gaps(steps: Sequence[dis.Instruction]) -> bool:
     """Whether the code has a test for a missing value that names none: v != v, or isinstance(v, str)."""
-    trail: list[Any] = []
+    operands: list[Any] = []
     for step in steps:
         if step.opname.startswith("STORE_FAST_LOAD"):
-            trail += [None, step.argval[1]]
+            operands += [None, step.argval[1]]
         elif re.match("LOAD_(FAST|DEREF|GLOBAL|NAME)", step.opname):
             # From Python 3.13, one instruction may load two variables.
-            trail += step.argval if isinstance(step.argval, tuple) else [step.argval]
+            operands += step.argval if isinstance(step.argval, tuple) else [step.argval]
         else:
-            trail.append(step.argval if step.opname == "COMPARE_OP" else None)
+            operands.append(step.argval if step.opname == "COMPARE_OP" else None)
     return any(
         (first and first == second and last in ("==", "!=")) or (first, last) == ("isinstance", "str")
-        for first, second, last in zip(trail, trail[1:], trail[2:], strict=False)
+        for first, second, last in zip(operands, operands[1:], operands[2:], strict=False)
     )
 
 

@@ -8,7 +8,7 @@ import keyword
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -34,7 +34,8 @@ _WORD = re.compile(
 _SPACED = {*"+-*/%&|<>", "==", "!=", "<=", ">=", "<<", ">>", "**", "//"}
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _R_NAMES = {"as.factor": "factor", "as.numeric": "as_numeric", "is.na": "pd.isna"}
-# R's !, & and | bind as Python's not, and, or do. The marker lets & and | be told from those after parsing.
+# R's !, & and | have the precedence of Python's `not`, `and` and `or`, and are parsed as those. The marker
+# then tells & and | from an `and` or `or` that was typed.
 MARKER = "_elementwise_"
 _R_SYMBOLS = {"!": "not ", "&": f"and {MARKER} and", "|": f"or {MARKER} or"}
 
@@ -98,16 +99,16 @@ def point_at(formula: str, start: int, end: int, message: str) -> FormulaError:
 
 
 def read_words(formula: str, columns: Collection[str]) -> list[Word]:
-    """The words of a formula whose brackets and quotes are known to match."""
+    """Cut a formula into words, and check that its brackets and quotes match."""
     if len(formula) > MAX_FORMULA_LENGTH:
         raise LimitError(f"The formula is longer than {MAX_FORMULA_LENGTH:,} characters. Use y ~ . instead.")
     words: list[Word] = []
     opened: list[Word] = []
-    for found in _WORD.finditer(formula):
-        word = Word(found.lastgroup or "", "**" if found[0] == "^" else found[0], *found.span())
+    for match in _WORD.finditer(formula):
+        word = Word(match.lastgroup or "", "**" if match[0] == "^" else match[0], *match.span())
         if word.kind == "quoted":
             word = word._replace(kind="column", text=word.text[1:-1])
-        elif word.kind == "name" and word.text in columns and _unlike_python(word, formula):
+        elif word.kind == "name" and word.text in columns and _python_would_misread(word, formula):
             word = word._replace(kind="column")
         elif word.kind == "symbol":
             _match_brackets(word, opened, formula)
@@ -119,7 +120,7 @@ def read_words(formula: str, columns: Collection[str]) -> list[Word]:
     return words
 
 
-def _unlike_python(word: Word, formula: str) -> bool:
+def _python_would_misread(word: Word, formula: str) -> bool:
     """Whether Python would misread this column name: Sepal.Length, class, or µg, whose µ it changes."""
     following = formula[word.end : word.end + 20].lstrip()[:1]
     if keyword.iskeyword(word.text):
@@ -194,24 +195,18 @@ def to_source(run: Sequence[Word], formula: str, columns: Collection[str]) -> So
     start, end = run[0].start, run[-1].end
     typed = run[0].text if len(run) == 1 else formula[start:end]
     if (len(run) == 1 and run[0].kind == "column") or (typed in columns and run[0].kind != "string"):
-        column = Source.of_column(typed)
-        return Source(column.name, column.code, typed, formula, start, end)
+        return replace(Source.of_column(typed), formula=formula, start=start, end=end)
     if end - start > MAX_EXPRESSION_LENGTH:
         raise LimitError(
             f"The expression {typed[:30]}... is longer than {MAX_EXPRESSION_LENGTH:,} characters. "
             "Compute it as a column of the data."
         )
-    return Source(
-        _spaced(run, lambda word: word.text),
-        _spaced(run, partial(_python, columns)),
-        None,
-        formula,
-        start,
-        end,
-    )
+    name = _join_words(run, lambda word: word.text)
+    code = _join_words(run, partial(_as_python, columns))
+    return Source(name, code, None, formula, start, end)
 
 
-def _spaced(run: Sequence[Word], spell: Callable[[Word], str]) -> str:
+def _join_words(run: Sequence[Word], spell: Callable[[Word], str]) -> str:
     """The words with patsy's spacing, which the names of the columns have to keep."""
     text, opened = [], []
     previous, space_due = Word("symbol", "", 0, 0), False
@@ -227,16 +222,17 @@ def _spaced(run: Sequence[Word], spell: Callable[[Word], str]) -> str:
             binary = (word.text in _SPACED and not sign and not star) or (word.text == "=" and not opened)
             before = binary or word.text in ("!", "~")
             after = binary or word.text == "," or (word.text == ":" and opened[-1:] != ["["])
-        text.append(" " * (space_due or before) + spell(word))
+        text.append(" " + spell(word) if space_due or before else spell(word))
         previous, space_due = word, after
     return "".join(text).lstrip()
 
 
-def _python(columns: Collection[str], word: Word) -> str:
+def _as_python(columns: Collection[str], word: Word) -> str:
     if word.kind == "column":
         return f"Q({word.text!r})"
     if word.kind != "name":
-        return _R_SYMBOLS.get(word.text, word.text) if word.kind == "symbol" else word.text
+        return _R_SYMBOLS.get(word.text, word.text)
+    # In Sepal.Length.mean the column is the longest dotted start that the data have.
     owner, _, method = word.text.rpartition(".")
     while "." in owner and owner not in columns:
         owner, _, inner = owner.rpartition(".")

@@ -1,10 +1,8 @@
-"""Spline and polynomial bases. The arguments and columns are patsy's, and R's for poly().
-
-Transforms that learn from the rows, such as center() and bs().
+"""Transforms that learn from the rows: center(), scale(), splines, polynomials and summaries of a column.
 
 Each learns in two steps, so that the rows can lie in many partitions: ``summarise`` reduces one partition,
-and ``learn`` turns the summaries into a state of plain values. ``apply`` then treats each row by itself.
-A row of weight 2 counts as two rows throughout.
+and ``learn`` turns the summaries into a state of plain values. ``apply`` then treats each row by itself. A
+row of weight 2 counts as two rows throughout. The bases have patsy's arguments and columns; poly() has R's.
 """
 
 import inspect
@@ -20,6 +18,17 @@ from scipy.interpolate import BSpline
 
 from mmstats.arrays import Floats
 from mmstats.errors import MAX_DEGREE, LimitError, check_columns
+
+State = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Transform:
+    """``summarise(weights, *args)``, ``learn(summaries)`` and ``apply(state, *args)``."""
+
+    summarise: Callable[..., Any]
+    learn: Callable[[Sequence[Any]], State]
+    apply: Callable[..., Any]
 
 
 def quantiles(x: Floats, weights: Floats, shares: Floats) -> Floats:
@@ -41,26 +50,26 @@ def quantiles(x: Floats, weights: Floats, shares: Floats) -> Floats:
     return below + (above - below) * (places % 1)
 
 
-def _whole(value: Any, name: str, least: int) -> int:
+def _checked_whole(value: Any, name: str, least: int) -> int:
     if value != int(value) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value}")
     return int(value)
 
 
-def _degree(value: Any, least: int) -> int:
+def _checked_degree(value: Any, least: int) -> int:
     if value > MAX_DEGREE:
         raise LimitError(
             f"A degree of {value} is past the limit of {MAX_DEGREE}. Use a spline with more knots."
         )
-    return _whole(value, "degree", least)
+    return _checked_whole(value, "degree", least)
 
 
-def _inner_count(df: Any, knots: Any, without_knots: int) -> int:
+def _count_inner_knots(df: Any, knots: Any, without_knots: int) -> int:
     """How many inner knots give ``df`` columns, if there are ``without_knots`` columns with none."""
     if df is None and knots is None:
         raise ValueError("give df or knots, as in df=4")
     check_columns(np.size(knots) if df is None else df, "A spline")
-    count = np.size(knots) if df is None else _whole(df, "df", max(1, without_knots)) - without_knots
+    count = np.size(knots) if df is None else _checked_whole(df, "df", max(1, without_knots)) - without_knots
     if knots is not None and np.size(knots) != count:
         raise ValueError(f"df={df} needs {count} knots, not {np.size(knots)}")
     return count
@@ -89,20 +98,19 @@ def learn_bs(
     include_intercept: bool = False,
     lower_bound: Any = None,
     upper_bound: Any = None,
-) -> dict[str, Any]:
+) -> State:
     """Place the knots of a B-spline."""
-    degree = _degree(degree, 0)
-    count = _inner_count(df, knots, degree + bool(include_intercept))
+    degree = _checked_degree(degree, 0)
+    count = _count_inner_knots(df, knots, degree + bool(include_intercept))
     lower, upper = _bounds(x, lower_bound, upper_bound)
     if knots is None:
         knots = quantiles(x, weights, np.linspace(0, 1, count + 2)[1:-1])
-    every = np.concatenate(
-        [[lower] * (degree + 1), _sorted_knots(knots, lower, upper), [upper] * (degree + 1)]
-    )
-    return {"knots": every, "degree": degree, "intercept": bool(include_intercept)}
+    inner = _sorted_knots(knots, lower, upper)
+    padded = np.concatenate([[lower] * (degree + 1), inner, [upper] * (degree + 1)])
+    return {"knots": padded, "degree": degree, "intercept": bool(include_intercept)}
 
 
-def bs(state: dict[str, Any], x: Floats) -> Floats:
+def bs(state: State, x: Floats) -> Floats:
     """The B-spline basis, continued as a straight line beyond the outer knots."""
     knots, degree = state["knots"], state["degree"]
     spline = BSpline(knots, np.eye(len(knots) - degree - 1)[:, 0 if state["intercept"] else 1 :], degree)
@@ -124,13 +132,14 @@ def learn_cubic(
     lower_bound: Any = None,
     upper_bound: Any = None,
     constraints: Any = None,
-) -> dict[str, Any]:
+) -> State:
     """Place the knots of a natural or a cyclic cubic spline, and find its centring constraint."""
     centred = isinstance(constraints, str) and constraints == "center"
+    n_constraints = 1 if centred else 0
     if constraints is not None and not centred:
         constraints = np.atleast_2d(np.asarray(constraints, dtype=float))
-    absorbed = 0 if constraints is None else 1 if centred else len(constraints)
-    count = _inner_count(df, knots, 2 - cyclic - absorbed)
+        n_constraints = len(constraints)
+    count = _count_inner_knots(df, knots, (1 if cyclic else 2) - n_constraints)
     lower, upper = _bounds(x, lower_bound, upper_bound)
     if knots is None:
         knots = np.quantile(np.unique(x[(lower <= x) & (x <= upper)]), np.linspace(0, 1, count + 2)[1:-1])
@@ -141,15 +150,15 @@ def learn_cubic(
     return {**state, "constraints": constraints}
 
 
-def cubic(state: dict[str, Any], x: Floats) -> Floats:
+def cubic(state: State, x: Floats) -> Floats:
     """The basis of cr(), which is straight beyond its knots, or of cc(), which wraps round."""
     options = dict(state)
     return (patsy.cc if options.pop("cyclic") else patsy.cr)(x, **options)
 
 
-def learn_poly(x: Floats, weights: Floats, degree: Any = 1, raw: bool = False) -> dict[str, Any]:
+def learn_poly(x: Floats, weights: Floats, degree: Any = 1, raw: bool = False) -> State:
     """Find the three-term recurrence of the polynomials that are orthonormal over the rows."""
-    degree = _degree(degree, 1)
+    degree = _checked_degree(degree, 1)
     if raw:
         return {"degree": degree}
     if len(np.unique(x)) <= degree:
@@ -164,27 +173,15 @@ def learn_poly(x: Floats, weights: Floats, degree: Any = 1, raw: bool = False) -
     return {"degree": degree, "centres": np.array(centres), "norms": np.array(norms)}
 
 
-def poly(state: dict[str, Any], x: Floats) -> Floats:
+def poly(state: State, x: Floats) -> Floats:
     """Orthogonal polynomials, or plain powers."""
     if "norms" not in state:
-        return x[:, None] ** np.arange(1, _degree(state["degree"], 1) + 1)
+        return x[:, None] ** np.arange(1, _checked_degree(state["degree"], 1) + 1)
     norms = state["norms"]
     basis = [np.zeros_like(x), np.full_like(x, 1 / norms[0])]
     for at, centre in enumerate(state["centres"]):
         basis.append(((x - centre) * basis[-1] - norms[at] * basis[-2]) / norms[at + 1])
     return np.column_stack(basis[2:])
-
-
-State = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Transform:
-    """``summarise(weights, *args)``, ``learn(summaries)`` and ``apply(state, *args)``."""
-
-    summarise: Callable[..., Any]
-    learn: Callable[[Sequence[Any]], State]
-    apply: Callable[..., Any]
 
 
 def _moments(weights: Floats, x: Any, *_: Any, **__: Any) -> tuple[float, Any, Any]:
@@ -195,7 +192,7 @@ def _moments(weights: Floats, x: Any, *_: Any, **__: Any) -> tuple[float, Any, A
 
 
 def _from_moments(apply: Callable[..., Any], *needed: str) -> Transform:
-    """A transform of the "count", the "mean" and the centred sum of "squares". It keeps only those needed."""
+    """A transform whose state is the ``needed`` ones of "count", "mean" and the centred sum of "squares"."""
 
     def learn(parts: Sequence[tuple[float, Any, Any]]) -> State:
         counts, means, squares = (np.array(values) for values in zip(*parts, strict=True))
@@ -217,9 +214,9 @@ def _standardize(state: State, x: Any, center: bool = True, rescale: bool = True
 
 
 def _scale(state: State, x: Any, center: Any = True, scale: Any = True) -> Any:
-    """R's: either argument may be a number, and the spread is about the centre used, with n − 1."""
+    """R's scale(): either argument may be a number, and the spread is about the centre used, over n − 1."""
     if isinstance(center, bool | np.bool_):
-        center = state["mean"] * center
+        center = state["mean"] if center else np.float64(0)
     if isinstance(scale, bool | np.bool_):
         squares = state["squares"] + state["count"] * (state["mean"] - center) ** 2
         scale = np.where(scale & (squares > 0), np.sqrt(squares / max(state["count"] - 1, 1)), 1.0)
@@ -273,19 +270,19 @@ def is_stateful(function: Any) -> bool:
     return hasattr(inspect.unwrap(function), "memorize_chunk") and inspect.isfunction(function)
 
 
-def own_transform(function: Any) -> Transform:
-    """The caller's own ``patsy.stateful_transform``, whose protocol has no weights."""
-    kind = inspect.unwrap(function)
+def user_transform(function: Any) -> Transform:
+    """A transform of the caller's, made by ``patsy.stateful_transform``, whose protocol has no weights."""
+    learner_class = inspect.unwrap(function)
 
     def learn(parts: Sequence[Any]) -> State:
-        learner = kind()
+        learner = learner_class()
         for args, options in parts:
             learner.memorize_chunk(*args, **options)
         learner.memorize_finish()
         return dict(vars(learner))
 
     def apply(state: State, *args: Any, **options: Any) -> Any:
-        learner = kind()
+        learner = learner_class()
         vars(learner).update(state)
         return learner.transform(*args, **options)
 

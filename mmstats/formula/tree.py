@@ -115,11 +115,13 @@ def children(node: Syntax) -> tuple[Syntax, ...]:
 
 
 def walk(*roots: Syntax, stop: Callable[[Syntax], bool] | None = None) -> Iterator[Syntax]:
-    """Every node, each before its children, but none below one that is a ``stop``."""
+    """Every node, each before its children, but none below a node for which ``stop`` is true."""
     pending = list(reversed(roots))
     while pending:
-        yield (node := pending.pop())
-        pending += () if stop and stop(node) else reversed(children(node))
+        node = pending.pop()
+        yield node
+        if not (stop and stop(node)):
+            pending += reversed(children(node))
 
 
 def depth(node: Syntax) -> int:

@@ -1,10 +1,8 @@
-"""Operators on columns, with R's meaning: a truth value counts as 0 or 1 and may be unknown.
+"""The operators and functions that every formula may use, and the check that a saved one uses no others.
 
-Integers stay exact as long as they fit in 64 bits, and become floats where NumPy would wrap round.
-
-R's functions, with R's arguments. NumPy's namesakes would write their result into a further argument.
-
-The names and operators that every formula may use, and the check that a saved one uses no others.
+Operators have R's meaning: a truth value counts as 0 or 1, and may be unknown. Integers stay exact as long as
+they fit in 64 bits, and become floats where NumPy would wrap round. Functions have R's arguments, since
+NumPy's namesakes would write their result into a further argument.
 """
 
 import operator
@@ -31,62 +29,79 @@ _MAY_WRAP = {
     np.power: operator.pow,
 }
 _NUMPY = (pd.Series, np.ndarray, np.generic)
+_UNARY_FUNCTIONS = "log2 log10 log1p exp expm1 sqrt abs sin cos tan tanh floor sign"
+# What a saved model may call. None reads a file, or finds a method from a string as Series.apply does.
+_SAFE_METHODS = {
+    *("abs", "astype", "between", "clip", "fillna", "isin", "isna", "isnull", "notna", "notnull", "map"),
+    *("mask", "where", "replace", "round", "pow", "add", "sub", "mul", "div", "mod", "values", "to_numpy"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "cat", "codes", "T"),
+    *("str", "lower", "upper", "strip", "len", "startswith", "endswith", "contains", "slice", "split"),
+    *("dt", "year", "quarter", "month", "day", "hour", "minute", "second", "days", "total_seconds", "date"),
+    *("dayofweek", "day_of_week", "weekday", "dayofyear", "day_of_year", "day_name", "month_name"),
+}
 
 
-def _kind(value: Any) -> str:
+def _dtype_kind(value: Any) -> str:
     if isinstance(value, _NUMPY):
         return value.dtype.kind
-    return "i" if isinstance(value, int) else "f" if isinstance(value, float) else "O"
+    if isinstance(value, int):
+        return "i"
+    return "f" if isinstance(value, float) else "O"
 
 
-def _plain(value: Any) -> Any:
+def _unguarded(value: Any) -> Any:
     return pd.Series(value, copy=False) if isinstance(value, Integers) else value
+
+
+def _guarded(value: Any) -> Any:
+    """A Series of integers as `Integers`, and anything else unchanged."""
+    return Integers(value, copy=False) if type(value) is pd.Series and value.dtype.kind in "iu" else value
 
 
 def as_number(value: Any) -> Any:
     """Truth values and short integers as 64-bit numbers. NumPy would take their exp() in 16 bits."""
-    if not isinstance(value, _NUMPY) or _kind(value) not in "biu" or value.dtype in (np.int64, np.uint64):
+    if (
+        not isinstance(value, _NUMPY)
+        or _dtype_kind(value) not in "biu"
+        or value.dtype in (np.int64, np.uint64)
+    ):
         return value
     if isinstance(value, pd.Series) and value.hasnans:
         return value if value.dtype.itemsize == 8 else value.astype(float)
     return value.astype(np.int64)
 
 
-def _ends(value: Any) -> Floats:
+def _value_range(value: Any) -> Floats:
     values = np.asarray(value)
     return np.array([extreme.reduce(values, axis=None) for extreme in (np.fmin, np.fmax)], dtype=float)
 
 
-def _operands(operation: Callable[..., Any], values: tuple[Any, ...]) -> list[Any]:
+def _widened(operation: Callable[..., Any], values: tuple[Any, ...]) -> list[Any]:
     """The values in a type that holds the result of the operation."""
-    numbers = [as_number(_plain(value)) for value in values]
+    numbers = [as_number(_unguarded(value)) for value in values]
     if not any(isinstance(value, _NUMPY) for value in numbers):
         return numbers
-    if all(_kind(value) in "iu" for value in numbers):
+    if all(_dtype_kind(value) in "iu" for value in numbers):
         if operation in _DIVISIONS:
             fits = bool(np.all(numbers[1] != 0))
         else:
-            ends = np.ix_(*map(_ends, numbers))
-            fits = not any((np.abs(value) > _LARGEST_INTEGER).any() for value in (*ends, operation(*ends)))
-            fits = fits and not (operation is operator.pow and (ends[1] < 0).any())
+            corners = np.ix_(*map(_value_range, numbers))
+            fits = not any(
+                (np.abs(value) > _LARGEST_INTEGER).any() for value in (*corners, operation(*corners))
+            )
+            fits = fits and not (operation is operator.pow and (corners[1] < 0).any())
         if not fits:
             return [value.astype(float) if isinstance(value, _NUMPY) else float(value) for value in numbers]
-    elif (
-        operation is operator.mod
-        and _kind(numbers[0]) in "iuf"
-        and max(abs(_ends(numbers[0]))) > EXACT_FLOATS
-    ):
-        raise ValueError("a float above 2**53 has lost the digits that % needs. Keep both sides integers")
+    elif operation is operator.mod and _dtype_kind(numbers[0]) in "iuf":
+        largest = max(abs(_value_range(numbers[0])))
+        if largest > EXACT_FLOATS:
+            raise ValueError("a float above 2**53 has lost the digits that % needs. Keep both sides integers")
     return numbers
 
 
-def arithmetic(operation: Callable[..., Any]) -> Callable[..., Any]:
+def _arithmetic(operation: Callable[..., Any]) -> Callable[..., Any]:
     """One of Python's operators, made to count truth values and never to wrap round."""
-    return lambda *values: _series(operation(*_operands(operation, values)))
-
-
-def _series(value: Any) -> Any:
-    return Integers(value, copy=False) if type(value) is pd.Series and value.dtype.kind in "iu" else value
+    return lambda *values: _guarded(operation(*_widened(operation, values)))
 
 
 class Integers(pd.Series):
@@ -97,46 +112,48 @@ class Integers(pd.Series):
 
     @property
     def _constructor(self) -> Callable[..., pd.Series]:
-        return lambda *args, **options: _series(pd.Series(*args, **options))
+        return lambda *args, **options: _guarded(pd.Series(*args, **options))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if "out" in options:
-            options["out"] = tuple(map(_plain, options["out"]))
+            options["out"] = tuple(map(_unguarded, options["out"]))
         if ufunc in (np.square, np.reciprocal):
             return self ** (2 if ufunc is np.square else -1)
         if ufunc in _MAY_WRAP and method == "__call__" and not options:
-            return arithmetic(_MAY_WRAP[ufunc])(*inputs)
-        return _series(getattr(ufunc, method)(*map(_plain, inputs), **options))
+            return _arithmetic(_MAY_WRAP[ufunc])(*inputs)
+        return _guarded(getattr(ufunc, method)(*map(_unguarded, inputs), **options))
 
     def astype(self, dtype: Any, *args: Any, **options: Any) -> Any:
         as_text = self.dtype.kind == "f" and dtype is not object and pd.api.types.is_string_dtype(dtype)
         if as_text:
-            return _plain(self).map("{:.0f}".format, na_action="ignore").astype(dtype)
+            return _unguarded(self).map("{:.0f}".format, na_action="ignore").astype(dtype)
         return super().astype(dtype, *args, **options)
 
     def fillna(self, value: Any = None, **options: Any) -> Any:
         if options.get("inplace"):
             return super().fillna(value, **options)
-        filled = _plain(self).fillna(value, **options)
+        filled = _unguarded(self).fillna(value, **options)
         whole = filled.dtype.kind == "f" and ((filled % 1 == 0) & (filled.abs() < EXACT_FLOATS)).all()
-        return _series(filled.astype(np.int64) if whole else filled)
+        return _guarded(filled.astype(np.int64) if whole else filled)
 
 
-def _guard(name: str, operation: Callable[..., Any], reflected: bool) -> None:
+def _guard_method(name: str, operation: Callable[..., Any], reflected: bool) -> None:
     def method(self: Integers, other: Any, *args: Any, **options: Any) -> Any:
-        order = slice(None, None, -1 if reflected else 1)
-        self, other = _operands(operation, (self, other)[order])[order]
-        return _series(getattr(self, name)(other, *args, **options))
+        if reflected:
+            other, self = _widened(operation, (other, self))
+        else:
+            self, other = _widened(operation, (self, other))
+        return _guarded(getattr(self, name)(other, *args, **options))
 
     setattr(Integers, name, method)
 
 
 for _operation in _MAY_WRAP.values():
     for _form in ("{}", "r{}", "__{}__", "__r{}__"):
-        _guard(_form.format(_operation.__name__), _operation, reflected="r" in _form)
+        _guard_method(_form.format(_operation.__name__), _operation, reflected="r" in _form)
 
 
-def _missing(value: Any) -> Any:
+def _is_missing(value: Any) -> Any:
     return pd.isna(value.array if isinstance(value, pd.Series) else value)
 
 
@@ -146,33 +163,39 @@ def _with_unknown(truths: Any, unknown: Any) -> Any:
     return pd.Series(truths).astype("boolean").mask(np.broadcast_to(unknown, len(truths)))
 
 
-def comparison(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _comparison(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """A comparison that is unknown, and not false, where a side is missing or undefined."""
 
     def compare(left: Any, right: Any) -> Any:
-        truths = operation(_plain(left), _plain(right))
+        truths = operation(_unguarded(left), _unguarded(right))
         if not isinstance(truths, _NUMPY):
             return truths
-        return _with_unknown(truths, _missing(left) | _missing(right))
+        return _with_unknown(truths, _is_missing(left) | _is_missing(right))
 
     return compare
 
 
 def as_truth(value: Any) -> Any:
     """A number is true unless it is zero."""
-    if isinstance(value, _NUMPY) and _kind(value) == "O" and pd.api.types.infer_dtype(value) == "boolean":
+    if (
+        isinstance(value, _NUMPY)
+        and _dtype_kind(value) == "O"
+        and pd.api.types.infer_dtype(value) == "boolean"
+    ):
         return pd.Series(value, dtype="boolean")
-    if _kind(value) not in "biuf":
+    if _dtype_kind(value) not in "biuf":
         raise TypeError("a condition must be true or false, or a number. Compare labels, as in x == 'yes'")
-    return value if isinstance(value, bool) or _kind(value) == "b" else comparison(operator.ne)(value, 0)
+    return (
+        value if isinstance(value, bool) or _dtype_kind(value) == "b" else _comparison(operator.ne)(value, 0)
+    )
 
 
-def logical(operation: Callable[..., Any], of_others: Callable[..., Any]) -> Callable[..., Any]:
-    """And, or, or not. ``of_others`` serves where there is no column, as for the union of two sets."""
+def _logical(operation: Callable[..., Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
+    """And, or, or not, on columns. ``fallback`` serves where there is none, as for the union of two sets."""
 
     def combine(*values: Any) -> Any:
         if not any(isinstance(value, _NUMPY) for value in values):
-            return of_others(*values)
+            return fallback(*values)
         truths = operation(*map(as_truth, values))
         known = isinstance(truths, pd.Series) and truths.dtype != bool and not truths.hasnans
         return truths.astype(bool) if known else truths
@@ -180,7 +203,7 @@ def logical(operation: Callable[..., Any], of_others: Callable[..., Any]) -> Cal
     return combine
 
 
-def _of_one(ufunc: np.ufunc, name: str) -> Callable[[Any], Any]:
+def _unary(ufunc: np.ufunc, name: str) -> Callable[[Any], Any]:
     def function(x: Any) -> Any:
         return ufunc(as_number(x))
 
@@ -199,7 +222,7 @@ def log(x: Any, base: Any = None) -> Any:
 
 
 def round_to(x: Any, digits: int = 0) -> Any:
-    """The nearer of the two candidates, or else the even one. np.round makes 0.2 of 0.15, which is less."""
+    """Round to the nearer candidate, or else the even one. 0.15 is stored below 0.15: np.round gives 0.2."""
     x = as_number(x)
     if digits <= 0 or np.asarray(x).dtype.kind != "f":
         return np.round(x, digits)
@@ -212,23 +235,20 @@ def round_to(x: Any, digits: int = 0) -> Any:
 def ifelse(test: Any, yes: Any, no: Any) -> Any:
     test = as_truth(test)
     unknown = np.asarray(pd.isna(test))
-    truths = all(isinstance(side, bool) or pd.api.types.is_bool_dtype(side) for side in (yes, no))
+    gives_truths = all(isinstance(side, bool) or pd.api.types.is_bool_dtype(side) for side in (yes, no))
     test = test.fillna(False) if unknown.any() else test
     sides = [as_number(yes), as_number(no)]
     for at, side in enumerate(sides):
         # A gap, even in a row that takes the other side, would make floats of all the integers.
-        if (
-            isinstance(side, pd.Series)
-            and (isinstance(side, Integers) or side.dtype.kind in "iu")
-            and side.hasnans
-        ):
+        is_integer = isinstance(side, Integers) or (isinstance(side, pd.Series) and side.dtype.kind in "iu")
+        if is_integer and side.hasnans:
             unknown = unknown | (side.isna().to_numpy() & (np.asarray(test, bool) == (at == 0)))
             sides[at] = side.fillna(0)
     chosen = np.where(test, *sides)
     if chosen.ndim != 1:
         return chosen
     column = pd.Series(chosen).mask(np.broadcast_to(unknown, len(chosen)))
-    return column.astype("boolean" if column.hasnans else bool) if truths else column
+    return column.astype("boolean" if column.hasnans else bool) if gives_truths else column
 
 
 def as_numeric(x: Any) -> Any:
@@ -242,25 +262,10 @@ def as_numeric(x: Any) -> Any:
     return pd.to_numeric(x).astype(float)
 
 
-_OF_ONE = (
-    "log2",
-    "log10",
-    "log1p",
-    "exp",
-    "expm1",
-    "sqrt",
-    "abs",
-    "sin",
-    "cos",
-    "tan",
-    "tanh",
-    "floor",
-    "sign",
-)
 FUNCTIONS: dict[str, Any] = {
     "I": lambda values: values,
-    **{name: _of_one(getattr(np, name), name) for name in _OF_ONE},
-    "ceiling": _of_one(np.ceil, "ceiling"),
+    **{name: _unary(getattr(np, name), name) for name in _UNARY_FUNCTIONS.split()},
+    "ceiling": _unary(np.ceil, "ceiling"),
     "log": log,
     "round": round_to,
     "pmin": lambda *columns: reduce(np.minimum, map(as_number, columns)),
@@ -300,11 +305,11 @@ _LOGIC: dict[str, Any] = {"&": operator.and_, "|": operator.or_, "invert": opera
 # An operator means what it does in R. With this before its symbol, it means what it does in Python.
 PYTHON = "python "
 ELEMENTWISE: dict[str, Any] = {
-    **{symbol: arithmetic(each) for symbol, each in _ARITHMETIC.items()},
-    **{symbol: comparison(each) for symbol, each in COMPARISONS.items()},
-    **{symbol: logical(each, each) for symbol, each in _LOGIC.items()},
-    **{PYTHON + symbol: each for symbol, each in (_ARITHMETIC | COMPARISONS | _LOGIC).items()},
-    "not": logical(operator.invert, operator.not_),
+    **{symbol: _arithmetic(operation) for symbol, operation in _ARITHMETIC.items()},
+    **{symbol: _comparison(operation) for symbol, operation in COMPARISONS.items()},
+    **{symbol: _logical(operation, operation) for symbol, operation in _LOGIC.items()},
+    **{PYTHON + symbol: operation for symbol, operation in (_ARITHMETIC | COMPARISONS | _LOGIC).items()},
+    "not": _logical(operator.invert, operator.not_),
 }
 OPERATORS: dict[str, Any] = ELEMENTWISE | {
     **{"@": operator.matmul, "<<": operator.lshift, ">>": operator.rshift},
@@ -323,15 +328,6 @@ OPERATORS: dict[str, Any] = ELEMENTWISE | {
     # These are not functions of their evaluated operands, so the evaluator deals with them.
     **dict.fromkeys(("and", "or", "if", "unpack")),
 }
-# None of these reads a file, or finds a method from a string as Series.apply and Series.agg do.
-_METHODS = {
-    *("abs", "astype", "between", "clip", "fillna", "isin", "isna", "isnull", "notna", "notnull", "map"),
-    *("mask", "where", "replace", "round", "pow", "add", "sub", "mul", "div", "mod", "values", "to_numpy"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "cat", "codes", "T"),
-    *("str", "lower", "upper", "strip", "len", "startswith", "endswith", "contains", "slice", "split"),
-    *("dt", "year", "quarter", "month", "day", "hour", "minute", "second", "days", "total_seconds", "date"),
-    *("dayofweek", "day_of_week", "weekday", "dayofyear", "day_of_year", "day_name", "month_name"),
-}
 
 
 def check_allowed(tree: Syntax, name: str) -> None:
@@ -340,7 +336,7 @@ def check_allowed(tree: Syntax, name: str) -> None:
         match node:
             case Builtin(used) if used in BUILTINS:
                 pass
-            case Attribute(_, used) | Method(_, used) if used in _METHODS:
+            case Attribute(_, used) | Method(_, used) if used in _SAFE_METHODS:
                 pass
             case Operator(used) if all(symbol in OPERATORS for symbol in used.split(",")):
                 pass
