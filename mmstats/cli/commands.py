@@ -1,7 +1,4 @@
-"""What each command does. It returns its notes.
-
-What `mmstats predict` writes.
-"""
+"""The commands fit, predict, evaluate and sql. Each takes the parsed arguments and returns its notes."""
 
 import argparse
 import csv
@@ -38,7 +35,144 @@ _FORMULA = r"\s*[-+=@]"
 _SIGNED = r"\s*[-+]+[\s\d.,'’%$€£¥₽₹\x{a0}\x{202f}]*(?:[eE][-+]?\d+)?\s*"
 
 
-def check_format(path: str) -> None:
+def _fit(arguments: argparse.Namespace) -> list[str]:
+    _check_outputs({"report": arguments.report, "model file": arguments.save}, [arguments.file])
+    options = {name: value for name in FLAGS if (value := getattr(arguments, name)) is not None}
+    if "control" in options:
+        options["control"] = dict(options["control"])
+    groups, candidates = arguments.groups or [], list(filter(None, arguments.search or ()))
+    searched = ["."] if arguments.search and not candidates else list(map(spelt, candidates))
+    data, notes = _without_text(
+        read_for_fit(
+            arguments.file,
+            _file_format(arguments),
+            " + ".join([arguments.formula, *filter(None, [arguments.gating]), *searched]),
+            codes=[*groups, *filter(None, [arguments.clusters])],
+            numbers=[options[name] for name in COLUMN_ROLES if name in options and name != "clusters"],
+        )
+    )
+    if arguments.kmeans is not None:
+        options["groups"] = KMeans(arguments.kmeans)
+    elif arguments.search:
+        options["groups"] = Search(candidates or None)
+    elif groups:
+        options["groups"] = groups if len(groups) > 1 else groups[0]
+    result = fit(arguments.formula, data, namespace={}, **options)
+    summary = result.summary()
+    if arguments.save and not arguments.report and result.training and (sample := result.training.sample):
+        # Saving scores the rows afresh, and takes as much memory as the design matrix, which can go first.
+        kind, record = type(result), result.complete()
+        del result
+        result = kind(replace(record, development=development_of(record.scoring, sample)))
+    if arguments.save:
+        result.save(arguments.save)
+    if arguments.report:
+        report(result, arguments.report, validation=not arguments.no_validation)
+    _show(summary)
+    return notes
+
+
+def _predict(arguments: argparse.Namespace) -> list[str]:
+    output = None if arguments.output == "-" else arguments.output
+    _check_outputs({"output file": output}, [arguments.file, arguments.model])
+    _check_output_format(output or "")
+    result = load(arguments.model)
+    notes: list[str] = []
+    n_missing, first_missing = 0, ""
+
+    def scored(table: DataFile) -> DataFile:
+        nonlocal n_missing, first_missing
+        added = _predictions(result, table, arguments)
+        lines = added.index[added[arguments.column].isna()]
+        if len(lines) and not n_missing:
+            first_missing = f"{lines.name} {lines[0]:,}"
+        n_missing += len(lines)
+        notes[:] = table.notes
+        return replace(table, cells=pd.concat([table.cells, added], axis=1))
+
+    tables = read_for_model(
+        arguments.file, _file_format(arguments), result.record.scoring, arguments.interval is not None
+    )
+    _write_tables(map(scored, tables), output)
+    if n_missing:
+        rows = count_of(n_missing, "row")
+        notes.append(f"No prediction for {rows}, the first at {first_missing}: a value is missing or unseen.")
+    return notes
+
+
+def _predictions(result: AnyResult, table: DataFile, arguments: argparse.Namespace) -> pd.DataFrame:
+    name, lines = arguments.column, table.data.index
+    try:
+        added = pd.DataFrame({name: result.predict(table.data, arguments.unseen)})
+        if arguments.interval is not None:
+            ends = result.get_prediction(table.data, arguments.unseen).conf_int(1 - arguments.interval)
+            added[[f"{name}_low", f"{name}_high"]] = ends
+    except DataError as error:
+        if len(lines) and re.search(r"\d rows?\b", str(error)):
+            raise DataError(f"{error} The file was checked as far as {lines.name} {lines[-1]:,}.") from error
+        raise
+    if taken := added.columns.intersection(table.cells.columns.str.strip()).tolist():
+        raise DataError(f"The data already have a column {taken[0]!r}. Choose another name with --column.")
+    return added
+
+
+def _evaluate(arguments: argparse.Namespace) -> list[str]:
+    _check_outputs({"report": arguments.report}, [arguments.file, arguments.model])
+    result = load(arguments.model)
+    data, notes = _without_text(
+        read_for_evaluation(arguments.file, _file_format(arguments), result.record.scoring, arguments.by)
+    )
+    evaluation = result.evaluate(data, arguments.by)
+    if arguments.report:
+        report(evaluation, arguments.report)
+    _show(evaluation.summary())
+    if arguments.fail_on_alarm and evaluation.alarms:
+        arguments.status = ALARMED
+    return notes
+
+
+def _sql(arguments: argparse.Namespace) -> list[str]:
+    result = load(arguments.model)
+    print(result.to_sql(arguments.table, arguments.dialect, arguments.column, arguments.unseen))
+    return []
+
+
+def _without_text(table: DataFile) -> tuple[pd.DataFrame, list[str]]:
+    """The data and the notes. The file's text would otherwise stay in memory throughout the work."""
+    data, notes = table.data, list(table.notes)
+    del table
+    pa.default_memory_pool().release_unused()
+    return data, notes
+
+
+def _show(summary: object) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(str(summary).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _check_outputs(outputs: Mapping[str, str | None], inputs: Sequence[str]) -> None:
+    """Before any work, refuse an output that cannot be written, or would replace another file in use."""
+    used = [os.path.realpath(path) for path in inputs if path != "-"]
+    for what, path in outputs.items():
+        if path is not None:
+            target = check_writable(path, what)
+            existing = filter(os.path.exists, used)
+            if str(target) in used or (target.exists() and any(map(target.samefile, existing))):
+                raise OptionError(
+                    f"The {what} {path!r} would replace a file that this command uses. Choose another."
+                )
+            used.append(str(target))
+    if report_path := outputs.get("report"):
+        check_report(report_path)
+
+
+def _file_format(arguments: argparse.Namespace) -> Format:
+    names = {field.name for field in fields(Format)}
+    stated = {name: value for name, value in vars(arguments).items() if name in names and value is not None}
+    return Format(**stated)
+
+
+def _check_output_format(path: str) -> None:
     """Refuse a name that promises a format other than those written."""
     if (kind := format_of(path)) != "CSV" and not path.lower().endswith((".parquet", ".pq")):
         raise OptionError(
@@ -46,8 +180,8 @@ def check_format(path: str) -> None:
         )
 
 
-def write_tables(tables: Iterable[DataFile], path: str | None) -> None:
-    """Write their cells one after another, or nothing if one fails. A ``path`` of None is standard output."""
+def _write_tables(tables: Iterable[DataFile], path: str | None) -> None:
+    """Write the batches in turn, or nothing if one fails. A ``path`` of None is standard output."""
     if path is None:
         with SpooledTemporaryFile(BATCH_SIZE) as held:
             _write_csv(tables, held, None)
@@ -84,7 +218,8 @@ def _write_parquet(tables: Iterable[DataFile], file: BinaryIO) -> None:
 def _write_csv(tables: Iterable[DataFile], file: Any, compression: str | None) -> None:
     for number, table in enumerate(tables):
         columns = [
-            column if column.dtype.kind in "iufbmM" else _inert(column) for _, column in table.cells.items()
+            column if column.dtype.kind in "iufbmM" else _escape_formulas(column)
+            for _, column in table.cells.items()
         ]
         # A carriage return inside a cell is quoted only on request.
         has_returns = any(
@@ -95,7 +230,7 @@ def _write_csv(tables: Iterable[DataFile], file: Any, compression: str | None) -
             mode="wb",
             sep=table.delimiter,
             decimal=table.decimal,
-            header=not number and _inert(table.cells.columns.to_series()).tolist(),
+            header=_escape_formulas(table.cells.columns.to_series()).tolist() if number == 0 else False,
             index=False,
             lineterminator="\n",
             quoting=csv.QUOTE_ALL if has_returns else csv.QUOTE_MINIMAL,
@@ -103,151 +238,11 @@ def _write_csv(tables: Iterable[DataFile], file: Any, compression: str | None) -
         )
 
 
-def _inert(cells: pd.Series) -> pd.Series:
+def _escape_formulas(cells: pd.Series) -> pd.Series:
     """The cells as text, with an apostrophe before any that a spreadsheet would run."""
     text = cells if cells.dtype == TEXT else cells.astype(object).map(str, "ignore").astype(TEXT)
     runs = (text.str.match(_FORMULA) & ~text.str.fullmatch(_SIGNED)).fillna(False)
     return text.mask(runs, "'" + text) if runs.any() else text
-
-
-def _fit(arguments: argparse.Namespace) -> list[str]:
-    _check_outputs({"report": arguments.report, "model file": arguments.save}, [arguments.file])
-    if arguments.report:
-        check_report(arguments.report)
-    options = {name: value for name in FLAGS if (value := getattr(arguments, name)) is not None}
-    if "control" in options:
-        options["control"] = dict(options["control"])
-    groups, candidates = arguments.groups or [], list(filter(None, arguments.search or ()))
-    searched = list(map(spelt, candidates)) or ["."] * bool(arguments.search)
-    data, notes = _without_text(
-        read_for_fit(
-            arguments.file,
-            _format(arguments),
-            " + ".join([arguments.formula, *filter(None, [arguments.gating]), *searched]),
-            codes=[*groups, *filter(None, [arguments.clusters])],
-            numbers=[options[name] for name in COLUMN_ROLES if name in options and name != "clusters"],
-        )
-    )
-    if arguments.kmeans is not None:
-        options["groups"] = KMeans(arguments.kmeans)
-    elif arguments.search:
-        options["groups"] = Search(candidates or None)
-    elif groups:
-        options["groups"] = groups if len(groups) > 1 else groups[0]
-    result = fit(arguments.formula, data, namespace={}, **options)
-    summary = result.summary()
-    if arguments.save and not arguments.report and result.training and (sample := result.training.sample):
-        # Saving scores the rows afresh, and takes as much memory as the design matrix, which can go first.
-        kind, record = type(result), result.complete()
-        del result
-        result = kind(replace(record, development=development_of(record.scoring, sample)))
-    if arguments.save:
-        result.save(arguments.save)
-    if arguments.report:
-        report(result, arguments.report, validation=not arguments.no_validation)
-    _show(summary)
-    return notes
-
-
-def _predict(arguments: argparse.Namespace) -> list[str]:
-    output = None if arguments.output == "-" else arguments.output
-    _check_outputs({"output file": output}, [arguments.file, arguments.model])
-    check_format(output or "")
-    result = load(arguments.model)
-    notes: list[str] = []
-    lacking, first = 0, ""
-
-    def scored(table: DataFile) -> DataFile:
-        nonlocal lacking, first
-        added = _predictions(result, table, arguments)
-        lines = added.index[added[arguments.column].isna()]
-        lacking, first = lacking + len(lines), first or "".join(f"{lines.name} {at:,}" for at in lines[:1])
-        notes[:] = table.notes
-        return replace(table, cells=pd.concat([table.cells, added], axis=1))
-
-    tables = read_for_model(
-        arguments.file, _format(arguments), result.record.scoring, arguments.interval is not None
-    )
-    write_tables(map(scored, tables), output)
-    if lacking:
-        notes.append(
-            f"No prediction for {count_of(lacking, 'row')}, the first at {first}: a value is missing or "
-            "unseen."
-        )
-    return notes
-
-
-def _predictions(result: AnyResult, table: DataFile, arguments: argparse.Namespace) -> pd.DataFrame:
-    name, lines = arguments.column, table.data.index
-    try:
-        added = pd.DataFrame({name: result.predict(table.data, arguments.unseen)})
-        if arguments.interval is not None:
-            ends = result.get_prediction(table.data, arguments.unseen).conf_int(1 - arguments.interval)
-            added[[f"{name}_low", f"{name}_high"]] = ends
-    except DataError as error:
-        if len(lines) and re.search(r"\d rows?\b", str(error)):
-            raise DataError(f"{error} The file was checked as far as {lines.name} {lines[-1]:,}.") from error
-        raise
-    if taken := added.columns.intersection(table.cells.columns.str.strip()).tolist():
-        raise DataError(f"The data already have a column {taken[0]!r}. Choose another name with --column.")
-    return added
-
-
-def _evaluate(arguments: argparse.Namespace) -> list[str]:
-    _check_outputs({"report": arguments.report}, [arguments.file, arguments.model])
-    if arguments.report:
-        check_report(arguments.report)
-    result = load(arguments.model)
-    data, notes = _without_text(
-        read_for_evaluation(arguments.file, _format(arguments), result.record.scoring, arguments.by)
-    )
-    found = result.evaluate(data, arguments.by)
-    if arguments.report:
-        report(found, arguments.report)
-    _show(found.summary())
-    arguments.status = ALARMED * bool(arguments.fail_on_alarm and found.alarms)
-    return notes
-
-
-def _sql(arguments: argparse.Namespace) -> list[str]:
-    print(
-        load(arguments.model).to_sql(arguments.table, arguments.dialect, arguments.column, arguments.unseen)
-    )
-    return []
-
-
-def _without_text(table: DataFile) -> tuple[pd.DataFrame, list[str]]:
-    """The data and the notes. The file's text would otherwise stay in memory throughout the work."""
-    data, notes = table.data, list(table.notes)
-    del table
-    pa.default_memory_pool().release_unused()
-    return data, notes
-
-
-def _show(summary: object) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(str(summary).encode(encoding, "backslashreplace").decode(encoding))
-
-
-def _check_outputs(outputs: Mapping[str, str | None], inputs: Sequence[str]) -> None:
-    used = [os.path.realpath(path) for path in inputs if path != "-"]
-    for what, path in outputs.items():
-        if path is not None:
-            target = check_writable(path, what)
-            if str(target) in used or any(
-                target.exists() and os.path.exists(p) and target.samefile(p) for p in used
-            ):
-                raise OptionError(
-                    f"The {what} {path!r} would replace a file that this command uses. Choose another."
-                )
-            used.append(str(target))
-
-
-def _format(arguments: argparse.Namespace) -> Format:
-    names = {field.name for field in fields(Format)}
-    return Format(
-        **{name: value for name, value in vars(arguments).items() if name in names and value is not None}
-    )
 
 
 COMMANDS = {"fit": _fit, "predict": _predict, "evaluate": _evaluate, "sql": _sql}

@@ -1,4 +1,4 @@
-"""The formats of a data file. Its suffix picks the reader."""
+"""Read a data file as a `Sheet`: CSV, a workbook, Parquet, Stata, SAS or SPSS, as its suffix says."""
 
 import gzip
 import re
@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from mmstats.cli.cells import Column, telling_dates
+from mmstats.cli.cells import Column, date_order_lines
 from mmstats.cli.sheets import (
     BATCH_SIZE,
     MOST_ROWS_ABOVE_HEADER,
@@ -28,7 +28,7 @@ from mmstats.cli.sheets import (
     Sheet,
     find_header,
     folded,
-    telling_rows,
+    layout_lines,
     tidy,
     without_empty_rows,
 )
@@ -62,41 +62,42 @@ def read_sheet(path: str, form: Format, wanted: Collection[str]) -> Sheet:
 
 
 def read_batches(path: str, form: Format, wanted: Collection[str]) -> Iterator[tuple[Sheet, pd.Index]]:
-    """The same in pieces, each with the lines that are its own. Only CSV and Parquet are not held whole.
+    """Read a file in batches, each with its own lines. Any format but CSV and Parquet is one batch.
 
-    A piece of CSV also has the few rows that show how the whole file writes its numbers and dates.
+    A batch of CSV also has the few rows that show how the whole file writes its numbers and dates.
     """
     with _opened(path) as file:
         if (kind := format_of(path)) == "CSV":
             source = Delimited(file, form, wanted)
-            guide = source.sheet(partial(_telling, form, set(map(folded, wanted))))
+            guide = source.sheet(partial(_format_rows, form, set(map(folded, wanted))))
             for cells, _ in source.batches():
-                own = cells.iloc[:, : guide.cells.shape[1]].rename_axis(guide.cells.index.name)
-                if len(own):
-                    before, after = guide.cells.loc[: own.index[0] - 1], guide.cells.loc[own.index[-1] + 1 :]
-                    yield replace(guide, cells=pd.concat([before, own, after])), own.index
+                batch = cells.iloc[:, : guide.cells.shape[1]].rename_axis(guide.cells.index.name)
+                if len(batch):
+                    before = guide.cells.loc[: batch.index[0] - 1]
+                    after = guide.cells.loc[batch.index[-1] + 1 :]
+                    yield replace(guide, cells=pd.concat([before, batch, after])), batch.index
+        elif kind == "Parquet":
+            yield from ((sheet, sheet.cells.index) for sheet in _parquet_batches(file, form))
         else:
-            for sheet in (
-                _parquet_batches(file, form) if kind == "Parquet" else [_READERS[kind](file, form, wanted)]
-            ):
-                yield sheet, sheet.cells.index
+            sheet = _READERS[kind](file, form, wanted)
+            yield sheet, sheet.cells.index
 
 
-def _telling(form: Format, wanted: Collection[str], cells: pd.DataFrame) -> pd.DataFrame:
+def _format_rows(form: Format, wanted: Collection[str], cells: pd.DataFrame) -> pd.DataFrame:
+    """The few rows that show the layout, and how the wanted columns write numbers and dates."""
     if not len(cells):
         return cells
-    lines = telling_rows(cells)
-    for column in (
-        Column(str(name), own, form) for name, own in cells.items() if folded(str(name)) in wanted
-    ):
-        lines += [column.telling_numbers(), *telling_dates(column)]
+    lines = layout_lines(cells)
+    for name, text in cells.items():
+        if folded(str(name)) in wanted:
+            column = Column(str(name), text, form)
+            lines += [column.number_format_lines(), *date_order_lines(column)]
     return cells.loc[np.unique(np.concatenate(lines))]
 
 
 @contextmanager
 def _opened(path: str) -> Iterator[BinaryIO]:
-    """The bytes, unzipped, in a file that can be read twice. What fails in reading them becomes a clear
-    error."""
+    """The bytes, unzipped, in a file that can be read twice. A reader's failure becomes a DataError."""
     if (kind := format_of(path)) not in ("CSV", *_READERS):
         raise OptionError(
             f"{path!r} is {kind}, which mmstats does not read. Save the table as CSV or Parquet."
@@ -104,15 +105,15 @@ def _opened(path: str) -> Iterator[BinaryIO]:
     with ExitStack() as stack:
         with accessing(path, "data file", "read"):
             file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
-            if (is_zipped := path.lower().endswith(".gz")) or path == "-" or not file.seekable():
+            is_zipped = path.lower().endswith(".gz")
+            if is_zipped or path == "-" or not file.seekable():
                 source = gzip.GzipFile(fileobj=file) if is_zipped else file
                 file = stack.enter_context(SpooledTemporaryFile(BATCH_SIZE))
                 try:
                     shutil.copyfileobj(source, file)
                 except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-                    raise DataError(
-                        f"{path!r} is not a whole gzip file ({error}). Compress it again."
-                    ) from error
+                    message = f"{path!r} is not a whole gzip file ({error}). Compress it again."
+                    raise DataError(message) from error
                 file.seek(0)
         try:
             yield file
@@ -120,9 +121,8 @@ def _opened(path: str) -> Iterator[BinaryIO]:
             raise
         except Exception as error:
             # On a damaged file, the readers raise errors of every class.
-            raise DataError(
-                f"{path!r} cannot be read as {kind} ({error}). Save it again, or as CSV."
-            ) from error
+            message = f"{path!r} cannot be read as {kind} ({error}). Save it again, or as CSV."
+            raise DataError(message) from error
 
 
 def _read_workbook(content: BinaryIO, form: Format, wanted: Collection[str]) -> Sheet:
@@ -163,19 +163,19 @@ def _parquet_file(content: BinaryIO, **options: Any) -> Any:
 
 
 def _read_parquet(content: BinaryIO, form: Format, _: object) -> Sheet:
-    return _of_arrow(_parquet_file(content).read(), form)
+    return _arrow_sheet(_parquet_file(content).read(), form)
 
 
 def _parquet_batches(content: BinaryIO, form: Format) -> Iterator[Sheet]:
-    file, first = _parquet_file(content, buffer_size=2**16, pre_buffer=False), 1
+    file, first_row = _parquet_file(content, buffer_size=2**16, pre_buffer=False), 1
     for batch in file.iter_batches(_PARQUET_ROWS):
-        yield _of_arrow(pa.Table.from_batches([batch], file.schema_arrow), form, first)
-        first += len(batch)
-    if first == 1:
-        yield _of_arrow(file.read(), form)
+        yield _arrow_sheet(pa.Table.from_batches([batch], file.schema_arrow), form, first_row)
+        first_row += len(batch)
+    if first_row == 1:
+        yield _arrow_sheet(file.read(), form)
 
 
-def _of_arrow(table: pa.Table, form: Format, first: int = 1) -> Sheet:
+def _arrow_sheet(table: pa.Table, form: Format, first_row: int = 1) -> Sheet:
     # Arrow's own types keep large integers exact beside nulls. A stored index becomes a plain column.
     cells = table.to_pandas(types_mapper=_exact_type, ignore_metadata=True)
     cells = cells.drop(columns=[name for name in cells.columns if re.fullmatch(r"__index_level_\d+__", name)])
@@ -183,7 +183,7 @@ def _of_arrow(table: pa.Table, form: Format, first: int = 1) -> Sheet:
     data = data.reset_index([name for name in data.index.names if name and name not in data.columns])
     exact = [name for name in data.select_dtypes(float) if name in cells and cells[name].dtype.kind in "iu"]
     data = data.assign(**{name: cells[name].array for name in exact})
-    return replace(_typed(data, cells, form, first), schema=table.schema)
+    return replace(_typed_sheet(data, cells, form, first_row), schema=table.schema)
 
 
 def _exact_type(kind: pa.DataType) -> pd.ArrowDtype | None:
@@ -196,11 +196,11 @@ def _read_labelled(reader: str, content: BinaryIO, form: Format, _: object) -> S
     import pyreadstat  # noqa: PLC0415
 
     encoding = None if form.encoding == Format.encoding else form.encoding
-    data, about = getattr(pyreadstat, reader)(content, dates_as_pandas_datetime=True, encoding=encoding)
+    data, metadata = getattr(pyreadstat, reader)(content, dates_as_pandas_datetime=True, encoding=encoding)
     # These formats have no other missing text.
     data = data.mask(data == "").infer_objects()
     cells, data = data, _without_missing(data, form)
-    for name, labels in about.variable_value_labels.items():
+    for name, labels in metadata.variable_value_labels.items():
         # A variable with labels for only some values, such as 99 for "refused", is still a measurement.
         if data[name].dropna().isin(list(labels)).all():
             # The codes give the order, and so the event. Stata's missing values, such as .a, are letters.
@@ -209,7 +209,7 @@ def _read_labelled(reader: str, content: BinaryIO, form: Format, _: object) -> S
             data[name] = pd.Categorical(data[name].map(labels), levels)
             if cells[name].dropna().isin(codes).all():
                 cells[name] = pd.Categorical(cells[name].map(labels), levels)
-    return _typed(data, cells, form)
+    return _typed_sheet(data, cells, form)
 
 
 def _without_missing(data: pd.DataFrame, form: Format) -> pd.DataFrame:
@@ -218,8 +218,8 @@ def _without_missing(data: pd.DataFrame, form: Format) -> pd.DataFrame:
     return data.mask(data.isin([*form.missing, *pd.to_numeric(list(form.missing), errors="coerce")]))
 
 
-def _typed(data: pd.DataFrame, cells: pd.DataFrame, form: Format, first: int = 1) -> Sheet:
-    index = pd.RangeIndex(first, first + len(data), name="row")
+def _typed_sheet(data: pd.DataFrame, cells: pd.DataFrame, form: Format, first_row: int = 1) -> Sheet:
+    index = pd.RangeIndex(first_row, first_row + len(data), name="row")
     return Sheet(cells.set_axis(index), typed=_without_missing(data, form).set_axis(index))
 
 

@@ -1,6 +1,6 @@
-"""The commands' arguments. Nothing slow is imported, so that --help answers at once.
+"""The command line's entry: parse the arguments, run a command, and turn a failure into an exit status.
 
-The command line's entry: it runs a command, and turns what goes wrong into a line and an exit status.
+Nothing slow is imported until a command runs, so that --help answers at once.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from mmstats.options import KEYWORDS, Keyword
 from mmstats.runtime.files import explain
 
 ALARMED = 3
-_MODEL = "a file from 'mmstats fit --save' or result.save"
+_MODEL_HELP = "a file from 'mmstats fit --save' or result.save"
 FLAGS = {name: keyword for name, keyword in KEYWORDS.items() if keyword.metavar is not None}
 # The library's advice is in Python's terms, such as unseen='pooled' or Control(restarts=20).
 _KEYWORD = re.compile(rf"""(?<![\w(-])({"|".join(FLAGS)}|groups|unseen)=(?:['"]([\w()]+)['"]|(False))?""")
@@ -33,9 +33,12 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def with_flags(text: str) -> str:
+def _with_flags(text: str) -> str:
+    """The text with Python's keywords rewritten as flags: unseen='pooled' becomes --unseen pooled."""
+
     def spelled(match: re.Match[str]) -> str:
-        return f"{_flag(match[1])} {'none' if match[3] else match[2] or ''}".strip()
+        name, quoted, false = match.groups(default="")
+        return f"{_flag(name)} {'none' if false else quoted}".strip()
 
     text = _KEYWORD.sub(spelled, _CONTROL.sub(r"--control \1", text))
     return text.replace("--shrink none", "--no-shrink")
@@ -75,7 +78,7 @@ def _level(text: str) -> float:
     return level
 
 
-def make_parser() -> argparse.ArgumentParser:
+def _make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="mmstats", description="Find which segments need their own models.")
     parser.add_argument("--version", action="version", version=f"mmstats {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -88,33 +91,27 @@ def make_parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         command.set_defaults(command=name, status=0)
         add_arguments(command)
-        if name == "sql":
-            continue
-        command.add_argument(
-            "file", metavar="FILE", help="CSV, Excel, Parquet, Stata, SAS or SPSS; - is standard input"
-        )
-        add = command.add_argument_group("reading the file").add_argument
-        add(
-            "--delimiter",
-            type=_delimiter,
-            help="by default the one of , ; tab | space that shows the columns",
-        )
-        add("--decimal", choices=[".", ","], metavar="MARK", help=". or , where the numbers do not show it")
-        add("--dates", choices=["day-first", "month-first"], help="where the dates do not show their order")
-        add("--sheet", metavar="NAME", help="by default the workbook's sheet that has the columns")
-        add("--encoding", help="by default UTF-8")
-        add(
-            "--missing",
-            action="append",
-            default=[],
-            metavar="VALUE",
-            help="a cell that means missing; repeatable",
-        )
-        if name == "fit":
-            add(
-                "--text", action="append", default=[], metavar="COLUMN", help="a column of labels; repeatable"
-            )
     return parser
+
+
+def _add_file(command: argparse.ArgumentParser) -> Callable[..., Any]:
+    """Add the data file, and the flags on reading it. Returns the function that adds another such flag."""
+    formats = "CSV, Excel, Parquet, Stata, SAS or SPSS; - is standard input"
+    command.add_argument("file", metavar="FILE", help=formats)
+    add = command.add_argument_group("reading the file").add_argument
+    add("--delimiter", type=_delimiter, help="by default the one of , ; tab | space that shows the columns")
+    add("--decimal", choices=[".", ","], metavar="MARK", help=". or , where the numbers do not show it")
+    add("--dates", choices=["day-first", "month-first"], help="where the dates do not show their order")
+    add("--sheet", metavar="NAME", help="by default the workbook's sheet that has the columns")
+    add("--encoding", help="by default UTF-8")
+    add(
+        "--missing",
+        action="append",
+        default=[],
+        metavar="VALUE",
+        help="a cell that means missing; repeatable",
+    )
+    return add
 
 
 def _add_fit(command: argparse.ArgumentParser) -> None:
@@ -132,20 +129,25 @@ def _add_fit(command: argparse.ArgumentParser) -> None:
     segments("--kmeans", type=int, metavar="K", help="segment the rows by k-means")
     for name, keyword in FLAGS.items():
         flag = _flag(f"no_{name}" if keyword.type is bool else name)
-        (segments if name == "components" else add)(flag, dest=name, **_parsing(keyword))
+        (segments if name == "components" else add)(flag, dest=name, **_flag_settings(keyword))
     add("--report", metavar="PATH", help="write a report: .html, .md or .tex")
     add("--no-validation", action="store_true", help="leave the cross-validation out of the report")
     add("--save", metavar="PATH", help="save the model as JSON")
+    add_reading = _add_file(command)
+    add_reading(
+        "--text", action="append", default=[], metavar="COLUMN", help="a column of labels; repeatable"
+    )
 
 
-def _parsing(keyword: Keyword) -> dict[str, Any]:
+def _flag_settings(keyword: Keyword) -> dict[str, Any]:
     """How argparse is to read and describe a keyword of `fit`. Its type decides."""
-    text = with_flags(keyword.help.replace("`", "")).replace("False", "none").replace("%", "%%")
+    text = _with_flags(keyword.help.replace("`", "")).replace("False", "none").replace("%", "%%")
     text = text.replace(" or an array", "").replace(", or a statsmodels family", "")
     if keyword.type is bool:
         return {"action": "store_false", "help": text}
-    if "=" in str(keyword.metavar) or keyword.metavar == "TERM":
-        read: Any = _pair if "=" in str(keyword.metavar) else str
+    takes_pairs = "=" in str(keyword.metavar)
+    if takes_pairs or keyword.metavar == "TERM":
+        read: Any = _pair if takes_pairs else str
         return {"action": "append", "type": read, "metavar": keyword.metavar, "help": f"{text} Repeatable."}
     read = {int: int, int | None: int, float: float, str: str, str | None: str}.get(keyword.type, _value)
     default = "" if keyword.default is None else f" Default: {keyword.default}."
@@ -154,7 +156,7 @@ def _parsing(keyword: Keyword) -> dict[str, Any]:
 
 def _add_predict(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", metavar="MODEL", help=_MODEL)
+    add("model", metavar="MODEL", help=_MODEL_HELP)
     add("-o", "--output", metavar="PATH", help=".csv, .csv.gz or .parquet; by default standard output")
     add("--column", default="prediction", metavar="NAME", help="the new column's name (default prediction)")
     add("--interval", type=_level, metavar="LEVEL", help="also write limits for the mean, such as at 0.95")
@@ -164,19 +166,21 @@ def _add_predict(command: argparse.ArgumentParser) -> None:
         default="error",
         help="for a group or level that is new",
     )
+    _add_file(command)
 
 
 def _add_evaluate(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", metavar="MODEL", help=_MODEL)
+    add("model", metavar="MODEL", help=_MODEL_HELP)
     add("--by", metavar="COLUMN", help="show the trend over this column, such as a quarter")
     add("--report", metavar="PATH", help="write a monitoring report: .html, .md or .tex")
     add("--fail-on-alarm", action="store_true", help=f"exit with the status {ALARMED} if there is an alarm")
+    _add_file(command)
 
 
 def _add_sql(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", metavar="MODEL", help=_MODEL)
+    add("model", metavar="MODEL", help=_MODEL_HELP)
     add("--table", default="data", metavar="NAME", help="the table to score (default data)")
     add(
         "--dialect",
@@ -197,8 +201,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit status is 0, 1 for an error, 2 for a mistake in the arguments, or 3 for an
     alarm that was to fail."""
     try:
-        arguments = make_parser().parse_args(argv)
-        command = _commands()[arguments.command]
+        arguments = _make_parser().parse_args(argv)
+        command = _import_commands()[arguments.command]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", MMStatsWarning)
             notes = command(arguments)
@@ -226,9 +230,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 @cache
-def _commands() -> Mapping[str, Callable[[Namespace], list[str]]]:
-    """They take a second to import, in which Ctrl-C may come. A sixth of that would go on searching the
-    libraries' objects for garbage, and more later."""
+def _import_commands() -> Mapping[str, Callable[[Namespace], list[str]]]:
+    """Import the commands late: it takes a second, in which `main` must catch Ctrl-C. Garbage collection
+    would take a sixth of that, and more later, so it is told to pass over the libraries' objects."""
     gc.disable()
     try:
         from mmstats.cli.commands import COMMANDS  # noqa: PLC0415
@@ -240,4 +244,4 @@ def _commands() -> Mapping[str, Callable[[Namespace], list[str]]]:
 
 
 def _tell(kind: str, message: str) -> None:
-    print(f"mmstats: {kind}: " + "\n".join(map(printable, with_flags(message).split("\n"))), file=sys.stderr)
+    print(f"mmstats: {kind}: " + "\n".join(map(printable, _with_flags(message).split("\n"))), file=sys.stderr)

@@ -1,6 +1,6 @@
-"""A table of cells as they were typed: where its header is, and which of its rows are data.
+"""A sheet: a table of cells as they were typed. Find its header and its rows of data, and read one from CSV.
 
-A CSV file as a sheet. pyarrow splits it, once the first lines have shown the delimiter and the header.
+The first lines of a CSV file show the delimiter and the header. pyarrow then splits the rest, in batches.
 """
 
 import csv
@@ -26,11 +26,17 @@ from mmstats.errors import DataError, OptionError
 TEXT = pd.ArrowDtype(pa.string())
 MOST_ROWS_ABOVE_HEADER = 50
 _TOTAL = r"(?i:\s*(?:totals?|grand total|sum):*\s*$)"
+# The characters of CSV that are read at a time.
+BATCH_SIZE = 2**22
+_DELIMITERS = ",;\t| "
+_ENCODING_ADVICE = (
+    "Save the file as CSV UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16."
+)
 
 
 @dataclass(frozen=True)
 class Format:
-    """What the user said of the file. What is None must be plain from the file itself."""
+    """The user's flags on how to read a file. Whatever is None must be plain from the file itself."""
 
     delimiter: str | None = None
     decimal: str | None = None
@@ -61,7 +67,7 @@ class Sheet:
 
 
 def folded(name: str) -> str:
-    """What is left of a name when its case and Unicode form do not matter."""
+    """The name without its case, Unicode form and outer spaces, for a lenient comparison."""
     return unicodedata.normalize("NFKC", name.strip()).casefold()
 
 
@@ -78,16 +84,15 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tuple
 
 def without_empty_rows(cells: pd.DataFrame) -> pd.DataFrame:
     # With one column, an empty cell that is there at all is a missing value.
-    empty = np.arange(len(cells))[
-        cells.iloc[:, 0].isna() if cells.shape[1] == 1 else _is_blank(cells.iloc[:, 0])
-    ]
+    first = cells.iloc[:, 0]
+    empty = np.flatnonzero(first.isna() if cells.shape[1] == 1 else _is_blank(first))
     for at in range(1, cells.shape[1]):
         empty = empty[_is_blank(cells.iloc[empty, at])] if len(empty) else empty
     return cells.drop(cells.index[empty]) if len(empty) else cells
 
 
-def telling_rows(cells: pd.DataFrame) -> list[pd.Index]:
-    """The few rows from which `tidy` judges as it would from them all."""
+def layout_lines(cells: pd.DataFrame) -> list[pd.Index]:
+    """The few lines that `tidy` needs in order to give the same notes and errors as on the whole file."""
     nameless = (column for name, column in cells.items() if not str(name).strip())
     totals = (column[column.str.match(_TOTAL, na=False)] for _, column in cells.items())
     return [
@@ -99,14 +104,15 @@ def telling_rows(cells: pd.DataFrame) -> list[pd.Index]:
 
 
 def tidy(cells: pd.DataFrame, header_line: int, delimiter: str = ",", blank_lines: int = 0) -> Sheet:
-    """The sheet without empty last columns. So many empty rows have been left out already."""
+    """Check the rows, drop empty last columns, and note what was skipped, such as ``blank_lines``."""
     if not len(cells):
         raise DataError(f"There are no rows under the header on line {header_line}. Check the file.")
     while not cells.columns[-1].strip() and _is_blank(cells.iloc[:, -1]).all():
         cells = cells.iloc[:, :-1]
     _refuse_extra_rows(cells)
-    skipped = [f"{count_of(header_line - 1, 'line')} above the header"] * (header_line > 1)
-    skipped += [count_of(blank_lines, "empty row")] * (blank_lines > 0)
+    skipped = [f"{count_of(header_line - 1, 'line')} above the header"] if header_line > 1 else []
+    if blank_lines:
+        skipped.append(count_of(blank_lines, "empty row"))
     notes = [f"Skipped {' and '.join(skipped)}."] if skipped else []
     notes += [
         f"Column {at + 1} holds data but has no name, so it was not used."
@@ -139,16 +145,8 @@ def _refuse_extra_rows(cells: pd.DataFrame) -> None:
         )
 
 
-# In characters.
-BATCH_SIZE = 2**22
-_DELIMITERS = ",;\t| "
-_OTHER_TEXT = (
-    "Save the file as CSV UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16."
-)
-
-
 class Delimited:
-    """The header is the row, and the delimiter the character, that give the most columns that are wanted."""
+    """A CSV file. Its header and delimiter are the row and the character that show the wanted columns."""
 
     def __init__(self, file: BinaryIO, form: Format, wanted: Collection[str]) -> None:
         try:
@@ -161,7 +159,7 @@ class Delimited:
         with self._decoding(1):
             top = list(islice(self._text, MOST_ROWS_ABOVE_HEADER))
             if b"\0" in "".join(top).encode():
-                raise DataError(f"The file is not plain text. {_OTHER_TEXT}")
+                raise DataError(f"The file is not plain text. {_ENCODING_ADVICE}")
         self.delimiter, self.header_line, self.header = _layout(top, form.delimiter or _DELIMITERS, wanted)
 
     def sheet(self, keep: Callable[[pd.DataFrame], pd.DataFrame] | None = None) -> Sheet:
@@ -190,37 +188,34 @@ class Delimited:
             starts, text = _record_lines(text, self.delimiter, first, count, is_last)
             first = starts[-1] if text else starts[-1] + 1
             cells = records.set_axis(starts.delete(list(uneven)) if uneven else starts)
-            yield self._evened(cells, {starts[at]: row for at, row in uneven.items()}, first)
+            yield self._data_rows(cells, {starts[at]: row for at, row in uneven.items()}, first)
 
-    def _evened(self, cells: pd.DataFrame, uneven: dict[int, str], end: int) -> tuple[pd.DataFrame, int]:
-        """The rows between the header and the line ``end``, with those of another length mended or
-        refused."""
+    def _data_rows(self, cells: pd.DataFrame, uneven: dict[int, str], end: int) -> tuple[pd.DataFrame, int]:
+        """The rows between the header and the line ``end``, and the number of empty ones left out. ``uneven``
+        has the text, by line, of those of another width, which are mended or refused."""
         start, delimiter = self.header_line + 1, self.delimiter
         rows = {line: _first_row([text], delimiter) for line, text in uneven.items() if start <= line < end}
-        fitted = {
-            line: _fitted(row, line, self.header, self.header_line, delimiter)
+        mended = {
+            line: _to_header_width(row, line, self.header, self.header_line, delimiter)
             for line, row in rows.items()
             if "".join(row).strip()
         }
-        if fitted:
-            more = pd.DataFrame(list(fitted.values()), list(fitted), cells.columns, TEXT)
+        if mended:
+            more = pd.DataFrame(list(mended.values()), list(mended), cells.columns, TEXT)
             cells = pd.concat([cells, more]).sort_index()
         cells = cells.loc[start : end - 1]
         filled = without_empty_rows(cells)
-        return filled.set_axis(self.header, axis=1), len(rows) - len(fitted) + len(cells) - len(filled)
+        return filled.set_axis(self.header, axis=1), len(rows) - len(mended) + len(cells) - len(filled)
 
     @contextmanager
     def _decoding(self, first: int) -> Iterator[None]:
-        """For text that starts on this line."""
+        """Name the line of a byte that cannot be decoded, in text that starts on the line ``first``."""
         try:
             yield
         except UnicodeError as error:
-            line = first + (
-                error.object.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0
-            )
-            raise DataError(
-                f"Line {line:,} is not {self._text.encoding.removesuffix('-sig')} text. {_OTHER_TEXT}"
-            ) from error
+            before = error.object.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0
+            encoding = self._text.encoding.removesuffix("-sig")
+            raise DataError(f"Line {first + before:,} is not {encoding} text. {_ENCODING_ADVICE}") from error
 
 
 def _first_row(lines: Sequence[str], delimiter: str) -> list[str]:
@@ -232,15 +227,15 @@ def _first_row(lines: Sequence[str], delimiter: str) -> list[str]:
 
 def _layout(top: list[str], delimiters: str, wanted: Collection[str]) -> tuple[str, int, list[str]]:
     """The delimiter, the header's line, and a name for each column."""
-    found = []
+    candidates = []
     for delimiter in delimiters:
         rows = [_first_row(top[start:], delimiter) for start in range(len(top))]
         # Spaces also part the words of a title, or align columns, so they are the last resort.
         usual = delimiter != " "
-        count, spans, line = find_header([row * (usual or all(row[1:])) for row in rows], wanted)
+        count, spans, line = find_header([row if usual or all(row[1:]) else [] for row in rows], wanted)
         rank = (usual and spans and count > 0, count, spans, usual, -line, line and len(rows[line - 1]))
-        found.append((rank, delimiter, line, rows[line - 1 :]))
-    _, delimiter, line, rows = max(found, key=lambda candidate: candidate[0])
+        candidates.append((rank, delimiter, line, rows[line - 1 :]))
+    _, delimiter, line, rows = max(candidates, key=lambda candidate: candidate[0])
     if not line:
         raise DataError(f"There is no header in the first {MOST_ROWS_ABOVE_HEADER} lines. Is the file empty?")
     header, body = rows[0], [row for row in rows[1:] if row]
@@ -248,7 +243,7 @@ def _layout(top: list[str], delimiters: str, wanted: Collection[str]) -> tuple[s
     longer = [row for row in body if len(row) == len(header) + 1 and row[-1].strip()]
     has_row_names = len(longer) > len(body) / 2 and len({row[0] for row in longer}) == len(longer)
     is_plain = delimiter != "," or any(mark in "".join(top[line:]) for mark in '."')
-    return delimiter, line, [""] * (has_row_names and is_plain) + header
+    return delimiter, line, ["", *header] if has_row_names and is_plain else header
 
 
 def _split(content: bytes, delimiter: str, width: int) -> tuple[pd.DataFrame, dict[int, str]]:
@@ -256,6 +251,8 @@ def _split(content: bytes, delimiter: str, width: int) -> tuple[pd.DataFrame, di
     uneven, names = {}, list(map(str, range(width)))
     # pyarrow takes only ASCII for a delimiter.
     stand_in = delimiter if delimiter.isascii() else "\x1f"
+    if stand_in != delimiter:
+        content = content.replace(delimiter.encode(), stand_in.encode())
 
     def set_aside(row: arrow_csv.InvalidRow) -> str:
         uneven[row.number - 1] = row.text.replace(stand_in, delimiter)
@@ -263,9 +260,7 @@ def _split(content: bytes, delimiter: str, width: int) -> tuple[pd.DataFrame, di
 
     try:
         table = arrow_csv.read_csv(
-            pa.BufferReader(
-                content.replace(delimiter.encode(), stand_in.encode()) if stand_in != delimiter else content
-            ),
+            pa.BufferReader(content),
             # Only one thread can number the records.
             arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=2**21),
             arrow_csv.ParseOptions(
@@ -284,13 +279,13 @@ def _split(content: bytes, delimiter: str, width: int) -> tuple[pd.DataFrame, di
     except pa.ArrowInvalid as error:
         raise DataError(f"The file cannot be read as CSV ({error}). Close every quotation mark.") from error
     records = table.to_pandas(types_mapper=pd.ArrowDtype)
-    return records.apply(
-        lambda cells: cells.str.replace(stand_in, delimiter)
-    ) if stand_in != delimiter else records, uneven
+    if stand_in != delimiter:
+        records = records.apply(lambda cells: cells.str.replace(stand_in, delimiter))
+    return records, uneven
 
 
 def _record_lines(text: str, delimiter: str, first: int, count: int, is_last: bool) -> tuple[pd.Index, str]:
-    """The line on which each of so many records starts, and the text of the last if it may yet go on."""
+    """The line on which each of ``count`` records starts, and the text of the last if it may yet go on."""
     if '"' not in text:
         return pd.RangeIndex(first, first + count), ""
     lines = io.StringIO(text, newline="").readlines()
@@ -314,7 +309,9 @@ def _quoted_record_lines(lines: list[str], delimiter: str, first: int, count: in
     return pd.Index(starts[:count])
 
 
-def _fitted(row: list[str], line: int, header: list[str], header_line: int, delimiter: str) -> list[str]:
+def _to_header_width(
+    row: list[str], line: int, header: list[str], header_line: int, delimiter: str
+) -> list[str]:
     """A row at the header's width, if they differ only by empty cells at the end."""
     width = len(header)
     if not "".join(row[width:] + header[len(row) :]).strip():

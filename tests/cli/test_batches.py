@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 import mmstats
-from mmstats.cli import formats, main
-from mmstats.cli import sheets as delimited
+from mmstats.cli import formats, main, sheets
 from mmstats.cli.sheets import Format
 
 RNG = np.random.default_rng(0)
@@ -31,7 +30,7 @@ PLAIN = "1,234;01/02/2024;a;\n" * 12
 @pytest.fixture
 def predict(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(delimited, "BATCH_SIZE", 50)
+    monkeypatch.setattr(sheets, "BATCH_SIZE", 50)
     monkeypatch.setattr(formats, "_PARQUET_ROWS", 70)
     MODEL.save("model.json")
 
@@ -103,10 +102,10 @@ def test_parquet_keeps_types_that_its_first_rows_do_not_show(predict):
 )
 @given(st.lists(st.text('ab ,"\n\ré'), min_size=1, max_size=8), st.integers(1, 30))
 def test_a_cell_may_span_batches(monkeypatch, notes, size):
-    monkeypatch.setattr(delimited, "BATCH_SIZE", size)
+    monkeypatch.setattr(sheets, "BATCH_SIZE", size)
     rows, text = [[str(at), note] for at, note in enumerate(notes)], io.StringIO(newline="")
     csv.writer(text).writerows([["x", "note"], *rows])
-    sheet = delimited.Delimited(
+    sheet = sheets.Delimited(
         io.BytesIO(text.getvalue().encode()), Format(delimiter=","), ["x", "note"]
     ).sheet()
     assert sheet.cells.to_numpy().tolist() == rows
