@@ -1,8 +1,7 @@
-"""The parts of a summary. They hold plain text: each renderer does its own escaping.
+"""The blocks of a summary, and the measuring and wrapping of their text.
 
-Making any string safe to print, measuring it and wrapping it.
-
-`textwrap` counts code points, so it overruns with wide East Asian characters. This module counts columns.
+Blocks hold plain text: each renderer does its own escaping. Widths are in a terminal's columns, since
+`textwrap` counts code points and overruns with wide East Asian characters.
 """
 
 import re
@@ -11,6 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mmstats.errors import OptionError
+
+_LINE_BREAKS = re.compile(r"[\t\n\v\f\r\x85\u2028\u2029]+")
+# Terminal controls, the marks that reorder the rest of a line, and surrogates, which cannot be encoded.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -80,11 +83,6 @@ class Paragraph:
 Element = Table | Fields | Paragraph
 
 
-_LINE_BREAKS = re.compile(r"[\t\n\v\f\r\x85\u2028\u2029]+")
-# Terminal controls, the marks that reorder the rest of a line, and surrogates, which cannot be encoded.
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
 def printable(text: str) -> str:
     r"""Put `text` on one line and spell out its control characters.
 
@@ -128,11 +126,11 @@ def wrap(text: str, width: int) -> list[str]:
         if display_width(lines[-1] + spaces + word) <= width:
             lines[-1] += spaces + word
         else:
-            lines += _cut(word, width)
+            lines += _break_word(word, width)
     return [line for line in lines if line] or [""]
 
 
-def _cut(word: str, width: int) -> list[str]:
+def _break_word(word: str, width: int) -> list[str]:
     pieces, used = [""], 0
     for character in word:
         size = _character_width(character)

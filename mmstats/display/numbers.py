@@ -111,7 +111,8 @@ def count_of(n: float, noun: str, plural: str | None = None) -> str:
     ('1 group', '1,200 groups', '2 classes')
     """
     count = format_count(n)
-    return f"{count} {noun if count == '1' else plural or noun + 's'}"
+    plural = plural or noun + "s"
+    return f"{count} {noun if count == '1' else plural}"
 
 
 def list_names(names: Iterable[object], most: int = 8) -> str:
@@ -150,19 +151,20 @@ def format_amount(value: float, digits: int = 3) -> str:
 
 
 def format_interval(values: Iterable[float], ratios: bool = False) -> str:
-    """An estimate and its two ends, as journals print them: with two decimals, or as many more as tell them
-    apart. With ``ratios``, they are given as logarithms.
+    """An estimate and its interval, as journals print them: with two decimals, or as many more as tell them
+    apart. With ``ratios``, the values are logarithms, and their exponentials are printed.
 
     >>> format_interval([0.5, 0.1, 0.9], ratios=True), format_interval([0.0012, -0.0004, 0.003])
     ('1.65 (1.11 to 2.46)', '0.0012 (-0.0004 to 0.0030)')
     """
-    numbers = [(math.inf if each > 700 else math.exp(each)) if ratios else float(each) for each in values]
+    numbers = [float(x) for x in values]
+    if ratios:
+        numbers = [math.inf if x > 700 else math.exp(x) for x in numbers]
     if any(map(math.isnan, numbers)):
         return "not estimable"
-    least = min((numbers[2] - numbers[1]) / 4, numbers[0] if ratios else math.inf)
-    decimals = max(-math.floor(math.log10(least)), 2) if 0 < least < math.inf else 2
+    resolution = min((numbers[2] - numbers[1]) / 4, numbers[0] if ratios else math.inf)
+    decimals = max(-math.floor(math.log10(resolution)), 2) if 0 < resolution < math.inf else 2
     centre, low, high = (
-        f"{each:z.{decimals}f}" if decimals < 9 and abs(each) < 1e7 else format_number(each, 3)
-        for each in numbers
+        f"{x:z.{decimals}f}" if decimals < 9 and abs(x) < 1e7 else format_number(x, 3) for x in numbers
     )
     return f"{centre} ({low} to {high})"

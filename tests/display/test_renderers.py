@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmstats.display.blocks import Fields, Paragraph, Table
-from mmstats.display.summary import Summary, html_block, latex_block, markdown_block, text_block
+from mmstats.display.summary import HTML, LATEX, MARKDOWN, TEXT, Summary
 from mmstats.errors import OptionError
 
 quick = settings(derandomize=True, deadline=None, max_examples=40)
@@ -83,7 +83,7 @@ def test_text_layout():
 
 
 def test_a_long_cell_wraps_inside_its_column():
-    lines = text_block(many_groups()).splitlines()[2:]
+    lines = TEXT.block(many_groups()).splitlines()[2:]
     assert 90 < max(map(len, lines)) <= 100
     assert re.findall(r"district_(\d+)", " ".join(lines)) == [str(k) for k in range(160)]
     assert lines[0].endswith("12,345")
@@ -91,7 +91,7 @@ def test_a_long_cell_wraps_inside_its_column():
 
 
 def test_a_wide_table_is_cut_into_panels_that_repeat_the_stub():
-    shown = text_block(twenty_models())
+    shown = TEXT.block(twenty_models())
     panels = shown.split("\n\n")
     assert len(panels) > 1
     assert max(map(len, shown.splitlines())) <= 100
@@ -104,7 +104,7 @@ def test_a_wide_table_is_cut_into_panels_that_repeat_the_stub():
 
 def test_ordinary_names_stay_whole_in_panels():
     term, model = "credit_history[T.critical_or_other_credits]", "unknown_or_no_account"
-    shown = text_block(Table("", ["", *[model] * 9], [[term, *"1" * 9]], "l" + "r" * 9))
+    shown = TEXT.block(Table("", ["", *[model] * 9], [[term, *"1" * 9]], "l" + "r" * 9))
     assert shown.count(model) == 9
     assert shown.count(term) == len(shown.split("\n\n")) > 1
 
@@ -113,7 +113,7 @@ def test_a_wide_stub_is_narrowed_so_that_it_can_be_repeated():
     table = Table(
         "", ["", "", *["estimate"] * 12], [["x" * 70, "y" * 70, *"1" * 12]], "ll" + "r" * 12, stub=2
     )
-    for panel in text_block(table).split("\n\n"):
+    for panel in TEXT.block(table).split("\n\n"):
         assert panel.count("x") == panel.count("y") == 70
 
 
@@ -129,7 +129,7 @@ def test_text_never_passes_100_columns_and_loses_nothing(pieces, align, stub):
     blocks = [table, Fields(list(zip(cells, cells[::-1], strict=True))), Paragraph(" ".join(cells))]
     shown = Summary(cells[-1], blocks).as_text()
     assert max(map(columns, shown.split("\n"))) <= 100
-    once = text_block(Table("", cells[::-1], [cells], table.align, stub=0))
+    once = TEXT.block(Table("", cells[::-1], [cells], table.align, stub=0))
     assert once.count("年") == 2 * "".join(cells).count("年")
 
 
@@ -167,23 +167,23 @@ def test_markdown_shows_any_punctuation_as_text(name):
     "name", ["credit_amount", "C(job)[T.skilled]", "y ~ a * b", "p < 0.05", "R&D", "größe"]
 )
 def test_markdown_leaves_ordinary_names_alone(name):
-    assert markdown_block(Paragraph(name)) == name
+    assert MARKDOWN.block(Paragraph(name)) == name
 
 
 def test_markdown_disarms_bare_addresses():
-    assert markdown_block(Paragraph("x://a www.b")) == r"x\://a www\.b"
+    assert MARKDOWN.block(Paragraph("x://a www.b")) == r"x\://a www\.b"
 
 
 def test_alignment_reaches_each_format():
     table = Table("", ["a", "b"], [["x", "1"]], "lr")
-    assert "| :-- | --: |" in markdown_block(table)
-    assert "{@{}lr@{}}" in latex_block(table)
-    assert re.findall(r"text-align:(\w+)", html_block(table)) == ["left", "right"] * 2
+    assert "| :-- | --: |" in MARKDOWN.block(table)
+    assert "{@{}lr@{}}" in LATEX.block(table)
+    assert re.findall(r"text-align:(\w+)", HTML.block(table)) == ["left", "right"] * 2
 
 
 def test_latex_escapes():
     rows = [["[18, 25)", "a_b & 5%"], ["*", "<|> a--b"], ["\\x{}", "$#~^"]]
-    lines = latex_block(Table("", ["", ""], rows, "ll")).splitlines()
+    lines = LATEX.block(Table("", ["", ""], rows, "ll")).splitlines()
     assert lines[6:9] == [
         r"{}[18, 25) & a\_b \& 5\% \\",
         r"{}* & \textless{}\textbar{}\textgreater{} a-{}-b \\",

@@ -1,7 +1,4 @@
-"""What all plots share: their axes, their colours, and the handling of names.
-
-From the name of a plot and its options to the function that draws it.
-"""
+"""What all plots share: their axes, colours, labels and legends, and the choice of a plot by its name."""
 
 import importlib
 import inspect
@@ -22,10 +19,12 @@ if TYPE_CHECKING:
 Axes: TypeAlias = "matplotlib.axes.Axes"
 # Axes to draw on, an empty figure for the plot to size, or None for a new pyplot figure.
 Target: TypeAlias = "Axes | matplotlib.figure.Figure | None"
+# The functions that draw an object's plots, by kind. The first is the default.
+Plots = Mapping[str, Callable[..., Any]]
 
-# Okabe and Ito's palette, without its yellow. Shapes and dashes repeat what the colours say.
+# Okabe and Ito's palette, without its yellow. Markers and dashes repeat what the colours say.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-MARKERS = ("o", "s", "^", "D", "v", "P", "X")
+_MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 DASHES = ("-", "--", "-.", ":")
 GREY = "#666666"
 WIDTH = 7.0
@@ -62,7 +61,7 @@ def new_axes(target: Target, title: str, height: float = 4.0, width: float = WID
 def panels_of(
     target: Target, count: int, across: int, size: tuple[float, float], refusal: str
 ) -> list[Target]:
-    """So many panels of one figure. Axes of the caller's can hold only one, and else get the ``refusal``."""
+    """``count`` panels of one figure, ``across`` to a row. Axes hold only one: more raise ``refusal``."""
     if count == 1:
         return [target]
     figure = optional_module("matplotlib.pyplot").figure() if target is None else target
@@ -88,12 +87,12 @@ def literal(name: object, longest: int = _LONGEST_NAME) -> str:
 def style(number: int) -> dict[str, Any]:
     """The colour and marker of a series."""
     turn, place = divmod(number, len(COLOURS))
-    return {"color": COLOURS[place], "marker": MARKERS[(place + turn) % len(MARKERS)]}
+    return {"color": COLOURS[place], "marker": _MARKERS[(place + turn) % len(_MARKERS)]}
 
 
-def rows_height(n_rows: int, each: float = 0.28) -> float:
+def rows_height(n_rows: int, row_height: float = 0.28) -> float:
     """The inches that rows need, up to the height of a page."""
-    return min(1.5 + each * max(n_rows, 2), 9.5)
+    return min(1.5 + row_height * max(n_rows, 2), 9.5)
 
 
 def label_size(n_labels: int) -> float:
@@ -107,6 +106,11 @@ def name_ticks(axis: Any, names: Sequence[object], **text: Any) -> None:
         places, [literal(names[at]) for at in places], **{"fontsize": label_size(len(names)), **text}
     )
     axis.set_tick_params(length=0)
+
+
+def tick_angle(crowded: bool) -> dict[str, Any]:
+    """The text options of tick labels, which are slanted if they are crowded."""
+    return {"rotation": 40, "ha": "right"} if crowded else {"rotation": 0, "ha": "center"}
 
 
 def name_rows(ax: Axes, names: Sequence[object]) -> None:
@@ -124,9 +128,6 @@ def add_legend(
     legend = ax.legend(handles, ["name"] * len(names), frameon=False, fontsize="small", **where)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(literal(name))
-
-
-Plots = Mapping[str, Callable[..., Any]]
 
 
 def choose(plots: Plots, subject: Any, kind: str | None, **options: Any) -> Any:

@@ -1,14 +1,8 @@
-"""Plots with a named row for each estimate: intervals and bars.
-
-A forest plot: an interval for each group, and a diamond for all.
-
-A panel for each term: its effect with a band, over the distribution of the rows.
-"""
+"""Plots of estimates: rows of intervals, bars, the forest plot, and a panel for each term's effect."""
 
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -30,13 +24,18 @@ from mmstats.display.plots.canvas import (
     panels_of,
     rows_height,
     style,
+    tick_angle,
 )
+
+_MOST_LEVELS_NAMED = 30
+_PANELS_PER_ROW = 3
 
 
 def interval_rows(table: pd.DataFrame, title: str, xlabel: str, ax: Target = None) -> Axes:
-    """``table`` has ``row``, ``series``, ``centre``, ``low``, ``high``, and perhaps a ``shrunken`` estimate.
+    """A named row of intervals for each distinct ``row`` of the table, one interval for each ``series``.
 
-    The series of one row sit under each other. When they outnumber the colours, they are sorted instead.
+    ``table`` also has ``centre``, ``low``, ``high``, and perhaps a ``shrunken`` estimate. When the series
+    outnumber the colours, they share one and are sorted within each row.
     """
     row, rows = pd.factorize(table["row"])
     member, series = pd.factorize(table["series"])
@@ -89,7 +88,7 @@ def kept_bars(
     faces = np.where(kept[order], COLOURS[0], "white")
     axes.barh(np.arange(len(order)), values[order], 0.7, color=faces, edgecolor=COLOURS[0])
     for row, at in enumerate(order):
-        text = format_number(round(values[at], 2), 3) + ", dropped" * (not kept[at])
+        text = format_number(round(values[at], 2), 3) + ("" if kept[at] else ", dropped")
         axes.annotate(
             text, (max(values[at], 0), row), (4, 0), textcoords="offset points", va="center", fontsize=8
         )
@@ -100,19 +99,20 @@ def kept_bars(
 
 
 def forest(table: pd.DataFrame, labels: Sequence[str], ratios: bool, target: Target) -> Axes:
-    """``table`` has ``name``, ``counts``, ``centre``, ``low`` and ``high``, with the common effect last.
-    ``labels`` are the title, and those of the estimates and of the counts. With ``ratios``, the numbers are
-    their logarithms."""
+    """A forest plot: an interval for each group, and a diamond for the common effect, the table's last row.
+
+    ``table`` has ``name``, ``counts``, ``centre``, ``low`` and ``high``: logarithms, if ``ratios``.
+    ``labels`` are the title, the name of the estimates, and the heading of the counts.
+    """
     title, xlabel, counts_label = labels
     axes = new_axes(target, title, rows_height(len(table), 0.24) + 0.3, WIDTH * 1.15)
     size = label_size(len(table))
     values, y = table[["centre", "low", "high"]].to_numpy(float), np.arange(len(table))
-    texts = [format_interval(each, ratios) for each in values]
+    texts = [format_interval(interval, ratios) for interval in values]
     ends, widths = np.append(values[:, 0], [0, *values[-1]]), values[:, 2] - values[:, 1]
     margin = 0.6 * np.median(widths[np.isfinite(widths)]) if np.isfinite(widths).any() else 1
-    limits = np.clip(
-        [np.nanmin(ends) - margin, np.nanmax(ends) + margin], *((-30, 30) if ratios else (-np.inf, np.inf))
-    )
+    bound = 30 if ratios else np.inf
+    limits = np.clip([np.nanmin(ends) - margin, np.nanmax(ends) + margin], -bound, bound)
     scale = np.exp if ratios else np.asarray
     centre, low, high = scale(np.clip(values, *limits)).T
     # As usual, a square's area shows its group's precision.
@@ -123,25 +123,20 @@ def forest(table: pd.DataFrame, labels: Sequence[str], ratios: bool, target: Tar
         [low[-1], centre[-1], high[-1], centre[-1]], y[-1] + np.array([0, 0.35, 0, -0.35]), color=COLOURS[1]
     )
     axes.axvline(centre[-1], color=COLOURS[1], linewidth=0.8, linestyle="--")
-    axes.axvline(float(ratios), color=GREY, linewidth=0.8)
+    axes.axvline(1.0 if ratios else 0.0, color=GREY, linewidth=0.8)
     if ratios:
         ticker = optional_module("matplotlib.ticker")
         axes.set_xscale("log")
         span = limits[1] - limits[0]
-        axes.xaxis.set_major_locator(
-            ticker.MaxNLocator(6) if span < 1.5 else ticker.LogLocator(subs=(1, 2, 5) if span < 6 else (1,))
-        )
+        multiples = (1, 2, 5) if span < 6 else (1,)
+        locator = ticker.MaxNLocator(6) if span < 1.5 else ticker.LogLocator(subs=multiples)
+        axes.xaxis.set_major_locator(locator)
         axes.xaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
     name_rows(axes, table["name"].tolist())
     axes.set(xlim=scale(limits), xlabel=literal(xlabel, 100))
     for offset, heading, cells in ((85, counts_label, table["counts"]), (205, xlabel, texts)):
         for row, text in enumerate([heading, *cells], -1):
-            where: dict[str, Any] = {
-                "xycoords": axes.get_yaxis_transform(),
-                "textcoords": "offset points",
-                "annotation_clip": False,
-            }
             axes.annotate(
                 literal(text),
                 (1, row),
@@ -150,29 +145,25 @@ def forest(table: pd.DataFrame, labels: Sequence[str], ratios: bool, target: Tar
                 va="center",
                 fontsize=size,
                 weight="bold" if row < 0 else "normal",
-                **where,
+                xycoords=axes.get_yaxis_transform(),
+                textcoords="offset points",
+                annotation_clip=False,
             )
     return axes
 
 
-_MOST_LEVELS_NAMED = 30
-_PER_ROW = 3
-
-
 def effect_panels(table: pd.DataFrame, curves: set[str], ylabel: str, target: Target) -> Axes:
-    """``table`` is as from effects(), with a ``model`` column. ``curves`` names the terms of a number."""
+    """A panel for each term: its effect with a band, above the distribution of the rows.
+
+    ``table`` is that of effects(), with a ``model`` column. The terms in ``curves`` get a numeric axis.
+    """
     terms = list(dict.fromkeys(table["term"]))
-    across = 2 if len(terms) in (2, 4) else _PER_ROW
+    across = 2 if len(terms) in (2, 4) else _PANELS_PER_ROW
     size = WIDTH * 1.3, 2.6 * math.ceil(len(terms) / across) + 0.3
-    panels = panels_of(
-        target,
-        len(terms),
-        across,
-        size,
-        f"One set of axes shows one term. Pass terms={terms[0]!r}, or an empty figure.",
-    )
+    refusal = f"One set of axes shows one term. Pass terms={terms[0]!r}, or an empty figure."
+    panels = panels_of(target, len(terms), across, size, refusal)
     drawn = [
-        _panel(new_axes(panel, term), table[table["term"] == term], term in curves)
+        _draw_effect(new_axes(panel, term), table[table["term"] == term], term in curves)
         for panel, term in zip(panels, terms, strict=True)
     ]
     drawn[0].set_ylabel(literal(ylabel))
@@ -181,16 +172,15 @@ def effect_panels(table: pd.DataFrame, curves: set[str], ylabel: str, target: Ta
         if len(terms) == 1:
             add_legend(drawn[0], handles, models)
         else:
-            add_legend(
-                drawn[0].figure, handles, models, loc="outside lower center", ncols=min(len(models), _PER_ROW)
-            )
+            ncols = min(len(models), _PANELS_PER_ROW)
+            add_legend(drawn[0].figure, handles, models, loc="outside lower center", ncols=ncols)
     return drawn[0]
 
 
-def _panel(axes: Axes, table: pd.DataFrame, is_curve: bool) -> Axes:
-    models = [own for _, own in table.groupby("model", sort=False)]
+def _draw_effect(axes: Axes, table: pd.DataFrame, is_curve: bool) -> Axes:
+    models = [model for _, model in table.groupby("model", sort=False)]
     values, rows = models[0]["value"].tolist(), models[0]["rows"].to_numpy(float)
-    joined = np.array([is_curve and isinstance(value, Real) for value in values])
+    on_curve = np.array([is_curve and isinstance(value, Real) for value in values])
     x, many = np.arange(len(values), dtype=float), not is_curve and len(values) > _MOST_LEVELS_NAMED
     if is_curve:
         # A spike is named "= 5", and a missing value goes beyond the last.
@@ -200,34 +190,25 @@ def _panel(axes: Axes, table: pd.DataFrame, is_curve: bool) -> Axes:
         x = np.argsort(np.argsort(models[0]["effect"].to_numpy())).astype(float)
         axes.set_xlabel(f"{len(values):,} levels, sorted")
     else:
-        slant = sum(len(str(value)) for value in values) > 24
-        axes.set_xticks(
-            x,
-            [literal(value, 22) for value in values],
-            fontsize=7,
-            rotation=40 * slant,
-            ha="right" if slant else "center",
-        )
-    _distribution(axes, x, rows, joined)
+        angle = tick_angle(sum(len(str(value)) for value in values) > 24)
+        axes.set_xticks(x, [literal(value, 22) for value in values], fontsize=7, **angle)
+    _draw_row_counts(axes, x, rows, on_curve)
     axes.axhline(0, color=GREY, linewidth=0.8)
-    is_shared = len(models) > 1 and all(np.allclose(own["effect"], models[0]["effect"]) for own in models)
-    for number, own in enumerate(models[:1] if is_shared else models):
-        effect, low, high = own[["effect", "conf_low", "conf_high"]].to_numpy(float).T
-        look, at = style(number), x + (not is_curve) * 0.5 * ((number + 0.5) / len(models) - 0.5)
+    is_shared = len(models) > 1 and all(np.allclose(model["effect"], models[0]["effect"]) for model in models)
+    for number, model in enumerate(models[:1] if is_shared else models):
+        effect, low, high = model[["effect", "conf_low", "conf_high"]].to_numpy(float).T
+        look = style(number)
+        at = x if is_curve else x + 0.5 * ((number + 0.5) / len(models) - 0.5)
         if is_shared:
             look, at = look | {"color": GREY}, x
             axes.set_title("shared", loc="right", fontsize="small", color=GREY)
-        axes.plot(x[joined], effect[joined], color=look["color"])
-        axes.fill_between(x[joined], low[joined], high[joined], color=look["color"], alpha=0.2, linewidth=0)
-        axes.vlines(
-            at[~joined],
-            low[~joined],
-            high[~joined],
-            look["color"],
-            linewidth=0.3 if many else 1.2,
-            alpha=0.4 if many else 1,
-        )
-        axes.plot(at[~joined], effect[~joined], linestyle="", markersize=1 if many else 4, **look)
+        colour = look["color"]
+        axes.plot(x[on_curve], effect[on_curve], color=colour)
+        axes.fill_between(x[on_curve], low[on_curve], high[on_curve], color=colour, alpha=0.2, linewidth=0)
+        apart = ~on_curve
+        width, alpha = (0.3, 0.4) if many else (1.2, 1)
+        axes.vlines(at[apart], low[apart], high[apart], colour, linewidth=width, alpha=alpha)
+        axes.plot(at[apart], effect[apart], linestyle="", markersize=1 if many else 4, **look)
     _limit_height(axes, table)
     if is_curve and values[-1] == "missing":
         axes.annotate(
@@ -244,10 +225,11 @@ def _limit_height(axes: Axes, table: pd.DataFrame) -> None:
         axes.set_ylim(max(low, effect.min() - margin), min(high, effect.max() + margin))
 
 
-def _distribution(axes: Axes, x: np.ndarray, rows: np.ndarray, joined: np.ndarray) -> None:
+def _draw_row_counts(axes: Axes, x: np.ndarray, rows: np.ndarray, on_curve: np.ndarray) -> None:
     """Grey bars along the foot. On a curve, they are the rows near each knot."""
     if np.isfinite(rows).all():
-        heights, width = 0.2 * rows / rows.max(), 3 if joined.any() else float(np.clip(100 / len(x), 0.3, 14))
+        heights = 0.2 * rows / rows.max()
+        width = 3 if on_curve.any() else float(np.clip(100 / len(x), 0.3, 14))
         axes.vlines(
             x, 0, heights, colors="#cccccc", linewidth=width, transform=axes.get_xaxis_transform(), zorder=0
         )

@@ -1,9 +1,4 @@
-"""Predictions against outcomes: calibration, ROC, lift and residuals.
-
-Actual against expected outcomes in bands, over the exposure of each.
-
-Plots of a model on new rows: its measures over time, and the stability of its features.
-"""
+"""Plots of how a model performs: calibration, ROC, lift, residuals, bands, trends and stability."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -27,11 +22,13 @@ from mmstats.display.plots.canvas import (
     panels_of,
     rows_height,
     style,
+    tick_angle,
 )
 from mmstats.errors import UnavailableError
 
 _MOST_VERTICES = 1000
 _MOST_POINTS = 10_000
+_MOST_BARS = 30
 
 
 class Scored(NamedTuple):
@@ -43,7 +40,7 @@ class Scored(NamedTuple):
 
 
 def equal_bins(rows: Scored, bins: int) -> Ints:
-    """Bins of about equal weight in the order of the predictions. Tied predictions share a bin."""
+    """Each row's bin, of about equal weight in the order of the predictions. Ties share a bin."""
     _, tie = np.unique(rows.predicted, return_inverse=True)
     weight = np.bincount(tie, rows.weight)
     middle = (np.cumsum(weight) - weight / 2) / weight.sum()
@@ -54,9 +51,8 @@ def binned_means(rows: Scored, bins: int) -> tuple[Floats, Floats]:
     """The mean prediction and the mean outcome of each bin."""
     which = equal_bins(rows, bins)
     weight = np.bincount(which, rows.weight)
-    predicted, observed = (
-        np.bincount(which, rows.weight * v) / weight for v in (rows.predicted, rows.observed)
-    )
+    predicted = np.bincount(which, rows.weight * rows.predicted) / weight
+    observed = np.bincount(which, rows.weight * rows.observed) / weight
     return predicted, observed
 
 
@@ -94,12 +90,12 @@ def calibration(series: Mapping[str, Scored], title: str, bins: int = 10, ax: Ta
 def roc(
     series: Mapping[str, Scored], title: str, ax: Target = None, areas: Mapping[str, float] | None = None
 ) -> Axes:
-    """The ROC curve of each series, with the area under it unless ``areas`` are given."""
+    """The ROC curve of each series. The legend gives its area: from ``areas``, or else as drawn."""
     curves = {}
     for name, (observed, predicted, weight) in series.items():
         x, y = shares_from_top(predicted, weight * (1 - observed), weight * observed)
         curves[f"{name}, AUC {areas[name] if areas else np.trapezoid(y, x):.3f}"] = x, y
-    axes = _curves(curves, title, ax, lambda x: x, "lower right")
+    axes = _draw_curves(curves, title, ax, lambda x: x, "lower right")
     axes.set(ylim=(0, 1.01), xlabel="False positive rate", ylabel="True positive rate")
     return axes
 
@@ -113,12 +109,12 @@ def lift(series: Mapping[str, Scored], title: str, ax: Target = None) -> Axes:
                 "Lift needs a response that is never negative. Plot 'calibration' instead."
             )
         curves[name] = share, np.interp(share, *shares_from_top(predicted, weight, weight * observed)) / share
-    axes = _curves(curves, title, ax, np.ones_like, "upper right")
+    axes = _draw_curves(curves, title, ax, np.ones_like, "upper right")
     axes.set(xlabel="Share of rows, highest predictions first", ylabel="Lift")
     return axes
 
 
-def _curves(
+def _draw_curves(
     curves: Mapping[str, tuple[Floats, Floats]],
     title: str,
     ax: Target,
@@ -144,16 +140,9 @@ def residuals(predicted: Floats, residual: Floats, weight: Floats, title: str, a
     if len(shown) > _MOST_POINTS:
         # Evenly spaced ranks keep both extremes.
         shown = np.argsort(residual)[np.linspace(0, len(shown) - 1, _MOST_POINTS).astype(np.intp)]
-    faint = float(np.clip(20 / np.sqrt(len(shown)) - 0.1, 0.15, 0.7))
-    dots = axes.plot(
-        predicted[shown],
-        residual[shown],
-        ".",
-        color=COLOURS[0],
-        alpha=faint,
-        markeredgewidth=0,
-        rasterized=True,
-    )
+    alpha = float(np.clip(20 / np.sqrt(len(shown)) - 0.1, 0.15, 0.7))
+    x, y = predicted[shown], residual[shown]
+    dots = axes.plot(x, y, ".", color=COLOURS[0], alpha=alpha, markeredgewidth=0, rasterized=True)
     bins = int(np.clip(np.sqrt(len(residual)) / 2, 2, 30))
     means = axes.plot(*binned_means(Scored(residual, predicted, weight), bins), markersize=3.5, **style(1))
     axes.axhline(0, color=GREY, linewidth=0.8)
@@ -170,46 +159,31 @@ def banded_lines(
     target: Target,
     joined: bool = True,
 ) -> Axes:
-    """``labels`` are the title, and those of the bands, the lines and the sizes. The first line is the actual
-    one."""
+    """Actual and expected outcomes in named bands, above a bar for each band's size, such as its exposure.
+
+    ``labels`` are the title, and the axis labels of the bands, the lines and the sizes.
+    """
     title, xlabel, ylabel, size_label = labels
     axes, x = new_axes(target, title, 4.2), np.arange(len(names))
     bars = axes.twinx()
     bars.bar(x, sizes, color="#dddddd")
-    bars.set(
-        ylim=(0, 3 * sizes.max()),
-        ylabel=literal(size_label),
-        yticks=[tick for tick in bars.get_yticks() if 0 <= tick <= 1.1 * sizes.max()],
-    )
+    size_ticks = [tick for tick in bars.get_yticks() if 0 <= tick <= 1.1 * sizes.max()]
+    bars.set(ylim=(0, 3 * sizes.max()), ylabel=literal(size_label), yticks=size_ticks)
     bars.spines[["top", "left"]].set_visible(False)
-    axes.set(
-        zorder=bars.get_zorder() + 1,
-        facecolor="none",
-        xlabel=literal(xlabel, 100),
-        ylabel=literal(ylabel, 60),
-    )
+    axes.set(zorder=bars.get_zorder() + 1, facecolor="none")
+    axes.set(xlabel=literal(xlabel, 100), ylabel=literal(ylabel, 60))
     handles = []
     for number, values in enumerate(lines.values()):
-        handles += axes.plot(x, values, linestyle=DASHES[number] * joined, markersize=5, **style(number))
+        dash = DASHES[number] if joined else ""
+        handles += axes.plot(x, values, linestyle=dash, markersize=5, **style(number))
     low, high = axes.get_ylim()
     # The lines keep clear of the bars, though no tick shows a rate below zero.
     axes.set_ylim(low - 0.45 * (high - low), high + 0.12 * (high - low))
-    axes.set_yticks(
-        [
-            tick
-            for tick in axes.get_yticks()
-            if max(low - 0.2 * (high - low), min(np.nanmin(list(lines.values())), 0))
-            <= tick
-            <= axes.get_ylim()[1]
-        ]
-    )
-    slant = sum(len(str(name)) + 2 for name in names) > 70
-    name_ticks(axes.xaxis, names, rotation=40 * slant, ha="right" if slant else "center")
+    lowest = max(low - 0.2 * (high - low), min(np.nanmin(list(lines.values())), 0))
+    axes.set_yticks([tick for tick in axes.get_yticks() if lowest <= tick <= axes.get_ylim()[1]])
+    name_ticks(axes.xaxis, names, **tick_angle(sum(len(str(name)) + 2 for name in names) > 70))
     add_legend(axes, handles, list(lines), loc="upper center", ncols=len(lines))
     return axes
-
-
-_MOST_BARS = 30
 
 
 def trend_panels(
@@ -219,45 +193,40 @@ def trend_panels(
     xlabel: str,
     target: Target,
 ) -> Axes:
-    """Each measure has its estimates with their ends (periods × 3), and its development figure. ``psi`` has
-    the index and what chance gives (periods × 2)."""
+    """A panel for each measure over the periods ``names``, and one for the score's stability index.
+
+    A measure is its estimate, low and high (periods × 3), and its value at development. ``psi`` has the index
+    and the value that chance could reach (periods × 2).
+    """
     titles, x = [*measures, "Stability index of the score"], np.arange(len(names))
-    panels = panels_of(
-        target,
-        len(titles),
-        1,
-        (WIDTH, 1.9 * len(titles) + 0.6),
-        "The trend has several panels. Pass an empty figure.",
-    )
+    size = WIDTH, 1.9 * len(titles) + 0.6
+    panels = panels_of(target, len(titles), 1, size, "The trend has several panels. Pass an empty figure.")
     drawn = [new_axes(panel, title) for panel, title in zip(panels, titles, strict=True)]
-    for axes, (values, then) in zip(drawn, measures.values(), strict=False):
+    for axes, (values, development) in zip(drawn, measures.values(), strict=False):
         axes.vlines(x, values[:, 1], values[:, 2], COLOURS[0])
         axes.plot(x, values[:, 0], "o-", color=COLOURS[0], linewidth=1, markersize=4)
-        add_legend(axes, [axes.axhline(then, color=GREY, linestyle="--", linewidth=1)], ["development"])
+        add_legend(
+            axes, [axes.axhline(development, color=GREY, linestyle="--", linewidth=1)], ["development"]
+        )
     drawn[-1].bar(x, psi[:, 0], 0.5, color=COLOURS[0])
     add_legend(drawn[-1], [drawn[-1].hlines(psi[:, 1], x - 0.4, x + 0.4, GREY, "--")], ["chance"])
-    slant = sum(len(str(name)) + 2 for name in names) > 60
     for axes in drawn:
         axes.set(xlim=(-0.5, len(names) - 0.5), xticks=[])
-    name_ticks(drawn[-1].xaxis, names, rotation=40 * slant, ha="right" if slant else "center")
+    name_ticks(drawn[-1].xaxis, names, **tick_angle(sum(len(str(name)) + 2 for name in names) > 60))
     drawn[-1].set_xlabel(literal(xlabel))
     return drawn[0]
 
 
 def stability_bars(table: pd.DataFrame, target: Target) -> Axes:
-    """``table`` has each feature's ``psi`` and ``chance``."""
-    title = "Population stability" + f": the {_MOST_BARS} largest of {len(table):,}" * (
-        len(table) > _MOST_BARS
-    )
+    """A bar for each feature's stability index, ``psi``, and a mark at what ``chance`` could reach."""
+    title = "Population stability"
+    if len(table) > _MOST_BARS:
+        title += f": the {_MOST_BARS} largest of {len(table):,}"
     table = table.nlargest(_MOST_BARS, "psi")
     axes, y = new_axes(target, title, rows_height(len(table))), np.arange(len(table))
     axes.barh(y, table["psi"], 0.6, color=np.where(table["psi"] > table["chance"], COLOURS[1], COLOURS[0]))
-    add_legend(
-        axes,
-        [axes.vlines(table["chance"], y - 0.4, y + 0.4, "black")],
-        ["chance, one time in twenty"],
-        loc="lower right",
-    )
+    marks = axes.vlines(table["chance"], y - 0.4, y + 0.4, "black")
+    add_legend(axes, [marks], ["chance, one time in twenty"], loc="lower right")
     name_rows(axes, table.index.tolist())
     axes.set_xlabel("Population stability index")
     return axes

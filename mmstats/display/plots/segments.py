@@ -1,9 +1,4 @@
-"""The merge tree, with the p-value of each test and the cut between models.
-
-s-scores and their p-values: of every pair, and against the null.
-
-A mixture's memberships, and the convergence of its objective.
-"""
+"""Plots of segments: the merge tree, s-scores and their null, and a mixture's memberships and progress."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -31,11 +26,18 @@ from mmstats.display.plots.canvas import (
     style,
 )
 
+_LARGEST_WRITTEN_MATRIX = 8
+_P_BANDS = (1e-6, 0.001, 0.01, 0.05, 0.2)
+_MOST_MEMBERS = 600
+_HATCHES = ("", "///", "...", "xxx")
+
 
 @dataclass(frozen=True)
 class Node:
-    """With K leaves, node K + i is the i-th, and comes after its children. ``log_p`` is None if it was not
-    tested. The groups under a ``split`` node do not share a model."""
+    """A join in the merge tree. With K leaves, the i-th join has the number K + i, after its children.
+
+    ``log_p`` is None if it was not tested. The groups under a ``split`` node do not share a model.
+    """
 
     children: tuple[int, ...]
     log_p: float | None = None
@@ -50,52 +52,52 @@ def merge_tree(
     title: str,
     ax: Target = None,
 ) -> Axes:
-    """Leaf i is called ``names[i]`` and has the model ``labels[models[i]]``.
+    """The merge tree, with the p-value of each test and the cut between models.
 
-    Distance across the page shows only the order of the joins, so that one line can be the cut. With more
-    leaves than can be named, each branch below the cut is drawn as one.
+    Leaf i is called ``names[i]`` and has the model ``labels[models[i]]``. Distance across the page shows only
+    the order of the joins, so that one line can be the cut. With more leaves than can be named, each branch
+    below the cut is drawn as one.
     """
     n_leaves = len(names)
-    every = [Node(())] * n_leaves + list(nodes)
+    tree = [Node(())] * n_leaves + list(nodes)
     model, size, height = list(models), [1] * n_leaves, [0] * n_leaves
     for node in nodes:
         model.append(model[node.children[0]])
         size.append(sum(size[child] for child in node.children))
-        height.append(1 + max(height[c] if every[c].split == node.split else 0 for c in node.children))
+        height.append(1 + max(height[c] if tree[c].split == node.split else 0 for c in node.children))
     fold = n_leaves > MOST_LABELS
-    order = _drawing_order(every, model, fold)
-    tips = [at for at in order if at < n_leaves or (fold and not every[at].split)]
+    order = _drawing_order(tree, model, fold)
+    tips = [at for at in order if at < n_leaves or (fold and not tree[at].split)]
     y = {at: float(row) for row, at in enumerate(tips)}
     x = dict.fromkeys(tips, 0.0)
     inner = sorted(set(order) - set(tips))
-    below = max((height[at] for at in inner if not every[at].split), default=0)
-    above = max((height[at] for at in inner if every[at].split), default=0)
+    below = max((height[at] for at in inner if not tree[at].split), default=0)
+    above = max((height[at] for at in inner if tree[at].split), default=0)
     # A p-value is written on its node's stem, and needs about two steps of room.
-    step = (
-        0.6 if len([at for at in inner if not every[at].split and every[at].log_p is not None]) < below else 2
-    )
+    n_tested_below = sum(not tree[at].split and tree[at].log_p is not None for at in inner)
+    step = 0.6 if n_tested_below < below else 2
     cut = below * step + 2.2
 
     axes = new_axes(ax, title, rows_height(len(tips)))
     for at in inner:
-        node = every[at]
+        node = tree[at]
         x[at] = cut + 2 * height[at] - 1.5 if node.split else height[at] * step
         rows = [y[child] for child in node.children]
         y[at] = (min(rows) + max(rows)) / 2
         colour = GREY if node.split else style(model[at])["color"]
         axes.vlines(x[at], min(rows), max(rows), colors=colour, linewidth=1.1)
         for child in node.children:
-            colour = GREY if every[child].split else style(model[child])["color"]
+            colour = GREY if tree[child].split else style(model[child])["color"]
             axes.hlines(y[child], x[child], x[at], colors=colour, linewidth=1.1)
     for at in order:
-        if (log_p := every[at].log_p) is not None and len(tips) <= MOST_LABELS:
+        if (log_p := tree[at].log_p) is not None and len(tips) <= MOST_LABELS:
             axes.annotate(
                 "too few rows" if np.isnan(log_p) else format_probability(log_p),
                 (x[at], y[at]),
                 xytext=(3, 2),
                 textcoords="offset points",
                 fontsize=min(label_size(max(len(tips), 8 * above)), 8),
-                fontweight="bold" if every[at].split else "normal",
+                fontweight="bold" if tree[at].split else "normal",
                 bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.2, "alpha": 0.85},
             )
     for number in dict.fromkeys(model[at] for at in tips):
@@ -111,20 +113,17 @@ def merge_tree(
     return axes
 
 
-def _drawing_order(every: Sequence[Node], model: Sequence[int], fold: bool) -> list[int]:
+def _drawing_order(tree: Sequence[Node], model: Sequence[int], fold: bool) -> list[int]:
     """The nodes depth first, without recursion, as a tree of many groups can be deep."""
-    children = {child for node in every for child in node.children}
-    waiting = sorted(set(range(len(every))) - children, key=lambda at: -model[at])
+    children = {child for node in tree for child in node.children}
+    waiting = sorted(set(range(len(tree))) - children, key=lambda at: -model[at])
     order = []
     while waiting:
-        order.append(at := waiting.pop())
-        if every[at].split or not fold:
-            waiting += reversed(every[at].children)
+        at = waiting.pop()
+        order.append(at)
+        if tree[at].split or not fold:
+            waiting += reversed(tree[at].children)
     return order
-
-
-_MOST_CELLS_WRITTEN = 8
-_P_BANDS = (1e-6, 0.001, 0.01, 0.05, 0.2)
 
 
 def heat_map(
@@ -138,9 +137,9 @@ def heat_map(
 ) -> Axes:
     """A square matrix of natural logarithms: of p-values if ``alpha`` is given, and else of s-scores.
 
-    Darker cells differ more, and grey ones were not tested. ``blocks`` are sizes to frame on the diagonal.
+    Darker pairs differ more, and grey ones were not tested. ``blocks`` are sizes to frame on the diagonal.
     """
-    axes, matplotlib = _square(names, title, ax), optional_module("matplotlib")
+    axes, matplotlib = _matrix_axes(names, title, ax), optional_module("matplotlib")
     log10 = np.maximum(log_values / math.log(10), -1e6)
     colours = matplotlib.colormaps["Blues_r"].with_extremes(bad="#bbbbbb")
     if alpha is None:
@@ -154,7 +153,7 @@ def heat_map(
     bar = axes.figure.colorbar(image, ax=axes, shrink=0.7, label="s-score" if alpha is None else "p-value")
     bar.set_ticks(ticks, labels=[format_probability(tick * math.log(10)) for tick in ticks], fontsize=8)
     bar.minorticks_off()
-    _write_cells(axes, log10, lambda value: format_probability(value * math.log(10)))
+    _write_entries(axes, log10, lambda value: format_probability(value * math.log(10)))
     for start, length in zip(np.cumsum([0, *blocks]) - 0.5, blocks, strict=False):
         low, high = start, start + length
         axes.plot([low, high, high, low, low], [low, low, high, high, low], color=COLOURS[1], linewidth=1.5)
@@ -163,27 +162,28 @@ def heat_map(
 
 def share_map(shares: Floats, names: Sequence[str], title: str, ax: Target = None) -> Axes:
     """A square matrix of shares, from 0 to 1."""
-    axes = _square(names, title, ax)
+    axes = _matrix_axes(names, title, ax)
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
     axes.figure.colorbar(image, ax=axes, shrink=0.7, label="Share of the subsamples")
-    _write_cells(axes, shares, "{:.0%}".format)
+    _write_entries(axes, shares, "{:.0%}".format)
     return axes
 
 
-def _square(names: Sequence[str], title: str, ax: Target) -> Axes:
+def _matrix_axes(names: Sequence[str], title: str, ax: Target) -> Axes:
     size = len(names)
     side = min(2.8 + 0.3 * size, WIDTH + 0.5)
     axes = new_axes(ax, title, side, max(side + 1, 6))
     font = max(min(label_size(size), 400 / size), 4)
-    name_ticks(axes.xaxis, names, rotation=90 * (size > 12 or max(map(len, names)) > 4), fontsize=font)
+    rotation = 90 if size > 12 or max(map(len, names)) > 4 else 0
+    name_ticks(axes.xaxis, names, rotation=rotation, fontsize=font)
     name_ticks(axes.yaxis, names, fontsize=font)
     axes.set(xlim=(-0.5, size - 0.5), ylim=(size - 0.5, -0.5))
     axes.spines[:].set_visible(False)
     return axes
 
 
-def _write_cells(axes: Axes, values: Floats, write: Callable[[float], str]) -> None:
-    if len(values) > _MOST_CELLS_WRITTEN:
+def _write_entries(axes: Axes, values: Floats, write: Callable[[float], str]) -> None:
+    if len(values) > _LARGEST_WRITTEN_MATRIX:
         return
     colours = axes.images[-1].to_rgba(values)
     for row, column in np.argwhere(~np.isnan(values)):
@@ -200,16 +200,15 @@ def null_density(
     The axis is Q = −2 ln s, because with more than a few degrees of freedom the score itself is crushed
     against zero. A score far out in the tail is marked at the edge.
     """
-    distribution = stats.chi2(df) if df_resid is None else stats.f(df, df_resid, scale=df)
+    if df_resid is None:
+        distribution, name = stats.chi2(df), f"χ²({format_df(df)})"
+    else:
+        distribution = stats.f(df, df_resid, scale=df)
+        name = f"{format_df(df)} × F({format_df(df)}, {format_df(df_resid)})"
     critical, far = distribution.isf(alpha), max(distribution.isf(min(alpha, 0.01) / 10), 1)
     end = max(far, 1.1 * min(statistic, 3 * far))
     q = np.linspace(end / 400, end, 800)
     axes = new_axes(ax, title, 3.4)
-    name = (
-        f"χ²({format_df(df)})"
-        if df_resid is None
-        else f"{format_df(df)} × F({format_df(df)}, {format_df(df_resid)})"
-    )
     axes.plot(q, distribution.pdf(q), color=COLOURS[0], label=f"Null: {name}")
     tail = np.linspace(critical, end, 200)
     axes.fill_between(
@@ -228,14 +227,10 @@ def null_density(
     return axes
 
 
-_MOST_BANDS = 600
-_HATCHES = ("", "///", "...", "xxx")
-
-
 def responsibilities(
     shares: Floats, labels: Sequence[str], names: Sequence[str] | None, ax: Target = None
 ) -> Axes:
-    """``shares`` has a row a member, and a column a model. Members are groups if they have ``names``.
+    """Stacked probabilities, ``shares`` (members × models). Members are groups if named, and else rows.
 
     They are sorted by their likeliest model, then by how sure it is, so a clear mixture makes solid blocks.
     """
@@ -243,7 +238,7 @@ def responsibilities(
     members = "row" if names is None else "group"
     height = 4 if names is None else rows_height(len(names))
     axes = new_axes(ax, f"Each {members}'s probability of belonging to each model", height)
-    shown = order[np.linspace(0, len(order) - 1, min(len(order), _MOST_BANDS)).round().astype(np.intp)]
+    shown = order[np.linspace(0, len(order) - 1, min(len(order), _MOST_MEMBERS)).round().astype(np.intp)]
     ends = np.cumsum(shares[shown], axis=1)
     edges = np.linspace(-0.5, len(order) - 0.5, len(shown) + 1)
     bands = [
@@ -277,14 +272,9 @@ def convergence(traces: Sequence[Floats], title: str, ax: Target = None) -> Axes
     for run, trace in enumerate(traces):
         name, colour, layer = ("best", COLOURS[1], 3) if run == best else ("others", GREY, 2)
         gap = np.maximum(np.max(traces[best]) - trace, 0)
+        steps = np.arange(1, len(gap) + 1)
         (lines[name],) = axes.plot(
-            np.arange(1, len(gap) + 1),
-            gap,
-            color=colour,
-            linewidth=layer - 1.2,
-            marker="o",
-            markevery=[-1],
-            zorder=layer,
+            steps, gap, color=colour, linewidth=layer - 1.2, marker="o", markevery=[-1], zorder=layer
         )
     axes.set_yscale("symlog", linthresh=0.01)
     axes.yaxis.set_major_formatter("{x:g}")
