@@ -1,10 +1,7 @@
-"""Settings that change how long a fit works, not which model it fits.
+"""The keywords of `fit`, each stated once with its default, its help and its checks.
 
-What `fit` is asked to do: each option with its default, its help and its checks.
-
-The keywords of `fit`, each stated once: its signature, the command line and scikit-learn read them here.
-
-To add an option, add a field to `Options`. To add a column role, add it to `COLUMN_ROLES`.
+The signature of `fit`, the command line and scikit-learn all read them here. To add an option, add a field to
+`Options`. To add a column role, add it to `COLUMN_ROLES`.
 """
 
 import inspect
@@ -24,6 +21,23 @@ from mmstats.errors import (
     require_probability,
     require_whole,
 )
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+COLUMN_ROLES = {
+    "freq_weights": "how many rows each row stands for",
+    "var_weights": "each row's precision, or a proportion's trials",
+    "sampling_weights": "each row's weight in a survey or an undersample, on any scale",
+    "offset": "what is added to the linear predictor",
+    "exposure": "the time or size at risk",
+    "clusters": "which rows may be dependent, so that tests and intervals allow for it",
+}
+# The options that bound the size and the number of merged models.
+LIMITS = ("min_rows", "min_events", "max_models")
+_SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
+_COV_TYPE_SYNONYMS = {"model": "nonrobust", "sandwich": "HC2", "robust": "HC2"} | {
+    name.lower(): name for name in _SANDWICHES
+}
 
 
 @dataclass(frozen=True)
@@ -71,13 +85,6 @@ class Control:
                 require_whole(name, getattr(self, name))
 
 
-LIMITS = ("min_rows", "min_events", "max_models")
-_SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
-_COV_TYPE_SYNONYMS = {"model": "nonrobust", "sandwich": "HC2", "robust": "HC2"} | {
-    name.lower(): name for name in _SANDWICHES
-}
-
-
 @dataclass(frozen=True)
 class Keyword:
     """One keyword of `fit`. ``metavar`` stands for its value on the command line, and None means no flag.
@@ -94,14 +101,10 @@ class Keyword:
 
 
 def _option(default: Any, metavar: str, help: str, **rules: Any) -> Any:
-    """A field of `Options`. A default that is a class makes the field's value, and is None in `fit`."""
-    made = isinstance(default, type)
-    metadata = {"keyword": Keyword(None if made else default, metavar, help, **rules)}
-    return (
-        field(default_factory=default, metadata=metadata)
-        if made
-        else field(default=default, metadata=metadata)
-    )
+    """A field of `Options`. A class as the default is its factory, and shows as None in `fit`."""
+    if isinstance(default, type):
+        return field(default_factory=default, metadata={"keyword": Keyword(None, metavar, help, **rules)})
+    return field(default=default, metadata={"keyword": Keyword(default, metavar, help, **rules)})
 
 
 @dataclass(frozen=True)
@@ -220,7 +223,7 @@ class Options:
         for name in {"select", "merge"} & given.keys():
             # For these two, None turns the step off and True asks for its usual method.
             if (value := values.get(name)) is None or value is True:
-                values[name] = OPTIONS[name].default if value else False
+                values[name] = _OPTIONS[name].default if value else False
         if clustered or "cov_type" in values:
             cov_type = str(values.get("cov_type", "cluster"))
             values["cov_type"] = _COV_TYPE_SYNONYMS.get(cov_type.lower(), cov_type)
@@ -228,7 +231,8 @@ class Options:
             values["gating"] = "~ " + " + ".join(map(str, values["gating"]))
         for name, (convert, takes) in _CONVERSIONS.items():
             try:
-                values |= {name: convert(values[name])} if name in values else {}
+                if name in values:
+                    values[name] = convert(values[name])
             except OptionError:
                 raise
             except (TypeError, ValueError) as error:
@@ -236,7 +240,7 @@ class Options:
         options = cls(**values)
         options._check_mixture(clustered)
         options._check_sharing()
-        options._check_against(grouped and options.components is None, clustered)
+        options._check_combinations(grouped and options.components is None, clustered)
         return options
 
     def changed(self) -> dict[str, Any]:
@@ -253,11 +257,11 @@ class Options:
         if not isinstance(changed, Mapping):
             raise OptionError(f"The options must be given by name, not as a {type(changed).__name__}.")
         for name in changed:
-            require_choice("An option's name", name, OPTIONS)
+            require_choice("An option's name", name, _OPTIONS)
         return cls.read(changed, grouped=grouped, clustered=changed.get("cov_type") == "cluster")
 
     def __post_init__(self) -> None:
-        for name, keyword in OPTIONS.items():
+        for name, keyword in _OPTIONS.items():
             if keyword.choices:
                 require_choice(name, getattr(self, name), keyword.choices)
             if keyword.check:
@@ -297,14 +301,14 @@ class Options:
         if self.signs:
             raise OptionError("A mixture cannot hold its coefficients to signs. Leave out one of the two.")
         for name in ("null", "shrink", "cov_type", "vary", "intercepts", *LIMITS):
-            if (value := getattr(self, name)) not in (OPTIONS[name].default, "nonrobust"):
+            if (value := getattr(self, name)) not in (_OPTIONS[name].default, "nonrobust"):
                 raise OptionError(f"{name}={value!r} does not apply to a mixture. Leave it out.")
 
     def _check_sharing(self) -> None:
         if self.vary == ():
             raise OptionError("vary names no term. For the intercept alone, pass vary='Intercept'.")
         for name in ("vary", "intercepts"):
-            if getattr(self, name) != OPTIONS[name].default and not self.shrink:
+            if getattr(self, name) != _OPTIONS[name].default and not self.shrink:
                 raise OptionError(
                     f"{name} has models share coefficients, which shrink=False forbids. Leave one out."
                 )
@@ -313,7 +317,7 @@ class Options:
                 f"merge={self.merge!r} merges whole models. With intercepts='own', use merge='tree'."
             )
 
-    def _check_against(self, grouped: bool, clustered: bool) -> None:
+    def _check_combinations(self, grouped: bool, clustered: bool) -> None:
         if self.cov_type == "cluster" and not clustered:
             raise OptionError(
                 "cov_type='cluster' needs clusters=, the column that says which rows go together."
@@ -334,7 +338,7 @@ class Options:
             )
 
     def covariance(self, sampled: bool) -> str:
-        """The unpruned fit's covariance. ``sampled``: the rows have sampling weights."""
+        """The `cov_type` of the unpruned fit, or "default". ``sampled``: the rows have sampling weights."""
         return self.cov_type or ("default" if self.select or sampled else "nonrobust")
 
     @property
@@ -344,7 +348,7 @@ class Options:
 
     @property
     def in_columns(self) -> tuple[str, ...] | None:
-        """The terms that need columns however many levels they have, or None for all."""
+        """The terms that must be columns, not codes, however many levels they have. None means all."""
         if self.select != "laplace" or self.components is not None:
             return None
         return *self.keep, *self.precision, *(self.vary or ()), *self.signs
@@ -357,11 +361,11 @@ class Options:
         return True if self.combine is True else float(self.combine)
 
 
-OPTIONS = {each.name: replace(each.metadata["keyword"], type=each.type) for each in fields(Options)}
+_OPTIONS = {item.name: replace(item.metadata["keyword"], type=item.type) for item in fields(Options)}
 
 
 def _plain(value: Any) -> Any:
-    """Python's own number for any other, since that is what a saved model gives back."""
+    """A NumPy or other number as Python's int or float, which is what a saved model gives back."""
     if getattr(value, "shape", None) == ():
         return value.item()
     return float(value) if isinstance(value, Real) and not isinstance(value, int) else value
@@ -397,16 +401,6 @@ def _as_json(value: Any) -> Any:
     return list(map(_as_json, value)) if isinstance(value, tuple) else _plain(value)
 
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-COLUMN_ROLES = {
-    "freq_weights": "how many rows each row stands for",
-    "var_weights": "each row's precision, or a proportion's trials",
-    "sampling_weights": "each row's weight in a survey or an undersample, on any scale",
-    "offset": "what is added to the linear predictor",
-    "exposure": "the time or size at risk",
-    "clusters": "which rows may be dependent, so that tests and intervals allow for it",
-}
 KEYWORDS: dict[str, Keyword] = {
     "family": Keyword(
         None,
@@ -421,7 +415,7 @@ KEYWORDS: dict[str, Keyword] = {
         role: Keyword(None, "COLUMN", f"A column name or an array: {what}.")
         for role, what in COLUMN_ROLES.items()
     },
-    **OPTIONS,
+    **_OPTIONS,
     "namespace": Keyword(
         None, None, "Where the formula finds functions and constants. By default, where `fit` is called."
     ),
@@ -429,27 +423,27 @@ KEYWORDS: dict[str, Keyword] = {
 
 
 def read_keywords(groups: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
-    """The arguments of `fit`, as its options and as the keywords with which to learn the encoding."""
-    given = with_defaults("fit", keywords, KEYWORDS)
-    chosen = {name: given.pop(name) for name in OPTIONS}
-    options = Options.read(chosen, grouped=groups is not None, clustered=given["clusters"] is not None)
+    """Split the arguments of `fit` into its `Options` and the keywords for learning the design."""
+    for_design = with_defaults("fit", keywords, KEYWORDS)
+    chosen = {name: for_design.pop(name) for name in _OPTIONS}
+    options = Options.read(chosen, grouped=groups is not None, clustered=for_design["clusters"] is not None)
     if groups is None and (options.vary or options.intercepts == "own"):
         raise OptionError(
             "vary and intercepts say how groups may differ. Pass groups= too, or leave them out."
         )
-    for name in (name for name in LIMITS if getattr(options, name)):
-        if groups is None or not options.merge:
+    for name in LIMITS:
+        if getattr(options, name) and (groups is None or not options.merge):
             raise OptionError(
                 f"{name} limits the models that groups are merged into. Pass groups=, and leave merge on."
             )
     # Gating goes on as it was given: the names in a list are columns, and must not be parsed as a formula.
-    given.update(
+    for_design.update(
         groups=groups,
         gating=chosen["gating"],
         random_state=options.random_state,
         in_columns=options.in_columns,
     )
-    return options, given
+    return options, for_design
 
 
 def with_defaults(caller: str, keywords: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -459,14 +453,14 @@ def with_defaults(caller: str, keywords: Mapping[str, Any], names: Collection[st
     return {name: keywords.get(name, KEYWORDS[name].default) for name in names}
 
 
-def showing_keywords(names: Collection[str]) -> Callable[[F], F]:
-    """Show these in place of a function's ``**keywords``, and of a line "{keywords}" in its docstring."""
+def showing_keywords(names: Collection[str]) -> Callable[[_Function], _Function]:
+    """Put these keywords in place of ``**keywords`` in a signature, and of "{keywords}" in the docstring."""
 
     def decorate(function: Any) -> Any:
         signature, kind = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
-        *own, _ = signature.parameters.values()
+        *declared, _ = signature.parameters.values()
         added = [inspect.Parameter(name, kind, default=KEYWORDS[name].default) for name in names]
-        function.__signature__ = signature.replace(parameters=own + added)
+        function.__signature__ = signature.replace(parameters=declared + added)
         if function.__doc__:
             wrapper = textwrap.TextWrapper(104, "    ", "    ", break_on_hyphens=False)
             entries = (f"{name}\n{wrapper.fill(KEYWORDS[name].help)}" for name in names)

@@ -54,21 +54,21 @@ class _Multimodel(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = self._takes_gaps
+        tags.input_tags.allow_nan = self._allows_nan
         return tags
 
     @property
-    def _takes_gaps(self) -> bool:
+    def _allows_nan(self) -> bool:
         """Whether some column may have NaN. The fit refuses any that costs it a row."""
         fills = re.search(r"\b(s|bins|fillna)\s*\(", str(self.formula))
         return isinstance(self.groups, Search) or bool(fills)
 
-    def _forget(self) -> None:
+    def _forget_fit(self) -> None:
         """If a fit fails, the last one's models must not be left to predict under its columns and classes."""
         for name in ("results_", "classes_"):
             self.__dict__.pop(name, None)
 
-    def _training(self, X: Any, y: Any, sample_weight: Any) -> tuple[pd.DataFrame, Any, Floats | None]:
+    def _checked_inputs(self, X: Any, y: Any, sample_weight: Any) -> tuple[pd.DataFrame, Any, Floats | None]:
         if y is None:
             raise DataError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         frame = self._frame(X, reset=True)
@@ -89,14 +89,14 @@ class _Multimodel(BaseEstimator):
         return frame, y, weights
 
     def _frame(self, X: Any, reset: bool) -> pd.DataFrame:
-        """A frame keeps its types. An array holds numbers, but for its groups and clusters, in x0, x1, ..."""
+        """X as a frame. An array's columns are x0, x1, ...: numbers, except for groups and clusters."""
         tabular = hasattr(X, "columns")
-        cells = X if tabular else check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
-        validate_data(self, cells, reset=reset, skip_check_array=True)
+        table = X if tabular else check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
+        validate_data(self, table, reset=reset, skip_check_array=True)
         if reset:
             unnamed = [f"x{at}" for at in range(self.n_features_in_)]
             self._names = list(getattr(self, "feature_names_in_", unnamed))
-        frame = (as_frame(X) if tabular else pd.DataFrame(cells)).set_axis(self._names, axis=1)
+        frame = (as_frame(X) if tabular else pd.DataFrame(table)).set_axis(self._names, axis=1)
         if reset and tabular:
             self._labels = [
                 name for name, column in frame.items() if kind_of(column) not in ("integer", "number")
@@ -106,9 +106,9 @@ class _Multimodel(BaseEstimator):
         if not tabular:
             numeric = ~frame.columns.isin(self._labels)
             numbers = check_array(
-                cells[:, numeric],
+                table[:, numeric],
                 dtype=float,
-                ensure_all_finite="allow-nan" if self._takes_gaps else True,
+                ensure_all_finite="allow-nan" if self._allows_nan else True,
                 ensure_min_features=0,
                 input_name="X",
                 estimator=self,
@@ -144,25 +144,22 @@ class _Multimodel(BaseEstimator):
         while response in frame.columns:
             response += "_"
         options = {name: getattr(self, name) for name in ("groups", *_KEYWORDS)}
-        options |= {
-            role: self._columns(role) or options[role]
-            for role in ("groups", *COLUMN_ROLES)
-            if role in options
-        }
+        for role in ("groups", *COLUMN_ROLES):
+            if role in options:
+                options[role] = self._columns(role) or options[role]
         options |= {"family": family, "freq_weights": weights, "namespace": self.namespace or {}}
         if not isinstance(self.random_state, Integral):
             options["random_state"] = int(check_random_state(self.random_state).randint(2**31 - 1))
         formula = f"{response} ~ {self.formula.strip().removeprefix('~').strip()}"
         result = fit(formula, frame.assign(**{response: y}), **options)
         dropped = result.design.counts.dropped
-        if gaps := [
-            f"{why} in {count_of(n, 'row')}" for why, n in dropped.items() if not why.startswith("zero")
-        ]:
+        gaps = [f"{why} in {count_of(n, 'row')}" for why, n in dropped.items() if not why.startswith("zero")]
+        if gaps:
             raise DataError(f"X has NaN or undefined values: {', '.join(gaps)}. {_REMEDY}")
         return result
 
     def _predict(self, X: Any, which: str) -> Floats:
-        """A column for each fitted result."""
+        """The mean or the linear predictor: rows × fitted results."""
         check_is_fitted(self, "results_")
         frame = self._frame(X, reset=False)
         values = np.column_stack(
@@ -223,11 +220,11 @@ class MultimodelClassifier(ClassifierMixin, _Multimodel):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit. A ``sample_weight`` of 2 is a row given twice. If any is not whole, they are sampling
         weights."""
-        self._forget()
+        self._forget_fit()
         family = resolve_family(self.family or "binomial")
         if not family.has_trials:
             raise OptionError(f"A classifier is binomial, not {family.name}. Use MultimodelRegressor.")
-        frame, y, weights = self._training(X, y, sample_weight)
+        frame, y, weights = self._checked_inputs(X, y, sample_weight)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(np.unique(codes if weights is None else codes[weights > 0])) < 2:
@@ -285,8 +282,8 @@ class MultimodelRegressor(RegressorMixin, _Multimodel):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit. A ``sample_weight`` of 2 is a row given twice. If any is not whole, they are sampling
         weights."""
-        self._forget()
-        frame, y, weights = self._training(X, y, sample_weight)
+        self._forget_fit()
+        frame, y, weights = self._checked_inputs(X, y, sample_weight)
         y = check_array(y, ensure_2d=False, dtype=float, input_name="y")
         self.results_ = [self._fit(frame, y, weights, resolve_family(self.family or "gaussian"))]
         return self
