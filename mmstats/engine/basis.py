@@ -1,13 +1,11 @@
-"""What the numeric code knows about a formula.
-
-The working coordinates, in which units and reference levels no longer show.
+"""The basis: centred and whitened working columns, in which units and reference levels no longer show.
 
 Take ``y ~ x + g + x:g``, where ``g`` has three levels. Working column 0 is the constant. ``x`` becomes one
 centred column of variance 1, and ``g`` two such columns, uncorrelated. ``x:g`` is first freed of ``x`` and
 ``g``, so that it is judged by what it adds, and then whitened too. Recoding a term only rotates its working
 columns, and a prior with one precision a term cannot see a rotation.
 
-A term may bring the shape of its prior instead, as a factor and a curve do. Each part of that prior becomes a
+A term may bring a structured prior instead, as a factor and a curve do. Each part of that prior becomes a
 working term, which is freed of the earlier parts, and scaled to an average variance of 1.
 
 A collinear set becomes two working terms: its combination, and the remainder uncorrelated with that.
@@ -26,6 +24,18 @@ from mmstats.engine.blocks import Block
 from mmstats.engine.linalg import inverse_root
 from mmstats.engine.moments import Moments
 from mmstats.runtime.lazy import cached_property
+
+# A column is taken for a combination of earlier ones when they leave less than this share of its variance.
+_ALIAS = 1e-12
+# A smaller share of a part of a prior is what rounding leaves once the earlier parts are taken out.
+_LEFT_OVER = 1e-7
+# The working columns that are made in one product, which is enough for BLAS to reach its speed.
+_BAND = 16
+# The name of a collinear set's second working term. No term of a formula can be spelt so.
+REMAINDER = "<remainder>"
+
+# By term, a root R (its columns × directions) of each part of its prior, with covariance ∝ RRᵀ.
+PriorRoots = Mapping[int, Sequence[Floats]]
 
 
 @dataclass(frozen=True)
@@ -54,24 +64,12 @@ class Span:
 
 @dataclass(frozen=True)
 class Chain:
-    """The user's coefficients in these ``columns`` of a ``term`` rise, or fall if ``direction`` is -1. Column
-    -1 stands for 0."""
+    """An order constraint: the user's coefficients in these ``columns`` of a ``term`` rise, or fall if
+    ``direction`` is -1. Column -1 stands for a coefficient of 0."""
 
     term: int
     columns: tuple[int, ...]
     direction: int
-
-
-# A column is taken for a combination of earlier ones when they leave less than this share of its variance.
-_ALIAS = 1e-12
-# A smaller share of a part of a prior is what rounding leaves once the earlier parts are taken out.
-_LEFT_OVER = 1e-7
-# So many columns are enough for BLAS to reach its speed.
-_BAND = 16
-
-
-# The name of a set's second working term. No term of a formula can be spelt so.
-REMAINDER = "<remainder>"
 
 
 @dataclass(frozen=True)
@@ -84,12 +82,6 @@ class CollinearSet:
     weights: tuple[float, ...]
     correlation: float
     combined: bool = True
-
-
-# Given the columns' correlations and the columns that may be combined.
-SetFinder = Callable[[Floats, list[int]], list[CollinearSet]]
-# By term, the parts of its prior, each as its columns × directions of equal variance.
-PriorRoots = Mapping[int, Sequence[Floats]]
 
 
 @dataclass(frozen=True)
@@ -118,7 +110,7 @@ class Basis:
 
     @property
     def shared_columns(self) -> Bools:
-        """Those of the terms that never differ between groups."""
+        """Which working columns belong to terms that never differ between groups."""
         return np.repeat([term.shared for term in self.terms], [term.width for term in self.terms])
 
     def columns(self, x: Floats, out: Floats | None = None) -> Floats:
@@ -141,18 +133,18 @@ class Basis:
         return self.origin + coefs @ self.to_user.T
 
     def terms_of(self, source: int) -> list[int]:
-        """The working terms of one of the user's, the constant aside."""
-        return [t for t, own in enumerate(self.sources) if source in own and t >= self.has_constant]
+        """The working terms that come from the user's term ``source``, the constant aside."""
+        return [t for t, sources in enumerate(self.sources) if source in sources and t >= self.has_constant]
 
     def columns_of(self, source: int) -> Ints:
-        """Their columns."""
+        """The working columns that come from the user's term ``source``, the constant aside."""
         spans = (range(self.terms[t].start, self.terms[t].stop) for t in self.terms_of(source))
         return np.array([column for span in spans for column in span], dtype=np.intp)
 
     @cached_property
     def _bands(self) -> list[tuple[slice, slice | None]]:
-        """Runs of working columns, each with the run of the user's that it reads, or None if it only rescales
-        those in the same places. Most terms read only their own."""
+        """Runs of working columns, each with the run of the user's columns that it reads, or None if it only
+        rescales those in the same places. Most terms read few columns, so this skips most of ``matrix``."""
         bands: list[tuple[slice, slice | None]] = []
         for span in (slice(start, min(start + _BAND, self.width)) for start in range(0, self.width, _BAND)):
             read, places = np.nonzero(self.matrix[:, span])
@@ -162,74 +154,10 @@ class Basis:
         return bands
 
 
-def learn_basis(
-    moments: Moments,
-    terms: Sequence[Span],
-    count: float,
-    base: float,
-    find_sets: SetFinder | None = None,
-    apart: Collection[int] = (),
-    roots: PriorRoots | None = None,
-    aliases: Bools | bool = False,
-) -> Basis:
-    """Build the working coordinates. The terms ``apart`` are never combined. Some columns may be known
-    ``aliases``."""
-    width = len(moments.mean)
-    wide = width > count
-    centre, cov = moments.mean, moments.cov
-    relations = find_relations(cov, wide, aliases)
-    constant = _constant(relations, moments)
-    if constant is None:
-        centre, cov = np.zeros(width), cov + np.outer(centre, centre)
-        relations = find_relations(cov, wide, aliases)
-    scale = np.sqrt(np.diag(cov))
-    scale = np.where(scale > 0, scale, 1)
-    corr = cov / np.outer(scale, scale)
-    term_of = np.repeat(np.arange(len(terms)), [term.width for term in terms])
-    own = [[j for j in range(term.start, term.stop) if j not in relations] for term in terms]
-    parents = [set(term.parents) for term in terms]
-    for column, relation in relations.items():
-        # A factor nested in another, as towns in regions, is judged by what it adds to that one.
-        involved = np.flatnonzero(np.abs(relation * scale) > 1e-6 * scale[column])
-        parents[term_of[column]] |= {t for t in term_of[involved].tolist() if t != term_of[column] and own[t]}
-    parents = [chosen if own[t] else set() for t, chosen in enumerate(parents)]
-
-    sets = (
-        []
-        if find_sets is None
-        else find_sets(corr, _combinable(terms, own, parents, moments, {*apart, *(roots or ())}))
-    )
-    pieces = _pieces(terms, own, parents, corr, sets, term_of.tolist())
-    for t, parts in (roots or {}).items():
-        if at := [place for place, piece in enumerate(pieces) if piece.sources == (t,)]:
-            span = slice(terms[t].start, terms[t].stop)
-            pieces[at[0] : at[0] + 1] = _shaped(pieces[at[0]], corr[:, span] * scale[span], parts)
-    if constant is not None:
-        source = tuple(dict.fromkeys(term_of[constant[1] != 0].tolist()))
-        pieces.insert(0, _Piece("Intercept", source, set(), np.zeros((width, 1))))
-
-    matrix = np.hstack([np.zeros((width, 0)), *(piece.matrix for piece in pieces)]) / scale[:, None]
-    to_user, origin = matrix, np.zeros(width)
-    if constant is not None:
-        to_user, origin = matrix - np.outer(constant[1], centre @ matrix), base * constant[1]
-        to_user[:, 0] = constant[1]
-    return Basis(
-        centre=centre,
-        matrix=matrix,
-        to_user=to_user,
-        origin=origin,
-        base=0.0 if constant is None else base,
-        has_constant=constant is not None,
-        terms=_working_terms(pieces, first=int(constant is not None)),
-        sources=tuple(piece.sources for piece in pieces),
-        aliased=tuple(j for j in relations if constant is None or j != constant[0]),
-        sets=tuple(sets),
-    )
-
-
 @dataclass(frozen=True)
-class _Piece:
-    """A working term in the making: ``matrix`` turns standardised columns into its own."""
+class _DraftTerm:
+    """A working term while the basis is built. Its columns are the standardised ones times ``matrix``.
+    ``sources`` and ``parents`` are positions among the user's terms."""
 
     name: str
     sources: tuple[int, ...]
@@ -238,14 +166,110 @@ class _Piece:
     shared: bool = False
 
 
+def learn_basis(
+    moments: Moments,
+    terms: Sequence[Span],
+    count: float,
+    base: float,
+    find_sets: Callable[[Floats, list[int]], list[CollinearSet]] | None = None,
+    apart: Collection[int] = (),
+    roots: PriorRoots | None = None,
+    aliases: Bools | bool = False,
+) -> Basis:
+    """Build the working coordinates from the moments of the user's columns, which have ``count`` rows.
+
+    ``find_sets`` takes the columns' correlations and the columns that may be combined, which exclude the
+    terms ``apart``. ``aliases`` marks columns that earlier ones are already known to determine.
+    """
+    width = len(moments.mean)
+    wide = width > count
+    centre, cov = moments.mean, moments.cov
+    relations = find_relations(cov, wide, aliases)
+    constant_column, constant = _find_constant(relations, moments)
+    if constant is None:
+        centre, cov = np.zeros(width), cov + np.outer(centre, centre)
+        relations = find_relations(cov, wide, aliases)
+    scale = np.sqrt(np.diag(cov))
+    scale = np.where(scale > 0, scale, 1)
+    corr = cov / np.outer(scale, scale)
+    term_of = np.repeat(np.arange(len(terms)), [term.width for term in terms])
+    unaliased = [[j for j in range(term.start, term.stop) if j not in relations] for term in terms]
+    parents = [set(term.parents) for term in terms]
+    for column, relation in relations.items():
+        # A factor nested in another, as towns in regions, is judged by what it adds to that one.
+        involved = np.flatnonzero(np.abs(relation * scale) > 1e-6 * scale[column])
+        nested = term_of[column]
+        parents[nested] |= {t for t in term_of[involved].tolist() if t != nested and unaliased[t]}
+    parents = [chosen if unaliased[t] else set() for t, chosen in enumerate(parents)]
+
+    sets = []
+    if find_sets is not None:
+        sets = find_sets(corr, _combinable(terms, unaliased, parents, moments, {*apart, *(roots or ())}))
+    drafts = _draft_terms(terms, unaliased, parents, corr, sets, term_of.tolist())
+    for t, parts in (roots or {}).items():
+        if places := [place for place, draft in enumerate(drafts) if draft.sources == (t,)]:
+            at, span = places[0], slice(terms[t].start, terms[t].stop)
+            drafts[at : at + 1] = _split_by_prior(drafts[at], corr[:, span] * scale[span], parts)
+    if constant is not None:
+        source = tuple(dict.fromkeys(term_of[constant != 0].tolist()))
+        drafts.insert(0, _DraftTerm("Intercept", source, set(), np.zeros((width, 1))))
+
+    matrix = np.hstack([np.zeros((width, 0)), *(draft.matrix for draft in drafts)]) / scale[:, None]
+    to_user, origin = matrix, np.zeros(width)
+    if constant is not None:
+        to_user, origin = matrix - np.outer(constant, centre @ matrix), base * constant
+        to_user[:, 0] = constant
+    return Basis(
+        centre=centre,
+        matrix=matrix,
+        to_user=to_user,
+        origin=origin,
+        base=0.0 if constant is None else base,
+        has_constant=constant is not None,
+        terms=_spans(drafts, first=int(constant is not None)),
+        sources=tuple(draft.sources for draft in drafts),
+        aliased=tuple(j for j in relations if j != constant_column),
+        sets=tuple(sets),
+    )
+
+
+def along_shapes(
+    basis: Basis, cov: Floats, shapes: Mapping[int, Floats], with_rest: bool = True
+) -> tuple[Basis, Floats]:
+    """Reduce each of the user's terms in ``shapes`` to one column: its fitted curve or bins.
+
+    A shape is a vector of working coefficients, and ``cov`` the working columns' covariance. If
+    ``with_rest``, the other directions follow as a shared term. Also returns the matrix from the old columns
+    to the new.
+    """
+    drafts: list[_DraftTerm] = []
+    columns = np.eye(basis.width)
+    for t, (term, sources) in enumerate(zip(basis.terms, basis.sources, strict=True)):
+        parents = {basis.sources[parent][0] for parent in term.parents}
+        draft = _DraftTerm(term.name, sources, parents, columns[:, term.start : term.stop], term.shared)
+        if sources[0] not in shapes or t < basis.has_constant:
+            drafts.append(draft)
+        elif not term.shared:
+            term_columns, shape = columns[:, basis.columns_of(sources[0])], shapes[sources[0]]
+            rest = term_columns @ linalg.null_space((shape @ cov @ term_columns)[None])
+            rest = rest @ inverse_root(rest.T @ cov @ rest, 0).inverse
+            drafts.append(replace(draft, matrix=shape[:, None] / np.sqrt(shape @ cov @ shape)))
+            if rest.size and with_rest:
+                drafts.append(replace(draft, matrix=rest, shared=True))
+    change = np.hstack([draft.matrix for draft in drafts])
+    terms, origins = _spans(drafts, int(basis.has_constant)), tuple(draft.sources for draft in drafts)
+    matrix, to_user = basis.matrix @ change, basis.to_user @ change
+    return replace(basis, matrix=matrix, to_user=to_user, terms=terms, sources=origins), change
+
+
 def find_relations(
     cov: Floats, wide: bool, aliases: Bools | bool = False, least: Floats | None = None
 ) -> dict[int, Floats]:
     """For each column that earlier ones determine, the combination of columns that has no variance.
 
-    With more columns than rows every late column is such a one, so only constants are reported.
-    Some may be known ``aliases``. ``least`` is the variance that another must keep, if not the usual share of
-    its own.
+    A column is determined if it is marked in ``aliases``, or if the earlier ones leave it no more variance
+    than ``least``, by default a tiny share of its own. If the data are ``wide``, with more columns than rows,
+    that would hold of every late column, so the earlier ones are not taken out.
     """
     width = len(cov)
     least = np.where(aliases, np.inf, _ALIAS * np.diag(cov) if least is None else least)
@@ -254,8 +278,8 @@ def find_relations(
     kept: list[int] = []
     for j in range(width):
         k = len(kept)
-        left = cov[j, j] - lower[j, :k] @ lower[j, :k]
-        if left <= least[j]:
+        unexplained = cov[j, j] - lower[j, :k] @ lower[j, :k]
+        if unexplained <= least[j]:
             relation = np.zeros(width)
             relation[j] = 1
             if kept and cov[j, j] > 0:
@@ -263,24 +287,24 @@ def find_relations(
                 relation[kept] = -slopes * (slopes**2 * np.diag(cov)[kept] > 1e-16 * cov[j, j])
             relations[j] = relation
         elif not wide:
-            lower[j:, k] = (cov[j:, j] - lower[j:, :k] @ lower[j, :k]) / np.sqrt(left)
+            lower[j:, k] = (cov[j:, j] - lower[j:, :k] @ lower[j, :k]) / np.sqrt(unexplained)
             kept.append(j)
     return relations
 
 
-def _constant(relations: dict[int, Floats], moments: Moments) -> tuple[int, Floats] | None:
+def _find_constant(relations: dict[int, Floats], moments: Moments) -> tuple[int, Floats] | tuple[None, None]:
     """The first column that completes a constant, and the combination of columns that equals 1."""
     size = np.abs(moments.mean) + np.sqrt(np.diag(moments.cov))
     for column, relation in relations.items():
         value = relation @ moments.mean
         if abs(value) > 1e-6 * (np.abs(relation) @ size):
             return column, relation / value
-    return None
+    return None, None
 
 
 def _combinable(
     terms: Sequence[Span],
-    own: list[list[int]],
+    unaliased: list[list[int]],
     parents: list[set[int]],
     moments: Moments,
     apart: Collection[int],
@@ -292,101 +316,74 @@ def _combinable(
         term.start
         for t, term in enumerate(terms)
         if term.numeric
-        and own[t] == [term.start] == [term.stop - 1]
+        and unaliased[t] == [term.start] == [term.stop - 1]
         and not (t in barred or parents[t] or moments.two_valued[term.start])
         and all(uses[variable] == 1 for variable in term.variables)
     ]
 
 
-def _pieces(
+def _draft_terms(
     terms: Sequence[Span],
-    own: list[list[int]],
+    unaliased: list[list[int]],
     parents: list[set[int]],
     corr: Floats,
     sets: list[CollinearSet],
     term_of: list[int],
-) -> list[_Piece]:
-    def piece(name: str, sources: tuple[int, ...], columns: list[int], directions: Floats) -> _Piece:
+) -> list[_DraftTerm]:
+    """Free each term of its parents and whiten it. A combined set gives its combination and remainder."""
+
+    def whitened(name: str, sources: tuple[int, ...], columns: list[int], directions: Floats) -> _DraftTerm:
         within = directions.T @ corr[np.ix_(columns, columns)] @ directions
         root = inverse_root(within)
         matrix = np.zeros((len(corr), root.rank))
         matrix[columns] = directions @ root.inverse[:, len(within) - root.rank :]
-        return _Piece(name, sources, parents[sources[0]], matrix)
+        return _DraftTerm(name, sources, parents[sources[0]], matrix)
 
-    set_of = {column: found for found in sets if found.combined for column in found.columns}
-    pieces = []
+    set_of = {column: collinear for collinear in sets if collinear.combined for column in collinear.columns}
+    drafts = []
     for t, term in enumerate(terms):
-        if term.start not in set_of and own[t]:
-            earlier = [j for parent in sorted(parents[t]) for j in own[parent]]
-            directions = np.eye(len(own[t]))
+        if term.start not in set_of and unaliased[t]:
+            earlier = [j for parent in sorted(parents[t]) for j in unaliased[parent]]
+            directions = np.eye(len(unaliased[t]))
             if earlier:
-                slopes = np.linalg.lstsq(
-                    corr[np.ix_(earlier, earlier)], corr[np.ix_(earlier, own[t])], 1e-15
-                )[0]
+                among, cross = corr[np.ix_(earlier, earlier)], corr[np.ix_(earlier, unaliased[t])]
+                slopes = np.linalg.lstsq(among, cross, 1e-15)[0]
                 directions = np.vstack([directions, -slopes])
-            pieces.append(piece(term.name, (t,), own[t] + earlier, directions))
-        elif own[t] and term.start == set_of[term.start].columns[0]:
+            drafts.append(whitened(term.name, (t,), unaliased[t] + earlier, directions))
+        elif unaliased[t] and term.start == set_of[term.start].columns[0]:
             columns, weights = list(set_of[term.start].columns), np.array(set_of[term.start].weights)
             sources = tuple(term_of[j] for j in columns)
             rest = linalg.null_space((corr[np.ix_(columns, columns)] @ weights)[None])
-            pieces += [
-                piece("combination", sources, columns, weights[:, None]),
-                piece(REMAINDER, sources, columns, rest),
-            ]
-    return [piece for piece in pieces if piece.matrix.shape[1]]
+            drafts.append(whitened("combination", sources, columns, weights[:, None]))
+            drafts.append(whitened(REMAINDER, sources, columns, rest))
+    return [draft for draft in drafts if draft.matrix.shape[1]]
 
 
-def _shaped(whole: _Piece, cov: Floats, parts: Sequence[Floats]) -> list[_Piece]:
-    """A whitened term as the parts of its prior. ``cov`` is between the standardised columns and its own."""
-    left = np.eye(whole.matrix.shape[1])
-    found: list[_Piece] = []
+def _split_by_prior(whole: _DraftTerm, cov: Floats, roots: Sequence[Floats]) -> list[_DraftTerm]:
+    """Split a whitened term into a working term for each part of its prior, of which all but the first are
+    shared. ``cov`` is the covariance of all the standardised columns with the user's columns of this term."""
+    unused = np.eye(whole.matrix.shape[1])
+    drafts: list[_DraftTerm] = []
     # Of a part that other terms determine only rounding is left, so its size is taken before they are freed.
-    sized = [(whole.matrix.T @ (own := cov @ root), np.linalg.norm(own) / len(cov)) for root in parts]
+    crosses = [cov @ root for root in roots]
+    parts = [(whole.matrix.T @ cross, np.linalg.norm(cross) / len(cov)) for cross in crosses]
     # Whatever the parts miss, as the constant of a formula without an intercept, comes last.
-    for part, size in [*sized, (left, 0)]:
-        axes, sizes, _ = np.linalg.svd(left.T @ part)
-        if rank := np.count_nonzero(sizes > _LEFT_OVER * max(np.linalg.norm(part), size)):
-            matrix = (
-                whole.matrix @ left @ (axes[:, :rank] * sizes[:rank] / np.sqrt(np.mean(sizes[:rank] ** 2)))
-            )
-            found.append(replace(whole, matrix=matrix, shared=bool(found)))
-            left = left @ axes[:, rank:]
-    return found
+    for part, size in [*parts, (unused, 0)]:
+        axes, sds, _ = np.linalg.svd(unused.T @ part)
+        if rank := np.count_nonzero(sds > _LEFT_OVER * max(np.linalg.norm(part), size)):
+            scaled = axes[:, :rank] * sds[:rank] / np.sqrt(np.mean(sds[:rank] ** 2))
+            drafts.append(replace(whole, matrix=whole.matrix @ unused @ scaled, shared=bool(drafts)))
+            unused = unused @ axes[:, rank:]
+    return drafts
 
 
-def along_shapes(
-    basis: Basis, cov: Floats, shapes: Mapping[int, Floats], with_rest: bool = True
-) -> tuple[Basis, Floats]:
-    """The basis in which each of these terms of the user's is one column, its shape, and perhaps a shared
-    rest; and the matrix that makes its columns of the old ones. A shape is a vector of working coefficients,
-    and ``cov`` that of the working columns."""
-    pieces: list[_Piece] = []
-    columns = np.eye(basis.width)
-    for t, (term, sources) in enumerate(zip(basis.terms, basis.sources, strict=True)):
-        parents = {basis.sources[parent][0] for parent in term.parents}
-        piece = _Piece(term.name, sources, parents, columns[:, term.start : term.stop], term.shared)
-        if sources[0] not in shapes or t < basis.has_constant:
-            pieces.append(piece)
-        elif not term.shared:
-            own, shape = columns[:, basis.columns_of(sources[0])], shapes[sources[0]]
-            rest = own @ linalg.null_space((shape @ cov @ own)[None])
-            rest = rest @ inverse_root(rest.T @ cov @ rest, 0).inverse
-            pieces.append(replace(piece, matrix=shape[:, None] / np.sqrt(shape @ cov @ shape)))
-            pieces += [replace(piece, matrix=rest, shared=True)] * bool(rest.size and with_rest)
-    change = np.hstack([piece.matrix for piece in pieces])
-    terms, origins = _working_terms(pieces, int(basis.has_constant)), tuple(piece.sources for piece in pieces)
-    return replace(
-        basis, matrix=basis.matrix @ change, to_user=basis.to_user @ change, terms=terms, sources=origins
-    ), change
-
-
-def _working_terms(pieces: list[_Piece], first: int) -> tuple[Span, ...]:
+def _spans(drafts: list[_DraftTerm], first: int) -> tuple[Span, ...]:
     places = defaultdict(list)
-    for t, piece in enumerate(pieces[first:], first):
-        places[piece.sources[0]].append(t)
-    edges = np.cumsum([0, *(piece.matrix.shape[1] for piece in pieces)]).tolist()
-    parents = (tuple(sorted(t for parent in piece.parents for t in places[parent])) for piece in pieces)
+    for t, draft in enumerate(drafts[first:], first):
+        places[draft.sources[0]].append(t)
+    edges = np.cumsum([0, *(draft.matrix.shape[1] for draft in drafts)]).tolist()
+    parents = (tuple(sorted(t for parent in draft.parents for t in places[parent])) for draft in drafts)
     return tuple(
-        Span(piece.name, start, stop, own, shared=piece.shared)
-        for piece, (start, stop), own in zip(pieces, pairwise(edges), parents, strict=True)
+        Span(draft.name, start, stop, term_parents, shared=draft.shared)
+        for draft, (start, stop), term_parents in zip(drafts, pairwise(edges), parents, strict=True)
     )

@@ -17,16 +17,12 @@ from mmstats.engine.linalg import sorting, times
 Parts = tuple[Floats, ...]
 Description = tuple[float, Floats, Floats, Floats, Floats]
 
-
-_PER_ROW = ("y", "weight", "count", "offset", "position", "trials", "clusters", "gating", "cells")
-
-
+_PER_LINE = ("y", "weight", "count", "offset", "position", "trials", "clusters", "gating", "cells")
 # A block of this many numbers stays in the cache, yet keeps Python's share of the time small.
-_BLOCK_CELLS = 2**19
-
-
+_BLOCK_ENTRIES = 2**19
 # With more units than this in a block, one call for all of them beats a call for each.
 _MANY_UNITS = 50
+# A thinned block keeps runs of this many lines, which are read together from memory.
 _RUN = 8
 
 
@@ -56,7 +52,6 @@ class Block:
 
     @property
     def width(self) -> int:
-        """The number of columns."""
         return self._x.shape[1]
 
     @property
@@ -84,19 +79,18 @@ class Block:
         return self.width == 1 and len(self.units) > _MANY_UNITS
 
     def spans(self) -> Iterator[tuple[int, slice]]:
-        """Each unit with its rows."""
+        """Each unit, with the slice of its lines."""
         edges = self.edges.tolist()
         return zip(self.units.tolist(), map(slice, edges, edges[1:]), strict=False)
 
     def unit_of_row(self) -> Ints:
-        """The unit of each row."""
         return np.repeat(self.units, np.diff(self.edges))
 
     def predictor(self, coefs: Floats) -> Floats:
         """η of each row, given a row of coefficients for each unit."""
         if len(self.units) > _MANY_UNITS:
-            own = np.repeat(coefs[self.units].T, np.diff(self.edges), axis=1)
-            return np.einsum("ji,ji->i", self._x.T, own) + self.offset
+            line_coefs = np.repeat(coefs[self.units].T, np.diff(self.edges), axis=1)
+            return np.einsum("ji,ji->i", self._x.T, line_coefs) + self.offset
         eta = np.empty(len(self.y))
         for unit, span in self.spans():
             np.matmul(self._x[span], coefs[unit], out=eta[span])
@@ -130,7 +124,7 @@ class Block:
         if self._is_one_column_of_many_units:
             return self.sum(weights * self._x[:, 0] ** 2)[:, None, None]
         scaled = self._x * np.sqrt(weights)[:, None]
-        return np.array([_squared(scaled[span]) for _, span in self.spans()])
+        return np.array([_gram(scaled[span]) for _, span in self.spans()])
 
     def quadratic(self, matrices: Floats) -> Floats:
         """xᵀAx of each row, given a matrix A for each unit. A smaller A covers the leading columns."""
@@ -177,7 +171,7 @@ class Block:
         centred = self._x - mean
         if (weight != 1).any():
             centred *= np.sqrt(weight)[:, None]
-        return weight.sum(), mean, _squared(centred), self._x.min(axis=0), self._x.max(axis=0)
+        return weight.sum(), mean, _gram(centred), self._x.min(axis=0), self._x.max(axis=0)
 
     def select(self, columns: Bools | Ints) -> "Block":
         """The block with only these columns."""
@@ -194,7 +188,7 @@ class Block:
         return self.with_columns(np.vstack([self._x.T, more.T]).T)
 
     def combined(self, matrix: Floats) -> "Block":
-        """The block with the columns x·matrix, which leaves its own as they are."""
+        """A block with the columns x·matrix. Unlike `rewritten`, this leaves the original as it is."""
         return self.with_columns((matrix.T @ self._x.T).T)
 
     def featureless(self) -> "Block":
@@ -202,16 +196,17 @@ class Block:
         return self.with_columns(np.ones((len(self.y), 1)))
 
     def thinned(self, one_in: int) -> "Block":
-        """That share of the lines. They come in short runs, which are read together from memory."""
+        """About one line in ``one_in``, taken in short runs at even intervals."""
         picks = np.add.outer(np.arange(0, len(self.y), _RUN * one_in), np.arange(_RUN))
         picks = picks[picks < len(self.y)]
         edges = np.searchsorted(picks, self.edges)
         return self.take(picks, self.units[np.diff(edges) > 0], np.unique(edges))
 
     def rewritten(self, write: Callable[[Floats, Floats], object], width: int, shift: float) -> "Block":
-        """The block with a shifted offset, and with so many columns as ``write(x, out)`` makes. They are
-        written over its own, to save a copy."""
-        write(self._x, x := self._x[:, :width])
+        """The block with ``shift`` added to its offset, and the ``width`` columns that ``write(x, out)``
+        makes. They are written over the old columns, to save a copy."""
+        x = self._x[:, :width]
+        write(self._x, x)
         constant = self.offset.strides == (0,)
         offset = np.broadcast_to(self.offset[0] + shift, len(x)) if constant else self.offset + shift
         return replace(self, _x=x, offset=offset)
@@ -219,14 +214,15 @@ class Block:
     @classmethod
     def join(cls, blocks: Sequence["Block"]) -> "Block":
         """The lines of several blocks as one."""
-        names = [name for name in ("_x", *_PER_ROW) if getattr(blocks[0], name) is not None]
-        joined: dict[str, Any] = {name: _joined([getattr(b, name) for b in blocks]) for name in names}
+        names = [name for name in ("_x", *_PER_LINE) if getattr(blocks[0], name) is not None]
+        joined: dict[str, Any] = {name: _concatenate([getattr(b, name) for b in blocks]) for name in names}
         whole = replace(blocks[0], **joined)
         return whole.by_label(np.concatenate([block.unit_of_row() for block in blocks]))
 
     def by_label(self, labels: Ints) -> "Block":
         """The block with these labels, one for each line, as its units. Lines labelled -1 are left out."""
-        sizes = np.bincount(places := labels + 1)
+        places = labels + 1
+        sizes = np.bincount(places)
         order: slice | Ints = slice(sizes[0], None)
         if (places[1:] < places[:-1]).any():
             order = sorting(places)[order]
@@ -238,7 +234,7 @@ class Block:
         return replace(self, units=np.zeros(1, dtype=np.intp), edges=self.edges[[0, -1]])
 
     def take(self, rows: slice | Ints, units: Ints, edges: Ints) -> "Block":
-        """Some of the rows, under new units."""
+        """The lines at ``rows``, as a block with these ``units`` and ``edges``."""
         if isinstance(rows, slice):
             x = self._x[rows]
         else:
@@ -248,32 +244,30 @@ class Block:
         # A column that repeats one number, as absent weights do, needs no copying.
         vectors = {
             name: value[: len(x)] if value.strides == (0,) and len(x) <= len(value) else value[rows]
-            for name in _PER_ROW
+            for name in _PER_LINE
             if (value := getattr(self, name)) is not None
         }
         return Block(x, units=units, edges=edges, sampled=self.sampled, **vectors)
 
     def regroup(self, units: Ints) -> "Block | None":
-        """The block as a pass with these units sees it, or None if the pass needs none of its rows."""
-        mine = units[self.units]
-        if len(mine) == 1 and mine[0] < 0:
+        """The block with each group ``g`` counted towards ``units[g]``, or None if all its groups have -1."""
+        new_units = units[self.units]
+        if len(new_units) == 1 and new_units[0] < 0:
             return None
-        if len(mine) == 1 or (mine[0] >= 0 and (mine[1:] > mine[:-1]).all()):
-            return self if np.array_equal(mine, self.units) else replace(self, units=mine)
-        order = np.argsort(mine, kind="stable")[np.count_nonzero(mine < 0) :]
+        if len(new_units) == 1 or (new_units[0] >= 0 and (new_units[1:] > new_units[:-1]).all()):
+            return self if np.array_equal(new_units, self.units) else replace(self, units=new_units)
+        order = np.argsort(new_units, kind="stable")[np.count_nonzero(new_units < 0) :]
         if not len(order):
             return None
         starts, sizes = self.edges[order], self.edges[order + 1] - self.edges[order]
         ends = np.cumsum(sizes)
-        last = np.append(mine[order][1:] != mine[order][:-1], True)
+        ends_unit = np.append(new_units[order][1:] != new_units[order][:-1], True)
         shifts = starts - (ends - sizes)
-        adjacent = (shifts == shifts[0]).all()
-        rows = (
-            slice(starts[0], starts[0] + ends[-1])
-            if adjacent
-            else np.repeat(shifts, sizes) + np.arange(ends[-1])
-        )
-        return self.take(rows, mine[order][last], np.append(0, ends[last]))
+        if (shifts == shifts[0]).all():
+            rows: slice | Ints = slice(starts[0], starts[0] + ends[-1])
+        else:
+            rows = np.repeat(shifts, sizes) + np.arange(ends[-1])
+        return self.take(rows, new_units[order][ends_unit], np.append(0, ends[ends_unit]))
 
 
 def make_blocks(
@@ -323,11 +317,12 @@ def make_blocks(
 
 
 def packed(blocks: Iterable[Block]) -> list[Block]:
-    """The blocks, with neighbours joined where they have lost most of their columns."""
+    """Join neighbouring blocks that are at most half full, as after they have lost most of their columns."""
     runs: list[list[Block]] = []
     room = 0
     for block in blocks:
-        if (room := room - len(block.y)) >= 0 and 2 * len(block.y) <= _block_lines(block.width):
+        room -= len(block.y)
+        if room >= 0 and 2 * len(block.y) <= _block_lines(block.width):
             runs[-1].append(block)
         else:
             runs.append([block])
@@ -335,21 +330,21 @@ def packed(blocks: Iterable[Block]) -> list[Block]:
     return [Block.join(run) if run[1:] else run[0] for run in runs]
 
 
-def _joined(parts: list[Any]) -> Any:
-    """A column that repeats one number stays so."""
+def _concatenate(parts: list[Any]) -> Any:
+    """Join arrays. If all are broadcasts of the same number, so is the result, which takes no memory."""
     if all(part.strides == (0,) and part[0] == parts[0][0] for part in parts):
         return np.broadcast_to(parts[0][0], sum(map(len, parts)))
     return np.concatenate(parts)
 
 
-def _squared(x: Floats) -> Floats:
+def _gram(x: Floats) -> Floats:
     # BLAS halves the work for a matrix times its own transpose. Unlike matmul, dot lets other threads run
     # meanwhile, however small the product is.
     return np.dot(x.T, x)
 
 
 def _block_lines(width: int) -> int:
-    return max(min(_BLOCK_CELLS // max(width, 1), 2**15), 4 * width)
+    return max(min(_BLOCK_ENTRIES // max(width, 1), 2**15), 4 * width)
 
 
 def _product(n: int, first: Floats | None, second: Floats | None) -> Floats:

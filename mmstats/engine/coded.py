@@ -21,8 +21,8 @@ _FEW_CELLS = 48
 
 @dataclass(frozen=True)
 class CodedFactors:
-    """The leading columns of each block's ``cells``, which have these ``sizes``. If it is ``grouped``, the
-    last factor is the groups instead. One vector holds the effects of all their cells."""
+    """The factors coded in the leading columns of each block's ``cells``, with their numbers of cells. If
+    ``grouped``, the last factor is the groups instead. One vector holds the effects of all their cells."""
 
     sizes: tuple[int, ...]
     grouped: bool = False
@@ -35,6 +35,11 @@ class CodedFactors:
     def spans(self) -> list[slice]:
         return list(map(slice, self.edges[:-1], self.edges[1:]))
 
+    @property
+    def n_coded(self) -> int:
+        """The number of factors other than the groups."""
+        return len(self.sizes) - 1 if self.grouped else len(self.sizes)
+
     def with_groups(self, n_groups: int) -> "CodedFactors":
         return CodedFactors((*self.sizes, n_groups), True)
 
@@ -43,15 +48,15 @@ class CodedFactors:
         return np.add.reduceat(values, self.edges[:-1])
 
     def places(self, block: Block) -> Ints:
-        """The position in the vector of each line's cells (lines × factors). Its units must be the groups."""
+        """Each line's cells (lines × factors), as positions in the effects. The units must be the groups."""
         cells = np.zeros((len(block.y), 0), np.intp) if block.cells is None else block.cells
-        cells = cells[:, : len(self.sizes) - self.grouped]
+        cells = cells[:, : self.n_coded]
         return (np.column_stack([cells, block.unit_of_row()]) if self.grouped else cells) + self.edges[:-1]
 
     def in_offset(self, rows: Rows, effects: Floats) -> Rows:
         """A view of the rows with these effects added to the offset. Those of the groups are left out."""
-        own = CodedFactors(self.sizes[: len(self.sizes) - self.grouped])
-        return MappedRows(rows, partial(_offset_by, own, effects)) if own.sizes else rows
+        ungrouped = CodedFactors(self.sizes[: self.n_coded])
+        return MappedRows(rows, partial(_offset_by, ungrouped, effects)) if ungrouped.sizes else rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +71,8 @@ class CodedSums:
     cross: Floats
 
 
-class _Share(NamedTuple):
-    """What some lines add. ``cross`` has the score as its last column, and only the rows of ``cells``."""
+class _PartialSums(NamedTuple):
+    """The sums of some lines. ``cross`` has a row for each of their ``cells``, ending with its score."""
 
     dense: tuple[Floats, ...]
     cells: Ints
@@ -78,48 +83,45 @@ class _Share(NamedTuple):
 def expand_coded(
     rows: Rows, family: Family, factors: CodedFactors, coefs: Floats, effects: Floats
 ) -> CodedSums:
-    """One pass, in which all the rows have these coefficients."""
+    """One pass: the sums of all the rows together, at these coefficients and effects."""
     size = len(effects)
-    found = rows.fold(partial(_share, family, factors, coefs, effects), partial(_added, size), rows.apart)
+    on_block = partial(_block_sums, family, factors, coefs, effects)
+    total = rows.fold(on_block, partial(_add_up, size), rows.apart)
     if rows.on_pass is not None:
         rows.on_pass()
-    loss, score, pearson, information = found.dense
+    loss, score, pearson, information = total.dense
     cross = np.zeros((size, len(coefs) + 1))
-    cross[found.cells] = found.cross
+    cross[total.cells] = total.cross
     dense = Sums(coefs[None], loss, score, information, pearson)
-    return CodedSums(dense, effects, cross[:, -1], sparse.csr_array(found.information), cross[:, :-1])
+    return CodedSums(dense, effects, cross[:, -1], sparse.csr_array(total.information), cross[:, :-1])
 
 
 def _offset_by(factors: CodedFactors, effects: Floats, block: Block) -> Block:
     return replace(block, offset=block.offset + effects[factors.places(block)].sum(axis=1))
 
 
-def _share(family: Family, factors: CodedFactors, coefs: Floats, effects: Floats, block: Block) -> _Share:
-    places, block = factors.places(block), block.as_one()
+def _block_sums(
+    family: Family, factors: CodedFactors, coefs: Floats, effects: Floats, block: Block
+) -> _PartialSums:
+    size, places, block = len(effects), factors.places(block), block.as_one()
     terms = family.row_terms(block.predictor(coefs[None]) + effects[places].sum(axis=1), block.y)
-    present = np.bincount(places.ravel(), minlength=len(effects)) > 0
-    cells, (lines, count) = np.flatnonzero(present), places.shape
-    pattern = (np.cumsum(present) - 1)[places].ravel(), np.arange(0, places.size + 1, count)
-    plain, weighted = (
-        sparse.csc_array((values, *pattern), (len(cells), lines))
-        for values in (np.ones(places.size), np.repeat(block.weight * terms.weight, count))
-    )
-    if len(effects) <= _FEW_CELLS * count:
-        among: Any = _pair_sums(places, block.weight * terms.weight, factors)
+    present = np.bincount(places.ravel(), minlength=size) > 0
+    cells, (lines, n_factors) = np.flatnonzero(present), places.shape
+    indices, starts = (np.cumsum(present) - 1)[places].ravel(), np.arange(0, places.size + 1, n_factors)
+    weights = block.weight * terms.weight
+    indicators = sparse.csc_array((np.ones(places.size), indices, starts), (len(cells), lines))
+    weighted = sparse.csc_array((np.repeat(weights, n_factors), indices, starts), (len(cells), lines))
+    if size <= _FEW_CELLS * n_factors:
+        information: Any = _pair_sums(places, weights, factors)
     else:
-        own = (weighted @ plain.T).tocoo()
-        among = sparse.coo_array((own.data, (cells[own.row], cells[own.col])), (len(effects),) * 2)
-    return _Share(
-        sum_terms(block, terms, True),
-        cells,
-        np.column_stack([block.moments_under(weighted), plain @ (block.weight * terms.score)]),
-        among,
-    )
+        pairs = (weighted @ indicators.T).tocoo()
+        information = sparse.coo_array((pairs.data, (cells[pairs.row], cells[pairs.col])), (size, size))
+    cross = np.column_stack([block.moments_under(weighted), indicators @ (block.weight * terms.score)])
+    return _PartialSums(sum_terms(block, terms, with_information=True), cells, cross, information)
 
 
 def _pair_sums(places: Ints, weights: Floats, factors: CodedFactors) -> Floats:
-    """The weight in each pair of cells. Where factors are small, most pairs occur, and a dense table is
-    quicker."""
+    """The total weight in each pair of cells, as a dense table: quicker where most pairs occur."""
     table, codes = np.zeros((factors.edges[-1],) * 2), np.ascontiguousarray((places - factors.edges[:-1]).T)
     for j, k in combinations_with_replacement(range(len(codes)), 2):
         shape = factors.sizes[j], factors.sizes[k]
@@ -128,17 +130,17 @@ def _pair_sums(places: Ints, weights: Floats, factors: CodedFactors) -> Floats:
     return table
 
 
-def _added(size: int, shares: list[_Share]) -> _Share:
-    cells = np.flatnonzero(np.bincount(np.concatenate([share.cells for share in shares]), minlength=size))
-    cross = np.zeros((len(cells), shares[0].cross.shape[1]))
+def _add_up(size: int, parts: list[_PartialSums]) -> _PartialSums:
+    cells = np.flatnonzero(np.bincount(np.concatenate([part.cells for part in parts]), minlength=size))
+    cross = np.zeros((len(cells), parts[0].cross.shape[1]))
     with np.errstate(all="ignore"):
-        for share in shares:
-            cross[np.searchsorted(cells, share.cells)] += share.cross
-        dense = tuple(np.sum(parts, axis=0) for parts in zip(*(share.dense for share in shares), strict=True))
-        if not sparse.issparse(shares[0].information):
-            return _Share(dense, cells, cross, sum(share.information for share in shares))
-    parts = [(each.data, each.row, each.col) for each in (share.information for share in shares)]
-    values, first, second = map(np.concatenate, zip(*parts, strict=True))
-    return _Share(
-        dense, cells, cross, sparse.coo_array((values, (first, second)), (size, size)).tocsr().tocoo()
-    )
+        for part in parts:
+            cross[np.searchsorted(cells, part.cells)] += part.cross
+        dense = tuple(np.sum(arrays, axis=0) for arrays in zip(*(part.dense for part in parts), strict=True))
+        if not sparse.issparse(parts[0].information):
+            return _PartialSums(dense, cells, cross, sum(part.information for part in parts))
+    triplets = [(part.information.data, part.information.row, part.information.col) for part in parts]
+    values, first, second = map(np.concatenate, zip(*triplets, strict=True))
+    # Converting to CSR adds up the entries that share a place.
+    information = sparse.coo_array((values, (first, second)), (size, size)).tocsr().tocoo()
+    return _PartialSums(dense, cells, cross, information)

@@ -1,22 +1,16 @@
-"""Wherever Dask is set to compute: the active cluster, or else this process.
+"""Passes over the rows of a Dask frame, on the active cluster or else in this process.
 
-Calls that take turns, so that the passes which they ask for read each partition once between them.
-
-The partitions of one fit, and the tasks that visit them.
-
-A fit reads its data many times, so it keeps as many partitions in memory as there is room for, and computes
-the others again in each pass. It keeps frames while the encoding is learned, and then blocks instead.
-
-Passes over the blocks of a Dask frame.
+A fit reads its data many times, so its `Store` keeps as many partitions in memory as there is room for, and
+computes the others again in each pass. It keeps frames while the encoding is learned, and then blocks.
+Independent calls take turns under `Sharing`, so that their passes read each partition once between them.
 """
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, NamedTuple, TypeVar
@@ -34,15 +28,20 @@ from distributed.system import MEMORY_LIMIT
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block, packed
-from mmstats.engine.rows import MemoryRows, Rows, combined, joined, visit
+from mmstats.engine.rows import MemoryRows, Rows, combine_lists, joined, visit
 from mmstats.errors import DataError
+from mmstats.runtime.lazy import Once
 
-Graph = Mapping[Key, Any]
+_Graph = Mapping[Key, Any]
+Stage = Callable[[Any], Any]
+T = TypeVar("T")
 
 # Workers pause at 0.8 of their limit. A pass needs room to read, and freed memory is not always handed back.
 _WORKER_SHARE = 0.45
 # A local scheduler cannot spill, and holds the frames and the blocks together for a moment.
 _LOCAL_SHARE = 0.25
+# How many results one task combines. It fixes the order of the sums, so it must not depend on the cluster.
+_FAN_IN = 16
 
 
 class Scheduler:
@@ -54,23 +53,22 @@ class Scheduler:
         self._client = owner if isinstance(owner, Client) else None
         self._options = {"num_workers": threads} if threads and self._client is None else {}
 
-    def compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]:
+    def compute(self, graph: _Graph, keys: Sequence[Key]) -> list[Any]:
         """The values of the keys, in order."""
-        return list(self._get(_needed(graph, keys), list(keys), **self._options))
+        return list(self._get(_culled(graph, keys), list(keys), **self._options))
 
-    def persist(self, graph: Graph, keys: Sequence[Key]) -> dict[Key, Any]:
+    def persist(self, graph: _Graph, keys: Sequence[Key]) -> dict[Key, Any]:
         """A graph that stands for the values of the keys, which are kept until they are released.
 
         A cluster remembers the tasks behind them, and runs those again if a worker is lost.
         """
         if self._client is None:
-            return {
-                key: DataNode(key, value) for key, value in zip(keys, self.compute(graph, keys), strict=True)
-            }
-        futures = self._get(_needed(graph, keys), list(keys), sync=False)
+            values = self.compute(graph, keys)
+            return {key: DataNode(key, value) for key, value in zip(keys, values, strict=True)}
+        futures = self._get(_culled(graph, keys), list(keys), sync=False)
         return dict(zip(keys, futures, strict=True))
 
-    def release(self, kept: Graph) -> None:
+    def release(self, kept: _Graph) -> None:
         """Free what `persist` kept, even if a traceback still refers to it."""
         if self._client is not None:
             for future in kept.values():
@@ -85,12 +83,9 @@ class Scheduler:
         return _WORKER_SHARE * sum(limits) - sum(worker["metrics"]["memory"] for worker in workers)
 
 
-def _needed(graph: Graph, keys: Sequence[Key]) -> Graph:
-    """A graph can hold data, which would otherwise be sent to the cluster with every pass."""
+def _culled(graph: _Graph, keys: Sequence[Key]) -> _Graph:
+    """Only the tasks that the keys need. A graph can hold data, which each pass would otherwise send."""
     return cull(dict(graph), list(keys))[0]
-
-
-T = TypeVar("T")
 
 
 class _Coroutine:
@@ -107,7 +102,7 @@ class _Coroutine:
         self.resume([])
 
     def resume(self, answers: list[Any]) -> None:
-        """Let it run until it pauses or ends."""
+        """Hand the call its answers, and wait until it pauses again or ends."""
         self._answers.put(answers)
         self._pauses.get()
 
@@ -138,7 +133,7 @@ class _Coroutine:
 
 
 class Sharing:
-    """``answer`` takes some questions to their answers, in one pass."""
+    """Lets calls share passes. ``answer`` computes the answers to any number of questions in one pass."""
 
     def __init__(self, answer: Callable[[Sequence[Any]], list[Any]]) -> None:
         self._answer, self._closed = answer, False
@@ -147,24 +142,26 @@ class Sharing:
         self._waiting: list[tuple[_Coroutine, Sequence[Any]]] = []
 
     def later(self, call: Callable[[], T]) -> Callable[[], T]:
-        """Begin the call. Its questions go with whichever are asked next. What is returned gives its
-        value."""
+        """Begin the call, and return a function for its value. Its questions go with the next ones asked."""
         if self._closed:
             raise CancelledError
-        self._calls.append(begun := _Coroutine(call, self._current))
-        begun.start()
-        return partial(self._value, begun)
+        coroutine = _Coroutine(call, self._current)
+        self._calls.append(coroutine)
+        coroutine.start()
+        return partial(self._value, coroutine)
 
     def ask(self, questions: Sequence[Any]) -> list[Any]:
+        """Answer the questions. A call begun by `later` waits; other callers make the pass for all."""
         if call := self._current.get():
             self._waiting.append((call, questions))
             return call.pause()
-        asked = [*questions, *(each for _, theirs in self._waiting for each in theirs)]
+        asked = [*questions, *(question for _, pending in self._waiting for question in pending)]
         answers = iter(self._answer(asked) if asked else ())
-        own, waiting, self._waiting = [next(answers) for _ in questions], self._waiting, []
-        for call, theirs in waiting:
-            call.resume([next(answers) for _ in theirs])
-        return own
+        direct_answers = [next(answers) for _ in questions]
+        waiting, self._waiting = self._waiting, []
+        for call, pending in waiting:
+            call.resume([next(answers) for _ in pending])
+        return direct_answers
 
     def close(self) -> None:
         """End the calls that are still waiting."""
@@ -181,12 +178,6 @@ class Sharing:
         return call.outcome.result()
 
 
-Stage = Callable[[Any], Any]
-
-# How many results one task combines. It fixes the order of the sums, so it must not depend on the cluster.
-_FAN_IN = 16
-
-
 @dataclass(frozen=True)
 class PartitionFrame:
     """A partition's rows, and the place of the first among all rows."""
@@ -200,26 +191,36 @@ class PartitionFrame:
 
 
 @dataclass(frozen=True)
-class _Outline:
-    """Enough to tell whether a partition came out as before, whatever the order of its rows."""
+class PartitionBlocks:
+    """The blocks of one partition, and their size in bytes."""
+
+    blocks: list[Block]
+    size: int
+
+    def __sizeof__(self) -> int:
+        return self.size
+
+
+@dataclass(frozen=True)
+class _Fingerprint:
+    """A partition's rows and each numeric column's sum of squares, which tell whether it came out as before,
+    in any order of its rows."""
 
     rows: int
     squares: Floats
 
     @classmethod
-    def of(cls, frame: pd.DataFrame) -> "_Outline":
+    def of(cls, frame: pd.DataFrame) -> "_Fingerprint":
         def squares(x: Floats) -> float:
-            return float(np.nansum(x * x) if np.isnan(total := x @ x) else total)
+            total = x @ x
+            return float(np.nansum(x * x) if np.isnan(total) else total)
 
-        columns = (
-            values.to_numpy(float, na_value=np.nan)
-            for _, values in frame.items()
-            if values.dtype.kind in "iufb"
-        )
+        numeric = (values for _, values in frame.items() if values.dtype.kind in "iufb")
+        columns = (values.to_numpy(float, na_value=np.nan) for values in numeric)
         with np.errstate(all="ignore"):
             return cls(len(frame), np.array(list(map(squares, columns))))
 
-    def matches(self, other: "_Outline") -> bool:
+    def matches(self, other: "_Fingerprint") -> bool:
         same_shape = (self.rows, len(self.squares)) == (other.rows, len(other.squares))
         return same_shape and np.allclose(self.squares, other.squares, 1e-9, 0, equal_nan=True)
 
@@ -231,24 +232,23 @@ class _Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class _Reading:
-    """The steps of several passes. If all start with those that made what is kept, ``done`` counts these."""
+    """The steps of each of several passes. If all start with the steps that made the kept partitions,
+    ``done`` counts those. Otherwise it is None, and the frames must be computed again."""
 
     routes: tuple[tuple[Stage, ...], ...]
     done: int | None
 
     @classmethod
     def of(cls, routes: Iterable[Sequence[Stage]], kept: tuple[Stage, ...]) -> "_Reading":
-        own = tuple(map(tuple, routes))
-        return cls(own, len(kept) if all(steps[: len(kept)] == kept for steps in own) else None)
+        frozen = tuple(map(tuple, routes))
+        return cls(frozen, len(kept) if all(steps[: len(kept)] == kept for steps in frozen) else None)
 
     def run(self, value: Any, done: int) -> list[Any]:
-        """Passes that differ only in their last step, which changes nothing, share the others."""
-
-        @cache
-        def through(steps: tuple[Stage, ...]) -> Any:
-            return reduce(lambda made, step: step(made), steps, value)
-
-        return [steps[-1](through(steps[done:-1])) if steps[done:] else value for steps in self.routes]
+        """Each pass's result on a partition that has had ``done`` of the steps. Passes that differ only in
+        their last step, which leaves its input as it is, share the work of the others."""
+        prefixes = [steps[done:-1] for steps in self.routes]
+        prepared = {prefix: Once(partial(_apply_steps, prefix, value)) for prefix in prefixes}
+        return [steps[-1](prepared[steps[done:-1]]()) if steps[done:] else value for steps in self.routes]
 
 
 class Store:
@@ -262,17 +262,17 @@ class Store:
         self._steps: tuple[Stage, ...] = ()
         self._kept: dict[int, Key] = {}
         self._held: dict[Key, Any] = {}
-        self._outlines: Sequence[_Outline] = ()
+        self._fingerprints: Sequence[_Fingerprint] = ()
         self._sharing = Sharing(self._answer)
 
     def open(self, columns: Collection[str]) -> None:
-        """Dask is asked for these columns alone, so that it reads no others."""
+        """Ask Dask for these columns alone, so that it reads no others."""
         wanted = dict.fromkeys(name for name in self._frame.columns if str(name) in columns)
         frame = self._frame[list(wanted)].optimize()
         self._graph, self._sources = dict(frame.__dask_graph__()), frame.__dask_keys__()
 
     def later(self, call: Callable[[], T]) -> Callable[[], T]:
-        """As `Rows.later`."""
+        """Begin a call that shares the next passes, and return a function for its value."""
         return self._sharing.later(call)
 
     def keep(self, steps: Sequence[Stage], sizes: Floats) -> None:
@@ -286,7 +286,7 @@ class Store:
         # Keeping a small part saves little, and a worker whose memory is nearly full stops for good.
         worthwhile = sizes.sum() <= 2 * self._room
         chosen = np.flatnonzero(worthwhile & (np.cumsum(sizes) <= self._room)).tolist()
-        graph, keys = self._visits("keep", _Reading.of([steps], self._steps), chosen, operator.itemgetter(0))
+        graph, keys = self._tasks("keep", _Reading.of([steps], self._steps), chosen, operator.itemgetter(0))
         held = self._scheduler.persist(graph, keys) if keys else {}
         self._release()
         self._steps, self._held, self._kept = tuple(steps), held, dict(zip(chosen, keys, strict=True))
@@ -310,12 +310,12 @@ class Store:
         self._kept.clear()
 
     def _answer(self, asked: Sequence[_Pass]) -> list[Any]:
-        """The first pass also measures the partitions."""
-        if self._outlines:
+        """Compute these passes. The first time, also measure the partitions, and keep those that fit."""
+        if self._fingerprints:
             return self._compute(asked)
         *values, measured = self._compute([*asked, _Pass((_measure,), joined)])
-        self._outlines, sizes = zip(*measured, strict=True)
-        self.lengths = np.array([outline.rows for outline in self._outlines])
+        self._fingerprints, sizes = zip(*measured, strict=True)
+        self.lengths = np.array([fingerprint.rows for fingerprint in self._fingerprints])
         self._starts = (np.cumsum(self.lengths) - self.lengths).tolist()
         self._room = self._scheduler.room()
         self.keep((), np.array(sizes))
@@ -323,9 +323,10 @@ class Store:
 
     def _compute(self, asked: Sequence[_Pass]) -> list[Any]:
         routes, combiners = zip(*asked, strict=True)
-        graph, level = self._visits("pass", _Reading.of(routes, self._steps), range(len(self._sources)), list)
+        graph, level = self._tasks("pass", _Reading.of(routes, self._steps), range(len(self._sources)), list)
         while len(level) > _FAN_IN:
-            name, runs = _name("combine"), [level[at : at + _FAN_IN] for at in range(0, len(level), _FAN_IN)]
+            name = _task_name("combine")
+            runs = [level[at : at + _FAN_IN] for at in range(0, len(level), _FAN_IN)]
             level = [(name, at) for at in range(len(runs))]
             graph |= {
                 key: Task(key, partial(_combine, combiners), *map(TaskRef, run))
@@ -333,79 +334,27 @@ class Store:
             }
         return _combine(combiners, *self._scheduler.compute(graph, level))
 
-    def _visits(
+    def _tasks(
         self, purpose: str, reading: _Reading, numbers: Iterable[int], finish: Stage
     ) -> tuple[dict[Key, Any], list[Key]]:
         """A graph with a task for each of these partitions, and their keys. What they share is sent once."""
-        name, shared = _name(purpose), _name("steps")
+        name, shared = _task_name(purpose), _task_name("steps")
         tasks: dict[Key, Any] = {}
         for at in numbers:
-            is_kept = at in self._kept and reading.done is not None
-            read = partial(_read, self._outlines[at], self._starts[at]) if self._outlines else _first_read
-            source = TaskRef(self._kept[at]) if is_kept else self._source(at)
-            tasks[name, at] = Task(
-                (name, at), partial(_visit, at, None if is_kept else read, finish), TaskRef(shared), source
-            )
+            if at in self._kept and reading.done is not None:
+                read, source = None, TaskRef(self._kept[at])
+            elif self._fingerprints:
+                read, source = partial(_read, self._fingerprints[at], self._starts[at]), self._source(at)
+            else:
+                read, source = partial(PartitionFrame, start=0), self._source(at)
+            tasks[name, at] = Task((name, at), partial(_visit, at, read, finish), TaskRef(shared), source)
         return self._graph | self._held | tasks | {shared: DataNode(shared, reading)}, list(tasks)
 
     def _source(self, number: int) -> Any:
-        """The task that makes a partition goes inside the one that uses it, which halves the scheduler's
-        work."""
-        task = self._graph.get(key := self._sources[number])
+        """The task that makes a partition. Nesting it in the task that uses it halves the scheduling."""
+        key = self._sources[number]
+        task = self._graph.get(key)
         return task if isinstance(task, Task) else TaskRef(key)
-
-
-def _name(purpose: str) -> str:
-    return f"mmstats-{purpose}-{uuid4().hex}"
-
-
-def _measure(partition: PartitionFrame) -> list[tuple[_Outline, int]]:
-    return [(_Outline.of(partition.frame), partition.__sizeof__())]
-
-
-def _first_read(frame: pd.DataFrame) -> PartitionFrame:
-    return PartitionFrame(frame, 0)
-
-
-def _read(outline: _Outline, start: int, frame: pd.DataFrame) -> PartitionFrame:
-    if not outline.matches(_Outline.of(frame)):
-        raise DataError(
-            "The Dask frame gave other rows when it was computed again. Seed its random numbers, leave its "
-            "files alone during the fit, or call .persist() on it first."
-        )
-    return PartitionFrame(frame, start)
-
-
-def _on_frame(fn: Callable[[pd.DataFrame], T], partition: PartitionFrame) -> list[T]:
-    return [fn(partition.frame)]
-
-
-def _visit(number: int, read: Stage | None, finish: Stage, reading: _Reading, value: Any) -> Any:
-    with _naming(number):
-        return finish(reading.run(read(value), 0) if read else reading.run(value, reading.done or 0))
-
-
-@contextmanager
-def _naming(number: int) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{error} (This describes partition {number} alone.)") from None
-
-
-def _combine(combiners: Sequence[Callable[[list[Any]], Any]], *parts: Sequence[Any]) -> list[Any]:
-    return [combine(list(own)) for combine, own in zip(combiners, zip(*parts, strict=True), strict=True)]
-
-
-@dataclass(frozen=True)
-class PartitionBlocks:
-    """The blocks of one partition, and their size in bytes."""
-
-    blocks: list[Block]
-    size: int
-
-    def __sizeof__(self) -> int:
-        return self.size
 
 
 class DaskRows(Rows):
@@ -428,11 +377,11 @@ class DaskRows(Rows):
         return self.store.fold((*self._steps, partial(_collect, function, units)), joined)
 
     def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
-        join = partial(combined, combine)
-        return self.store.fold((*self._steps, partial(_fold, function, join, units)), join)[0]
+        collect, join = partial(_collect, function, units), partial(combine_lists, combine)
+        return self.store.fold((*self._steps, partial(_fold, collect, join)), join)[0]
 
     def transform(self, function: Callable[[Block], Block]) -> "DaskRows":
-        steps: tuple[Stage, ...] = (*self._steps, partial(_changed, function))
+        steps: tuple[Stage, ...] = (*self._steps, partial(_transform_blocks, function))
         self.store.keep(steps, self.store.lengths * float(self._row_bytes))
         return DaskRows(self.store, steps, self._row_bytes, self.n_groups, self.has_clusters, self.sample)
 
@@ -442,22 +391,55 @@ class DaskRows(Rows):
     def thinned(self) -> MemoryRows | None:
         if self.sample is None:
             return None
-        part: Any = reduce(lambda value, step: step(value), self._steps, PartitionFrame(self.sample(), 0))
+        part = _apply_steps(self._steps, PartitionFrame(self.sample(), 0))
         return MemoryRows(part.blocks, self.n_groups) if part.blocks else None
 
 
-def _changed(function: Callable[[Block], Block], part: PartitionBlocks) -> PartitionBlocks:
+def _task_name(purpose: str) -> str:
+    return f"mmstats-{purpose}-{uuid4().hex}"
+
+
+def _measure(partition: PartitionFrame) -> list[tuple[_Fingerprint, int]]:
+    return [(_Fingerprint.of(partition.frame), partition.__sizeof__())]
+
+
+def _apply_steps(steps: Sequence[Stage], value: Any) -> Any:
+    return reduce(lambda made, step: step(made), steps, value)
+
+
+def _read(fingerprint: _Fingerprint, start: int, frame: pd.DataFrame) -> PartitionFrame:
+    if not fingerprint.matches(_Fingerprint.of(frame)):
+        raise DataError(
+            "The Dask frame gave other rows when it was computed again. Seed its random numbers, leave its "
+            "files alone during the fit, or call .persist() on it first."
+        )
+    return PartitionFrame(frame, start)
+
+
+def _on_frame(fn: Callable[[pd.DataFrame], T], partition: PartitionFrame) -> list[T]:
+    return [fn(partition.frame)]
+
+
+def _visit(number: int, read: Stage | None, finish: Stage, reading: _Reading, value: Any) -> Any:
+    try:
+        return finish(reading.run(read(value), 0) if read else reading.run(value, reading.done or 0))
+    except DataError as error:
+        raise DataError(f"{error} (This describes partition {number} alone.)") from None
+
+
+def _combine(combiners: Sequence[Callable[[list[Any]], Any]], *parts: Sequence[Any]) -> list[Any]:
+    by_pass = zip(*parts, strict=True)
+    return [combine(list(values)) for combine, values in zip(combiners, by_pass, strict=True)]
+
+
+def _transform_blocks(function: Callable[[Block], Block], part: PartitionBlocks) -> PartitionBlocks:
     return replace(part, blocks=packed(map(function, part.blocks)))
 
 
 def _collect(function: Callable[[Block], T], units: Ints, part: PartitionBlocks) -> list[T]:
-    return [seen[1] for block in part.blocks if (seen := visit(function, units, block)) is not None]
+    visits = (visit(function, units, block) for block in part.blocks)
+    return [value for _, value in filter(None, visits)]
 
 
-def _fold(
-    function: Callable[[Block], T],
-    join: Callable[[list[list[T]]], list[T]],
-    units: Ints,
-    part: PartitionBlocks,
-) -> list[T]:
-    return join([_collect(function, units, part)])
+def _fold(collect: Stage, join: Stage, part: PartitionBlocks) -> list[Any]:
+    return join([collect(part)])

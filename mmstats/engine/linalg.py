@@ -16,7 +16,7 @@ _WIDE = 16
 
 
 class Root(NamedTuple):
-    """``inverse @ inverse.mT`` is the pseudo-inverse. The columns of ``null`` span what it misses."""
+    """``inverse @ inverse.mT`` is the pseudo-inverse. The columns of ``null`` span the null space."""
 
     inverse: Floats
     null: Floats
@@ -28,34 +28,33 @@ class Root(NamedTuple):
 
 
 def inverse_root(matrices: Floats, tolerance: float = 1e-13, least: Floats | float = 1e-280) -> Root:
-    """Factor each matrix. An eigenvalue below ``tolerance`` times the largest, or below ``least``, is
-    zero."""
+    """Factor each matrix by its eigenvalues. One below ``tolerance`` times the largest, or below ``least``,
+    counts as zero."""
     values, vectors = by_entries(np.linalg.eigh, matrices) if matrices.ndim > 2 else np.linalg.eigh(matrices)
-    seen = values > np.maximum(tolerance * values[..., -1:], np.asarray(least)[..., None])
-    scale = seen / np.sqrt(np.where(seen, values, 1))
-    return Root(vectors * scale[..., None, :], vectors * ~seen[..., None, :], seen.sum(axis=-1))
+    nonzero = values > np.maximum(tolerance * values[..., -1:], np.asarray(least)[..., None])
+    scale = nonzero / np.sqrt(np.where(nonzero, values, 1))
+    return Root(vectors * scale[..., None, :], vectors * ~nonzero[..., None, :], nonzero.sum(axis=-1))
 
 
 def quick_root(matrices: Floats, least: Floats | float = 1e-280) -> Root:
-    """The same for those who need no eigenvectors. Of a stack, all that are clearly regular are factored by
-    Cholesky's method, in a fraction of the time."""
+    """A root of each pseudo-inverse, whose columns need not be eigenvectors. The matrices of a stack that are
+    clearly regular are factored by Cholesky's method, in a fraction of the time of `inverse_root`."""
     if matrices.ndim != 3 or not matrices.size:
         return inverse_root(matrices, least=least)
     size, width, _ = matrices.shape
     with np.errstate(all="ignore"):
-        root = (
-            _inverse_factors(matrices)
-            if width < min(size, _WIDE)
-            else np.array(list(map(inverse_factor, matrices)))
-        )
+        if width < min(size, _WIDE):
+            root = _inverse_factors(matrices)
+        else:
+            root = np.array(list(map(inverse_factor, matrices)))
         # No eigenvalue is below one over the inverse's trace.
         doubtful = ~(np.einsum("gjk,gjk->g", root, root) * np.maximum(1e-13 * trace(matrices), least) < 1)
-    found = Root(root, np.zeros(matrices.shape), np.full(size, width))
+    roots = Root(root, np.zeros(matrices.shape), np.full(size, width))
     if doubtful.any():
         exact = inverse_root(matrices[doubtful], least=np.broadcast_to(least, size)[doubtful])
-        for whole, part in zip(found, exact, strict=True):
+        for whole, part in zip(roots, exact, strict=True):
             whole[doubtful] = part
-    return found
+    return roots
 
 
 def inverse_factor(matrix: Floats) -> Floats:
@@ -64,9 +63,20 @@ def inverse_factor(matrix: Floats) -> Floats:
     return matrix * np.nan if failed else lapack.dtrtri(factor)[0]
 
 
+def _inverse_factors(matrices: Floats) -> Floats:
+    """The inverse upper Cholesky factors of many small matrices, a column of all of them at a time."""
+    rest = np.moveaxis(matrices, 0, 2).copy()
+    root = np.zeros(rest.shape)
+    for j in range(len(rest)):
+        root[j, j], multipliers = 1, rest[j + 1 :, j] / rest[j, j]
+        rest[j + 1 :, j + 1 :] -= multipliers[:, None] * rest[j + 1 :, j]
+        root[: j + 1, j + 1 :] -= root[: j + 1, j, None] * multipliers
+        root[: j + 1, j] /= np.sqrt(rest[j, j])
+    return np.moveaxis(root, 2, 0).copy()
+
+
 def any_root(matrices: Floats) -> Floats:
-    """For each matrix, an R of which it is RRᵀ, whatever its columns' units. Negative eigenvalues count as
-    0."""
+    """For each matrix A, an R with RRᵀ = A, accurate in any units. Negative eigenvalues count as 0."""
     sd = np.sqrt(np.maximum(np.einsum("...jj->...j", matrices), 1e-300))[..., None]
     scaled = matrices / sd / sd.mT
     with suppress(np.linalg.LinAlgError):
@@ -77,26 +87,13 @@ def any_root(matrices: Floats) -> Floats:
 
 def times(stack: Floats, matrix: Floats) -> Floats:
     """``stack @ matrix`` as one product, and not one for each of the stack."""
-    return (stack.reshape(np.prod(stack.shape[:-1]), len(matrix)) @ matrix).reshape(
-        *stack.shape[:-1], matrix.shape[1]
-    )
+    flat = stack.reshape(np.prod(stack.shape[:-1]), len(matrix))
+    return (flat @ matrix).reshape(*stack.shape[:-1], matrix.shape[1])
 
 
 def picked(stack: Floats, chosen: Ints, axis: int) -> Floats:
     """These sorted rows or columns of each matrix, laid out so that products of them are quick."""
     return stack if len(chosen) == stack.shape[axis] else stack.take(chosen, axis)
-
-
-def _inverse_factors(matrices: Floats) -> Floats:
-    """The same for many small matrices, a column of all of them at a time."""
-    rest = np.moveaxis(matrices, 0, 2).copy()
-    root = np.zeros(rest.shape)
-    for j in range(len(rest)):
-        root[j, j], pull = 1, rest[j + 1 :, j] / rest[j, j]
-        rest[j + 1 :, j + 1 :] -= pull[:, None] * rest[j + 1 :, j]
-        root[: j + 1, j + 1 :] -= root[: j + 1, j, None] * pull
-        root[: j + 1, j] /= np.sqrt(rest[j, j])
-    return np.moveaxis(root, 2, 0).copy()
 
 
 def stays_below(matrices: Floats, radius: float, limit: float) -> Bools:
@@ -113,13 +110,13 @@ def trace(first: Floats, second: Floats | None = None) -> Floats:
 
 
 def solve(matrices: Floats, vectors: Floats) -> Floats:
-    """The shortest solution of each system."""
+    """The solution of each system, or the shortest one if its matrix is singular."""
     root = quick_root(matrices).inverse
     return np.matvec(root, np.vecmat(vectors, root))
 
 
 def with_ridge(matrices: Floats) -> Floats:
-    """A trace of ridge on each matrix, which settles the directions in which it is singular."""
+    """Add a tiny ridge to each matrix, which settles the directions in which it is singular."""
     ridge = 1e-9 * np.einsum("gjj->g", matrices)[:, None, None] + 1e-100
     return matrices + ridge * np.eye(matrices.shape[1])
 
@@ -143,9 +140,7 @@ def add_by(owner: Ints, values: Floats, size: int) -> Floats:
 def sorting(*keys: Ints) -> Ints:
     """The stable order by the first key, and then by the next. NumPy sorts the narrowest integers by radix,
     which is several times as fast."""
-    return np.lexsort(
-        [
-            key if key.min(initial=0) < 0 else key.astype(np.min_scalar_type(key.max(initial=0)))
-            for key in keys[::-1]
-        ]
-    )
+    narrowed = [
+        key if key.min(initial=0) < 0 else key.astype(np.min_scalar_type(key.max(initial=0))) for key in keys
+    ]
+    return np.lexsort(narrowed[::-1])

@@ -1,7 +1,4 @@
-"""The first look at the rows: means and covariances of the columns, and totals by group.
-
-What the rows of each cell add up to.
-"""
+"""Summaries that need no fit: the columns' means and covariances, and totals by group and by cell."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,8 +10,7 @@ import numpy as np
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block, Description, Parts
 from mmstats.engine.coded import CodedFactors
-from mmstats.engine.linalg import add_by
-from mmstats.engine.rows import Rows
+from mmstats.engine.rows import Rows, add_parts, added
 from mmstats.families.links import ETA_LIMIT
 
 
@@ -31,8 +27,9 @@ class Moments:
 
 @dataclass(frozen=True)
 class Totals:
-    """By group: its lines, rows and count, and the response summed over that count; then weighted sums of 1,
-    y, y², the offset and exp(offset); the count without its trials; and exp(offset) summed over the count."""
+    """Sums by group. ``response`` and ``at_risk`` sum y and exp(offset) over the ``count``, and ``repeats``
+    is the count without its trials. The fields from ``weight`` to ``exposure`` are the weighted sums of 1, y,
+    y², the offset and exp(offset)."""
 
     lines: Floats
     rows: Floats
@@ -51,9 +48,18 @@ class Totals:
         return bool(self.offset.any()) or not np.array_equal(self.exposure, self.weight)
 
 
+class Tally(NamedTuple):
+    """Sums by cell. ``cases`` is the count; ``response`` and ``at_risk`` sum y and exp(offset) over it."""
+
+    cases: Floats
+    response: Floats
+    at_risk: Floats
+    rows: Floats
+
+
 def column_moments(rows: Rows) -> Moments:
     """One pass. Blocks are centred before they are squared, so a large mean costs no accuracy."""
-    weight, mean, gram, low, high = rows.fold(Block.describe, _described, rows.together)
+    weight, mean, gram, low, high = rows.fold(Block.describe, _pool_descriptions, rows.together)
     cov = gram / weight
     varies = high - low > 1e-14 * np.maximum(np.abs(low), np.abs(high))
     mean = np.where(varies, mean, high)
@@ -63,39 +69,48 @@ def column_moments(rows: Rows) -> Moments:
 
 
 def group_totals(rows: Rows) -> Totals:
-    """One pass that does not read the columns."""
-    return Totals(*rows.total(_totals, rows.apart))
+    """Each group's totals, in one pass that does not read the columns."""
+    return Totals(*rows.total(_block_totals, rows.apart))
 
 
 def response_correlations(rows: Rows, moments: Moments, totals: Totals) -> Floats:
     """One pass: each column's correlation with the response, or 0 where either is constant."""
     weight = totals.weight.sum()
     mean_response = totals.weighted_response.sum() / weight
-    cross, square = rows.total(partial(_with_response, moments.mean, mean_response), rows.together)
+    cross, square = rows.total(partial(_response_products, moments.mean, mean_response), rows.together)
     scale = np.sqrt(np.diag(moments.cov) * weight * square[0])
     return cross[0] / np.where(scale > 0, scale, np.inf)
 
 
-def _described(parts: list[Description]) -> Description:
-    """`Block.describe` of several blocks together."""
+def tally(rows: Rows, sizes: Sequence[int]) -> Tally:
+    """One pass: the totals in each cell of the leading coded factors, which have these numbers of cells."""
+    return Tally(*by_cells(rows, CodedFactors(tuple(sizes)), _tally_values).T)
+
+
+def by_cells(rows: Rows, factors: CodedFactors, values: Callable[[Block], Sequence[Floats]]) -> Floats:
+    """One pass that adds up some values of each line (cells × values). The first must be positive, since it
+    shows which cells occur."""
+    total = rows.fold(partial(_cell_sums, factors, values), added, rows.apart)
+    return add_parts([total], factors.edges[-1])[0]
+
+
+def _pool_descriptions(parts: list[Description]) -> Description:
+    """Pool the blocks' weights, means, centred grams and ranges into those of all their lines."""
     weights, means, grams, lows, highs = zip(*parts, strict=True)
     with np.errstate(all="ignore"):
-        spread = means - (mean := np.average(means, axis=0, weights=weights))
-        return (
-            sum(weights),
-            mean,
-            sum(grams) + (spread.T * weights) @ spread,
-            np.min(lows, axis=0),
-            np.max(highs, axis=0),
-        )
+        mean = np.average(means, axis=0, weights=weights)
+        spread = means - mean
+        gram = sum(grams) + (spread.T * weights) @ spread
+        return sum(weights), mean, gram, np.min(lows, axis=0), np.max(highs, axis=0)
 
 
-def _with_response(mean: Floats, mean_response: float, block: Block) -> Parts:
-    pull = block.weight * (block.y - mean_response)
-    return block.moment(pull) - np.outer(block.sum(pull), mean), block.sum(pull * (block.y - mean_response))
+def _response_products(mean: Floats, mean_response: float, block: Block) -> Parts:
+    centred = block.y - mean_response
+    weighted = block.weight * centred
+    return block.moment(weighted) - np.outer(block.sum(weighted), mean), block.sum(weighted * centred)
 
 
-def _totals(block: Block) -> Parts:
+def _block_totals(block: Block) -> Parts:
     lines, y = np.diff(block.edges).astype(float), block.y
 
     def total(weights: Floats, values: Floats | float = 1.0) -> Floats:
@@ -106,53 +121,22 @@ def _totals(block: Block) -> Parts:
 
     weight, count, offset = block.weight, block.count, block.offset
     shift = offset[0] if offset.strides == (0,) else offset
-    size = np.exp(shift)
-    return (
-        *(lines, total(block.rows), total(count), total(count, y)),
-        *(total(weight), total(weight, y), total(weight, y**2), total(weight, shift), total(weight, size)),
-        *(total(block.repeats), total(count, size)),
-    )
+    exposure = np.exp(shift)
+    counted = lines, total(block.rows), total(count), total(count, y)
+    weighted = [total(weight, values) for values in (1.0, y, y**2, shift, exposure)]
+    return *counted, *weighted, total(block.repeats), total(count, exposure)
 
 
-Values = Callable[[Block], Sequence[Floats]]
-
-
-class Tally(NamedTuple):
-    """By cell: its count; the response and exp(offset), each summed over that; and its rows."""
-
-    cases: Floats
-    response: Floats
-    at_risk: Floats
-    rows: Floats
-
-
-def tally(rows: Rows, sizes: Sequence[int]) -> Tally:
-    """One pass, for the cells of the leading factors, which have these sizes."""
-    return Tally(*by_cells(rows, CodedFactors(tuple(sizes)), _tallied).T)
-
-
-def by_cells(rows: Rows, factors: CodedFactors, values: Values) -> Floats:
-    """One pass that adds up some values of each line (cells × values). The first must be positive."""
-    cells, sums = rows.fold(partial(_sums, factors, values), _total, rows.apart)
-    return add_by(cells, sums, factors.edges[-1])
-
-
-def _tallied(block: Block) -> Sequence[Floats]:
+def _tally_values(block: Block) -> Sequence[Floats]:
     count = block.count
     return count, count * block.y, count * np.exp(np.minimum(block.offset, ETA_LIMIT)), block.rows
 
 
-def _sums(factors: CodedFactors, values: Values, block: Block) -> tuple[Ints, Floats]:
-    places = factors.places(block)
-    sums: Floats = np.column_stack(
-        [
-            np.bincount(places.ravel(), np.repeat(each, places.shape[1]), factors.edges[-1])
-            for each in values(block)
-        ]
-    )
-    return (cells := np.flatnonzero(sums[:, 0])), sums[cells]
-
-
-def _total(parts: list[tuple[Ints, Floats]]) -> tuple[Ints, Floats]:
-    cells, places = np.unique(np.concatenate([cells for cells, _ in parts]), return_inverse=True)
-    return cells, add_by(places, np.vstack([sums for _, sums in parts]), len(cells))
+def _cell_sums(
+    factors: CodedFactors, values: Callable[[Block], Sequence[Floats]], block: Block
+) -> tuple[Ints, Parts]:
+    places, size = factors.places(block), factors.edges[-1]
+    repeated = (np.repeat(value, places.shape[1]) for value in values(block))
+    sums: Floats = np.column_stack([np.bincount(places.ravel(), value, size) for value in repeated])
+    cells = np.flatnonzero(sums[:, 0])
+    return cells, (sums[cells],)

@@ -56,8 +56,8 @@ def newton(
 
     Unit ``u`` belongs to set ``owner[u]`` (to its own, by default), and a set has ``count`` rows. The
     curvature is the expected information. A set stops once its next step, squared and in standard errors,
-    is below ``tolerance`` for each thousand rows, or once the step of all the sets ``suffices``. Directions
-    that are not estimable from its rows keep their starting values. A fixed ``information`` may be given.
+    is below ``tolerance`` for each thousand rows, and all stop once ``suffices(steps)``. Directions that
+    its rows cannot estimate keep their starting values. ``information``, if known, is that at ``start``.
     """
     n_sets, width = start.shape
     owner = np.arange(n_sets) if owner is None else owner
@@ -68,7 +68,7 @@ def newton(
     step = np.zeros_like(coefs)
     length, reach = np.ones(n_sets), np.full(n_sets, np.inf)
     moved = np.ones(n_sets, dtype=bool)
-    converged, diverged = ~moved, ~moved
+    converged, diverged = np.zeros(n_sets, dtype=bool), np.zeros(n_sets, dtype=bool)
     decrement = np.zeros(n_sets)
 
     for passes in range(1, max_iterations + 1):
@@ -76,32 +76,31 @@ def newton(
         step[moved] = solve(sets.information[moved] + np.diag(penalty), gradient)
         decrement[moved] = np.vecdot(step[moved], gradient)
         rounding = 1e-26 * np.vecdot(coefs, np.matvec(sets.information, coefs))
-        done = moved & (decrement <= allowed_step(family, sets, count, tolerance) + rounding)
+        negligible = moved & (decrement <= allowed_step(family, sets, count, tolerance) + rounding)
         # Near a maximum the steps shrink fast. Towards infinity they keep their length and only gain less.
         previous, reach = reach, np.where(moved, np.vecdot(step, np.matvec(first_information, step)), reach)
-        diverged |= done & (reach > 1e4 * decrement) & (reach > previous / 2) & (reach > 1e-8)
-        converged |= done | suffices(step)
+        diverged |= negligible & (reach > 1e4 * decrement) & (reach > previous / 2) & (reach > 1e-8)
+        converged |= negligible | suffices(step)
         working = ~converged & (length > 1e-10)
         if not working.any() or passes == max_iterations:
             break
 
         trial = coefs + length[:, None] * step
         chosen = working[owner]
-        tried = sums.where(chosen, expand_some(rows, family, units, trial[owner], chosen, sums))
+        trial_sums = sums.where(chosen, expand_some(rows, family, units, trial[owner], chosen, sums))
         with np.errstate(all="ignore"):
-            reached = tried.combine(owner, trial)
-            gain = sets.loss - reached.loss + (coefs**2 - trial**2) @ penalty / 2
-            good = gain >= 1e-4 * length * decrement - 1e-13 * np.abs(sets.loss)
+            trial_sets = trial_sums.combine(owner, trial)
+            gain = sets.loss - trial_sets.loss + (coefs**2 - trial**2) @ penalty / 2
+            improved = gain >= 1e-4 * length * decrement - 1e-13 * np.abs(sets.loss)
             # The slope at the trial point shows an overshoot long after the loss is lost in rounding.
-            slope = np.vecdot(reached.score - penalty * trial, step) / decrement
+            slope = np.vecdot(trial_sets.score - penalty * trial, step) / decrement
             secant = np.clip(1 / (1 - slope), 0.1, 1)
-        moved = working & good & _finite(reached)
-        length = np.where(
-            moved, np.where(slope < -0.5, length * secant, np.minimum(2 * length, 1)), length / 3
-        )
+        moved = working & improved & _finite(trial_sets)
+        length_if_moved = np.where(slope < -0.5, length * secant, np.minimum(2 * length, 1))
+        length = np.where(moved, length_if_moved, length / 3)
         coefs = np.where(moved[:, None], trial, coefs)
-        sums = sums.where(moved[owner], tried.take(moved[owner]))
-        sets = sets.where(moved, reached.take(moved))
+        sums = sums.where(moved[owner], trial_sums.take(moved[owner]))
+        sets = sets.where(moved, trial_sets.take(moved))
 
     # A line search that rounding has stalled at the maximum has converged all the same.
     converged |= decrement <= 1e-8 * (sets.pearson / count if family.has_dispersion else 1)

@@ -2,8 +2,6 @@
 
 A pass names its *units*: ``units[g]`` is the unit that group ``g`` counts towards, or -1 to leave the group
 out. One pass thus serves the whole sample (all zeros), each group (0, 1, 2, ...) or any merged sets of them.
-
-Copies of small data under new labels, so that many shuffles can share one pass.
 """
 
 from abc import ABC, abstractmethod
@@ -23,8 +21,10 @@ from mmstats.runtime.resources import threaded_map
 
 T = TypeVar("T")
 
-_FEWEST_BLOCKS_FOR_THREADS = 2
+# Thinned rows keep one line in this many.
 _THINNING = 12
+# The most numbers that a caller should `stack` in one batch.
+COPY_CELLS = 2**19
 
 
 class Rows(ABC):
@@ -62,8 +62,8 @@ class Rows(ABC):
         return combine(self.collect(function, units))
 
     def later(self, call: Callable[[], T]) -> Callable[[], T]:
-        """What gives the call's value. Where reading the rows is the cost, the call begins now, and its
-        passes go with whichever are made next. Elsewhere it waits until its value is wanted."""
+        """A function that returns the call's value. Where reading the rows is the cost, as on Dask, the call
+        begins now and shares the next passes that are made. Elsewhere it runs when its value is wanted."""
         return Once(call)
 
     def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
@@ -94,7 +94,7 @@ class MemoryRows(Rows):
         self.blocks = blocks
         self.n_groups = n_groups
         self.has_clusters = any(block.clusters is not None for block in blocks)
-        self.threads = threads if len(blocks) >= _FEWEST_BLOCKS_FOR_THREADS else 1
+        self.threads = threads if len(blocks) > 1 else 1
 
     def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
         return [value for _, value in self._visit(function, units)]
@@ -115,11 +115,11 @@ class MemoryRows(Rows):
         return (part for part in self._map(partial(visit, function, units)) if part is not None)
 
     def _map(self, function: Callable[[Block], T]) -> Iterator[T]:
-        """In block order, so that the sums do not depend on the number of threads."""
+        """The function's values in block order, so that sums do not depend on the number of threads."""
         return threaded_map(function, self.blocks, self.threads)
 
 
-class View(Rows):
+class _View(Rows):
     """Rows that are made of others as a pass reaches them."""
 
     def __init__(self, rows: Rows) -> None:
@@ -136,7 +136,7 @@ class View(Rows):
         return self.rows.later(call)
 
 
-class MappedRows(View):
+class MappedRows(_View):
     """A view of other rows, which changes each block as a pass reaches it."""
 
     def __init__(self, rows: Rows, change: Callable[[Block], Block]) -> None:
@@ -144,13 +144,13 @@ class MappedRows(View):
         self.change = change
 
     def collect(self, function: Callable[[Block], T], units: Ints) -> list[T]:
-        return self.rows.collect(partial(_after, self.change, function), units)
+        return self.rows.collect(partial(_composed, self.change, function), units)
 
     def total(self, function: Callable[[Block], Parts], units: Ints) -> Parts:
-        return self.rows.total(partial(_after, self.change, function), units)
+        return self.rows.total(partial(_composed, self.change, function), units)
 
 
-class ShiftedRows(View):
+class ShiftedRows(_View):
     """A view of other rows in which x·shifts[g] is added to the offset of each group g."""
 
     def __init__(self, rows: Rows, shifts: Floats) -> None:
@@ -159,72 +159,26 @@ class ShiftedRows(View):
 
     def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
         # The rows beneath keep their groups apart, since the shift must come before the regrouping.
-        each = partial(_shifted, self.shifts, units, function)
-        return self.rows.fold(each, combine, np.where(units < 0, -1, self.apart))
+        on_block = partial(_shifted, self.shifts, units, function)
+        return self.rows.fold(on_block, combine, np.where(units < 0, -1, self.apart))
 
 
-class RegroupedRows(View):
-    """A view of other rows whose groups are the cells of one factor. ``groups`` has each cell's."""
+class RegroupedRows(_View):
+    """A view of other rows, regrouped by one coded factor: ``groups`` holds the group of each cell."""
 
     def __init__(self, rows: Rows, factor: int, groups: Ints) -> None:
         super().__init__(rows)
         self.factor, self.groups, self.n_groups = factor, groups, int(groups.max()) + 1
 
     def fold(self, function: Callable[[Block], T], combine: Callable[[list[T]], T], units: Ints) -> T:
-        each = partial(_regrouped, self.factor, units[self.groups], function)
-        return self.rows.fold(each, partial(combined, combine), self.rows.together)[0]
+        on_block = partial(_regrouped, self.factor, units[self.groups], function)
+        return self.rows.fold(on_block, partial(combine_lists, combine), self.rows.together)[0]
 
     def held(self) -> Rows:
-        """The same, sorted once for several passes if the rows are in memory."""
+        """For several passes: a copy that is sorted once if the rows are in memory, or else this view."""
         if not isinstance(self.rows, MemoryRows):
             return self
-        return MemoryRows(self.collect(lambda block: block, self.apart), self.n_groups, self.rows.threads)
-
-
-def _thinned(blocks: list[Block]) -> Block:
-    return Block.join([block.thinned(_THINNING) for block in blocks])
-
-
-def _regrouped(factor: int, units: Ints, function: Callable[[Block], T], block: Block) -> list[T]:
-    """The function's value, unless the pass needs none of the block's rows."""
-    assert block.cells is not None
-    seen = replace(block, cells=None).by_label(units[block.cells[:, factor]])
-    return [function(seen)] if len(seen.units) else []
-
-
-def combined(combine: Callable[[list[T]], T], parts: list[list[T]]) -> list[T]:
-    """A list of the one combined value, or an empty one if no part had rows for this pass."""
-    return [combine(values)] if (values := joined(parts)) else []
-
-
-def _shifted(shifts: Floats, units: Ints, function: Callable[[Block], T], block: Block) -> T:
-    seen = replace(block, offset=block.predictor(shifts)).regroup(units)
-    assert seen is not None
-    return function(seen)
-
-
-def _listed(function: Callable[[Block], T], block: Block) -> list[T]:
-    return [function(block)]
-
-
-def joined(parts: list[list[T]]) -> list[T]:
-    return list(chain.from_iterable(parts))
-
-
-def _with_units(function: Callable[[Block], Parts], block: Block) -> tuple[Ints, Parts]:
-    return block.units, function(block)
-
-
-def added(parts: list[tuple[Ints, Parts]]) -> tuple[Ints, Parts]:
-    """Sums for the units that occur, so that data sorted by group send little."""
-    present = np.unique(np.concatenate([units for units, _ in parts]))
-    return present, add_parts(
-        ((np.searchsorted(present, units), sums) for units, sums in parts), len(present)
-    )
-
-
-def _after(first: Callable[[Block], Block], second: Callable[[Block], T], block: Block) -> T:
-    return second(first(block))
+        return MemoryRows(self.collect(_itself, self.apart), self.n_groups, self.rows.threads)
 
 
 def only(units: Ints, chosen: Bools) -> Ints:
@@ -232,14 +186,25 @@ def only(units: Ints, chosen: Bools) -> Ints:
     return np.append(np.where(chosen, np.cumsum(chosen) - 1, -1), -1)[units]
 
 
+def gather(rows: Rows, units: Ints) -> Block:
+    """The units' rows as one block."""
+    return Block.join(rows.collect(_itself, units))
+
+
+def stack(block: Block, picks: list[Ints]) -> MemoryRows:
+    """Rows whose group ``g`` copies the block's rows ``picks[g]``, so that shuffles can share a pass."""
+    edges = np.cumsum([0, *map(len, picks)])
+    return MemoryRows([block.take(np.concatenate(picks), np.arange(len(picks)), edges)], len(picks))
+
+
 def visit(function: Callable[[Block], T], units: Ints, block: Block) -> tuple[Ints, T] | None:
     """One block's share of a pass: its units, and what the function returns."""
-    seen = block.regroup(units)
-    if seen is None:
+    regrouped = block.regroup(units)
+    if regrouped is None:
         return None
     # A trial step may overflow. Callers see that in the sums, and step back.
     with np.errstate(all="ignore"):
-        return seen.units, function(seen)
+        return regrouped.units, function(regrouped)
 
 
 def add_parts(parts: Iterable[tuple[Ints, Parts]], size: int) -> Parts:
@@ -255,19 +220,49 @@ def add_parts(parts: Iterable[tuple[Ints, Parts]], size: int) -> Parts:
     return totals
 
 
-# The most numbers in one batch of copies.
-COPY_CELLS = 2**19
+def added(parts: list[tuple[Ints, Parts]]) -> tuple[Ints, Parts]:
+    """Add up (units, sums) pairs, keeping only the units that occur, so that sorted data send little."""
+    present = np.unique(np.concatenate([units for units, _ in parts]))
+    renumbered = ((np.searchsorted(present, units), sums) for units, sums in parts)
+    return present, add_parts(renumbered, len(present))
 
 
-def gather(rows: Rows, units: Ints) -> Block:
-    """The units' rows as one block."""
-    return Block.join(rows.collect(_itself, units))
+def joined(parts: list[list[T]]) -> list[T]:
+    return list(chain.from_iterable(parts))
 
 
-def stack(block: Block, picks: list[Ints]) -> MemoryRows:
-    """Rows in which group ``g`` is a copy of the block's rows ``picks[g]``."""
-    edges = np.cumsum([0, *map(len, picks)])
-    return MemoryRows([block.take(np.concatenate(picks), np.arange(len(picks)), edges)], len(picks))
+def combine_lists(combine: Callable[[list[T]], T], parts: list[list[T]]) -> list[T]:
+    """Combine the values of all the lists into a list of one, or of none if no part had rows."""
+    return [combine(values)] if (values := joined(parts)) else []
+
+
+def _thinned(blocks: list[Block]) -> Block:
+    return Block.join([block.thinned(_THINNING) for block in blocks])
+
+
+def _regrouped(factor: int, units: Ints, function: Callable[[Block], T], block: Block) -> list[T]:
+    """The function's value as a list of one, or an empty list if the pass needs none of the block's rows."""
+    assert block.cells is not None
+    regrouped = replace(block, cells=None).by_label(units[block.cells[:, factor]])
+    return [function(regrouped)] if len(regrouped.units) else []
+
+
+def _shifted(shifts: Floats, units: Ints, function: Callable[[Block], T], block: Block) -> T:
+    regrouped = replace(block, offset=block.predictor(shifts)).regroup(units)
+    assert regrouped is not None
+    return function(regrouped)
+
+
+def _composed(first: Callable[[Block], Block], second: Callable[[Block], T], block: Block) -> T:
+    return second(first(block))
+
+
+def _with_units(function: Callable[[Block], Parts], block: Block) -> tuple[Ints, Parts]:
+    return block.units, function(block)
+
+
+def _listed(function: Callable[[Block], T], block: Block) -> list[T]:
+    return [function(block)]
 
 
 def _itself(block: Block) -> Block:

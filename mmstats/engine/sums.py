@@ -26,13 +26,17 @@ class Sums:
 
     @property
     def target(self) -> Floats:
-        """h = Hw + s, so that the expansion is highest where Hw = h."""
+        """h = Hw + s for information H and score s at w, so that the expansion peaks at H⁻¹h."""
         return np.matvec(self.information, self.at) + self.score
 
     def rise(self, coefs: Floats) -> Floats:
         """How much the expansion says that each unit's loss rises from ``at`` to ``coefs``."""
         step = coefs - self.at
         return np.vecdot(step, np.matvec(self.information, step) / 2 - self.score)
+
+    def pearson_at(self, coefs: Floats) -> Floats:
+        """Each unit's Pearson χ² at ``coefs``, by the expansion: exact for a linear model."""
+        return self.pearson + 2 * self.rise(coefs)
 
     def take(self, units: Ints | Bools | slice) -> "Sums":
         """The sums of some units."""
@@ -54,33 +58,27 @@ class Sums:
 
 
 def expand(rows: Rows, family: Family, units: Ints, coefs: Floats, information: Floats | None = None) -> Sums:
-    """One pass: each unit's sums at its row of ``coefs``. The information is spared if it is given."""
-    loss, score, pearson, *found = rows.total(
-        partial(_expand_block, family, coefs, information is None), units
-    )
+    """One pass: each unit's sums at its row of ``coefs``. An ``information`` that is given is reused."""
+    block_sums = partial(_expand_block, family, coefs, information is None)
+    loss, score, pearson, *computed = rows.total(block_sums, units)
     if rows.on_pass is not None:
         rows.on_pass()
-    return Sums(coefs, loss, score, found[0] if information is None else information, pearson)
+    return Sums(coefs, loss, score, computed[0] if information is None else information, pearson)
 
 
 def expand_some(rows: Rows, family: Family, units: Ints, coefs: Floats, chosen: Bools, last: Sums) -> Sums:
-    """The same for the chosen units alone, reading only their rows. The information is that of the ``last``
-    sums if no coefficient changes it."""
-    return expand(
-        rows,
-        family,
-        only(units, chosen),
-        coefs[chosen],
-        last.information[chosen] if family.has_fixed_information else None,
-    )
+    """The sums of the chosen units alone, reading only their rows. The information of the ``last`` sums is
+    reused if the family's does not depend on the coefficients."""
+    information = last.information[chosen] if family.has_fixed_information else None
+    return expand(rows, family, only(units, chosen), coefs[chosen], information)
 
 
-def _expand_block(family: Family, coefs: Floats, informed: bool, block: Block) -> Parts:
-    return sum_terms(block, family.row_terms(block.predictor(coefs), block.y), informed)
+def _expand_block(family: Family, coefs: Floats, with_information: bool, block: Block) -> Parts:
+    return sum_terms(block, family.row_terms(block.predictor(coefs), block.y), with_information)
 
 
-def sum_terms(block: Block, terms: RowTerms, informed: bool) -> Parts:
-    """By unit: the loss, the score, Pearson's χ² and, if ``informed``, the information."""
+def sum_terms(block: Block, terms: RowTerms, with_information: bool) -> Parts:
+    """By unit: the loss, the score, Pearson's χ² and, if it is asked for, the information."""
     loss, score, pearson = map(block.weighted, (terms.loss, terms.score, terms.pearson))
     parts = block.sum(loss), block.moment(score), block.sum(pearson)
-    return (*parts, block.gram(block.weighted(terms.weight))) if informed else parts
+    return (*parts, block.gram(block.weighted(terms.weight))) if with_information else parts

@@ -23,7 +23,7 @@ def test_a_pass_adds_up_each_unit_however_the_blocks_fall(groups, threads):
     rng, codes = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
     x, y, weight = rng.normal(size=(len(codes), 3)), rng.normal(size=len(codes)), rng.random(len(codes))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks_module, "_BLOCK_CELLS", 60)
+        patch.setattr(blocks_module, "_BLOCK_ENTRIES", 60)
         blocks = make_blocks(np.asfortranarray(x), y, groups=codes, freq_weights=weight)
     totals = MemoryRows(blocks, len(sizes), threads).total(moments, units)
     for unit in range(units.max() + 1):

@@ -18,7 +18,7 @@ pytest.importorskip("distributed")
 import distributed
 
 from benchmarks import dask_scale as scale
-from mmstats.engine import dask_rows as scheduler
+from mmstats.engine import dask_rows
 from mmstats.runtime.parallel import parallel_map
 
 pytestmark = pytest.mark.filterwarnings("ignore:A level is absent")
@@ -125,7 +125,7 @@ def test_the_benchmark_at_a_small_size(cluster, tmp_path):
 
 
 def test_the_answer_survives_a_lost_worker(cluster, data, split, assert_same, monkeypatch):
-    compute, held, lost = scheduler.Scheduler.compute, [], []
+    compute, held, lost = dask_rows.Scheduler.compute, [], []
 
     def compute_with_a_loss(self, graph, keys):
         held.append([value for value in graph.values() if isinstance(value, distributed.Future)])
@@ -137,7 +137,7 @@ def test_the_answer_survives_a_lost_worker(cluster, data, split, assert_same, mo
             os.kill(lost[0], signal.SIGKILL)
         return compute(self, graph, keys)
 
-    monkeypatch.setattr(scheduler.Scheduler, "compute", compute_with_a_loss)
+    monkeypatch.setattr(dask_rows.Scheduler, "compute", compute_with_a_loss)
     with distributed.Client(cluster) as client:
         found = mmstats.fit("y ~ x + a", split(data), groups="g")
         assert lost[0] not in client.run(os.getpid).values()
