@@ -1,6 +1,7 @@
-"""Choosing the prior variances, and so the terms, on the sums alone.
+"""Automatic relevance determination: choose each term's prior variance, and so the terms, by the evidence.
 
-Automatic relevance determination: choose the variances on the sums, refresh the sums, and repeat.
+`select` maximises the evidence on the sums alone; a variance of zero prunes its term. `iterate` then takes
+new sums at the posterior's mode, and repeats until the coefficients settle.
 """
 
 from collections.abc import Callable
@@ -19,8 +20,16 @@ from mmstats.engine.sums import Sums, expand, expand_some
 from mmstats.families import logistic_bound
 from mmstats.selection.evidence import Evidence, Noise, P, Variances, ascend
 
-# With no threshold, chance alone would keep the remainder of two sets of true copies in five.
+# The log Bayes factor that a collinear set's remainder must earn. With none, chance alone would keep it in
+# two of five sets of true copies.
 _REMAINDER_THRESHOLD = 1.0
+# A dispersion that only tempers the evidence is settled once it moves by less than 0.1%.
+_DISPERSION_WEIGHT = 1e6
+# The columns of curves are many, and none is read by itself. A last step of this χ² for each, which is still
+# taken, leaves an error of about its square.
+_CURVES_TOLERANCE = 0.01
+# The most passes that `_look_ahead` makes.
+_LOOKS = 2
 
 
 @dataclass(frozen=True)
@@ -38,15 +47,73 @@ class Prior:
 
     def thresholds(self, terms: tuple[Span, ...]) -> Floats:
         """The log Bayes factor that each term must earn."""
-        least = [_REMAINDER_THRESHOLD * (term.name == REMAINDER) for term in terms]
+        least = [_REMAINDER_THRESHOLD if term.name == REMAINDER else 0.0 for term in terms]
         return np.maximum(least, self.min_log_bayes_factor)
 
     def pin(self, variances: Floats, dispersion: float) -> Floats:
-        """These shared variances, with those that are not learned put in place."""
+        """These shared variances, with each that is not learned set to 1 / (precision × dispersion)."""
         pinned, fixed = variances.copy(), np.flatnonzero(~self.learned)
         with np.errstate(divide="ignore"):
             pinned[fixed] = 1 / (self.precision[fixed] * dispersion)
         return pinned
+
+
+_Chooser = Callable[[Evidence[P], Prior, Variances], P]
+
+
+@dataclass(frozen=True)
+class ArdFit(Generic[P]):
+    """The last posterior, and the evidence (with its sums) that it came from.
+    ``bounds`` holds the variational bound after each pass, less the constant of the likelihood."""
+
+    posterior: P
+    evidence: Evidence[P]
+    converged: bool
+    passes: int
+    bounds: tuple[float, ...] = ()
+
+    @property
+    def occam(self) -> float:
+        """ln evidence − ln likelihood at the mode. An unpenalised working column has a prior density of 1."""
+        point = self.posterior
+        flat = np.count_nonzero(point.common.precision == 0)
+        flat_volume = flat * np.log(2 * np.pi * point.dispersion)
+        return (flat_volume - point.penalty / point.dispersion - point.log_det) / 2
+
+    @property
+    def loss(self) -> float:
+        """The loss that the sums give at the posterior's coefficients."""
+        sums = self.evidence.sums
+        return float((sums.loss + sums.rise(self.posterior.coefs)).sum())
+
+    def log_evidence(self, problem: Problem, units: Ints, statistics: FitStatistics) -> float:
+        """ln evidence, given the reported statistics at the mode.
+
+        A flat prior would make it arbitrary, so unpenalised terms other than the intercept are charged as if
+        their prior held the information of one row.
+        """
+        common, dispersion = self.posterior.common, self.posterior.dispersion
+        llf, count = statistics.llf.sum(), problem.count(units).sum()
+        if problem.family.is_linear:
+            # The evidence is then exact, at its own dispersion.
+            ratio = max(statistics.deviance.sum() / count / dispersion, 1e-30)
+            llf += count * (np.log(ratio) + 1 - ratio) / 2
+        flat = common.active[(common.precision == 0) & (common.active >= problem.basis.has_constant)]
+        mean_information = self.evidence.sums.information.sum(axis=0).trace() / len(common.mean)
+        variance = dispersion * count / max(mean_information, 1e-100)
+        charge = len(flat) * np.log(2 * np.pi * variance) + (common.mean[flat] ** 2).sum() / variance
+        return float(llf + self.occam - charge / 2)
+
+
+def fit_ard(problem: Problem, units: Ints, evidence: Evidence[P], prior: Prior) -> ArdFit[P]:
+    """Fit the units under one prior, starting from the evidence on their sums at any reasonable point.
+
+    This is Laplace's approximation with the information held still while the variances move. It stops when
+    the coefficients would move by less than `rough_tolerance`, squared and in standard errors, for each
+    thousand rows.
+    """
+    start = evidence.generous_variances(evidence.noise.dispersion)
+    return iterate(problem, units, evidence, prior, start, select)
 
 
 def select(evidence: Evidence[P], prior: Prior, start: Variances) -> P:
@@ -58,34 +125,28 @@ def select(evidence: Evidence[P], prior: Prior, start: Variances) -> P:
     n_terms, thresholds = len(evidence.terms), prior.thresholds(evidence.terms)
     variances = replace(start, shared=prior.pin(start.shared, evidence.noise.dispersion))
     free_shared, free_between = prior.learned, evidence.may_vary.copy()
-    held = np.zeros(n_terms, dtype=bool)
+    floored = np.zeros(n_terms, dtype=bool)
     # The least variance that counts as staying: a tenth of the term's sampling variance.
     least = 0.1 / np.maximum(evidence.mean_information, 1e-100)
 
-    def evaluate(vector: Floats) -> P:
-        return evidence.at(Variances.from_vector(vector, n_terms))
-
     while True:
         if prior.method == "diagonal":
-            point = _diagonal(evidence, variances.shared, free_shared, least)
+            point = _diagonal_updates(evidence, variances.shared, free_shared, least)
         else:
-            floor = Variances(least * held, np.zeros_like(start.between)).vector
-            point = ascend(
-                evaluate, evidence.slopes, variances.vector, floor, np.append(free_shared, free_between)
-            )
+            floor = Variances(least * floored, np.zeros_like(start.between)).vector
+            point = ascend(evidence, variances.vector, floor, np.append(free_shared, free_between))
         variances = point.variances
         needed = needed_terms(evidence.terms, variances.present) & prior.learned
-        if (needed & ~held & (variances.shared < least)).any():
-            held |= needed
+        if (needed & ~floored & (variances.shared < least)).any():
+            floored |= needed
             continue
         # For one column the evidence has one peak, so only several columns can hide a better drop.
-        doubtful = free_shared & ~needed & (variances.shared > 0) & (held | (evidence.sizes > 1))
+        doubtful = free_shared & ~needed & (variances.shared > 0) & (floored | (evidence.sizes > 1))
         judged = prior.learned & ~needed & variances.present & (thresholds > 0)
         if not (doubtful | judged).any():
             return point
-        margin = np.where(
-            doubtful | judged, whole_log_bayes_factors(evidence, point, judged) - thresholds, np.inf
-        )
+        earned = whole_log_bayes_factors(evidence, point, judged)
+        margin = np.where(doubtful | judged, earned - thresholds, np.inf)
         weakest = int(np.argmin(margin))
         if margin[weakest] >= 0:
             return point
@@ -112,8 +173,8 @@ def needed_terms(terms: tuple[Span, ...], present: Bools) -> Bools:
     return needed
 
 
-def _diagonal(evidence: Evidence[P], variances: Floats, free: Bools, least: Floats) -> P:
-    """The note's update, α = ½λ(√(1 + 4/(w²λ)) − 1), which takes the information for diagonal.
+def _diagonal_updates(evidence: Evidence[P], variances: Floats, free: Bools, least: Floats) -> P:
+    """Iterate the precision α = ½λ(√(1 + 4/(w²λ)) − 1), which takes the information λ for diagonal.
 
     The update only creeps towards α = ∞. Its limit is known, though: there is no finite fixed point when
     q² ≤ λ, where q is the term's score with its own coefficients at zero.
@@ -123,92 +184,22 @@ def _diagonal(evidence: Evidence[P], variances: Floats, free: Bools, least: Floa
     for _ in range(2000):
         point = evidence.at(Variances(variances))
         mean = point.common.mean
-        alone = point.common.residual() + np.diag(information) * mean
-        ratio = evidence.term_means(alone**2) / point.dispersion / strength
+        score_at_zero = point.common.residual() + np.diag(information) * mean
+        ratio = evidence.term_means(score_at_zero**2) / point.dispersion / strength
         signal = evidence.term_means(mean**2) / point.dispersion
         update = (signal + np.sqrt(signal**2 + 4 * signal / strength)) / 2
         update = np.where(variances > 0, update, (ratio - 1) / strength) * (ratio > 1)
-        update = np.where(
-            free, np.maximum(update, least * needed_terms(evidence.terms, update > 0)), variances
-        )
+        floor = least * needed_terms(evidence.terms, update > 0)
+        update = np.where(free, np.maximum(update, floor), variances)
         if np.allclose(update[free], variances[free], rtol=1e-8, atol=0):
             break
         variances = update
     return point
 
 
-# A dispersion that only tempers the evidence is settled once it moves by less than 0.1%.
-_DISPERSION_WEIGHT = 1e6
-# The columns of curves are many, and none is read by itself. A last step of this χ² for each, which is still
-# taken, leaves an error of about its square.
-_CURVES_TOLERANCE = 0.01
-_LOOKS = 2
-
-Chooser = Callable[[Evidence[P], Prior, Variances], P]
-
-
-@dataclass(frozen=True)
-class ArdFit(Generic[P]):
-    """The last posterior, and the evidence (with its sums) that it came from.
-    ``bounds`` holds the variational bound after each pass, less the constant of the likelihood."""
-
-    posterior: P
-    evidence: Evidence[P]
-    converged: bool
-    passes: int
-    bounds: tuple[float, ...] = ()
-
-    @property
-    def occam(self) -> float:
-        """ln evidence − ln likelihood at the mode. An unpenalised working column has a prior density of 1."""
-        point = self.posterior
-        flat = np.count_nonzero(point.common.precision == 0)
-        return (
-            flat * np.log(2 * np.pi * point.dispersion) - point.penalty / point.dispersion - point.log_det
-        ) / 2
-
-    @property
-    def loss(self) -> float:
-        """The loss that the sums give at the posterior's coefficients."""
-        sums = self.evidence.sums
-        return float((sums.loss + sums.rise(self.posterior.coefs)).sum())
-
-    def log_evidence(self, problem: Problem, units: Ints, statistics: FitStatistics) -> float:
-        """ln evidence, given the reported statistics at the mode.
-
-        A flat prior would make it arbitrary, so unpenalised terms other than the intercept are charged as if
-        their prior held the information of one row.
-        """
-        common, dispersion = self.posterior.common, self.posterior.dispersion
-        llf, count = statistics.llf.sum(), problem.count(units).sum()
-        if problem.family.is_linear:
-            # The evidence is then exact, at its own dispersion.
-            ratio = max(statistics.deviance.sum() / count / dispersion, 1e-30)
-            llf += count * (np.log(ratio) + 1 - ratio) / 2
-        flat = common.active[(common.precision == 0) & (common.active >= problem.basis.has_constant)]
-        variance = (
-            dispersion
-            * count
-            / max(self.evidence.sums.information.sum(axis=0).trace() / len(common.mean), 1e-100)
-        )
-        charge = len(flat) * np.log(2 * np.pi * variance) + (common.mean[flat] ** 2).sum() / variance
-        return float(llf + self.occam - charge / 2)
-
-
-def fit_ard(problem: Problem, units: Ints, evidence: Evidence[P], prior: Prior) -> ArdFit[P]:
-    """Fit the units under one prior, starting from the evidence on their sums at any reasonable point.
-
-    This is Laplace's approximation with the information held still while the variances move. It stops when
-    the coefficients would move by less than `rough_tolerance`, squared and in standard errors, for each
-    thousand rows.
-    """
-    return iterate(
-        problem, units, evidence, prior, evidence.generous_variances(evidence.noise.dispersion), select
-    )
-
-
 def first_noise(problem: Problem, units: Ints, sums: Sums, prior: Prior, share: float = LEAST_SHARE) -> Noise:
-    """The dispersion that the sums suggest. ``share`` is as for `Problem.least_pearson`."""
+    """A starting dispersion, from the sums' Pearson χ². To keep a perfect fit finite, ``share`` of the
+    response's scatter is added to that."""
     if problem.may_overdisperse:
         return Noise(overdispersion(problem, units, sums.pearson.sum(), problem.basis.width))
     if not problem.family.has_dispersion:
@@ -218,38 +209,45 @@ def first_noise(problem: Problem, units: Ints, sums: Sums, prior: Prior, share: 
     return Noise((sums.pearson.sum() + least) / count, None if (prior.precision > 0).any() else count, least)
 
 
+def overdispersion(problem: Problem, units: Ints, pearson: float, edf: float) -> float:
+    """Pearson's estimate of the dispersion of counts or trials, but at least 1."""
+    rows = by_unit(problem.totals.rows, units).sum()
+    pearson *= rows / by_unit(problem.totals.repeats, units).sum()
+    return max(float(pearson / (rows - edf)), 1.0) if rows - edf >= 1 else 1.0
+
+
 def iterate(
     problem: Problem,
     units: Ints,
     evidence: Evidence[P],
     prior: Prior,
     variances: Variances,
-    choose: Chooser[P],
+    choose: _Chooser[P],
 ) -> ArdFit[P]:
-    """Choose the variances, starting from these, and refresh the sums, until neither moves."""
+    """Choose the variances, starting from these, and refresh the sums, until the coefficients settle."""
     count, sums, noise = float(problem.count(units).sum()), evidence.sums, evidence.noise
     limit = problem.settled_change(count)
     if problem.has_curves:
         limit = max(limit, _CURVES_TOLERANCE * problem.basis.width)
     if prior.method == "variational":
-        return _variational(
-            problem, units, evidence, choose(evidence, prior, variances), prior, choose, limit
-        )
+        start = choose(evidence, prior, variances)
+        return _variational(problem, units, evidence, start, prior, choose, limit)
 
     damping, last_change, last_step = 1.0, np.inf, np.zeros_like(sums.at)
     supports: list[bytes] = []
     for passes in range(problem.control.max_iterations):
         # A term on the edge of being dropped can make the search circle. Then the variances stay as they are.
-        settled = damping < 0.05 or passes > 40 or len(supports) > len(set(supports)) + 2
-        point = evidence.at(variances) if settled else choose(evidence, prior, variances)
+        frozen = damping < 0.05 or passes > 40 or len(supports) > len(set(supports)) + 2
+        point = evidence.at(variances) if frozen else choose(evidence, prior, variances)
         variances, step = point.variances, point.coefs - sums.at
-        if supports[-1:] != [support := (variances.vector > 0).tobytes()]:
+        support = (variances.vector > 0).tobytes()
+        if supports[-1:] != [support]:
             supports.append(support)
-        push = np.matvec(sums.information, step)
-        change = np.vdot(step, push) / point.dispersion
+        score_fall = np.matvec(sums.information, step)
+        change = np.vdot(step, score_fall) / point.dispersion
         if problem.family.has_dispersion and noise.count is None:
             df_resid = max(count - evidence.degrees_of_freedom(point).sum(), 1)
-            dispersion = (max((sums.pearson + 2 * sums.rise(point.coefs)).sum(), 0) + noise.least) / df_resid
+            dispersion = (max(sums.pearson_at(point.coefs).sum(), 0) + noise.least) / df_resid
             change += count * np.log(dispersion / noise.dispersion) ** 2
             noise = replace(noise, dispersion=dispersion)
         elif problem.may_overdisperse:
@@ -257,35 +255,28 @@ def iterate(
             dispersion = overdispersion(problem, units, pearson, evidence.degrees_of_freedom(point).sum())
             change += _DISPERSION_WEIGHT * limit * np.log(dispersion / noise.dispersion) ** 2
             noise = replace(noise, dispersion=dispersion)
-        if change <= limit and _holds(problem, step, change):
+        if change <= limit and _information_holds(problem, step, change):
             return ArdFit(point, evidence, True, passes)
-        if np.vdot(last_step, push) < 0 and change > last_change / 4:
+        if np.vdot(last_step, score_fall) < 0 and change > last_change / 4:
             damping /= 2
-        elif np.vdot(last_step, push) > 0.8 * np.sqrt(change * last_change):
+        elif np.vdot(last_step, score_fall) > 0.8 * np.sqrt(change * last_change):
             # Steps that keep their direction need no damping.
             damping = min(2 * damping, 1)
         last_change, last_step = change, step
         if problem.has_curves and damping == 1 and not problem.family.is_linear:
             step = _look_ahead(problem, units, evidence, point) - sums.at
-        sums = _advance(problem, units, sums, step * (max(damping, 0.5) if settled else damping))
+        sums = _advance(problem, units, sums, step * (max(damping, 0.5) if frozen else damping))
         evidence = evidence.refreshed(sums, noise)
     return ArdFit(evidence.at(variances), evidence, False, problem.control.max_iterations)
 
 
-def _holds(problem: Problem, step: Floats, change: float) -> bool:
+def _information_holds(problem: Problem, step: Floats, change: float) -> bool:
     """Whether the information stays as it is along a step. One that is small for many rows can still be long
     for the few that a rare column concerns."""
     family, tolerance = problem.family, problem.control.tolerance
     if problem.has_curves or family.has_fixed_information or family.link.has_units:
         return True
     return change <= np.sqrt(tolerance) or problem.reach(step) <= tolerance ** (1 / 6)
-
-
-def overdispersion(problem: Problem, units: Ints, pearson: float, edf: float) -> float:
-    """Pearson's dispersion of the lines of counts or trials, but at least 1."""
-    rows = by_unit(problem.totals.rows, units).sum()
-    pearson *= rows / by_unit(problem.totals.repeats, units).sum()
-    return max(float(pearson / (rows - edf)), 1.0) if rows - edf >= 1 else 1.0
 
 
 def _look_ahead(problem: Problem, units: Ints, evidence: Evidence[P], point: P) -> Floats:
@@ -297,11 +288,11 @@ def _look_ahead(problem: Problem, units: Ints, evidence: Evidence[P], point: P) 
         expected, seen = np.matvec(sums.information, step), sums.score - tried.score
         if not (tried.loss.sum() < sums.loss.sum() and (np.vecdot(seen, step) > 0).all()):
             break
-        change = [
-            each[:, :, None] * (each / np.vecdot(each, step)[:, None])[:, None, :]
-            for each in (seen, expected)
-        ]
-        sums = replace(tried, information=sums.information + change[0] - change[1])
+        gained, lost = (
+            fall[:, :, None] * (fall / np.vecdot(fall, step)[:, None])[:, None, :]
+            for fall in (seen, expected)
+        )
+        sums = replace(tried, information=sums.information + gained - lost)
         coefs = evidence.refreshed(sums, evidence.noise).at(point.variances).coefs
     return coefs
 
@@ -316,9 +307,8 @@ def _advance(problem: Problem, units: Ints, sums: Sums, step: Floats) -> Sums:
         with np.errstate(all="ignore"):
             surprise = tried.loss - before.loss - before.rise(tried.at)
             allowed = np.vecdot(taken, np.matvec(before.information, taken)) / 2 + 1e-12 * np.abs(before.loss)
-            allowed += 0.01 * (
-                sums.pearson.sum() / problem.totals.count.sum() if problem.family.has_dispersion else 1
-            )
+            scale = sums.pearson.sum() / problem.totals.count.sum() if problem.family.has_dispersion else 1
+            allowed += 0.01 * scale
             good = (surprise <= allowed) & np.isfinite(tried.information).all(axis=(1, 2))
         accepted = np.zeros_like(pending)
         accepted[np.flatnonzero(pending)[good]] = True
@@ -334,19 +324,19 @@ def _variational(
     evidence: Evidence[P],
     point: P,
     prior: Prior,
-    choose: Chooser[P],
+    choose: _Chooser[P],
     limit: float,
 ) -> ArdFit[P]:
     """Tighten the Gaussian bound on the logistic likelihood, choose the variances under it, and repeat."""
     bounds: list[float] = []
     for passes in range(1, 10 * problem.control.max_iterations + 1):
-        parts = problem.rows.total(partial(_bound, point.coefs, evidence.unit_covs(point)), units)
+        parts = problem.rows.total(partial(_bound_sums, point.coefs, evidence.unit_covs(point)), units)
         evidence = evidence.refreshed(Sums(point.coefs, *parts), evidence.noise)
-        held, point = evidence.at(point.variances), choose(evidence, prior, point.variances)
+        unchanged, point = evidence.at(point.variances), choose(evidence, prior, point.variances)
         # A new interaction brings its main effects back, which can cost more than it gains. Such a step is
         # undone, unless a threshold is set: dropping a term that misses it rightly lowers the bound.
-        if point.value < held.value and not prior.min_log_bayes_factor:
-            point = held
+        if point.value < unchanged.value and not prior.min_log_bayes_factor:
+            point = unchanged
         fit = ArdFit(point, evidence, False, passes)
         bounds.append(fit.occam - fit.loss)
         if passes > 1 and abs(bounds[-1] - bounds[-2]) <= limit / 100:
@@ -354,7 +344,7 @@ def _variational(
     return replace(fit, bounds=tuple(bounds))
 
 
-def _bound(means: Floats, covs: Floats, block: Block) -> Parts:
+def _bound_sums(means: Floats, covs: Floats, block: Block) -> Parts:
     """The sums of the quadratic bound at the means. The evidence adds the part that their variance brings."""
     variance, weight = block.quadratic(covs), block.weight
     terms, curvature = logistic_bound(block.predictor(means), variance, block.y)

@@ -13,7 +13,7 @@ from mmstats.engine.linalg import inverse_root
 from mmstats.engine.moments import Moments, Totals, response_correlations
 from mmstats.engine.rows import Rows
 
-DEFAULT_THRESHOLD = 0.7
+_DEFAULT_THRESHOLD = 0.7
 # A loose set's least and mean correlation, and the share of its average's variance that is not noise.
 _LOOSEST_PAIR = 0.2
 _LOOSEST_MEAN = 0.35
@@ -26,7 +26,7 @@ def screened_sets(
     """The collinear sets of a fit, each marked with whether the response lets it be combined."""
     count = totals.count.sum()
     sets = collinear_sets(corr, columns, count, threshold)
-    return sets and _screen(sets, corr, response_correlations(rows, moments, totals), count)
+    return _screen(sets, corr, response_correlations(rows, moments, totals), count) if sets else []
 
 
 def collinear_sets(
@@ -37,7 +37,7 @@ def collinear_sets(
     A threshold of True means 0.7, and also admits looser sets that behave as copies of one quantity: the
     noisier the copies, the more their average gains.
     """
-    tight = DEFAULT_THRESHOLD if threshold is True else threshold
+    tight = _DEFAULT_THRESHOLD if threshold is True else threshold
     loosest = _LOOSEST_PAIR if threshold is True else threshold
     # Few rows make large correlations by chance, so pull them towards zero.
     strength = np.minimum(np.abs(corr[np.ix_(columns, columns)]), 1) * count / (count + 3)
@@ -46,7 +46,7 @@ def collinear_sets(
     if not len(linked):
         return []
     tree = hierarchy.linkage(squareform(1 - strength[np.ix_(linked, linked)], checks=False), "complete")
-    found, pending = [], [hierarchy.to_tree(tree)]
+    sets, pending = [], [hierarchy.to_tree(tree)]
     while pending:
         node = pending.pop()
         if node.is_leaf():
@@ -56,10 +56,17 @@ def collinear_sets(
             within = corr[np.ix_(chosen, chosen)]
             if 1 - node.dist > tight or _are_copies(within, count):
                 weights = tuple(_weights(within, count).tolist())
-                found.append(CollinearSet(tuple(chosen.tolist()), weights, float(np.abs(within).min())))
+                sets.append(CollinearSet(tuple(chosen.tolist()), weights, float(np.abs(within).min())))
                 continue
         pending += [node.left, node.right]
-    return sorted(found, key=lambda one: one.columns)
+    return sorted(sets, key=lambda collinear: collinear.columns)
+
+
+def variance_inflation(corr: Floats) -> Floats:
+    """1 / (1 − R²) of each column on the others; infinite for a column that they determine."""
+    values, vectors = np.linalg.eigh(corr)
+    inflation = vectors**2 @ (1 / np.maximum(values, 1e-16))
+    return np.where(inflation > 1e12, np.inf, inflation)
 
 
 def _screen(sets: list[CollinearSet], corr: Floats, response: Floats, count: float) -> list[CollinearSet]:
@@ -70,34 +77,29 @@ def _screen(sets: list[CollinearSet], corr: Floats, response: Floats, count: flo
     response. It allows for the other columns if there are rows enough. Fainter differences are left to the
     evidence.
     """
-    whole = inverse_root(corr).inverse if len(corr) <= count / 2 else None
+    full_root = inverse_root(corr).inverse if len(corr) <= count / 2 else None
     screened = []
-    for found in sets:
-        columns = list(found.columns)
+    for collinear in sets:
+        columns = list(collinear.columns)
         if len(columns) > count / 2:
             # So few rows could neither make this test nor estimate the remainder.
-            screened.append(replace(found, combined=False))
+            screened.append(replace(collinear, combined=False))
             continue
-        within = corr[np.ix_(columns, columns)]
-        root = inverse_root(within).inverse if whole is None else whole
-        effects = (response[columns] if whole is None else response) @ root
+        if full_root is None:
+            root = set_root = inverse_root(corr[np.ix_(columns, columns)]).inverse
+            effects = response[columns] @ root
+        else:
+            root, set_root, effects = full_root, full_root[columns], response @ full_root
         # These contrasts of the coefficients are zero when the coefficients follow the weights.
-        contrasts = linalg.null_space([found.weights]).T @ (root if whole is None else root[columns])
+        contrasts = linalg.null_space([collinear.weights]).T @ set_root
         differences = effects @ linalg.orth(contrasts.T)
         df, df_resid = len(differences), count - np.count_nonzero(root.any(axis=0)) - 1
         # The larger the set, the more is lost by parting it wrongly.
         critical = special.fdtri(df, df_resid, 1 - 0.1 / df**2) if df and df_resid >= 1 else np.inf
         noise = max(1 - float(effects @ effects), 1e-12)
         differ = differences @ differences * df_resid / max(df, 1) > critical * noise
-        screened.append(replace(found, combined=not differ))
+        screened.append(replace(collinear, combined=not differ))
     return screened
-
-
-def variance_inflation(corr: Floats) -> Floats:
-    """1 / (1 − R²) of each column on the others; infinite for a column that they determine."""
-    values, vectors = np.linalg.eigh(corr)
-    inflation = vectors**2 @ (1 / np.maximum(values, 1e-16))
-    return np.where(inflation > 1e12, np.inf, inflation)
 
 
 def _weights(corr: Floats, count: float) -> Floats:
@@ -106,8 +108,8 @@ def _weights(corr: Floats, count: float) -> Floats:
     log_precision = np.log(np.minimum(variance_inflation(corr), 1e12))
     deviation = log_precision - log_precision.mean()
     sampling = 2 / max(count - size, 1e-9) * (size - 1)
-    kept = max(1 - sampling / max(deviation @ deviation, 1e-300), 0)
-    weights = np.exp(kept * deviation)
+    shrinkage = max(1 - sampling / max(deviation @ deviation, 1e-300), 0)
+    weights = np.exp(shrinkage * deviation)
     leading = np.linalg.eigh(corr)[1][:, -1]
     return np.where(leading * leading[0] < 0, -1, 1) * weights / weights.sum()
 

@@ -1,6 +1,4 @@
-"""The best merging of a row of cells into bins, by dynamic programming.
-
-Choose the bins of several terms, each given all the others.
+"""Choose the bins of several terms, each given all the others.
 
 One pass gives the likelihood's expansion in every fine cell. On it, each term in turn takes its best merging,
 and then the effects of all the bins are fitted together. Passes are repeated until the bins settle.
@@ -19,7 +17,54 @@ from mmstats.engine.linalg import add_by, solve
 from mmstats.engine.moments import tally
 from mmstats.engine.problem import Problem
 from mmstats.selection.ard import overdispersion
-from mmstats.selection.random_intercepts import advance, first_coded_sums, squared_length
+from mmstats.selection.random_intercepts import advance_coded, first_coded_sums, squared_step
+
+# What a cut must gain in χ².
+_PRICE = 7.0
+# A prior variance of 2 in η keeps a cell without events from running off.
+_RIDGE = 0.5
+# A factor with more levels than this is first lumped into about as many ranks, to keep the search quick.
+_MOST_PLACES = 64
+_MOST_PASSES = 6
+# The bins are taken once a pass moves the fit by less than this in χ² for each term.
+_SETTLED = 2.0
+
+
+@dataclass(frozen=True)
+class BinRule:
+    """A term's first ``free`` cells may merge, and only with their neighbours if they are ``ordered``. A bin
+    holds at least the share ``least`` of the rows. Its effects may take any one of these ``directions``.
+    Unless it ``merges``, only the direction is chosen."""
+
+    free: int
+    ordered: bool
+    least: float
+    directions: tuple[int, ...]
+    merges: bool
+
+
+def choose_bins(problem: Problem, factors: CodedFactors, rules: Sequence[BinRule]) -> list[tuple[Ints, int]]:
+    """For each factor with a rule, its cells' bins and their direction. Later factors are adjusted for."""
+    totals = problem.totals
+    sizes = tally(problem.rows, factors.sizes[: len(rules)])
+    shares = sizes.cases / totals.count.sum()
+    sums = first_coded_sums(problem, factors)
+    binnings = [(np.zeros(size, dtype=np.intp), 0) for size in factors.sizes[: len(rules)]]
+    seen = set()
+    for _ in range(_MOST_PASSES):
+        state = _Backfit(problem, factors, sums, sum(members.max() for members, _ in binnings))
+        for _ in range(2):
+            state.shrink_others(len(rules))
+            # The strongest term goes first, so that the order of the formula does not matter.
+            for t in sorted(range(len(rules)), key=state.strength, reverse=True):
+                binnings[t] = state.merge(t, rules[t], shares[factors.spans[t]])
+            state.fit_together([members for members, _ in binnings])
+        key = np.concatenate([members for members, _ in binnings]).tobytes()
+        if state.moved < _SETTLED * len(rules) or key in seen:
+            break
+        seen.add(key)
+        sums = advance_coded(problem, factors, sums, state.coefs - sums.dense.at[0], state.effects - sums.at)
+    return binnings
 
 
 def best_bins(
@@ -31,7 +76,8 @@ def best_bins(
     ridge: float,
     direction: int,
 ) -> tuple[Ints, float]:
-    """Each cell's bin, and the merit Σ h²/(H + ridge) less the ``price`` of each cut.
+    """The best merging of a row of cells, by dynamic programming: each cell's bin, and the merit
+    Σ h²/(H + ridge) less the ``price`` of each cut. H and h are a bin's total information and target.
 
     A bin holds at least ``least`` of the ``shares``, unless it is the only one. With a ``direction``, the
     effects h/(H + ridge) rise or fall from bin to bin.
@@ -62,59 +108,8 @@ def best_bins(
     return np.cumsum(starts), float(ends[size])
 
 
-# What a cut must gain in χ².
-PRICE = 7.0
-# A prior variance of 2 in η keeps a cell without events from running off.
-_RIDGE = 0.5
-# A factor's sorted levels may be cut in so many places.
-_MOST_PLACES = 64
-_MOST_PASSES = 6
-# The bins are taken once a pass moves the fit by less than this in χ² for each term.
-_SETTLED = 2.0
-
-
-@dataclass(frozen=True)
-class BinRule:
-    """A term's first ``free`` cells may merge, and only with their neighbours if they are ``ordered``. A bin
-    holds at least the share ``least`` of the rows. Its effects may take any one of these ``directions``.
-    Unless it ``merges``, only the direction is chosen."""
-
-    free: int
-    ordered: bool
-    least: float
-    directions: tuple[int, ...]
-    merges: bool
-
-
-def choose_bins(problem: Problem, factors: CodedFactors, rules: Sequence[BinRule]) -> list[tuple[Ints, int]]:
-    """For each of the leading factors, its cells' bins and their direction. The others are only allowed
-    for."""
-    totals = problem.totals
-    sizes = tally(problem.rows, factors.sizes[: len(rules)])
-    shares = sizes.cases / totals.count.sum()
-    sums = first_coded_sums(problem, factors)
-    found = [(np.zeros(size, dtype=np.intp), 0) for size in factors.sizes[: len(rules)]]
-    seen = set()
-    for _ in range(_MOST_PASSES):
-        state = _State(problem, factors, sums, sum(members.max() for members, _ in found))
-        for _ in range(2):
-            state.shrink_others(len(rules))
-            # The strongest term goes first, so that the order of the formula does not matter.
-            for t in sorted(range(len(rules)), key=state.strength, reverse=True):
-                found[t] = state.merge(t, rules[t], shares[factors.spans[t]])
-            state.fit_together([members for members, _ in found])
-        if (
-            state.moved < _SETTLED * len(rules)
-            or (key := np.concatenate([own for own, _ in found]).tobytes()) in seen
-        ):
-            break
-        seen.add(key)
-        sums = advance(problem, factors, sums, state.coefs - sums.dense.at[0], state.effects - sums.at)
-    return found
-
-
-class _State:
-    """The coefficients and effects as they move over one expansion, with the cells' score there."""
+class _Backfit:
+    """Updates one factor at a time on one expansion, keeping the cells' ``score`` up to date."""
 
     def __init__(self, problem: Problem, factors: CodedFactors, sums: CodedSums, cuts: int) -> None:
         self.sums, self.spans, self.diagonal = sums, factors.spans, sums.information.diagonal()
@@ -126,51 +121,52 @@ class _State:
             squares = sums.dense.pearson + problem.least_pearson(problem.rows.together, 1e-10)
             self.dispersion = float(squares[0] / max(problem.totals.count.sum() - edf, 1))
         self.ridge = (
-            _RIDGE * self.dispersion if not problem.family.link.has_units else 1e-9 * self.diagonal.mean()
+            1e-9 * self.diagonal.mean() if problem.family.link.has_units else _RIDGE * self.dispersion
         )
         self._blocks = [sums.information[span].T for span in self.spans]
 
     @property
     def moved(self) -> float:
-        return (
-            squared_length(self.sums, self.coefs - self.sums.dense.at[0], self.effects - self.sums.at)
-            / self.dispersion
-        )
+        """The distance from the point of expansion, squared and in standard errors."""
+        coefs, effects = self.coefs - self.sums.dense.at[0], self.effects - self.sums.at
+        return squared_step(self.sums, coefs, effects) / self.dispersion
 
     def strength(self, t: int) -> float:
-        information, target, _ = self._alone(t)
+        """The factor's χ² less its number of cells, rounded so that rounding error cannot break a tie."""
+        information, target, _ = self._partial_sums(t)
         return float(f"{(target**2 / (information + self.ridge)).sum() / self.dispersion - len(target):.9g}")
 
     def merge(self, t: int, rule: BinRule, shares: Floats) -> tuple[Ints, int]:
-        information, target, mean = self._alone(t)
+        """Give factor ``t`` its best bins and their effects. Returns each cell's bin, and the direction."""
+        information, target, mean = self._partial_sums(t)
         members, direction, free = np.zeros(rule.free, dtype=np.intp), rule.directions[0], slice(rule.free)
         if rule.free > 1:
-            own, places = target[free], np.arange(rule.free)
+            free_target, ranks = target[free], np.arange(rule.free)
             if not rule.ordered:
-                # Sorting by noise would make cuts look real, so a level counts only as far as it is credible.
-                credible = self._shrunken(information[free], own)
-                places, own = _places(credible, shares[free]), credible * information[free]
-            weights, aims, sizes = add_by(
-                places, np.column_stack([information[free], own, shares[free]]), places.max() + 1
-            ).T
-            search = partial(best_bins, weights, aims, sizes, rule.least, PRICE * self.dispersion, self.ridge)
-            (bins, _), direction = max(
-                ((search(each), each) for each in rule.directions), key=lambda pair: pair[0][1]
+                # Sorting by noise would make cuts look real, so the levels' effects are shrunken first.
+                shrunken = self._shrunken(information[free], free_target)
+                ranks, free_target = _ranks(shrunken, shares[free]), shrunken * information[free]
+            by_cell = np.column_stack([information[free], free_target, shares[free]])
+            weights, aims, sizes = add_by(ranks, by_cell, ranks.max() + 1).T
+            search = partial(
+                best_bins, weights, aims, sizes, rule.least, _PRICE * self.dispersion, self.ridge
             )
-            members = bins[places] if rule.merges else places
+            candidates = [(*search(sign), sign) for sign in rule.directions]
+            bins, _, direction = max(candidates, key=lambda candidate: candidate[1])
+            members = bins[ranks] if rule.merges else ranks
         members = np.append(members, members.max(initial=-1) + 1 + np.arange(len(target) - rule.free))
         effects = np.bincount(members, target) / (np.bincount(members, information) + self.ridge)
-        self._move(t, mean + effects[members])
+        self._set_effects(t, mean + effects[members])
         return members, direction
 
     def shrink_others(self, first: int) -> None:
-        """Update the factors from this one on, whose levels keep their own shrunken effects."""
+        """Update the factors from ``first`` on, which are not binned: each level gets a shrunken effect."""
         for t in range(first, len(self.spans)):
-            information, target, mean = self._alone(t)
-            self._move(t, mean + self._shrunken(information, target))
+            information, target, mean = self._partial_sums(t)
+            self._set_effects(t, mean + self._shrunken(information, target))
 
     def fit_together(self, bins: Sequence[Ints]) -> None:
-        """Fit the columns and all the bins at once, which turns alone would do only slowly."""
+        """Fit the columns and all the bins at once, since one factor at a time converges slowly."""
         sums, starts = self.sums, np.cumsum([0, *(members.max() + 1 for members in bins)])
         places = np.concatenate([start + members for start, members in zip(starts, bins, strict=False)])
         merging = sparse.csr_array(
@@ -178,18 +174,16 @@ class _State:
         )
         cross, dense = merging @ sums.cross, sums.dense
         among = (merging @ sums.information @ merging.T).toarray() + self.ridge * np.eye(starts[-1])
-        columns = (
-            dense.score[0]
-            - dense.information[0] @ (self.coefs - dense.at[0])
-            - (self.effects - sums.at) @ sums.cross
-        )
-        own = merging @ self.score - self.ridge * (merging @ self.effects) / merging.sum(axis=1)
-        step = solve(np.block([[dense.information[0], cross.T], [cross, among]]), np.append(columns, own))
-        coefs, effects = step[: len(columns)], step[len(columns) :] @ merging
+        column_score = dense.score[0] - dense.information[0] @ (self.coefs - dense.at[0])
+        column_score -= (self.effects - sums.at) @ sums.cross
+        bin_score = merging @ self.score - self.ridge * (merging @ self.effects) / merging.sum(axis=1)
+        information = np.block([[dense.information[0], cross.T], [cross, among]])
+        step = solve(information, np.append(column_score, bin_score))
+        coefs, effects = step[: len(column_score)], step[len(column_score) :] @ merging
         self.coefs, self.effects = self.coefs + coefs, self.effects + effects
         self.score -= sums.cross @ coefs + sums.information @ effects
 
-    def _alone(self, t: int) -> tuple[Floats, Floats, float]:
+    def _partial_sums(self, t: int) -> tuple[Floats, Floats, float]:
         """A factor's information and target, given the others, about its mean effect; and that mean."""
         information = self.diagonal[self.spans[t]]
         target = self.score[self.spans[t]] + information * self.effects[self.spans[t]]
@@ -207,17 +201,15 @@ class _State:
         variance = max(excess, 0) / max(total - (information**2).sum() / total, 1e-100)
         return mean + variance * target / (1 + variance * information)
 
-    def _move(self, t: int, effects: Floats) -> None:
+    def _set_effects(self, t: int, effects: Floats) -> None:
         self.score -= self._blocks[t] @ (effects - self.effects[self.spans[t]])
         self.effects[self.spans[t]] = effects
 
 
-def _places(effects: Floats, shares: Floats) -> Ints:
-    """Each level's place in the order of their effects. Of many, neighbours share one."""
+def _ranks(effects: Floats, shares: Floats) -> Ints:
+    """Each level's rank by its effect. Of many levels, neighbours are lumped by their share of the rows."""
     order = np.argsort(effects, kind="stable")
-    steps = (
-        np.arange(len(order))
-        if len(order) <= _MOST_PLACES
-        else np.cumsum(shares[order]) / shares.sum() * _MOST_PLACES // 1
-    )
+    if len(order) <= _MOST_PLACES:
+        return np.argsort(order)
+    steps = np.cumsum(shares[order]) / shares.sum() * _MOST_PLACES // 1
     return np.unique(steps, return_inverse=True)[1][np.argsort(order)]

@@ -1,6 +1,4 @@
-"""Maximising the evidence over variances that may be exactly zero.
-
-The evidence of one model, as a function of its prior variances, on the sums alone.
+"""The evidence (marginal likelihood) as a function of the prior variances, and its maximisation.
 
 With information H, target h and prior precisions A, the posterior is N(m, φΣ), Σ = (H + A)⁻¹, m = Σh. Prior
 variances are kept relative to the dispersion φ, so that φ can be maximised out. Up to a constant,
@@ -12,9 +10,8 @@ P = H − HΣH and r = h − Hm, the derivative in a column's variance is (r²/�
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy.linalg import lapack
@@ -30,102 +27,10 @@ _MOST_STEPS = 200
 _NEGLIGIBLE_GAIN, _LAST_NEWTON_GAIN = 1e-11, 1e-7
 
 
-class Slopes(NamedTuple):
-    """The gradient in the variances, and the expected and the observed curvature (positive at a maximum)."""
-
-    gradient: Floats
-    expected: Floats
-    observed: Floats
-
-
-class Evaluated(Protocol):
-    @property
-    def value(self) -> float: ...
-
-
-E = TypeVar("E", bound=Evaluated)
-
-
-def ascend(
-    evaluate: Callable[[Floats], E], slopes: Callable[[E], Slopes], start: Floats, floor: Floats, free: Bools
-) -> E:
-    """Maximise over the free variances, each at or above its floor.
-
-    Far from the maximum this is Fisher scoring, which for uncorrelated terms lands on it in one step; near
-    it, Newton's method. A variance stays on its floor only if the gradient there points down, so pruning
-    needs no cut-off. All variances move at once, so the order of the terms does not matter.
-    """
-    variances = np.where(free, np.maximum(start, floor), start)
-    point, near = evaluate(variances), False
-    for _ in range(_MOST_STEPS):
-        gradient, expected, observed = slopes(point)
-        room = np.where(free, variances - floor, 0)
-        scale = np.sqrt(np.maximum(np.diag(expected), 0))
-        moving = np.flatnonzero(free & (scale > 0) & ((room > 0) | (gradient > 0)))
-        scale, room = scale[moving], room[moving]
-        slope, block, units = gradient[moving] / scale, np.ix_(moving, moving), np.outer(scale, scale)
-        # Each curvature is tried if the one before gives no rise. None stands for a plain gradient step.
-        for curvature in (observed, expected, None) if near else (expected, None):
-            matrix = np.eye(len(moving)) if curvature is None else curvature[block] / units
-            step = _bounded_step(matrix, slope, room * scale)
-            if step is None or (promise := float(slope @ step)) < 0:
-                continue
-            if promise < _NEGLIGIBLE_GAIN:
-                return point
-            # Where the step ends on the floor, rounding must not leave a speck of variance.
-            change = np.where(step <= -room * scale, -room, step / scale)
-            if better := _line_search(evaluate, point, variances, moving, floor[moving], change, promise):
-                break
-        else:
-            return point
-        (variances, point), near = better, promise < 1
-        if curvature is observed and promise < _LAST_NEWTON_GAIN:
-            break
-    return point
-
-
-def _bounded_step(curvature: Floats, slope: Floats, room: Floats) -> Floats | None:
-    """The best step of the quadratic model that falls by no more than ``room``; None if it has no maximum."""
-    step = np.zeros_like(slope)
-    held = np.zeros(len(slope), dtype=bool)
-    for _ in range(12):
-        step = np.where(held, -room, 0)
-        if not held.all():
-            matrix = curvature[~held][:, ~held]
-            # Terms that the data cannot tell apart make the curvature singular.
-            matrix.flat[:: len(matrix) + 1] += 1e-9
-            _, step[~held], failed = lapack.dposv(matrix, (slope - curvature @ step)[~held])
-            if failed:
-                return None
-        previous, held = held, np.where(held, slope - curvature @ step <= 0, step < -room)
-        if (held == previous).all():
-            break
-    return np.maximum(step, -room)
-
-
-def _line_search(
-    evaluate: Callable[[Floats], E],
-    point: E,
-    start: Floats,
-    moving: Ints,
-    floor: Floats,
-    change: Floats,
-    promise: float,
-) -> tuple[Floats, E] | None:
-    rounding = 1e-13 * abs(point.value)
-    for length in (1, 0.5, 0.2, 0.05, 1e-2, 1e-3, 1e-4):
-        variances = start.copy()
-        variances[moving] = floor + (start[moving] - floor + length * change)
-        trial = evaluate(variances)
-        if trial.value - point.value >= 0.1 * min(length * promise, 1) - rounding:
-            return variances, trial
-    return None
-
-
 @dataclass(frozen=True)
 class Noise:
-    """The dispersion. With ``count`` rows it is estimated; with none it is held at ``dispersion``.
-    ``least`` is added to the sum of squares, to keep a perfect fit finite."""
+    """The dispersion φ. If the ``count`` of rows is given it is maximised out, and otherwise held at
+    ``dispersion``. ``least`` is added to the sum of squares, to keep a perfect fit finite."""
 
     dispersion: float = 1.0
     count: float | None = None
@@ -134,11 +39,10 @@ class Noise:
 
 @dataclass(frozen=True)
 class Variances:
-    """Prior variances over the dispersion, one for each term: 0 prunes it, and infinity leaves it
-    unpenalised.
+    """Prior variances divided by φ, one for each term: 0 prunes it, and infinity leaves it unpenalised.
 
-    ``shared`` is that of the coefficients that all units share. ``between`` is that of each group's deviation
-    from them, and is empty without pooling.
+    ``shared`` is the variance of the coefficients that all units share. ``between`` is that of each group's
+    deviation from them, and is empty without pooling.
     """
 
     shared: Floats
@@ -164,14 +68,15 @@ class Variances:
         return (self.shared > 0) | self.varying
 
     def without(self, term: int) -> "Variances":
-        """The same with the term pruned altogether."""
-        return Variances(
-            *(np.where(np.arange(len(part)) == term, 0, part) for part in (self.shared, self.between))
-        )
+        """These variances with both of the term's set to 0."""
+        shared, between = self.shared.copy(), self.between.copy()
+        shared[term], between[term : term + 1] = 0, 0
+        return Variances(shared, between)
 
 
 class Marginal(NamedTuple):
-    """A Gaussian likelihood (H, h) under independent priors. ``cov`` = root·rootᵀ is for ``active``."""
+    """The posterior of a Gaussian likelihood (H, h) under independent priors. ``precision`` (A) and ``cov``
+    (Σ = root·rootᵀ) cover the ``active`` columns, those not pruned. ``log_det`` is ln|I + HA⁻¹|."""
 
     information: Floats
     target: Floats
@@ -207,13 +112,13 @@ class Marginal(NamedTuple):
         return cov
 
     def residual(self) -> Floats:
-        """r. For an active column it equals Am, which loses no digits when the data outweigh the prior."""
+        """r = h − Hm. Its active entries equal Am, which keeps its digits under a weak prior."""
         residual = self.target - self.information @ self.mean
         residual[self.active] = self.precision * self.mean[self.active]
         return residual
 
     def projector(self) -> Floats:
-        """P, with the same care: its active columns are HΣA."""
+        """P = H − HΣH. Its active columns equal HΣA, which keeps its digits under a weak prior."""
         gain = self.information[:, self.active] @ self.cov
         projector = self.information - gain @ self.information[self.active]
         projector[:, self.active] = gain * self.precision
@@ -235,8 +140,16 @@ class Posterior:
     log_det: float
 
 
+class Slopes(NamedTuple):
+    """The gradient in the variances, and the expected and the observed curvature (positive at a maximum)."""
+
+    gradient: Floats
+    expected: Floats
+    observed: Floats
+
+
 class ColumnSlopes(NamedTuple):
-    """For each column that has a variance: Σr² and ΣP over the units; for each pair: ΣP² and ΣrPr."""
+    """Sums over the units for the evidence's derivatives: r² and Pⱼⱼ by column, Pⱼₖ² and rⱼPⱼₖrₖ by pair."""
 
     squares: Floats
     traces: Floats
@@ -249,7 +162,7 @@ P = TypeVar("P", bound=Posterior)
 
 @dataclass(frozen=True, eq=False)
 class Evidence(ABC, Generic[P]):
-    """The evidence on some sums, with the kind of posterior that it gives."""
+    """The evidence on some sums, as a function of the variances. Each subclass has its type of posterior."""
 
     sums: Sums
     terms: tuple[Span, ...]
@@ -270,7 +183,7 @@ class Evidence(ABC, Generic[P]):
         return np.zeros(0, dtype=bool)
 
     def generous_variances(self, dispersion: float) -> Variances:
-        """A start that is wide enough to hold the present estimates, so that every term can show its
+        """Starting variances wide enough to hold the present estimates, so that each term can show its
         effect."""
         signal = (self.sums.at**2).mean(axis=0) / dispersion
         return Variances(self.term_means(signal + self._sampling_variance / len(self.sums.at)))
@@ -286,7 +199,7 @@ class Evidence(ABC, Generic[P]):
 
     @property
     def _sampling_variance(self) -> Floats:
-        """Of each coefficient in an average unit, were the columns uncorrelated."""
+        """The sampling variance of each coefficient in an average unit, were the columns uncorrelated."""
         information = np.einsum("gjj->j", self.sums.information)
         return len(self.sums.at) / np.maximum(information, 1e-8 * information.max() + 1e-100)
 
@@ -299,7 +212,7 @@ class Evidence(ABC, Generic[P]):
         """The posterior, and the evidence, under these variances."""
 
     def slopes(self, point: P) -> Slopes:
-        """Derivatives in `Variances.vector`."""
+        """The log evidence's derivatives in the entries of `Variances.vector`."""
         columns = self._column_slopes(point)
         sizes = np.resize(self.sizes, len(point.variances.vector))
         starts = np.cumsum(sizes) - sizes
@@ -345,9 +258,8 @@ class Evidence(ABC, Generic[P]):
 
     def _column_slopes(self, point: P) -> ColumnSlopes:
         residual, projector = point.common.residual(), point.common.projector()
-        return ColumnSlopes(
-            residual**2, np.diag(projector), projector**2, projector * np.outer(residual, residual)
-        )
+        weighted = projector * np.outer(residual, residual)
+        return ColumnSlopes(residual**2, np.diag(projector), projector**2, weighted)
 
     def _value(self, coefs: Floats, common: Marginal, penalty: float, log_det: float) -> tuple[float, float]:
         """The log evidence, less a constant, and the dispersion."""
@@ -367,19 +279,88 @@ class SingleEvidence(Evidence[Posterior]):
     """The evidence of one model, for sums with one unit."""
 
     def at(self, variances: Variances) -> Posterior:
-        common = Marginal.solve(
-            self.sums.information[0], self.target[0], np.repeat(variances.shared, self.sizes)
-        )
+        by_column = np.repeat(variances.shared, self.sizes)
+        common = Marginal.solve(self.sums.information[0], self.target[0], by_column)
         coefs = common.mean[None]
         value, dispersion = self._value(coefs, common, common.penalty, common.log_det)
         return Posterior(variances, value, coefs, common, dispersion, common.penalty, common.log_det)
+
+
+def ascend(evidence: Evidence[P], start: Floats, floor: Floats, free: Bools) -> P:
+    """Maximise the evidence over the free entries of `Variances.vector`, each at or above its floor.
+
+    Far from the maximum this is Fisher scoring, which for uncorrelated terms lands on it in one step; near
+    it, Newton's method. A variance stays on its floor only if the gradient there points down, so pruning
+    needs no cut-off. All variances move at once, so the order of the terms does not matter.
+    """
+    variances = np.where(free, np.maximum(start, floor), start)
+    point, near = evidence.at(Variances.from_vector(variances, len(evidence.terms))), False
+    for _ in range(_MOST_STEPS):
+        gradient, expected, observed = evidence.slopes(point)
+        room = np.where(free, variances - floor, 0)
+        scale = np.sqrt(np.maximum(np.diag(expected), 0))
+        moving = np.flatnonzero(free & (scale > 0) & ((room > 0) | (gradient > 0)))
+        scale, room = scale[moving], room[moving]
+        slope, block, units = gradient[moving] / scale, np.ix_(moving, moving), np.outer(scale, scale)
+        # Each curvature is tried if the one before gives no rise. None stands for a plain gradient step.
+        for curvature in (observed, expected, None) if near else (expected, None):
+            matrix = np.eye(len(moving)) if curvature is None else curvature[block] / units
+            step = _bounded_step(matrix, slope, room * scale)
+            if step is None or (promise := float(slope @ step)) < 0:
+                continue
+            if promise < _NEGLIGIBLE_GAIN:
+                return point
+            # Where the step ends on the floor, rounding must not leave a speck of variance.
+            change = np.where(step <= -room * scale, -room, step / scale)
+            if better := _line_search(evidence, point, moving, floor[moving], change, promise):
+                break
+        else:
+            return point
+        point, variances, near = better, better.variances.vector, promise < 1
+        if curvature is observed and promise < _LAST_NEWTON_GAIN:
+            break
+    return point
+
+
+def _bounded_step(curvature: Floats, slope: Floats, room: Floats) -> Floats | None:
+    """The best step of the quadratic model that falls by no more than ``room``; None if it has no maximum."""
+    held = np.zeros(len(slope), dtype=bool)
+    for _ in range(12):
+        step = np.where(held, -room, 0)
+        if not held.all():
+            matrix = curvature[~held][:, ~held]
+            # Terms that the data cannot tell apart make the curvature singular.
+            matrix.flat[:: len(matrix) + 1] += 1e-9
+            _, step[~held], failed = lapack.dposv(matrix, (slope - curvature @ step)[~held])
+            if failed:
+                return None
+        previous, held = held, np.where(held, slope - curvature @ step <= 0, step < -room)
+        if (held == previous).all():
+            break
+    return np.maximum(step, -room)
+
+
+def _line_search(
+    evidence: Evidence[P], point: P, moving: Ints, floor: Floats, change: Floats, promise: float
+) -> P | None:
+    """The posterior after the longest part of the step that gains enough of its ``promise``, if any does."""
+    start = point.variances.vector
+    rounding = 1e-13 * abs(point.value)
+    for length in (1, 0.5, 0.2, 0.05, 1e-2, 1e-3, 1e-4):
+        variances = start.copy()
+        variances[moving] = floor + (start[moving] - floor + length * change)
+        trial = evidence.at(Variances.from_vector(variances, len(evidence.terms)))
+        if trial.value - point.value >= 0.1 * min(length * promise, 1) - rounding:
+            return trial
+    return None
 
 
 def _root_and_determinant(matrix: Floats) -> tuple[Floats, float]:
     """A root of the inverse, and the log determinant; over the range alone, where the matrix is singular."""
     if not len(matrix):
         return matrix, 0.0
-    pivots = np.diag(factor := inverse_factor(matrix)) ** -2
+    factor = inverse_factor(matrix)
+    pivots = np.diag(factor) ** -2
     if not (pivots >= 1e-14 * np.diag(matrix)).all():
         root = inverse_root(matrix)
         lengths = (root.inverse**2).sum(axis=0)

@@ -18,7 +18,7 @@ _MOST_PASSES = 25
 
 
 def snapped(coefs: Floats, chains: Sequence[Chain], sizes: Floats) -> Floats:
-    """The user's coefficients, with what rounding left of a tie removed. ``sizes`` are the columns'."""
+    """The user's coefficients, with near ties in a chain made exact. ``sizes`` holds the columns' scales."""
     values, least = np.append(coefs, 0), _ROUNDING * np.abs(coefs * sizes).max()
     for chain in chains:
         # The zero cannot move, so work outwards from it.
@@ -31,8 +31,7 @@ def snapped(coefs: Floats, chains: Sequence[Chain], sizes: Floats) -> Floats:
 
 
 def untied(problem: Problem, coefs: Floats, edf: Floats) -> Floats:
-    """Each working term's effective degrees of freedom, but no more than the values that a chain leaves
-    apart."""
+    """Each working term's effective degrees of freedom, capped by its chain's columns less their ties."""
     basis, edf = problem.basis, edf.copy()
     for chain in (chain for chain in problem.chains if len(chain.columns) > 2):
         values = np.append(basis.user_coefs(coefs), 0)[list(chain.columns)]
@@ -43,59 +42,63 @@ def untied(problem: Problem, coefs: Floats, edf: Floats) -> Floats:
 
 
 def constrain(problem: Problem, units: Ints, coefs: Floats, variances: Floats) -> Floats:
-    """Each unit's coefficients (units × columns), moved as little as their posterior allows.
+    """Each unit's coefficients (units × columns), moved within the chains at the least cost in posterior.
 
-    ``variances`` (units × columns) are the prior's, over the dispersion. What all the units share stays
-    shared, and units with the same slopes keep the same slopes.
+    ``variances`` (units × columns) are the prior's, divided by φ. What all the units share stays shared, and
+    units with the same slopes keep the same slopes.
     """
     if not problem.chains:
         return coefs
     basis, first = problem.basis, int(problem.basis.has_constant)
     to_user = np.vstack([basis.to_user, np.zeros(basis.width)])
-    rules = np.vstack(
-        [chain.direction * np.diff(to_user[list(chain.columns)], axis=0) for chain in problem.chains]
-    )
+    # Each row of the rules is one constraint, rule·w ≥ 0.
+    rises = [chain.direction * np.diff(to_user[list(chain.columns)], axis=0) for chain in problem.chains]
+    rules = np.vstack(rises)
     rules = rules[rules.any(axis=1)]
     rules /= np.linalg.norm(rules, axis=1, keepdims=True)
-    if not (coefs @ rules.T < -(rounding := _ROUNDING * np.abs(coefs).max())).any():
+    rounding = _ROUNDING * np.abs(coefs).max()
+    if not (coefs @ rules.T < -rounding).any():
         return coefs
     shared, slope = (coefs == coefs[0]).all(axis=0), np.arange(basis.width) >= first
     sets = np.unique(coefs[:, first:], axis=0, return_inverse=True)[1].ravel()
     free = (variances > 0) & slope
-    of_all = ~(np.abs(rules[:, ~shared & slope]) > _ROUNDING).any(axis=1)
-    stages = [(0 * sets, free & shared, rules[of_all]), (sets, free & ~shared, rules[~of_all])]
+    on_shared = ~(np.abs(rules[:, ~shared & slope]) > _ROUNDING).any(axis=1)
+    stages = [
+        (np.zeros_like(sets), free & shared, rules[on_shared]),
+        (sets, free & ~shared, rules[~on_shared]),
+    ]
     precision = free / np.where(free, variances, 1)
-    for owner, movable, own in stages:
-        if len(own) and movable.any():
-            coefs = _mode(problem, units, coefs, precision, owner, movable, own)
+    for owner, movable, stage_rules in stages:
+        if len(stage_rules) and movable.any():
+            coefs = _constrained_mode(problem, units, coefs, precision, owner, movable, stage_rules)
     return np.where(slope & (np.abs(coefs) <= rounding), 0, coefs)
 
 
-def _mode(
+def _constrained_mode(
     problem: Problem, units: Ints, start: Floats, precision: Floats, sets: Ints, movable: Bools, rules: Floats
 ) -> Floats:
-    """Each set's units take one step in their ``movable`` columns, and each its own in the intercept. The
-    prior's pull at the start is whatever balances the score there."""
-    rows, family, (_, leaders) = problem.rows, problem.family, np.unique(sets, return_index=True)
+    """Newton's method under rules·w ≥ 0. The units of a set take the same step in their ``movable`` columns,
+    and separate steps in the intercept. ``start`` is taken for the unconstrained mode, so the prior's
+    gradient there cancels the score."""
+    rows, family, leaders = problem.rows, problem.family, np.unique(sets, return_index=True)[1]
     coefs, sums = start, expand(rows, family, units, start)
-    balance, scale = sums.score, sums.pearson.sum() / problem.totals.count.sum() + 1e-100
+    start_score, scale = sums.score, sums.pearson.sum() / problem.totals.count.sum() + 1e-100
     for _ in range(_MOST_PASSES):
         lift = np.tile(np.eye(start.shape[1]), (len(start), 1, 1))
-        score, level = sums.score - balance, np.zeros_like(start)
+        score, intercept_step = sums.score - start_score, np.zeros_like(start)
         if problem.basis.has_constant:
             lift = centring(sums.information)
-            level[:, 0] = score[:, 0] / (sums.information[:, 0, 0] + 1e-100)
+            intercept_step[:, 0] = score[:, 0] / (sums.information[:, 0, 0] + 1e-100)
         curvature = add_by(sets, sums.information @ lift, len(leaders))
-        pull = add_by(sets, np.vecmat(score, lift), len(leaders))
-        steps = np.zeros_like(pull)
+        gradient = add_by(sets, np.vecmat(score, lift), len(leaders))
+        steps = np.zeros_like(gradient)
         for number, unit in enumerate(leaders):
-            own, prior = np.flatnonzero(movable[unit]), precision[unit]
-            root = inverse_root((curvature[number] + np.diag(prior))[own[:, None], own]).inverse
-            step = root @ ((pull[number] - prior * (coefs - start)[unit])[own] @ root)
-            steps[number, own] = step + root @ _shortest(
-                rules[:, own] @ root, -(rules @ coefs[unit] + rules[:, own] @ step)
-            )
-        step = level + np.matvec(lift, steps[sets])
+            columns, prior = np.flatnonzero(movable[unit]), precision[unit]
+            root = inverse_root((curvature[number] + np.diag(prior))[columns[:, None], columns]).inverse
+            step = root @ ((gradient[number] - prior * (coefs - start)[unit])[columns] @ root)
+            shortfall = -(rules @ coefs[unit] + rules[:, columns] @ step)
+            steps[number, columns] = step + root @ _least_distance(rules[:, columns] @ root, shortfall)
+        step = intercept_step + np.matvec(lift, steps[sets])
         for length in 0.5 ** np.arange(30):
             tried = expand(rows, family, units, coefs + length * step)
             if np.isfinite(tried.loss).all():
@@ -106,7 +109,7 @@ def _mode(
     return coefs
 
 
-def _shortest(rules: Floats, least: Floats) -> Floats:
+def _least_distance(rules: Floats, least: Floats) -> Floats:
     """The shortest y with rules·y ≥ least (Lawson and Hanson). A rule that no y can move is left out."""
     lengths = np.linalg.norm(rules, axis=1)
     live = lengths > _ROUNDING * lengths.max()
@@ -114,5 +117,5 @@ def _shortest(rules: Floats, least: Floats) -> Floats:
     if not (least > 0).any():
         return np.zeros(rules.shape[1])
     matrix, aim = np.vstack([rules.T, least / least.max()]), np.eye(rules.shape[1] + 1)[-1]
-    left = matrix @ optimize.nnls(matrix, aim, maxiter=50 * len(least))[0] - aim
-    return left[:-1] * least.max() / max(-left[-1], 1e-12)
+    residual = matrix @ optimize.nnls(matrix, aim, maxiter=50 * len(least))[0] - aim
+    return residual[:-1] * least.max() / max(-residual[-1], 1e-12)
