@@ -13,8 +13,7 @@ from mmstats.errors import LimitError, OptionError, require_positive, require_pr
 from mmstats.similarity.null import critical_statistic
 from mmstats.similarity.tails import f_logsf
 
-MAX_DIMENSION = 100_000
-
+_MAX_DIMENSION = 100_000
 _EPSILON = sys.float_info.epsilon
 # Below this, sin φ = φ to within rounding, even when raised to the largest dimension.
 _TINY_ANGLE = 1e-12
@@ -49,14 +48,14 @@ def model_count_bounds(
     (1, 1)
     """
     require_whole("dim", dim)
-    if dim > MAX_DIMENSION:
-        raise LimitError(f"dim={dim} is past the limit. Give at most {MAX_DIMENSION:,}.")
+    if dim > _MAX_DIMENSION:
+        raise LimitError(f"dim={dim} is past the limit. Give at most {_MAX_DIMENSION:,}.")
     if angle is None:
         half_chord = _half_chord(dim, norm, variance, threshold, alpha)
         if half_chord > 1 + 4 * _EPSILON:
             return 1, 1
         angle = 2 * (half_chord if approximate else math.asin(min(half_chord, 1.0)))
-    elif any(given is not None for given in (norm, variance, threshold, alpha)):
+    elif any(value is not None for value in (norm, variance, threshold, alpha)):
         raise OptionError("An angle settles the bounds. Give it alone, or leave it out.")
     require_positive("angle", angle)
     if angle > math.pi:
@@ -68,7 +67,7 @@ def model_count_bounds(
 def _half_chord(
     dim: int, norm: float | None, variance: float | None, threshold: float | None, alpha: float | None
 ) -> float:
-    """sin(θ/2), which keeps its digits at small angles, as cos θ does not."""
+    """sin(θ/2) for the least angle θ between two means. Unlike cos θ, it keeps its digits at small angles."""
     if threshold is not None and alpha is None:
         require_probability("threshold", threshold)
         log_threshold = math.log(threshold)
@@ -94,7 +93,7 @@ def _log_cap(dim: int, angle: float) -> float:
 
 
 def _log_small_cap(dim: int, angle: float) -> float:
-    """The cap with sin φ ≈ φ: exact in the plane, and on the line, whose sphere is two points."""
+    """ln cap(φ) with sin φ ≈ φ: exact in the plane, and on the line, whose sphere is two points."""
     log_constant = math.lgamma(dim / 2) - math.lgamma((dim + 1) / 2) - math.log(4 * math.pi) / 2
     return min(log_constant + (dim - 1) * math.log(angle), 0.0)
 

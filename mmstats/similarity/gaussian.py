@@ -1,9 +1,7 @@
-"""A Gaussian distribution of named coefficients, and how far apart two of them lie.
+"""A Gaussian distribution of named coefficients, and how far apart two of them lie on those that they share.
 
-The usual measures of how two Gaussians differ, in nats, on the coefficients that they share.
-
-They compare distributions, not models: each grows as one Gaussian becomes vague, though a vague distribution
-contradicts nothing. The s-score does not.
+`separation` is the statistic behind the s-score. The usual divergences, in nats, compare distributions and
+not models: each grows as one Gaussian becomes vague, though a vague distribution contradicts nothing.
 """
 
 import math
@@ -24,6 +22,8 @@ _EPSILON = np.finfo(float).eps
 _SLACK = 1e-6
 # Means that agree to this relative error are the same number, computed twice.
 _ROUNDING = 1e-12
+# Where the Jensen–Shannon integral is cut off: beyond this, 1 / cosh(πt) is below rounding.
+_LAST_FREQUENCY = 12.0
 
 Names = tuple[Hashable, ...]
 
@@ -89,7 +89,7 @@ def separation(a: Gaussian, b: Gaussian) -> Separation:
     >>> separation(Gaussian([0, 7], 0.5, ["x", "y"]), Gaussian([9, 2], 0.5, ["z", "x"]))
     Separation(statistic=4.0, df=1)
     """
-    a, b = shared_marginals(a, b)
+    a, b = _shared_marginals(a, b)
     known = np.isfinite(np.diag(a.cov)) & np.isfinite(np.diag(b.cov))
     first, second, cov = a.mean[known], b.mean[known], (a.cov + b.cov)[np.ix_(known, known)]
     difference, rounding = first - second, _ROUNDING * np.maximum(np.abs(first), np.abs(second))
@@ -107,96 +107,10 @@ def separation(a: Gaussian, b: Gaussian) -> Separation:
 
     # A variance below the floor may not be quite 0, so allow for a difference that it could explain.
     explained = np.sqrt(floor) * (10 + np.linalg.norm(z)) + np.linalg.norm(rounding[free] / sd[free])
-    contradict = np.any(np.abs(difference) > rounding, where=~free) or np.any(
-        np.abs(along[~varies]) > explained
-    )
+    exact_values_differ = np.any(np.abs(difference) > rounding, where=~free)
+    contradict = exact_values_differ or np.any(np.abs(along[~varies]) > explained)
     statistic = np.inf if contradict else np.sum(along[varies] ** 2 / variances[varies])
     return Separation(float(statistic), int(varies.sum()))
-
-
-def shared_marginals(a: Gaussian, b: Gaussian) -> tuple[Gaussian, Gaussian]:
-    """Both on their shared coefficients, in one order: by name if both have names, else by position."""
-    for given in (a, b):
-        if not isinstance(given, Gaussian):
-            raise OptionError(f"Expected a Gaussian, not {type(given).__name__}. Use Gaussian(mean, cov).")
-    if a.names is None or b.names is None or a.names == b.names:
-        if len(a.mean) != len(b.mean):
-            raise DataError(
-                f"One Gaussian has {len(a.mean)} coefficients and the other {len(b.mean)}. Give both names, "
-                "so that the shared ones can be found."
-            )
-        return a, b
-    others = set(b.names)
-    shared = [name for name in a.names if name in others]
-    return a.marginal(shared), b.marginal(shared)
-
-
-def _floats(values: ArrayLike, what: str) -> Floats:
-    try:
-        return np.array(values, dtype=float)
-    except (TypeError, ValueError) as error:
-        raise DataError(f"The {what} is not an array of numbers ({error}). Give numbers only.") from error
-
-
-def _distinct(names: Iterable[Hashable]) -> Names:
-    listed = (names,) if isinstance(names, str) else tuple(names)
-    if repeated := [name for name, count in Counter(listed).items() if count > 1]:
-        raise DataError(f"The name {repeated[0]!r} is repeated. Give each coefficient its own.")
-    return listed
-
-
-def _match_labels(mean: Any, cov: Any) -> tuple[Names | None, ArrayLike]:
-    """The labels of pandas inputs, if there are any, and the covariance in their order."""
-    cov_axes = [_distinct(axis) for axis in getattr(cov, "axes", ())]
-    axes = [_distinct(axis) for axis in getattr(mean, "axes", ())[:1]] + cov_axes
-    if not axes:
-        return None, cov
-    labels = axes[0]
-    for axis in cov_axes:
-        if odd := sorted(map(repr, set(axis) ^ set(labels))):
-            raise DataError(f"The mean and covariance disagree on the label {odd[0]}. Label them alike.")
-    if all(axis == labels for axis in cov_axes):
-        return labels, cov
-    return labels, _floats(cov, "covariance")[np.ix_(*([*map(axis.index, labels)] for axis in cov_axes))]
-
-
-def _covariance(cov: Floats, size: int) -> Floats:
-    """A valid, exactly symmetric matrix, in which an unknown coefficient is correlated with nothing."""
-    if cov.shape not in ((), (size,), (size, size)):
-        raise DataError(
-            f"The covariance has shape {cov.shape}, but the mean has {size} coefficients. Give a square "
-            "matrix, a variance for each, or one variance."
-        )
-    matrix = cov if cov.ndim == 2 else np.diag(np.broadcast_to(cov, size))
-    variances = np.diag(matrix)
-    if len(bad := np.flatnonzero(~(variances >= 0))):
-        raise DataError(
-            f"The variance at position {bad[0]} is {variances[bad[0]]}. Give 0 or more, or infinity for a "
-            "coefficient that is unknown."
-        )
-    known = np.isfinite(variances)
-    matrix = np.where(np.outer(known, known), matrix, np.diag(variances))
-    _check_correlations(matrix[np.ix_(known, known)])
-    return matrix / 2 + matrix.T / 2
-
-
-def _check_correlations(cov: Floats) -> None:
-    if not np.isfinite(cov).all():
-        raise DataError("The covariance has a missing or infinite value off its diagonal. Give a number.")
-    exact = np.diag(cov) == 0
-    sd = np.where(exact, 1.0, np.sqrt(np.diag(cov)))
-    correlation = cov / sd / sd[:, None]
-    if np.any(np.abs(correlation - correlation.T) > _SLACK):
-        raise DataError("The covariance is not symmetric. Check the order of its rows and columns.")
-    if cov[exact].any() or np.any(np.linalg.eigvalsh(correlation) < -_SLACK * len(cov)):
-        raise DataError(
-            "The covariance is not positive semi-definite: it gives some combination of the coefficients a "
-            "negative variance. Check how it was computed, and do not round it."
-        )
-
-
-# Beyond this, 1 / cosh(πt) is below rounding.
-_LAST_FREQUENCY = 12.0
 
 
 def kl_divergence(a: Gaussian, b: Gaussian) -> float:
@@ -239,9 +153,8 @@ def jensen_shannon(a: Gaussian, b: Gaussian) -> float:
     mean, variance = _standardise(a, b)
 
     def integrand(t: float) -> float:
-        return -np.expm1(_log_chernoff(0.5 + 1j * t, mean, variance)).real / (
-            (0.25 + t**2) * np.cosh(np.pi * t)
-        )
+        log_chernoff = _log_chernoff(0.5 + 1j * t, mean, variance)
+        return -np.expm1(log_chernoff).real / ((0.25 + t**2) * np.cosh(np.pi * t))
 
     area, _ = integrate.quad(integrand, 0, _LAST_FREQUENCY, epsabs=1e-12, limit=500)
     return min(max(area / 2, 0.0), math.log(2))
@@ -255,7 +168,7 @@ def _log_chernoff(u: complex, mean: Floats, variance: Floats) -> complex:
 
 def _standardise(a: Gaussian, b: Gaussian) -> tuple[Floats, Floats]:
     """The means and variances of `b` in coordinates where `a` is N(0, I) and `b` is uncorrelated."""
-    a, b = shared_marginals(a, b)
+    a, b = _shared_marginals(a, b)
     if not len(a.mean):
         raise DataError("The two Gaussians share no coefficient. Check their names.")
     try:
@@ -267,3 +180,85 @@ def _standardise(a: Gaussian, b: Gaussian) -> tuple[Floats, Floats]:
         ) from error
     directions, sd, _ = linalg.svd(linalg.solve_triangular(first, second, lower=True))
     return linalg.solve_triangular(first, b.mean - a.mean, lower=True) @ directions, sd**2
+
+
+def _shared_marginals(a: Gaussian, b: Gaussian) -> tuple[Gaussian, Gaussian]:
+    """Both on their shared coefficients, in one order: by name if both have names, else by position."""
+    for argument in (a, b):
+        if not isinstance(argument, Gaussian):
+            raise OptionError(f"Expected a Gaussian, not {type(argument).__name__}. Use Gaussian(mean, cov).")
+    if a.names is None or b.names is None or a.names == b.names:
+        if len(a.mean) != len(b.mean):
+            raise DataError(
+                f"One Gaussian has {len(a.mean)} coefficients and the other {len(b.mean)}. Give both names, "
+                "so that the shared ones can be found."
+            )
+        return a, b
+    others = set(b.names)
+    shared = [name for name in a.names if name in others]
+    return a.marginal(shared), b.marginal(shared)
+
+
+def _floats(values: ArrayLike, what: str) -> Floats:
+    try:
+        return np.array(values, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"The {what} is not an array of numbers ({error}). Give numbers only.") from error
+
+
+def _distinct(names: Iterable[Hashable]) -> Names:
+    listed = (names,) if isinstance(names, str) else tuple(names)
+    if repeated := [name for name, count in Counter(listed).items() if count > 1]:
+        raise DataError(f"The name {repeated[0]!r} is repeated. Give each coefficient its own.")
+    return listed
+
+
+def _match_labels(mean: Any, cov: Any) -> tuple[Names | None, ArrayLike]:
+    """The labels of pandas inputs, if there are any, and the covariance in their order."""
+    cov_axes = [_distinct(axis) for axis in getattr(cov, "axes", ())]
+    axes = [_distinct(axis) for axis in getattr(mean, "axes", ())[:1]] + cov_axes
+    if not axes:
+        return None, cov
+    labels = axes[0]
+    for axis in cov_axes:
+        if odd := sorted(map(repr, set(axis) ^ set(labels))):
+            raise DataError(f"The mean and covariance disagree on the label {odd[0]}. Label them alike.")
+    if all(axis == labels for axis in cov_axes):
+        return labels, cov
+    orders = [[axis.index(label) for label in labels] for axis in cov_axes]
+    return labels, _floats(cov, "covariance")[np.ix_(*orders)]
+
+
+def _covariance(cov: Floats, size: int) -> Floats:
+    """A valid, exactly symmetric matrix, in which an unknown coefficient is correlated with nothing."""
+    if cov.shape not in ((), (size,), (size, size)):
+        raise DataError(
+            f"The covariance has shape {cov.shape}, but the mean has {size} coefficients. Give a square "
+            "matrix, a variance for each, or one variance."
+        )
+    matrix = cov if cov.ndim == 2 else np.diag(np.broadcast_to(cov, size))
+    variances = np.diag(matrix)
+    if len(bad := np.flatnonzero(~(variances >= 0))):
+        raise DataError(
+            f"The variance at position {bad[0]} is {variances[bad[0]]}. Give 0 or more, or infinity for a "
+            "coefficient that is unknown."
+        )
+    known = np.isfinite(variances)
+    matrix = np.where(np.outer(known, known), matrix, np.diag(variances))
+    _check_correlations(matrix[np.ix_(known, known)])
+    return matrix / 2 + matrix.T / 2
+
+
+def _check_correlations(cov: Floats) -> None:
+    if not np.isfinite(cov).all():
+        raise DataError("The covariance has a missing or infinite value off its diagonal. Give a number.")
+    exact = np.diag(cov) == 0
+    sd = np.where(exact, 1.0, np.sqrt(np.diag(cov)))
+    correlation = cov / sd / sd[:, None]
+    if np.any(np.abs(correlation - correlation.T) > _SLACK):
+        raise DataError("The covariance is not symmetric. Check the order of its rows and columns.")
+    if cov[exact].any() or np.any(np.linalg.eigvalsh(correlation) < -_SLACK * len(cov)):
+        raise DataError(
+            "The covariance is not positive semi-definite: it gives some combination of the coefficients a "
+            "negative variance. Check how it was computed, and do not round it."
+        )

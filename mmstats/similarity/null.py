@@ -1,9 +1,8 @@
-"""The distribution of the s-score when two independent samples have the same true coefficients.
+"""The s-score as a test of two independent samples: its null distribution, critical values and power.
 
-The score is exp(−Q/2). In large samples Q is χ²(df). For linear models that share one estimated variance,
-Q/df is exactly F(df, df_resid). A small score is a large Q, so the p-value of a score is its `cdf`.
-
-What the s-score test can detect.
+The score is exp(−Q/2). If the true coefficients are the same, Q is χ²(df) in large samples, and for linear
+models that share one estimated variance Q/df is exactly F(df, df_resid). A small score is a large Q, so the
+p-value of a score is its `cdf`.
 
 When the true coefficients differ by d, and its estimate has covariance Σ, Q is noncentral χ² (or df times a
 noncentral F) with noncentrality dᵀΣ⁻¹d.
@@ -22,6 +21,9 @@ from mmstats.similarity.gaussian import Gaussian, Separation, separation
 from mmstats.similarity.score import Frozen
 from mmstats.similarity.tails import chi2_logsf, f_logsf
 
+# SciPy's noncentral series fail for a huge noncentrality, long after the power has reached 1.
+_LARGEST_NONCENTRALITY = 1e9
+
 
 def s_score_null(df: float, df_resid: float | None = None) -> Frozen:
     """The null distribution of the s-score, as a frozen SciPy distribution on (0, 1].
@@ -33,8 +35,8 @@ def s_score_null(df: float, df_resid: float | None = None) -> Frozen:
     >>> s_score_null(2).cdf(0.05).round(6)  # with two degrees of freedom the score is its own p-value
     np.float64(0.05)
     """
-    family, shapes = _family(df, df_resid)
-    return family(*shapes)
+    null, dfs = _null_distribution(df, df_resid)
+    return null(*dfs)
 
 
 def critical_s_score(df: float, alpha: float = 0.05, df_resid: float | None = None) -> float:
@@ -47,40 +49,111 @@ def critical_s_score(df: float, alpha: float = 0.05, df_resid: float | None = No
 
 
 def critical_statistic(df: float, alpha: float = 0.05, df_resid: float | None = None) -> float:
-    """The same threshold as Q = −2 ln s, which does not underflow when `df` is in the thousands."""
+    """The critical value of Q = −2 ln s, which unlike s does not underflow when `df` is in the thousands."""
     require_probability("alpha", alpha)
-    family, shapes = _family(df, df_resid)
-    return float(family.statistic_above(alpha, *shapes))
+    null, dfs = _null_distribution(df, df_resid)
+    return float(null.statistic_above(alpha, *dfs))
+
+
+def power(difference: ArrayLike, cov: ArrayLike, alpha: float = 0.05, df_resid: float | None = None) -> float:
+    """The chance that two models whose true coefficients differ by `difference` are told apart.
+
+    `cov` is the covariance of the estimated difference: the sum of the two models' covariances.
+
+    >>> round(power(0.28, 0.1**2), 2)
+    0.8
+    """
+    signal = _signal(difference, cov)
+    critical = critical_statistic(signal.df, alpha, df_resid)
+    if signal.statistic == math.inf:
+        return 1.0
+    # SciPy's noncentral F is wrong at a noncentrality of 0.
+    if signal.statistic < 1e-100:
+        return alpha
+    noncentrality = min(signal.statistic, _LARGEST_NONCENTRALITY)
+    if df_resid is None or df_resid == math.inf:
+        return float(stats.ncx2.sf(critical, signal.df, noncentrality))
+    return float(stats.ncf.sf(critical / signal.df, signal.df, df_resid, noncentrality))
+
+
+def rows_needed(
+    difference: ArrayLike, cov: ArrayLike, rows: float, power: float = 0.8, alpha: float = 0.05
+) -> int:
+    """The rows at which `difference` would be detected with the given power, in large samples.
+
+    `cov` is the covariance of the estimated difference as measured with `rows` rows. The answer counts rows
+    the same way (in all, or for each model), and supposes that both samples grow in proportion.
+
+    >>> rows_needed(0.5, 2.0, rows=1)  # two means half a standard deviation apart: rows for each
+    63
+    """
+    require_positive("rows", rows)
+    signal = _signal(difference, cov)
+    needed = rows * detectable_noncentrality(signal.df, power, alpha)
+    if signal.statistic == 0 or needed / signal.statistic == math.inf:
+        raise OptionError(
+            "No number of rows detects a difference of 0. Give the least difference that matters."
+        )
+    return max(1, math.ceil(needed / signal.statistic))
+
+
+def detectable_noncentrality(df: float, power: float = 0.8, alpha: float = 0.05) -> float:
+    """The noncentrality that is detected with the given power. Its root is a distance in standard errors.
+
+    >>> round(math.sqrt(detectable_noncentrality(1)), 2)
+    2.8
+    """
+    require_probability("power", power)
+    critical = critical_statistic(df, alpha)
+    if power <= alpha:
+        raise OptionError(
+            f"power={power} is reached with no difference at all. Ask for more than alpha={alpha}."
+        )
+    # Q is at least (Z + √noncentrality)² for one normal Z, so this much is always enough.
+    enough = (math.sqrt(critical) + 10) ** 2
+    return float(optimize.brentq(lambda size: stats.ncx2.sf(critical, df, size) - power, 0, enough))
+
+
+def _signal(difference: ArrayLike, cov: ArrayLike) -> Separation:
+    """The noncentrality dᵀΣ⁺d of a difference, and its degrees of freedom."""
+    estimate = Gaussian(difference, cov)
+    signal = separation(estimate, Gaussian(np.zeros_like(estimate.mean), 0.0))
+    if signal.df == 0:
+        raise OptionError(
+            "Every variance is 0 or infinite, so there is no test. Give the estimate's covariance."
+        )
+    return signal
 
 
 class _Null(stats.rv_continuous):
-    """The distribution of exp(−Q/2). A subclass gives the distribution of Q, and the moments."""
+    """The distribution of exp(−Q/2). A subclass gives the score's moments, and Q's log density, log tail and
+    quantiles: Q is above `statistic_above(p)` with chance p, and likewise below `statistic_below(p)`."""
 
-    def _logpdf(self, s: Floats, *shapes: Floats) -> Floats:
+    def _logpdf(self, s: Floats, *dfs: Floats) -> Floats:
         log_s = np.log(np.where(s > 0, s, 0.5))
-        return np.where(s > 0, self.statistic_logpdf(-2 * log_s, *shapes) + math.log(2) - log_s, -np.inf)
+        return np.where(s > 0, self.statistic_logpdf(-2 * log_s, *dfs) + math.log(2) - log_s, -np.inf)
 
-    def _pdf(self, s: Floats, *shapes: Floats) -> Floats:
-        return np.exp(self._logpdf(s, *shapes))
+    def _pdf(self, s: Floats, *dfs: Floats) -> Floats:
+        return np.exp(self._logpdf(s, *dfs))
 
-    def _logcdf(self, s: Floats, *shapes: Floats) -> Floats:
-        return self.statistic_logsf(-2 * np.log(s), *shapes)
+    def _logcdf(self, s: Floats, *dfs: Floats) -> Floats:
+        return self.statistic_logsf(-2 * np.log(s), *dfs)
 
-    def _cdf(self, s: Floats, *shapes: Floats) -> Floats:
-        return np.exp(self._logcdf(s, *shapes))
+    def _cdf(self, s: Floats, *dfs: Floats) -> Floats:
+        return np.exp(self._logcdf(s, *dfs))
 
-    def _sf(self, s: Floats, *shapes: Floats) -> Floats:
-        return -np.expm1(self._logcdf(s, *shapes))
+    def _sf(self, s: Floats, *dfs: Floats) -> Floats:
+        return -np.expm1(self._logcdf(s, *dfs))
 
-    def _ppf(self, p: Floats, *shapes: Floats) -> Floats:
-        return np.exp(-self.statistic_above(p, *shapes) / 2)
+    def _ppf(self, p: Floats, *dfs: Floats) -> Floats:
+        return np.exp(-self.statistic_above(p, *dfs) / 2)
 
-    def _isf(self, p: Floats, *shapes: Floats) -> Floats:
-        return np.exp(-self.statistic_below(p, *shapes) / 2)
+    def _isf(self, p: Floats, *dfs: Floats) -> Floats:
+        return np.exp(-self.statistic_below(p, *dfs) / 2)
 
-    def _rvs(self, *shapes: Floats, size: Any, random_state: Any) -> Floats:
+    def _rvs(self, *dfs: Floats, size: Any, random_state: Any) -> Floats:
         # A score too small for a float is still not 0.
-        scores = self._ppf(random_state.uniform(size=size), *shapes)
+        scores = self._ppf(random_state.uniform(size=size), *dfs)
         return np.maximum(scores, np.finfo(float).smallest_subnormal)
 
 
@@ -144,86 +217,9 @@ _CHI_SQUARED = _ChiSquaredNull(a=0.0, b=1.0, name="s_score_null", shapes="df")
 _F = _FNull(a=0.0, b=1.0, name="s_score_null", shapes="df, df_resid")
 
 
-def _family(df: float, df_resid: float | None) -> tuple[_Null, tuple[float, ...]]:
+def _null_distribution(df: float, df_resid: float | None) -> tuple[_Null, tuple[float, ...]]:
     require_positive("df", df)
     if df_resid is None or df_resid == math.inf:
         return _CHI_SQUARED, (df,)
     require_positive("df_resid", df_resid)
     return _F, (df, df_resid)
-
-
-# SciPy's noncentral series fail for a huge noncentrality, long after the power has reached 1.
-_LARGEST_NONCENTRALITY = 1e9
-
-
-def power(difference: ArrayLike, cov: ArrayLike, alpha: float = 0.05, df_resid: float | None = None) -> float:
-    """The chance that two models whose true coefficients differ by `difference` are told apart.
-
-    `cov` is the covariance of the estimated difference: the sum of the two models' covariances.
-
-    >>> round(power(0.28, 0.1**2), 2)
-    0.8
-    """
-    signal = _signal(difference, cov)
-    return _power(signal.statistic, signal.df, alpha, df_resid)
-
-
-def rows_needed(
-    difference: ArrayLike, cov: ArrayLike, rows: float, power: float = 0.8, alpha: float = 0.05
-) -> int:
-    """The rows at which `difference` would be detected with the given power, in large samples.
-
-    `cov` is the covariance of the estimated difference as measured with `rows` rows. The answer counts rows
-    the same way (in all, or for each model), and supposes that both samples grow in proportion.
-
-    >>> rows_needed(0.5, 2.0, rows=1)  # two means half a standard deviation apart: rows for each
-    63
-    """
-    require_positive("rows", rows)
-    signal = _signal(difference, cov)
-    needed = rows * detectable_noncentrality(signal.df, power, alpha)
-    if signal.statistic == 0 or needed / signal.statistic == math.inf:
-        raise OptionError(
-            "No number of rows detects a difference of 0. Give the least difference that matters."
-        )
-    return max(1, math.ceil(needed / signal.statistic))
-
-
-def detectable_noncentrality(df: float, power: float = 0.8, alpha: float = 0.05) -> float:
-    """The noncentrality that is detected with the given power. Its root is a distance in standard errors.
-
-    >>> round(math.sqrt(detectable_noncentrality(1)), 2)
-    2.8
-    """
-    require_probability("power", power)
-    critical = critical_statistic(df, alpha)
-    if power <= alpha:
-        raise OptionError(
-            f"power={power} is reached with no difference at all. Ask for more than alpha={alpha}."
-        )
-    # Q is at least (Z + √noncentrality)² for one normal Z, so this much is always enough.
-    enough = (math.sqrt(critical) + 10) ** 2
-    return float(optimize.brentq(lambda size: stats.ncx2.sf(critical, df, size) - power, 0, enough))
-
-
-def _signal(difference: ArrayLike, cov: ArrayLike) -> Separation:
-    estimate = Gaussian(difference, cov)
-    signal = separation(estimate, Gaussian(np.zeros_like(estimate.mean), 0.0))
-    if signal.df == 0:
-        raise OptionError(
-            "Every variance is 0 or infinite, so there is no test. Give the estimate's covariance."
-        )
-    return signal
-
-
-def _power(noncentrality: float, df: int, alpha: float, df_resid: float | None) -> float:
-    critical = critical_statistic(df, alpha, df_resid)
-    if noncentrality == math.inf:
-        return 1.0
-    # SciPy's noncentral F is wrong at a noncentrality of 0.
-    if noncentrality < 1e-100:
-        return alpha
-    noncentrality = min(noncentrality, _LARGEST_NONCENTRALITY)
-    if df_resid is None or df_resid == math.inf:
-        return float(stats.ncx2.sf(critical, df, noncentrality))
-    return float(stats.ncf.sf(critical / df, df, df_resid, noncentrality))

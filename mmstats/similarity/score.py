@@ -1,13 +1,12 @@
-"""The s-score of any two densities on the line, by quadrature of logarithms.
-
-The line is cut at quantiles of both, so that neither a narrow density beside a wide one nor the edge of a
-support is stepped over. The best shift is sought on a grid that matches quantiles, and is then refined. For
-a density with many narrow peaks, that search may settle on a shift that is not the best.
-
-The s-score: s(g₁, g₂) = ∫g₁g₂ / max_b ∫g₁(w − b)g₂(w)dw.
+"""The s-score: s(g₁, g₂) = ∫g₁g₂ / max_b ∫g₁(w − b)g₂(w)dw.
 
 It asks how much two distributions overlap, as a share of the most that they could if one were moved. A
 distribution that says nothing overlaps as well where it is as anywhere else, so it is similar to every other.
+
+Two Gaussians have a closed form. Other densities on the line are integrated as logarithms, with the line cut
+at quantiles of both, so that neither a narrow density beside a wide one nor the edge of a support is stepped
+over. The best shift is sought on a grid that matches quantiles, and is then refined. For a density with many
+narrow peaks, that search may settle on a shift that is not the best.
 """
 
 import math
@@ -24,7 +23,8 @@ from mmstats.similarity.gaussian import Gaussian, separation
 # SciPy does not export the class of its frozen continuous distributions.
 Frozen: TypeAlias = Any
 
-_LEVELS = np.array([0, 1e-9, 1e-4, 0.01, *np.linspace(0.1, 0.9, 9), 0.99, 1 - 1e-4, 1 - 1e-9, 1])
+# The probabilities at whose quantiles the line is cut, and those that make the grid of shifts.
+_QUANTILES = np.array([0, 1e-9, 1e-4, 0.01, *np.linspace(0.1, 0.9, 9), 0.99, 1 - 1e-4, 1 - 1e-9, 1])
 _GRID = np.linspace(0, 1, 41)
 # Stands in for ln 0: the quadrature takes an infinite value for a singularity, and patches it.
 _LOG_ZERO = -1e300
@@ -32,7 +32,65 @@ _LOG_ZERO = -1e300
 _TOLERANCE = 1e-3
 
 
-def log_overlap_share(a: Frozen, b: Frozen) -> float:
+def s_score(a: Gaussian | Frozen, b: Gaussian | Frozen) -> float:
+    """The similarity, from 0 to 1, of two `Gaussian`s or frozen one-dimensional SciPy distributions.
+
+    For Gaussians it is exp(−Q/2), with Q from `separation`. Otherwise it is found by quadrature.
+
+    >>> round(s_score(Gaussian(0, 1), Gaussian(5, 20**2)), 3)
+    0.969
+    >>> s_score(Gaussian(0, 0.1**2), stats.uniform(-3, 0.3)) < 1e-100
+    True
+    """
+    return math.exp(log_s_score(a, b))
+
+
+def log_s_score(a: Gaussian | Frozen, b: Gaussian | Frozen) -> float:
+    """The natural logarithm of `s_score`, which stays accurate where the score underflows.
+
+    For a SciPy distribution, that holds as far out as its own `logpdf` does.
+    """
+    a, b = _recognise(a), _recognise(b)
+    if isinstance(a, Gaussian) and isinstance(b, Gaussian):
+        return 0.0 - separation(a, b).statistic / 2
+    if isinstance(a, Gaussian):
+        return _log_score_with_gaussian(a, b)
+    return _log_score_with_gaussian(b, a) if isinstance(b, Gaussian) else _log_overlap_share(a, b)
+
+
+def _recognise(distribution: Any) -> Gaussian | Frozen:
+    """Check an argument, and turn SciPy's normal into a `Gaussian`, which has a closed form."""
+    if isinstance(distribution, Gaussian):
+        return distribution
+    family = getattr(distribution, "dist", None)
+    if not isinstance(family, stats.rv_continuous):
+        raise OptionError(
+            f"Cannot score a {type(distribution).__name__}. Give a Gaussian, or a frozen continuous SciPy "
+            "distribution such as scipy.stats.uniform(0, 1)."
+        )
+    median = distribution.median()
+    if median.ndim or not math.isfinite(median):
+        raise OptionError(
+            f"The {family.name} distribution has invalid or array parameters. Give one valid number for each."
+        )
+    if isinstance(family, type(stats.norm)):
+        return Gaussian(distribution.mean(), distribution.var())
+    return distribution
+
+
+def _log_score_with_gaussian(gaussian: Gaussian, other: Frozen) -> float:
+    if len(gaussian.mean) != 1:
+        raise OptionError(
+            f"A Gaussian of {len(gaussian.mean)} coefficients cannot be compared with a one-dimensional "
+            "distribution. Choose one with .marginal([name])."
+        )
+    mean, sd = gaussian.mean[0], math.sqrt(gaussian.cov[0, 0])
+    if sd == math.inf:
+        return 0.0
+    return _log_overlap_share(stats.norm(mean, sd), other) if sd else _log_density_share(other, mean)
+
+
+def _log_overlap_share(a: Frozen, b: Frozen) -> float:
     """ln of ∫ab over the most that any shift could make it."""
     (a, a_location), (b, b_location) = _unshifted(a), _unshifted(b)
     offset = a_location - b_location
@@ -42,7 +100,7 @@ def log_overlap_share(a: Frozen, b: Frozen) -> float:
         # Floats are densest near 0, so the density with the finer detail stays there and the other moves.
         if _finest_detail(b) < _finest_detail(a):
             a, b, offset = b, a, -offset
-        first, second = a.ppf(_LEVELS), b.ppf(_LEVELS)
+        first, second = a.ppf(_QUANTILES), b.ppf(_QUANTILES)
         _check_mass(a, first)
 
         def overlap(shifts: Floats, *more_cuts: float) -> Floats:
@@ -58,12 +116,12 @@ def log_overlap_share(a: Frozen, b: Frozen) -> float:
         return min(float(overlap(np.array([offset]), meeting)[0] - most), 0.0)
 
 
-def log_density_share(distribution: Frozen, point: float) -> float:
-    """The same for a point mass: the density at `point` over the highest density."""
+def _log_density_share(distribution: Frozen, point: float) -> float:
+    """ln s against a point mass: the logarithm of the density at `point` over the highest density."""
     with np.errstate(all="ignore"):
         if _sharpest_pole(distribution) > _TOLERANCE:
             raise _unbounded()
-        _, most = _peak(distribution.logpdf, distribution.ppf(np.append(_LEVELS, _GRID)))
+        _, most = _peak(distribution.logpdf, distribution.ppf(np.append(_QUANTILES, _GRID)))
         return min(float(distribution.logpdf(point) - most), 0.0)
 
 
@@ -124,14 +182,14 @@ def _peak(function: Callable[[Floats], Floats], candidates: Floats) -> tuple[flo
     low = grid[grid < grid[best] - apart].max(initial=grid[0])
     high = grid[grid > grid[best] + apart].min(initial=grid[-1])
     # The search is over a share of the bracket, so that its tolerance does not depend on the location.
-    found = optimize.minimize_scalar(
+    refined = optimize.minimize_scalar(
         lambda share: -np.fmax(function(np.array([low + share * (high - low)]))[0], _LOG_ZERO),
         bounds=(0, 1),
         method="bounded",
         options={"xatol": 1e-7},
     )
-    if -found.fun > values[best]:
-        return low + found.x * (high - low), -found.fun
+    if -refined.fun > values[best]:
+        return low + refined.x * (high - low), -refined.fun
     return grid[best], values[best]
 
 
@@ -153,57 +211,3 @@ def _unbounded() -> UnavailableError:
         "The s-score is undefined here: both distributions pile up so sharply that some shift makes their "
         "overlap infinite. Compare them on a scale where one density is bounded, such as the logarithm."
     )
-
-
-def s_score(a: Gaussian | Frozen, b: Gaussian | Frozen) -> float:
-    """The similarity, from 0 to 1, of two `Gaussian`s or frozen one-dimensional SciPy distributions.
-
-    For Gaussians it is exp(−Q/2), with Q from `separation`. Otherwise it is found by quadrature.
-
-    >>> round(s_score(Gaussian(0, 1), Gaussian(5, 20**2)), 3)
-    0.969
-    >>> s_score(Gaussian(0, 0.1**2), stats.uniform(-3, 0.3)) < 1e-100
-    True
-    """
-    return math.exp(log_s_score(a, b))
-
-
-def log_s_score(a: Gaussian | Frozen, b: Gaussian | Frozen) -> float:
-    """The natural logarithm of `s_score`, which stays accurate where the score underflows.
-
-    For a SciPy distribution, that holds as far out as its own `logpdf` does.
-    """
-    a, b = _recognise(a), _recognise(b)
-    if isinstance(a, Gaussian):
-        return 0.0 - separation(a, b).statistic / 2 if isinstance(b, Gaussian) else _mixed(a, b)
-    return _mixed(b, a) if isinstance(b, Gaussian) else log_overlap_share(a, b)
-
-
-def _recognise(given: Any) -> Gaussian | Frozen:
-    """Check an argument, and turn SciPy's normal into a `Gaussian`, which has a closed form."""
-    if isinstance(given, Gaussian):
-        return given
-    family = getattr(given, "dist", None)
-    if not isinstance(family, stats.rv_continuous):
-        raise OptionError(
-            f"Cannot score a {type(given).__name__}. Give a Gaussian, or a frozen continuous SciPy "
-            "distribution such as scipy.stats.uniform(0, 1)."
-        )
-    median = given.median()
-    if median.ndim or not math.isfinite(median):
-        raise OptionError(
-            f"The {family.name} distribution has invalid or array parameters. Give one valid number for each."
-        )
-    return Gaussian(given.mean(), given.var()) if isinstance(family, type(stats.norm)) else given
-
-
-def _mixed(gaussian: Gaussian, other: Frozen) -> float:
-    if len(gaussian.mean) != 1:
-        raise OptionError(
-            f"A Gaussian of {len(gaussian.mean)} coefficients cannot be compared with a one-dimensional "
-            "distribution. Choose one with .marginal([name])."
-        )
-    mean, sd = gaussian.mean[0], math.sqrt(gaussian.cov[0, 0])
-    if sd == math.inf:
-        return 0.0
-    return log_overlap_share(stats.norm(mean, sd), other) if sd else log_density_share(other, mean)

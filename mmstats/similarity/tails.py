@@ -16,6 +16,7 @@ from mmstats.arrays import Floats
 from mmstats.errors import OptionError
 
 _NUMBER = (float, int, np.integer)
+# Below this probability, a continued fraction takes over from SciPy.
 _FAR_TAIL = 1e-200
 # A far tail starts some 30 standard deviations out, where each term of a fraction gains two digits or more.
 _TERMS = 12
@@ -47,7 +48,7 @@ def f_logsf(x: NDArray[Any], df: ArrayLike, df_resid: ArrayLike) -> Floats: ...
 @overload
 def f_logsf(x: ArrayLike, df: ArrayLike, df_resid: ArrayLike) -> float | Floats: ...
 def f_logsf(x: ArrayLike, df: ArrayLike, df_resid: ArrayLike) -> float | Floats:
-    """ln P(F(df, df_resid) ≥ x), so x is Q/df. NaN as in `chi2_logsf`; `df_resid` may be infinite.
+    """ln P(F(df, df_resid) ≥ x), so x is Q/df. `df_resid` may be infinite. A df of 0 gives NaN at a finite x.
 
     >>> round(math.exp(f_logsf(3.0, 2, 2)), 6)
     0.25
@@ -60,7 +61,7 @@ def f_logsf(x: ArrayLike, df: ArrayLike, df_resid: ArrayLike) -> float | Floats:
 
 
 def _f_sf(df: Floats, df_resid: Floats, x: Floats) -> Floats:
-    """SciPy 1.15's `fdtrc` loses its digits as df_resid grows, and ends up at 1 whatever x is.
+    """F's upper tail. SciPy 1.15's `fdtrc` loses its digits as df_resid grows, and ends up at 1 for any x.
 
     The beta function is slower but keeps them, if it is given whichever of its two arguments is not near 1.
     """
@@ -73,7 +74,7 @@ def _f_sf(df: Floats, df_resid: Floats, x: Floats) -> Floats:
 
 
 def _f_cdf(df: Floats, df_resid: Floats, x: Floats) -> Floats:
-    """Below the median. SciPy 1.15's `fdtr` fails for large df_resid, as its `fdtrc` does."""
+    """F's lower tail, for x below the median. SciPy 1.15's `fdtr` fails for a large df_resid."""
     return special.betainc(df / 2, df_resid / 2, df * x / (df * x + df_resid))
 
 
@@ -141,12 +142,12 @@ def holm(log_p: ArrayLike, total: int | None = None) -> Floats:
     """
     values = np.asarray(log_p, dtype=float)
     adjusted = values.flatten()
-    given = int(np.count_nonzero(~np.isnan(adjusted)))
+    n_tests = int(np.count_nonzero(~np.isnan(adjusted)))
     if total is None:
-        total = given
-    elif total < given:
-        raise OptionError(f"total={total} is fewer than the {given} tests given. Count the whole family.")
-    order = np.argsort(adjusted)[:given]
-    stepped = adjusted[order] + np.log(total - np.arange(given))
+        total = n_tests
+    elif total < n_tests:
+        raise OptionError(f"total={total} is fewer than the {n_tests} tests given. Count the whole family.")
+    order = np.argsort(adjusted)[:n_tests]
+    stepped = adjusted[order] + np.log(total - np.arange(n_tests))
     adjusted[order] = np.minimum(np.maximum.accumulate(stepped), 0.0)
     return adjusted.reshape(values.shape)
