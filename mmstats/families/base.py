@@ -1,7 +1,6 @@
 """What every family can do. It is written in η, which keeps its digits where a mean has rounded to 0 or 1.
 
-Arrays have a value for each row, and broadcast. A row's *precision* is its variance weight over the
-dispersion.
+Arrays have a value for each row, and broadcast. A row's *precision* is its variance weight divided by φ.
 """
 
 from abc import ABC, abstractmethod
@@ -41,10 +40,12 @@ class DispersionTerms(NamedTuple):
     weight: Floats | float = 0.0
 
 
-def of_counts(function: Callable[[Floats], Floats], y: Floats) -> Floats:
+def tabulated(function: Callable[[Floats], Floats], y: Floats) -> Floats:
     """``function(y)``. Special functions are slow, so small counts look theirs up in a table."""
-    if y.size and y.min() >= 0 and y.max() < y.size and ((whole := y.astype(np.intp)) == y).all():
-        return function(np.arange(whole.max() + 1.0)).take(whole)
+    if y.size and y.min() >= 0 and y.max() < y.size:
+        counts = y.astype(np.intp)
+        if (counts == y).all():
+            return function(np.arange(counts.max() + 1.0)).take(counts)
     return function(y)
 
 
@@ -114,13 +115,12 @@ class Family(ABC):
 
     @property
     def is_fixed_count(self) -> bool:
-        """Whether this is a distribution of counts that leaves nothing about their variance to be
-        estimated."""
+        """Whether this is a distribution of counts, not of trials, with no alpha left to estimate."""
         return self.counts_events and not (self.has_trials or self.needs_alpha)
 
     @property
     def needs_alpha(self) -> bool:
-        """Whether the shape is left for the fit to estimate."""
+        """Whether the negative binomial's alpha is left for the fit to estimate."""
         return self.parameter_name is not None and self.parameter is None
 
     @property
@@ -171,11 +171,8 @@ class Family(ABC):
         self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None
     ) -> tuple[Floats, ...]:
         """The `log_density`, the `deviance` and the squared Pearson residual."""
-        return (
-            self.log_density(eta, y, precision, trials),
-            self.deviance(eta, y),
-            self.row_terms(eta, y).pearson,
-        )
+        log_density = self.log_density(eta, y, precision, trials)
+        return log_density, self.deviance(eta, y), self.row_terms(eta, y).pearson
 
     def observed_weight(self, eta: Floats, y: Floats) -> Floats:
         """The observed information of each row, by a central difference of the exact score."""
@@ -190,16 +187,16 @@ class Family(ABC):
         return RowTerms(*((low + high) / 2 for low, high in zip(below, above, strict=True)))
 
     def dispersion_terms(self, loss: Floats, y: Floats, precision: Floats) -> DispersionTerms:
-        """From ``loss``, which is already times the precision. Without a dispersion, the log density leaves
-        out a constant that no parameter changes."""
+        """The log density and its derivatives in ln φ, from a ``loss`` that is already times the precision.
+        For a family without a dispersion, the log density leaves out a constant that no parameter changes."""
         return DispersionTerms(-loss)
 
     def alpha_derivatives(self, eta: Floats, y: Floats) -> tuple[Floats, Floats]:
-        """The first two derivatives of the log density in the shape."""
+        """The first two derivatives of the log density in the negative binomial's alpha."""
         raise UnavailableError(f"The {self.name} family has no shape to estimate.")
 
     def draw(self, mean: Floats, precision: Floats, rng: np.random.Generator) -> Floats:
-        """A response for each row. Here ``precision`` is also times the row's trials."""
+        """A random response for each row. Here ``precision`` is also times the row's trials."""
         raise UnavailableError(f"The {self.name} family cannot be sampled.")
 
     def out_of_range(self, y: Floats) -> tuple[Bools, str]:
@@ -218,7 +215,7 @@ class Family(ABC):
         return np.maximum(eta, -ETA_LIMIT) if self.link is LOG else eta
 
     def starting_mean(self, mean: float, count: float) -> float:
-        """The mean of so many responses, moved to where the link is finite."""
+        """The ``mean`` of ``count`` responses, moved if need be to where the link is finite."""
         return 0.5 / count if mean <= 0 and self.link is not IDENTITY else mean
 
     def _row_terms(self, eta: Floats, y: Floats) -> RowTerms:

@@ -1,8 +1,7 @@
-"""Events among trials. The response is their share.
+"""The binomial and negative binomial families, and the quasi-likelihoods.
 
-Counts with the variance μ + αμ².
-
-Quasi-likelihoods: the Poisson and binomial variances times a free dispersion, for amounts and shares.
+A binomial response is the share of a row's trials that are events. The negative binomial has the variance μ +
+αμ². The quasi-likelihoods multiply the Poisson or binomial variance by a free dispersion.
 """
 
 from typing import ClassVar
@@ -12,7 +11,7 @@ from scipy import special
 
 from mmstats.arrays import Bools, Floats
 from mmstats.errors import OptionError
-from mmstats.families.base import Family, RowTerms, of_counts
+from mmstats.families.base import Family, RowTerms, tabulated
 from mmstats.families.links import CAUCHY, CLOGLOG, ETA_LIMIT, IDENTITY, LOG, LOGIT, LOGLOG, PROBIT, SQRT
 from mmstats.families.power import Poisson
 
@@ -40,10 +39,10 @@ class Binomial(Family):
         return mean * (1 - mean)
 
     def deviance(self, eta: Floats, y: Floats) -> Floats:
-        return _deviance(self.row_terms(eta, y).loss, y)
+        return _binomial_deviance(self.row_terms(eta, y).loss, y)
 
     def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
-        return _log_density(self.row_terms(eta, y).loss, y, precision, trials)
+        return _binomial_log_density(self.row_terms(eta, y).loss, y, precision, trials)
 
     def measures(
         self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None
@@ -51,7 +50,8 @@ class Binomial(Family):
         if self.has_dispersion:
             return super().measures(eta, y, precision, trials)
         terms = self.row_terms(eta, y)
-        return _log_density(terms.loss, y, precision, trials), _deviance(terms.loss, y), terms.pearson
+        log_density = _binomial_log_density(terms.loss, y, precision, trials)
+        return log_density, _binomial_deviance(terms.loss, y), terms.pearson
 
     def draw(self, mean: Floats, precision: Floats, rng: np.random.Generator) -> Floats:
         return rng.binomial(precision.round().astype(np.intp), np.clip(mean, 0, 1)) / precision
@@ -77,59 +77,6 @@ class Binomial(Family):
         return self._terms_at(mean if self.is_restricted else np.clip(mean, _EDGE, 1 - _EDGE), eta, y)
 
 
-def _deviance(loss: Floats, y: Floats) -> Floats:
-    saturated = special.entr(y) + special.entr(1 - y) if ((y > 0) & (y < 1)).any() else 0
-    return 2 * (loss - saturated)
-
-
-def _log_density(loss: Floats, y: Floats, precision: Floats, trials: Floats | None) -> Floats:
-    if trials is not None:
-        loss = loss + (special.betaln(trials * y + 1, trials * (1 - y) + 1) + np.log1p(trials)) / trials
-    return -precision * loss
-
-
-def logistic_bound(eta: Floats, variance: Floats, y: Floats) -> tuple[RowTerms, Floats]:
-    """Jaakkola and Jordan's quadratic bound on the logistic loss, averaged over N(eta, variance).
-
-    It touches the loss at ±ξ, where ξ² = E η². The terms let ξ follow η. The second array is the curvature of
-    the quadratic itself, with ξ held.
-    """
-    xi = np.sqrt(eta**2 + np.maximum(variance, 1e-20))
-    slope = np.tanh(xi / 2) / 2
-    curvature, along = slope / xi, (eta / xi) ** 2
-    loss = np.log1p(np.exp(-xi)) + xi / 2 - (y - 0.5) * eta
-    weight = along * (0.25 - slope**2) + (1 - along) * curvature
-    return RowTerms(loss, y - 0.5 - curvature * eta, weight), curvature
-
-
-def _logit(eta: Floats, y: Floats) -> RowTerms:
-    odds = np.exp(-np.abs(eta))
-    rarer = odds / (1 + odds)
-    side = eta > 0
-    miss = y - side
-    return RowTerms(np.log1p(odds) - miss * eta, miss + np.copysign(rarer, side - 0.5), rarer * (1 - rarer))
-
-
-def _probit(eta: Floats, y: Floats) -> RowTerms:
-    log_mean, log_rest = special.log_ndtr(eta), special.log_ndtr(-eta)
-    log_slope = -(eta**2 + np.log(2 * np.pi)) / 2
-    return _of_outcomes(y, log_mean, log_rest, np.exp(log_slope - log_mean), np.exp(log_slope - log_rest))
-
-
-def _cloglog(eta: Floats, y: Floats) -> RowTerms:
-    hazard = np.exp(np.clip(eta, -ETA_LIMIT, ETA_LIMIT))
-    log_mean = np.log(-np.expm1(-hazard)) + np.minimum(eta + ETA_LIMIT, 0)
-    return _of_outcomes(y, log_mean, -hazard, hazard / np.expm1(hazard), hazard)
-
-
-def _of_outcomes(y: Floats, log_mean: Floats, log_rest: Floats, up: Floats, down: Floats) -> RowTerms:
-    """From the log chance of each outcome, and the sizes of their derivatives in η."""
-    return RowTerms(-y * log_mean - (1 - y) * log_rest, y * up - (1 - y) * down, up * down)
-
-
-_EXACT_TERMS = {LOGIT: _logit, PROBIT: _probit, CLOGLOG: _cloglog}
-
-
 class NegativeBinomial(Family):
     name, parameter_name = "negative_binomial", "alpha"
     links = (LOG, IDENTITY, SQRT)
@@ -144,7 +91,7 @@ class NegativeBinomial(Family):
 
     @property
     def alpha(self) -> float:
-        """The shape, or the value from which its estimate starts."""
+        """The alpha that was given or estimated, or else 1, from which its estimate starts."""
         return self.parameter or 1.0
 
     def variance(self, mean: Floats) -> Floats:
@@ -156,24 +103,18 @@ class NegativeBinomial(Family):
 
     def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
         mean, size = self.mean(eta), 1 / self.alpha
-        ways = of_counts(
-            lambda count: special.gammaln(count + size) - special.gammaln(count + 1), y
-        ) - special.gammaln(size)
-        return precision * (ways - self._loss(mean, np.log(self.alpha * mean), y))
+        log_ways = tabulated(lambda count: special.gammaln(count + size) - special.gammaln(count + 1), y)
+        return precision * (log_ways - special.gammaln(size) - self._loss(mean, np.log(self.alpha * mean), y))
 
     def alpha_derivatives(self, eta: Floats, y: Floats) -> tuple[Floats, Floats]:
         mean, size = self.mean(eta), 1 / self.alpha
         total = mean + size
         miss = (mean - y) / total
-        first = (
-            of_counts(lambda count: special.digamma(count + size) - special.digamma(size), y)
-            - np.log1p(mean / size)
-            + miss
-        )
-        second = (
-            of_counts(lambda count: special.zeta(2, count + size) - special.zeta(2, size), y)
-            + (mean / size - miss) / total
-        )
+        digammas = tabulated(lambda count: special.digamma(count + size) - special.digamma(size), y)
+        trigammas = tabulated(lambda count: special.zeta(2, count + size) - special.zeta(2, size), y)
+        # These are the derivatives in the size, 1 / alpha.
+        first = digammas - np.log1p(mean / size) + miss
+        second = trigammas + (mean / size - miss) / total
         return -(size**2) * first, size**3 * (2 * first + size * second)
 
     def _loss(self, mean: Floats, log_mean: Floats, y: Floats) -> Floats:
@@ -208,7 +149,61 @@ class QuasiBinomial(Binomial):
         return _saddlepoint(self, eta, y, precision * size) / size
 
 
+def logistic_bound(eta: Floats, variance: Floats, y: Floats) -> tuple[RowTerms, Floats]:
+    """Jaakkola and Jordan's quadratic bound on the logistic loss, averaged over N(eta, variance).
+
+    It touches the loss at ±ξ, where ξ² = E η². The terms let ξ follow η. The second array is the curvature of
+    the quadratic itself, with ξ held.
+    """
+    xi = np.sqrt(eta**2 + np.maximum(variance, 1e-20))
+    slope = np.tanh(xi / 2) / 2
+    curvature, along = slope / xi, (eta / xi) ** 2
+    loss = np.log1p(np.exp(-xi)) + xi / 2 - (y - 0.5) * eta
+    weight = along * (0.25 - slope**2) + (1 - along) * curvature
+    return RowTerms(loss, y - 0.5 - curvature * eta, weight), curvature
+
+
 def _saddlepoint(family: Family, eta: Floats, y: Floats, precision: Floats) -> Floats:
     """The extended quasi-likelihood. At an end of the range it is a chance, and has no constant."""
     variance = 2 * np.pi * family.variance(y) / precision
     return -(precision * family.deviance(eta, y) + np.log(np.where(variance > 0, variance, 1))) / 2
+
+
+def _binomial_deviance(loss: Floats, y: Floats) -> Floats:
+    saturated = special.entr(y) + special.entr(1 - y) if ((y > 0) & (y < 1)).any() else 0
+    return 2 * (loss - saturated)
+
+
+def _binomial_log_density(loss: Floats, y: Floats, precision: Floats, trials: Floats | None) -> Floats:
+    if trials is not None:
+        loss = loss + (special.betaln(trials * y + 1, trials * (1 - y) + 1) + np.log1p(trials)) / trials
+    return -precision * loss
+
+
+def _logit_terms(eta: Floats, y: Floats) -> RowTerms:
+    odds = np.exp(-np.abs(eta))
+    rarer = odds / (1 + odds)
+    side = eta > 0
+    miss = y - side
+    return RowTerms(np.log1p(odds) - miss * eta, miss + np.copysign(rarer, side - 0.5), rarer * (1 - rarer))
+
+
+def _probit_terms(eta: Floats, y: Floats) -> RowTerms:
+    log_mean, log_rest = special.log_ndtr(eta), special.log_ndtr(-eta)
+    log_slope = -(eta**2 + np.log(2 * np.pi)) / 2
+    return _binomial_terms(y, log_mean, log_rest, np.exp(log_slope - log_mean), np.exp(log_slope - log_rest))
+
+
+def _cloglog_terms(eta: Floats, y: Floats) -> RowTerms:
+    hazard = np.exp(np.clip(eta, -ETA_LIMIT, ETA_LIMIT))
+    log_mean = np.log(-np.expm1(-hazard)) + np.minimum(eta + ETA_LIMIT, 0)
+    return _binomial_terms(y, log_mean, -hazard, hazard / np.expm1(hazard), hazard)
+
+
+def _binomial_terms(y: Floats, log_mean: Floats, log_rest: Floats, up: Floats, down: Floats) -> RowTerms:
+    """The row terms from ln μ, ln(1 − μ), and the absolute values of their derivatives in η."""
+    return RowTerms(-y * log_mean - (1 - y) * log_rest, y * up - (1 - y) * down, up * down)
+
+
+# Under these links the terms are computed from η, and so keep their digits where the mean rounds to 0 or 1.
+_EXACT_TERMS = {LOGIT: _logit_terms, PROBIT: _probit_terms, CLOGLOG: _cloglog_terms}

@@ -11,7 +11,7 @@ from mmstats.arrays import Floats
 
 # exp() of this, squared, is still finite.
 ETA_LIMIT = 300.0
-Elementwise = Callable[[Any], Any]
+_Elementwise = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,9 +23,9 @@ class Link:
     """
 
     name: str
-    mean: Elementwise
-    slope: Elementwise
-    predictor: Elementwise
+    mean: _Elementwise
+    slope: _Elementwise
+    predictor: _Elementwise
     has_units: bool = False
     is_positive: bool = False
     takes_exposure: bool = False
@@ -48,7 +48,7 @@ def _exp(eta: Floats) -> Floats:
 
 
 def _power(name: str, exponent: float) -> Link:
-    """η = μ to this power."""
+    """The link η = μ ** exponent."""
     quiet = np.errstate(all="ignore")
     return Link(
         name,

@@ -8,20 +8,9 @@ from mmstats.families.base import Family
 from mmstats.families.counts import Binomial, NegativeBinomial, QuasiBinomial, QuasiPoisson
 from mmstats.families.power import Gamma, InverseGaussian, Normal, Poisson, Tweedie
 
-FAMILIES: dict[str, type[Family]] = {
-    kind.name: kind
-    for kind in (
-        Binomial,
-        Normal,
-        Poisson,
-        Gamma,
-        NegativeBinomial,
-        Tweedie,
-        InverseGaussian,
-        QuasiPoisson,
-        QuasiBinomial,
-    )
-}
+_LIKELIHOODS = (Binomial, Normal, Poisson, Gamma, NegativeBinomial, Tweedie, InverseGaussian)
+FAMILIES: dict[str, type[Family]] = {kind.name: kind for kind in (*_LIKELIHOODS, QuasiPoisson, QuasiBinomial)}
+# Each spelling, in lower case and without separators, with the family and any link that it implies.
 _SPELLINGS: dict[str, tuple[str, str | None]] = {
     **{name.replace("_", ""): (name, None) for name in FAMILIES},
     **dict.fromkeys(("bernoulli", "logistic", "logit"), ("binomial", None)),

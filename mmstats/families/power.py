@@ -1,10 +1,4 @@
-"""Wright's generalised Bessel function, the series in the Tweedie density.
-
-SciPy takes microseconds for each value. Its logarithm is smooth in that of the argument, so it is read from
-polynomials through SciPy's values, which keep about ten digits.
-
-The families whose variance is a power of the mean.
-"""
+"""The families whose variance is a power of the mean: normal, Poisson, Tweedie, gamma, inverse Gaussian."""
 
 from abc import abstractmethod
 from functools import lru_cache
@@ -16,45 +10,16 @@ from scipy import special
 
 from mmstats.arrays import Bools, Floats
 from mmstats.errors import OptionError
-from mmstats.families.base import DispersionTerms, Family, RowTerms, of_counts
+from mmstats.families.base import DispersionTerms, Family, RowTerms, tabulated
 from mmstats.families.links import ETA_LIMIT, IDENTITY, INVERSE, INVERSE_SQUARED, LOG, SQRT
 
-# The polynomials for each unit of the argument's logarithm, their degree, and how many are worked out at
-# once.
+# `log_wright` interpolates: its polynomials per unit of log argument, their degree, and how many a batch has.
 _PER_UNIT, _DEGREE, _BATCH = 4, 6, 16
 # No float has a logarithm larger than this in size.
 _REACH = 745.0
 
 
-def log_wright(order: float, log_argument: Floats) -> Floats:
-    """ln Σ argumentᵏ / (k! Γ(k·order)), over k from 1."""
-    with np.errstate(all="ignore"):
-        place = log_argument * _PER_UNIT
-        if not (place.size and max(-(low := place.min()), high := place.max()) < _REACH * _PER_UNIT):
-            return special.log_wright_bessel(order, 0, np.exp(log_argument))
-        batches = range(int(low // _BATCH), int(high // _BATCH) + 1)
-        table = np.hstack([_polynomials(order, batch) for batch in batches])
-        piece = np.floor(place)
-        coefs = table.take(piece.astype(np.intp) - batches[0] * _BATCH, axis=1)
-        within, value = place - piece - 0.5, coefs[0]
-        for own in coefs[1:]:
-            value *= within
-            value += own
-        # A polynomial is lost if one of its values overflows.
-        if (lost := ~np.isfinite(value)).any():
-            value[lost] = special.log_wright_bessel(order, 0, np.exp(log_argument[lost]))
-    return value
-
-
-@lru_cache(1024)
-def _polynomials(order: float, batch: int) -> Floats:
-    """Coefficients (the highest first × pieces), about the middle of each piece."""
-    nodes = chebyshev.chebpts1(_DEGREE + 1) / 2
-    places = np.add.outer(nodes + 0.5, batch * _BATCH + np.arange(_BATCH))
-    return np.linalg.inv(np.vander(nodes)) @ special.log_wright_bessel(order, 0, np.exp(places / _PER_UNIT))
-
-
-class PowerFamily(Family):
+class _PowerFamily(Family):
     """The variance is the dispersion times the mean to the ``power``."""
 
     @property
@@ -80,7 +45,7 @@ class PowerFamily(Family):
         return self._deviance(self.row_terms(eta, y).loss, y)
 
     def _deviance(self, loss: Floats, y: Floats) -> Floats:
-        """For a power other than 1 and 2."""
+        """The deviance from the loss, for a power other than 1 and 2."""
         one, two = 1 - self.power, 2 - self.power
         return np.maximum(2 * (loss + y**two / (one * two)), 0)
 
@@ -105,7 +70,7 @@ class PowerFamily(Family):
         return RowTerms(weight / (2 - self.power) - pull / (1 - self.power), pull - weight, weight)
 
 
-class Normal(PowerFamily):
+class Normal(_PowerFamily):
     name, power = "gaussian", 0.0
     links, canonical_link = (IDENTITY, LOG, INVERSE), IDENTITY
     is_unbounded = is_mixable = True
@@ -135,7 +100,7 @@ class Normal(PowerFamily):
         return RowTerms(residual**2 / 2, residual, np.ones_like(eta))
 
 
-class Poisson(PowerFamily):
+class Poisson(_PowerFamily):
     name, power = "poisson", 1.0
     links, canonical_link = (LOG, IDENTITY, SQRT), LOG
     ratio_names: ClassVar = {LOG: "Rate ratio"}
@@ -144,9 +109,8 @@ class Poisson(PowerFamily):
 
     def log_density(self, eta: Floats, y: Floats, precision: Floats, trials: Floats | None = None) -> Floats:
         mean = self.mean(eta)
-        return precision * (
-            special.xlogy(y, mean) - mean - of_counts(lambda count: special.gammaln(count + 1), y)
-        )
+        log_factorial = tabulated(lambda count: special.gammaln(count + 1), y)
+        return precision * (special.xlogy(y, mean) - mean - log_factorial)
 
     def expected_terms(self, eta: Floats, variance: Floats, y: Floats) -> RowTerms:
         if not self.is_canonical:
@@ -158,7 +122,7 @@ class Poisson(PowerFamily):
         return rng.poisson(np.clip(mean * precision, 0, 1e18)) / precision
 
 
-class Gamma(PowerFamily):
+class Gamma(_PowerFamily):
     name, power = "gamma", 2.0
     links = (LOG, INVERSE, IDENTITY)
     is_mixable = True
@@ -168,20 +132,21 @@ class Gamma(PowerFamily):
         return precision * np.log(scaled) - scaled - special.gammaln(precision) - np.log(y)
 
     def dispersion_terms(self, loss: Floats, y: Floats, precision: Floats) -> DispersionTerms:
-        # The special functions are slow, and without variance weights one column of them serves every row.
-        shape = precision[:, :1] if (precision[0] == precision[0, 0]).all() else precision
-        kernel = shape * (np.log(shape) + np.log(y)) - loss
+        # The gamma's index ν is the precision. Without variance weights, one column of the slow special
+        # functions serves every row.
+        nu = precision[:, :1] if (precision[0] == precision[0, 0]).all() else precision
+        kernel = nu * (np.log(nu) + np.log(y)) - loss
         return DispersionTerms(
-            kernel - np.log(y) - special.gammaln(shape),
-            shape * (special.digamma(shape) - 1) - kernel,
-            shape * (shape * special.zeta(2, shape) - 1),
+            kernel - np.log(y) - special.gammaln(nu),
+            nu * (special.digamma(nu) - 1) - kernel,
+            nu * (nu * special.zeta(2, nu) - 1),
         )
 
     def draw(self, mean: Floats, precision: Floats, rng: np.random.Generator) -> Floats:
         return np.maximum(rng.gamma(precision, np.abs(mean) / precision), 1e-300)
 
 
-class InverseGaussian(PowerFamily):
+class InverseGaussian(_PowerFamily):
     name, power = "inverse_gaussian", 3.0
     links = (LOG, INVERSE_SQUARED, INVERSE, IDENTITY)
 
@@ -193,7 +158,7 @@ class InverseGaussian(PowerFamily):
         return (np.log(precision / (2 * np.pi)) - 3 * np.log(y) - precision * self.deviance(eta, y)) / 2
 
 
-class Tweedie(PowerFamily):
+class Tweedie(_PowerFamily):
     name, parameter_name, default_parameter = "tweedie", "power", 1.5
     links = (LOG, IDENTITY, SQRT)
     has_zeros = True
@@ -231,11 +196,43 @@ class Tweedie(PowerFamily):
 
     def _series(self, loss: Floats, y: Floats, precision: Floats) -> Floats:
         """The log density by Dunn and Smyth's series, which is Wright's generalised Bessel function."""
-        power, value, paid = self.power, -precision * loss, np.flatnonzero(y > 0)
-        log_amount, order = np.log(y[paid]), (2 - power) / (power - 1)
-        log_precision = np.log(
-            precision if np.size(precision) == 1 else np.broadcast_to(precision, y.shape)[paid]
-        )
-        scale = (1 + order) * log_precision - order * np.log(power - 1) - np.log(2 - power)
-        value[paid] += log_wright(order, order * log_amount + scale) - log_amount
+        power, value, positive = self.power, -precision * loss, np.flatnonzero(y > 0)
+        log_amount, order = np.log(y[positive]), (2 - power) / (power - 1)
+        if np.size(precision) != 1:
+            precision = np.broadcast_to(precision, y.shape)[positive]
+        scale = (1 + order) * np.log(precision) - order * np.log(power - 1) - np.log(2 - power)
+        value[positive] += log_wright(order, order * log_amount + scale) - log_amount
         return value
+
+
+def log_wright(order: float, log_argument: Floats) -> Floats:
+    """Wright's generalised Bessel function, as ln Σ argumentᵏ / (k! Γ(k·order)) over k from 1.
+
+    SciPy takes microseconds for each value. The logarithm is smooth in that of the argument, so it is read
+    from polynomials through SciPy's values, which keep about ten digits.
+    """
+    with np.errstate(all="ignore"):
+        place = log_argument * _PER_UNIT
+        low, high = (place.min(), place.max()) if place.size else (-np.inf, np.inf)
+        if not max(-low, high) < _REACH * _PER_UNIT:
+            return special.log_wright_bessel(order, 0, np.exp(log_argument))
+        batches = range(int(low // _BATCH), int(high // _BATCH) + 1)
+        table = np.hstack([_polynomials(order, batch) for batch in batches])
+        piece = np.floor(place)
+        coefs = table.take(piece.astype(np.intp) - batches[0] * _BATCH, axis=1)
+        within, value = place - piece - 0.5, coefs[0]
+        for coef in coefs[1:]:
+            value *= within
+            value += coef
+        # A polynomial is lost if one of its values overflows.
+        if (lost := ~np.isfinite(value)).any():
+            value[lost] = special.log_wright_bessel(order, 0, np.exp(log_argument[lost]))
+    return value
+
+
+@lru_cache(1024)
+def _polynomials(order: float, batch: int) -> Floats:
+    """The coefficients (powers, the highest first × pieces) of a batch, about the middle of each piece."""
+    nodes = chebyshev.chebpts1(_DEGREE + 1) / 2
+    places = np.add.outer(nodes + 0.5, batch * _BATCH + np.arange(_BATCH))
+    return np.linalg.inv(np.vander(nodes)) @ special.log_wright_bessel(order, 0, np.exp(places / _PER_UNIT))
