@@ -27,7 +27,7 @@ def explain(error: OSError) -> str:
 
 @contextmanager
 def accessing(path: FilePath, what: str, verb: str) -> Iterator[Path]:
-    """The file behind any links. A failure becomes "The <what> ... cannot be <verb>"."""
+    """Yield the real path, behind any links. An OSError becomes "The <what> ... cannot be <verb>"."""
     if not isinstance(path, str | os.PathLike):
         raise OptionError(f"path must be a file's name or a Path, not {type(path).__name__}.")
     try:

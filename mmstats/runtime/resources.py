@@ -1,8 +1,6 @@
-"""A limit on BLAS's threads that concurrent fits can share.
+"""Threads and memory: a limit on BLAS's threads, maps over our own threads, and a guarded allocation.
 
-Work on large arrays, shared among threads. NumPy lets them run side by side.
-
-Refuse a design matrix that the memory cannot hold.
+NumPy releases the interpreter's lock on large arrays, so threads can work on them side by side.
 """
 
 import os
@@ -23,9 +21,19 @@ from mmstats.errors import LimitError
 from mmstats.options import Control
 from mmstats.runtime.lazy import cached_property
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+# A threaded map holds this many results for each thread before it yields them.
+_BATCH_PER_THREAD = 32
+# Threads cost more than they save on a column of fewer rows, or with fewer numbers of a stack for each.
+_FEWEST_ROWS, _FEWEST_NUMBERS = 100_000, 20_000
+# A smaller matrix is allocated without asking how much memory is free.
+_SMALL_BYTES = 2**24
+
 
 class _SharedLimit:
-    """The first to enter sets the limit, and the last to leave lifts it.
+    """Holds BLAS to one thread. The first fit to enter sets the limit, and the last to leave lifts it.
 
     The setting belongs to the process. If each fit restored what it found, one that began during another
     would restore the limit itself, for good.
@@ -54,18 +62,17 @@ class _SharedLimit:
 ONE_THREAD = _SharedLimit()
 
 
-T = TypeVar("T")
-R = TypeVar("R")
+def thread_count(control: Control) -> int:
+    return control.threads or min(os.cpu_count() or 1, 8)
 
-# The values that are held at once, for each thread.
-_HELD = 32
-# For less than this, a thread costs more than it saves: the rows of a column, or the numbers of its part of a
-# stack.
-_FEWEST_ROWS, _FEWEST_NUMBERS = 100_000, 20_000
+
+def threads_for(rows: int, control: Control) -> int:
+    """The number of threads for work on whole columns of so many rows."""
+    return thread_count(control) if rows >= _FEWEST_ROWS else 1
 
 
 class _Team(NamedTuple):
-    """So many threads, of which all but the caller's are in the pool."""
+    """A pool, and the number of threads that work together: the pool's and the caller's."""
 
     threads: int
     pool: ThreadPoolExecutor
@@ -76,12 +83,13 @@ _TEAM: ContextVar[_Team | None] = ContextVar("team", default=None)
 
 @contextmanager
 def keeping_threads(threads: int) -> Iterator[_Team]:
-    """The maps within share their threads, since to start those takes as long as a cheap pass."""
+    """Keep one pool for all the threaded maps within: starting threads costs as much as a cheap pass."""
     if team := _TEAM.get():
         yield team
         return
     with ThreadPoolExecutor(max(threads - 1, 1)) as pool:
-        token = _TEAM.set(team := _Team(threads, pool))
+        team = _Team(threads, pool)
+        token = _TEAM.set(team)
         try:
             yield team
         finally:
@@ -94,31 +102,11 @@ def threaded_map(function: Callable[[T], R], items: Sequence[T], threads: int) -
     if threads == 1 or len(items) == 1:
         yield from map(function, items)
         return
-    for start in range(0, len(items), _HELD * threads):
-        yield from _shared(function, list(items[start : start + _HELD * threads]), threads)
+    for start in range(0, len(items), _BATCH_PER_THREAD * threads):
+        yield from _map_batch(function, list(items[start : start + _BATCH_PER_THREAD * threads]), threads)
 
 
-def by_entries(function: Callable[..., tuple[Any, ...]], *stacks: Any) -> tuple[Any, ...]:
-    """``function(*stacks)``, where each entry of the arrays that it returns depends on that entry of the
-    stacks alone. Any threads that are being kept share a large stack."""
-    team, size = _TEAM.get(), len(stacks[0])
-    if team is None or (parts := min(team.threads, stacks[0].size // _FEWEST_NUMBERS, size)) <= 1:
-        return function(*stacks)
-    spans = [slice(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
-    found = threaded_map(lambda span: function(*(stack[span] for stack in stacks)), spans, parts)
-    return tuple(map(np.concatenate, zip(*found, strict=True)))
-
-
-def thread_count(control: Control) -> int:
-    return control.threads or min(os.cpu_count() or 1, 8)
-
-
-def threads_for(rows: int, control: Control) -> int:
-    """For work on whole columns of so many rows."""
-    return thread_count(control) if rows >= _FEWEST_ROWS else 1
-
-
-def _shared(function: Callable[[Any], Any], batch: list[Any], threads: int) -> list[Any]:
+def _map_batch(function: Callable[[Any], Any], batch: list[Any], threads: int) -> list[Any]:
     """The batch, with each item replaced by its value. Each thread takes the next place that is free."""
     places = iter(range(len(batch)))
 
@@ -142,12 +130,21 @@ def _shared(function: Callable[[Any], Any], batch: list[Any], threads: int) -> l
     return batch
 
 
-# A smaller matrix is not worth asking about.
-_SMALL_BYTES = 2**24
+def by_entries(function: Callable[..., tuple[Any, ...]], *stacks: Any) -> tuple[Any, ...]:
+    """``function(*stacks)``, split along the first axis among the threads of `keeping_threads` if the stacks
+    are large. Entry i of each array that the function returns must depend only on entry i of the stacks."""
+    team, size = _TEAM.get(), len(stacks[0])
+    parts = 1 if team is None else min(team.threads, stacks[0].size // _FEWEST_NUMBERS, size)
+    if parts <= 1:
+        return function(*stacks)
+    spans = [slice(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
+    results = threaded_map(lambda span: function(*(stack[span] for stack in stacks)), spans, parts)
+    return tuple(map(np.concatenate, zip(*results, strict=True)))
 
 
 def empty_matrix(rows: int, columns: int) -> Floats:
-    """In Fortran order. The system may grant more than it has, and end the process once that is written."""
+    """An uninitialised matrix in Fortran order, or an error if memory is short. Free memory is checked first,
+    because the system may grant more than it has, and end the process once that is written."""
     size = 8 * rows * columns
     with suppress(MemoryError):
         if size < _SMALL_BYTES or size < 0.9 * psutil.virtual_memory().available:

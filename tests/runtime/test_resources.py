@@ -3,7 +3,7 @@ import threading
 import numpy as np
 import pytest
 
-from mmstats.runtime import resources as threads
+from mmstats.runtime import resources
 from mmstats.runtime.resources import by_entries, keeping_threads, threaded_map
 
 
@@ -47,7 +47,7 @@ def test_maps_within_maps_share_the_threads_and_finish():
 
 
 def test_a_shared_stack_gives_the_same_digits(monkeypatch):
-    monkeypatch.setattr(threads, "_FEWEST_NUMBERS", 10)
+    monkeypatch.setattr(resources, "_FEWEST_NUMBERS", 10)
     stack, sizes = np.random.default_rng(0).normal(size=(7, 4, 4)), []
 
     def decompose(some):
