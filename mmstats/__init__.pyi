@@ -11,13 +11,12 @@ from .analysis.features import (
 )
 from .analysis.validation.cross import CrossValidation, cross_validate
 from .analysis.validation.stability import Stability, stability
-from .api import fit
+from .api import fit, load
 from .design.groupings import KMeans, Search
 from .errors import MMStatsError, MMStatsWarning
 from .options import Control
 from .reporting.writing import report
 from .results.adapter import ModelResult
-from .results.loading import load
 from .results.mixture import MixtureResult
 from .results.several import MultilevelResult
 from .similarity import (

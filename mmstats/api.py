@@ -1,18 +1,18 @@
-"""`fit`: the whole pipeline."""
+"""`fit` and `load`: the two ways to get a result."""
 
-import warnings
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, overload
 
-from mmstats.data.frames import caller_namespace, is_dask_frame
-from mmstats.design.learning import learn
-from mmstats.errors import MMStatsWarning
-from mmstats.fitting.stages import bins_of_sample, check_limits, fit_rows, memory_rows
-from mmstats.options import KEYWORDS, read_keywords, showing_keywords
+from mmstats.data.frames import caller_namespace
+from mmstats.fitting.call import fit_call
+from mmstats.options import KEYWORDS, showing_keywords
+from mmstats.results import AnyResult
 from mmstats.results.adapter import ModelResult
-from mmstats.results.base import Result
+from mmstats.results.base import KINDS, Result, result_of, warn_of_trouble
 from mmstats.results.mixture import MixtureResult
 from mmstats.results.several import MultilevelResult
+from mmstats.runtime.files import FilePath
+from mmstats.saving.document import read_model
 
 
 @overload
@@ -53,17 +53,37 @@ def fit(formula: str, data: Any, groups: Any = None, **keywords: Any) -> Result:
     >>> result.assignment["no_account"] == result.assignment["below_0"]
     False
     """
-    options, reading = read_keywords(groups, keywords)
-    if reading["namespace"] is None:
-        reading["namespace"] = caller_namespace(1)
-    if is_dask_frame(data):
-        from mmstats.fitting.partitions import fit_partitions  # noqa: PLC0415
+    if keywords.get("namespace") is None:
+        keywords["namespace"] = caller_namespace(1)
+    result = result_of(fit_call(formula, data, groups, keywords))
+    warn_of_trouble(result, stacklevel=2)
+    return result
 
-        result = fit_partitions(formula, data, options, **reading)
-    else:
-        design, sample = learn(formula, data, partial(bins_of_sample, options), options.control, **reading)
-        check_limits(design, options)
-        result = fit_rows(design, memory_rows(design, sample, options.control), options, sample)
-    if result.warnings:
-        warnings.warn(" ".join(result.warnings), MMStatsWarning, stacklevel=2)
+
+def load(path: FilePath, functions: Mapping[str, Any] | None = None) -> AnyResult:
+    """Read a model that ``result.save(path)`` wrote. No code from the file is run.
+
+    The result predicts, tests and prints as it did. What needs the training rows raises an error.
+
+    Parameters
+    ----------
+    path
+        The JSON file.
+    functions
+        Your own functions that the formula calls, by their names there, as in ``{"floored": floored}``.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> result = mmstats.fit("bad ~ duration_months + age", credit)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     result.save(f"{folder}/credit.json")
+    ...     model = load(f"{folder}/credit.json")
+    >>> model.predict(credit).equals(result.predict(credit))
+    True
+    """
+    kind, record = read_model(path, {kind: result.record_type for kind, result in KINDS.items()}, functions)
+    result: Any = KINDS[kind](record)
     return result

@@ -13,8 +13,9 @@ from typing import get_args, get_origin, get_type_hints
 import numpy as np
 
 import mmstats
+from mmstats.options import Options
 from mmstats.saving.document import VERSION
-from mmstats.saving.serialiser import SCHEMA
+from mmstats.saving.serialiser import saved_keys
 from tests.hard_cases import fit, make_frame
 
 FOLDER = Path(__file__).with_name("saved")
@@ -60,10 +61,10 @@ def schema():
     """Every key of the inference section with its type, by its path in the file."""
 
     def paths(hint, path):
-        if hint in SCHEMA:
-            hints, keys = get_type_hints(hint), SCHEMA[hint].split()
-            for field, key in zip(dataclasses.fields(hint), keys, strict=True):
-                yield from paths(hints[field.name], f"{path}.{key}") if key != "-" else ()
+        if dataclasses.is_dataclass(hint) and hint is not Options:
+            hints = get_type_hints(hint)
+            for name, key in sorted(saved_keys(hint).items(), key=lambda item: item[1]):
+                yield from paths(hints[name], f"{path}.{key}") if name != "scoring" else ()
         elif get_origin(hint) is np.ndarray:
             yield f"{path}: array of {np.dtype(get_args(get_args(hint)[1])[0]).kind}"
         elif parts := [part for part in get_args(hint) if part not in (Ellipsis, type(None))]:

@@ -14,19 +14,19 @@ import pandas as pd
 from scipy import linalg
 
 from mmstats import similarity
-from mmstats.analysis.compared import Fitted, of_gaussian, of_record, of_statsmodels, with_rounding
+from mmstats.analysis.compared import FitRows, Fitted, of_gaussian, of_record, of_statsmodels, with_rounding
 from mmstats.arrays import Floats
 from mmstats.errors import DataError, MMStatsWarning, OptionError, UnavailableError
 from mmstats.inference.contrasts import Pair
-from mmstats.inference.outcomes import UNTESTED, Comparison, Outcome
+from mmstats.inference.outcomes import UNTESTED, Comparison, HypothesisTest, with_holm
 from mmstats.inference.profiles import NestedTest
+from mmstats.records.building import plain_estimate
 from mmstats.records.several import MultilevelRecord
-from mmstats.records.shared_rows import FitRows
 from mmstats.results.adapter import ModelResult
 from mmstats.results.base import Result
 from mmstats.results.mixture import ComponentResult
 from mmstats.similarity import Gaussian
-from mmstats.tables.anova import CHOSEN, as_table, test_of, without_columns
+from mmstats.tables.anova import CHOSEN, anova_table, test_of, without_columns
 from mmstats.tables.coefficients import comparison_table
 from mmstats.tables.matching import chosen_columns, clash, spelling
 
@@ -94,9 +94,8 @@ def compare(
         _test(fits[i], fits[j], chosen, f"{labels[i]} and {labels[j]}", equal_variance) for i, j in pairs
     ]
     _check_independence(given, labels)
-    adjusted = similarity.holm([outcome.log_p for outcome in outcomes])
     return comparison_table(
-        [Comparison(*pair, outcome, p) for pair, outcome, p in zip(pairs, outcomes, adjusted, strict=True)],
+        [Comparison(*pair, test) for pair, test in zip(pairs, with_holm(outcomes), strict=True)],
         labels,
     )
 
@@ -233,7 +232,7 @@ def _average_row(first: Fitted, second: Fitted, pair: Pair) -> Floats | None:
     return None
 
 
-def _test(first: Fitted, second: Fitted, chosen: set[str] | None, both: str, pooled: bool) -> Outcome:
+def _test(first: Fitted, second: Fitted, chosen: set[str] | None, both: str, pooled: bool) -> HypothesisTest:
     matched = _match(first, second, chosen, both)
     if not pooled:
         return matched.pair.test(matched.contrasts)
@@ -324,7 +323,7 @@ def _read_fit(given: Any, label: str, plain: bool = False) -> Fitted:
     if isinstance(given, ModelResult):
         estimate, record = given._own_estimate, given.record
         if plain and given.training and record.options.cov_type is None and not record.totals.sampled:
-            estimate = given.training.plain_estimate(record.design)
+            estimate = plain_estimate(record.design, given.training.fit)
         return with_rounding(of_record(record, estimate))
     if isinstance(given, Result):
         raise OptionError(
@@ -376,7 +375,7 @@ def anova(*fits: Any) -> pd.DataFrame:
             tests.append(_step(small, large, (largest.dispersion, largest.df)))
         except OptionError as error:
             raise OptionError(f"Fit {number} cannot be tested against fit {number + 1}: {error}") from None
-    table = as_table(tests, pd.RangeIndex(1, len(fits) + 1))
+    table = anova_table(tests, pd.RangeIndex(1, len(fits) + 1))
     table.insert(0, "formula", [each.design.formula for each in fits])
     return table
 
@@ -391,9 +390,9 @@ def _step(small: Result, large: Result, scale: tuple[float, float]) -> NestedTes
         raise OptionError(
             f"only the first has {small.design.coded[min(lost)].expression.name}. Put the smaller fit first."
         )
-    added = {name: log_p for name, log_p in added.items() if name not in without_columns(before)}
+    added = {name: test for name, test in added.items() if name not in without_columns(before)}
     steps = [test for test in [_of_groups(small, large)] if test] + [
-        NestedTest("whole term", log_p=log_p) for log_p in added.values()
+        NestedTest("whole term", test) for test in added.values()
     ]
     if len(contrasts):
         steps.append(test_of(source, contrasts, contrasts[:0], scale))
@@ -405,9 +404,9 @@ def _step(small: Result, large: Result, scale: tuple[float, float]) -> NestedTes
             "must each be added whole, in a step of its own."
         )
     if source.is_plain and before.is_plain and large.design.family.needs_alpha:
-        # Each has its own shape, as in R.
-        rise = max(2 * (large.record.models[0].measures.llf - small.record.models[0].measures.llf), 0)
-        return NestedTest.of_ratio("LR", rise / steps[0].df, int(steps[0].df), np.inf, rise)
+        # Each has its own alpha, as in R.
+        rise = max(2 * (large.record.models[0].diagnostics.llf - small.record.models[0].diagnostics.llf), 0)
+        return NestedTest.of_ratio("LR", rise / steps[0].test.df, int(steps[0].test.df), np.inf, rise)
     return steps[0]
 
 
@@ -472,7 +471,7 @@ def _of_groups(small: Result, large: Result) -> NestedTest | None:
     elif set(first.options.vary or ()) == set(second.options.vary or ()):
         outcome = None
     elif first.options.vary == ("Intercept",):
-        outcome = second.roots[1].outcome
+        outcome = second.roots[1]
     else:
         raise OptionError(
             "vary= must be the same in both, or 'Intercept' in the first. See the larger fit's heterogeneity."
@@ -482,4 +481,4 @@ def _of_groups(small: Result, large: Result) -> NestedTest | None:
     if getattr(second, "search", ()):
         raise OptionError("a search chose the groups. See the tests in its summary, which allow for that.")
     ratio = outcome.statistic / (1 if outcome.df_resid == np.inf else max(outcome.df, 1))
-    return NestedTest("groups", ratio, outcome.df, outcome.df_resid, outcome.log_p)
+    return NestedTest("groups", replace(outcome, statistic=ratio))

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import pandas as pd
 import pyarrow as pa
 
-from mmstats.api import fit
+from mmstats.api import fit, load
 from mmstats.cli.formats import format_of
 from mmstats.cli.parser import ALARMED, FLAGS
 from mmstats.cli.sheets import BATCH_SIZE, TEXT, Format
@@ -25,10 +25,10 @@ from mmstats.display.numbers import count_of
 from mmstats.errors import DataError, OptionError
 from mmstats.formula.lexer import spelt
 from mmstats.options import COLUMN_ROLES
-from mmstats.records.training import development_of
 from mmstats.reporting.writing import check_report, report
-from mmstats.results.loading import AnyResult, load
+from mmstats.results import AnyResult
 from mmstats.runtime.files import check_writable, replacing
+from mmstats.runtime.lazy import settle
 
 # A spreadsheet runs a cell that starts so, unless it is just a signed number or a dash.
 _FORMULA = r"\s*[-+=@]"
@@ -59,11 +59,10 @@ def _fit(arguments: argparse.Namespace) -> list[str]:
         options["groups"] = groups if len(groups) > 1 else groups[0]
     result = fit(arguments.formula, data, namespace={}, **options)
     summary = result.summary()
-    if arguments.save and not arguments.report and result.training and (sample := result.training.sample):
+    if arguments.save and not arguments.report:
         # Saving scores the rows afresh, and takes as much memory as the design matrix, which can go first.
-        kind, record = type(result), result.complete()
-        del result
-        result = kind(replace(record, development=development_of(record.scoring, sample)))
+        settle(replace(result.record, development=None))
+        result.training = None
     if arguments.save:
         result.save(arguments.save)
     if arguments.report:

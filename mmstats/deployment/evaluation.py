@@ -6,6 +6,7 @@ Cut any column into a few bands, to read outcomes by.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats, Ints
+from mmstats.data.frames import as_frame, is_dask_frame
 from mmstats.data.histogram import Histogram
 from mmstats.data.rows import kind_of
 from mmstats.deployment.drift import (
@@ -28,10 +30,11 @@ from mmstats.display.numbers import count_of, format_count, format_number
 from mmstats.display.plots.canvas import Plots, Target, choose
 from mmstats.display.plots.performance import banded_lines, stability_bars, trend_panels
 from mmstats.display.summary import Summary
-from mmstats.errors import UnavailableError
+from mmstats.errors import OptionError, UnavailableError
 from mmstats.formula.shaping import Shaping
 from mmstats.records.record import Record
 from mmstats.runtime.lazy import cached_property
+from mmstats.scoring.model import ScoredRows
 from mmstats.scoring.snapshot import SCORE, Snapshot
 from mmstats.terms.bins import MISSING, Binning
 
@@ -321,7 +324,7 @@ class Evaluation:
             )
         record = self.record
         edf = (
-            sum(model.measures.edf for model in record.models)
+            sum(model.edf for model in record.models)
             + record.level_edf
             + (0 if record.scoring.shifts is None else len(record.scoring.shifts))
         )
@@ -438,3 +441,31 @@ def bands(values: pd.Series, weight: Floats, count: int) -> tuple[Ints, list[Any
         [names[at] for at in present],
         kind != "label" or bool(getattr(values.dtype, "ordered", False)),
     )
+
+
+# Dates or numbers with many values are cut into so many periods.
+_PERIODS = 12
+
+
+def evaluate(record: Record, new: Any, by: Any, alpha: float, given: Mapping[str, Any]) -> Evaluation:
+    """Score new rows, as a whole and in each period of ``by``. ``given`` is as for `predict`."""
+    if record.is_one_of_several:
+        raise OptionError(
+            "evaluate() takes the whole result, not one of its models. With groups, its by_segment has "
+            "each model."
+        )
+    if is_dask_frame(new):
+        raise OptionError(
+            "evaluate() takes rows in memory. Pass a sample, as new.sample(frac=0.1).compute()."
+        )
+    old = record.require_development("evaluate()", with_snapshot=True).snapshot()
+    assert old is not None
+    rows = ScoredRows.of(record.scoring, as_frame(new), unseen="pooled", **given).predictable()
+    periods = {}
+    if by is not None:
+        whole = replace(rows, kept=np.arange(len(rows.whole)))
+        codes, names, _ = bands(whole.column(by, "by"), np.ones(len(rows.whole)), _PERIODS)
+        for code, period in enumerate(names):
+            periods[str(period)] = Snapshot.of(record.scoring, rows.within(codes == code), old)
+    name = by if by is None or isinstance(by, str) else str(getattr(by, "name", None) or "period")
+    return Evaluation(record, old, Snapshot.of(record.scoring, rows, old), periods, name, alpha)

@@ -19,7 +19,15 @@ from mmstats.design.sample import Encoded
 from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.numbers import format_number
 from mmstats.display.summary import Summary
-from mmstats.errors import DataError, LimitError, OptionError, UnavailableError, is_between, require_positive
+from mmstats.errors import (
+    DataError,
+    LimitError,
+    OptionError,
+    UnavailableError,
+    is_between,
+    require_positive,
+    require_whole,
+)
 from mmstats.families.links import LOGIT
 from mmstats.formula.lexer import spelt
 from mmstats.records.record import Record
@@ -321,3 +329,11 @@ def _costs(record: Record, encoded: Encoded) -> dict[str, Floats]:
         )
     rises = np.sign(record.family.link.slope(np.ones(1)))
     return {name: rises * cost for name, cost in found.items()}
+
+
+MAX_REASONS = 100
+
+
+def check_reasons(n: int) -> None:
+    if require_whole("n", n) > MAX_REASONS:
+        raise OptionError(f"n may be at most {MAX_REASONS}, not {n}.")

@@ -12,7 +12,7 @@ Whether the rows that a fit dropped differ in their response from the rest, and 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol, TypeVar
@@ -25,6 +25,7 @@ from mmstats.data.expressions import (
     Inputs,
     RowCounts,
     UsedRows,
+    defined_rows,
     explained,
     merge_counts,
     read_role,
@@ -45,7 +46,7 @@ from mmstats.design.groupings import (
 )
 from mmstats.design.layout import Layout, each_factor, lay_out
 from mmstats.design.plan import Plan, make_plan
-from mmstats.design.sample import Recipe, Sample, defined_rows
+from mmstats.design.sample import Recipe, Sample
 from mmstats.errors import MAX_LOG_OFFSET_RANGE, DataError, OptionError
 from mmstats.families import Family, resolve_family
 from mmstats.formula.expression import Expression
@@ -54,7 +55,7 @@ from mmstats.formula.names import Feature
 from mmstats.formula.shaping import Shaping
 from mmstats.formula.tree import Builtin, walk
 from mmstats.options import Control
-from mmstats.runtime.lazy import Once
+from mmstats.runtime.lazy import Lazy
 from mmstats.runtime.resources import threads_for
 from mmstats.terms.base import Factor, checked_values, settle, survey
 from mmstats.terms.learning import response_sums, settle_candidate, settle_shape, survey_shape
@@ -254,18 +255,22 @@ class Partitions(Protocol):
         """``fn(frame)`` for each partition. ``fn`` pickles if the formula's own functions do."""
 
 
-def learn(
-    formula: str,
-    data: Any,
-    choose: SampleChooser | None = None,
-    control: Control | None = None,
-    **options: Any,
-) -> tuple[Design, Sample]:
-    """Learn the encoding of a formula from a frame, and find the rows to fit. The options are `make_plan`'s.
+@dataclass(frozen=True, eq=False)
+class InputTable:
+    """Rows in memory. ``arrays`` are the arguments that were not columns. ``unread`` has the columns of a
+    polars frame that no formula reads, and that were therefore not converted."""
 
-    Without ``choose``, bins() keeps its fine bins.
+    rows: FrameRows
+    arrays: Mapping[str, pd.Series] = field(default_factory=dict)
+    unread: Any = None
 
-    >>> design, sample = learn("sold ~ log(price)", {"sold": ["no", "yes", "no"], "price": [1, 2, None]})
+
+def read_table(formula: str, data: Any, control: Control, **arguments: Any) -> tuple[Plan, InputTable]:
+    """Resolve the names in a call against a frame, and read the columns that it uses. The arguments are those
+    of `make_plan`.
+
+    >>> data = {"sold": ["no", "yes", "no"], "price": [1, 2, None]}
+    >>> design, sample = learn_table(*read_table("sold ~ log(price)", data, Control()))
     >>> design.event, design.columns, design.counts.dropped
     ('sold = yes', ('Intercept', 'log(price)'), {'missing price': 1})
     >>> sample.matrix().round(2)
@@ -273,39 +278,38 @@ def learn(
            [1.  , 0.69]])
     """
     frame, unread = as_frame(data, wanted=(), copy=True), None
-    arguments = Arguments(dict.fromkeys(frame.columns.tolist()), frame)
-    plan = make_plan(formula, arguments, **options)
+    given = Arguments(dict.fromkeys(frame.columns.tolist()), frame)
+    plan = make_plan(formula, given, **arguments)
     if is_polars_frame(data):
         wanted = _columns_read(plan)
         frame = as_frame(data, wanted, copy=True)
         if others := [name for name in data.columns if name not in wanted]:
             unread = data[others]
-    rows = FrameRows(frame, columns=dict(arguments.arrays))
-    rows = with_own_types(rows, _typed_columns(plan))
-    rows.scan(threads_for(len(rows), control or Control()))
-    design, sample = learn_table(plan, rows, choose)
-    return design, replace(sample, plan=plan.with_functions({}), arrays=arguments.arrays, unread=unread)
+    rows = with_own_types(FrameRows(frame, columns=dict(given.arrays)), _typed_columns(plan))
+    rows.scan(threads_for(len(rows), control))
+    return plan, InputTable(rows, given.arrays, unread)
 
 
-def learn_table(plan: Plan, rows: FrameRows, choose: SampleChooser | None = None) -> tuple[Design, Sample]:
-    """The second half of ``learn``, for rows whose column types are known."""
+def learn_table(plan: Plan, table: InputTable, choose: SampleChooser | None = None) -> tuple[Design, Sample]:
+    """Learn the design, and find the rows to fit. Without ``choose``, bins() keeps its fine bins."""
+    rows = table.rows
     used = _inputs(plan, rows.types).select(rows)
 
     def choose_bins(draft: Design, shapings: Mapping[str, Shaping]) -> Mapping[str, Factor]:
         return choose(draft.sample_of(used, numbered_clusters), draft, shapings) if choose else {}
 
     design = _learn(
-        plan, lambda: rows.types, lambda: used.counts, lambda fn: [fn(used.rows)], choose_bins, Once
+        plan, lambda: rows.types, lambda: used.counts, lambda fn: [fn(used.rows)], choose_bins, Lazy
     )
     design = with_response_means(design, lambda fn: [fn(used.rows)])
-    return design, design.sample_of(used, numbered_clusters)
+    return design, replace(
+        design.sample_of(used, numbered_clusters), arrays=table.arrays, unread=table.unread
+    )
 
 
-def learn_partitions(
-    formula: str, partitions: Partitions, choose: BinChooser = lambda *_: {}, **options: Any
-) -> Design:
-    """Learn the design that ``learn`` would from all the rows. ``design.sample`` then reads a partition."""
-    plan = make_plan(formula, Arguments(dict.fromkeys(partitions.columns), None), **options)
+def learn_partitions(plan: Plan, partitions: Partitions, choose: BinChooser = lambda *_: {}) -> Design:
+    """Learn the design that `learn_table` would from all the rows. ``design.sample`` then reads a
+    partition."""
     partitions.open(_columns_read(plan))
     typed = TypedPartitions(partitions.map, _inputs(plan, {}), _typed_columns(plan))
 

@@ -15,7 +15,6 @@ from mmstats.data.expressions import defined_rows, spread
 from mmstats.data.frames import as_frame
 from mmstats.data.rows import ColumnType, FrameRows, all_finite
 from mmstats.design.layout import Layout
-from mmstats.design.plan import Plan
 from mmstats.errors import DataError, FormulaError
 from mmstats.terms.base import Factor
 
@@ -67,8 +66,8 @@ class Sample:
     """The rows at the positions ``kept`` of ``frame``, which is the caller's whole data.
 
     Every array has a value for each row used. A binomial ``y`` is a proportion, of ``trials`` if that is
-    given. ``offset`` does not include the exposure. ``plan`` and ``arrays``, the arguments that were not
-    columns, are what it takes to learn the design again from other rows. ``unread`` has the columns of a
+    given. ``offset`` does not include the exposure. ``arrays`` are the arguments that were not
+    columns. ``unread`` has the columns of a
     polars frame that the fit did not convert, which ``frame`` has by name alone. ``cells`` (rows × factors)
     is for the design's `tallied` factors, of which the first ``n_coded`` have no columns.
     """
@@ -85,7 +84,6 @@ class Sample:
     clusters: Ints | None
     features: Recipe
     gating: Recipe | None
-    plan: Plan | None = None
     arrays: Mapping[str, pd.Series] = field(default_factory=dict)
     unread: Any = None
     exposure_power: float = 0.0
@@ -213,3 +211,31 @@ def _attempt(factor: Factor, rows: FrameRows, unseen: str) -> tuple[Any, Bools |
     except (DataError, FormulaError):
         return _absent(factor, rows)
     return spread(values, mask.keep, 0), mask.keep if known is None else spread(known, mask.keep, False)
+
+
+def total_offset(sample: Sample) -> Floats | None:
+    """The offset plus the log of the exposure."""
+    if sample.exposure is None:
+        return sample.offset
+    return np.log(sample.exposure) + (0 if sample.offset is None else sample.offset)
+
+
+def encode_sample(sample: Sample, rows: Ints | None = None) -> Encoded:
+    """The rows used, or those at some positions among them, in the form that new rows take."""
+    chosen = slice(None) if rows is None else rows
+    x, offset = sample.matrix(rows), total_offset(sample)
+    given = {name: getattr(sample, name) for name in ("groups", "y", "trials", "freq_weights")}
+    vectors: dict[str, Any] = {
+        name: value[chosen]
+        for name, value in (given | {"var_weights": sample.precision}).items()
+        if value is not None
+    }
+    return Encoded(
+        index=sample.index[chosen],
+        x=x,
+        complete=np.ones(len(x), dtype=bool),
+        offset=np.zeros(len(x)) if offset is None else offset[chosen],
+        gating=sample.gating_matrix(rows),
+        codes=sample.cells[chosen, : sample.n_coded] if sample.cells is not None and sample.n_coded else None,
+        **vectors,
+    )

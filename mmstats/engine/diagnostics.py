@@ -9,6 +9,7 @@ describes several cases, and so is never lone.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -24,16 +25,49 @@ _ALPHA_RANGE = (1e-6, 1e4)
 
 
 @dataclass(frozen=True)
+class Diagnostics:
+    """How well some coefficients fit their rows, and how the search for them went. NaN is "does not apply".
+
+    A ``perfect`` fit leaves only rounding. ``multiplicity_penalised`` says that the terms were so many that
+    each had to beat prior odds that allow for their number.
+    """
+
+    llf: float
+    deviance: float = np.nan
+    pearson: float = np.nan
+    dispersion: float = 1.0
+    log_evidence: float = np.nan
+    passes: int = 1
+    converged: bool = True
+    perfect: bool = False
+    multiplicity_penalised: bool = False
+
+
+@dataclass(frozen=True)
+class NullModel:
+    """The model without features."""
+
+    intercept: float
+    diagnostics: Diagnostics
+
+
+@dataclass(frozen=True)
 class FitStatistics:
-    """By unit: the log-likelihood at the given dispersion, the deviance, and Pearson's χ²."""
+    """The sums of one pass, by unit: the log-likelihood at a given dispersion, the deviance, and Pearson's
+    χ²."""
 
     llf: Floats
     deviance: Floats
     pearson: Floats
 
     def take(self, units: slice) -> "FitStatistics":
-        """The measures of some units."""
         return FitStatistics(self.llf[units], self.deviance[units], self.pearson[units])
+
+    def diagnostics(self, unit: int, **others: Any) -> Diagnostics:
+        """The record of one unit, with ``others`` for the fields that no pass gives."""
+        return Diagnostics(
+            float(self.llf[unit]), float(self.deviance[unit]), float(self.pearson[unit]), **others
+        )
 
 
 def fit_statistics(problem: Problem, units: Ints, coefs: Floats, dispersion: Floats) -> FitStatistics:
@@ -101,8 +135,8 @@ def reported_statistics(problem: Problem, units: Ints, coefs: Floats, shared: bo
     return fit_statistics(problem, units, coefs, dispersion)
 
 
-def null_statistics(problem: Problem, units: Ints) -> list[tuple[float, float, float]]:
-    """The intercept, log-likelihood and deviance of each unit's model without features. As in R, a formula
+def null_models(problem: Problem, units: Ints) -> list[NullModel]:
+    """Each unit's model without features. As in R, a formula
     without an intercept has none here either."""
     rows = MappedRows(problem.bare_rows or problem.rows, Block.featureless)
     coefs = np.full((int(units.max()) + 1, 1), -problem.basis.base)
@@ -110,7 +144,7 @@ def null_statistics(problem: Problem, units: Ints) -> list[tuple[float, float, f
         coefs = _null_intercepts(replace(problem, rows=rows), units)
     statistics = reported_statistics(replace(problem, rows=rows), units, coefs)
     intercepts = coefs[:, 0] + problem.basis.base
-    return list(zip(intercepts.tolist(), statistics.llf.tolist(), statistics.deviance.tolist(), strict=True))
+    return [NullModel(float(intercept), statistics.diagnostics(u)) for u, intercept in enumerate(intercepts)]
 
 
 def _null_intercepts(problem: Problem, units: Ints) -> Floats:

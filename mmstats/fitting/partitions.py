@@ -3,34 +3,42 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
+from mmstats.data.frames import Arguments
 from mmstats.design.design import Design
 from mmstats.design.learning import learn_partitions
+from mmstats.design.plan import make_plan
 from mmstats.engine.dask_rows import DaskRows, PartitionBlocks, PartitionFrame, Store
 from mmstats.errors import LimitError
+from mmstats.fitting.specification import FinishedFit
 from mmstats.fitting.stages import bins_of_rows, check_limits, fit_rows, sample_blocks
 from mmstats.inference.equality import MAX_PERMUTATION_ROWS
 from mmstats.options import Options
-from mmstats.records.training import development_of
-from mmstats.results.base import Result
-from mmstats.scoring.snapshot import LevelTotals, joined_totals, level_totals, thinned
+from mmstats.runtime.lazy import Lazy, settle
+from mmstats.scoring.snapshot import (
+    Development,
+    LevelTotals,
+    joined_totals,
+    level_totals,
+    snapshot_of,
+    thinned,
+)
 
 
 @contextmanager
 def encode_partitions(
     formula: str, frame: Any, options: Options, **given: Any
 ) -> Iterator[tuple[Design, DaskRows]]:
-    """The design of a Dask frame, and its rows until the context ends. ``given`` is as for `learn`."""
+    """The design of a Dask frame, and its rows until the context ends. ``given`` is as for `make_plan`."""
     with closing(Store(frame, options.control.threads)) as store:
         design = learn_partitions(
-            formula,
+            make_plan(formula, Arguments(dict.fromkeys(store.columns), None), **given),
             store,
             lambda draft, shapings: bins_of_rows(options, _rows(store, draft), draft, shapings),
-            **given,
         )
         if options.null == "permutation" and design.grouping and design.counts.used > MAX_PERMUTATION_ROWS:
             raise LimitError(
@@ -41,21 +49,18 @@ def encode_partitions(
         yield design, _rows(store, design)
 
 
-def fit_partitions(formula: str, frame: Any, options: Options, **given: Any) -> Result:
-    """The result, which keeps no rows."""
+def fit_partitions(formula: str, frame: Any, options: Options, **given: Any) -> FinishedFit:
+    """The finished fit keeps no rows, so all of its record is worked out here."""
     with encode_partitions(formula, frame, options, **given) as (design, rows):
         # One sample serves for the fit's start and for the development figures.
         parts = rows.later(partial(rows.store.map, partial(_for_development, design)))
-        rows.sample = sample = cache(lambda: pd.concat([frame for frame, _ in parts()], ignore_index=True))
-        result: Result = fit_rows(design, rows, options, None)
-        scoring = result.record.scoring
-        development = development_of(scoring, scoring.design.sample(sample()))
-        return type(result)(
-            replace(
-                result.complete(),
-                development=replace(development, levels=joined_totals([totals for _, totals in parts()])),
-            )
+        rows.sample = sample = Lazy(lambda: pd.concat([frame for frame, _ in parts()], ignore_index=True))
+        record = fit_rows(design, rows, options, None).record
+        snapshot = snapshot_of(record.scoring, record.design.sample(sample()))
+        development = Development(
+            Lazy.of(snapshot), Lazy.of(joined_totals([totals for _, totals in parts()]))
         )
+        return FinishedFit(settle(replace(record, development=development)))
 
 
 def _for_development(design: Design, frame: pd.DataFrame) -> tuple[pd.DataFrame, tuple[LevelTotals, ...]]:

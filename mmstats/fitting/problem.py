@@ -15,6 +15,7 @@ from mmstats.engine.problem import Problem, prepare
 from mmstats.engine.rows import Rows
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family, make_family
+from mmstats.models.mixture.fit import MixturePlan
 from mmstats.models.multilevel.structure import MultilevelPlan
 from mmstats.models.single import estimate_alpha
 from mmstats.options import Options
@@ -226,3 +227,15 @@ def _is_one_bin(design: Design, name: str) -> bool:
 
 def _squeezed(name: object) -> str:
     return "".join(str(name).split())
+
+
+def mixture_plan(design: Design, options: Options) -> MixturePlan:
+    """The options that concern components."""
+    return MixturePlan(
+        components=options.components if isinstance(options.components, int) else None,
+        merge=str(options.merge) if options.merge else None,
+        alpha=options.alpha,
+        concentration=options.concentration,
+        grouped=design.group_labels is not None,
+        seed=options.random_state,
+    )

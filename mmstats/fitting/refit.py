@@ -1,11 +1,10 @@
-"""Fit again: with a changed call, or plainly, with all that the response chose frozen.
+"""The final model to document: one plain fit of the kept terms, with all that the response chose frozen.
 
-The design of a fit's final model: its kept terms as they were learned, and its segments as a factor.
+Knots, bins and levels stay as they were learned. The segments become a factor, which is crossed with the
+terms whose coefficients differ between them.
 """
 
 import math
-import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.api import fit
 from mmstats.arrays import Ints
 from mmstats.data.expressions import read_labels
 from mmstats.data.frames import as_frame, is_array, is_dask_frame
@@ -21,32 +19,28 @@ from mmstats.data.rows import ColumnType, FrameRows
 from mmstats.design.design import Design
 from mmstats.design.groupings import Grouping, numbered_clusters
 from mmstats.design.layout import Layout
-from mmstats.design.sample import Sample
 from mmstats.engine.basis import Span
 from mmstats.errors import (
     MAX_DUMMIES,
     DataError,
-    MMStatsWarning,
     OptionError,
     UnavailableError,
     check_columns,
 )
-from mmstats.fitting.problem import term_key
+from mmstats.fitting.call import options_of_terms, role_argument
+from mmstats.fitting.specification import FinishedFit, needs_rows
 from mmstats.fitting.stages import fit_rows, memory_rows
-from mmstats.fitting.update import updated
 from mmstats.formula.contrasts import LevelCoding
-from mmstats.formula.expansion import expand, parse
 from mmstats.formula.lexer import Source
 from mmstats.formula.names import Scope
-from mmstats.options import LIMITS, Options
+from mmstats.options import Options
 from mmstats.records.record import Record
 from mmstats.records.several import MultilevelRecord
-from mmstats.records.shared_rows import seem_shared
-from mmstats.records.training import needs_rows
-from mmstats.results.base import Result
-from mmstats.tables.coefficients import relevance_table
 from mmstats.terms.base import Factor, subject
 from mmstats.terms.bins import Binning
+
+# Independent samples can agree in a few entries of a table. They do not agree in this many values by chance.
+FEWEST_AGREEMENTS = 12
 
 
 def frozen_design(
@@ -141,159 +135,48 @@ def _marginal(layout: Layout, names: Sequence[str], factor: str) -> tuple[int, .
     return tuple(t for t, term in enumerate(layout.spans) if term.name in wanted)
 
 
-_OF_GROUPS = ("vary", "intercepts", *LIMITS)
-_SHAPED = re.compile(r"(?:s|bins)\((`[^`]*`|[^,()]*)[,)]")
-
-
-def update(
-    result: Result, formula: str | None, data: Any, namespace: Mapping[str, Any], changes: Mapping[str, Any]
-) -> Result:
-    """`Result.update`. ``namespace`` is the caller's."""
-    design, sample = result.design, result.training.sample if result.training else None
-    _require_whole(result, "update()")
-    if design.refitted:
-        raise UnavailableError("The formula of a refit names frozen terms. Update the fit that it came from.")
-    if data is None and sample is None:
-        raise needs_rows("update() without data=")
-    rows = sample.data() if data is None and sample else data
-    own = {
-        name: value
-        for each in (*design.outcome.parts, *design.expressions)
-        for name, value in (*each.constants.items(), *each.functions.items())
-    }
-    call: dict[str, Any] = result.options.changed() | {"namespace": {**namespace, **own}}
-    if formula is not None:
-        response = {name for each in (*design.outcome.parts, *design.offsets) for name in each.columns}
-        columns = dict.fromkeys(map(str, rows.columns if hasattr(rows, "columns") else rows))
-        formula = updated(
-            design.formula,
-            formula,
-            columns,
-            [name for name in columns if name in design.types and name not in response],
-        )
-        call |= _named_terms(result, _terms_of(formula, columns))
-    same_response = (
-        formula is None or formula.partition("~")[0].strip() == design.formula.partition("~")[0].strip()
-    )
-    call["family"] = None if design.family_guessed and not same_response else design.family
-    if call.get("cov_type") == "cluster":
-        del call["cov_type"]
-    if changes.get("groups", True) is None:
-        call = {name: value for name, value in call.items() if name not in _OF_GROUPS}
-    arrays = sample.arrays if sample and data is None else {}
-    call |= {
-        role: _argument(role, name, arrays)
-        for role, name in design.role_columns.items()
-        if role not in changes
-    }
-    call |= changes
-    groups = call.pop("groups") if "groups" in call else _groups(result.record, sample, arrays)
-    return fit(formula or design.formula, rows, groups, **call)
-
-
-def _terms_of(formula: str, columns: Collection[str]) -> list[str]:
-    side = expand(parse(formula, columns), columns, [])
-    return [":".join(side.sources[code].name for code in term) for term in side.terms]
-
-
-def _named_terms(result: Result, terms: Collection[str]) -> dict[str, Any]:
-    """The options that name terms, with only what they say of these."""
-    design, options, present = result.design, result.options, set(map(term_key, [*terms, "Intercept"]))
-    owners = {
-        term_key(column): term_key(term.name)
-        for term in design.spans
-        for column in design.columns[term.start : term.stop]
-    }
-    # signs= may also name a coefficient, or the data column of a curve or of bins, whether new or old.
-    shaped = {term_key(found[1].strip("`")) for term in terms if (found := _SHAPED.match(term))}
-    shaped |= {
-        term_key(factor.expression.column)
-        for factor in design.layout.factors.values()
-        if factor.is_shaped and factor.expression.column and term_key(factor.expression.name) in present
-    }
-    signs = {
-        name: sign
-        for name, sign in options.signs.items()
-        if owners.get(term_key(name)) in present or term_key(name) in present | shaped
-    }
-    vary = options.vary and (tuple(name for name in options.vary if term_key(name) in present) or "Intercept")
-    return {
-        "keep": [name for name in options.keep if term_key(name) in present],
-        "precision": {name: value for name, value in options.precision.items() if term_key(name) in present},
-        "signs": signs,
-        "vary": vary,
-    }
-
-
-def _argument(role: str, column: str, arrays: Mapping[str, pd.Series]) -> Any:
-    if is_array(column, role) and column not in arrays:
-        raise OptionError(
-            f"The fit had {role} as an array, which does not describe other rows. Pass {role}= too."
-        )
-    return arrays.get(column, column)
-
-
-def _groups(record: Record, sample: Sample | None, arrays: Mapping[str, pd.Series]) -> Any:
-    if (grouping := record.design.grouping) is None:
-        return None
-    if grouping.columns:
-        found = [_argument("groups", column, arrays) for column in grouping.columns]
-        return [
-            each if isinstance(each, str) else each.rename(name)
-            for each, name in zip(found, grouping.names, strict=True)
-        ]
-    if sample is None or sample.plan is None:
-        raise OptionError("This result does not keep how its segments were looked for. Pass groups= too.")
-    return sample.plan.search or sample.plan.kmeans
-
-
-def refit(result: Result, data: Any) -> Result:
-    """`Result.refit`."""
-    record = result.record
-    _require_whole(result, "refit()")
-    if result.options.components is not None:
+def refit(old: FinishedFit, data: Any) -> FinishedFit:
+    """Refit to ``data`` or, if that is None, to the fit's own rows."""
+    record = old.record
+    record.require_whole("refit()")
+    if record.options.components is not None:
         raise UnavailableError(
             "A mixture's rows belong to no known segment, so it has no plain fit. See its unpruned "
             "estimates in tidy()."
         )
     if is_dask_frame(data):
         raise OptionError("refit() takes rows in memory. Pass a sample, as data.sample(frac=0.1).compute().")
-    design, own = _frozen(record), result.training.sample if result.training else None
-    if data is None:
-        own = result._sample("refit() without data")
-        rows = FrameRows(own.frame, design.types, dict(own.arrays))
-    else:
+    design = _frozen(record)
+    arrays: Mapping[str, pd.Series] = {}
+    if data is not None:
         for role, column in design.role_columns.items():
-            _argument(role, column, {})
-        rows = FrameRows(as_frame(data, design.columns_read, copy=True), design.types)
-    used = design.select(rows)
-    design = replace(
-        design,
-        counts=used.counts,
-        refitted="same" if data is None or seem_shared(result, rows.frame) else "other",
-    )
+            role_argument(role, column, arrays)
+        frame = as_frame(data, design.columns_read, copy=True)
+    elif old.sample is None:
+        raise needs_rows("refit() without data")
+    else:
+        frame, arrays = old.sample.frame, old.sample.arrays
+    used = design.select(FrameRows(frame, design.types, dict(arrays)))
     if not used.counts.used:
         raise OptionError("No rows are left to fit: each lacks the response or a feature.")
+    is_same = data is None or _seem_shared(old, frame)
+    design = replace(design, counts=used.counts, refitted="same" if is_same else "other")
     _refuse_new_levels(design, used.rows)
-    sample = replace(
-        design.sample_of(used, numbered_clusters), arrays=own.arrays if data is None and own else {}
-    )
-    options = _plain(result, design)
-    found = fit_rows(design, memory_rows(design, sample, options.control), options, sample)
-    if found.warnings:
-        warnings.warn(" ".join(found.warnings), MMStatsWarning, stacklevel=3)
-    return found
+    sample = replace(design.sample_of(used, numbered_clusters), arrays=arrays)
+    options = _plain(record, design)
+    return fit_rows(design, memory_rows(design, sample, options.control), options, sample)
 
 
 def _frozen(record: Record) -> Design:
-    table, scoring, design = relevance_table(record), record.scoring, record.design
+    scoring, design = record.scoring, record.design
     differs = (scoring.coefs != scoring.coefs[0]).any(axis=0)
     varying = {term.name for term in design.spans if differs[term.start : term.stop].any()}
+    kept = [name for name, relevance in record.term_relevance().items() if relevance.kept]
     models = sets = np.zeros(1, dtype=np.intp)
     if isinstance(record, MultilevelRecord):
         sets = record.sets[record.assignment]
         models = record.assignment if scoring.shifts is None else np.arange(len(sets))
-    return frozen_design(design, {*table.index[table["kept"]], *varying}, models, sets, varying)
+    return frozen_design(design, {*kept, *varying}, models, sets, varying)
 
 
 def _refuse_new_levels(design: Design, rows: FrameRows) -> None:
@@ -304,21 +187,34 @@ def _refuse_new_levels(design: Design, rows: FrameRows) -> None:
             raise DataError(f"{subject(factor.expression)} has {levels}, which the fit never saw. {remedy}")
 
 
-def _plain(result: Result, design: Design) -> Options:
+def _plain(record: Record, design: Design) -> Options:
     """No shrinkage, with the same covariance and signs."""
-    options, terms = result.options, tuple(term.name for term in design.spans if term.name != "Intercept")
+    options, terms = record.options, tuple(term.name for term in design.spans if term.name != "Intercept")
+    shaped = [factor.expression.column for factor in design.layout.factors.values() if factor.is_shaped]
     select = "laplace" if options.select else False
     return Options(
         select=select,
-        keep=terms * bool(select),
+        keep=terms if select else (),
         combine=False,
-        signs=_named_terms(result, terms)["signs"],
+        signs=options_of_terms(record, terms, shaped)["signs"],
         cov_type=options.cov_type,
         alpha=options.alpha,
         control=options.control,
     )
 
 
-def _require_whole(result: Result, what: str) -> None:
-    if result.record.is_one_of_several:
-        raise OptionError(f"{what} takes the whole result, not one of its models.")
+def _seem_shared(fit: FinishedFit, frame: pd.DataFrame) -> bool:
+    """Whether a frame seems to hold rows of a fit: by their values or, if those repeat anyway, by their
+    labels too. Without the fit's rows, only their number tells."""
+    if fit.sample is None:
+        return len(frame) == fit.record.design.counts.total
+    old = fit.sample.frame
+    names = [name for name in fit.record.design.columns_read if name in frame and name in old]
+    mine, theirs = (pd.util.hash_pandas_object(each[names], index=False) for each in (old, frame))
+    if (repeated := mine.duplicated().mean()) < 0.01:
+        return bool(theirs.isin(mine).mean() > 0.01 + 3 * repeated)
+    if np.array_equal(np.sort(mine), np.sort(theirs)):
+        return True
+    mine, theirs = (each[~each.index.duplicated()] for each in (mine, theirs))
+    both = mine.index.intersection(theirs.index)
+    return len(both) >= FEWEST_AGREEMENTS and bool((mine[both] == theirs[both]).all())

@@ -10,12 +10,13 @@ import numpy as np
 from mmstats.arrays import Floats, Ints
 from mmstats.design.design import Design
 from mmstats.design.groupings import Grouping, Search
+from mmstats.design.sample import Sample
 from mmstats.engine.coded import CodedFactors
 from mmstats.engine.problem import Problem
 from mmstats.errors import OptionError
 from mmstats.fitting.problem import multilevel_plan, varying_terms
 from mmstats.models.multilevel.fit import MultilevelFit, fit_multilevel
-from mmstats.models.multilevel.questions import GroupTests, working_columns
+from mmstats.models.multilevel.questions import working_columns
 from mmstats.models.multilevel.search import (
     Candidate,
     by_candidate,
@@ -28,11 +29,12 @@ from mmstats.models.multilevel.search import (
 )
 from mmstats.models.multilevel.shared_shapes import freeze
 from mmstats.models.multilevel.structure import MAX_GROUP_CELLS
+from mmstats.models.single import SingleFit
 from mmstats.options import LIMITS, Options
-from mmstats.records.building import frozen_shapes, multilevel_record
+from mmstats.records.building import multilevel_record
 from mmstats.records.record import SingleRecord
-from mmstats.records.training import ModelTraining, MultilevelTraining
-from mmstats.results.several import MultilevelResult
+from mmstats.records.several import MultilevelRecord
+from mmstats.records.terms import frozen_shapes
 from mmstats.runtime.progress import progress_bar
 from mmstats.selection.ard import Prior
 from mmstats.terms.base import Factor
@@ -67,51 +69,51 @@ class _Offer(NamedTuple):
         )
 
 
-def fit_searched(record: SingleRecord, first: ModelTraining, prior: Prior) -> MultilevelResult:
-    """``record`` and ``first`` are of the one model of all the rows, whose shapes all the segments share."""
+def search_segments(
+    record: SingleRecord, first: SingleFit, prior: Prior, sample: Sample | None
+) -> tuple[MultilevelRecord, MultilevelFit, Sample | None]:
+    """``record`` and ``first`` are the one model of all the rows, whose shapes all the segments share. The
+    sample comes back with each row's segment."""
     design, options = record.design, record.options
     names = {shape.name for shape in record.shapes}
     shaped = [t for t, term in enumerate(design.spans) if term.name in names and term.width > 1]
-    frozen = partial(freeze, first.problem, prior, first.fit, shaped, options.vary is not None)
+    frozen = partial(freeze, first.problem, prior, first.model, shaped, options.vary is not None)
     problem, held, coefs = frozen()
     candidates, offers = _try_all(design, options, problem, coefs)
     tried = max(count_tried(candidates), 1)
     limits = {name: getattr(options, name) or getattr(design.search, name) for name in LIMITS}
 
-    def segmented(
-        problem: Problem, prior: Prior, offer: _Offer | None
-    ) -> tuple[Design, MultilevelFit, GroupTests]:
+    def segmented(problem: Problem, prior: Prior, offer: _Offer | None) -> tuple[Design, MultilevelFit]:
         final = replace(design, grouping=Grouping.of_rule(offer and offer.factor), search=None, candidates={})
         plan = multilevel_plan(final, options, problem.is_sampled)
         plan = replace(plan, shaped=(), searched=tried, **limits)
         grouped = offer.build_problem(problem) if offer else problem
-        return final, *fit_multilevel(grouped, prior, plan, CodedFactors(()))
+        return final, fit_multilevel(grouped, prior, plan, CodedFactors(()))
 
     # The limits, or too faint a pattern, can leave a candidate's groups with one set of slopes after all.
     for place, candidate in enumerate(candidates[:_MOST_FITTED]):
-        if not candidate.log_p_adjusted <= np.log(options.alpha):
+        if not candidate.test.rejects(options.alpha):
             continue
         offer: _Offer | None = offers[candidate.name]
-        final, found, tests = segmented(problem, held, offer)
+        final, found = segmented(problem, held, offer)
         slopes = found.roots.slopes
-        candidates[place] = replace(candidate, outcome=slopes.outcome, log_p_adjusted=slopes.log_p_adjusted)
+        candidates[place] = replace(candidate, test=slopes)
         if found.structure.sets.any() and slopes.rejects(options.alpha):
             candidates.insert(0, candidates.pop(place))
             break
     else:
         offer = None
-        final, found, tests = segmented(*frozen(-np.inf)[:2], None)
-    if (sample := first.sample) is not None:
+        final, found = segmented(*frozen(-np.inf)[:2], None)
+    if sample is not None:
         cells, groups = sample.cells, np.zeros(len(sample.y), np.intp)
         sample = replace(
             sample, groups=offer.groups[cells[:, offer.place]] if offer and cells is not None else groups
         )
     # The limits that were asked for are shown with the call.
     asked = {name: limit for name, limit in limits.items() if limit != getattr(Search, name)}
-    whole = multilevel_record(final, replace(options, **asked), found, tests, record)
-    shapes = frozen_shapes(record, first.problem, first.fit, shaped)
-    training = MultilevelTraining(found.problem, sample, found, tests, first.cov_type, (record, first))
-    return MultilevelResult(replace(whole, search=tuple(candidates), shapes=shapes), training)
+    whole = multilevel_record(final, replace(options, **asked), found, record)
+    shapes = frozen_shapes(record, first.problem, first.model, shaped)
+    return replace(whole, search=tuple(candidates), shapes=shapes), found, sample
 
 
 def _try_all(
@@ -135,7 +137,7 @@ def _try_all(
     def tried(name: str) -> Candidate:
         outcome, gain = try_candidate(offers[name].build_problem(problem), starts[name], vary, null)
         bar.update()
-        return replace(found[name], outcome=outcome, gain=gain)
+        return replace(found[name], test=outcome, gain=gain)
 
     with progress_bar(options.control, "Searching", len(usable), "column") as bar:
         for place, (name, factor) in enumerate(usable.items(), len(design.tallied)):

@@ -1,6 +1,12 @@
-"""The steps between a user's arguments and the numeric code.
+"""The stages of a fit.
 
-Let the response choose the bins of a draft design.
+1. `learn_design` finds the levels, knots and groups, and lets the response choose any bins.
+2. `build_problem` resolves the weights, and moves the rows into working coordinates.
+3. `estimate` fits one model, known groups or a mixture, on arrays.
+4. `make_record` puts what it found into the user's terms.
+5. `search_segments`, if the groups are to be found, starts from that one model and repeats stages 3 and 4.
+
+`fit_table` runs them all. A refit, whose design is frozen, joins at the second through `fit_rows`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,29 +18,27 @@ from typing import Any
 import numpy as np
 
 from mmstats.design.design import Design
-from mmstats.design.sample import Sample
+from mmstats.design.learning import InputTable, learn_table
+from mmstats.design.sample import Sample, total_offset
 from mmstats.engine.blocks import Block, make_blocks
 from mmstats.engine.linalg import sorting
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MemoryRows, Rows
 from mmstats.errors import DataError
-from mmstats.fitting.problem import build_problem, coded_factors, multilevel_plan, sign_of
-from mmstats.fitting.search import fit_searched
+from mmstats.fitting.problem import build_problem, coded_factors, mixture_plan, multilevel_plan, sign_of
+from mmstats.fitting.search import search_segments
+from mmstats.fitting.specification import FinishedFit, Specification, Training
 from mmstats.formula.shaping import Shaping
-from mmstats.inference.unpruned import UnprunedFit
-from mmstats.models.mixture.fit import MixturePlan, check_mixture_limits, fit_mixture
-from mmstats.models.multilevel.fit import fit_multilevel
+from mmstats.models.mixture.fit import MixtureFit, check_mixture_limits, fit_mixture
+from mmstats.models.multilevel.fit import MultilevelFit, fit_multilevel
 from mmstats.models.multilevel.structure import check_group_limits
-from mmstats.models.single import estimate_alpha_given_levels, fit_coded, fit_single
+from mmstats.models.single import SingleFit, estimate_alpha_given_levels, fit_coded, fit_single
 from mmstats.options import Control, Options
 from mmstats.records.building import mixture_record, multilevel_record, single_record
-from mmstats.records.training import ModelTraining, MultilevelTraining, Training, mark_lone_rows, total_offset
-from mmstats.results.adapter import ModelResult
-from mmstats.results.loading import AnyResult
-from mmstats.results.mixture import MixtureResult
-from mmstats.results.several import MultilevelResult
+from mmstats.records.record import Record, SingleRecord
 from mmstats.runtime.progress import progress_bar
 from mmstats.runtime.resources import ONE_THREAD, keeping_threads, thread_count, threaded_map, threads_for
+from mmstats.scoring.snapshot import Development
 from mmstats.selection.ard import Prior
 from mmstats.selection.cuts import BinRule, choose_bins
 from mmstats.terms.base import Factor
@@ -86,18 +90,6 @@ def memory_rows(design: Design, sample: Sample, control: Control) -> MemoryRows:
     )
 
 
-def mixture_plan(design: Design, options: Options) -> MixturePlan:
-    """The options that concern components."""
-    return MixturePlan(
-        components=options.components if isinstance(options.components, int) else None,
-        merge=str(options.merge) if options.merge else None,
-        alpha=options.alpha,
-        concentration=options.concentration,
-        grouped=design.group_labels is not None,
-        seed=options.random_state,
-    )
-
-
 def blas_threads(design: Design) -> AbstractContextManager:
     """A pass that shares its blocks among our threads keeps BLAS to one in any case."""
     return ONE_THREAD if len(design.columns) < _FEWEST_COLUMNS_FOR_BLAS_THREADS else nullcontext()
@@ -119,61 +111,70 @@ def refusing_breakdown(design: Design) -> Iterator[None]:
         raise DataError(f"This {family.name} fit broke down numerically ({error}). {remedy}") from error
 
 
-def require_finite(*measures: float) -> None:
-    """Inside `refusing_breakdown`, refuse a fit that has no likelihood."""
-    if not np.isfinite(measures).all():
-        raise FloatingPointError("the likelihood is not finite")
+def fit_table(specification: Specification, table: InputTable) -> FinishedFit:
+    """Carry out a specification on rows in memory."""
+    options = specification.options
+    design, sample = learn_design(specification, table)
+    check_limits(design, options)
+    stored = replace(specification, plan=specification.plan.with_functions({}))
+    return fit_rows(design, memory_rows(design, sample, options.control), options, sample, stored)
 
 
-def fit_rows(design: Design, rows: Rows, options: Options, sample: Sample | None) -> AnyResult:
+def learn_design(specification: Specification, table: InputTable) -> tuple[Design, Sample]:
+    return learn_table(specification.plan, table, partial(_bins_of_sample, specification.options))
+
+
+def fit_rows(
+    design: Design,
+    rows: Rows,
+    options: Options,
+    sample: Sample | None,
+    specification: Specification | None = None,
+) -> FinishedFit:
     """Fit rows that are already encoded, wherever they are held."""
     with blas_threads(design), keeping_threads(thread_count(options.control)), refusing_breakdown(design):
-        result = _fit_kind(design, rows, options, sample)
-        require_finite(result.llf, result.log_evidence)
-    return result
+        problem, prior = build_problem(design, rows, options)
+        fit = estimate(design, options, problem, prior)
+        record = make_record(design, options, fit)
+        if design.search:
+            assert isinstance(record, SingleRecord) and isinstance(fit, SingleFit)
+            record, fit, sample = search_segments(record, fit, prior, sample)
+        if not np.isfinite([record.diagnostics.llf, record.diagnostics.log_evidence]).all():
+            raise FloatingPointError("the likelihood is not finite")
+    if sample is not None:
+        record = replace(record, development=Development.of(record.scoring, sample))
+    return FinishedFit(record, Training(fit, sample, specification))
 
 
-def _fit_kind(design: Design, rows: Rows, options: Options, sample: Sample | None) -> AnyResult:
-    problem, prior = build_problem(design, rows, options)
+def estimate(
+    design: Design, options: Options, problem: Problem, prior: Prior
+) -> SingleFit | MultilevelFit | MixtureFit:
     if options.components is not None:
-        mixture = fit_mixture(problem, prior, mixture_plan(design, options))
-        record, kept = mixture_record(design, options, problem, mixture), Training(problem, sample)
-        return MixtureResult(mark_lone_rows(record, kept, mixture.gating), kept)
-    if design.group_labels is None:
-        one = _fit_one(design, options, problem, prior, sample)
-        assert one.training is not None
-        return fit_searched(one.record, one.training, prior) if design.search else one
-    plan = multilevel_plan(design, options, problem.is_sampled)
-    found, tests = fit_multilevel(problem, prior, plan, coded_factors(design))
-    return MultilevelResult(
-        multilevel_record(design, options, found, tests),
-        MultilevelTraining(found.problem, sample, found, tests, plan.cov_type),
-    )
-
-
-def _fit_one(
-    design: Design, options: Options, problem: Problem, prior: Prior, sample: Sample | None
-) -> ModelResult:
-    units, cov_type = problem.rows.together, options.covariance(problem.is_sampled)
-    levels = begun = None
-    unpruned: UnprunedFit | None
+        return fit_mixture(problem, prior, mixture_plan(design, options))
+    factors = coded_factors(design)
+    if design.group_labels is not None:
+        return fit_multilevel(problem, prior, multilevel_plan(design, options, problem.is_sampled), factors)
+    cov_type = options.covariance(problem.is_sampled)
     with progress_bar(options.control, "Fitting") as bar, problem.rows.reporting(bar.update):
-        if design.coded:
-            if design.family.needs_alpha:
-                problem = estimate_alpha_given_levels(problem, coded_factors(design), prior)
-            problem, model, unpruned, levels = fit_coded(problem, coded_factors(design), prior, cov_type)
-        else:
-            model, unpruned, begun = fit_single(problem, prior, cov_type, problem.null_information)
-    training = ModelTraining(
-        problem, sample, units, model, unpruned, levels=levels, cov_type=cov_type, begun=begun
-    )
-    return ModelResult(single_record(design, options, problem, model, unpruned, levels), training)
+        if not design.coded:
+            return fit_single(problem, prior, cov_type, problem.null_information)
+        if design.family.needs_alpha:
+            problem = estimate_alpha_given_levels(problem, factors, prior)
+        return fit_coded(problem, factors, prior, cov_type)
+
+
+def make_record(design: Design, options: Options, fit: SingleFit | MultilevelFit | MixtureFit) -> Record:
+    if isinstance(fit, MixtureFit):
+        return mixture_record(design, options, fit)
+    if isinstance(fit, MultilevelFit):
+        return multilevel_record(design, options, fit)
+    return single_record(design, options, fit)
 
 
 _DIRECTIONS = {None: (0,), "up": (1,), "down": (-1,), "auto": (1, -1)}
 
 
-def bins_of_sample(
+def _bins_of_sample(
     options: Options, sample: Sample, draft: Design, shapings: Mapping[str, Shaping]
 ) -> dict[str, Factor]:
     """`bins_of_rows` for rows in this process."""

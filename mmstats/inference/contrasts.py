@@ -13,7 +13,7 @@ import numpy as np
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.linalg import inverse_root
 from mmstats.inference.estimate import Estimate
-from mmstats.inference.outcomes import Outcome
+from mmstats.inference.outcomes import HypothesisTest
 from mmstats.similarity import Gaussian, chi2_logsf, f_logsf, separation
 
 # Past these sizes a sandwich's noise is slight, and its number of units describes it well enough.
@@ -159,22 +159,24 @@ class Pair:
             self.second.gaussian(contrasts @ self.into_second),
         )
 
-    def test(self, contrasts: Floats, pooled_df: float | None = None) -> Outcome:
+    def test(self, contrasts: Floats, pooled_df: float | None = None) -> HypothesisTest:
         """Test that the estimable contrasts are equal. With ``pooled_df``, both covariances rest on one
         estimate of the dispersion, and the F distribution is exact."""
         contrasts = self.estimable(contrasts)
         if not len(contrasts):
-            return Outcome(0.0, 0, np.nan)
+            return HypothesisTest(0.0, 0, np.nan)
         a, b = self.gaussians(contrasts)
         found = separation(a, b)
         if found.df == 0 or found.statistic == np.inf:
             noisy = self.first.sandwich or self.second.sandwich
-            return Outcome(found.statistic, found.df, np.nan if noisy else chi2_logsf(found.statistic, 0.0))
+            return HypothesisTest(
+                found.statistic, found.df, np.nan if noisy else chi2_logsf(found.statistic, 0.0)
+            )
         if pooled_df is not None:
-            return Outcome(
+            return HypothesisTest(
                 found.statistic, found.df, f_logsf(found.statistic / found.df, found.df, pooled_df)
             )
-        return Outcome(found.statistic, found.df, self._log_p(contrasts, a, b, found.df))
+        return HypothesisTest(found.statistic, found.df, self._log_p(contrasts, a, b, found.df))
 
     def _log_p(self, contrasts: Floats, a: Gaussian, b: Gaussian, size: int) -> float:
         estimates = (self.first, self.second)

@@ -28,7 +28,7 @@ from mmstats.engine.sums import expand
 from mmstats.errors import LimitError, OptionError
 from mmstats.families import Family
 from mmstats.inference.groupwise import PRIOR_DF, GroupScatter, OwnFits, crossing, measure_scatter
-from mmstats.inference.outcomes import UNTESTED, Outcome
+from mmstats.inference.outcomes import UNTESTED, HypothesisTest
 from mmstats.inference.ratio import Expansions, Groups, PartSums, Question
 from mmstats.runtime.resources import ONE_THREAD
 from mmstats.similarity.tails import f_logsf
@@ -80,15 +80,15 @@ class Equality:
 
     def __init__(self, expansions: Expansions) -> None:
         self.expansions, self.scatter, self.question = expansions, expansions.scatter, expansions.question
-        self._known: dict[frozenset[Groups], Outcome] = {}
+        self._known: dict[frozenset[Groups], HypothesisTest] = {}
 
-    def run(self, hypotheses: Sequence[Hypothesis]) -> list[Outcome]:
+    def run(self, hypotheses: Sequence[Hypothesis]) -> list[HypothesisTest]:
         """The outcome of each hypothesis. Its parts must be sorted, and must not overlap each other."""
         if new := list({frozenset(h): h for h in hypotheses if frozenset(h) not in self._known}.values()):
             places: dict[Groups, int] = {}
             members = [places.setdefault(part, len(places)) for hypothesis in new for part in hypothesis]
             table = self.table(list(places), np.array(members), np.array(list(map(len, new))))
-            self._known.update(zip(map(frozenset, new), map(Outcome, *table.tolist()), strict=True))
+            self._known.update(zip(map(frozenset, new), map(HypothesisTest, *table.tolist()), strict=True))
         return [self._known[frozenset(hypothesis)] for hypothesis in hypotheses]
 
     def pairs(self, parts: Sequence[Groups], first: Ints, second: Ints) -> Floats:
@@ -96,7 +96,8 @@ class Equality:
         return self.table(parts, np.column_stack([first, second]).ravel(), np.full(len(first), 2))
 
     def table(self, parts: Sequence[Groups], members: Ints, sizes: Ints) -> Floats:
-        """A row for each field of `Outcome`. Each hypothesis takes the next of ``members`` by its size."""
+        """Rows for the statistic, df, log p and residual df. Each hypothesis takes the next of ``members`` by
+        its size."""
         if not len(sizes):
             return np.zeros((4, 0))
         gathered, ends = self.expansions.gather(parts), np.cumsum(sizes)
@@ -348,7 +349,9 @@ _MOST_NUMBERS = 2e6
 _FEWEST_ROWS, _FEWEST_EVENTS = 10, 2
 
 
-def compare_cells(problem: Problem, factor: int, groups: Ints, coefs: Floats, others: Bools) -> Outcome:
+def compare_cells(
+    problem: Problem, factor: int, groups: Ints, coefs: Floats, others: Bools
+) -> HypothesisTest:
     """The score test that these ``groups`` of the cells of one of the blocks' factors share their intercept.
 
     ``coefs`` are those of a fit without the factor, whose columns are the ``others``.

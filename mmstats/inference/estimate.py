@@ -1,13 +1,14 @@
 """Estimated coefficients in the user's units, with all that their intervals and tests need."""
 
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import interpolate, linalg, sparse
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.linalg import any_root
+from mmstats.runtime.lazy import EMPTY, NOTHING, Lazy
 from mmstats.runtime.resources import by_entries
 
 # Changes of the coefficients (columns × directions) that the rows cannot tell from no change.
@@ -86,40 +87,50 @@ class Band(NamedTuple):
     dispersion: Floats
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Estimation:
+    """What holds of an unpruned fit in any coordinates: how it was made, and how well its errors are known.
+
+    ``df`` is infinite for the normal distribution. Under a small-sample sandwich, each of the user's
+    coefficients has its own degrees of freedom in ``column_df``, which are 0 if too few clusters inform it,
+    and ``noise`` is the sum of the variances of the whitened covariance's entries. ``at_edge`` says that some
+    row's mean has reached the end of its range. A fit that ``is_pooled`` comes from the partial pooling of
+    groups, and is not that of a model's own rows.
+    """
+
+    dispersion: float = 1.0
+    df: float = np.inf
+    cov_type: str = "nonrobust"
+    converged: bool = True
+    column_df: Floats | None = None
+    noise: float = 0.0
+    is_firth: bool = False
+    at_edge: bool = False
+    is_pooled: bool = False
+
+    def shared_fields(self) -> dict[str, Any]:
+        """These fields, with which to make the same fit in other coordinates."""
+        return {each.name: getattr(self, each.name) for each in fields(Estimation)}
+
+
 @dataclass(frozen=True, eq=False)
-class Estimate:
-    """``cov`` includes the dispersion, and is None if the data are too few to measure it.
+class Estimate(Estimation):
+    """An unpruned fit in the user's units. ``cov`` includes the dispersion, and is None if the data are too
+    few to measure it.
 
     ``null`` has the directions that are not estimable. Under separation, ``separating`` has the columns along
     which the likelihood keeps rising. ``lone`` has the directions that would not be estimable without the
     rows that alone determine one. Saving moves those into ``null``, and marks the estimate as ``withheld``.
-
-    Under a small-sample sandwich, each coefficient has its own degrees of freedom in ``column_df``, which are
-    0 if too few clusters inform it, and ``noise`` is the sum of the variances of the whitened covariance's
-    entries.
-
-    Firth's fit has ``profiles`` for the coefficients on which Wald's test would fail. ``at_edge`` says that
-    some row's mean has reached the end of its range. One that ``is_pooled`` comes from the partial pooling of
-    groups, and is not the fit of a model's own rows. ``pending`` is as in `UnprunedFit`.
+    Firth's fit has ``profiles`` for the coefficients on which Wald's test would fail.
     """
 
     coefs: Floats
     cov: Covariance | None
-    dispersion: float = 1.0
-    df: float = np.inf
-    cov_type: str = "nonrobust"
     null: Directions | None = None
     separating: tuple[int, ...] | None = None
-    converged: bool = True
-    lone: Directions | None = None
+    lone: Lazy[Directions | None] = NOTHING
     withheld: bool = False
-    column_df: Floats | None = None
-    noise: float = 0.0
-    is_firth: bool = False
-    profiles: tuple[Profile, ...] = ()
-    at_edge: bool = False
-    is_pooled: bool = False
-    pending: bool = False
+    profiles: Lazy[tuple[Profile, ...]] = EMPTY
 
     @property
     def separated(self) -> bool:

@@ -1,97 +1,85 @@
-"""The outcome of a test of equal coefficients."""
+"""The record of a hypothesis test, and of tests between pairs of models."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mmstats.arrays import Floats, Ints
+from mmstats.similarity import holm
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """The s-score is exp(−statistic/2). ``log_p`` is NaN when there is too little data to judge.
+class HypothesisTest:
+    """A statistic with its degrees of freedom, and the natural logarithm of its p-value, which cannot
+    underflow.
 
-    Where ``df_resid`` is given, p is the tail of statistic/df under F(df, df_resid).
+    ``log_p`` is NaN when there is too little data to judge. ``df_resid`` is given if the null distribution is
+    an F. ``log_p_adjusted`` allows for the other tests of its family, and is NaN until they are known.
     """
 
-    statistic: float
-    df: float
-    log_p: float
+    statistic: float = np.nan
+    df: float = np.nan
+    log_p: float = np.nan
     df_resid: float = np.nan
+    log_p_adjusted: float = np.nan
 
-    def rejects(self, level: float) -> bool:
-        return bool(self.log_p <= np.log(level))
+    def adjusted(self, log_p_adjusted: float) -> "HypothesisTest":
+        return replace(self, log_p_adjusted=float(log_p_adjusted))
+
+    def rejects(self, alpha: float) -> bool:
+        """By the adjusted p-value."""
+        return bool(self.log_p_adjusted <= np.log(alpha))
+
+    def rejects_unadjusted(self, alpha: float) -> bool:
+        return bool(self.log_p <= np.log(alpha))
 
 
-UNTESTED = Outcome(0.0, 0, np.nan)
-
-
-@dataclass(frozen=True)
-class Adjusted:
-    """A test with its p-value adjusted for the others of its family."""
-
-    outcome: Outcome
-    log_p_adjusted: float
-
-    def rejects(self, level: float) -> bool:
-        return bool(self.log_p_adjusted <= np.log(level))
+UNTESTED = HypothesisTest(0.0, 0)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The test of two models, by their positions. ``tested`` is "coefficients", "slopes" or "intercepts"."""
+    """The test that two models, given by their positions, agree in the "coefficients", "slopes" or
+    "intercepts" that are ``tested``. Their s-score is exp(−statistic/2)."""
 
     first: int
     second: int
-    outcome: Outcome
-    log_p_adjusted: float
+    test: HypothesisTest
     tested: str = "coefficients"
 
 
 @dataclass(frozen=True, eq=False)
 class Comparisons:
-    """Many of them as arrays. ``table`` has a row for each field of `Outcome`."""
+    """Many `Comparison` records as arrays, since 2,000 models make two million pairs. ``tests`` has a row for
+    each field of `HypothesisTest`, and a column for each pair."""
 
     first: Ints
     second: Ints
-    table: Floats
-    log_p_adjusted: Floats
+    tests: Floats
     tested: NDArray[np.object_]
 
     @classmethod
     def of(cls, pairs: Sequence[Comparison]) -> "Comparisons":
-        first, second = (
-            np.array([getattr(pair, side) for pair in pairs], np.intp) for side in ("first", "second")
-        )
-        adjusted = np.array([pair.log_p_adjusted for pair in pairs], float)
         return cls(
-            first,
-            second,
-            as_table([pair.outcome for pair in pairs]),
-            adjusted,
+            np.array([pair.first for pair in pairs], np.intp),
+            np.array([pair.second for pair in pairs], np.intp),
+            stack_tests([pair.test for pair in pairs]),
             np.array([pair.tested for pair in pairs], object),
         )
 
     def each(self) -> tuple[Comparison, ...]:
-        outcomes = map(Outcome, *self.table.tolist())
-        return tuple(
-            map(
-                Comparison,
-                self.first.tolist(),
-                self.second.tolist(),
-                outcomes,
-                self.log_p_adjusted.tolist(),
-                self.tested,
-            )
-        )
+        tests = map(HypothesisTest, *self.tests.tolist())
+        return tuple(map(Comparison, self.first.tolist(), self.second.tolist(), tests, self.tested))
 
 
-def as_table(outcomes: Sequence[Outcome]) -> Floats:
-    """A row for each field."""
-    return (
-        np.array([[each.statistic, each.df, each.log_p, each.df_resid] for each in outcomes], float)
-        .reshape(-1, 4)
-        .T
-    )
+def stack_tests(tests: Sequence[HypothesisTest]) -> Floats:
+    """An array with a row for each field, and a column for each test."""
+    names = [each.name for each in fields(HypothesisTest)]
+    return np.array([[getattr(test, name) for test in tests] for name in names], float)
+
+
+def with_holm(tests: Sequence[HypothesisTest]) -> list[HypothesisTest]:
+    """The tests, adjusted for their number by Holm's method."""
+    return list(map(HypothesisTest.adjusted, tests, holm([test.log_p for test in tests])))

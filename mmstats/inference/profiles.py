@@ -24,6 +24,7 @@ from mmstats.engine.sums import expand
 from mmstats.families import Family
 from mmstats.inference.clusters import Frame
 from mmstats.inference.estimate import Profile
+from mmstats.inference.outcomes import HypothesisTest
 from mmstats.inference.unpruned import UnprunedFit, fit_firth, weight_slopes
 from mmstats.inference.wald import Wald
 from mmstats.runtime.lazy import cached_property
@@ -169,26 +170,24 @@ def _moved_rows(family: Family, frame: Frame, columns: Ints, block: Block) -> _M
 
 
 class NestedTest(NamedTuple):
-    """``statistic`` is a χ² if ``df_resid`` is infinite, and else an F ratio. ``deviance`` is the rise in it,
-    where the smaller model was fitted."""
+    """A row of an analysis of deviance. ``kind`` names the test, or says why there is none. The statistic is
+    a χ² if the residual degrees of freedom are infinite, and else an F ratio. ``deviance`` is the rise in the
+    deviance, where the test is made from that."""
 
     kind: str
-    statistic: float = np.nan
-    df: float = np.nan
-    df_resid: float = np.nan
-    log_p: float = np.nan
+    test: HypothesisTest = HypothesisTest()
     deviance: float = np.nan
 
     @classmethod
     def of_ratio(
         cls, kind: str, ratio: float, df: int, df_resid: float, deviance: float = np.nan
     ) -> "NestedTest":
-        """From the statistic over its degrees of freedom."""
+        """The test whose statistic, divided by its degrees of freedom, is ``ratio``."""
         if df_resid == np.inf:
-            return cls(kind, ratio * df, df, df_resid, float(chi2_logsf(ratio * df, df)), deviance)
-        return cls(
-            kind, ratio, df, df_resid, float(f_logsf(ratio, df, df_resid)) if df_resid else np.nan, deviance
-        )
+            statistic, log_p = ratio * df, float(chi2_logsf(ratio * df, df))
+        else:
+            statistic, log_p = ratio, float(f_logsf(ratio, df, df_resid)) if df_resid else np.nan
+        return cls(kind, HypothesisTest(statistic, df, log_p, df_resid), deviance)
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,7 +28,8 @@ from mmstats.engine.sums import Sums, expand
 from mmstats.families import IDENTITY, Family
 from mmstats.families.links import LOG, LOGIT
 from mmstats.inference.clusters import Frame
-from mmstats.inference.covariance import resolved, uncertainty
+from mmstats.inference.covariance import uncertainty
+from mmstats.inference.estimate import Estimation
 
 # A row with less than this share of the typical variance is at the edge.
 _EDGE = 1e-4
@@ -222,34 +223,28 @@ WEAK_PRECISION = 1 / 2.5**2
 WEAK_INTERCEPT_PRECISION = 1 / 10**2
 
 
-@dataclass(frozen=True)
-class UnprunedFit:
+@dataclass(frozen=True, eq=False)
+class UnprunedFit(Estimation):
     """One unit's unpruned fit, in working coordinates.
 
     ``cov`` includes the dispersion, and is NaN where the data cannot estimate that. The columns of ``null``
-    are the directions that are not estimable from the unit's rows. ``df``, ``column_df`` and ``noise`` are as
-    in `Uncertainty`. Under separation, ``separating_direction`` is the direction in which the likelihood
-    keeps rising. One that ``is_pooled`` comes from the partial pooling of groups. One that is ``pending``
-    only stands in, with its kind of covariance, for a fit that has yet to be made.
+    are the directions that are not estimable from the unit's rows. Under separation, the likelihood keeps
+    rising in the ``separating_direction``.
     """
 
     coefs: Floats
     cov: Floats
     null: Floats
-    rank: int
-    dispersion: float
-    df: float
-    cov_type: str
-    separated: bool
-    separating_direction: Floats
-    converged: bool
     passes: int
-    column_df: Floats | None = None
-    noise: float = 0.0
-    is_firth: bool = False
-    at_edge: bool = False
-    is_pooled: bool = False
-    pending: bool = False
+    separating_direction: Floats | None = None
+
+    @property
+    def separated(self) -> bool:
+        return self.separating_direction is not None
+
+    @property
+    def rank(self) -> int:
+        return len(self.coefs) - self.null.shape[1]
 
     def is_estimable(self, directions: Floats) -> Bools:
         """Whether the unit's rows determine each of these combinations of the coefficients."""
@@ -322,12 +317,10 @@ def fit_unpruned(
             coefs=coefs[u],
             cov=cov[u],
             null=root.null[u][:, : width - root.rank[u]],
-            rank=int(root.rank[u]),
             dispersion=float(found.dispersion[u]) if family.has_dispersion else 1.0,
             df=float(found.df[u]),
             cov_type=found.cov_type[u],
-            separated=bool(separated[u]),
-            separating_direction=fit.coefs[u] - coefs[u],
+            separating_direction=fit.coefs[u] - coefs[u] if separated[u] else None,
             converged=bool(converged[u]),
             passes=fit.passes,
             is_firth=takes_firth and bool(penalised[u]),
@@ -338,14 +331,6 @@ def fit_unpruned(
         for u in range(len(coefs))
     ]
     return estimates, sums
-
-
-def pending_fit(problem: Problem, coefs: Floats, cov_type: str) -> UnprunedFit:
-    """The stand-in for an unpruned fit that will start from these coefficients."""
-    width, kind = len(coefs), resolved(problem, cov_type)
-    df = problem.totals.rows.sum() if kind in ("HC2", "cluster") or problem.family.has_dispersion else np.inf
-    unknown, none = np.full((width, width), np.nan), np.zeros((width, 0))
-    return UnprunedFit(coefs, unknown, none, width, 1.0, df, kind, False, 0 * coefs, True, 0, pending=True)
 
 
 def _tolerance(problem: Problem, units: Ints) -> Floats | float:

@@ -63,7 +63,7 @@ class Wald:
 
     @property
     def profiles(self) -> list[Profile]:
-        return [profile for profile in self.estimate.profiles if self.known[profile.column]]
+        return [profile for profile in self.estimate.profiles() if self.known[profile.column]]
 
     @property
     def df(self) -> Floats:

@@ -1,30 +1,36 @@
 """One model from start to end: the unpruned fit, then the evidence, then its statistics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.coded import CodedFactors
 from mmstats.engine.diagnostics import (
+    Diagnostics,
     FitStatistics,
+    NullModel,
     best_alpha,
     lone_directions,
-    null_statistics,
+    null_models,
     reported_statistics,
 )
 from mmstats.engine.problem import Problem, by_unit
 from mmstats.engine.sums import Sums, expand
+from mmstats.inference.estimate import Profile
+from mmstats.inference.profiles import find_profiles
 from mmstats.inference.unpruned import (
     WEAK_INTERCEPT_PRECISION,
     WEAK_PRECISION,
     UnprunedFit,
     fit_unpruned,
-    pending_fit,
     weak_precision,
 )
+from mmstats.runtime.lazy import Lazy
+from mmstats.runtime.resources import ONE_THREAD
 from mmstats.selection.ard import ArdFit, Prior, first_noise, fit_ard
 from mmstats.selection.evidence import Noise, Posterior, SingleEvidence, Variances
 from mmstats.selection.high_dimensional import fit_high_dimensional, is_high_dimensional
@@ -40,10 +46,8 @@ class ModelFit:
     """The coefficients that predict, in working coordinates, and how well they fit their rows.
 
     ``variances`` (of the prior), ``edf`` and ``log_bayes_factors`` have an entry for each working term.
-    ``leverage`` is the matrix L for which a row's hat value is its information times xᵀLx.
-    ``multiplicity_penalised`` says
-    that the terms were so many that each had to pay for their number. The evidence was weighed with
-    this ``information``, over the dispersion.
+    ``leverage`` is the matrix L for which a row's hat value is its information times xᵀLx. ``information`` is
+    that with which the evidence was weighed, divided by the dispersion.
     """
 
     coefs: Floats
@@ -51,51 +55,84 @@ class ModelFit:
     edf: Floats
     log_bayes_factors: Floats
     leverage: Floats
-    dispersion: float
-    llf: float
-    deviance: float
-    pearson: float
-    log_evidence: float
-    converged: bool
-    passes: int
-    multiplicity_penalised: bool = False
+    diagnostics: Diagnostics
     information: Floats | None = None
+
+
+class LoneDirections(NamedTuple):
+    """The directions (width × any number) that lone rows determine: in each group, in each model's rows, and
+    in all the rows."""
+
+    of_groups: list[Floats]
+    of_models: list[Floats]
+    of_all: Floats
 
 
 @dataclass(frozen=True, eq=False)
 class Baselines:
-    """What summaries and saved models need of each unit beside its fit: its `null_statistics`, its unpruned
-    fit as a model and an estimate, and the `lone_directions` of some partitions of the groups. Each is as
-    from `Rows.later`."""
+    """What summaries and saved files need beside the models that predict: each unit's null model, each unit's
+    unpruned fit as a model and as an estimate, and the directions of lone rows.
 
-    nulls: Callable[[], list[tuple[float, float, float]]]
+    On Dask their passes begin at once, and go along with those of the fit. Elsewhere they wait until wanted.
+    """
+
+    nulls: Callable[[], list[NullModel]]
     unpruned: Callable[[], list[tuple[ModelFit, UnprunedFit]]]
-    lone: Callable[[], list[list[Floats]]]
+    lone: Callable[[], LoneDirections]
 
     @classmethod
-    def of(
-        cls, problem: Problem, units: Ints, estimate: Estimator, partitions: Sequence[Ints]
-    ) -> "Baselines":
+    def of(cls, problem: Problem, units: Ints, estimate: Estimator) -> "Baselines":
         rows = problem.rows
         # The fit does not rest on these, so an overflow in them must not end it.
         with np.errstate(over="warn", invalid="warn", divide="warn"):
             return cls(
-                rows.later(partial(null_statistics, problem, units)),
+                rows.later(partial(null_models, problem, units)),
                 rows.later(partial(_unpruned_models, problem, units, estimate)),
-                rows.later(partial(lone_directions, rows, partitions, problem.radius)),
+                rows.later(partial(_find_lone_directions, problem, units)),
             )
+
+
+@dataclass(frozen=True, eq=False)
+class SingleFit:
+    """One model with its rows, which are unit 0 of ``units``. Among the ``baselines`` it is number ``unit``.
+
+    ``estimate`` is the unpruned fit of those rows, or None if there are more columns than rows. If it
+    ``is_deferred``, the model was selected without it. ``levels`` is the fit of any factors that are held as
+    codes, whose effects are in the problem's offset.
+    """
+
+    problem: Problem
+    units: Ints
+    model: ModelFit
+    estimate: Lazy[UnprunedFit] | None
+    baselines: Lazy[Baselines]
+    unit: int = 0
+    is_deferred: bool = False
+    levels: RandomInterceptFit | None = None
+
+    def null(self) -> NullModel:
+        return self.baselines().nulls()[self.unit]
+
+    def profiles(self) -> tuple[Profile, ...]:
+        return () if self.estimate is None else find_profiles(self.problem, self.units, self.estimate())
+
+    def unpruned(self) -> "SingleFit":
+        """The fit with its unpruned estimate as the model."""
+        return replace(self, model=self.baselines().unpruned()[self.unit][0], is_deferred=False)
+
+    def lone(self) -> LoneDirections:
+        return self.baselines().lone()
 
 
 def fit_single(
     problem: Problem,
     prior: Prior,
     cov_type: str = "nonrobust",
-    at_null: Callable[[], Floats | None] = lambda: None,
-) -> tuple[ModelFit, UnprunedFit | None, Baselines | None]:
-    """Fit all the rows as one model. With more columns than rows there is no unpruned fit.
+    null_information: Callable[[], Floats | None] = lambda: None,
+) -> SingleFit:
+    """Fit all the rows as one model. ``null_information`` may give the null model's without a pass.
 
-    That of curves or bins takes several times as long as selecting them, so it is left pending. ``at_null``
-    may give the null model's information.
+    The unpruned fit of curves or bins takes several times as long as selecting them, so it is deferred.
     """
     units = problem.rows.together
     if problem.is_wide or (
@@ -103,13 +140,47 @@ def fit_single(
         and prior.learned[1:].all()
         and not is_high_dimensional(problem, units)
     ):
-        sums = expand(problem.rows, problem.family, units, np.zeros((1, problem.basis.width)), at_null())
+        start = np.zeros((1, problem.basis.width))
+        sums = expand(problem.rows, problem.family, units, start, null_information())
         model = fit_selected(problem, units, prior, sums, None)
-        return model, None if problem.is_wide else pending_fit(problem, model.coefs, cov_type), None
-    fixed = at_null() if problem.family.has_fixed_information else None
+        deferred = Lazy(_deferred_estimate, problem, model.coefs, cov_type)
+        baselines = Lazy(_baselines_of, problem, deferred)
+        if problem.is_wide:
+            return SingleFit(problem, units, model, None, baselines)
+        return SingleFit(problem, units, model, deferred, baselines, is_deferred=True)
+    fixed = null_information() if problem.family.has_fixed_information else None
     (estimate,), sums = fit_unpruned(problem, units, cov_type=cov_type, fixed=fixed)
-    baselines = Baselines.of(problem, units, partial(as_estimated, problem, units, [estimate], sums), [units])
-    return fit_selected(problem, units, prior, sums, estimate), estimate, baselines
+    baselines = Lazy.of(_baselines_of(problem, Lazy.of(estimate), sums))
+    model = fit_selected(problem, units, prior, sums, estimate)
+    return SingleFit(problem, units, model, Lazy.of(estimate), baselines)
+
+
+def _deferred_estimate(problem: Problem, start: Floats, cov_type: str) -> UnprunedFit:
+    with ONE_THREAD:
+        return fit_unpruned(problem, problem.rows.together, start[None], cov_type)[0][0]
+
+
+def _baselines_of(problem: Problem, estimate: Lazy[UnprunedFit], sums: Sums | None = None) -> Baselines:
+    return Baselines.of(problem, problem.rows.together, partial(_with_sums, problem, estimate, sums))
+
+
+def _with_sums(
+    problem: Problem, estimate: Lazy[UnprunedFit], sums: Sums | None
+) -> tuple[list[UnprunedFit], Sums]:
+    """The `Estimator` of one model, whose sums may be known."""
+    rows, fit = problem.rows, estimate()
+    return [fit], sums or expand(rows, problem.family, rows.together, fit.coefs[None])
+
+
+def _find_lone_directions(problem: Problem, units: Ints) -> LoneDirections:
+    rows = problem.rows
+    if rows.n_groups == 1:
+        (found,) = lone_directions(rows, [rows.together], problem.radius)
+        return LoneDirections(found, found, found[0])
+    of_groups, of_models, (of_all,) = lone_directions(
+        rows, [rows.apart, units, rows.together], problem.radius
+    )
+    return LoneDirections(of_groups, of_models, of_all)
 
 
 def fit_selected(
@@ -125,15 +196,11 @@ def fit_selected(
         ard = (fit_high_dimensional if multiplicity_penalised else fit_ard)(problem, units, evidence, prior)
     ard = within_signs(problem, units, ard)
     statistics = reported_statistics(problem, units, ard.posterior.coefs)
-    return replace(
-        _model(problem, units, ard, statistics, estimate), multiplicity_penalised=multiplicity_penalised
-    )
+    return _model(problem, units, ard, statistics, estimate, multiplicity_penalised=multiplicity_penalised)
 
 
-def fit_coded(
-    problem: Problem, factors: CodedFactors, prior: Prior, cov_type: str
-) -> tuple[Problem, ModelFit, UnprunedFit, RandomInterceptFit]:
-    """One model with coded factors, whose effects are in the offset of the problem that comes back."""
+def fit_coded(problem: Problem, factors: CodedFactors, prior: Prior, cov_type: str) -> SingleFit:
+    """One model with coded factors, whose effects are in the offset of the fit's problem."""
     units, found = problem.rows.together, fit_random_intercepts(problem, factors, prior)
     (estimate,), _ = fit_unpruned(found.given(found.unpruned()[1]), units, cov_type=cov_type)
     if estimate.separated and (prior.precision[1:] == 0).any():
@@ -142,8 +209,10 @@ def fit_coded(
     if ard is not found.ard:
         levels = refit_levels(found, np.tile(ard.posterior.coefs, (len(units), 1)))
     given = found.given(levels.effects)
-    model = _model(given, units, ard, reported_statistics(given, units, ard.posterior.coefs), estimate)
-    return given, replace(model, log_evidence=model.log_evidence + found.occam), estimate, levels
+    statistics = reported_statistics(given, units, ard.posterior.coefs)
+    model = _model(given, units, ard, statistics, estimate, occam=found.occam)
+    baselines = Lazy(_baselines_of, given, Lazy.of(estimate))
+    return SingleFit(given, units, model, Lazy.of(estimate), baselines, levels=levels)
 
 
 def within_signs(problem: Problem, units: Ints, ard: ArdFit[Posterior]) -> ArdFit[Posterior]:
@@ -156,15 +225,6 @@ def within_signs(problem: Problem, units: Ints, ard: ArdFit[Posterior]) -> ArdFi
     shared[: problem.basis.has_constant] = point.variances.shared[: problem.basis.has_constant]
     held = evidence.at(Variances(shared))
     return replace(ard, posterior=replace(held, coefs=coefs, dispersion=point.dispersion))
-
-
-def as_estimated(
-    problem: Problem, units: Ints, estimates: list[UnprunedFit], sums: Sums | None = None
-) -> tuple[list[UnprunedFit], Sums]:
-    """What an `Estimator` gives, for estimates that are made already."""
-    return estimates, sums or expand(
-        problem.rows, problem.family, units, np.array([each.coefs for each in estimates])
-    )
 
 
 def _unpruned_models(
@@ -186,9 +246,11 @@ def _model(
     ard: ArdFit[Posterior],
     statistics: FitStatistics,
     estimate: UnprunedFit | None,
+    occam: float = 0.0,
+    multiplicity_penalised: bool = False,
 ) -> ModelFit:
+    """``occam`` is what any factors that are held as codes add to the log evidence."""
     point, evidence = ard.posterior, ard.evidence
-    llf, pearson = float(statistics.llf[0]), float(statistics.pearson[0])
     # The variational bound carries its own loss, so only the likelihood's constant is added to it.
     slack = 0.0
     if ard.bounds:
@@ -199,14 +261,15 @@ def _model(
         edf=untied(problem, point.coefs[0], evidence.degrees_of_freedom(point)),
         log_bayes_factors=evidence.log_bayes_factors(point),
         leverage=point.common.full_cov(),
-        dispersion=float(point.dispersion) if problem.family.has_dispersion else 1.0,
-        llf=llf,
-        deviance=float(statistics.deviance[0]),
-        pearson=pearson,
-        log_evidence=ard.log_evidence(problem, units, statistics) + slack,
-        converged=ard.converged and (estimate is None or estimate.converged),
         information=None if problem.is_wide else evidence.sums.information[0] / point.dispersion,
-        passes=ard.passes + (0 if estimate is None else estimate.passes),
+        diagnostics=statistics.diagnostics(
+            0,
+            dispersion=float(point.dispersion) if problem.family.has_dispersion else 1.0,
+            log_evidence=ard.log_evidence(problem, units, statistics) + slack + occam,
+            converged=ard.converged and (estimate is None or estimate.converged),
+            passes=ard.passes + (0 if estimate is None else estimate.passes),
+            multiplicity_penalised=multiplicity_penalised,
+        ),
     )
 
 

@@ -1,201 +1,128 @@
-"""The record of each kind of fit.
+"""Make the record of each kind of fit: one model, known groups, or a mixture.
 
-The records of curves, bins and factors with many levels.
+A `Lazy` part is given the record without that part. So no record refers to itself, and its rows are freed as
+soon as the result is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 from scipy import linalg
 
 from mmstats.arrays import Floats, Ints
 from mmstats.design.design import Design
-from mmstats.engine.basis import Basis
-from mmstats.engine.coded import CodedFactors
-from mmstats.engine.linalg import add_by, inverse_root
-from mmstats.engine.moments import tally
+from mmstats.engine.diagnostics import lone_directions
 from mmstats.engine.problem import Problem
-from mmstats.inference.estimate import Estimate, covariances, triangular
+from mmstats.engine.rows import MappedRows, Rows
+from mmstats.inference.estimate import Directions, Estimate, Profile, covariances, user_directions
 from mmstats.inference.groupwise import PRIOR_DF, GroupScatter
-from mmstats.inference.unpruned import UnprunedFit
+from mmstats.inference.outcomes import UNTESTED, Comparisons, HypothesisTest
+from mmstats.inference.profiles import find_profiles
+from mmstats.inference.ratio import Groups
+from mmstats.inference.unpruned import UnprunedFit, fit_unpruned
 from mmstats.models.mixture.fit import MixtureFit
+from mmstats.models.multilevel.comparisons import MOST_MODELS_KEPT_IN_FULL, compare_pairs, pairs_to_show
 from mmstats.models.multilevel.fit import MultilevelFit
 from mmstats.models.multilevel.merged import spreads
-from mmstats.models.multilevel.questions import GroupTests
-from mmstats.models.single import ModelFit
+from mmstats.models.multilevel.questions import term_tests
+from mmstats.models.single import LoneDirections, ModelFit, SingleFit
 from mmstats.options import Options
-from mmstats.records.record import ShapeRecord, SingleRecord
-from mmstats.records.several import MixtureRecord, MultilevelRecord, OwnFit
+from mmstats.records.record import ModelRecord, SingleRecord, TermTest, UnprunedModel
+from mmstats.records.several import MixtureRecord, MultilevelRecord
+from mmstats.records.terms import ShapeEvidence, level_effects, shape_records, whole_term_tests
 from mmstats.records.translation import Translation
+from mmstats.runtime.lazy import NOTHING, Lazy
 from mmstats.scoring.model import ScoringModel
-from mmstats.selection.random_intercepts import RandomInterceptFit
 
 
-class Weighed(NamedTuple):
-    """The fit that chose the curves: by working term of ``basis``, its prior variances, edf and log Bayes
-    factors; and its information, over the dispersion."""
-
-    basis: Basis
-    variances: Floats
-    edf: Floats
-    log_bayes_factors: Floats
-    information: Floats | None
-
-    @classmethod
-    def of(cls, fit: RandomInterceptFit) -> "Weighed":
-        point, evidence = fit.ard.posterior, fit.ard.evidence
-        return cls(
-            *(fit.problem.basis, point.variances.shared * point.dispersion),
-            *(evidence.degrees_of_freedom(point), evidence.log_bayes_factors(point)),
-            evidence.sums.information[0] / point.dispersion,
-        )
-
-
-def shape_records(
-    design: Design,
-    problem: Problem,
-    levels: RandomInterceptFit | None = None,
-    weighed: Weighed | None = None,
-    shared: bool = False,
-) -> tuple[ShapeRecord, ...]:
-    """The coded factors' come first. Where groups have ``shared`` the shapes, their relevance is
-    ``weighed``'s."""
-    found = _tallied(design, problem)
-    for place, factor in enumerate(design.coded.values()):
-        assert levels is not None
-        found[factor.expression.name] = _with_levels(found[factor.expression.name], levels, place)
-    information = weighed.information if weighed and problem.has_curves else None
-    cov = None if information is None else inverse_root(information).pseudo_inverse
-    for t, (factor, _) in design.layout.main_effects().items():
-        if not factor.is_shaped:
-            continue
-        term = design.spans[t]
-        shape = found.get(term.name, ShapeRecord(term.name))
-        if weighed and cov is not None and factor.curve:
-            shape = replace(shape, prior=_raised_prior(weighed, cov, t, slice(term.start, term.stop)))
-        if weighed and shared and (parts := weighed.basis.terms_of(t)):
-            shape = replace(
-                shape,
-                edf=float(weighed.edf[parts].sum()),
-                log_bayes_factor=float(weighed.log_bayes_factors[parts].sum()),
-            )
-        found[term.name] = shape
-    return tuple(found.values())
-
-
-def frozen_shapes(
-    record: SingleRecord, problem: Problem, fit: ModelFit, shaped: Sequence[int]
-) -> tuple[ShapeRecord, ...]:
-    """One model's shapes, for a fit that takes its terms ``shaped`` as they are."""
-    found, relevance = {shape.name: shape for shape in record.shapes}, record.relevance
-    if not shaped or fit.information is None:
-        return record.shapes
-    whole = problem.basis.to_user @ inverse_root(fit.information).inverse
-    for t in shaped:
-        term = record.design.spans[t]
-        shape, root = found[term.name], whole[term.start : term.stop]
-        if shape.prior is not None:
-            gain = shape.prior.T @ inverse_root(shape.prior @ shape.prior.T + root @ root.T).inverse
-            values, axes = np.linalg.eigh(np.eye(len(gain)) - gain @ gain.T)
-            root = shape.prior @ axes * np.sqrt(np.maximum(values, 0))
-        found[term.name] = replace(
-            shape,
-            edf=float(relevance.edf[t]),
-            log_bayes_factor=float(relevance.log_bayes_factor[t]),
-            prior=None,
-            frozen=triangular(np.pad(root, [(0, 0), (0, len(root))])),
-        )
-    return tuple(found.values())
-
-
-def level_effects(levels: RandomInterceptFit | None) -> tuple[Floats, ...]:
-    """Those of each coded factor."""
-    return tuple(levels.effects[span] for span in levels.factors.spans) if levels else ()
-
-
-def _tallied(design: Design, problem: Problem) -> dict[str, ShapeRecord]:
-    if not (tallied := [factor for factor in design.tallied if factor.levels]):
-        return {}
-    factors, found = CodedFactors(tuple(factor.n_cells for factor in tallied)), {}
-    totals = np.column_stack(
-        tally(problem.rows if problem.bare_rows is None else problem.bare_rows, factors.sizes)
-    )
-    for factor, span in zip(tallied, factors.spans, strict=True):
-        members = np.array(factor.binning.members) if factor.binning else np.arange(factor.n_cells)
-        cases, response, at_risk, rows = add_by(members, totals[span], members.max() + 1).T
-        shape = ShapeRecord(factor.expression.name, rows=rows if problem.is_sampled else cases)
-        if factor.has_bins:
-            at_risk = (
-                at_risk * np.exp(-problem.basis.base) if problem.family.link.is_multiplicative else cases
-            )
-            shape = replace(shape, cases=cases, response=response, at_risk=at_risk)
-        found[shape.name] = shape
-    return found
-
-
-def _with_levels(shape: ShapeRecord, levels: RandomInterceptFit, place: int) -> ShapeRecord:
-    dispersion, kept = levels.ard.posterior.dispersion, bool(levels.kept[place])
-    return replace(
-        shape,
-        edf=float(levels.edf[place]),
-        log_bayes_factor=levels.log_bayes_factor(place),
-        precision=float(1 / (levels.variances[place] * dispersion)) if kept else np.inf,
-        errors=np.sqrt(levels.raised_variances(place) * dispersion),
-    )
-
-
-def _raised_prior(weighed: Weighed, cov: Floats, source: int, span: slice) -> Floats | None:
-    """Each part's variance is raised by its standard error: an estimate of zero does not prove a curve
-    straight."""
-    basis, parts, own = weighed.basis, weighed.basis.terms_of(source), weighed.basis.columns_of(source)
-    sizes, cov = [basis.terms[t].width for t in parts], cov[own[:, None], own]
-    if not (parts and np.isfinite(weighed.variances[parts]).all() and np.isfinite(cov).all()):
-        return None
-    owner, variances = np.repeat(np.arange(len(parts)), sizes), np.repeat(weighed.variances[parts], sizes)
-    projector = inverse_root(cov + np.diag(variances)).pseudo_inverse
-    scale = np.abs(projector).max() + 1e-100
-    curvature = np.bincount(owner, ((projector / scale) ** 2 * (owner[:, None] == owner)).sum(axis=1)) / 2
-    root = basis.to_user[span][:, own] * np.sqrt(variances + 1 / scale / np.sqrt(curvature + 1e-30)[owner])
-    return triangular(np.pad(root, [(0, 0), (0, len(root))]))
-
-
-def single_record(
-    design: Design,
-    options: Options,
-    problem: Problem,
-    fit: ModelFit,
-    unpruned: UnprunedFit | None,
-    levels: RandomInterceptFit | None,
-) -> SingleRecord:
-    translation = Translation(design, problem)
-    weighed = (
-        Weighed(problem.basis, fit.variances, fit.edf, fit.log_bayes_factors, fit.information)
-        if unpruned
-        else None
-    )
-    return SingleRecord(
+def single_record(design: Design, options: Options, fit: SingleFit) -> SingleRecord:
+    problem, model = fit.problem, fit.model
+    translation, lone = Translation(design, problem), Lazy(fit.lone)
+    record = SingleRecord(
         scoring=ScoringModel(
-            design, problem.family, translation.predicting([fit.coefs]), effects=level_effects(levels)
+            design, problem.family, translation.predicting([model.coefs]), effects=level_effects(fit.levels)
         ),
-        shapes=shape_records(design, problem, levels, weighed),
+        shapes=shape_records(
+            design, problem, fit.levels, None if problem.is_wide else ShapeEvidence.of_model(fit)
+        ),
         options=options,
-        columns=translation.columns(),
+        columns=translation.columns(lone.then(attrgetter("of_all"))),
         totals=translation.totals(),
-        models=translation.models([fit], [unpruned] if unpruned else [], [None]),
+        models=(_single_model(translation, fit),),
     )
+    if fit.estimate is None:
+        return record
+    return replace(record, term_tests=Lazy(_single_term_tests, record, fit, fit.estimate))
+
+
+def _single_model(translation: Translation, fit: SingleFit) -> ModelRecord:
+    if fit.estimate is None:
+        return translation.model(fit.model, None, None, null=Lazy(fit.null))
+    estimate = Lazy(_own_estimate, translation, fit)
+    if not fit.is_deferred:
+        estimate = Lazy.of(estimate())
+    return translation.model(
+        fit.model,
+        None if fit.is_deferred else fit.estimate(),
+        None,
+        estimate=estimate,
+        null=Lazy(fit.null),
+        unpruned=Lazy(_unpruned_model, translation, fit, None),
+    )
+
+
+def _own_estimate(translation: Translation, fit: SingleFit) -> Estimate:
+    """The unpruned fit of one model's rows alone, with its profiles and its lone directions."""
+    assert fit.estimate is not None
+    (estimate,) = translation.estimates([fit.estimate()])
+    return replace(
+        estimate,
+        profiles=Lazy(fit.profiles),
+        lone=Lazy(_lone_of_model, translation, fit.lone, fit.unit),
+    )
+
+
+def _lone_of_model(
+    translation: Translation, lone: Callable[[], LoneDirections], model: int
+) -> Directions | None:
+    return translation.directions(lone().of_models[model])
+
+
+def _lone_of_group(
+    translation: Translation, lone: Callable[[], LoneDirections], group: int
+) -> Directions | None:
+    return translation.directions(lone().of_groups[group])
+
+
+def _unpruned_model(translation: Translation, fit: SingleFit, groups: Groups | None) -> UnprunedModel:
+    return translation.unpruned_model(groups, fit.unpruned().model)
+
+
+def _single_term_tests(
+    record: SingleRecord, fit: SingleFit, unpruned: Lazy[UnprunedFit]
+) -> tuple[TermTest, ...]:
+    return whole_term_tests(record, fit.problem, record.estimates[0], unpruned().coefs, fit.levels)
+
+
+def plain_estimate(design: Design, fit: SingleFit) -> Estimate:
+    """The unpruned estimate with the family's own covariance, whichever the fit used."""
+    return Translation(design, fit.problem).estimates(fit_unpruned(fit.problem, fit.units)[0])[0]
 
 
 def multilevel_record(
-    design: Design, options: Options, fit: MultilevelFit, tests: GroupTests, first: SingleRecord | None = None
+    design: Design, options: Options, fit: MultilevelFit, first: SingleRecord | None = None
 ) -> MultilevelRecord:
-    """Any shapes and levels that were frozen are those of the model ``first``."""
-    problem, structure, merged, own = fit.problem, fit.structure, fit.merged, fit.merged.own
-    translation, assignment = Translation(design, problem), structure.assignment
+    """After a search, ``first`` is the one model of all the rows, whose shapes and level effects were
+    frozen."""
+    problem, structure, merged, tests = fit.problem, fit.structure, fit.merged, fit.tests
+    translation = Translation(design, problem)
     coefs = translation.predicting([*(model.coefs for model in fit.models), merged.unseen])
-    by_term = np.logical_or.reduceat(fit.not_estimable, [term.start for term in design.spans], axis=1)
-    by_term[problem.totals.count <= len(tests.own)] = False
+    not_estimable = np.logical_or.reduceat(fit.not_estimable, [span.start for span in design.spans], axis=1)
+    not_estimable[problem.totals.count <= len(tests.own)] = False
     # Shrinking leaves a trace of residual, so it is the groups' own fits that show perfection.
     plain = tests.scatter(trusting=True)
     perfect = (
@@ -203,6 +130,11 @@ def multilevel_record(
         and plain.df.sum() > 0
         and translation.is_perfect(plain.fits.squares[plain.df > 0].sum())
     )
+    log_evidence = merged.diagnostics.log_evidence + (fit.levels.occam if fit.levels else 0)
+
+    lone = Lazy(fit.baselines.lone).then(attrgetter("of_all"))
+    user_lone, common = lone.then(translation.directions), fit.posteriors.common
+    profiles = Lazy(find_profiles, common.problem, common.problem.rows.together, common.estimate)
     *posteriors, unseen = _posteriors(translation, fit, plain, options.shrink)
     several = _of_several(
         translation, options, fit.models, fit.estimates, spreads(structure.pooling), options.shrink
@@ -210,60 +142,116 @@ def multilevel_record(
     if options.shrink:
         information = np.einsum("gjj->", tests.sums.information) / len(fit.models) / problem.basis.width
         several["precision"] = float(information / structure.pooling.posterior.dispersion)
-    return MultilevelRecord(
+    sets, pairs = _slope_sets(problem, fit), Lazy(compare_pairs, fit, bool(options.merge))
+    evidence = ShapeEvidence.of_random_intercepts(fit.shapes) if fit.shapes else None
+    record = MultilevelRecord(
         **several,
         scoring=ScoringModel(
             design,
             problem.family,
             coefs[:-1],
-            assignment,
+            structure.assignment,
             coefs[-1],
-            shifts=None if own is None else own.shifts,
+            shifts=merged.shifts,
             effects=first.scoring.effects if first else level_effects(fit.levels),
         ),
-        shapes=()
-        if first
-        else shape_records(
-            design, problem, fit.levels, Weighed.of(fit.shapes) if fit.shapes else None, shared=True
-        ),
-        models=translation.models(fit.models, fit.estimates, structure.parts),
-        llf=own.llf if own else sum(model.llf for model in fit.models),
-        log_evidence=merged.log_evidence + (fit.levels.occam if fit.levels else 0),
-        converged=all(model.converged for model in fit.models),
-        perfect=bool(perfect),
+        columns=translation.columns(lone),
+        shapes=() if first else shape_records(design, problem, fit.levels, evidence, shared=True),
+        models=_merged_models(translation, fit, profiles),
+        joint_diagnostics=replace(merged.diagnostics, log_evidence=log_evidence, perfect=bool(perfect)),
+        edf=merged.edf,
+        pairs=pairs.then(Comparisons.each) if len(fit.models) <= MOST_MODELS_KEPT_IN_FULL else NOTHING,
+        shown=Lazy(pairs_to_show, pairs, sets, bool(options.merge)),
         steps=tuple(fit.steps),
         tree=fit.tree,
         exact=structure.first is None or structure.first.partition.exact,
         overall=fit.overall,
-        posteriors=tuple(posteriors),
-        unseen=unseen,
+        posteriors=tuple(
+            replace(posterior, lone=Lazy(_lone_of_group, translation, fit.baselines.lone, group))
+            for group, posterior in enumerate(posteriors)
+        ),
+        unseen=replace(unseen, lone=user_lone),
         information=fit.information,
-        not_estimable=tuple(tuple(np.flatnonzero(groups).tolist()) for groups in by_term.T),
+        not_estimable=tuple(tuple(np.flatnonzero(groups).tolist()) for groups in not_estimable.T),
         separated=tuple(np.flatnonzero(fit.separated).tolist()),
-        sets=_slope_sets(problem, fit),
+        sets=sets,
         roots=tuple(fit.roots),
-        common=translation.estimates([fit.posteriors.common.estimate])[0],
+        terms=Lazy(_heterogeneity_tests, fit, len(design.spans)),
+        common=replace(translation.estimates([common.estimate])[0], profiles=profiles, lone=user_lone),
         ordered=design.grouping is not None and design.grouping.ordered and options.merge == "tree",
         merging_cost=merged.merging_cost,
         missed_curves=fit.missed_curves,
-        own=OwnFit(own.deviance, own.edf) if own else None,
     )
+    if first:
+        return replace(record, term_tests=first.term_tests)
+    arguments = record, common.problem, record.common, common.estimate.coefs, fit.levels
+    return replace(record, term_tests=Lazy(whole_term_tests, *arguments))
 
 
-def mixture_record(design: Design, options: Options, problem: Problem, fit: MixtureFit) -> MixtureRecord:
-    translation, basis, parts = Translation(design, problem), problem.basis, fit.components
+def _merged_models(
+    translation: Translation, fit: MultilevelFit, common_profiles: Lazy[tuple[Profile, ...]]
+) -> tuple[ModelRecord, ...]:
+    records = []
+    for m, (estimate, groups) in enumerate(
+        zip(translation.estimates(fit.estimates), fit.structure.parts, strict=True)
+    ):
+        working, single = fit.estimates[m], Lazy(fit.single, m)
+        alone = single.then(partial(_own_estimate, translation))
+        if working.is_pooled:
+            profiles = Lazy(_profiles_in_common, fit, working, common_profiles)
+        else:
+            profiles = single.then(SingleFit.profiles)
+        lone = Lazy(_lone_of_model, translation, fit.baselines.lone, m)
+        records.append(
+            translation.model(
+                fit.models[m],
+                working,
+                groups,
+                estimate=Lazy.of(replace(estimate, profiles=profiles, lone=lone)),
+                null=single.then(SingleFit.null),
+                unpruned=single.then(partial(_unpruned_model, translation, groups=groups)),
+                alone=alone if working.is_pooled else NOTHING,
+            )
+        )
+    return tuple(records)
+
+
+def _profiles_in_common(
+    fit: MultilevelFit, pooled: UnprunedFit, common_profiles: Lazy[tuple[Profile, ...]]
+) -> tuple[Profile, ...]:
+    """The common estimate's profiles, for the coefficients that a model's pooled estimate takes from it."""
+    moved = fit.problem.basis.to_user @ (pooled.coefs - fit.posteriors.common.estimate.coefs)
+    return tuple(profile for profile in common_profiles() if not moved[profile.column])
+
+
+def _heterogeneity_tests(fit: MultilevelFit, n_terms: int) -> tuple[HypothesisTest, ...]:
+    """For each of the formula's terms, the test that it is the same in all the groups."""
+    basis, tests = fit.problem.basis, fit.structure.terms or term_tests(fit.tests, fit.roots)
+    if basis.has_constant:
+        tests = dict.fromkeys(basis.sources[0], fit.roots.intercepts) | tests
+    return tuple(tests.get(t, UNTESTED) for t in range(n_terms))
+
+
+def mixture_record(design: Design, options: Options, fit: MixtureFit) -> MixtureRecord:
+    problem, parts = fit.problem, fit.components
+    translation, basis = Translation(design, problem), problem.basis
     fits, unpruned = [part.model for part in parts], [part.estimate for part in parts]
     shares = np.array([part.proportion for part in parts])
     squares = shares @ (fit.mixture.coefs - np.average(fit.mixture.coefs, axis=0, weights=shares)) ** 2
     spread = np.array([squares[term.start : term.stop].mean() for term in basis.terms])
-    models = []
-    for model, part in zip(translation.models(fits, unpruned, [None] * len(parts)), parts, strict=True):
+    # Any component may hold a lone row, so each has those of all the rows.
+    lone, models = Lazy(_lone_of_all, problem.rows), []
+    for part, estimate in zip(parts, translation.estimates(unpruned), strict=True):
+        model = translation.model(
+            part.model,
+            part.estimate,
+            None,
+            estimate=Lazy.of(replace(estimate, lone=lone.then(translation.directions))),
+            unpruned=Lazy.of(translation.unpruned_model(None, part.unpruned)),
+        )
         share = part.rows / model.rows
         expected = {name: getattr(model, name) * share for name in ("rows", "count", "events")}
-        measures = None if model.is_unpruned else translation.measures(part.unpruned, None)
-        models.append(
-            replace(model, **expected, lines=float(np.round(model.lines * share)), unpruned=measures)
-        )
+        models.append(replace(model, **expected, lines=float(np.round(model.lines * share))))
     gate = fit.mixture.gate @ fit.gating.to_user.T
     membership = None if fit.of_groups is None else fit.of_groups.T
     return MixtureRecord(
@@ -271,16 +259,14 @@ def mixture_record(design: Design, options: Options, problem: Problem, fit: Mixt
         scoring=ScoringModel(
             design, problem.family, translation.coefs(fit.mixture.coefs), gate=gate, membership=membership
         ),
+        columns=translation.columns(lone),
         models=tuple(models),
         shapes=shape_records(design, problem),
-        llf=fit.llf,
-        log_evidence=fit.log_evidence,
-        converged=fit.converged,
-        perfect=fit.perfect,
-        pairs=tuple(fit.pairs),
+        joint_diagnostics=fit.diagnostics,
+        pairs=Lazy.of(tuple(fit.pairs)),
         proportions=shares,
         gate_rank=fit.gating.width,
-        joint=_joint(translation, fit),
+        joint=replace(_joint(translation, fit), lone=Lazy(_lone_of_mixture, fit, lone)),
         identification=fit.identification,
         starts=tuple(fit.starts),
         merges=tuple(fit.merges),
@@ -289,6 +275,18 @@ def mixture_record(design: Design, options: Options, problem: Problem, fit: Mixt
         met_collapse=fit.met_collapse,
         trace=fit.trace,
     )
+
+
+def _lone_of_all(rows: Rows) -> Floats:
+    return lone_directions(rows, [rows.together])[0][0]
+
+
+def _lone_of_mixture(fit: MixtureFit, of_columns: Lazy[Floats]) -> Directions | None:
+    """The lone directions of the joint estimate: in each component's coefficients, and in its gate."""
+    components = np.eye(len(fit.components))
+    of_gate = _lone_of_all(MappedRows(fit.problem.rows, fit.gating.as_block))
+    to_user = np.kron(components, linalg.block_diag(fit.problem.basis.to_user, fit.gating.to_user))
+    return user_directions(to_user, np.kron(components, linalg.block_diag(of_columns(), of_gate)))
 
 
 def _of_several(
@@ -306,7 +304,6 @@ def _of_several(
     covs = covs[~np.isnan(covs).any(axis=(1, 2))]
     return {
         "options": options,
-        "columns": translation.columns(),
         "totals": translation.totals(),
         "joint_relevance": translation.relevance(
             np.max([fit.variances for fit in fits], axis=0),
@@ -342,7 +339,12 @@ def _posteriors(
         own = plain.pooled + (plain.dispersion - plain.pooled) * (1 - PRIOR_DF / (plain.df + PRIOR_DF))
         dispersions, dfs = [*own.tolist(), *dispersions], [*posteriors.df.tolist(), *dfs]
     known = np.nan_to_num(dispersions, nan=posteriors.pooling.posterior.dispersion).tolist()
-    return list(map(Estimate, basis.user_coefs(means), covariances(basis.to_user, covs), known, dfs))
+    return [
+        Estimate(coefs, cov, dispersion=dispersion, df=df)
+        for coefs, cov, dispersion, df in zip(
+            basis.user_coefs(means), covariances(basis.to_user, covs), known, dfs, strict=True
+        )
+    ]
 
 
 def _joint(translation: Translation, fit: MixtureFit) -> Estimate:

@@ -1,8 +1,12 @@
-"""The records. An array has an entry for each of the formula's terms, columns or groups, as its name says."""
+"""What a fit found, in the user's units. Results show these records, and files hold them.
 
-from collections.abc import Iterable
+An array has an entry for each of the formula's terms, columns or groups, as its record says. A part that
+takes further passes over the rows is a `Lazy`, and is worked out when a summary or a file first wants it.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,12 +17,15 @@ from mmstats.design.design import Design
 from mmstats.design.sample import Encoded
 from mmstats.display.numbers import format_group, list_names
 from mmstats.engine.basis import CollinearSet
+from mmstats.engine.diagnostics import Diagnostics, NullModel
+from mmstats.errors import OptionError, UnavailableError
 from mmstats.families import Family
 from mmstats.inference.estimate import Directions, Estimate
-from mmstats.inference.outcomes import Comparison
+from mmstats.inference.outcomes import Comparison, HypothesisTest
 from mmstats.inference.ratio import Groups
 from mmstats.inference.wald import Wald
 from mmstats.options import Options
+from mmstats.runtime.lazy import EMPTY, NOTHING, Lazy
 from mmstats.scoring.model import ScoringModel
 from mmstats.scoring.snapshot import Development
 from mmstats.similarity import model_count_bounds
@@ -29,7 +36,8 @@ class ColumnRecord:
     """The design's columns, whose span has the dimension ``rank``.
 
     ``aliases`` has, for the ``aliased`` columns, the changes of the coefficients that change no prediction.
-    ``lone`` has the columns whose moments would give a lone row away. The last three are filled in on demand.
+    ``lone`` has the columns whose moments would give a lone row away. With more columns than rows, the
+    variance inflation factors and the condition number are None.
     """
 
     mean: Floats
@@ -40,9 +48,9 @@ class ColumnRecord:
     sets: tuple[CollinearSet, ...] = ()
     aliased: tuple[int, ...] = ()
     aliases: Directions | None = None
-    vif: Floats | None = None
-    condition_number: float | None = None
-    lone: tuple[int, ...] = ()
+    vif: Lazy[Floats | None] = NOTHING
+    condition_number: Lazy[float | None] = NOTHING
+    lone: Lazy[tuple[int, ...]] = EMPTY
 
     @property
     def sizes(self) -> Floats:
@@ -100,43 +108,30 @@ class Relevance:
         return np.array([status == "kept" for status in self.status])
 
 
+class TermRelevance(NamedTuple):
+    precision: float
+    edf: float
+    log_bayes_factor: float
+    kept: bool
+    status: str
+
+
 @dataclass(frozen=True, eq=False)
-class Measures:
-    """How one set of coefficients fits a model's rows. A ``perfect`` fit leaves only rounding.
-    ``multiplicity_penalised`` is as in `ModelFit`."""
+class UnprunedModel:
+    """A model's unpruned fit of its own rows, as a model in its own right."""
 
     relevance: Relevance
-    dispersion: float
-    llf: float
-    deviance: float
-    pearson: float
-    log_evidence: float
-    passes: int = 1
-    converged: bool = True
-    perfect: bool = False
-    multiplicity_penalised: bool = False
-
-    @property
-    def edf(self) -> float:
-        return float(self.relevance.edf.sum())
-
-
-@dataclass(frozen=True)
-class NullModel:
-    """The model without features."""
-
-    intercept: float
-    llf: float
-    deviance: float
+    diagnostics: Diagnostics
 
 
 @dataclass(frozen=True, eq=False)
 class ModelRecord:
-    """One model, with the totals of its own rows. ``measures`` are those of the coefficients that predict.
+    """One model, with the totals of its own rows. ``relevance`` and ``diagnostics`` describe the coefficients
+    that predict.
 
-    ``estimate`` is the unpruned fit, or None with more columns than rows. If it ``is_unpruned``, the model
-    predicts with that. If it is pooled, ``alone`` is the fit of the model's own rows. That, its measures
-    ``unpruned``, and ``null`` are filled in on demand.
+    ``estimate`` is what tests and intervals come from, or None with more columns than rows. If the model
+    ``is_unpruned``, it predicts with that estimate. If the estimate is pooled over groups, ``alone`` is that
+    of the model's own rows.
     """
 
     lines: float
@@ -144,12 +139,24 @@ class ModelRecord:
     count: float
     events: float
     mean: float
-    measures: Measures
-    estimate: Estimate | None = None
+    relevance: Relevance
+    diagnostics: Diagnostics
+    estimate: Lazy[Estimate | None] = NOTHING
     is_unpruned: bool = False
-    unpruned: Measures | None = None
-    null: NullModel | None = None
-    alone: Estimate | None = None
+    unpruned: Lazy[UnprunedModel | None] = NOTHING
+    null: Lazy[NullModel | None] = NOTHING
+    alone: Lazy[Estimate | None] = NOTHING
+
+    @property
+    def edf(self) -> float:
+        return float(self.relevance.edf.sum())
+
+    def with_estimates(self, change: Callable[[Estimate], Estimate]) -> "ModelRecord":
+        """The model with each estimate that it has changed."""
+        estimate, alone = self.estimate(), self.alone()
+        return replace(
+            self, estimate=Lazy.of(estimate and change(estimate)), alone=Lazy.of(alone and change(alone))
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,13 +188,15 @@ class TermTest:
     """The test that a shape, or a combination of features, has no effect. ``terms`` are its names."""
 
     terms: tuple[str, ...]
-    log_p: float
+    test: HypothesisTest
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Record:
-    """What every fit has. ``models`` has an entry for each row of the scoring model's coefficients.
-    ``term_tests`` and ``development`` are filled in on demand."""
+    """What every fit has. ``models`` has an entry for each row of the scoring model's coefficients."""
+
+    # What a file calls this kind of fit.
+    kind: ClassVar[str]
 
     scoring: ScoringModel
     options: Options
@@ -195,7 +204,7 @@ class Record:
     totals: GroupTotals
     models: tuple[ModelRecord, ...]
     shapes: tuple[ShapeRecord, ...] = ()
-    term_tests: tuple[TermTest, ...] = ()
+    term_tests: Lazy[tuple[TermTest, ...]] = EMPTY
     development: Development | None = None
 
     @property
@@ -213,13 +222,50 @@ class Record:
     @property
     def relevance(self) -> Relevance:
         """That of all the models together."""
-        return self.models[0].measures.relevance
+        return self.models[0].relevance
+
+    @property
+    def diagnostics(self) -> Diagnostics:
+        """Those of all the rows."""
+        return self.models[0].diagnostics
+
+    @property
+    def estimates(self) -> list[Estimate]:
+        """Each model's. There is none with more columns than rows."""
+        return [estimate for model in self.models if (estimate := model.estimate())]
+
+    def term_relevance(self) -> dict[str, TermRelevance]:
+        """By the name of each term. Those without columns, which are coded or have a single bin, come
+        last."""
+        found = map(TermRelevance, *(getattr(self.relevance, name) for name in TermRelevance._fields))
+        rows = dict(zip((term.name for term in self.design.spans), found, strict=True))
+        for shape in self.shapes:
+            precision, edf, gain, kept, status = rows.get(shape.name, (np.inf, 0.0, 0.0, False, "dropped"))
+            if shape.precision is not None and shape.precision < np.inf:
+                precision, kept, status = shape.precision, True, "kept"
+            if kept and shape.edf and shape.log_bayes_factor is not None:
+                edf, gain = shape.edf, shape.log_bayes_factor
+            rows[shape.name] = TermRelevance(precision, edf, gain, kept, status)
+        return rows
 
     @property
     def is_one_of_several(self) -> bool:
         """Whether it is one model of a fit with groups or components, and not the whole fit."""
         has_several = self.design.grouping is not None or self.options.components is not None
         return self.scoring.is_single and has_several
+
+    def require_whole(self, caller: str) -> None:
+        if self.is_one_of_several:
+            raise OptionError(f"{caller} takes the whole result, not one of its models.")
+
+    def require_development(self, caller: str, with_snapshot: bool = False) -> Development:
+        if self.development is None or (with_snapshot and self.development.snapshot() is None):
+            raise UnavailableError(
+                f"{caller} needs tables of the fit's own rows, which this result lacks: it is one of "
+                "several models, an unpruned fit without the rows, or was saved by an earlier release. Use "
+                "the whole result, or fit again."
+            )
+        return self.development
 
     @property
     def level_edf(self) -> float:
@@ -273,7 +319,7 @@ class Record:
 
     @property
     def dispersions(self) -> Floats:
-        return np.array([model.measures.dispersion for model in self.models])
+        return np.array([model.diagnostics.dispersion for model in self.models])
 
     def group_names(self, groups: Iterable[int]) -> list[str]:
         """Group values as text."""
@@ -313,6 +359,8 @@ class Record:
 class SingleRecord(Record):
     """One model. ``groups`` are those that it was fitted on, if it is one of several."""
 
+    kind = "model"
+
     groups: tuple[int, ...] | None = None
 
     @property
@@ -325,22 +373,24 @@ class SeveralRecord(Record):
     """Several models. ``spread`` is the standard deviation, between them, of each term's part of η.
 
     ``length`` is that of the longest model's standardised coefficients, and ``precision`` the average of a
-    coefficient's. ``pairs`` has the tests of all pairs of models, or None until they are made.
+    coefficient's. ``pairs`` has the tests of all pairs of models, or None if they are too many to keep.
+
     """
 
     joint_relevance: Relevance
     spread: Floats
     length: float
     precision: float
-    llf: float
-    log_evidence: float
-    converged: bool = True
-    perfect: bool = False
-    pairs: tuple[Comparison, ...] | None = None
+    joint_diagnostics: Diagnostics
+    pairs: Lazy[tuple[Comparison, ...] | None] = NOTHING
 
     @property
     def relevance(self) -> Relevance:
         return self.joint_relevance
+
+    @property
+    def diagnostics(self) -> Diagnostics:
+        return self.joint_diagnostics
 
     def bounds(self, alpha: float | None = None) -> tuple[int, int]:
         """The thesis's bounds on the number of models, at this length and precision.

@@ -20,7 +20,7 @@ from mmstats.design.sample import Encoded
 from mmstats.engine.linalg import inverse_root
 from mmstats.inference.equality import units_of
 from mmstats.inference.estimate import Band, Estimate
-from mmstats.inference.outcomes import UNTESTED, Adjusted, Comparison, Outcome
+from mmstats.inference.outcomes import UNTESTED, Comparison, HypothesisTest
 from mmstats.inference.ratio import Groups
 from mmstats.models.mixture.adequacy import Merge, SizeTest
 from mmstats.models.mixture.fit import Identification
@@ -29,17 +29,9 @@ from mmstats.models.multilevel.merging import MergeStep, Tree
 from mmstats.models.multilevel.power import GroupInformation, PowerStudy
 from mmstats.models.multilevel.search import Candidate
 from mmstats.records.record import SeveralRecord
-from mmstats.runtime.lazy import cached_property
+from mmstats.runtime.lazy import EMPTY, Lazy, cached_property
 from mmstats.scoring.model import ScoringModel
 from mmstats.similarity import chi2_logsf, holm
-
-
-@dataclass(frozen=True)
-class OwnFit:
-    """How all the rows are fitted where each group keeps its own intercept."""
-
-    deviance: float
-    edf: float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,29 +44,31 @@ class MultilevelRecord(SeveralRecord):
     perfectly.
 
     ``sets`` has each model's slope set. ``roots`` are the tests of the intercepts and of the slopes, and
-    ``terms`` those of each term, filled in on demand. ``common`` estimates the average effects. Files of
+    ``terms`` those of each term. ``common`` estimates the average effects. Files of
     format 1 have none of these three. ``merging_cost`` is as in `Models`. Curves of the columns
     ``missed_curves`` would explain the groups' differences. ``search`` has the candidates that were tried,
     the best first.
     """
 
+    kind = "multilevel"
+
+    edf: float
     steps: tuple[MergeStep, ...]
     tree: Tree | None
     exact: bool
-    overall: Outcome | None
+    overall: HypothesisTest | None
     posteriors: tuple[Estimate, ...]
     unseen: Estimate
     information: GroupInformation
     not_estimable: tuple[tuple[int, ...], ...]
     separated: tuple[int, ...]
     sets: Ints
-    shown: tuple[Comparison, ...] = ()
-    roots: tuple[Adjusted, ...] = ()
-    terms: tuple[Adjusted, ...] = ()
+    shown: Lazy[tuple[Comparison, ...]] = EMPTY
+    roots: tuple[HypothesisTest, ...] = ()
+    terms: Lazy[tuple[HypothesisTest, ...]] = EMPTY
     common: Estimate | None = None
     ordered: bool = False
     merging_cost: float = 0.0
-    own: OwnFit | None = None
     missed_curves: tuple[int, ...] = ()
     search: tuple[Candidate, ...] = ()
 
@@ -88,6 +82,10 @@ class MultilevelRecord(SeveralRecord):
         return self.information.slopes + self.columns.has_constant
 
     @property
+    def has_own_intercepts(self) -> bool:
+        return self.scoring.shifts is not None
+
+    @property
     def n_slope_sets(self) -> int:
         return int(self.sets.max()) + 1
 
@@ -97,11 +95,12 @@ class MultilevelRecord(SeveralRecord):
         return [f"S{number + 1}" for number in self.sets.tolist()]
 
     @property
-    def deciding_test(self) -> Adjusted:
+    def deciding_test(self) -> HypothesisTest:
         """The test that says whether the groups differ."""
         if self.slopes_first:
-            return min(self.roots, key=lambda test: np.nan_to_num(test.outcome.log_p, nan=1))
-        return Adjusted(overall := self.overall or UNTESTED, overall.log_p)
+            return min(self.roots, key=lambda test: np.nan_to_num(test.log_p, nan=1))
+        overall = self.overall or UNTESTED
+        return overall.adjusted(overall.log_p)
 
     @property
     def assignment(self) -> Ints:
@@ -150,7 +149,7 @@ class MultilevelRecord(SeveralRecord):
         """Each row's band, from its group's estimate."""
         band = np.empty((4, len(encoded.x)))
         for group, rows in pd.Series(encoded.groups).groupby(encoded.groups).indices.items():
-            x, own = encoded.x[rows], self.models[self.assignment[group]].estimate
+            x, own = encoded.x[rows], self.models[self.assignment[group]].estimate()
             estimate = (
                 self.unseen
                 if group < 0 or own is None
@@ -201,6 +200,8 @@ class MixtureRecord(SeveralRecord):
 
     ``emptied`` counts the components that ran out of rows, as against those in ``merges``.
     """
+
+    kind = "mixture"
 
     proportions: Floats
     gate_rank: int

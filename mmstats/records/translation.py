@@ -1,21 +1,25 @@
 """From the numeric code's working coordinates to the user's terms, columns and units."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
 from mmstats.arrays import Bools, Floats
 from mmstats.design.design import Design
 from mmstats.engine.basis import REMAINDER
+from mmstats.engine.diagnostics import Diagnostics
 from mmstats.engine.linalg import solve
 from mmstats.engine.problem import Problem
-from mmstats.inference.estimate import Directions, Estimate, covariances, echelon, user_directions
+from mmstats.inference.estimate import Directions, Estimate, covariances, echelon, touched, user_directions
 from mmstats.inference.ratio import Groups
 from mmstats.inference.unpruned import UnprunedFit
 from mmstats.models.single import ModelFit
-from mmstats.records.record import ColumnRecord, GroupTotals, Measures, ModelRecord, Relevance
-from mmstats.runtime.lazy import cached_property
+from mmstats.records.record import ColumnRecord, GroupTotals, ModelRecord, Relevance, UnprunedModel
+from mmstats.runtime.lazy import NOTHING, Lazy, cached_property
+from mmstats.selection.collinear import variance_inflation
 from mmstats.selection.signs import snapped
 
 # Of so many terms, the chance that most get the very same variance is nil, unless it was one for all.
@@ -50,19 +54,31 @@ class Translation:
         """One amount a working term, divided equally among the user's terms behind it."""
         return self.membership @ (values / self.membership.sum(axis=0))
 
-    def columns(self) -> ColumnRecord:
+    def columns(self, lone: Lazy[Floats]) -> ColumnRecord:
+        """``lone`` has the working directions that lone rows determine."""
         basis, moments = self.problem.basis, self.problem.moments
         mean, variance = moments.mean, np.diag(moments.cov)
-        is_indicator = (variance > 0) & np.isclose(variance, mean * (1 - mean), atol=0)
-        return ColumnRecord(
-            mean,
-            np.sqrt(variance),
-            is_indicator,
-            basis.width,
-            basis.has_constant,
-            basis.sets,
-            basis.aliased,
-            self._aliases(),
+        columns = ColumnRecord(
+            mean=mean,
+            sd=np.sqrt(variance),
+            is_indicator=(variance > 0) & np.isclose(variance, mean * (1 - mean), atol=0),
+            rank=basis.width,
+            has_constant=basis.has_constant,
+            sets=basis.sets,
+            aliased=basis.aliased,
+            aliases=self._aliases(),
+        )
+        if self.problem.is_wide:
+            # There is no covariance to give rows away, but a level's own slope may have seen only one.
+            of_factors = np.array([not span.numeric for span in self.design.spans for _ in range(span.width)])
+            slopes = np.flatnonzero(of_factors & ~columns.is_indicator & (variance > 0))
+            return replace(columns, lone=Lazy.of(tuple(slopes.tolist())))
+        measured = Lazy(measure_collinearity, moments.cov)
+        return replace(
+            columns,
+            vif=measured.then(itemgetter(0)),
+            condition_number=measured.then(itemgetter(1)),
+            lone=lone.then(self._touched_columns),
         )
 
     def totals(self) -> GroupTotals:
@@ -124,23 +140,6 @@ class Translation:
             alike=bool(alike),
         )
 
-    def measures(self, fit: ModelFit, groups: Groups | None) -> Measures:
-        """Of a model of these groups, or of all."""
-        return Measures(
-            self.relevance(fit.variances, fit.edf, fit.log_bayes_factors),
-            *(
-                fit.dispersion,
-                fit.llf,
-                fit.deviance,
-                fit.pearson,
-                fit.log_evidence,
-                fit.passes,
-                fit.converged,
-            ),
-            self.is_perfect(fit.deviance, groups),
-            fit.multiplicity_penalised,
-        )
-
     def is_perfect(self, deviance: float, groups: Groups | None = None) -> bool:
         """Whether rounding could have made a deviance of this size."""
         family, totals = self.problem.family, self.problem.totals
@@ -151,34 +150,54 @@ class Translation:
 
     def estimates(self, fits: Sequence[UnprunedFit]) -> list[Estimate]:
         basis = self.problem.basis
+        covs = covariances(basis.to_user, np.array([fit.cov for fit in fits]))
         return [
             Estimate(
-                coefs=basis.user_coefs(fit.coefs),
-                cov=cov,
-                dispersion=fit.dispersion,
-                df=fit.df,
-                cov_type=fit.cov_type,
-                null=user_directions(basis.to_user, fit.null),
-                separating=self._separating(fit.separating_direction) if fit.separated else None,
-                converged=fit.converged,
-                column_df=fit.column_df,
-                noise=fit.noise,
-                is_firth=fit.is_firth,
-                at_edge=fit.at_edge,
-                is_pooled=fit.is_pooled,
-                pending=fit.pending,
+                basis.user_coefs(fit.coefs),
+                cov,
+                self.directions(fit.null),
+                self._separating(fit.separating_direction),
+                **fit.shared_fields(),
             )
-            for fit, cov in zip(
-                fits, covariances(basis.to_user, np.array([fit.cov for fit in fits])), strict=True
-            )
+            for fit, cov in zip(fits, covs, strict=True)
         ]
 
-    def models(
-        self, fits: Sequence[ModelFit], unpruned: Sequence[UnprunedFit], parts: Sequence[Groups | None]
-    ) -> tuple[ModelRecord, ...]:
-        """A record for each model, which has these groups. ``unpruned`` is empty if there is no such fit."""
-        totals, records = self.problem.totals, []
-        table = np.array(
+    def directions(self, working: Floats) -> Directions | None:
+        return user_directions(self.problem.basis.to_user, working)
+
+    def model(
+        self, fit: ModelFit, made: UnprunedFit | None, groups: Groups | None, **parts: Any
+    ) -> ModelRecord:
+        """The record of a model of these groups, or of all. ``made`` is its estimate, unless that is
+        deferred, and ``parts`` are the record's lazy fields."""
+        totals = self._model_totals if groups is None else self._model_totals[:, groups]
+        lines, rows, count, events, response, weight = totals.sum(axis=1).tolist()
+        is_unpruned = bool(made and not made.is_pooled and np.array_equal(fit.coefs, made.coefs))
+        if is_unpruned:
+            parts["unpruned"] = NOTHING
+        return ModelRecord(
+            lines,
+            rows,
+            count,
+            events,
+            response / weight,
+            *self._assess(fit, groups),
+            is_unpruned=is_unpruned,
+            **parts,
+        )
+
+    def unpruned_model(self, groups: Groups | None, fit: ModelFit) -> UnprunedModel:
+        return UnprunedModel(*self._assess(fit, groups))
+
+    def _assess(self, fit: ModelFit, groups: Groups | None) -> tuple[Relevance, Diagnostics]:
+        perfect = self.is_perfect(fit.diagnostics.deviance, groups)
+        relevance = self.relevance(fit.variances, fit.edf, fit.log_bayes_factors)
+        return relevance, replace(fit.diagnostics, perfect=perfect)
+
+    @cached_property
+    def _model_totals(self) -> Floats:
+        totals = self.problem.totals
+        return np.array(
             [
                 totals.lines,
                 totals.rows,
@@ -188,22 +207,9 @@ class Translation:
                 totals.weight,
             ]
         )
-        estimates = self.estimates(unpruned) if unpruned else [None] * len(fits)
-        for m, (fit, estimate, groups) in enumerate(zip(fits, estimates, parts, strict=True)):
-            lines, rows, count, events, total, weight = (
-                (table if groups is None else table[:, groups]).sum(axis=1).tolist()
-            )
-            same = (
-                bool(unpruned)
-                and not (unpruned[m].is_pooled or unpruned[m].pending)
-                and np.array_equal(fit.coefs, unpruned[m].coefs)
-            )
-            records.append(
-                ModelRecord(
-                    lines, rows, count, events, total / weight, self.measures(fit, groups), estimate, same
-                )
-            )
-        return tuple(records)
+
+    def _touched_columns(self, directions: Floats) -> tuple[int, ...]:
+        return tuple(np.flatnonzero(touched(self.directions(directions), len(self.design.columns))).tolist())
 
     @cached_property
     def _whole(self) -> tuple[float, float]:
@@ -212,8 +218,10 @@ class Translation:
         weight = totals.weight.sum()
         return weight, max(totals.weighted_square.sum() - totals.weighted_response.sum() ** 2 / weight, 0)
 
-    def _separating(self, direction: Floats) -> tuple[int, ...]:
+    def _separating(self, direction: Floats | None) -> tuple[int, ...] | None:
         """The columns that move most along the direction; none if it only moves the intercept."""
+        if direction is None:
+            return None
         moved = np.abs(self.problem.basis.to_user @ direction) * np.sqrt(np.diag(self.problem.moments.cov))
         if moved.max() <= 1e-3 * np.abs(direction).max():
             return ()
@@ -231,3 +239,15 @@ class Translation:
         return echelon(
             np.eye(len(cov))[:, aliased] - basis.to_user @ working.T, np.where(sizes > 0, sizes, 1)
         )[0]
+
+
+def measure_collinearity(cov: Floats) -> tuple[Floats, float]:
+    """The variance inflation factor of each column, or NaN if it does not vary, and the condition number of
+    the standardised columns."""
+    sd = np.sqrt(np.diag(cov))
+    varies = sd > 0
+    corr = cov[np.ix_(varies, varies)] / np.outer(sd[varies], sd[varies])
+    values = np.linalg.eigvalsh(corr) if varies.any() else np.ones(1)
+    vif = np.full(len(varies), np.nan)
+    vif[varies] = variance_inflation(corr)
+    return vif, float(np.sqrt(values[-1] / values[0])) if values[0] > 1e-13 * values[-1] else np.inf

@@ -39,7 +39,7 @@ from mmstats.display.numbers import (
     list_names,
 )
 from mmstats.reporting.page import Part, Picture, Section, cov_types, table_of
-from mmstats.results.loading import AnyResult
+from mmstats.results import AnyResult
 from mmstats.results.mixture import MixtureResult
 from mmstats.results.several import MultilevelResult
 from mmstats.summaries.parts import header
@@ -170,11 +170,11 @@ def _history(result: MultilevelResult) -> Table:
         "Step": [str(number) for number in range(1, len(steps) + 1)],
         "Decision": [step.action + f" {step.tested}" * result.record.slopes_first for step in steps],
         "Groups": [" | ".join(result.record.describe(p, 5) for p in step.parts) for step in steps],
-        "Statistic": [format_number(step.outcome.statistic) for step in steps],
-        "df": [format_df(step.outcome.df) for step in steps],
-        "Resid. df": [format_df(step.outcome.df_resid) for step in steps],
-        "p-value": [format_probability(step.outcome.log_p) for step in steps],
-        "Adjusted": [format_probability(step.log_p_adjusted).replace("NA", "") for step in steps],
+        "Statistic": [format_number(step.test.statistic) for step in steps],
+        "df": [format_df(step.test.df) for step in steps],
+        "Resid. df": [format_df(step.test.df_resid) for step in steps],
+        "p-value": [format_probability(step.test.log_p) for step in steps],
+        "Adjusted": [format_probability(step.test.log_p_adjusted).replace("NA", "") for step in steps],
     }
     note = "A merge unites models that cannot be told apart."
     if result.record.tree is not None:

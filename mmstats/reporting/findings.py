@@ -24,6 +24,7 @@ from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.numbers import count_of, format_amount, format_number, format_probability, list_names
 from mmstats.errors import LimitError, UnavailableError
 from mmstats.families import IDENTITY
+from mmstats.inference.outcomes import UNTESTED
 from mmstats.records.record import Record, SingleRecord
 from mmstats.records.several import MixtureRecord, MultilevelRecord
 from mmstats.reporting.page import (
@@ -37,8 +38,8 @@ from mmstats.reporting.page import (
     span,
     table_of,
 )
+from mmstats.results import AnyResult
 from mmstats.results.adapter import ModelResult
-from mmstats.results.loading import AnyResult
 from mmstats.results.mixture import MixtureResult
 from mmstats.results.several import MultilevelResult
 from mmstats.summaries.mixture import mixture_verdict
@@ -65,7 +66,7 @@ def models_section(result: AnyResult, overview: list[Table]) -> Section:
     """``overview`` has the summary's tables of all the models together."""
     record, models = result.record, models_of(result)
     parts: list[Part] = [*overview]
-    combined = combined_columns(result._tested)
+    combined = combined_columns(result.record)
     if isinstance(result, MixtureResult):
         parts.append(
             Paragraph("A prediction averages the models' means, weighted by the probability of each.")
@@ -120,7 +121,7 @@ def _how_to_read(result: AnyResult) -> str:
         text += "The equations use the estimates, which are shrunken and predict. "
     errors = " or ".join(COVARIANCES[kind] for kind in cov_types(result.record))
     text += f"Intervals and p-values are those of the unpruned fit, with {errors} errors"
-    if any(model.estimate and model.estimate.is_pooled for model in record.models):
+    if any(estimate.is_pooled for estimate in record.estimates):
         text = text.replace("the unpruned fit", "the unpruned, partially pooled fit")
         text += (
             ": the common effect of all the groups where the models share a term, and else the average "
@@ -169,7 +170,7 @@ def format_ratio(log_ratio: float) -> str:
 def _coefficients(model: ModelResult, combined: Bools) -> Table:
     alpha, ratio = model.options.alpha, model.record.family.ratio_names.get(model.record.family.link)
     table = model.tidy(alpha)
-    log_p = model.inference.log_pvalues if model.record.model.estimate else table["pvalue"].to_numpy()
+    log_p = model.inference.log_pvalues if model.record.model.estimate() else table["pvalue"].to_numpy()
     listed = ~shaped_columns(model.record)
     table, log_p, combined = table[listed], log_p[listed], combined[listed]
     kept = table["status"] == "kept"
@@ -179,7 +180,7 @@ def _coefficients(model: ModelResult, combined: Bools) -> Table:
     }
     if ratio:
         columns[ratio] = table["estimate"].map(format_ratio).where(kept, "")
-    if model.record.model.estimate is None:
+    if model.record.model.estimate() is None:
         return table_of("", {title: cells[kept] for title, cells in columns.items()}, "lr")
     write = format_ratio if ratio else format_number
     if not model.record.model.is_unpruned:
@@ -273,7 +274,7 @@ def conclusion_section(
         if decides and validation and not validation.verdict.segment and record.n_slope_sets > 1:
             held_out.insert(0, "But separate slopes must also predict better to be worth keeping.")
         paragraphs = [
-            _tests(cast("MultilevelRecord | MixtureRecord", result._tested)),
+            _tests(cast("MultilevelRecord | MixtureRecord", result.record)),
             " ".join(held_out),
             _features(result) + _differing(result),
         ]
@@ -303,11 +304,14 @@ def _unconfirmed(result: AnyResult, stability: Stability | None) -> list[str]:
 
 
 def _advice_of_tests(record: MultilevelRecord | MixtureRecord) -> str:
-    test = record.deciding_test
-    if isinstance(record, MultilevelRecord) and np.isnan(record.deciding_test.log_p_adjusted):
-        return "Do not segment yet: there is too little data to compare the groups."
+    if isinstance(record, MultilevelRecord):
+        test = record.deciding_test
+        if np.isnan(test.log_p_adjusted):
+            return "Do not segment yet: there is too little data to compare the groups."
+    else:
+        test = record.deciding_test.test if record.deciding_test else UNTESTED
     several = len(record.models) > 1 or record.scoring.shifts is not None
-    if not several or test is None or not test.rejects(record.options.alpha):
+    if not several or not test.rejects(record.options.alpha):
         return "Do not segment: the tests do not support several models."
     if record.n_slope_sets == 1 or (
         isinstance(record, MultilevelRecord)

@@ -79,7 +79,7 @@ def span(low: float, high: float, write: Callable[[float], str] = format_number)
 def cov_types(record: Record) -> list[str]:
     """The kinds of covariance that the models have."""
     asked = record.options.cov_type or "nonrobust"
-    return sorted({model.estimate.cov_type if model.estimate else asked for model in record.models})
+    return sorted({estimate.cov_type for estimate in record.estimates} or {asked})
 
 
 # Text stays text, for the browser to draw in any script, and a fixed salt makes the file repeatable.

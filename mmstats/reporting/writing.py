@@ -43,9 +43,9 @@ from mmstats.reporting.findings import (
     models_section,
 )
 from mmstats.reporting.page import Part, Picture, Section
+from mmstats.results import AnyResult
 from mmstats.results.adapter import ModelResult
 from mmstats.results.base import Result
-from mmstats.results.loading import AnyResult
 from mmstats.results.mixture import MixtureResult
 from mmstats.results.several import MultilevelResult
 from mmstats.runtime.files import FilePath, check_writable, replacing

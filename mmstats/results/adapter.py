@@ -1,12 +1,8 @@
-"""Arguments that statsmodels spells differently, or that have no counterpart here.
+"""One model as a statsmodels ``GLMResults``.
 
-Our families as statsmodels'.
-
-The tests and intervals of ``GLMResults``, answered by the unpruned fit.
-
-The methods of ``GLMResults`` that look at single rows: residuals, influence, margins and their plots.
-
-One model as a ``GLMResults``, with statsmodels' attributes, and its arguments beside our own.
+The inherited tests would be about the shrunken estimates, and would call a dropped term certainly zero, so
+the unpruned fit answers them here. For residuals and influence, statsmodels does the work wherever it is
+right, on a plain ``GLMResults`` that has our coefficients.
 """
 
 import sys
@@ -25,13 +21,14 @@ from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTes
 from statsmodels.stats.outliers_influence import GLMInfluence
 
 from mmstats.arrays import Floats
-from mmstats.design.sample import Encoded
+from mmstats.design.sample import Encoded, encode_sample
 from mmstats.display.summary import Summary
 from mmstats.errors import DataError, OptionError, UnavailableError, require_choice
 from mmstats.families import Family, link_name
+from mmstats.fitting.specification import Training
 from mmstats.formula.contrasts import read_constraints
+from mmstats.models.single import SingleFit
 from mmstats.records.record import SingleRecord
-from mmstats.records.training import ModelTraining, encode_sample
 from mmstats.results.single import SingleResult
 from mmstats.runtime.lazy import cached_property
 from mmstats.scoring.model import require_given
@@ -66,8 +63,8 @@ _LINKS = {
 def statsmodels_family(family: Family) -> families.Family:
     """A new object. Never share one: a binomial remembers the trials of its last model."""
     kind = getattr(families, family.title.removeprefix("quasi").title().replace(" ", ""))
-    shape = [] if family.parameter_name is None else [family.parameter or 1.0]
-    made = kind(_LINKS[family.link.name](), *shape, check_link=False)
+    parameter = [] if family.parameter_name is None else [family.parameter or 1.0]
+    made = kind(_LINKS[family.link.name](), *parameter, check_link=False)
     # The fit has already accepted the link, so statsmodels need not warn of it.
     made.safe_links = [type(made.link)]
     return made
@@ -78,10 +75,189 @@ _TEST_INSTEAD = "Choose the covariance with fit(..., cov_type=...)."
 _ENDLESS_DF = 1e10
 
 
-class TestMethods(SingleResult, GLMResults):
-    """The inherited versions would test the shrunken estimates, and call a dropped term certainly zero."""
+def _one_or_each(df: Floats) -> Floats | float:
+    """statsmodels has one number, which stays so where the constraints agree."""
+    return float(df[0]) if (df == df[0]).all() else df
 
-    __test__ = False
+
+class _Influence(GLMInfluence):
+    """statsmodels' own changes of the coefficients would ignore the prior."""
+
+    def __init__(
+        self, results: GLMResults, residual: Floats, hat: Floats, change: Floats, edf: float
+    ) -> None:
+        super().__init__(results, resid=residual, hat_matrix_diag=hat)
+        self.k_vars, self._change = max(edf, 1e-9), change
+
+    @property
+    def d_params(self) -> Floats:
+        return self._change
+
+
+_INSTEAD = "Leave it out, and work on the frame that tidy() or predict() gives."
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """New rows that are already columns of the design."""
+
+    values: Any
+
+
+class ModelResult(SingleResult, GLMResults):
+    """One generalised linear model: a statsmodels ``GLMResults`` with evidence-based selection.
+
+    ``params`` are the estimates that predict: shrunken, and exactly 0 for a dropped term. ``bse``,
+    ``pvalues``, ``conf_int`` and all tests are those of ``unpruned``, the maximum-likelihood fit, because
+    intervals computed after selection are too short. ``df_model`` and the information criteria use
+    effective degrees of freedom. A model of some groups takes its tests from their partial pooling instead.
+
+    Attributes
+    ----------
+    params
+        The coefficients that predict, by column of the design.
+    nobs, scale, converged
+        The number of lines of data used, the dispersion, and whether the fit converged.
+    log_evidence
+        The log marginal likelihood.
+
+    Examples
+    --------
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> result = mmstats.fit("bad ~ duration_months + age + dependents", credit)
+    >>> result.selected
+    ['duration_months', 'age']
+    >>> float(result.params["dependents"]), float(result.pvalues["dependents"].round(2))
+    (0.0, 0.7)
+    """
+
+    kind, record_type = "model", SingleRecord
+
+    def __init__(self, record: SingleRecord, training: Training[SingleFit] | None = None) -> None:
+        # GLMResults.__init__ wants the design matrix, which is built here only if a method needs it.
+        super().__init__(record, training)
+        self.family = statsmodels_family(record.family)
+        self.k_constant = int(record.columns.has_constant)
+        self.method = "Newton" if record.model.is_unpruned else "ARD"
+        self.fit_history = {"iteration": record.diagnostics.passes}
+
+    @cached_property
+    def use_t(self) -> bool:
+        return any(estimate.df < np.inf for estimate in self.record.estimates)
+
+    @property
+    def cov_kwds(self) -> dict[str, Any]:
+        return {"use_t": self.use_t, "description": f"Standard errors are {COVARIANCES[self.cov_type]}."}
+
+    @property
+    def pearson_chi2(self) -> float:
+        return self.record.diagnostics.pearson
+
+    @property
+    def llnull(self) -> float:
+        return self._null.diagnostics.llf
+
+    @property
+    def null_deviance(self) -> float:
+        return self._null.diagnostics.deviance
+
+    @property
+    def bic_deviance(self) -> float:
+        return self.deviance - self.df_resid * np.log(self.record.model.rows)
+
+    def info_criteria(self, crit: str, scale: float | None = None, dk_params: float = 0) -> float:
+        """One of "aic", "bic" or "qaic". An estimated negative binomial alpha counts as a parameter."""
+        return super().info_criteria(crit, scale, dk_params + self.design.family.needs_alpha)
+
+    def pseudo_rsquared(self, kind: str = "cs") -> float:
+        """McFadden's ("mcf") or Cox and Snell's ("cs") measure. Frequency weights count as repeated rows."""
+        value = super().pseudo_rsquared(kind)
+        if kind.lower().startswith("mcf"):
+            return value
+        return -np.expm1(2 * (self.llnull - self.llf) / self.record.model.rows)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Intervals around the unpruned estimates."""
+        # summary_col reads params, bse and pvalues as one fit's. It has no hook, so only its call shows it.
+        if (
+            sys._getframe(1).f_globals.get("__name__") == "statsmodels.iolib.summary2"
+            and self.unpruned is not self
+        ):
+            raise UnavailableError(
+                "This table would put the unpruned fit's errors and stars on shrunken coefficients. Pass "
+                "result.unpruned, as in summary_col([result.unpruned])."
+            )
+        return pd.DataFrame(self.inference.conf_int(alpha), self.params.index)
+
+    def summary(
+        self,
+        alpha: float | None = None,
+        *,
+        exponentiate: bool = False,
+        title: str | None = None,
+        **unsupported: Any,
+    ) -> Summary:
+        """A report in the manner of R. With ``alpha``, it also shows intervals at that level, and with
+        ``exponentiate`` odds or rate ratios.
+
+        Names come from the formula, so statsmodels' ``yname`` and ``xname`` are refused.
+        """
+        refuse(_INSTEAD, **unsupported)
+        summary = super().summary(alpha, exponentiate=exponentiate)
+        return summary if title is None else replace(summary, title=str(title))
+
+    summary2 = summary
+
+    def predict(
+        self,
+        new: Any = None,
+        unseen: str = "error",
+        *,
+        exog: Any = None,
+        transform: bool = True,
+        **given: Any,
+    ) -> pd.Series:
+        """The expected response of each row of ``new`` (or ``exog``); of the rows used, if it is left out.
+
+        ``given`` may hold ``offset``, ``exposure`` and ``which``. With ``transform=False``, the rows are a
+        design matrix with the columns of ``params``.
+        """
+        require_given("predict", given, "which")
+        return super().predict(_rows(new, exog, transform), unseen, **given)
+
+    def get_prediction(
+        self,
+        new: Any = None,
+        unseen: str = "error",
+        *,
+        exog: Any = None,
+        transform: bool = True,
+        which: str | None = None,
+        row_labels: Any = None,
+        **given: Any,
+    ) -> Prediction:
+        """Like `predict`, with intervals: call ``summary_frame()`` or ``conf_int()`` on what comes back."""
+        refuse(
+            _INSTEAD, average=given.pop("average", None) or None, agg_weights=given.pop("agg_weights", None)
+        )
+        require_given("get_prediction", given)
+        require_choice("which", which, ("mean", "linear", None))
+        found = super().get_prediction(_rows(new, exog, transform), unseen, **given)
+        if row_labels is not None:
+            if not hasattr(row_labels, "__len__") or len(row_labels) != len(found.index):
+                raise OptionError(f"row_labels must hold a label for each of the {len(found.index):,} rows.")
+            found = replace(found, index=pd.Index(list(row_labels)))
+        return replace(found.linpred if which == "linear" else found, generic_names=which is not None)
+
+    def save(self, path: Any = None, remove_data: bool = False, *, fname: Any = None) -> None:
+        """Write the model to a JSON file, without its rows. `mmstats.load` reads it.
+
+        As in statsmodels, ``remove_data=True`` also makes this result let go of its rows.
+        """
+        super().save(either(path=path, fname=fname))
+        if remove_data:
+            self.remove_data()
 
     @property
     def bse(self) -> pd.Series:
@@ -101,10 +277,6 @@ class TestMethods(SingleResult, GLMResults):
     @property
     def normalized_cov_params(self) -> pd.DataFrame:
         return self.cov_params() / self.scale
-
-    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Intervals around the unpruned estimates."""
-        return pd.DataFrame(self.inference.conf_int(alpha), self.params.index)
 
     def cov_params(
         self,
@@ -208,34 +380,11 @@ class TestMethods(SingleResult, GLMResults):
             term_encoding_matrix=coding,
         )
 
-
-def _one_or_each(df: Floats) -> Floats | float:
-    """statsmodels has one number, which stays so where the constraints agree."""
-    return float(df[0]) if (df == df[0]).all() else df
-
-
-class _Influence(GLMInfluence):
-    """statsmodels' own changes of the coefficients would ignore the prior."""
-
-    def __init__(
-        self, results: GLMResults, residual: Floats, hat: Floats, change: Floats, edf: float
-    ) -> None:
-        super().__init__(results, resid=residual, hat_matrix_diag=hat)
-        self.k_vars, self._change = max(edf, 1e-9), change
-
-    @property
-    def d_params(self) -> Floats:
-        return self._change
-
-
-class RowMethods(SingleResult, GLMResults):
-    """statsmodels does the work where it is right, on a plain ``GLMResults`` with our coefficients."""
-
     @cached_property
     def model(self) -> GLM:
         """A statsmodels GLM of this model's rows. Its offset includes the log of the exposure, and the
         effects of coded factors."""
-        rows = self._rows
+        rows = self._encoded
         assert rows.y is not None
         endog: Any = pd.Series(rows.y, rows.index, name=self.design.response)
         if rows.trials is not None:
@@ -256,12 +405,12 @@ class RowMethods(SingleResult, GLMResults):
 
     @cached_property
     def mu(self) -> Floats:
-        return self.record.scoring.predict_encoded(self._rows).to_numpy()
+        return self.record.scoring.predict_encoded(self._encoded).to_numpy()
 
     @property
     def null(self) -> Floats:
         """The fitted values of the model without features."""
-        return self.record.family.mean(self._null.intercept + self._rows.offset)
+        return self.record.family.mean(self._null.intercept + self._encoded.offset)
 
     @property
     def resid_response(self) -> pd.Series:
@@ -301,7 +450,7 @@ class RowMethods(SingleResult, GLMResults):
 
     def get_influence(self, observed: bool = True) -> GLMInfluence:
         """What leaving out each line of data would do to ``params``, in one step and with the prior held."""
-        rows = self._rows
+        rows = self._encoded
         hat, gain = self._leverage(observed)
         score = (
             self._weight * self.record.family.row_terms(self.record.scoring.eta(rows), self.model.endog).score
@@ -325,7 +474,7 @@ class RowMethods(SingleResult, GLMResults):
                 f"statsmodels' margins would move one column of {shared[0]} and hold the others. Use "
                 "margins()."
             )
-        if self._rows.offset.any() or self.design.coded:
+        if self._encoded.offset.any() or self.design.coded:
             raise UnavailableError(
                 "statsmodels' margins ignore an offset or exposure, and a coded factor. Use margins()."
             )
@@ -367,7 +516,7 @@ class RowMethods(SingleResult, GLMResults):
         return self.family.get_distribution(mean, self.scale, var_weights=var_weights, **trials)
 
     @cached_property
-    def _rows(self) -> Encoded:
+    def _encoded(self) -> Encoded:
         return encode_sample(self._sample("This method"), self._own_rows())
 
     @property
@@ -377,11 +526,7 @@ class RowMethods(SingleResult, GLMResults):
     @cached_property
     def _plain(self) -> GLMResults:
         width = len(self.params)
-        cov = (
-            np.full((width, width), np.nan)
-            if self.record.model.estimate is None
-            else self.cov_params().to_numpy()
-        )
+        cov = np.full((width, width), np.nan) if not self.record.estimates else self.cov_params().to_numpy()
         return GLMResults(self.model, self.params.to_numpy(), cov / self.scale, self.scale, use_t=self.use_t)
 
     def _textbook(self, what: str) -> GLMResults:
@@ -398,9 +543,9 @@ class RowMethods(SingleResult, GLMResults):
 
     def _leverage(self, observed: bool) -> tuple[Floats, Floats]:
         """The hat values, and how each row's score moves the coefficients."""
-        rows = self._rows
+        rows = self._encoded
         family, training = self.record.family, self._training("Leverage")
-        basis, matrix = training.problem.basis, training.fit.leverage
+        basis, matrix = training.problem.basis, training.fit.model.leverage
         z, eta = basis.columns(rows.x), self.record.scoring.eta(rows)
         expected = weight = self._weight * family.row_terms(eta, self.model.endog).weight
         if observed:
@@ -410,168 +555,7 @@ class RowMethods(SingleResult, GLMResults):
         return weight * np.vecdot(gain, z), gain @ basis.to_user.T
 
     def _series(self, values: Floats) -> pd.Series:
-        return pd.Series(np.asarray(values), self._rows.index)
-
-
-_INSTEAD = "Leave it out, and work on the frame that tidy() or predict() gives."
-
-
-@dataclass(frozen=True)
-class _Matrix:
-    """New rows that are already columns of the design."""
-
-    values: Any
-
-
-class ModelResult(TestMethods, RowMethods):
-    """One generalised linear model: a statsmodels ``GLMResults`` with evidence-based selection.
-
-    ``params`` are the estimates that predict: shrunken, and exactly 0 for a dropped term. ``bse``,
-    ``pvalues``, ``conf_int`` and all tests are those of ``unpruned``, the maximum-likelihood fit, because
-    intervals computed after selection are too short. ``df_model`` and the information criteria use
-    effective degrees of freedom. A model of some groups takes its tests from their partial pooling instead.
-
-    Attributes
-    ----------
-    params
-        The coefficients that predict, by column of the design.
-    nobs, scale, converged
-        The number of lines of data used, the dispersion, and whether the fit converged.
-    log_evidence
-        The log marginal likelihood.
-
-    Examples
-    --------
-    >>> import mmstats
-    >>> credit = mmstats.datasets.load("german_credit")
-    >>> result = mmstats.fit("bad ~ duration_months + age + dependents", credit)
-    >>> result.selected
-    ['duration_months', 'age']
-    >>> float(result.params["dependents"]), float(result.pvalues["dependents"].round(2))
-    (0.0, 0.7)
-    """
-
-    def __init__(self, record: SingleRecord, training: ModelTraining | None = None) -> None:
-        # GLMResults.__init__ wants the design matrix, which is built here only if a method needs it.
-        super().__init__(record, training)
-        self.family = statsmodels_family(record.family)
-        self.k_constant = int(record.columns.has_constant)
-        self.method = "Newton" if record.model.is_unpruned else "ARD"
-        self.fit_history = {"iteration": record.model.measures.passes}
-        self.use_t = record.model.estimate is not None and record.model.estimate.df < np.inf
-        self.cov_kwds = {
-            "use_t": self.use_t,
-            "description": f"Standard errors are {COVARIANCES[self.cov_type]}.",
-        }
-
-    @property
-    def pearson_chi2(self) -> float:
-        return self.record.model.measures.pearson
-
-    @property
-    def llnull(self) -> float:
-        return self._null.llf
-
-    @property
-    def null_deviance(self) -> float:
-        return self._null.deviance
-
-    @property
-    def bic_deviance(self) -> float:
-        return self.deviance - self.df_resid * np.log(self.record.model.rows)
-
-    def info_criteria(self, crit: str, scale: float | None = None, dk_params: float = 0) -> float:
-        """One of "aic", "bic" or "qaic". An estimated negative binomial alpha counts as a parameter."""
-        return super().info_criteria(crit, scale, dk_params + self.design.family.needs_alpha)
-
-    def pseudo_rsquared(self, kind: str = "cs") -> float:
-        """McFadden's ("mcf") or Cox and Snell's ("cs") measure. Frequency weights count as repeated rows."""
-        value = super().pseudo_rsquared(kind)
-        if kind.lower().startswith("mcf"):
-            return value
-        return -np.expm1(2 * (self.llnull - self.llf) / self.record.model.rows)
-
-    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Intervals around the unpruned estimates."""
-        # summary_col reads params, bse and pvalues as one fit's. It has no hook, so only its call shows it.
-        if (
-            sys._getframe(1).f_globals.get("__name__") == "statsmodels.iolib.summary2"
-            and self.unpruned is not self
-        ):
-            raise UnavailableError(
-                "This table would put the unpruned fit's errors and stars on shrunken coefficients. Pass "
-                "result.unpruned, as in summary_col([result.unpruned])."
-            )
-        return super().conf_int(alpha)
-
-    def summary(
-        self,
-        alpha: float | None = None,
-        *,
-        exponentiate: bool = False,
-        title: str | None = None,
-        **unsupported: Any,
-    ) -> Summary:
-        """A report in the manner of R. With ``alpha``, it also shows intervals at that level, and with
-        ``exponentiate`` odds or rate ratios.
-
-        Names come from the formula, so statsmodels' ``yname`` and ``xname`` are refused.
-        """
-        refuse(_INSTEAD, **unsupported)
-        summary = super().summary(alpha, exponentiate=exponentiate)
-        return summary if title is None else replace(summary, title=str(title))
-
-    summary2 = summary
-
-    def predict(
-        self,
-        new: Any = None,
-        unseen: str = "error",
-        *,
-        exog: Any = None,
-        transform: bool = True,
-        **given: Any,
-    ) -> pd.Series:
-        """The expected response of each row of ``new`` (or ``exog``); of the rows used, if it is left out.
-
-        ``given`` may hold ``offset``, ``exposure`` and ``which``. With ``transform=False``, the rows are a
-        design matrix with the columns of ``params``.
-        """
-        require_given("predict", given, "which")
-        return super().predict(_rows(new, exog, transform), unseen, **given)
-
-    def get_prediction(
-        self,
-        new: Any = None,
-        unseen: str = "error",
-        *,
-        exog: Any = None,
-        transform: bool = True,
-        which: str | None = None,
-        row_labels: Any = None,
-        **given: Any,
-    ) -> Prediction:
-        """Like `predict`, with intervals: call ``summary_frame()`` or ``conf_int()`` on what comes back."""
-        refuse(
-            _INSTEAD, average=given.pop("average", None) or None, agg_weights=given.pop("agg_weights", None)
-        )
-        require_given("get_prediction", given)
-        require_choice("which", which, ("mean", "linear", None))
-        found = super().get_prediction(_rows(new, exog, transform), unseen, **given)
-        if row_labels is not None:
-            if not hasattr(row_labels, "__len__") or len(row_labels) != len(found.index):
-                raise OptionError(f"row_labels must hold a label for each of the {len(found.index):,} rows.")
-            found = replace(found, index=pd.Index(list(row_labels)))
-        return replace(found.linpred if which == "linear" else found, generic_names=which is not None)
-
-    def save(self, path: Any = None, remove_data: bool = False, *, fname: Any = None) -> None:
-        """Write the model to a JSON file, without its rows. `mmstats.load` reads it.
-
-        As in statsmodels, ``remove_data=True`` also makes this result let go of its rows.
-        """
-        super().save(either(path=path, fname=fname))
-        if remove_data:
-            self.remove_data()
+        return pd.Series(np.asarray(values), self._encoded.index)
 
     def _encode(self, new: Any, **given: Any) -> Encoded:
         if not isinstance(new, _Matrix):

@@ -1,14 +1,11 @@
-"""What every result can do.
-
-The methods of a result that R's users reach for next.
-
-The methods of a result that hand it over, and watch it.
+"""What every result can do. A result is a view of a record: its methods check their arguments, and hand the
+work to `tables`, `summaries`, `deployment`, `saving` and `fitting`.
 """
 
-from abc import ABC, abstractmethod
+import warnings
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -16,25 +13,29 @@ import pandas as pd
 
 from mmstats.arrays import Floats, Ints
 from mmstats.data.frames import as_frame, caller_namespace, is_dask_frame
-from mmstats.deployment.evaluation import Evaluation, bands
-from mmstats.deployment.scorecard import Scorecard, reasons_table
+from mmstats.deployment.evaluation import Evaluation, evaluate
+from mmstats.deployment.scorecard import Scorecard, check_reasons, reasons_table
 from mmstats.design.design import Design
-from mmstats.design.sample import Encoded, Sample
-from mmstats.display.numbers import list_names
+from mmstats.design.sample import Encoded, Sample, encode_sample
 from mmstats.display.plots.canvas import Plots, choose
 from mmstats.display.summary import Summary
 from mmstats.errors import (
-    LimitError,
+    MMStatsWarning,
     OptionError,
     UnavailableError,
     require_choice,
     require_probability,
-    require_whole,
 )
+from mmstats.fitting.call import update_fit
+from mmstats.fitting.refit import refit
+from mmstats.fitting.specification import FinishedFit, Training, needs_rows
 from mmstats.inference.estimate import Band
+from mmstats.models.mixture.fit import MixtureFit
+from mmstats.models.multilevel.fit import MultilevelFit
+from mmstats.models.single import SingleFit
 from mmstats.options import Options
 from mmstats.records.record import Record
-from mmstats.records.training import Training, development_of, encode_sample, needs_rows
+from mmstats.records.translation import measure_collinearity
 from mmstats.results.plots import (
     actual_plot,
     calibration_plot,
@@ -48,249 +49,23 @@ from mmstats.results.plots import (
     roc_plot,
 )
 from mmstats.runtime.files import FilePath, check_writable
-from mmstats.runtime.lazy import cached_property
+from mmstats.runtime.lazy import cached_property, settle
 from mmstats.saving.document import read_model, write_model
 from mmstats.scoring.model import ScoredRows, predict_partitions, require_given
-from mmstats.scoring.snapshot import Development, Snapshot, level_totals
-from mmstats.summaries.journal import journal_table
 from mmstats.tables.anova import Inferred, term_tests
 from mmstats.tables.coefficients import Collinearity, combination_table, relevance_table
-from mmstats.tables.effects import bins_table, chosen_effects, relativities, with_groups
-from mmstats.tables.margins import Margins, Subset
+from mmstats.tables.effects import bins_table, chosen_effects, rating_table
+from mmstats.tables.margins import Margins, margin_subsets, margin_variables
 from mmstats.tables.prediction import Prediction
 
-MAX_SUBSETS = 1000
-
-
-class Everyday(ABC):
-    record: Any
-
-    @abstractmethod
-    def _inferred(self, what: str) -> Inferred:
-        """``what`` names the caller, for the error if there is no such estimate."""
-
-    @abstractmethod
-    def _each_inferred(self, what: str) -> Mapping[str, Inferred]:
-        """That of each model, by its label."""
-
-    @abstractmethod
-    def _scored_rows(self, data: Any, what: str) -> ScoredRows: ...
-
-    @abstractmethod
-    def _level_totals(self) -> Mapping[str, pd.DataFrame]: ...
-
-    def anova(self) -> pd.DataFrame:
-        """A row a term, with its type II test: given the other terms, but not the interactions that contain
-        it.
-
-        ``statistic`` is a χ² on ``df`` degrees of freedom or, where ``df_resid`` is finite, an F ratio. With
-        ``select=False`` the ``test`` is R's "LR" or "F", from the rise in ``deviance``. Otherwise it is the
-        summary's kind: "Wald", "penalised LR" or "whole term". With groups it is about the term's common
-        effect.
-        """
-        return term_tests(self._inferred("anova()"), marginal=True)
-
-    def drop1(self) -> pd.DataFrame:
-        """The rows of `anova` for the terms that are in no interaction, and so could be dropped alone."""
-        return term_tests(self._inferred("drop1()"), marginal=False)
-
-    def update(self, formula: str | None = None, data: Any = None, **changes: Any) -> Any:
-        """Fit again with a changed call. In ``formula``, a "." stands for that side of the old one, as in
-        ``"~ . + x - z"``. ``changes`` are any arguments of `fit`. What ``keep``, ``precision``, ``signs``
-        and ``vary`` said of a term goes with it."""
-        from mmstats.fitting.refit import update  # noqa: PLC0415
-
-        return update(self, formula, data, caller_namespace(1), changes)  # type: ignore[arg-type]
-
-    def refit(self, data: Any = None) -> Any:
-        """The final model to document: one plain fit of the kept terms, with their knots and bins frozen.
-
-        Segments become a factor: each model has its intercept, and each slope set its slopes where they
-        differ. On other ``data`` the p-values are true. On the same rows, selection flatters them.
-        """
-        from mmstats.fitting.refit import refit  # noqa: PLC0415
-
-        return refit(self, data)  # type: ignore[arg-type]
-
-    def margins(
-        self,
-        variables: str | Sequence[str] | None = None,
-        by: str | None = None,
-        data: Any = None,
-        alpha: float = 0.05,
-    ) -> pd.DataFrame:
-        """Average marginal effects on the mean, over the rows used or ``data``, through every term that reads
-        a variable.
-
-        A number's ``contrast`` is its "slope". A factor, bins or a number with two values has a row for each
-        level against the reference. The other columns are as in `tidy`. ``by`` names a column, such as the
-        groups', to average within. Each row stays in its own group.
-        """
-        record, source = self.record, self._inferred("margins()")
-        known = list(dict.fromkeys(name for term in record.design.spans for name in term.variables))
-        wanted = (
-            known if variables is None else [variables] if isinstance(variables, str) else list(variables)
-        )
-        if unknown := [name for name in wanted if name not in known]:
-            raise OptionError(f"margins() takes some of {list_names(known)}, not {unknown[0]!r}.")
-        rows = self._scored_rows(data, "margins() without data=")
-        subsets = _subsets(record, rows, by, source, self._each_inferred("margins()") if by else {})
-        own = None
-        with suppress(UnavailableError):
-            own = (rows if data is None else self._scored_rows(None, "margins()")).frame
-        table = Margins(
-            record.scoring, rows.frame, own, rows.encoded, subsets, require_probability("alpha", alpha)
-        ).table(wanted)
-        return (
-            table.drop(columns="by")
-            if by is None
-            else table.rename(columns={"by": f"by_{by}" if by in table else by})
-        )
-
-    def relativities(self, base: Any = "largest", alpha: float = 0.05) -> pd.DataFrame:
-        """The rating table: a base rate, and a row for each level or bin with its ``rows``, ``exposure`` and
-        ``events``, and the ``estimate`` by which it multiplies that rate. A number has a row for one unit,
-        and a curve for each knot.
-
-        ``base`` is each factor's "largest" level by exposure, its "first", or a dict from factor to level.
-        The other columns are as in `tidy`. With groups each model has its rows, and the totals are of all the
-        groups. Under ``intercepts="own"`` each group has a row too.
-        """
-        sources, totals = self._each_inferred("relativities()"), self._level_totals()
-        tables = {
-            label: relativities(each, totals, base, require_probability("alpha", alpha))
-            for label, each in sources.items()
-        }
-        if self.record.scoring.is_single:
-            return next(iter(tables.values()))
-        tables = {
-            label: with_groups(table, self.record, model)
-            for model, (label, table) in enumerate(tables.items())
-        }
-        return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)
-
-    def _with_ratios(self, summary: Summary, alpha: float | None) -> Summary:
-        """The summary with a table of ratios after that of its coefficients."""
-        record, blocks = self.record, list(summary.blocks)
-        title = record.family.ratio_names.get(record.family.link, "Exponentiated coefficient") + "s"
-        table = replace(
-            journal_table({"": self._inferred("A summary of ratios")}, True, alpha or 0.05, {}), title=title
-        )
-        after = [
-            place
-            for place, block in enumerate(blocks)
-            if getattr(block, "name", "") in ("models", "coefficients")
-        ]
-        blocks.insert(after[-1] + 1, table)
-        return replace(summary, blocks=blocks)
-
-
-def _subsets(
-    record: Record, rows: ScoredRows, by: str | None, whole: Inferred, models: Mapping[str, Inferred]
-) -> list[Subset]:
-    """Rows that all belong to one model take its estimate, and any others the common one."""
-    scoring = record.scoring
-    common = scoring.coefs[0] if scoring.pooled is None else scoring.pooled
-    if by is None:
-        return [Subset(None, slice(None), whole, common)]
-    values, found = rows.column(by, "by"), []
-    if (count := values.nunique()) > MAX_SUBSETS:
-        raise LimitError(
-            f"{by} has {count:,} values, and by= takes at most {MAX_SUBSETS:,}. Cut it into bands, as "
-            "with pd.qcut."
-        )
-    model_of = np.zeros(len(values), np.intp) if scoring.pooled is None else scoring.model_of(rows.encoded)
-    for label, own in values.groupby(values, observed=True).indices.items():
-        model = np.unique(model_of[own])
-        if len(model) == 1 and model[0] < len(scoring.coefs):
-            found.append(Subset(label, own, models[scoring.labels[model[0]]], scoring.coefs[model[0]]))
-        else:
-            found.append(Subset(label, own, whole, common))
-    return found
-
-
-MAX_REASONS = 100
-# Dates or numbers with many values are cut into so many periods.
-_PERIODS = 12
-
-
-class Deployable(ABC):
-    record: Any
-
-    @abstractmethod
-    def _development(self, what: str) -> Development: ...
-
-    def scorecard(self, pdo: float = 20, base_points: float = 600, base_odds: float = 50) -> Scorecard:
-        """A logistic model of bins and factors as whole points. At ``base_points`` the odds against the event
-        are ``base_odds``, and every ``pdo`` points double them."""
-        return Scorecard(self.record, pdo, base_points, base_odds)
-
-    def reasons(self, new: Any, n: int = 4, unseen: str = "error", **given: Any) -> pd.DataFrame:
-        """For each row, the ``n`` terms that raise its prediction most: ``reason_1`` and so on, and then
-        ``cost_1`` and so on.
-
-        A cost is on the scale of the linear predictor, from the term's average in the fit's rows. A row with
-        fewer such terms has None. Terms that contain one another count as one, and a segment is a reason too.
-        ``given`` is as for `predict`.
-        """
-        require_given("reasons", given)
-        if require_whole("n", n) > MAX_REASONS:
-            raise OptionError(f"n may be at most {MAX_REASONS}, not {n}.")
-        return reasons_table(
-            self.record, self.record.scoring.encode(new, only_needed=True, unseen=unseen, **given), n
-        )
-
-    def to_sql(
-        self,
-        table: str | Sequence[str] = "data",
-        dialect: str = "duckdb",
-        column: str = "prediction",
-        unseen: str = "nan",
-    ) -> str:
-        """One SELECT that gives the columns of ``table`` and the prediction, in any dialect that sqlglot
-        knows.
-
-        It gives NULL where `predict` refuses a row or gives NaN. ``unseen="pooled"`` is as in `predict`.
-        """
-        from mmstats.scoring.sql.query import to_sql  # noqa: PLC0415
-
-        return to_sql(self.record.scoring, table, dialect, column, unseen)
-
-    def evaluate(self, new: Any, by: str | None = None, alpha: float = 0.05, **given: Any) -> Evaluation:
-        """How the model does on new rows, beside its development, with ``alarms`` for what has changed.
-
-        Without a response it gives stability alone. ``by`` names a column, such as a quarter, to show the
-        trend over. New groups and levels are pooled, and counted. ``given`` may hold `predict`'s ``offset``,
-        ``exposure`` and ``groups``.
-        """
-        require_given("evaluate", given)
-        require_probability("alpha", alpha)
-        if (record := self.record).is_one_of_several:
-            raise OptionError(
-                "evaluate() takes the whole result, not one of its models. With groups, its by_segment has "
-                "each model."
-            )
-        if is_dask_frame(new):
-            raise OptionError(
-                "evaluate() takes rows in memory. Pass a sample, as new.sample(frac=0.1).compute()."
-            )
-        old = self._development("evaluate()").snapshot
-        rows = ScoredRows.of(record.scoring, as_frame(new), unseen="pooled", **given).predictable()
-        periods = {}
-        if by is not None:
-            whole = replace(rows, kept=np.arange(len(rows.whole)))
-            codes, names, _ = bands(whole.column(by, "by"), np.ones(len(rows.whole)), _PERIODS)
-            for code, period in enumerate(names):
-                periods[str(period)] = Snapshot.of(record.scoring, rows.within(codes == code), old)
-        name = by if by is None or isinstance(by, str) else str(getattr(by, "name", None) or "period")
-        return Evaluation(record, old, Snapshot.of(record.scoring, rows, old), periods, name, alpha)
-
-
 R = TypeVar("R", bound=Record)
-T = TypeVar("T", bound=Training)
+F = TypeVar("F", bound=SingleFit | MultilevelFit | MixtureFit)
+
+# Each class of result, by what a file calls it. A class enters itself by naming its ``kind``.
+KINDS: dict[str, type["Result"]] = {}
 
 
-class Result(Everyday, Deployable, Generic[R, T]):
+class Result(Generic[R, F]):
     """What every fit gives: a record and, unless they were left behind, the rows that it was fitted on."""
 
     # What a file calls this kind of result.
@@ -310,11 +85,14 @@ class Result(Everyday, Deployable, Generic[R, T]):
     }
     plot_kinds: ClassVar[tuple[str, ...]] = tuple(_plots)
     record: R
-    converged: bool
-    log_evidence: float
 
-    def __init__(self, record: R, training: T | None = None) -> None:
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            KINDS[cls.kind] = cls
+
+    def __init__(self, record: R, training: Training[F] | None = None) -> None:
         self.record, self.training = record, training
+        self.converged, self.log_evidence = record.diagnostics.converged, record.diagnostics.log_evidence
 
     @property
     def design(self) -> Design:
@@ -367,24 +145,14 @@ class Result(Everyday, Deployable, Generic[R, T]):
         apply, ``rate``, ``effect``, weight of evidence ``woe`` and share of the information value ``iv``."""
         return bins_table(self.record)
 
-    @property
-    def _tested(self) -> R:
-        """The record with the tests that are made on demand."""
-        return self.record
-
     def collinearity(self) -> Collinearity:
         """Variance inflation factors, the condition number, and the columns that others determine."""
-        columns, names = self.record.columns, np.array(self.design.columns)
-        if columns.vif is None:
-            columns = self._training(
-                f"Measuring the collinearity of {len(names):,} columns"
-            ).with_collinearity(columns)
-        vif = pd.Series(columns.vif, names, name="vif").dropna()
-        return Collinearity(vif, columns.condition_number or np.nan, names[list(columns.aliased)].tolist())
-
-    @abstractmethod
-    def complete(self) -> R:
-        """The record, with everything that the summary needs of the rows filled in."""
+        columns = self.record.columns
+        vif, condition_number = columns.vif(), columns.condition_number()
+        if vif is None:
+            training = self._training(f"Measuring the collinearity of {len(columns.sd):,} columns")
+            vif, condition_number = measure_collinearity(training.problem.moments.cov)
+        return Collinearity._of(self.record, vif, condition_number)
 
     @abstractmethod
     def summary(self, alpha: float | None = None, *, exponentiate: bool = False) -> Summary:
@@ -399,6 +167,15 @@ class Result(Everyday, Deployable, Generic[R, T]):
     @abstractmethod
     def glance(self) -> pd.DataFrame:
         """One row that describes the whole fit."""
+
+    @abstractmethod
+    def _inferred(self, what: str) -> Inferred:
+        """The estimate that the tests of the whole fit are about. ``what`` names the caller, for any
+        error."""
+
+    @abstractmethod
+    def _each_inferred(self, what: str) -> Mapping[str, Inferred]:
+        """The estimate of each model, by its label."""
 
     @abstractmethod
     def _effects(self, alpha: float) -> pd.DataFrame:
@@ -458,6 +235,114 @@ class Result(Everyday, Deployable, Generic[R, T]):
             added[".resid"] = rows.encoded.y - added[".fitted"]
         return rows.frame.assign(**added, **self._row_labels(rows.encoded))
 
+    def anova(self) -> pd.DataFrame:
+        """A row a term, with its type II test: given the other terms, but not the interactions that contain
+        it.
+
+        ``statistic`` is a χ² on ``df`` degrees of freedom or, where ``df_resid`` is finite, an F ratio. With
+        ``select=False`` the ``test`` is R's "LR" or "F", from the rise in ``deviance``. Otherwise it is the
+        summary's kind: "Wald", "penalised LR" or "whole term". With groups it is about the term's common
+        effect.
+        """
+        return term_tests(self._inferred("anova()"), marginal=True)
+
+    def drop1(self) -> pd.DataFrame:
+        """The rows of `anova` for the terms that are in no interaction, and so could be dropped alone."""
+        return term_tests(self._inferred("drop1()"), marginal=False)
+
+    def update(self, formula: str | None = None, data: Any = None, **changes: Any) -> Any:
+        """Fit again with a changed call. In ``formula``, a "." stands for that side of the old one, as in
+        ``"~ . + x - z"``. ``changes`` are any arguments of `fit`. What ``keep``, ``precision``, ``signs``
+        and ``vary`` said of a term goes with it."""
+        old = FinishedFit(self.record, self.training)
+        return self._refitted(update_fit(old, formula, data, caller_namespace(1), changes))
+
+    def refit(self, data: Any = None) -> Any:
+        """The final model to document: one plain fit of the kept terms, with their knots and bins frozen.
+
+        Segments become a factor: each model has its intercept, and each slope set its slopes where they
+        differ. On other ``data`` the p-values are true. On the same rows, selection flatters them.
+        """
+        return self._refitted(refit(FinishedFit(self.record, self.training), data))
+
+    def margins(
+        self,
+        variables: str | Sequence[str] | None = None,
+        by: str | None = None,
+        data: Any = None,
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """Average marginal effects on the mean, over the rows used or ``data``, through every term that reads
+        a variable.
+
+        A number's ``contrast`` is its "slope". A factor, bins or a number with two values has a row for each
+        level against the reference. The other columns are as in `tidy`. ``by`` names a column, such as the
+        groups', to average within. Each row stays in its own group.
+        """
+        source, wanted = self._inferred("margins()"), margin_variables(self.design, variables)
+        rows = self._scored_rows(data, "margins() without data=")
+        subsets = margin_subsets(rows, by, source, self._each_inferred("margins()") if by else {})
+        own = None
+        with suppress(UnavailableError):
+            own = (rows if data is None else self._scored_rows(None, "margins()")).frame
+        alpha = require_probability("alpha", alpha)
+        return Margins(self.record.scoring, rows.frame, own, rows.encoded, subsets, alpha).table(wanted, by)
+
+    def relativities(self, base: Any = "largest", alpha: float = 0.05) -> pd.DataFrame:
+        """The rating table: a base rate, and a row for each level or bin with its ``rows``, ``exposure`` and
+        ``events``, and the ``estimate`` by which it multiplies that rate. A number has a row for one unit,
+        and a curve for each knot.
+
+        ``base`` is each factor's "largest" level by exposure, its "first", or a dict from factor to level.
+        The other columns are as in `tidy`. With groups each model has its rows, and the totals are of all the
+        groups. Under ``intercepts="own"`` each group has a row too.
+        """
+        return rating_table(self.record, self._each_inferred("relativities()"), base, alpha)
+
+    def scorecard(self, pdo: float = 20, base_points: float = 600, base_odds: float = 50) -> Scorecard:
+        """A logistic model of bins and factors as whole points. At ``base_points`` the odds against the event
+        are ``base_odds``, and every ``pdo`` points double them."""
+        return Scorecard(self.record, pdo, base_points, base_odds)
+
+    def reasons(self, new: Any, n: int = 4, unseen: str = "error", **given: Any) -> pd.DataFrame:
+        """For each row, the ``n`` terms that raise its prediction most: ``reason_1`` and so on, and then
+        ``cost_1`` and so on.
+
+        A cost is on the scale of the linear predictor, from the term's average in the fit's rows. A row with
+        fewer such terms has None. Terms that contain one another count as one, and a segment is a reason too.
+        ``given`` is as for `predict`.
+        """
+        require_given("reasons", given)
+        check_reasons(n)
+        encoded = self.record.scoring.encode(new, only_needed=True, unseen=unseen, **given)
+        return reasons_table(self.record, encoded, n)
+
+    def to_sql(
+        self,
+        table: str | Sequence[str] = "data",
+        dialect: str = "duckdb",
+        column: str = "prediction",
+        unseen: str = "nan",
+    ) -> str:
+        """One SELECT that gives the columns of ``table`` and the prediction, in any dialect that sqlglot
+        knows.
+
+        It gives NULL where `predict` refuses a row or gives NaN. ``unseen="pooled"`` is as in `predict`.
+        """
+        from mmstats.scoring.sql.query import to_sql  # noqa: PLC0415
+
+        return to_sql(self.record.scoring, table, dialect, column, unseen)
+
+    def evaluate(self, new: Any, by: str | None = None, alpha: float = 0.05, **given: Any) -> Evaluation:
+        """How the model does on new rows, beside its development, with ``alarms`` for what has changed.
+
+        Without a response it gives stability alone. ``by`` names a column, such as a quarter, to show the
+        trend over. New groups and levels are pooled, and counted. ``given`` may hold `predict`'s ``offset``,
+        ``exposure`` and ``groups``.
+        """
+        require_given("evaluate", given)
+        return evaluate(self.record, new, by, require_probability("alpha", alpha), given)
+
     def save(self, path: FilePath) -> None:
         """Write the model to a JSON file, without its rows. `mmstats.load` reads it."""
         check_writable(path, "model file")
@@ -497,29 +382,15 @@ class Result(Everyday, Deployable, Generic[R, T]):
         """Those of them that can be predicted, with any new group or level pooled."""
         return self._all_rows(data, what, unseen="pooled").predictable()
 
-    def _level_totals(self) -> Mapping[str, pd.DataFrame]:
-        sample = self.training.sample if self.training else None
-        levels = level_totals(self.design, sample) if sample else self._development("relativities()").levels
-        return {each.name: each.table for each in levels}
-
-    @cached_property
-    def _developed(self) -> Development | None:
-        if self.training is None or self.training.sample is None or self._own_rows() is not None:
-            return self.record.development
-        return development_of(self.record.scoring, self.training.sample)
-
-    def _development(self, what: str) -> Development:
-        if self._developed is None:
-            raise UnavailableError(
-                f"{what} needs tables of the fit's own rows, which this result lacks: it is one of "
-                "several models, an unpruned fit without the rows, or was saved by an earlier release. Use "
-                "the whole result, or fit again."
-            )
-        return self._developed
-
     def _to_keep(self) -> R:
-        """The record as it must be once the rows are gone."""
-        return replace(self.complete(), development=self._developed)
+        """The record with all its lazy parts worked out, as it must be once the rows are gone."""
+        return settle(self.record)
+
+    def _refitted(self, fit: FinishedFit) -> Any:
+        """The result of a new fit, with its one warning."""
+        result = result_of(fit)
+        warn_of_trouble(result, stacklevel=3)
+        return result
 
     def _row_labels(self, encoded: Encoded) -> dict[str, Any]:
         """Further columns for `augment`."""
@@ -539,7 +410,7 @@ class Result(Everyday, Deployable, Generic[R, T]):
         centre, se = np.where(encoded.partial, eta, centre), np.where(encoded.partial, np.inf, se)
         return Prediction(self.record.family, encoded.index, eta, Band(centre, se, df, dispersion), weights)
 
-    def _training(self, what: str) -> T:
+    def _training(self, what: str) -> Training[F]:
         if self.training is None:
             raise needs_rows(what)
         return self.training
@@ -563,3 +434,14 @@ class Result(Everyday, Deployable, Generic[R, T]):
         if "var_weights" not in self.design.roles:
             return np.ones(len(encoded.x))
         return encoded.var_weights if new is None else self.design.var_weights(new)
+
+
+def result_of(fit: FinishedFit) -> Any:
+    """The result of the class that suits a finished fit."""
+    return KINDS[fit.record.kind](fit.record, fit.training)
+
+
+def warn_of_trouble(result: Result, stacklevel: int) -> None:
+    """Give a new result's one warning. ``stacklevel`` is as the caller would pass it to `warnings.warn`."""
+    if result.warnings:
+        warnings.warn(" ".join(result.warnings), MMStatsWarning, stacklevel=stacklevel + 1)

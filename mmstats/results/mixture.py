@@ -11,15 +11,16 @@ import pandas as pd
 
 from mmstats.arrays import Floats, Ints
 from mmstats.data.frames import as_frame
-from mmstats.design.sample import Encoded
+from mmstats.design.sample import Encoded, encode_sample
 from mmstats.display.blocks import Paragraph
 from mmstats.display.numbers import count_of
 from mmstats.display.plots.canvas import Plots
 from mmstats.display.summary import Summary
 from mmstats.errors import UnavailableError
+from mmstats.fitting.specification import Training
 from mmstats.inference.estimate import Band
+from mmstats.models.mixture.fit import MixtureFit
 from mmstats.records.several import MixtureRecord
-from mmstats.records.training import Training, encode_sample
 from mmstats.results.adapter import ModelResult
 from mmstats.results.base import Result
 from mmstats.results.segment_plots import convergence_plot, responsibility_plot
@@ -74,7 +75,7 @@ class _NoGroupsError(UnavailableError, AttributeError):
     """Also an AttributeError, so that ``hasattr(result, "assignment")`` answers."""
 
 
-class MixtureResult(SeveralModels[MixtureRecord, Training]):
+class MixtureResult(SeveralModels[MixtureRecord, MixtureFit]):
     """Rows, or whole groups, shared out among the fewest models that the data can tell apart.
 
     The models are labelled M1, M2, ..., the largest first. `predict` gives the mixture's mean, and never
@@ -113,11 +114,11 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
     }
     plot_kinds = tuple(_plots)
 
-    def __init__(self, record: MixtureRecord, training: Training | None = None) -> None:
+    def __init__(self, record: MixtureRecord, training: Training[MixtureFit] | None = None) -> None:
         super().__init__(record, training)
         self.n_slope_sets = record.n_slope_sets
         self.weakly_identified = record.identification.weak
-        self.edf = sum(model.measures.edf + record.family.has_dispersion for model in record.models)
+        self.edf = sum(model.edf + record.family.has_dispersion for model in record.models)
         self.edf += (self.n_models - 1) * record.gate_rank
         self.aic = 2 * (self.edf - self.llf)
         self.bic = float(self.edf * np.log(record.totals.rows.sum()) - 2 * self.llf)
@@ -173,7 +174,7 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
         Every pair has the p-value of "one model fewer would do", which two equal models would imply. The
         adjusted one also covers all smaller numbers.
         """
-        return comparison_table(self.record.pairs or (), self.labels)
+        return comparison_table(self.record.pairs() or (), self.labels)
 
     @property
     def history(self) -> pd.DataFrame:
@@ -216,9 +217,6 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
         members = None if encoded.groups is None else self._members(frame, encoded, given.get("groups"))
         return self._shares(encoded, members)
 
-    def complete(self) -> MixtureRecord:
-        return self.record
-
     def _summary(self) -> Summary:
         return summarise_mixture(self.record, self.tidy())
 
@@ -239,8 +237,8 @@ class MixtureResult(SeveralModels[MixtureRecord, Training]):
             "weakly_identified",
         )
         row = {name: getattr(self, name) for name in names} | {"statistic": np.nan, "pvalue": np.nan}
-        for test in self.record.tests[:1]:
-            row |= {"statistic": test.statistic, "pvalue": np.exp(test.log_p)}
+        for first in self.record.tests[:1]:
+            row |= {"statistic": first.test.statistic, "pvalue": np.exp(first.test.log_p)}
         return pd.DataFrame([row])
 
     def _members(self, frame: pd.DataFrame, encoded: Encoded, groups: Any) -> Ints | None:

@@ -31,19 +31,20 @@ from mmstats.engine.blocks import Block
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MappedRows, ShiftedRows
 from mmstats.errors import LimitError, OptionError, UnavailableError, require_choice
+from mmstats.fitting.specification import Training, needs_rows
+from mmstats.inference.outcomes import with_holm
 from mmstats.inference.unpruned import UnprunedFit, fit_unpruned
 from mmstats.inference.wald import quantile
+from mmstats.models.multilevel.fit import MultilevelFit
 from mmstats.models.multilevel.questions import working_columns
 from mmstats.records.several import MixtureRecord, MultilevelRecord
-from mmstats.records.training import MultilevelTraining, needs_rows
 from mmstats.results.plots import Viewed
 from mmstats.runtime.lazy import cached_property
-from mmstats.similarity import holm
-from mmstats.tables.coefficients import common_inference, outcome_columns
+from mmstats.tables.coefficients import common_inference, pvalue_columns
 
 
 class ComparedModels(Viewed[MultilevelRecord], Protocol):
-    training: MultilevelTraining | None
+    training: Training[MultilevelFit] | None
 
     @cached_property
     def comparisons(self) -> pd.DataFrame: ...
@@ -66,7 +67,7 @@ def tree_plot(result: Viewed[MultilevelRecord], ax: Target) -> Any:
     else:
         tested = {step.node: step for step in record.steps if step.node is not None}
         nodes = [
-            Node(tuple(pair), step.log_p_adjusted, step.action == "split")
+            Node(tuple(pair), step.test.log_p_adjusted, step.action == "split")
             if (step := tested.get(at))
             else Node(tuple(pair))
             for at, pair in enumerate(record.tree.children.tolist(), len(names))
@@ -81,7 +82,7 @@ def _merge_nodes(record: MultilevelRecord) -> list[Node]:
     node_of: dict[tuple[int, ...], int] = {(group,): group for group in range(len(record.assignment))}
     nodes = []
     for step in record.steps:
-        nodes.append(Node(tuple(node_of[part] for part in step.parts), step.outcome.log_p))
+        nodes.append(Node(tuple(node_of[part] for part in step.parts), step.test.log_p))
         node_of[tuple(sorted(sum(step.parts, ())))] = len(node_of)
     return nodes
 
@@ -117,20 +118,20 @@ def heat_map_plot(
     return heat_map(matrix, names, title, alpha=alpha, blocks=blocks, ax=ax)
 
 
-def _group_pairs(training: MultilevelTraining | None, order: list[int]) -> dict[str, np.ndarray]:
+def _group_pairs(training: Training[MultilevelFit] | None, order: list[int]) -> dict[str, np.ndarray]:
     if training is None:
         raise needs_rows("Testing all pairs of groups")
-    outcomes = training.tests.whole.run([((i,), (j,)) for i, j in combinations(order, 2)])
-    return outcome_columns(outcomes, holm([outcome.log_p for outcome in outcomes]).tolist())
+    outcomes = training.fit.tests.whole.run([((i,), (j,)) for i, j in combinations(order, 2)])
+    return pvalue_columns(with_holm(outcomes))
 
 
 def null_plot(result: Viewed[MultilevelRecord], ax: Target) -> Any:
-    record, outcome = result.record, result.record.deciding_test.outcome
+    record, outcome = result.record, result.record.deciding_test
     if np.isnan(outcome.log_p):
         raise UnavailableError("There are too few groups or rows to test, so there is no null to plot.")
     subject = "One model"
     if record.slopes_first:
-        subject = "One intercept" if outcome is record.roots[0].outcome else "One set of slopes"
+        subject = "One intercept" if outcome is record.roots[0] else "One set of slopes"
     title = f"{subject} for all groups: p = {format_probability(outcome.log_p)}"
     if np.isnan(outcome.df_resid):
         title += f"\nThe p-value is from the {record.options.null} null, which this curve approximates"
@@ -155,7 +156,7 @@ def fit_term_alone(
 
 
 def forest_plot(result: Any, ax: Target, term: str | None = None, alpha: float = 0.05) -> Any:
-    record: MultilevelRecord = result._tested
+    record: MultilevelRecord = result.record
     if (training := result.training) is None:
         raise needs_rows("A forest plot")
     if (size := len(record.assignment)) > MOST_LABELS:
@@ -165,7 +166,7 @@ def forest_plot(result: Any, ax: Target, term: str | None = None, alpha: float =
     column, totals, family = _column(record, term), record.totals, record.family
     t = int(record.per_column(range(len(record.term_names)))[column])
     coefs = np.array([model.coefs for model in training.fit.models])[record.assignment]
-    fits, to_user, held = fit_term_alone(training.problem, coefs, t, training.cov_type)
+    fits, to_user, held = fit_term_alone(training.problem, coefs, t, training.fit.cov_type)
     row, rows = to_user[column], list[tuple[Any, ...]]()
     for fit, rest, name, events, count in zip(
         fits, held[:, column], record.group_names(range(size)), totals.events, totals.count, strict=True
@@ -185,7 +186,7 @@ def forest_plot(result: Any, ax: Target, term: str | None = None, alpha: float =
         f"{format_count(round(events, 1))} / {format_count(count)}" if counted else format_count(count)
         for events, count in zip([*totals.events, totals.events.sum()], [*sizes, sizes.sum()], strict=True)
     ]
-    log_p, ratio = record.terms[t].outcome.log_p, family.ratio_names.get(family.link)
+    log_p, ratio = record.terms()[t].log_p, family.ratio_names.get(family.link)
     title = f"{record.design.columns[column]} in each group alone"
     title += (
         ""
@@ -213,7 +214,7 @@ def _column(record: MultilevelRecord, name: str | None) -> int:
     if name is None:
         if not slopes:
             raise UnavailableError("A forest plot shows a plain coefficient, and the formula has none.")
-        log_p = record.per_column([np.nan_to_num(test.outcome.log_p, nan=1) for test in record.terms])
+        log_p = record.per_column([np.nan_to_num(test.log_p, nan=1) for test in record.terms()])
         found = [min(slopes, key=log_p.__getitem__)]
     else:
         found = [j for j in slopes if design.columns[j] == name] or [j for j in slopes if owners[j] == name]

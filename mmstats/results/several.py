@@ -16,24 +16,25 @@ from mmstats.display.numbers import count_of
 from mmstats.display.plots.canvas import Plots
 from mmstats.display.summary import Summary
 from mmstats.errors import LimitError, OptionError, require_positive, require_probability
+from mmstats.fitting.specification import Training
 from mmstats.inference.estimate import Band
-from mmstats.inference.outcomes import UNTESTED, Comparison, Comparisons
+from mmstats.inference.outcomes import UNTESTED, Comparisons
 from mmstats.inference.profiles import Constrained
+from mmstats.models.mixture.fit import MixtureFit
 from mmstats.models.multilevel.comparisons import (
-    MOST_MODELS_RANKED,
     compare_columns,
     compare_pairs,
-    pairs_to_show,
 )
+from mmstats.models.multilevel.fit import MultilevelFit
 from mmstats.records.record import SeveralRecord
 from mmstats.records.several import MultilevelRecord
-from mmstats.records.training import MultilevelTraining, Training
 from mmstats.results.adapter import ModelResult
 from mmstats.results.base import Result
 from mmstats.results.segment_plots import forest_plot, heat_map_plot, null_plot, tree_plot
 from mmstats.results.single import tidy_models
-from mmstats.runtime.lazy import cached_property
+from mmstats.runtime.lazy import Lazy, cached_property
 from mmstats.summaries import troubles
+from mmstats.summaries.journal import with_ratios
 from mmstats.summaries.multilevel import summarise_multilevel
 from mmstats.tables.anova import Inferred
 from mmstats.tables.coefficients import (
@@ -41,7 +42,7 @@ from mmstats.tables.coefficients import (
     common_table,
     comparison_table,
     history_table,
-    outcome_columns,
+    pvalue_columns,
     search_table,
     terms_table,
     tests_table,
@@ -49,17 +50,17 @@ from mmstats.tables.coefficients import (
 from mmstats.tables.matching import chosen_columns, layout_coding
 
 R = TypeVar("R", bound=SeveralRecord)
-T = TypeVar("T", bound=Training)
+F = TypeVar("F", bound=MultilevelFit | MixtureFit)
 
 
-class SeveralModels(Result[R, T]):
+class SeveralModels(Result[R, F]):
     """Models labelled M1, M2, ..., the largest first."""
 
-    def __init__(self, record: R, training: T | None = None) -> None:
+    def __init__(self, record: R, training: Training[F] | None = None) -> None:
         super().__init__(record, training)
         self.n_models, self.labels = len(record.models), record.scoring.labels
         self.nobs = int(record.totals.lines.sum())
-        self.llf, self.log_evidence, self.converged = record.llf, record.log_evidence, record.converged
+        self.llf = record.diagnostics.llf
 
     @cached_property
     def models(self) -> dict[str, ModelResult]:
@@ -85,7 +86,10 @@ class SeveralModels(Result[R, T]):
                 "The summary of several models shows no intervals, so it takes no alpha. Use tidy(alpha) or "
                 "models['M1'].summary(alpha). The level of the tests is set by fit(..., alpha=...)."
             )
-        return self._with_ratios(self._summary(), self.options.alpha) if exponentiate else self._summary()
+        summary = self._summary()
+        if exponentiate:
+            return with_ratios(summary, self._inferred("A summary of ratios"), self.options.alpha)
+        return summary
 
     def tidy(self, alpha: float = 0.05, *, exponentiate: bool = False) -> pd.DataFrame:
         """A row for each coefficient of each model, with the test and interval of its ``unpruned``
@@ -108,12 +112,10 @@ class SeveralModels(Result[R, T]):
     def _summary(self) -> Summary: ...
 
 
-# A result that leaves its rows keeps the tests of all pairs up to this many models.
-_MOST_MODELS_KEPT_IN_FULL = 30
 MAX_TERM_TESTS = 50_000
 
 
-class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
+class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelFit]):
     """Groups sorted into the fewest models that the data can tell apart.
 
     The models are labelled M1, M2, ..., the largest first. Models with the same slopes are a slope set.
@@ -150,12 +152,10 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
     }
     plot_kinds = tuple(_plots)
 
-    def __init__(self, record: MultilevelRecord, training: MultilevelTraining | None = None) -> None:
+    def __init__(self, record: MultilevelRecord, training: Training[MultilevelFit] | None = None) -> None:
         super().__init__(record, training)
         self.n_slope_sets = record.n_slope_sets
-        self.deviance = (
-            record.own.deviance if record.own else sum(model.measures.deviance for model in record.models)
-        )
+        self.deviance = record.diagnostics.deviance
 
     def __repr__(self) -> str:
         groups = count_of(len(self.record.assignment), "group")
@@ -214,13 +214,13 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
         if all groups have the same coefficients, "may vary" if they do not, or "dropped". ``sd`` is how much
         its part of the linear predictor varies between the groups.
         """
-        return terms_table(self._tested)
+        return terms_table(self.record)
 
     @property
     def common(self) -> pd.DataFrame:
         """A row a column of the design: its average effect over the groups, unpruned, with a test and an
         interval at level 1 − ``alpha`` that allow for the variation between them."""
-        return common_table(self._tested)
+        return common_table(self.record)
 
     @property
     def pooled_params(self) -> pd.Series:
@@ -284,8 +284,7 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
     def overall(self) -> pd.Series:
         """The test of "all the groups share one model", on all their coefficients at once. It can miss what
         one of ``tests`` sees."""
-        outcome = self.record.overall or UNTESTED
-        columns = outcome_columns([outcome], [outcome.log_p])
+        columns = pvalue_columns([self.record.overall or UNTESTED])
         return pd.Series({name: values[0] for name, values in columns.items() if "adjusted" not in name})
 
     @property
@@ -302,23 +301,20 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
     def warnings(self) -> list[str]:
         return troubles.of_multilevel(self.record)
 
-    def complete(self) -> MultilevelRecord:
-        if self.training is None:
-            return self.record
-        in_full = self.n_models <= _MOST_MODELS_KEPT_IN_FULL or "comparisons" in self.__dict__
-        return replace(
-            self.training.complete(self._tested),
-            shown=self._shown,
-            pairs=self._pairs.each() if in_full else None,
-        )
+    def _to_keep(self) -> MultilevelRecord:
+        record = super()._to_keep()
+        if "comparisons" in vars(self):
+            # Whoever has looked at the tests of all pairs keeps them, however many they are.
+            return replace(record, pairs=Lazy.of(self._pairs.each()))
+        return record
 
     def _summary(self) -> Summary:
-        return summarise_multilevel(self._tested, self._shown)
+        return summarise_multilevel(self.record)
 
     def _model(self, m: int) -> ModelResult:
-        return ModelResult(
-            self.record.single(m, self.record.parts[m]), self.training.of_model(m) if self.training else None
-        )
+        whole = self.training
+        training = None if whole is None else Training(whole.fit.single(m), whole.sample, whole.specification)
+        return ModelResult(self.record.single(m, self.record.parts[m]), training)
 
     def glance(self) -> pd.DataFrame:
         """One row. ``statistic``, ``df`` and ``pvalue`` test "all the groups share one model"."""
@@ -326,9 +322,7 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
         row |= {
             name: getattr(self, name) for name in ("nobs", "llf", "deviance", "log_evidence", "converged")
         }
-        own = self.record.own
-        row["edf"] = own.edf if own else np.sum([model.measures.edf for model in self.record.models])
-        row["edf"] += self.record.level_edf
+        row["edf"] = self.record.edf + self.record.level_edf
         return pd.DataFrame(
             [
                 row
@@ -339,21 +333,10 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
 
     @cached_property
     def _pairs(self) -> Comparisons:
-        if self.record.pairs is not None:
-            return Comparisons.of(self.record.pairs)
+        if (pairs := self.record.pairs()) is not None:
+            return Comparisons.of(pairs)
         rows = self._training(f"Testing all pairs of {self.n_models} models")
         return compare_pairs(rows.fit, bool(self.options.merge))
-
-    @cached_property
-    def _shown(self) -> tuple[Comparison, ...]:
-        if self.training is None:
-            return self.record.shown
-        pairs = self._pairs.each() if self.n_models <= MOST_MODELS_RANKED else ()
-        return tuple(pairs_to_show(pairs, self.record.sets, bool(self.options.merge)))
-
-    @cached_property
-    def _tested(self) -> MultilevelRecord:
-        return self.record if self.training is None else self.training.tested(self.record)
 
     def _compare_columns(self, terms: dict[str, list[int]]) -> pd.DataFrame:
         """A row for each pair of models and each of these named lists of columns."""
@@ -366,9 +349,7 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
         if n_pairs:
             rows = self._training("Testing terms")
             intercept = names.index("Intercept") if "Intercept" in names else None
-            found = compare_columns(
-                rows.fit, rows.tests, list(terms.values()), intercept, bool(self.options.merge)
-            )
+            found = compare_columns(rows.fit, list(terms.values()), intercept, bool(self.options.merge))
         table = comparison_table(found, self.labels, of_groups=True)
         table.insert(2, "term", list(terms) * n_pairs)
         return table
@@ -379,7 +360,7 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelTraining]):
     def _inferred(self, what: str) -> Inferred:
         common = self.training.fit.posteriors.common if self.training else None
         refit = Constrained(common.problem, common.problem.rows.together, common.estimate) if common else None
-        return Inferred(self._tested, common_inference(self._tested), refit)
+        return Inferred(self.record, common_inference(self.record), refit)
 
     def _row_labels(self, encoded: Encoded) -> dict[str, Any]:
         labels = np.array([*self.labels, "pooled"], dtype=object)[self.record.scoring.model_of(encoded)]

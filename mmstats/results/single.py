@@ -12,44 +12,45 @@ import pandas as pd
 from mmstats.arrays import Ints
 from mmstats.design.sample import Encoded
 from mmstats.display.summary import Summary
+from mmstats.engine.diagnostics import NullModel
 from mmstats.errors import UnavailableError
+from mmstats.fitting.specification import Training, needs_rows
 from mmstats.inference.estimate import Band, Estimate
 from mmstats.inference.profiles import Constrained
 from mmstats.inference.wald import Wald, intervals, log_pvalues
-from mmstats.records.record import NullModel, SingleRecord
-from mmstats.records.training import ModelTraining
+from mmstats.models.single import SingleFit
+from mmstats.records.record import SingleRecord
 from mmstats.results.base import Result
-from mmstats.runtime.lazy import cached_property
+from mmstats.runtime.lazy import NOTHING, Lazy, cached_property
 from mmstats.summaries import troubles
+from mmstats.summaries.journal import with_ratios
 from mmstats.summaries.single import summarise_model
 from mmstats.tables.anova import Inferred
 from mmstats.tables.effects import effects_table, exponentiated
 
 
-class SingleResult(Result[SingleRecord, ModelTraining]):
+class SingleResult(Result[SingleRecord, SingleFit]):
     """One generalised linear model."""
 
-    kind, record_type = "model", SingleRecord
-
-    def __init__(self, record: SingleRecord, training: ModelTraining | None = None) -> None:
-        self.record, self.training = record, training
-        model, measures = record.model, record.model.measures
+    def __init__(self, record: SingleRecord, training: Training[SingleFit] | None = None) -> None:
+        Result.__init__(self, record, training)
+        model = record.model
         self.params = pd.Series(record.scoring.coefs[0], _as_index(record.design.columns).copy(), copy=True)
-        self.scale, self.nobs = measures.dispersion, int(model.lines)
-        self.df_model = round(measures.edf + record.level_edf * (record.groups is None), 9) - 1
+        self.scale, self.nobs = model.diagnostics.dispersion, int(model.lines)
+        self.df_model = round(model.edf + record.level_edf * (record.groups is None), 9) - 1
         self.df_resid = model.rows - self.df_model - 1
-        self.cov_type = model.estimate.cov_type if model.estimate else record.options.cov_type or "nonrobust"
-        self.converged, self.log_evidence = measures.converged, measures.log_evidence
 
     def __repr__(self) -> str:
         return f"<ModelResult {self.design.formula!r}: {self.record.family.name}, {self.nobs:,} rows>"
 
+    @property
+    def cov_type(self) -> str:
+        estimate = self.record.model.estimate()
+        return estimate.cov_type if estimate else self.options.cov_type or "nonrobust"
+
     @cached_property
     def inference(self) -> Wald:
-        model = self.record.model
-        if (
-            estimate := (self.training.profiled(model, self.design) if self.training else model).estimate
-        ) is None:
+        if (estimate := self.record.model.estimate()) is None:
             raise UnavailableError(
                 f"There are more columns ({len(self.params):,}) than rows, so there is no unpruned fit, and "
                 "no standard error, interval or p-value would be true. "
@@ -66,34 +67,43 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
         estimate, record, model = self._own_estimate, self.record, self.record.model
         if model.is_unpruned:
             return self
-        training = self.training and self.training.as_unpruned
-        measures = model.unpruned or self._training("The unpruned likelihood").as_unpruned.measures(record)
+        if (unpruned := model.unpruned()) is None:
+            raise needs_rows("The unpruned likelihood")
         model = replace(
-            model, measures=measures, estimate=estimate, is_unpruned=True, unpruned=None, alone=None
+            model,
+            relevance=unpruned.relevance,
+            diagnostics=unpruned.diagnostics,
+            estimate=Lazy.of(estimate),
+            is_unpruned=True,
+            unpruned=NOTHING,
+            alone=NOTHING,
         )
-        # The development's figures are those of the shrunken coefficients.
-        scoring = record.scoring.with_one(estimate.coefs)
-        return type(self)(replace(record, scoring=scoring, models=(model,), development=None), training)
+        record = replace(
+            record,
+            scoring=record.scoring.with_one(estimate.coefs),
+            models=(model,),
+            development=record.development and replace(record.development, snapshot=NOTHING),
+        )
+        return type(self)(record, self.training and replace(self.training, fit=self.training.fit.unpruned()))
 
-    @cached_property
+    @property
     def _own_estimate(self) -> Estimate:
         """The unpruned estimate of this model's rows alone."""
-        alone = self.training.alone(self.design) if self.training else self.record.model.alone
-        return alone or self.inference.estimate
+        return self.record.model.alone() or self.inference.estimate
 
     @property
     def warnings(self) -> list[str]:
-        return troubles.of_model(self.record)
+        return troubles.of_model(self.record, deferred=bool(self.training and self.training.fit.is_deferred))
 
     @property
     def llf(self) -> float:
         """The log-likelihood at ``params``."""
-        return self.record.model.measures.llf
+        return self.record.diagnostics.llf
 
     @property
     def deviance(self) -> float:
         """The deviance at ``params``."""
-        return self.record.model.measures.deviance
+        return self.record.diagnostics.deviance
 
     @property
     def aic(self) -> float:
@@ -105,15 +115,11 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
         """Schwarz's criterion, with effective degrees of freedom."""
         return float(self._n_parameters * np.log(self.record.model.rows) - 2 * self.llf)
 
-    def complete(self) -> SingleRecord:
-        return self.record if self.training is None else self.training.complete(self._tested)
-
     def summary(self, alpha: float | None = None, *, exponentiate: bool = False) -> Summary:
-        null = self._null if self.training else self.record.model.null
-        found = summarise_model(
-            self._tested, self.inference if self.record.model.estimate else None, null, self.aic, alpha
+        summary = summarise_model(
+            self.record, self.inference if self.record.estimates else None, self.aic, alpha
         )
-        return self._with_ratios(found, alpha) if exponentiate else found
+        return with_ratios(summary, self._inferred("A summary of ratios"), alpha) if exponentiate else summary
 
     def tidy(self, alpha: float = 0.05, *, exponentiate: bool = False) -> pd.DataFrame:
         """A row a coefficient. The standard error, test and interval are about the ``unpruned`` estimate.
@@ -128,13 +134,12 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
     def _n_parameters(self) -> float:
         return self.df_model + 1 + self.design.family.needs_alpha
 
-    @cached_property
-    def _tested(self) -> SingleRecord:
-        return self.record if self.training is None else self.training.tested(self.record)
-
-    @cached_property
+    @property
     def _null(self) -> NullModel:
-        return self.record.model.null or self._training("The null model").null()
+        if (null := self.record.model.null()) is None:
+            self._training("The null model")
+        assert null is not None
+        return null
 
     def _own_rows(self) -> Ints | None:
         if self.record.groups is None:
@@ -144,19 +149,18 @@ class SingleResult(Result[SingleRecord, ModelTraining]):
         return np.flatnonzero(np.isin(codes, self.record.groups))
 
     def _inferred(self, what: str) -> Inferred:
-        wald, rows = self.inference, self.training
-        refit = (
-            Constrained(rows.problem, rows.units, rows.finished)
-            if rows and not wald.estimate.is_pooled
-            else None
-        )
-        return Inferred(self._tested, wald, refit)
+        wald, refit = self.inference, None
+        if self.training and not wald.estimate.is_pooled:
+            fit = self.training.fit
+            assert fit.estimate is not None
+            refit = Constrained(fit.problem, fit.units, fit.estimate())
+        return Inferred(self.record, wald, refit)
 
     def _each_inferred(self, what: str) -> dict[str, Inferred]:
         return {"M1": Inferred(self.record, self.inference, None)}
 
     def _effects(self, alpha: float) -> pd.DataFrame:
-        return effects_table(self.record, self.inference if self.record.model.estimate else None, alpha)
+        return effects_table(self.record, self.inference if self.record.estimates else None, alpha)
 
     def _band(self, encoded: Encoded) -> Band:
         return self.inference.estimate.band(encoded.x)
@@ -167,7 +171,7 @@ def tidy_models(models: Sequence[SingleResult], alpha: float, exponentiate: bool
     records = [model.record for model in models]
     names = ["unpruned", "std_error", "statistic", "pvalue", "conf_low", "conf_high"]
     columns = records[0].design.columns
-    tested = np.array([record.model.estimate is not None for record in records])
+    tested = np.array([bool(record.estimates) for record in records])
     values = np.full((len(names), len(models) * len(columns)), np.nan)
     if tests := [model.inference for model in compress(models, tested)]:
         own = (

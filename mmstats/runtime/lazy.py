@@ -1,11 +1,17 @@
-"""Values that are worked out once, without a lock."""
+"""Values that are worked out when they are first wanted, and only once.
+
+A slow part of a record is a `Lazy`. `settle` works out all that are left, after which the record needs no
+rows.
+"""
 
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import fields, is_dataclass
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class cached_property(functools.cached_property[T]):
@@ -17,16 +23,61 @@ class cached_property(functools.cached_property[T]):
         self.lock = nullcontext()
 
 
-class Once(Generic[T]):
-    """A call that is made when its value is first wanted. Unlike `functools.cache`, it pickles with the
-    value."""
+class Lazy(Generic[T]):
+    """The value of ``function(*arguments)``. Call it to get that value.
 
-    def __init__(self, call: Callable[[], T]) -> None:
-        self._call = call
+    It pickles if the function does. Once the value is known it lets go of the function, and so of any rows.
+
+    >>> total = Lazy(sum, [1, 2])
+    >>> total(), total.then(str)()
+    (3, '3')
+    """
+
+    __slots__ = ("_call", "_value")
+    _value: T
+
+    def __init__(self, function: Callable[..., T], *arguments: Any) -> None:
+        self._call: Callable[[], T] | None = functools.partial(function, *arguments)
+
+    @classmethod
+    def of(cls, value: T) -> "Lazy[T]":
+        """A value that is known already."""
+        known = cls.__new__(cls)
+        known._call, known._value = None, value
+        return known
 
     def __call__(self) -> T:
+        if (call := self._call) is not None:
+            self._value = call()
+            self._call = None
         return self._value
 
-    @cached_property
-    def _value(self) -> T:
-        return self._call()
+    def __bool__(self) -> bool:
+        raise TypeError("Call a Lazy to get the value to test.")
+
+    def then(self, function: Callable[[T], U]) -> "Lazy[U]":
+        """A function of the value, which waits just as long."""
+        return Lazy(_compose, function, self)
+
+
+Once = Lazy
+NOTHING: Lazy[Any] = Lazy.of(None)
+EMPTY: Lazy[tuple[Any, ...]] = Lazy.of(())
+
+
+def settle(record: T) -> T:
+    """Work out every `Lazy` in a dataclass, and in the dataclasses and tuples within it. Return the
+    record."""
+    if isinstance(record, Lazy):
+        settle(record())
+    elif isinstance(record, tuple):
+        for item in record:
+            settle(item)
+    elif is_dataclass(record) and not isinstance(record, type):
+        for each in fields(record):
+            settle(getattr(record, each.name))
+    return record
+
+
+def _compose(outer: Callable[[T], U], inner: Callable[[], T]) -> U:
+    return outer(inner())

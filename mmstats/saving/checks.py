@@ -9,6 +9,7 @@ import numpy as np
 from mmstats.inference.estimate import Estimate
 from mmstats.records.record import GroupTotals, Record, SeveralRecord, SingleRecord
 from mmstats.records.several import MixtureRecord, MultilevelRecord
+from mmstats.runtime.lazy import Lazy
 from mmstats.saving.values import expect
 from mmstats.scoring.snapshot import Development
 
@@ -23,20 +24,18 @@ def check_record(record: Record) -> None:
     )
     _shaped(columns, (width,), "mean", "sd", "is_indicator", "vif")
     _within(
-        [*columns.aliased, *columns.lone, *(j for found in columns.sets for j in found.columns)],
+        [*columns.aliased, *columns.lone(), *(j for found in columns.sets for j in found.columns)],
         width,
         "columns",
     )
     expect(columns.aliases is None or columns.aliases.shape[0] == width, "aliases of the design's columns")
     expect(len(record.models) == len(scoring.coefs) and 0 < columns.rank <= width, "a record for each model")
-    relevances = [
-        found.relevance for model in record.models for found in (model.measures, model.unpruned) if found
-    ]
+    relevances = [each.relevance for model in record.models for each in (model, model.unpruned()) if each]
     for relevance in (record.relevance, *relevances):
         _shaped(relevance, (len(record.design.spans),), "kept", "precision", "edf", "log_bayes_factor")
         expect(len(relevance.enough) == len(columns.sets), "a verdict on each collinear set")
     for model in record.models:
-        for estimate in filter(None, (model.estimate, model.alone)):
+        for estimate in filter(None, (model.estimate(), model.alone())):
             _check_estimate(estimate, width)
     _check_shapes(record)
     if record.development:
@@ -45,7 +44,7 @@ def check_record(record: Record) -> None:
         expect(scoring.is_single, "one model")
         _within(record.groups or (), n_groups, "groups")
     if isinstance(record, SeveralRecord):
-        expect(all(model.estimate for model in record.models), "an estimate for each model")
+        expect(len(record.estimates) == len(record.models), "an estimate for each model")
         _shaped(record, (len(record.design.spans),), "spread")
     if isinstance(record, MultilevelRecord):
         _check_multilevel(record, n_groups, width)
@@ -60,11 +59,11 @@ def _check_estimate(estimate: Estimate, width: int) -> None:
     _shaped(estimate, (width,), "coefs")
     _shaped(estimate, (width,), "column_df")
     _within(estimate.separating or (), width, "columns")
-    for profile in estimate.profiles:
+    for profile in estimate.profiles():
         _within([profile.column], width, "columns")
         _shaped(profile, (max(profile.roots.size, 1),), "roots", "values")
     expect(
-        all(found is None or found.shape[0] == width for found in (estimate.null, estimate.lone)),
+        all(found is None or found.shape[0] == width for found in (estimate.null, estimate.lone())),
         "directions",
     )
     if (cov := estimate.cov) is not None:
@@ -75,9 +74,10 @@ def _check_estimate(estimate: Estimate, width: int) -> None:
 
 def _check_development(record: Record, development: Development) -> None:
     sizes = {each.expression.name: len(each.levels or ()) for each in record.design.factors.values()}
-    snapshot = development.snapshot
-    for totals in development.levels:
+    for totals in development.levels():
         _shaped(totals, (sizes[totals.name],), "rows", "events", "exposure")
+    if (snapshot := development.snapshot()) is None:
+        return
     expect(
         snapshot.spreads and snapshot.spreads[0].cuts is not None and len(snapshot.performance) in (0, 3),
         "the score's bands",
@@ -109,7 +109,7 @@ def _check_shapes(record: Record) -> None:
         coded == [factor.expression.name for factor in design.coded.values()], "errors of each coded factor"
     )
     expect(
-        all(set(test.terms) <= {*factors, *record.term_names} for test in record.term_tests),
+        all(set(test.terms) <= {*factors, *record.term_names} for test in record.term_tests()),
         "tests of known terms",
     )
 
@@ -124,7 +124,7 @@ def _check_multilevel(record: MultilevelRecord, n_groups: int, width: int) -> No
     _shaped(record.information, (n_groups, 2), "own", "among_all", "in_model", "dispersions", "df")
     _shaped(record, (len(record.models),), "sets")
     expect(set(record.sets.tolist()) == set(range(record.n_slope_sets)), "a slope set for each model")
-    expect(len(record.roots) in (0, 2) and len(record.terms) in (0, len(record.design.spans)), "each test")
+    expect(len(record.roots) in (0, 2) and len(record.terms()) in (0, len(record.design.spans)), "each test")
     expect(len(record.not_estimable) == len(record.design.spans), "groups for each term")
     _within(
         chain(record.separated, *record.not_estimable, *(p for step in record.steps for p in step.parts)),
@@ -132,7 +132,7 @@ def _check_multilevel(record: MultilevelRecord, n_groups: int, width: int) -> No
         "groups",
     )
     _within(record.missed_curves, width, "columns")
-    pairs = (*record.shown, *(record.pairs or ()))
+    pairs = (*record.shown(), *(record.pairs() or ()))
     _within((model for pair in pairs for model in (pair.first, pair.second)), len(record.models), "models")
     if (tree := record.tree) is not None:
         _shaped(tree, (n_groups - 1,), "heights")
@@ -143,9 +143,9 @@ def _check_multilevel(record: MultilevelRecord, n_groups: int, width: int) -> No
 
 def _shaped(record: object, shape: tuple[int, ...], *names: str) -> None:
     for name in names:
-        expect(
-            (value := getattr(record, name)) is None or value.shape == shape, f"{name} of the shape {shape}"
-        )
+        value = getattr(record, name)
+        value = value() if isinstance(value, Lazy) else value
+        expect(value is None or value.shape == shape, f"{name} of the shape {shape}")
 
 
 def _within(positions: Iterable[int], size: int, what: str) -> None:

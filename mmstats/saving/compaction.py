@@ -14,6 +14,7 @@ from mmstats.arrays import Floats
 from mmstats.inference.estimate import Covariance, Estimate, triangular
 from mmstats.records.record import Record
 from mmstats.records.several import MultilevelRecord
+from mmstats.runtime.lazy import Lazy
 from mmstats.scoring.snapshot import Development
 
 R = TypeVar("R", bound=Record)
@@ -35,15 +36,7 @@ def compacted(record: R) -> R:
             estimate, cov=estimate.cov and _compact(estimate.cov, slice(widest.start, widest.stop))
         )
 
-    models = tuple(
-        replace(
-            model,
-            estimate=model.estimate and compact(model.estimate),
-            alone=model.alone and compact(model.alone),
-        )
-        for model in record.models
-    )
-    changes: dict[str, Any] = {"models": models}
+    changes: dict[str, Any] = {"models": tuple(model.with_estimates(compact) for model in record.models)}
     if isinstance(record, MultilevelRecord):
         changes |= {"posteriors": tuple(map(compact, record.posteriors)), "unseen": compact(record.unseen)}
         changes["common"] = record.common and compact(record.common)
@@ -93,11 +86,13 @@ def _shortened(development: Development) -> Development:
             **{name: np.array([float(f"{value:.6g}") for value in getattr(record, name)]) for name in names},
         )
 
+    if (snapshot := development.snapshot()) is None:
+        return development
     performance = (
         replace(
             short(each, "weight", "observed", "expected"),
             figures=tuple(short(figure, "values", "errors") for figure in each.figures),
         )
-        for each in development.snapshot.performance
+        for each in snapshot.performance
     )
-    return replace(development, snapshot=replace(development.snapshot, performance=tuple(performance)))
+    return replace(development, snapshot=Lazy.of(replace(snapshot, performance=tuple(performance))))

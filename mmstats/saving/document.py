@@ -19,12 +19,14 @@ from mmstats.errors import MMStatsWarning, ModelFileError, OptionError
 from mmstats.families import make_family
 from mmstats.records.record import Record
 from mmstats.runtime.files import FilePath, accessing, replacing
+from mmstats.saving.checks import check_record
 from mmstats.saving.compaction import compacted
 from mmstats.saving.encoding import read_design, write_design
-from mmstats.saving.format1 import migrate
+from mmstats.saving.format1 import migrate_format1
+from mmstats.saving.format2 import migrate_format2
 from mmstats.saving.privacy import exposed_rows, withhold
-from mmstats.saving.serialiser import read_inference, write_inference
-from mmstats.saving.values import expect, read_array, read_number
+from mmstats.saving.serialiser import read_array, read_number, read_record, write_record
+from mmstats.saving.values import expect
 from mmstats.scoring.model import ScoringModel
 
 
@@ -116,20 +118,22 @@ def _in_order(names: Sequence[str], saved: Mapping[str, Any]) -> Floats:
 
 
 FORMAT = "mmstats-model"
-VERSION = 2
+VERSION = 3
 
 
 def write_model(kind: str, record: Record, path: FilePath) -> None:
     """Write a complete record, less what would give rows away, with the format's version and a checksum."""
     if exposed := exposed_rows(record):
         warnings.warn(exposed, MMStatsWarning, stacklevel=3)
+    inference = write_record(compacted(withhold(record)))
+    del inference["scoring"]
     document = {
         "format": FORMAT,
         "version": VERSION,
         "written_by": f"mmstats {__version__}",
         "kind": kind,
         "model": write_scoring(record.scoring),
-        "inference": write_inference(compacted(withhold(record))),
+        "inference": inference,
     }
     text = _compact(document | {"sha256": checksum(document)})
     with replacing(path, "model file") as file:
@@ -155,11 +159,14 @@ def read_model(
                 f"{subject} is of the kind {kind!r:.40}, not {' or '.join(map(repr, kinds))}. "
                 "Use mmstats.load, in the release that wrote it or a later one."
             )
-        if document["version"] == 1:
-            document = migrate(document)
-        return kind, read_inference(
-            document["inference"], kinds[kind], read_scoring(document["model"], functions or {})
-        )
+        sections = migrate_format1(document) if document["version"] == 1 else document
+        inference = sections["inference"]
+        if document["version"] <= 2:
+            inference = migrate_format2(inference, kind)
+        scoring = read_scoring(sections["model"], functions or {})
+        record = read_record({**inference, "scoring": scoring}, kinds[kind])
+        check_record(record)
+        return kind, record
     except ModelFileError:
         raise
     except Exception as error:

@@ -23,7 +23,7 @@ Fields = dict[str, Any]
 _ROUNDING = 1e-7
 
 
-def read_record(saved: Saved) -> SimpleNamespace:
+def _namespace(saved: Saved) -> SimpleNamespace:
     """A record that holds no other."""
     return SimpleNamespace(**{name: decode(value) for name, value in saved.items()})
 
@@ -49,10 +49,10 @@ class Context:
         self.saved, design = saved, saved["design"]
         self.names, self.terms = design["layout"]["columns"], design["layout"]["terms"]
         self.working, self.sets = saved["basis"]["terms"], saved["basis"]["sets"]
-        self.basis = read_record(
+        self.basis = _namespace(
             {name: value for name, value in saved["basis"].items() if name not in ("terms", "sets")}
         )
-        self.totals, self.moments = read_record(saved["totals"]), read_record(saved["moments"])
+        self.totals, self.moments = _namespace(saved["totals"]), _namespace(saved["moments"])
         self.to_user, self.sd = self.basis.to_user, np.sqrt(np.diag(self.moments.cov))
         self.family, self.width = saved["family"]["name"], self.to_user.shape[1]
         # Each of the user's terms, beside each working term that stands for it.
@@ -181,7 +181,7 @@ class Context:
                 "perfect": self.is_perfect(fit.deviance, own),
             }
 
-        fit, unpruned, null = read_record(saved), estimate and read_record(estimate), decode(more.get("null"))
+        fit, unpruned, null = _namespace(saved), estimate and _namespace(estimate), decode(more.get("null"))
         return {
             **{
                 "lines": np.round(total.lines),
@@ -193,7 +193,7 @@ class Context:
             "measures": measures(fit),
             "estimate": unpruned and self._estimate(unpruned, total.lines),
             "is_unpruned": bool(unpruned and np.array_equal(fit.coefs, unpruned.coefs)),
-            "unpruned": more["unpruned"] and measures(read_record(more["unpruned"])),
+            "unpruned": more["unpruned"] and measures(_namespace(more["unpruned"])),
             "null": null and dict(zip(("intercept", "llf", "deviance"), null, strict=True)),
         }
 
@@ -272,12 +272,12 @@ class Context:
         return np.array(found).reshape(-1, len(unit)).T
 
 
-def migrate(document: Saved) -> Fields:
+def migrate_format1(document: Saved) -> Fields:
     """The "model" and "inference" sections. Arrays are left as NumPy's."""
     record, kind = document["record"], document["kind"]
     old = Context(record["context"])
     if kind in ("model", "component"):
-        model, inference = old.scoring([read_record(record["fit"]).coefs]), {"groups": record["groups"]}
+        model, inference = old.scoring([_namespace(record["fit"]).coefs]), {"groups": record["groups"]}
         inference["models"] = [old.model(record["fit"], record["estimate"], record["groups"], record)]
         # A component's totals were its share of all the groups' together.
         old.share_totals(record["context"]["design"]["grouping"])
@@ -295,7 +295,7 @@ def _multilevel(old: Context, record: Saved) -> tuple[Fields, Fields]:
 
     def outcome(saved: Saved) -> Fields:
         if "=" not in saved:
-            outcomes.append(vars(read_record(saved)))
+            outcomes.append(vars(_namespace(saved)))
         return outcomes[saved.get("=", -1)]
 
     def tested(saved: Saved) -> Fields:
@@ -304,8 +304,8 @@ def _multilevel(old: Context, record: Saved) -> tuple[Fields, Fields]:
         }
 
     partition, count, assignment = fit["partition"], old.totals.count, decode(fit["assignment"])
-    fits, estimates = list(map(read_record, fit["models"])), list(map(read_record, fit["estimates"]))
-    intervals, first = read_record(fit["intervals"]), int(old.basis.has_constant)
+    fits, estimates = list(map(_namespace, fit["models"])), list(map(_namespace, fit["estimates"]))
+    intervals, first = _namespace(fit["intervals"]), int(old.basis.has_constant)
     df = (
         max(count.sum() - old.width * len(fits), 1)
         if old.family in ("gaussian", "gamma", "tweedie", "inverse_gaussian")
@@ -345,7 +345,7 @@ def _multilevel(old: Context, record: Saved) -> tuple[Fields, Fields]:
         "overall": fit["overall"] and outcome(fit["overall"]),
         "shown": list(map(tested, record["shown"])),
         "pairs": record["pairs"] and list(map(tested, record["pairs"])),
-        "tree": partition["tree"] and vars(read_record(partition["tree"])),
+        "tree": partition["tree"] and vars(_namespace(partition["tree"])),
         "exact": partition["exact"],
         "posteriors": list(map(posterior, range(len(count) * of_groups))),
         "unseen": posterior(-1),
@@ -361,7 +361,7 @@ def _multilevel(old: Context, record: Saved) -> tuple[Fields, Fields]:
 def _information(old: Context, fit: Saved) -> Fields:
     """What `power` needs."""
     options, count, assignment = old.saved["options"], old.totals.count, decode(fit["assignment"])
-    estimates, intervals = list(map(read_record, fit["estimates"])), read_record(fit["intervals"])
+    estimates, intervals = list(map(_namespace, fit["estimates"])), _namespace(fit["intervals"])
     first = int(old.basis.has_constant)
     variances = np.array([np.diag(estimate.cov) for estimate in estimates])
     inverse = 1 / np.where(variances > 0, variances, np.inf)
@@ -382,19 +382,19 @@ def _information(old: Context, fit: Saved) -> Fields:
             / np.bincount(assignment, count)[assignment]
         )
     added = {"dispersions": dispersions, "df": np.column_stack([df_resid] * 2), "slopes": old.width - first}
-    return vars(read_record(fit["information"])) | added
+    return vars(_namespace(fit["information"])) | added
 
 
 def _mixture(old: Context, record: Saved) -> tuple[Fields, Fields]:
     fit, parts = record["fit"], record["fit"]["components"]
-    mixture, unpruned, gating = (read_record(fit[name]) for name in ("mixture", "unpruned", "gating"))
-    fits, estimates = ([read_record(part[name]) for part in parts] for name in ("model", "estimate"))
-    shares, known = np.array([part["proportion"] for part in parts]), vars(read_record(fit["identification"]))
+    mixture, unpruned, gating = (_namespace(fit[name]) for name in ("mixture", "unpruned", "gating"))
+    fits, estimates = ([_namespace(part[name]) for part in parts] for name in ("model", "estimate"))
+    shares, known = np.array([part["proportion"] for part in parts]), vars(_namespace(fit["identification"]))
     squares = shares @ (mixture.coefs - np.average(mixture.coefs, axis=0, weights=shares)) ** 2
     spread = np.array([squares[term["start"] : term["stop"]].mean() for term in old.working])
     gate = linalg.block_diag(1.0, gating.matrix)
     gate[0, 1:] = -gating.centre @ gating.matrix
-    tests, pairs = [vars(read_record(test)) for test in fit["tests"]], []
+    tests, pairs = [vars(_namespace(test)) for test in fit["tests"]], []
     for (i, a), (j, b) in combinations(enumerate(estimates), 2):
         test, gap, cov = tests[len(parts) - 2], a.coefs - b.coefs, a.cov + b.cov
         statistic = gap @ np.linalg.pinv(cov, 1e-13, True) @ gap if np.isfinite(cov).all() else np.nan
@@ -407,7 +407,7 @@ def _mixture(old: Context, record: Saved) -> tuple[Fields, Fields]:
             name: decode(fit[name])
             for name in ("llf", "log_evidence", "converged", "emptied", "met_collapse", "trace")
         },
-        **{name: [vars(read_record(item)) for item in fit[name]] for name in ("starts", "merges")},
+        **{name: [vars(_namespace(item)) for item in fit[name]] for name in ("starts", "merges")},
         **{"perfect": known.pop("perfect"), "identification": known, "tests": tests, "pairs": pairs},
         **{"proportions": shares, "gate_rank": gate.shape[1]},
         "models": [

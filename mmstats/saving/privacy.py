@@ -5,6 +5,7 @@ that a lone row determines is saved as not estimable. That leaves every other es
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from mmstats.display.numbers import list_names
 from mmstats.inference.estimate import Covariance, Estimate, echelon, triangular
 from mmstats.records.record import ColumnRecord, GroupTotals, Record, ShapeRecord
 from mmstats.records.several import MixtureRecord, MultilevelRecord
+from mmstats.runtime.lazy import EMPTY, NOTHING, Lazy
 
 R = TypeVar("R", bound=Record)
 # A column's moments are exact sums over all rows, and less those in the covariance would leave the lone rows.
@@ -25,25 +27,19 @@ def withhold(record: R) -> R:
     """The record without what its lone rows, and its groups of one line, would give away."""
     sizes, scoring = record.columns.sizes, record.scoring
     models = tuple(
-        replace(
-            model,
-            estimate=model.estimate and _without_lone(model.estimate, coefs, sizes),
-            alone=model.alone and _without_lone(model.alone, coefs, sizes),
-        )
+        model.with_estimates(partial(_without_lone, instead=coefs, scale=sizes))
         for model, coefs in zip(record.models, scoring.coefs, strict=True)
     )
     changes: dict[str, Any] = {"models": models}
-    if record.columns.lone or any(
-        model.estimate and model.estimate.lone is not None for model in record.models
-    ):
+    if record.columns.lone() or any(estimate.lone() is not None for estimate in record.estimates):
         changes["columns"] = _coarse(record.columns)
     changes["totals"] = _anonymous_totals(record)
     if development := record.development:
         levels = (
             each if each.exposure is None else replace(each, exposure=each.exposure * _hidden(each.rows))
-            for each in development.levels
+            for each in development.levels()
         )
-        changes["development"] = replace(development, levels=tuple(levels))
+        changes["development"] = replace(development, levels=Lazy.of(tuple(levels)))
     changes["shapes"] = tuple(_anonymous_bins(record, shape) for shape in record.shapes)
     if isinstance(record, MultilevelRecord):
         changes["posteriors"] = tuple(
@@ -80,9 +76,9 @@ def exposed_rows(record: Record) -> str | None:
 
 def _without_lone(estimate: Estimate, instead: Floats, scale: Floats) -> Estimate:
     """Along the lone directions, the estimate takes the values ``instead``, and has no variance."""
-    if estimate.lone is None:
+    if (lone := estimate.lone()) is None:
         return estimate
-    null, pivots = echelon(estimate.lone.toarray(), scale)
+    null, pivots = echelon(lone.toarray(), scale)
     coefs, cov = estimate.coefs - null @ (estimate.coefs - instead)[pivots], estimate.cov
     if cov is not None:
         root = cov.root - null @ cov.root[pivots]
@@ -94,12 +90,14 @@ def _without_lone(estimate: Estimate, instead: Floats, scale: Floats) -> Estimat
         root = np.zeros((len(root), lower.shape[1]))
         root[free] = lower
         cov = Covariance(root)
-    profiles = tuple(each for each in estimate.profiles if each.column not in null.indices)
-    return replace(estimate, coefs=coefs, cov=cov, null=null, lone=None, withheld=True, profiles=profiles)
+    profiles = tuple(each for each in estimate.profiles() if each.column not in null.indices)
+    return replace(
+        estimate, coefs=coefs, cov=cov, null=null, lone=NOTHING, withheld=True, profiles=Lazy.of(profiles)
+    )
 
 
 def _coarse(columns: ColumnRecord) -> ColumnRecord:
-    hidden, aliases = np.isin(np.arange(len(columns.sd)), columns.lone), columns.aliases
+    hidden, aliases = np.isin(np.arange(len(columns.sd)), columns.lone()), columns.aliases
     if aliases is not None:
         # A lone row's slope within its level is an alias of that level, by a factor that is the row's value.
         matrix = aliases.toarray()
@@ -107,7 +105,7 @@ def _coarse(columns: ColumnRecord) -> ColumnRecord:
         hidden |= tied & np.isin(np.arange(len(hidden)), columns.aliased)
         matrix = np.hstack([matrix * ~hidden[:, None], np.eye(len(hidden))[:, tied & hidden]])
         aliases = echelon(matrix[:, matrix.any(axis=0)], columns.sizes)[0]
-    sd = _rounded(columns.sd)
+    sd, vif, condition_number = _rounded(columns.sd), columns.vif(), columns.condition_number()
     step = np.where(sd > 0, sd / 10, np.inf)
     mean = np.where(sd > 0, np.round(columns.mean / step) * sd / 10, columns.mean)
     return replace(
@@ -115,9 +113,9 @@ def _coarse(columns: ColumnRecord) -> ColumnRecord:
         mean=np.where(hidden, 0, mean),
         sd=np.where(hidden, 0, sd),
         aliases=aliases,
-        vif=None if columns.vif is None else _rounded(columns.vif),
-        condition_number=columns.condition_number and float(f"{columns.condition_number:.{_DIGITS}g}"),
-        lone=(),
+        vif=Lazy.of(None if vif is None else _rounded(vif)),
+        condition_number=Lazy.of(condition_number and float(f"{condition_number:.{_DIGITS}g}")),
+        lone=EMPTY,
     )
 
 

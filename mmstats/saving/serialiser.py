@@ -1,161 +1,183 @@
-"""The file's "inference" section: what intervals, tests and the summary need."""
+"""The one serialiser: any record as strict JSON values, and back, by the names of its fields.
 
+A dataclass becomes an object with a key for each field. The key is the field's name, unless `KEYS` gives
+another, and is left out where the value is the field's default. A `Lazy` is written as its value. Reading
+follows the type annotations, and refuses an unknown key and a value of the wrong type.
+
+>>> saved = write_record(HypothesisTest(statistic=4.0, df=1, log_p=-np.inf))
+>>> saved
+{'statistic': 4.0, 'df': 1.0, 'log_p': '-inf'}
+>>> read_record(saved, HypothesisTest).log_p
+-inf
+"""
+
+import math
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import fields
+from dataclasses import MISSING, fields, is_dataclass
 from functools import cache, partial
-from typing import Any, TypeVar
+from itertools import chain, pairwise
+from numbers import Real
+from typing import Any, TypeVar, get_args, get_origin
 
 import cattrs
 import numpy as np
 from cattrs import gen
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.engine.basis import CollinearSet
-from mmstats.inference.estimate import Covariance, Directions, Estimate, Profile
-from mmstats.inference.outcomes import Adjusted, Comparison, Outcome
-from mmstats.models.mixture.adequacy import Merge, SizeTest
-from mmstats.models.mixture.fit import Identification
-from mmstats.models.mixture.search import Start
-from mmstats.models.multilevel.merging import MergeStep, Tree
-from mmstats.models.multilevel.power import GroupInformation
+from mmstats.formula.expression import Expression
+from mmstats.inference.estimate import Directions, Estimate
 from mmstats.models.multilevel.search import Candidate
 from mmstats.options import Options
-from mmstats.records.record import (
-    ColumnRecord,
-    GroupTotals,
-    Measures,
-    ModelRecord,
-    NullModel,
-    Record,
-    Relevance,
-    ShapeRecord,
-    SingleRecord,
-    TermTest,
-)
-from mmstats.records.several import MixtureRecord, MultilevelRecord, OwnFit
-from mmstats.saving.checks import check_record
-from mmstats.saving.values import (
-    expect,
-    read_array,
-    read_directions,
-    read_number,
-    write_array,
-    write_directions,
-    write_number,
-)
+from mmstats.records.record import ColumnRecord, SeveralRecord
+from mmstats.records.several import MultilevelRecord
+from mmstats.runtime.lazy import Lazy
+from mmstats.saving.values import expect
 from mmstats.scoring.model import ScoringModel
-from mmstats.scoring.snapshot import Development, Figure, LevelTotals, Performance, Snapshot, Spread
 
-R = TypeVar("R", bound=Record)
+T = TypeVar("T")
 
-_SHARED = "- options columns totals models shapes term_tests development"
-_SEVERAL = f"{_SHARED} relevance spread length precision llf log_evidence converged perfect pairs"
-# The schema: each object's keys, in the order of its record's fields, whose own names are thus free to
-# change. A dash is a field that this section does not hold. A key is left out where the value is the field's
-# default.
-SCHEMA: dict[type, str] = {
-    SingleRecord: f"{_SHARED} groups",
-    MultilevelRecord: f"{_SEVERAL} steps tree exact overall "
-    "posteriors unseen information not_estimable separated slope_sets shown roots terms common "
-    "ordered merging_cost own missed_curves search",
-    MixtureRecord: f"{_SEVERAL} proportions gate_rank joint "
-    "identification starts merges tests emptied met_collapse trace",
-    ColumnRecord: "mean sd indicator rank has_constant sets aliased aliases vif condition_number lone",
-    CollinearSet: "columns weights correlation combined",
-    GroupTotals: "lines rows count events weight mean exposure sampled",
-    ModelRecord: "lines rows count events mean measures estimate is_unpruned unpruned null alone",
-    Measures: "relevance dispersion llf deviance pearson log_evidence passes converged perfect priced",
-    Relevance: "status precision edf log_bayes_factor enough alike",
-    ShapeRecord: "name edf log_bayes_factor precision rows cases response at_risk errors prior frozen",
-    TermTest: "terms log_p",
-    Development: "snapshot levels",
-    LevelTotals: "name rows events exposure",
-    Snapshot: "total scored effective spreads performance",
-    Spread: "name cuts counts missing new single",
-    Performance: "rows units weight observed expected figures",
-    Figure: "name values errors",
-    NullModel: "intercept llf deviance",
-    Estimate: "coefs cov dispersion df cov_type not_estimable separating converged lone withheld "
-    "column_df noise firth profiles at_edge pooled pending",
-    Profile: "column roots values",
-    Covariance: "root signs diagonal",
-    Outcome: "statistic df log_p df_resid",
-    Adjusted: "test log_p_adjusted",
-    Candidate: "name groups test log_p_adjusted gain",
-    OwnFit: "deviance edf",
-    Comparison: "first second test log_p_adjusted tested",
-    MergeStep: "action parts test log_p_adjusted node tested",
-    Tree: "children heights",
-    GroupInformation: "own among_all in_model dispersions df slopes",
-    Identification: "retained held weak",
-    Start: "components kept objective llf steps converged trace",
-    Merge: "size chosen kept statistic",
-    SizeTest: "size statistic log_p log_p_adjusted replicates",
+_NOT_FINITE = ("nan", "inf", "-inf")
+# The keys that differ from their fields' names. To rename a field without changing the format, add it here.
+KEYS: dict[type, dict[str, str]] = {
+    Candidate: {"n_groups": "groups"},
+    ColumnRecord: {"is_indicator": "indicator"},
+    Estimate: {"null": "not_estimable", "is_firth": "firth", "is_pooled": "pooled"},
+    MultilevelRecord: {"sets": "slope_sets"},
+    SeveralRecord: {"joint_relevance": "relevance", "joint_diagnostics": "diagnostics"},
 }
 
 
-def write_inference(record: Record) -> dict[str, Any]:
-    return _converter().unstructure(record)
+def write_record(record: Any, kind: Any = None) -> Any:
+    """``kind`` is the annotation to follow, if it is not the record's class."""
+    return _converter().unstructure(record, kind)
 
 
-def read_inference(saved: Mapping[str, Any], kind: type[R], scoring: ScoringModel) -> R:
-    """The record, once its parts are known to fit each other and the scoring model."""
-    record = _converter().structure({**saved, "-": scoring}, kind)
-    check_record(record)
-    return record
+def read_record(saved: Any, kind: type[T]) -> T:
+    return _converter().structure(saved, kind)
+
+
+def saved_keys(kind: type) -> dict[str, str]:
+    """The key of each field of a dataclass."""
+    renamed = {name: key for base in kind.__mro__ for name, key in KEYS.get(base, {}).items()}
+    return {each.name: renamed.get(each.name, each.name) for each in fields(kind)}
 
 
 @cache
 def _converter() -> cattrs.Converter:
-    converter = cattrs.Converter(detailed_validation=False, unstruct_collection_overrides={tuple: list})
+    converter = cattrs.Converter(
+        forbid_extra_keys=True, detailed_validation=False, unstruct_collection_overrides={tuple: list}
+    )
+    converter.register_unstructure_hook_factory(is_dataclass, _record_writer)
+    converter.register_structure_hook_factory(is_dataclass, _record_reader)
+    converter.register_unstructure_hook_factory(_is_lazy, _lazy_writer)
+    converter.register_structure_hook_factory(_is_lazy, _lazy_reader)
+    # By default, cattrs takes any text for a list, and 1.5 for an integer.
+    converter.register_structure_hook_factory(lambda kind: get_origin(kind) is list, _list_reader)
     values: list[tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = [
         (float, write_number, read_number),
         *((kind, kind, partial(_exactly, kind)) for kind in (int, bool, str)),
         (Floats, write_array, read_array),
         (Ints, write_array, partial(read_array, dtype=np.intp)),
         (Bools, write_array, partial(read_array, dtype=bool)),
-        (Directions, write_directions, read_directions),
+        (Directions, _write_directions, _read_directions),
         (Options, Options.changed, Options.restored),
-        (ScoringModel, repr, partial(_exactly, ScoringModel)),
+        # These have sections of their own, and are handed in whole by whoever has read those.
+        *((kind, repr, partial(_exactly, kind)) for kind in (ScoringModel, Expression)),
     ]
     for kind, write, read in values:
         converter.register_unstructure_hook_func(partial(operator.eq, kind), write)
         converter.register_structure_hook_func(partial(operator.eq, kind), partial(_read_with, read))
-
-    def keys(kind: type, writing: bool) -> dict[str, Any]:
-        pairs = zip(fields(kind), SCHEMA[kind].split(), strict=True)
-        return {field.name: gen.override(rename=key, omit=writing and key == "-") for field, key in pairs}
-
-    def writer(kind: type) -> Callable[[Any], dict[str, Any]]:
-        write: Callable[[Any], dict[str, Any]] = gen.make_dict_unstructure_fn(
-            kind, converter, **keys(kind, True)
-        )
-        defaults = {key: field.default for field, key in zip(fields(kind), SCHEMA[kind].split(), strict=True)}
-        return lambda record: {
-            key: value for key, value in write(record).items() if not _is_default(value, defaults[key])
-        }
-
-    converter.register_unstructure_hook_factory(SCHEMA.__contains__, writer)
-    converter.register_structure_hook_factory(
-        SCHEMA.__contains__,
-        lambda kind: gen.make_dict_structure_fn(
-            kind, converter, _cattrs_forbid_extra_keys=True, **keys(kind, False)
-        ),
-    )
     return converter
+
+
+def _overrides(kind: type) -> dict[str, Any]:
+    return {name: gen.override(rename=key) for name, key in saved_keys(kind).items()}
+
+
+def _record_writer(kind: type, converter: cattrs.Converter) -> Callable[[Any], dict[str, Any]]:
+    write: Callable[[Any], dict[str, Any]] = gen.make_dict_unstructure_fn(kind, converter, **_overrides(kind))
+    keys = saved_keys(kind)
+    defaults = {
+        keys[each.name]: converter.unstructure(each.default, each.type)
+        for each in fields(kind)
+        if each.default is not MISSING
+    }
+    return lambda record: {
+        key: value for key, value in write(record).items() if value != defaults.get(key, MISSING)
+    }
+
+
+def _record_reader(kind: type, converter: cattrs.Converter) -> Callable[[Any, Any], Any]:
+    return gen.make_dict_structure_fn(kind, converter, **_overrides(kind))
+
+
+def _is_lazy(kind: Any) -> bool:
+    return get_origin(kind) is Lazy
+
+
+def _lazy_writer(kind: Any, converter: cattrs.Converter) -> Callable[[Lazy[Any]], Any]:
+    write = converter.get_unstructure_hook(get_args(kind)[0])
+    return lambda lazy: write(lazy())
+
+
+def _lazy_reader(kind: Any, converter: cattrs.Converter) -> Callable[[Any, Any], Lazy[Any]]:
+    (inner,) = get_args(kind)
+    read = converter.get_structure_hook(inner)
+    return lambda saved, _: Lazy.of(read(saved, inner))
+
+
+def _list_reader(kind: Any, converter: cattrs.Converter) -> Callable[[Any, Any], list[Any]]:
+    (inner,) = get_args(kind)
+    read = converter.get_structure_hook(inner)
+    return lambda saved, _: [read(item, inner) for item in _exactly(list, saved)]
 
 
 def _read_with(read: Callable[[Any], Any], saved: Any, _: type) -> Any:
     return read(saved)
 
 
-def _is_default(value: Any, default: Any) -> bool:
-    return value == (
-        [] if default == () else write_number(default) if isinstance(default, float) else default
-    )
-
-
 def _exactly(kind: type, saved: Any) -> Any:
     expect(type(saved) is kind, f"{kind.__name__}, not {saved!r:.40}")
     return saved
+
+
+def write_number(value: float) -> float | str:
+    return float(value) if math.isfinite(value) else str(float(value))
+
+
+def read_number(saved: Any) -> float:
+    expect(isinstance(saved, Real) or saved in _NOT_FINITE, f"a number, not {saved!r:.40}")
+    return float(saved)
+
+
+def write_array(values: np.ndarray) -> list[Any]:
+    """Nested lists, with text for the numbers that JSON lacks."""
+    cells = values.astype(object)
+    odd = ~np.isfinite(values)
+    cells[odd] = [write_number(value) for value in values[odd]]
+    return cells.tolist()
+
+
+def read_array(saved: Any, dtype: type = float) -> np.ndarray:
+    expect(isinstance(saved, list | np.ndarray), "an array")
+    return np.array(saved, dtype, order="C")
+
+
+def _write_directions(directions: Directions) -> dict[str, Any]:
+    """The number of columns, and each direction as its pairs of a column and a value other than zero."""
+    pairs = list(zip(directions.indices.tolist(), directions.data.tolist(), strict=True))
+    return {
+        "columns": directions.shape[0],
+        "directions": [pairs[a:b] for a, b in pairwise(directions.indptr)],
+    }
+
+
+def _read_directions(saved: Mapping[str, Any]) -> Directions:
+    listed, width = saved["directions"], saved["columns"]
+    columns, values = zip(*chain.from_iterable(listed), strict=True)
+    expect(
+        len(listed) <= width and all(0 <= column < width for column in columns), "directions of known columns"
+    )
+    parts = read_array(list(values)), read_array(list(columns), np.intp), np.cumsum([0, *map(len, listed)])
+    return Directions(parts, shape=(width, len(listed)))

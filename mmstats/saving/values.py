@@ -1,20 +1,12 @@
-"""Labels and constants as strict JSON, read back in time and memory in proportion to their text.
-
-JSON's own values and lists stand for themselves. Anything else is an object with one key, its type:
-``{"tuple": [1, {"date": "2024-02-29"}]}``.
-
-Numbers, arrays and directions as strict JSON values, and back.
-"""
+"""Labels and constants as strict JSON, read back in time and memory in proportion to their text."""
 
 import datetime
 import math
 import uuid
 import zoneinfo
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from decimal import Decimal
-from itertools import chain, pairwise
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -22,7 +14,6 @@ import pandas as pd
 
 from mmstats.data.labels import plain
 from mmstats.errors import MAX_COLUMNS, ModelFileError
-from mmstats.inference.estimate import Directions
 
 # Of a decimal's digits and exponent, and of a date's text. Any float fits, written out as a decimal.
 _LONGEST = 2_000
@@ -179,47 +170,3 @@ def read_value(saved: Any) -> Any:
         )
         expect(all(short), f"a short {name}")
     return _TYPES[name][2](*parts)
-
-
-_NOT_FINITE = ("nan", "inf", "-inf")
-
-
-def write_number(value: float) -> float | str:
-    return float(value) if math.isfinite(value) else str(float(value))
-
-
-def read_number(saved: Any) -> float:
-    expect(isinstance(saved, Real) or saved in _NOT_FINITE, f"a number, not {saved!r:.40}")
-    return float(saved)
-
-
-def write_array(values: np.ndarray) -> list[Any]:
-    """Nested lists."""
-    cells = values.astype(object)
-    odd = ~np.isfinite(values)
-    cells[odd] = [write_number(value) for value in values[odd]]
-    return cells.tolist()
-
-
-def read_array(saved: Any, dtype: type = float) -> np.ndarray:
-    expect(isinstance(saved, list | np.ndarray), "an array")
-    return np.array(saved, dtype, order="C")
-
-
-def write_directions(directions: Directions) -> dict[str, Any]:
-    """The number of columns, and each direction as its pairs of a column and a value other than zero."""
-    pairs = list(zip(directions.indices.tolist(), directions.data.tolist(), strict=True))
-    return {
-        "columns": directions.shape[0],
-        "directions": [pairs[a:b] for a, b in pairwise(directions.indptr)],
-    }
-
-
-def read_directions(saved: Mapping[str, Any]) -> Directions:
-    listed, width = saved["directions"], saved["columns"]
-    columns, values = zip(*chain.from_iterable(listed), strict=True)
-    expect(
-        len(listed) <= width and all(0 <= column < width for column in columns), "directions of known columns"
-    )
-    parts = read_array(list(values)), read_array(list(columns), np.intp), np.cumsum([0, *map(len, listed)])
-    return Directions(parts, shape=(width, len(listed)))

@@ -19,8 +19,9 @@ from mmstats.data.expressions import rows_with_value, spread
 from mmstats.data.histogram import Histogram, cuts_reached
 from mmstats.data.rows import FrameRows
 from mmstats.design.design import Design
-from mmstats.design.sample import Sample
+from mmstats.design.sample import Sample, encode_sample
 from mmstats.errors import DataError, FormulaError
+from mmstats.runtime.lazy import Lazy
 from mmstats.scoring.metrics import HeldOutRows, level_measure, measure
 from mmstats.scoring.model import ScoredRows, ScoringModel, weights_of
 from mmstats.terms.base import Factor
@@ -289,8 +290,15 @@ class LevelTotals:
 
 @dataclass(frozen=True, eq=False)
 class Development:
-    snapshot: Snapshot
-    levels: tuple[LevelTotals, ...]
+    """What a fit keeps of its own rows. An unpruned fit has no ``snapshot``, which is of the shrunken
+    model."""
+
+    snapshot: Lazy[Snapshot | None]
+    levels: Lazy[tuple[LevelTotals, ...]]
+
+    @classmethod
+    def of(cls, scoring: ScoringModel, sample: Sample) -> "Development":
+        return cls(Lazy(snapshot_of, scoring, sample), Lazy(level_totals, scoring.design, sample))
 
 
 def thinned(size: int, total: int, seed: int = 0) -> Bools:
@@ -333,3 +341,14 @@ def joined_totals(parts: Sequence[tuple[LevelTotals, ...]]) -> tuple[LevelTotals
         )
         for own in zip(*parts, strict=True)
     )
+
+
+def snapshot_of(scoring: ScoringModel, sample: Sample) -> Snapshot:
+    """The snapshot of a fit's own rows. Array arguments become columns, as they are in any rows that a fit is
+    repeated on."""
+    chosen = thinned(len(sample.frame), len(sample.kept))
+    own = np.flatnonzero(chosen[sample.kept])
+    whole = sample.frame[[name for name in scoring.design.columns_read if name in sample.frame]]
+    whole = whole.assign(**{name: values.array for name, values in sample.arrays.items()})[chosen]
+    rows = ScoredRows(whole, (np.cumsum(chosen) - 1)[sample.kept[own]], encode_sample(sample, own))
+    return Snapshot.of(scoring, rows)

@@ -153,7 +153,7 @@ def journal_table(
 def _cells(source: Inferred, ratios: bool, alpha: float) -> dict[tuple[str, str], tuple[str, str]]:
     lines = [line for line in _lines(source) if line.term != "Intercept" or not ratios]
     width = len(source.wald.names)
-    whole = {test.terms[0]: test.log_p for test in source.record.term_tests if len(test.terms) == 1}
+    whole = {each.terms[0]: each.test.log_p for each in source.record.term_tests() if len(each.terms) == 1}
     found = source.of_rows(
         np.array([np.zeros(width) if line.contrast is None else line.contrast for line in lines]).reshape(
             -1, width
@@ -226,3 +226,17 @@ def _counts(records: Sequence[Record]) -> list[list[str]]:
         ]
         for name in names
     ]
+
+
+def with_ratios(summary: Summary, source: Inferred, alpha: float | None) -> Summary:
+    """A summary with a table of odds or rate ratios after that of its coefficients."""
+    family, blocks = source.record.family, list(summary.blocks)
+    title = family.ratio_names.get(family.link, "Exponentiated coefficient") + "s"
+    table = replace(journal_table({"": source}, True, alpha or 0.05, {}), title=title)
+    places = [
+        place
+        for place, block in enumerate(blocks)
+        if getattr(block, "name", "") in ("models", "coefficients")
+    ]
+    blocks.insert(places[-1] + 1, table)
+    return replace(summary, blocks=blocks)

@@ -47,8 +47,8 @@ def summarise_mixture(record: MixtureRecord, tidy: pd.DataFrame) -> Summary:
     if record.tests:
         blocks.append(_tests(record))
     items = [
-        ("Log-likelihood", format_number(record.llf, 6)),
-        ("Log evidence", format_number(record.log_evidence, 6)),
+        ("Log-likelihood", format_number(record.diagnostics.llf, 6)),
+        ("Log evidence", format_number(record.diagnostics.log_evidence, 6)),
         *_search(record),
     ]
     blocks += [Fields(items), *trouble_blocks(troubles.of_mixture(record))]
@@ -71,35 +71,35 @@ def mixture_verdict(record: MixtureRecord) -> str:
 
 
 def _number(record: MixtureRecord) -> str:
-    size, alpha, test = len(record.models), record.options.alpha, record.deciding_test
+    size, alpha, size_test = len(record.models), record.options.alpha, record.deciding_test
     members = "rows" if record.design.grouping is None else count_of(len(record.totals.count), "group")
-    beyond = next((test for test in record.tests if test.size == size + 1), None)
-    if test is None:
-        if beyond is None or beyond.rejects(alpha):
+    beyond = next((each for each in record.tests if each.size == size + 1), None)
+    if size_test is None:
+        if beyond is None or beyond.test.rejects(alpha):
             return "There is 1 model, and no more were kept."
-        if np.isnan(beyond.statistic):
+        if np.isnan(beyond.test.statistic):
             return f"The {members} share 1 model: a second always emptied or collapsed."
         return f"There is no evidence of a mixture (p {_stated(beyond)}): the {members} share 1 model."
-    if not test.rejects(alpha):
-        return f"merge=False leaves {size:,} models, but fewer may well do (p {_stated(test)})."
-    text = f"The {members} need {size:,} models: fewer are rejected (p {_stated(test)})"
+    if not size_test.test.rejects(alpha):
+        return f"merge=False leaves {size:,} models, but fewer may well do (p {_stated(size_test)})."
+    text = f"The {members} need {size:,} models: fewer are rejected (p {_stated(size_test)})"
     if beyond is None:
         return f"{text}. More were not tested."
-    if beyond.rejects(alpha):
+    if beyond.test.rejects(alpha):
         return f"{text}. A further one emptied when its terms were selected."
-    if np.isnan(beyond.statistic):
+    if np.isnan(beyond.test.statistic):
         return f"{text}, and a further one always emptied or collapsed."
     return f"{text}, and there is no evidence of more (p {_stated(beyond)})."
 
 
-def _stated(test: SizeTest) -> str:
-    return f"{'=' if test.replicates else '<='} {format_probability(test.log_p_adjusted)}"
+def _stated(size_test: SizeTest) -> str:
+    return f"{'=' if size_test.replicates else '<='} {format_probability(size_test.test.log_p_adjusted)}"
 
 
-def _null(test: SizeTest) -> str:
-    if test.replicates:
-        return f"bootstrap of {test.replicates:,}"
-    return "no such fit" if np.isnan(test.statistic) else "bound"
+def _null(size_test: SizeTest) -> str:
+    if size_test.replicates:
+        return f"bootstrap of {size_test.replicates:,}"
+    return "no such fit" if np.isnan(size_test.test.statistic) else "bound"
 
 
 def _models(record: MixtureRecord, labels: list[str]) -> Table:
@@ -162,13 +162,13 @@ def _gate(gate: pd.DataFrame) -> Table:
 
 
 def _pairs(record: MixtureRecord, labels: list[str]) -> Table:
-    pairs = sorted(record.pairs or (), key=lambda pair: pair.outcome.statistic)
+    pairs = sorted(record.pairs() or (), key=lambda pair: pair.test.statistic)
     rows = [
         [
             f"{labels[pair.first]} - {labels[pair.second]}",
-            format_probability(-pair.outcome.statistic / 2),
-            format_number(pair.outcome.statistic),
-            format_count(pair.outcome.df),
+            format_probability(-pair.test.statistic / 2),
+            format_number(pair.test.statistic),
+            format_count(pair.test.df),
         ]
         for pair in pairs[:MOST_PAIRS_SHOWN]
     ]
@@ -188,17 +188,17 @@ def _pairs(record: MixtureRecord, labels: list[str]) -> Table:
 def _tests(record: MixtureRecord) -> Table:
     rows = [
         [
-            f"{test.size} against {test.size - 1}",
-            format_number(test.statistic),
-            _null(test),
-            format_probability(test.log_p),
-            format_probability(test.log_p_adjusted),
-            stars(test.log_p_adjusted),
+            f"{size_test.size} against {size_test.size - 1}",
+            format_number(size_test.test.statistic),
+            _null(size_test),
+            format_probability(size_test.test.log_p),
+            format_probability(size_test.test.log_p_adjusted),
+            stars(size_test.test.log_p_adjusted),
         ]
-        for test in record.tests[:MOST_PAIRS_SHOWN]
+        for size_test in record.tests[:MOST_PAIRS_SHOWN]
     ]
     notes = [STAR_LEGEND]
-    if any(test.replicates for test in record.tests):
+    if any(size_test.replicates for size_test in record.tests):
         notes.append(
             "Bootstrap: a parametric bootstrap of the smaller mixture, which stops once the answer is plain. "
             "With n samples, p cannot be below 1/(n + 1)."

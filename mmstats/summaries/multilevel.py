@@ -18,7 +18,7 @@ from mmstats.display.numbers import (
 )
 from mmstats.display.summary import Summary
 from mmstats.engine.basis import Span
-from mmstats.inference.outcomes import Comparison, Outcome
+from mmstats.inference.outcomes import Comparison, HypothesisTest
 from mmstats.records.several import MultilevelRecord
 from mmstats.summaries import troubles
 from mmstats.summaries.parts import (
@@ -42,7 +42,8 @@ _MOST_BOUND_SHOWN = 10_000
 _TEST_TITLES = ["", "s-score", "Statistic", "df", "Resid. df", "p-value", "Adjusted", ""]
 
 
-def summarise_multilevel(record: MultilevelRecord, pairs: Sequence[Comparison]) -> Summary:
+def summarise_multilevel(record: MultilevelRecord) -> Summary:
+    pairs = record.shown()
     blocks: list[Element] = [header(record), Paragraph(multilevel_verdict(record), strong=True)]
     blocks += map(Paragraph, remarks(record))
     if record.search:
@@ -58,8 +59,8 @@ def summarise_multilevel(record: MultilevelRecord, pairs: Sequence[Comparison]) 
     if len(record.models) > 1:
         blocks.append(_pairs(record, pairs))
     items = [
-        ("Log-likelihood", format_number(record.llf, 6)),
-        ("Log evidence", format_number(record.log_evidence, 6)),
+        ("Log-likelihood", format_number(record.diagnostics.llf, 6)),
+        ("Log evidence", format_number(record.diagnostics.log_evidence, 6)),
         ("Bounds", _bounds(record)),
     ]
     blocks += [Fields(items), *overdispersion_blocks(record, record.scoring.labels)]
@@ -82,7 +83,7 @@ def _search(record: MultilevelRecord) -> Table:
         [
             each.name,
             format_count(each.n_groups),
-            format_probability(each.log_p_adjusted),
+            format_probability(each.test.log_p_adjusted),
             format_number(round(each.gain, 1), 3),
         ]
         for each in shown
@@ -96,10 +97,10 @@ def _search(record: MultilevelRecord) -> Table:
     return Table("Search", ["", "Groups", "Adjusted p", "Gain"], rows, "lrrr", [note], name="search")
 
 
-def _tests(record: MultilevelRecord, overall: Outcome) -> Table:
+def _tests(record: MultilevelRecord, overall: HypothesisTest) -> Table:
     applies = (record.columns.has_constant, record.information.slopes)
     rows = [
-        _test_row(name.capitalize(), test.outcome, test.log_p_adjusted)
+        _test_row(name.capitalize(), test)
         for name, test, applied in zip(ROOTS, record.roots, applies, strict=False)
         if applied
     ]
@@ -110,7 +111,7 @@ def _tests(record: MultilevelRecord, overall: Outcome) -> Table:
             f"for the {'search' if record.search else 'two tests'}."
         )
     if not record.slopes_first:
-        rows.append(_test_row("All coefficients", overall, overall.log_p))
+        rows.append(_test_row("All coefficients", overall.adjusted(overall.log_p)))
     return Table("Tests of the groups", _TEST_TITLES, rows, "lrrrrrrl", [*notes, _null(record)], name="tests")
 
 
@@ -194,8 +195,8 @@ def _coefficients(record: MultilevelRecord) -> list[Table]:
         coefs, labels = coefs[leaders], [record.set_labels[m] for m in leaders]
     columns = {"": names.tolist(), "Term is": record.per_column(term_statuses(record)).tolist()}
     notes = []
-    if record.terms and record.overall is not None:
-        log_p = record.per_column([test.log_p_adjusted for test in record.terms])
+    if record.terms() and record.overall is not None:
+        log_p = record.per_column([test.log_p_adjusted for test in record.terms()])
         columns["Adj. p"] = [format_probability(p).replace("NA", "") for p in log_p]
         notes.append(
             'A term "varies" if a test shows it: Adj. p is that test\'s, adjusted for the number of terms.'
@@ -204,7 +205,7 @@ def _coefficients(record: MultilevelRecord) -> list[Table]:
     columns |= {label: list(map(format_number, own)) for label, own in shown}
     if len(labels) > _MOST_MODELS_SHOWN:
         notes.append(f"These are the largest {_MOST_MODELS_SHOWN} of {len(labels):,}; params has all.")
-    if record.own:
+    if record.has_own_intercepts:
         notes.append("Intercept is that of a model's average group; group_params has each group's own.")
     if record.common is not None:
         wald = common_inference(record)
@@ -253,7 +254,7 @@ def _pairs(record: MultilevelRecord, pairs: Sequence[Comparison]) -> Element:
         labels = record.set_labels if by_set else record.scoring.labels
         sides = sorted((labels[pair.first], labels[pair.second]), key=lambda label: int(label[1:]))
         name = " - ".join(sides) + f" {pair.tested}" * record.slopes_first
-        rows.append(_test_row(name, pair.outcome, pair.log_p_adjusted))
+        rows.append(_test_row(name, pair.test))
     distinct = total
     if record.slopes_first:
         sizes = np.append(np.bincount(record.sets), record.n_slope_sets)
@@ -281,15 +282,18 @@ def _pairs(record: MultilevelRecord, pairs: Sequence[Comparison]) -> Element:
     return Table("Tests of pairs", _TEST_TITLES, rows, "lrrrrrrl", notes, name="tests")
 
 
-def _test_row(name: str, outcome: Outcome, log_p_adjusted: float) -> list[str]:
-    statistic = np.nan if np.isnan(outcome.log_p) else outcome.statistic
-    numbers = [format_probability(-statistic / 2), format_number(statistic)]
-    numbers += [format_df(outcome.df), format_df(outcome.df_resid)]
-    mark = (
-        stars(log_p_adjusted)
-        if not np.isnan(outcome.log_p)
-        else "too little data"
-        if outcome.df
-        else "nothing to test"
-    )
-    return [name, *numbers, format_probability(outcome.log_p), format_probability(log_p_adjusted), mark]
+def _test_row(name: str, test: HypothesisTest) -> list[str]:
+    if np.isnan(test.log_p):
+        statistic, mark = np.nan, "too little data" if test.df else "nothing to test"
+    else:
+        statistic, mark = test.statistic, stars(test.log_p_adjusted)
+    return [
+        name,
+        format_probability(-statistic / 2),
+        format_number(statistic),
+        format_df(test.df),
+        format_df(test.df_resid),
+        format_probability(test.log_p),
+        format_probability(test.log_p_adjusted),
+        mark,
+    ]

@@ -25,7 +25,7 @@ from mmstats.display.numbers import (
 )
 from mmstats.options import Options
 from mmstats.records.record import ModelRecord, Record
-from mmstats.tables.coefficients import combination_table, relevance_table, term_relevance
+from mmstats.tables.coefficients import combination_table, relevance_table
 
 COVARIANCES = {
     "nonrobust": "model-based",
@@ -93,7 +93,7 @@ def combination_blocks(record: Record) -> list[Element]:
 
 def evidence_verdict(record: Record) -> str:
     """How many terms the evidence keeps, and which it drops."""
-    terms = {name: each.kept for name, each in term_relevance(record).items() if name != "Intercept"}
+    terms = {name: each.kept for name, each in record.term_relevance().items() if name != "Intercept"}
     if not any(terms.values()):
         how = " with the sign asked for" * bool(record.options.signs)
         return f"The evidence keeps no term: no feature helps to predict{how}."
@@ -160,14 +160,16 @@ def overdispersion_blocks(record: Record, labels: Sequence[str]) -> list[Element
         for label, model in models.items()
         if (family.is_fixed_count or model.count > model.rows)
         and not record.family.has_dispersion
-        and model.estimate is not None
-        and model.estimate.cov_type == "nonrobust"
+        and (estimate := model.estimate()) is not None
+        and estimate.cov_type == "nonrobust"
     }
     blocks: list[Element] = []
     if not record.options.trusts_variance:
         # A pooled estimate takes the family's variance only where the tests do, and their note says so.
         plain = {
-            label: model for label, model in plain.items() if model.estimate and not model.estimate.is_pooled
+            label: model
+            for label, model in plain.items()
+            if (estimate := model.estimate()) and not estimate.is_pooled
         }
     if saturated := [label for label, model in plain.items() if model.rows <= record.columns.rank]:
         blocks.append(
@@ -193,7 +195,7 @@ def _in_models(labels: list[str]) -> str:
 
 def _clear_dispersion(model: ModelRecord) -> float | None:
     """Pearson's dispersion if it is well above 1, and not by chance."""
-    pearson, df_resid = model.measures.pearson, model.rows - model.measures.edf
+    pearson, df_resid = model.diagnostics.pearson, model.rows - model.edf
     clear = df_resid >= 1 and pearson >= 1.2 * df_resid and special.chdtrc(df_resid, pearson) <= 0.01
     return pearson / df_resid if clear else None
 
@@ -205,18 +207,18 @@ def shaped_columns(record: Record) -> Bools:
 
 def combined_columns(record: Record) -> Bools:
     """The columns that have no test of their own in a summary, as their set has one."""
-    tested = [name for test in record.term_tests if len(test.terms) > 1 for name in test.terms]
+    tested = [name for test in record.term_tests() if len(test.terms) > 1 for name in test.terms]
     return record.per_column(record.term_names.isin(tested))
 
 
 def whole_term_blocks(record: Record) -> list[Table]:
     """Their table, if there are any."""
     forms: dict[tuple[str, ...], str] = {(name,): form for name, form in _shapes(record).items()}
-    forms |= {test.terms: "combination" for test in record.term_tests if len(test.terms) > 1}
+    forms |= {test.terms: "combination" for test in record.term_tests() if len(test.terms) > 1}
     if not forms:
         return []
     relevance = relevance_table(record)
-    tests = {test.terms: test.log_p for test in record.term_tests}
+    tests = {each.terms: each.test.log_p for each in record.term_tests()}
     rows = []
     for names, form in sorted(forms.items(), key=lambda item: relevance.index.get_loc(item[0][0])):
         own = relevance.loc[list(names)]

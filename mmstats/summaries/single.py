@@ -13,7 +13,7 @@ from mmstats.display.numbers import (
 )
 from mmstats.display.summary import WIDTH, Summary
 from mmstats.inference.wald import Wald
-from mmstats.records.record import NullModel, SingleRecord
+from mmstats.records.record import SingleRecord
 from mmstats.summaries import troubles
 from mmstats.summaries.parts import (
     COVARIANCES,
@@ -39,11 +39,10 @@ _REFITTED = {
 def summarise_model(
     record: SingleRecord,
     inference: Wald | None,
-    null: NullModel | None,
     aic: float,
     alpha: float | None,
 ) -> Summary:
-    fit, extra = record.model.measures, []
+    fit, null, extra = record.model.diagnostics, record.model.null(), []
     if record.groups is not None:
         rows = count_of(record.model.rows if record.totals.sampled else record.model.count, "row")
         extra.append(("This model", f"{rows} of {record.describe(record.groups)}"))
@@ -54,10 +53,10 @@ def summarise_model(
         blocks.append(Paragraph(_REFITTED[record.design.refitted], strong=True))
     blocks.append(_coefficients(record, inference, alpha))
     blocks += [*whole_term_blocks(record), *combination_blocks(record)]
-    edf = format_number(fit.edf + record.level_edf * (record.groups is None), 3)
+    edf = format_number(record.model.edf + record.level_edf * (record.groups is None), 3)
     deviance = f"{format_number(fit.deviance, 6)} with {edf} effective coefficients"
     if null is not None:
-        deviance += f"; null {format_number(null.deviance, 6)}"
+        deviance += f"; null {format_number(null.diagnostics.deviance, 6)}"
     items = [("Deviance", deviance)]
     if record.family.has_dispersion:
         items.append(("Dispersion", format_number(fit.dispersion)))
@@ -77,12 +76,12 @@ def _verdict(record: SingleRecord) -> str:
         return (
             "Too many terms matter for these rows to choose among them, so all are kept and shrunken alike."
         )
-    multiplicity_penalised = (
-        " The rows are few for so many terms, so each also had to beat odds that allow for their number."
-    )
-    return evidence_verdict(record) + multiplicity_penalised * (
-        record.model.measures.multiplicity_penalised and record.model.estimate is not None
-    )
+    verdict = evidence_verdict(record)
+    if record.model.diagnostics.multiplicity_penalised and record.estimates:
+        verdict += (
+            " The rows are few for so many terms, so each also had to beat odds that allow for their number."
+        )
+    return verdict
 
 
 def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | None) -> Table:

@@ -1,6 +1,6 @@
 """What went wrong in a fit, in sentences with names. `fit` warns of these once, and summaries repeat them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -20,31 +20,32 @@ _NEARLY_SEPARATED = 0.25
 _PERFECT = "The fit is perfect: the residuals are only rounding, so the tests mean nothing."
 
 
-def of_model(record: SingleRecord) -> list[str]:
-    """The trouble of one model."""
-    model, estimate = record.model, record.model.estimate
+def of_model(record: SingleRecord, deferred: bool = False) -> list[str]:
+    """The trouble of one model. If its unpruned fit is ``deferred``, only what shows without making that."""
+    model, estimate = record.model, None if deferred else record.model.estimate()
     found = _of_design(record) + _of_response(record, model.events, model.count)
-    if estimate is None:
+    if deferred:
+        if model.diagnostics.perfect and record.shapes:
+            found.append(_PERFECT)
+    elif estimate is None:
         found.append(
             "There are more columns than rows. Terms were added one at a time, each against odds that "
             "allow for their number, and there are no standard errors or p-values."
         )
     elif estimate.separated:
         found.append(f"The response is separated{_separators(record, estimate)}, {_remedy([estimate])}")
-    elif estimate.cov is None and not estimate.pending:
+    elif estimate.cov is None:
         found.append(
             "There are too few rows or clusters for so many columns, so there are no standard errors."
         )
-    if model.measures.perfect and estimate and not estimate.separated and (estimate.cov or record.shapes):
+    if model.diagnostics.perfect and estimate and not estimate.separated and (estimate.cov or record.shapes):
         found.append(_PERFECT)
     found += _unmeasured(record, [estimate]) + _of_shapes(record)
     if estimate is not None and estimate.null is not None:
         names = list_names(compress(record.design.columns, ~estimate.estimable_columns))
         withheld = f"The saved model has no tests of {names}: they would give single rows away."
         found.append(withheld if estimate.withheld else f"These rows alone cannot determine {names}.")
-    return found + _of_convergence(
-        record, model.measures.converged, estimate is not None and estimate.separated
-    )
+    return found + _of_convergence(record, model.diagnostics.converged, [estimate] if estimate else [])
 
 
 def _of_shapes(record: SingleRecord) -> list[str]:
@@ -61,7 +62,7 @@ def _of_shapes(record: SingleRecord) -> list[str]:
     if (
         record.shapes
         and record.design.response_levels
-        and model.measures.deviance < _NEARLY_SEPARATED * rarer
+        and model.diagnostics.deviance < _NEARLY_SEPARATED * rarer
     ):
         found.append(
             "The features predict the response almost perfectly. Check that none of them gives it away."
@@ -74,11 +75,7 @@ def of_multilevel(record: MultilevelRecord) -> list[str]:
     found = (
         missed_curve_advice(record) + _of_several(record) + _not_estimable_terms(record) + _of_pooling(record)
     )
-    estimates = {
-        label: model.estimate
-        for label, model in zip(record.scoring.labels, record.models, strict=True)
-        if model.estimate
-    }
+    estimates = dict(zip(record.scoring.labels, record.estimates, strict=True))
     names = [
         f"{label} ({record.describe(part, 3)}){_separators(record, estimate)}"
         for (label, estimate), part in zip(estimates.items(), record.parts, strict=True)
@@ -97,19 +94,21 @@ def of_multilevel(record: MultilevelRecord) -> list[str]:
     if unsure := [label for label, estimate in estimates.items() if estimate.cov is None]:
         found.append(f"There are too few rows or clusters for standard errors in {list_names(unsure)}.")
     found += _unmeasured(record, estimates.values())
-    converged = record.converged and all(estimate.converged for estimate in estimates.values())
-    return found + [_PERFECT] * record.perfect + _of_convergence(record, converged, bool(names))
+    converged = record.diagnostics.converged and all(estimate.converged for estimate in estimates.values())
+    return (
+        found + [_PERFECT] * record.diagnostics.perfect + _of_convergence(record, converged, record.estimates)
+    )
 
 
 def _of_pooling(record: MultilevelRecord) -> list[str]:
-    found, estimate, common = [], record.models[0].estimate, record.common
+    found, estimate, common = [], record.models[0].estimate(), record.common
     untested = record.overall is not None and np.isnan(record.overall.log_p)
     if untested and "clusters" in record.design.roles:
         found.append(
             "The groups hold too few clusters to be compared. If the clusters are the groups themselves, "
             "leave clusters out: common already allows for the groups."
         )
-    is_plain = len(record.models) == 1 and record.options.shrink and not record.own
+    is_plain = len(record.models) == 1 and record.options.shrink and not record.has_own_intercepts
     if is_plain and estimate and common and not np.allclose(estimate.coefs, common.coefs, equal_nan=True):
         found.append(
             "The effects within the groups (see common) are not those of one model that ignores them, so its "
@@ -133,14 +132,14 @@ def of_mixture(record: MixtureRecord) -> list[str]:
             f"The mixture is weakly identified: in its worst direction the data hold {known.retained:.1%} of "
             "the information that known labels would give. Quite different components may fit nearly as well."
         )
-    if record.perfect:
+    if record.diagnostics.perfect:
         found.append(_PERFECT)
     if record.met_collapse:
         found.append(
             "A component shrank onto rows that it fits exactly, and was removed. If the response has few "
             "values or many ties, this family does not suit it, and nor do the tests."
         )
-    if not record.converged:
+    if not record.diagnostics.converged:
         found.append(
             "The mixture did not converge, so its numbers may be off. Raise Control(max_iterations=...)."
         )
@@ -150,7 +149,9 @@ def of_mixture(record: MixtureRecord) -> list[str]:
 def _of_several(record: SeveralRecord) -> list[str]:
     totals = record.totals
     if record.design.grouping is None:
-        return _of_design(record) + _of_response(record, totals.events.sum(), totals.count.sum())
+        return _of_design(record) + _of_response(
+            record, totals.events.sum(), totals.count.sum()
+        )
     return _of_design(record) + _of_groups(record)
 
 
@@ -272,14 +273,14 @@ def _not_estimable_terms(record: MultilevelRecord) -> list[str]:
     ]
 
 
-def _of_convergence(record: Record, converged: bool, separated: bool) -> list[str]:
+def _of_convergence(record: Record, converged: bool, estimates: Sequence[Estimate]) -> list[str]:
+    is_extreme = any(estimate.separated or estimate.at_edge for estimate in estimates)
     found = []
     if not converged:
         found.append(
             "The fit did not converge, so its numbers may be off. Raise Control(max_iterations=...)."
         )
-    at_edge = any(model.estimate and model.estimate.at_edge for model in record.models)
-    if record.family.is_restricted and (separated or at_edge or not converged):
+    if record.family.is_restricted and (is_extreme or not converged):
         found.append(
             f"The {record.family.link} link may be pushing means out of range: try the default link."
         )

@@ -46,13 +46,13 @@ def missed_curve_advice(record: Record) -> list[str]:
 def _of_search(record: MultilevelRecord) -> str:
     assert record.design.grouping is not None
     tried = count_of(count_tried(record.search), "candidate")
-    if not record.search or np.isnan(record.search[0].log_p_adjusted):
+    if not record.search or np.isnan(record.search[0].test.log_p_adjusted):
         return "The search had no candidate that it could test, so there is one model."
     best = record.search[0]
-    p = f"p = {format_probability(best.log_p_adjusted)}, allowing for the search"
+    p = f"p = {format_probability(best.test.log_p_adjusted)}, allowing for the search"
     if record.design.grouping.rule:
         return f"Of {tried}, {best.name} parts the rows best ({p}). {_finding(record)}"
-    if best.log_p_adjusted <= np.log(record.options.alpha):
+    if best.test.rejects(record.options.alpha):
         return (
             f"The search of {tried} found no segments, so there is one model. The slopes vary with "
             f"{best.name} ({p}), but not so that large enough segments can be told apart."
@@ -65,8 +65,8 @@ def _of_search(record: MultilevelRecord) -> str:
 def _forced_merges(record: MultilevelRecord) -> list[str]:
     forced = (
         step.action == "merge"
-        and np.isnan(step.log_p_adjusted)
-        and step.outcome.rejects(record.options.alpha)
+        and np.isnan(step.test.log_p_adjusted)
+        and step.test.rejects_unadjusted(record.options.alpha)
         for step in record.steps
     )
     return ["The limits on the models' size and number have merged groups that differ."] * any(forced)
@@ -78,7 +78,7 @@ def _finding(record: MultilevelRecord) -> str:
     p = format_probability(test.log_p_adjusted)
     if record.overall is None:
         return "There is only one group, and so one model."
-    if record.slopes_first and differ and (n_models > 1 or record.own):
+    if record.slopes_first and differ and (n_models > 1 or record.has_own_intercepts):
         return f"{groups} need {_needs(record)}."
     if np.isnan(test.log_p_adjusted):
         finding = f"There is too little data to judge whether the {groups} differ"
@@ -88,7 +88,7 @@ def _finding(record: MultilevelRecord) -> str:
         finding = f"There is no evidence that the groups differ (p = {p})"
     if not options.merge:
         return f"{finding}. Each has its own model, as merge=False asks."
-    if record.own:
+    if record.has_own_intercepts:
         return f"{finding}. Each keeps its own intercept, as intercepts='own' asks."
     if n_models == 1 and differ:
         return f"{finding}, but they cannot be parted into distinct models, so they share 1 model."
@@ -114,8 +114,8 @@ def _needs(record: MultilevelRecord) -> str:
     n_sets, n_models = record.n_slope_sets, len(record.models)
     slopes = "one set of slopes" if n_sets == 1 else f"{n_sets:,} sets of slopes"
     if not record.information.slopes:
-        return "their own intercepts" if record.own else f"{n_models:,} intercepts"
-    if record.own:
+        return "their own intercepts" if record.has_own_intercepts else f"{n_models:,} intercepts"
+    if record.has_own_intercepts:
         return f"{slopes}, and each keeps its own intercept"
     if n_models > n_sets:
         return f"{slopes} and {n_models:,} intercepts"
@@ -166,7 +166,7 @@ def _unparted_slopes(record: MultilevelRecord) -> list[str]:
             f"The slopes do differ (p = {format_probability(slopes.log_p_adjusted)}), but not clearly enough "
             "for sets of groups to be told apart. merge=False lets each group have its own."
         ]
-    tests = zip(record.term_names, record.terms, strict=False)
+    tests = zip(record.term_names, record.terms(), strict=False)
     if names := [name for name, test in tests if name != "Intercept" and test.rejects(alpha)]:
         return [
             f"The test of all the slopes together misses it, but there is evidence that the effect of "

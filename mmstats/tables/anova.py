@@ -12,6 +12,7 @@ import pandas as pd
 
 from mmstats.arrays import Bools, Floats
 from mmstats.errors import UnavailableError
+from mmstats.inference.outcomes import HypothesisTest
 from mmstats.inference.profiles import Constrained, NestedTest, estimable_part, wald_test
 from mmstats.inference.wald import Wald
 from mmstats.records.record import Record, SingleRecord
@@ -74,14 +75,14 @@ def term_tests(source: Inferred, marginal: bool) -> pd.DataFrame:
         above = [other for other, own in enumerate(codes) if codes[t] < own]
         if codes[t] and (marginal or not above):
             found[term.name] = test_of(source, _columns(source, [t, *above]), _columns(source, above))
-    found |= {name: NestedTest("whole term", log_p=log_p) for name, log_p in without_columns(source).items()}
-    return as_table(found.values(), pd.Index(list(found), name="term"))
+    found |= {name: NestedTest("whole term", test) for name, test in without_columns(source).items()}
+    return anova_table(found.values(), pd.Index(list(found), name="term"))
 
 
-def without_columns(source: Inferred) -> dict[str, float]:
-    """ln p of each coded factor, and of each term that has one bin."""
+def without_columns(source: Inferred) -> dict[str, HypothesisTest]:
+    """The test of each coded factor, and of each term that has one bin."""
     names = source.record.term_names
-    return {test.terms[0]: test.log_p for test in source.record.term_tests if test.terms[0] not in names}
+    return {each.terms[0]: each.test for each in source.record.term_tests() if each.terms[0] not in names}
 
 
 def test_of(
@@ -101,7 +102,7 @@ def test_of(
         estimable_part(each, source.null, record.columns.sizes) * kept for each in (contrasts, given)
     )
     if not (df := len(contrasts) - len(given)):
-        return NestedTest("none: other terms determine it", df=0)
+        return NestedTest("none: other terms determine it", HypothesisTest(df=0))
     if source.is_plain and refit:
         rise = refit.rise(contrasts, given)
         dispersion, df_resid = scale or (wald.estimate.dispersion, wald.estimate.df)
@@ -110,27 +111,29 @@ def test_of(
         )
     with suppress(UnavailableError):
         return wald_test(wald, contrasts, given, refit)
-    return NestedTest("none: too few rows or clusters", df=df)
+    return NestedTest("none: too few rows or clusters", HypothesisTest(df=df))
 
 
-def as_table(tests: Iterable[NestedTest], index: pd.Index) -> pd.DataFrame:
-    table = pd.DataFrame(list(tests), index, NestedTest._fields).rename(columns={"kind": "test"})
-    table["pvalue"] = np.exp(table["log_p"].astype(float))
-    return table[["df", "df_resid", "deviance", "statistic", "pvalue", "test"]]
+def anova_table(rows: Iterable[NestedTest], index: pd.Index) -> pd.DataFrame:
+    values = [
+        (test.df, test.df_resid, deviance, test.statistic, np.exp(test.log_p), kind)
+        for kind, test, deviance in rows
+    ]
+    return pd.DataFrame(values, index, ["df", "df_resid", "deviance", "statistic", "pvalue", "test"])
 
 
 def _whole_term(source: Inferred, contrasts: Floats) -> NestedTest | None:
     """The summary's test of a curve, of bins or of a large factor, if the contrasts are just that term's."""
     record, used = source.record, np.flatnonzero(contrasts.any(axis=0))
     names = tuple(set(record.per_column(record.term_names)[used].tolist()))
-    found = [test for test in record.term_tests if test.terms == names and len(names) == 1]
+    found = [test for test in record.term_tests() if test.terms == names and len(names) == 1]
     # The bins of a refit are given, so the test is of them and not of the fine bins.
     binned = {each.expression.name for each in record.design.layout.factors.values() if each.has_bins}
     if not found or (record.design.refitted and names[0] in binned):
         return None
     term = record.design.spans[record.term_names.get_loc(names[0])]
     needed = len(set(range(term.start, term.stop)) - set(record.columns.aliased))
-    return NestedTest("whole term", log_p=found[0].log_p) if len(contrasts) >= needed else None
+    return NestedTest("whole term", found[0].test) if len(contrasts) >= needed else None
 
 
 def _columns(source: Inferred, terms: Sequence[int]) -> Floats:

@@ -7,17 +7,16 @@ A mixture's history, starts and gate, as frames.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Floats
 from mmstats.errors import UnavailableError
-from mmstats.inference.outcomes import UNTESTED, Adjusted, Comparison, Comparisons, Outcome, as_table
+from mmstats.inference.outcomes import UNTESTED, Comparison, Comparisons, HypothesisTest, stack_tests
 from mmstats.inference.wald import Wald
 from mmstats.models.multilevel.merging import MergeStep
-from mmstats.records.record import Record, SeveralRecord
+from mmstats.records.record import Record, SeveralRecord, TermRelevance
 from mmstats.records.several import MixtureRecord, MultilevelRecord
 from mmstats.similarity import chi2_logsf
 
@@ -31,6 +30,12 @@ class Collinearity:
     condition_number: float
     aliased: list[str]
 
+    @classmethod
+    def _of(cls, record: Record, vif: Floats, condition_number: float | None) -> "Collinearity":
+        names = np.array(record.design.columns)
+        aliased = names[list(record.columns.aliased)].tolist()
+        return cls(pd.Series(vif, names, name="vif").dropna(), condition_number or np.nan, aliased)
+
     def __repr__(self) -> str:
         aliased = f"\nAliased: {', '.join(self.aliased)}" if self.aliased else ""
         return (
@@ -39,31 +44,9 @@ class Collinearity:
         )
 
 
-class TermRelevance(NamedTuple):
-    precision: float
-    edf: float
-    log_bayes_factor: float
-    kept: bool
-    status: str
-
-
 def relevance_table(record: Record) -> pd.DataFrame:
-    rows = term_relevance(record)
+    rows = record.term_relevance()
     return pd.DataFrame(rows.values(), pd.Index(list(rows), name="term"), TermRelevance._fields)
-
-
-def term_relevance(record: Record) -> dict[str, TermRelevance]:
-    """The terms without columns, which are coded or have a single bin, come last."""
-    found = map(TermRelevance, *(getattr(record.relevance, name) for name in TermRelevance._fields))
-    rows = dict(zip((term.name for term in record.design.spans), found, strict=True))
-    for shape in record.shapes:
-        precision, edf, gain, kept, status = rows.get(shape.name, (np.inf, 0.0, 0.0, False, "dropped"))
-        if shape.precision is not None and shape.precision < np.inf:
-            precision, kept, status = shape.precision, True, "kept"
-        if kept and shape.edf and shape.log_bayes_factor is not None:
-            edf, gain = shape.edf, shape.log_bayes_factor
-        rows[shape.name] = TermRelevance(precision, edf, gain, kept, status)
-    return rows
 
 
 def combination_table(record: Record) -> pd.DataFrame:
@@ -91,12 +74,14 @@ def statuses(record: SeveralRecord, shown: Bools, coefs: Floats) -> list[str]:
     ).tolist()
 
 
-def outcome_columns(
-    outcomes: Sequence[Outcome] | Floats, log_p_adjusted: Sequence[float] | Floats, of_groups: bool = True
-) -> dict[str, np.ndarray]:
-    """The columns that every table of tests has. The logarithms survive where the values underflow. The test
-    ``of_groups`` has two degrees of freedom, which need not be whole."""
-    statistic, df, log_p, df_resid = outcomes if isinstance(outcomes, np.ndarray) else as_table(outcomes)
+def pvalue_columns(tests: Sequence[HypothesisTest] | Floats, of_groups: bool = True) -> dict[str, np.ndarray]:
+    """The columns that every table of tests has, from the tests or from `stack_tests` of them.
+
+    The logarithms survive where the p-values underflow. A test ``of_groups`` has two degrees of freedom,
+    which need not be whole.
+    """
+    stacked = tests if isinstance(tests, np.ndarray) else stack_tests(tests)
+    statistic, df, log_p, df_resid, log_p_adjusted = stacked
     degrees = {"df": df, "df_resid": df_resid} if of_groups else {"df": df.astype(int)}
     return {
         "s_score": np.exp(-statistic / 2),
@@ -105,7 +90,7 @@ def outcome_columns(
         "pvalue": np.exp(log_p),
         "pvalue_adjusted": np.exp(log_p_adjusted),
         "log_pvalue": log_p,
-        "log_pvalue_adjusted": np.array(log_p_adjusted, dtype=float),
+        "log_pvalue_adjusted": log_p_adjusted,
     }
 
 
@@ -115,7 +100,7 @@ def comparison_table(
     """A row a pair."""
     pairs = comparisons if isinstance(comparisons, Comparisons) else Comparisons.of(comparisons)
     names = pd.Index(labels)
-    columns = outcome_columns(pairs.table, pairs.log_p_adjusted, of_groups)
+    columns = pvalue_columns(pairs.tests, of_groups)
     return pd.DataFrame({"first": names[pairs.first], "second": names[pairs.second]} | columns)
 
 
@@ -129,7 +114,7 @@ def tests_table(record: MultilevelRecord) -> pd.DataFrame:
 def search_table(record: MultilevelRecord) -> pd.DataFrame:
     found = record.search
     table = _table(
-        [Adjusted(each.outcome, each.log_p_adjusted) for each in found],
+        [each.test for each in found],
         pd.Index([each.name for each in found], name="candidate"),
     )
     return table.assign(n_groups=[each.n_groups for each in found], gain=[each.gain for each in found])
@@ -137,14 +122,14 @@ def search_table(record: MultilevelRecord) -> pd.DataFrame:
 
 def terms_table(record: MultilevelRecord) -> pd.DataFrame:
     """A row a term, with the test of whether it varies."""
-    tests = _table(record.terms, record.term_names)[["pvalue", "pvalue_adjusted"]]
+    tests = _table(record.terms(), record.term_names)[["pvalue", "pvalue_adjusted"]]
     kept = relevance_table(record)["kept"]
     table = heterogeneity_table(record, term_statuses(record)).join(tests).reindex(kept.index)
     return table.fillna({"status": kept.map({True: "shared", False: "dropped"}), "sd": 0.0})
 
 
 def term_statuses(record: MultilevelRecord) -> list[str]:
-    log_p, scoring = np.array([test.log_p_adjusted for test in record.terms] or np.nan), record.scoring
+    log_p, scoring = np.array([test.log_p_adjusted for test in record.terms()] or np.nan), record.scoring
     coefs = scoring.coefs if scoring.shifts is None else scoring.group_coefs
     return statuses(record, log_p <= np.log(record.options.alpha), coefs)
 
@@ -173,7 +158,7 @@ def history_table(record: MultilevelRecord, labels: pd.Index) -> pd.DataFrame:
     if (tree := record.tree) is not None:
         joins = zip(tree.children.tolist(), tree.heights, strict=True)
         steps = [
-            MergeStep("join", tuple(map(tree.leaves, pair)), Outcome(q, 0, np.nan), tested="")
+            MergeStep("join", tuple(map(tree.leaves, pair)), HypothesisTest(q, 0), tested="")
             for pair, q in joins
         ] + steps
     columns = {
@@ -181,15 +166,13 @@ def history_table(record: MultilevelRecord, labels: pd.Index) -> pd.DataFrame:
         "parts": [tuple(tuple(values[group] for group in part) for part in step.parts) for step in steps],
         "n_groups": [sum(map(len, step.parts)) for step in steps],
     }
-    tests = outcome_columns([step.outcome for step in steps], [step.log_p_adjusted for step in steps])
+    tests = pvalue_columns([step.test for step in steps])
     tested = {"tested": [step.tested for step in steps]}
     return pd.DataFrame(columns | tests | tested, pd.RangeIndex(1, len(steps) + 1, name="step"))
 
 
-def _table(tests: Sequence[Adjusted], index: pd.Index) -> pd.DataFrame:
-    tests = tests or [Adjusted(UNTESTED, np.nan)] * len(index)
-    columns = outcome_columns([test.outcome for test in tests], [test.log_p_adjusted for test in tests])
-    table = pd.DataFrame(columns, index)
+def _table(tests: Sequence[HypothesisTest], index: pd.Index) -> pd.DataFrame:
+    table = pd.DataFrame(pvalue_columns(tests or [UNTESTED] * len(index)), index)
     table.loc[table["log_pvalue"].isna(), ["s_score", "statistic"]] = np.nan
     return table
 
@@ -213,17 +196,17 @@ def mixture_history_table(record: MixtureRecord) -> pd.DataFrame:
     ]
     steps += [
         {
-            "action": "split" if test.rejects(alpha) else "keep",
-            "before": test.size - 1,
-            "after": test.size - (not test.rejects(alpha)),
-            "statistic": test.statistic,
-            "pvalue": np.exp(test.log_p),
-            "pvalue_adjusted": np.exp(test.log_p_adjusted),
-            "log_pvalue": test.log_p,
-            "null": "bootstrap" if test.replicates else "bound",
-            "replicates": test.replicates,
+            "action": "split" if each.test.rejects(alpha) else "keep",
+            "before": each.size - 1,
+            "after": each.size - (not each.test.rejects(alpha)),
+            "statistic": each.test.statistic,
+            "pvalue": np.exp(each.test.log_p),
+            "pvalue_adjusted": np.exp(each.test.log_p_adjusted),
+            "log_pvalue": each.test.log_p,
+            "null": "bootstrap" if each.replicates else "bound",
+            "replicates": each.replicates,
         }
-        for test in record.tests
+        for each in record.tests
     ]
     names = ["action", "before", "after", "s_score", "statistic", "pvalue", "pvalue_adjusted", "log_pvalue"]
     return pd.DataFrame(steps, pd.RangeIndex(1, len(steps) + 1, name="step"), [*names, "null", "replicates"])

@@ -15,7 +15,7 @@ from mmstats.design.design import Design
 from mmstats.design.layout import Layout, subsets
 from mmstats.display.numbers import list_names
 from mmstats.engine.linalg import inverse_root
-from mmstats.errors import LimitError, OptionError, UnavailableError
+from mmstats.errors import LimitError, OptionError, UnavailableError, require_probability
 from mmstats.inference.wald import Wald, quantile
 from mmstats.records.record import Record, ShapeRecord
 from mmstats.tables.anova import Inferred
@@ -340,3 +340,14 @@ def _contrasts(layout: Layout, bases: Mapping[str, int]) -> Iterator[tuple[str, 
         for cell, row in zip(cells, np.atleast_2d(rows), strict=True):
             labels = [factor.points[place] for factor, place in zip(factors, cell, strict=True)]
             yield name, labels[0] if len(labels) == 1 else ":".join(map(str, labels)), row
+
+
+def rating_table(record: Record, models: Mapping[str, Inferred], base: Any, alpha: float) -> pd.DataFrame:
+    """The relativities of each of a fit's ``models``, one after another."""
+    totals = {each.name: each.table for each in record.require_development("relativities()").levels()}
+    require_probability("alpha", alpha)
+    tables = {label: relativities(model, totals, base, alpha) for label, model in models.items()}
+    if record.scoring.is_single:
+        return next(iter(tables.values()))
+    tables = {label: with_groups(table, record, m) for m, (label, table) in enumerate(tables.items())}
+    return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)

@@ -4,7 +4,7 @@ reads it.
 Between which two values a variable is moved in each row, to measure its marginal effect.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,12 +14,14 @@ import pandas as pd
 from mmstats.arrays import Floats, Ints
 from mmstats.data.labels import in_order
 from mmstats.data.rows import FrameRows
+from mmstats.design.design import Design
 from mmstats.design.layout import Layout
 from mmstats.design.sample import Encoded, encode_matrix
-from mmstats.errors import LimitError, UnavailableError
+from mmstats.display.numbers import list_names
+from mmstats.errors import LimitError, OptionError, UnavailableError
 from mmstats.inference.wald import quantile
 from mmstats.runtime.lazy import cached_property
-from mmstats.scoring.model import ScoringModel, weights_of
+from mmstats.scoring.model import ScoredRows, ScoringModel, weights_of
 from mmstats.similarity import f_logsf
 from mmstats.tables.anova import INFERRED, Inferred
 from mmstats.terms.base import Factor
@@ -156,12 +158,14 @@ class Margins:
     subsets: Sequence[Subset]
     alpha: float
 
-    def table(self, variables: Sequence[str]) -> pd.DataFrame:
-        """A row for each subset and each slope or contrast."""
+    def table(self, variables: Sequence[str], by: str | None) -> pd.DataFrame:
+        """A row for each subset and each slope or contrast. ``by`` is the column that makes the subsets."""
         found = [row for name in variables for row in self._of_variable(name)]
         table = pd.DataFrame(found, columns=["by", "term", "contrast", "estimate", *INFERRED])
         table.insert(6, "statistic", table["unpruned"] / table["std_error"].where(table["pvalue"].notna()))
-        return table
+        if by is None:
+            return table.drop(columns="by")
+        return table.rename(columns={"by": f"by_{by}" if by in table else by})
 
     @cached_property
     def _eta(self) -> Floats:
@@ -281,3 +285,41 @@ def _delta_method(
         value - reach,
         value + reach,
     ]
+
+
+MAX_SUBSETS = 1000
+
+
+def margin_subsets(
+    rows: ScoredRows, by: str | None, whole: Inferred, models: Mapping[str, Inferred]
+) -> list[Subset]:
+    """Rows that all belong to one model take its estimate, and any others the common one."""
+    scoring = whole.record.scoring
+    common = scoring.coefs[0] if scoring.pooled is None else scoring.pooled
+    if by is None:
+        return [Subset(None, slice(None), whole, common)]
+    values, found = rows.column(by, "by"), []
+    if (count := values.nunique()) > MAX_SUBSETS:
+        raise LimitError(
+            f"{by} has {count:,} values, and by= takes at most {MAX_SUBSETS:,}. Cut it into bands, as "
+            "with pd.qcut."
+        )
+    model_of = np.zeros(len(values), np.intp) if scoring.pooled is None else scoring.model_of(rows.encoded)
+    for label, own in values.groupby(values, observed=True).indices.items():
+        model = np.unique(model_of[own])
+        if len(model) == 1 and model[0] < len(scoring.coefs):
+            found.append(Subset(label, own, models[scoring.labels[model[0]]], scoring.coefs[model[0]]))
+        else:
+            found.append(Subset(label, own, whole, common))
+    return found
+
+
+def margin_variables(design: Design, variables: str | Sequence[str] | None) -> list[str]:
+    """The data columns that were asked for, or all that the terms read."""
+    known = list(dict.fromkeys(name for span in design.spans for name in span.variables))
+    if variables is None:
+        return known
+    wanted = [variables] if isinstance(variables, str) else list(variables)
+    if unknown := [name for name in wanted if name not in known]:
+        raise OptionError(f"margins() takes some of {list_names(known)}, not {unknown[0]!r}.")
+    return wanted

@@ -223,7 +223,7 @@ def check_result(result, frame, path):
         result.save(path)
     for twin in (mmstats.load(path), pickle.loads(pickle.dumps(result))):
         # Saving withholds the tests that rest on one row, and nothing else.
-        estimates = [getattr(twin.record, "joint", None), *(model.estimate for model in twin.record.models)]
+        estimates = [getattr(twin.record, "joint", None), *twin.record.estimates]
         withheld = any(estimate and estimate.withheld for estimate in estimates)
         withheld |= not np.array_equal(
             twin.record.totals.exposure, result.record.totals.exposure, equal_nan=True

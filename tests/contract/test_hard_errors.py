@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import mmstats
-from mmstats import api
+from mmstats.fitting import stages
 from tests.hard_cases import KINDS, fit, make_frame
 
 FRAME = make_frame()
@@ -15,7 +15,7 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 @pytest.fixture
 def no_fitting(monkeypatch):
-    monkeypatch.setattr(api, "memory_rows", lambda *_: pytest.fail("The fit began."))
+    monkeypatch.setattr(stages, "memory_rows", lambda *_: pytest.fail("The fit began."))
 
 
 @pytest.mark.parametrize("kind", ["single", "multilevel", "mixture"])

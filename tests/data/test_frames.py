@@ -14,9 +14,9 @@ from dateutil import tz
 import mmstats
 from mmstats.cli import main
 from mmstats.data.rows import zone_of
-from mmstats.design.learning import learn
 from mmstats.errors import DataError, MMStatsError, OptionError
 from tests.design.copies import reloaded
+from tests.design.learning import learn
 
 IDS = [None, *[2**60 + row % 3 for row in range(1, 120)]]
 

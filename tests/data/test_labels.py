@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 
 import mmstats
-from mmstats.design.learning import learn
 from mmstats.errors import DataError
 from mmstats.sklearn import MultimodelRegressor
+from tests.design.learning import learn
 
 DAYS = [datetime.date(2024, 1, day) for day in (1, 2, 3)]
 IDS = [2**60 + step for step in range(3)]

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mmstats.design.learning import learn
 from mmstats.errors import DataError, OptionError
 from tests.design.copies import reloaded
+from tests.design.learning import learn
 
 
 def test_a_row_out_for_every_row_in(frame):

@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 from mmstats.design.groupings import KMeans
-from mmstats.design.learning import learn
 from mmstats.errors import DataError, OptionError
 from tests.design.copies import reloaded
+from tests.design.learning import learn
 
 
 @pytest.mark.parametrize("rows", [300, 15_000])

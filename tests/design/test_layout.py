@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmstats.design.learning import learn
 from mmstats.errors import FormulaError
 from tests.design.copies import reloaded
+from tests.design.learning import learn
 
 KNOTS = [2.0, 3.0]
 FORMULAS = [

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from mmstats.data.frames import as_frame
 from mmstats.design.groupings import KMeans
-from mmstats.design.learning import learn, learn_partitions
 from mmstats.errors import DataError, MMStatsError, MMStatsWarning, OptionError
 from mmstats.runtime.lazy import Once
 from tests.design.copies import reloaded
+from tests.design.learning import learn, learn_parts
 
 FORMULA = "y ~ x + C(k) + I(k**2) + a*flag + I(b == 'u')"
 
@@ -210,7 +210,7 @@ def test_partitions_learn_what_one_frame_does(frame):
     options = {"groups": ["g", "b"], "freq_weights": "k", "offset": "y", "clusters": "c", "gating": "z"}
     whole, sample = learn(formula, data, **options)
     for frames in (parts, [part.astype({"a": "category"}) for part in parts]):
-        design = learn_partitions(formula, Parts(frames), **options)
+        design = learn_parts(formula, Parts(frames), **options)
         assert (design.columns, design.counts, design.event) == (whole.columns, whole.counts, whole.event)
         assert design.group_labels.equals(whole.group_labels)
         samples = [design.sample(part) for part in frames]
@@ -222,7 +222,7 @@ def test_partitions_learn_what_one_frame_does(frame):
         clusters = np.hstack([s.clusters for s in samples])
         np.testing.assert_array_equal(pd.factorize(clusters)[0], pd.factorize(sample.clusters)[0])
     with pytest.raises(OptionError, match="partition"):
-        learn_partitions("y ~ x", Parts(parts), offset=np.ones(120))
+        learn_parts("y ~ x", Parts(parts), offset=np.ones(120))
 
 
 @pytest.mark.parametrize("rows", [300, 15_000])
@@ -232,9 +232,7 @@ def test_partitions_find_the_segments_of_one_frame(rows):
     data = data.assign(w=rng.integers(1, 4, rows), late=np.arange(rows) > 100)
     options = {"groups": KMeans(5), "freq_weights": "w"}
     whole, sample = learn("y ~ u + v + late", data, **options)
-    design = learn_partitions(
-        "y ~ u + v + late", Parts([data[:0], data[:1], data[1:90], data[90:]]), **options
-    )
+    design = learn_parts("y ~ u + v + late", Parts([data[:0], data[:1], data[1:90], data[90:]]), **options)
     np.testing.assert_allclose(design.grouping.segments.centres, whole.grouping.segments.centres, atol=1e-8)
     np.testing.assert_array_equal(design.sample(data).groups, sample.groups)
 

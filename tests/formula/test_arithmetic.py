@@ -5,9 +5,9 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from mmstats.design.learning import learn
 from mmstats.errors import DataError, FormulaError
 from tests.design.copies import reloaded
+from tests.design.learning import learn
 
 BIG = [2**60 + step for step in (1, 2, 3, 15)]
 ZIPS = [94110, 10002, 60603, 94110]

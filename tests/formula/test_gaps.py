@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 from scipy import special
 
-from mmstats.design.learning import learn
 from mmstats.errors import MAX_DEPTH, FormulaError
 from tests.design.copies import reloaded
+from tests.design.learning import learn
 
 DATA = pd.DataFrame({"y": np.arange(6) / 3, "x": [1, np.nan, -2, 3, np.nan, 5], "a": [*"uv", None, *"uvu"]})
 

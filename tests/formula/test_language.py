@@ -9,9 +9,9 @@ import pytest
 from scipy import special
 
 from mmstats.data.frames import caller_namespace
-from mmstats.design.learning import learn
 from mmstats.errors import MAX_GROUPS, DataError, FormulaError, LimitError, ModelFileError
 from tests.design.copies import reloaded
+from tests.design.learning import learn
 
 
 @pytest.mark.parametrize(

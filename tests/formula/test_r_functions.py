@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 from scipy import special
 
-from mmstats.design.learning import learn
 from mmstats.errors import FormulaError
 from mmstats.formula.vocabulary import FUNCTIONS
 from tests.design.copies import reloaded
+from tests.design.learning import learn
 
 FOLDER = Path(__file__).with_name("r")
 DATA = pd.read_csv(FOLDER / "data.csv", dtype={"numerals": str}).assign(y=np.arange(16) / 3)

@@ -6,9 +6,9 @@ import patsy
 import pytest
 
 from mmstats.cli.tables import column_uses, possible_columns
-from mmstats.design.learning import learn
 from mmstats.formula.tree import Builtin, Call, ColumnRef, Constant, Given, Learned, Method, Operator
 from tests.design.copies import reloaded
+from tests.design.learning import learn
 
 
 def test_names_are_resolved_into_nodes(frame):

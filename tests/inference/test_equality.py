@@ -158,7 +158,7 @@ def test_terms_that_share_their_work_have_the_tests_that_each_has_alone(response
     )
     tests = quiet_fit(
         f"{FORMULA} + f + w + z", data, "g", family=RESPONSES[response][0], **options
-    ).training.tests
+    ).training.fit.tests
     sets = [tests.slope_columns[:2], *tests.slope_columns[:, None]]
     for columns, found in zip(sets, tests.by_slopes(sets), strict=True):
         alone = tests.among_all(tests.of(np.eye(tests.problem.basis.width)[columns]))

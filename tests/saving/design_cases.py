@@ -112,4 +112,5 @@ def encoded(design):
     arrays = {name: array.tolist() for name, array in arrays.items() if array is not None}
     about = (design.spans, design.counts, design.roles, design.factor_levels, design.event, design.variables)
     groups = None if design.group_labels is None else design.group_labels.tolist()
-    return arrays, repr((design.columns, design.gating_columns, groups, *about))
+    # The stored text is the first release's, whose name for a span of columns was Term.
+    return arrays, repr((design.columns, design.gating_columns, groups, *about)).replace("Span(", "Term(")

@@ -217,8 +217,8 @@ def test_reformatting_does_no_harm(results, path):
         ("model", "inference.models.0.estimate.coefs", [0.0]),
         ("model", "inference.models.0.estimate.cov.root", [[1.0]]),
         ("model", "inference.models.0.estimate.not_estimable", {"columns": 10**9, "directions": [[[0, 1]]]}),
-        ("model", "inference.models.0.measures.llf", "high"),
-        ("model", "inference.models.0.measures.surplus", 1),
+        ("model", "inference.models.0.diagnostics.llf", "high"),
+        ("model", "inference.models.0.diagnostics.surplus", 1),
         ("model", "inference.columns.rank", 10**9),
         ("model", "inference.options.alpha", 7),
         ("multilevel", "model.assignment", ["M1", "M2", "M3", "M4"]),
@@ -284,8 +284,9 @@ def test_another_program_can_score_from_the_model_section(path):
 
 
 @every_name
-def test_format_1_becomes_format_2_without_loss(results, name, path):
-    old = mmstats.load(FOLDER / "v1" / f"{name}.model.json")
+@pytest.mark.parametrize("folder", ["v1", "v2"])
+def test_an_old_format_is_saved_again_without_loss(results, name, folder, path):
+    old = mmstats.load(FOLDER / folder / f"{name}.model.json")
     assert_twins(reloaded(old, path), old)
     for table in ("relevance", "combinations"):
         assert getattr(old, table).columns.equals(getattr(results[name], table).columns)

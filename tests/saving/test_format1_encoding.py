@@ -10,13 +10,13 @@ import patsy
 import pytest
 
 import mmstats
-from mmstats.design.learning import learn
 from mmstats.errors import ModelFileError
 from mmstats.families import resolve_family
 from mmstats.formula.tree import Syntax, children, walk
 from mmstats.saving.encoding import read_design, write_design
 from mmstats.saving.format1_encoding import decode, migrate_design
 from tests.design.copies import as_text, peak_memory, reloaded
+from tests.design.learning import learn
 from tests.saving.design_cases import CASES, DATA, FUNCTIONS, NAMESPACE, encoded
 from tests.saving.format1_meanings import write as meanings
 

@@ -1,8 +1,8 @@
 import patsy
 import pytest
 
-from mmstats.design.learning import learn
 from mmstats.tables.matching import clash, layout_coding, patsy_coding
+from tests.design.learning import learn
 
 BOUNDED = "bs(z, df=5, lower_bound=-1, upper_bound=5.5)"
 

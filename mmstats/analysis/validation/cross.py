@@ -14,7 +14,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.analysis.validation.methods import TITLES, Forecast, Origin, forecast_split, rivals
+from mmstats.analysis.validation.methods import (
+    TITLES,
+    Forecast,
+    Origin,
+    Procedure,
+    forecast_split,
+    rivals,
+    stored_specification,
+)
 from mmstats.analysis.validation.splits import Scheme, Split, make_scheme, row_values, spelt_out, whole_column
 from mmstats.analysis.validation.summary import VALIDATION_PLOTS, summarise
 from mmstats.analysis.validation.tables import ScoredSplits, ValidationTables
@@ -25,28 +33,29 @@ from mmstats.data.labels import Labels, recoded
 from mmstats.data.rows import FrameRows, kind_of, to_numbers
 from mmstats.deployment.evaluation import Evaluation
 from mmstats.design.design import Design
-from mmstats.design.learning import how_to_keep, learn_table
-from mmstats.design.sample import Sample
+from mmstats.design.learning import InputTable, how_to_keep, learn_table
+from mmstats.design.plan import Plan
+from mmstats.design.sample import Sample, total_offset
 from mmstats.display.numbers import count_of
 from mmstats.display.plots.canvas import choose
 from mmstats.display.summary import Summary
 from mmstats.errors import DataError, OptionError, require_probability
 from mmstats.families import Family
-from mmstats.fitting.specification import Procedure, plan_of
 from mmstats.formula.names import no_such_column
-from mmstats.records.training import total_offset
 from mmstats.results.base import Result
 from mmstats.runtime.parallel import parallel_map
 from mmstats.scoring.metrics import HeldOutRows
 from mmstats.summaries.verdict import missed_curve_advice
 
 
-def hold_out(design: Design, sample: Sample, holdout: Any) -> tuple[Design, Sample, Scheme, list[str]]:
+def hold_out(
+    plan: Plan, design: Design, sample: Sample, holdout: Any
+) -> tuple[Design, Sample, Scheme, list[str]]:
     """``holdout`` marks rows of the data, or is a table of new ones. Those are put after the fit's own, so
     that their new levels and groups are treated as in any fold. The notes count those that are unusable."""
     if isinstance(holdout, dict) or hasattr(holdout, "columns"):
         total = len(sample.frame)
-        design, sample = _extended(design, sample, as_frame(holdout, design.columns_read))
+        design, sample = _extended(plan, design, sample, as_frame(holdout, design.columns_read))
         marked = np.arange(len(sample.frame)) >= total
     else:
         marks = row_values(sample, holdout, "holdout")
@@ -69,11 +78,10 @@ def hold_out(design: Design, sample: Sample, holdout: Any) -> tuple[Design, Samp
     return design, sample, Scheme([Split(np.flatnonzero(held))], description), notes
 
 
-def _extended(design: Design, sample: Sample, new: pd.DataFrame) -> tuple[Design, Sample]:
+def _extended(plan: Plan, design: Design, sample: Sample, new: pd.DataFrame) -> tuple[Design, Sample]:
     if sample.arrays:
         role = next(iter(sample.arrays)).strip("<>").split()[0]
         raise OptionError(f"{role} was an array, which says nothing of the holdout's rows. Make it a column.")
-    plan = plan_of(design, sample)
     names = design.columns_read
     for name in names:
         if name not in new.columns:
@@ -85,7 +93,7 @@ def _extended(design: Design, sample: Sample, new: pd.DataFrame) -> tuple[Design
         new[name] = _spelt_alike(sample.frame[name], new[name], strict=name in groups)
     frame = pd.DataFrame({name: _joined(sample.frame[name], new[name]) for name in names})
     frame.index = sample.frame.index.append(new.index)
-    joint_design, joint = learn_table(plan, FrameRows(frame, design.types))
+    joint_design, joint = learn_table(plan, InputTable(FrameRows(frame, design.types)))
     if joint_design.response_levels != design.response_levels:
         raise DataError(f"In the holdout, {design.response} must have the values {design.response_levels}.")
     if plan.kmeans is not None:
@@ -94,7 +102,7 @@ def _extended(design: Design, sample: Sample, new: pd.DataFrame) -> tuple[Design
         assert own is not None
         assert joint.groups is not None
         joint = replace(joint, groups=np.where(own >= 0, own, joint.groups))
-    return joint_design, replace(joint, plan=sample.plan)
+    return joint_design, joint
 
 
 def _spelt_alike(old: pd.Series, new: pd.Series, strict: bool) -> pd.Series:
@@ -234,8 +242,9 @@ def cross_validate(
     design, sample = model.design, model._sample("Cross-validation")
     notes: list[str] = []
     if holdout is not None:
-        design, sample, scheme, notes = hold_out(design, sample, holdout)
-        procedure = Procedure.learned(design, sample, model.options)
+        specification = stored_specification(model, "Cross-validation")
+        design, sample, scheme, notes = hold_out(specification.plan, design, sample, holdout)
+        procedure = Procedure.on(specification, design, sample)
     else:
         settings = (
             procedure.options

@@ -8,14 +8,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from mmstats.analysis.validation.splits import Split
-from mmstats.arrays import Bools, Floats
-from mmstats.design.sample import Encoded
-from mmstats.errors import MMStatsError
-from mmstats.fitting.specification import Procedure
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.data.rows import ColumnType, FrameRows
+from mmstats.design.design import Design
+from mmstats.design.learning import InputTable
+from mmstats.design.sample import Encoded, Sample
+from mmstats.errors import MMStatsError, UnavailableError
+from mmstats.fitting.specification import Specification
+from mmstats.fitting.stages import fit_table
+from mmstats.options import Options
 from mmstats.records.record import Record
+from mmstats.results import AnyResult
+from mmstats.results.base import Result, result_of
 from mmstats.scoring.model import ScoringModel
 from mmstats.tables.prediction import log_densities
 
@@ -29,6 +37,93 @@ TITLES = {
     "partial": "partial pooling",
     "multimodel": "adequate multimodel",
 }
+
+
+@dataclass(frozen=True, eq=False)
+class Procedure:
+    """A specification with the rows that it was fitted on, ready to be run on some of them. It is small
+    enough to send to a worker.
+
+    Splines, bins, centring, k-means, combination, selection and merging are all learned afresh. Only what
+    says nothing of the response is carried over: the family, what ``.`` stood for, the caller's functions,
+    and each factor's levels. So every repeat has the same columns, and a level that its rows lack has a
+    coefficient of 0.
+
+    ``frame`` has the rows used and the columns read, with each array argument as one more column. Everywhere,
+    ``rows`` are positions in it, and may repeat.
+
+    >>> import mmstats
+    >>> credit = mmstats.datasets.load("german_credit")
+    >>> procedure = Procedure.of(mmstats.fit("bad ~ center(age)", credit, groups="checking_status"))
+    >>> half = procedure.changed(merge=False).fit(np.arange(500))
+    >>> half.nobs, half.n_models
+    (500, 4)
+    """
+
+    specification: Specification
+    types: Mapping[str, ColumnType]
+    frame: pd.DataFrame
+
+    @classmethod
+    def of(cls, result: Result, caller: str = "Fitting again") -> "Procedure":
+        """The procedure that gave a result. ``caller`` is named in any error."""
+        return cls.on(stored_specification(result, caller), result.design, result._sample(caller))
+
+    @classmethod
+    def on(cls, specification: Specification, design: Design, sample: Sample) -> "Procedure":
+        """The procedure for a sample, with the levels of the design that was learned from it."""
+        columns = {name: sample.arrays.get(name, sample.frame.get(name)) for name in design.columns_read}
+        kept = slice(None) if len(sample.kept) == len(sample.frame) else sample.kept
+        frame = pd.DataFrame({name: column.array[kept] for name, column in columns.items()}, copy=False)
+        quiet = replace(specification.options.control, progress=False)
+        return cls(specification.with_levels_of(design).changed(control=quiet), design.types, frame)
+
+    @property
+    def options(self) -> Options:
+        return self.specification.options
+
+    def changed(self, **options: Any) -> "Procedure":
+        """The procedure with other values for some fields of `Options`."""
+        return replace(self, specification=self.specification.changed(**options))
+
+    def pooled(self) -> "Procedure":
+        """The procedure of one model for all the rows."""
+        return replace(self, specification=self.specification.pooled())
+
+    def fit(self, rows: Ints, freq_weights: Ints | None = None) -> AnyResult:
+        """Fit these rows, without warning: the trouble is in the result's ``warnings``.
+
+        ``freq_weights`` have a value for each of ``rows``, and replace the fit's own.
+        """
+        return self.fit_frame(self.frame.take(rows), freq_weights)
+
+    def fit_frame(self, frame: pd.DataFrame, freq_weights: Ints | None = None) -> AnyResult:
+        """Fit rows that have been taken from ``frame``, as they are once for several procedures."""
+        plan = self.specification.plan
+        if freq_weights is not None:
+            plan = replace(plan, roles={**plan.roles, "freq_weights": "<freq_weights>"})
+            frame = frame.assign(**{plan.roles["freq_weights"]: freq_weights})
+        table = InputTable(FrameRows(frame, self.types))
+        return result_of(fit_table(replace(self.specification, plan=plan), table))
+
+    def arguments(self, result: Result) -> dict[str, Any]:
+        """What a repeat's ``predict`` needs, beside rows of ``frame``, to find the array arguments there."""
+        roles, grouping = result.design.role_columns, result.design.grouping
+        named: dict[str, Any] = {role: roles[role] for role in ("offset", "exposure") if role in roles}
+        if grouping is not None and grouping.columns:
+            named["groups"] = list(grouping.columns)
+        return named
+
+
+def stored_specification(result: Result, caller: str) -> Specification:
+    """The specification that gave a result, ready to run again. ``caller`` is named in any error."""
+    result._sample(caller)
+    if (specification := result._training(caller).specification) is None:
+        raise UnavailableError(
+            f"{caller} would not repeat the choices that a refit has frozen. Use the fit that it came from."
+        )
+    result.record.require_whole(caller)
+    return specification.resumed(result.design)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +144,7 @@ def rivals(procedure: Procedure, unprunable: bool, has_constant: bool) -> dict[s
     if options.components is not None:
         pooled = procedure.pooled().changed(components=None, gating=None, concentration=1.0)
         return {"pooled": pooled, "multimodel": procedure}
-    if procedure.grouped:
+    if procedure.specification.grouped:
         methods = {"pooled": procedure.pooled()}
         if has_constant:
             select = "laplace" if options.select == "diagonal" else options.select
@@ -61,11 +156,7 @@ def rivals(procedure: Procedure, unprunable: bool, has_constant: bool) -> dict[s
             methods[name] = procedure if same else procedure.changed(merge=False, shrink=shrink, vary=None)
         return methods | {"multimodel": procedure}
     plain = procedure.changed(select=False, keep=(), precision={}, min_log_bayes_factor=0.0)
-    methods = {
-        "null": replace(
-            plain.changed(signs={}), plan=replace(plain.plan, terms={"model": ((),)}, features={})
-        )
-    }
+    methods = {"null": replace(plain, specification=plain.specification.without_features())}
     if options.select and unprunable:
         methods["unpruned"] = plain
     return methods | {"model": procedure}
@@ -111,15 +202,16 @@ def forecast_split(methods: Mapping[str, Procedure], numbered: tuple[int, Split]
 def _maximum_likelihood(record: Record) -> ScoringModel | None:
     """What ``select=False`` would fit, if the record's own unpruned estimate is sure to be that: the one
     maximum of the same likelihood, without a penalty or a constraint."""
-    design, estimate = record.design, record.models[0].estimate
+    design = record.design
     if (
-        estimate is None
-        or not estimate.converged
-        or any((estimate.pending, estimate.separated, estimate.is_firth, design.coded, record.options.signs))
+        any((design.coded, record.options.signs))
         or any((record.totals.sampled, design.family.needs_alpha, design.family.is_restricted))
         or any(factor.is_shaped for factor in design.factors.values())
         or record.columns.rank < len(design.columns)
     ):
+        return None
+    estimate = record.models[0].estimate()
+    if estimate is None or not estimate.converged or estimate.separated or estimate.is_firth:
         return None
     return record.scoring.with_one(estimate.coefs)
 

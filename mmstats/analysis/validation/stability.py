@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.analysis.validation.methods import Origin
+from mmstats.analysis.validation.methods import Origin, Procedure
 from mmstats.analysis.validation.splits import Subsampler
 from mmstats.analysis.validation.summary import STABILITY_PLOTS, StabilityDraws
 from mmstats.arrays import Floats, Ints
-from mmstats.design.sample import Sample
 from mmstats.display.blocks import Element, Paragraph, Table
 from mmstats.display.numbers import count_of, format_group, format_number
 from mmstats.display.plots.canvas import choose
 from mmstats.display.summary import Summary
 from mmstats.engine.moments import Moments
+from mmstats.engine.problem import Problem
 from mmstats.errors import (
     DataError,
     MMStatsError,
@@ -30,9 +30,7 @@ from mmstats.errors import (
     require_probability,
     require_whole,
 )
-from mmstats.fitting.specification import Procedure
 from mmstats.records.record import Record
-from mmstats.records.training import Training
 from mmstats.results.base import Result
 from mmstats.runtime.parallel import parallel_map
 
@@ -174,8 +172,10 @@ def stability(
     control = replace(result.options, random_state=random_state).control
     procedure = Procedure.of(result, "stability()")
     sample = result._sample("stability()")
-    reference = _Reference.of(result.record, result._training("stability()"), sample)
-    known_groups = None if procedure.plan.finds_groups else sample.groups
+    finds_groups = procedure.specification.plan.finds_groups
+    problem = result._training("stability()").problem
+    reference = _Reference.of(result.record, problem, sample.groups if finds_groups else None)
+    known_groups = None if finds_groups else sample.groups
     repeats = sample.freq_weights if "freq_weights" in result.design.roles else None
     subsampler = Subsampler.of(len(sample.y), fraction, known_groups, sample.clusters, repeats)
     outcomes = parallel_map(
@@ -212,15 +212,13 @@ class _Reference:
     moments: Moments | None = None
 
     @classmethod
-    def of(cls, record: Record, training: Training, sample: Sample) -> "_Reference":
+    def of(cls, record: Record, problem: Problem, groups: Ints | None) -> "_Reference":
+        """``groups`` has each row's, if the fit found them itself."""
         known, scoring = partial(cls, pd.Index(record.design.columns), record.columns.aliased), record.scoring
         if scoring.is_single:
             return known(None, scoring.coefs)
         if scoring.assignment is None:
-            return known(
-                pd.Index(scoring.labels, name="model"), scoring.coefs, moments=training.problem.moments
-            )
-        groups = sample.groups if sample.plan and sample.plan.finds_groups else None
+            return known(pd.Index(scoring.labels, name="model"), scoring.coefs, moments=problem.moments)
         return known(record.design.group_labels, scoring.coefs[scoring.assignment], groups)
 
     def match(self, procedure: Procedure, repeat: Result, coefs: Floats) -> Ints:

@@ -31,6 +31,7 @@ from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block
 from mmstats.engine.linalg import solve
 from mmstats.engine.rows import MemoryRows, gather
+from mmstats.inference.outcomes import HypothesisTest
 from mmstats.models.mixture.climb import (
     MOST_NEWTON_PARAMETERS,
     Climb,
@@ -199,21 +200,16 @@ class Merge:
 
 @dataclass(frozen=True)
 class SizeTest:
-    """``size`` components against one fewer. ``statistic`` is twice the gain in log-likelihood, or NaN if
-    no mixture of one of the sizes kept all its components.
+    """``size`` components against one fewer. The statistic is twice the gain in log-likelihood, or NaN if no
+    mixture of one of the sizes kept all its components.
 
-    ``log_p`` is from a bootstrap of ``replicates`` samples or, if there were none, is an upper bound.
-    ``log_p_adjusted`` is the largest among this test and those of smaller sizes.
+    The p-value is from a bootstrap of ``replicates`` samples or, if there were none, is an upper bound. The
+    adjusted one is the largest among this test and those of smaller sizes.
     """
 
     size: int
-    statistic: float
-    log_p: float
-    log_p_adjusted: float
+    test: HypothesisTest
     replicates: int
-
-    def rejects(self, alpha: float) -> bool:
-        return bool(self.log_p_adjusted <= np.log(alpha))
 
 
 def merge_down(search: ModeSearch, size: int, by_cliques: bool, alpha: float) -> list[Merge]:
@@ -248,7 +244,7 @@ def count_up(search: ModeSearch, most: int, alpha: float, restart: bool, complet
         return size in search.best
 
     for size in range(2, most + 1):
-        settled = bool(tests) and not tests[-1].rejects(alpha)
+        settled = bool(tests) and not tests[-1].test.rejects(alpha)
         if settled and not complete:
             break
         prepare(size)
@@ -257,7 +253,7 @@ def count_up(search: ModeSearch, most: int, alpha: float, restart: bool, complet
             search, size, ahead, alpha, simulate=not settled, decides=not complete
         )
         worst = max(worst, log_p)
-        tests.append(SizeTest(size, statistic, log_p, worst, replicates))
+        tests.append(SizeTest(size, HypothesisTest(statistic, log_p=log_p, log_p_adjusted=worst), replicates))
     return tests
 
 

@@ -12,12 +12,12 @@ from scipy import special
 
 from mmstats.arrays import Floats
 from mmstats.engine.blocks import Block, Parts
-from mmstats.engine.diagnostics import line_statistics
+from mmstats.engine.diagnostics import Diagnostics, FitStatistics, line_statistics
 from mmstats.engine.linalg import solve
 from mmstats.engine.problem import Problem
 from mmstats.errors import DataError, LimitError, OptionError
 from mmstats.families import FAMILIES, Family
-from mmstats.inference.outcomes import Comparison, Outcome
+from mmstats.inference.outcomes import Comparison
 from mmstats.inference.unpruned import UnprunedFit
 from mmstats.models.mixture.adequacy import Merge, SizeTest, count_up, log_marginal, merge_down
 from mmstats.models.mixture.expectation import (
@@ -56,12 +56,9 @@ def estimates(sample: MixtureProblem, unpruned: Unpruned) -> list[UnprunedFit]:
             coefs=reached.mixture.coefs[k],
             cov=cov[k, :width, k, :width] * inflation[k],
             null=np.zeros((width, 0)),
-            rank=width,
             dispersion=float(reached.mixture.dispersion[k] * inflation[k]),
             df=float(df_resid[k]) if has_dispersion else np.inf,
-            cov_type="nonrobust",
-            separated=unpruned.held,
-            separating_direction=np.zeros(width),
+            separating_direction=np.zeros(width) if unpruned.held else None,
             converged=reached.converged,
             passes=reached.steps,
         )
@@ -80,7 +77,7 @@ def models(sample: MixtureProblem, fit: Variational | Unpruned) -> list[ModelFit
     of_groups = None if sample.group_gates is None else group_membership(sample, mixture)[0]
     visit = partial(_statistics, sample.problem.family, sample.gating, mixture, of_groups)
     parts = rows.collect(visit, rows.together if of_groups is None else rows.apart)
-    llf, deviance, pearson = add_up(parts)[0].T
+    statistics = FitStatistics(*add_up(parts)[0].T)
     return [
         ModelFit(
             coefs=mixture.coefs[k],
@@ -88,13 +85,12 @@ def models(sample: MixtureProblem, fit: Variational | Unpruned) -> list[ModelFit
             edf=evidence.degrees_of_freedom(posterior),
             log_bayes_factors=evidence.log_bayes_factors(posterior),
             leverage=posterior.common.full_cov(),
-            dispersion=float(mixture.dispersion[k]),
-            llf=float(llf[k]),
-            deviance=float(deviance[k]),
-            pearson=float(pearson[k]),
-            log_evidence=np.nan,
-            converged=fit.climb.converged,
-            passes=fit.climb.steps,
+            diagnostics=statistics.diagnostics(
+                k,
+                dispersion=float(mixture.dispersion[k]),
+                converged=fit.climb.converged,
+                passes=fit.climb.steps,
+            ),
         )
         for k, (evidence, posterior) in enumerate(zip(evidences, posteriors, strict=True))
     ]
@@ -174,33 +170,31 @@ class MixtureFit:
     objective after each step: the variational bound or, if no terms are selected, the log-likelihood.
     """
 
+    problem: Problem
     components: list[Component]
     gating: Gating
     mixture: Mixture
     unpruned: Mixture
     cov: Floats
     identification: Identification
-    perfect: bool
     of_groups: Floats | None
-    llf: float
-    log_evidence: float
+    diagnostics: Diagnostics
     starts: list[Start]
     merges: list[Merge]
     tests: list[SizeTest]
     emptied: int
     met_collapse: bool
     trace: Floats
-    converged: bool
 
     @property
     def pairs(self) -> list[Comparison]:
         """If any two components were the same, one fewer would do. So that one test serves every pair."""
         found = []
         for (i, first), (j, second) in combinations(enumerate(part.estimate for part in self.components), 2):
-            test = next(test for test in self.tests if test.size == len(self.components))
+            test = next(each.test for each in self.tests if each.size == len(self.components))
             gap, cov = first.coefs - second.coefs, first.cov + second.cov
             statistic = float(gap @ solve(cov, gap)) if np.isfinite(cov).all() else np.nan
-            found.append(Comparison(i, j, Outcome(statistic, len(gap), test.log_p), test.log_p_adjusted))
+            found.append(Comparison(i, j, replace(test, statistic=statistic, df=len(gap))))
         return found
 
 
@@ -245,25 +239,29 @@ def _assemble(
     )
     order = np.lexsort((mixture.coefs[:, 0], -shares.round(6)))
     places = np.arange(mixture.table.size).reshape(mixture.size, -1)[order].ravel()
+    diagnostics = Diagnostics(
+        llf=log_likelihood(sample, mixture),
+        # Each order of the components is a mode of its own.
+        log_evidence=evidence + float(special.gammaln(mixture.size + 1)),
+        converged=final.climb.converged and unpruned.climb.converged,
+        perfect=perfect,
+    )
     return MixtureFit(
+        problem=sample.problem,
         components=[components[k] for k in order],
         gating=sample.gating,
         mixture=mixture.take(order),
         unpruned=unpruned.climb.mixture.take(order),
         cov=unpruned.cov[np.ix_(places, places)],
         identification=Identification(unpruned.retained, unpruned.held, unpruned.weakly_identified),
-        perfect=perfect,
         of_groups=None if sample.group_gates is None else group_membership(sample, mixture)[0][order],
-        llf=log_likelihood(sample, mixture),
-        # Each order of the components is a mode of its own.
-        log_evidence=evidence + float(special.gammaln(mixture.size + 1)),
+        diagnostics=diagnostics,
         starts=search.starts,
         merges=merges,
         tests=tests,
         emptied=emptied,
         met_collapse=search.met_collapse,
         trace=np.array(final.climb.trace),
-        converged=final.climb.converged and unpruned.climb.converged,
     )
 
 
@@ -289,7 +287,7 @@ def _count(search: ModeSearch, plan: MixturePlan) -> tuple[int, int, list[Merge]
 
 
 def _supported(tests: list[SizeTest], alpha: float) -> int:
-    return 1 + sum(test.rejects(alpha) for test in tests)
+    return 1 + sum(each.test.rejects(alpha) for each in tests)
 
 
 def _select(search: ModeSearch, size: int) -> Variational:

@@ -3,7 +3,6 @@
 Which terms the models of a multilevel fit differ in.
 """
 
-from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -13,14 +12,17 @@ from scipy import linalg
 from mmstats.arrays import Floats, Ints
 from mmstats.errors import LimitError
 from mmstats.inference.equality import each_alone, units_of
-from mmstats.inference.outcomes import UNTESTED, Comparison, Comparisons, Outcome
+from mmstats.inference.outcomes import UNTESTED, Comparison, Comparisons, HypothesisTest
 from mmstats.models.multilevel.fit import MultilevelFit
 from mmstats.models.multilevel.questions import GroupTests
 from mmstats.models.multilevel.structure import Stage, Structure
+from mmstats.runtime.lazy import Lazy
 from mmstats.runtime.progress import progress_bar
 from mmstats.similarity import holm
 
 MAX_COMPARED_MODELS = 2000
+# A record keeps the tests of all pairs up to this many models.
+MOST_MODELS_KEPT_IN_FULL = 30
 # A summary shows every pair up to this many, and else a choice of them; but none of more models than this.
 MOST_PAIRS_SHOWN, MOST_MODELS_RANKED = 21, 100
 
@@ -57,20 +59,26 @@ def compare_pairs(fit: MultilevelFit, merged: bool) -> Comparisons:
     adjusted = table[2] if fit.tree else holm(table[2])
     if merged:
         adjusted = np.maximum(adjusted, selection_log_p(fit))
-    return Comparisons(sides[0], sides[1], table, adjusted, tested)
+    return Comparisons(sides[0], sides[1], np.vstack([table, adjusted]), tested)
 
 
-def pairs_to_show(pairs: Sequence[Comparison], sets: Ints, merged: bool) -> list[Comparison]:
+def pairs_to_show(pairs: Lazy[Comparisons], sets: Ints, merged: bool) -> tuple[Comparison, ...]:
     """Each test once, if they are few. Else the closest of merged models, or the furthest of unmerged groups.
 
     ``sets`` has each model's slope set.
     """
+    if len(sets) > MOST_MODELS_RANKED:
+        return ()
     leaders = set(np.unique(sets, return_index=True)[1].tolist())
-    distinct = [pair for pair in pairs if pair.tested != "slopes" or {pair.first, pair.second} <= leaders]
+    distinct = [
+        pair for pair in pairs().each() if pair.tested != "slopes" or {pair.first, pair.second} <= leaders
+    ]
     if len(distinct) <= MOST_PAIRS_SHOWN:
-        return sorted(distinct, key=lambda pair: pair.tested != "slopes")
-    log_p = np.nan_to_num([pair.outcome.log_p for pair in distinct])
-    return [distinct[i] for i in np.argsort(-log_p if merged else log_p, kind="stable")[:MOST_PAIRS_SHOWN]]
+        return tuple(sorted(distinct, key=lambda pair: pair.tested != "slopes"))
+    log_p = np.nan_to_num([pair.test.log_p for pair in distinct])
+    return tuple(
+        distinct[i] for i in np.argsort(-log_p if merged else log_p, kind="stable")[:MOST_PAIRS_SHOWN]
+    )
 
 
 def selection_log_p(fit: MultilevelFit) -> Floats:
@@ -100,7 +108,7 @@ def _by_stage(structure: Structure) -> list[_Parted]:
 
 
 def compare_columns(
-    fit: MultilevelFit, tests: GroupTests, terms: list[list[int]], intercept: int | None, merged: bool
+    fit: MultilevelFit, terms: list[list[int]], intercept: int | None, merged: bool
 ) -> list[Comparison]:
     """Test each pair of models on each list of the user's columns, one of which may be the ``intercept``.
 
@@ -108,6 +116,7 @@ def compare_columns(
     different too. So no adjusted p-value is below that of the same term in the groups that the pair was made
     from, one by one.
     """
+    tests = fit.tests
     pairs, parts, size = all_pairs(fit), fit.structure.parts, len(tests.sums.at)
     sources = [
         tuple(range(size))
@@ -115,7 +124,7 @@ def compare_columns(
         else fit.tree.leaves(fit.tree.ancestor(np.array(parts[i] + parts[j])))
         for i, j in pairs
     ]
-    outcomes: list[list[Outcome]] = []
+    outcomes: list[list[HypothesisTest]] = []
     unmerged = np.full((len(pairs), len(terms)), -np.inf)
     with progress_bar(tests.problem.control, "Comparing terms") as bar:
         for t, columns in enumerate(terms):
@@ -134,7 +143,13 @@ def compare_columns(
     adjusted = np.maximum(holm([outcome.log_p for outcome in by_pair]), np.minimum(unmerged.ravel(), 0))
     if merged:
         adjusted = np.maximum(adjusted, np.repeat(selection_log_p(fit), len(terms)))
-    return list(map(Comparison, *np.repeat(pairs, len(terms), axis=0).T.tolist(), by_pair, adjusted))
+    return list(
+        map(
+            Comparison,
+            *np.repeat(pairs, len(terms), axis=0).T.tolist(),
+            map(HypothesisTest.adjusted, by_pair, adjusted),
+        )
+    )
 
 
 def _contrasts(tests: GroupTests, columns: list[int], intercept: int | None) -> Floats:

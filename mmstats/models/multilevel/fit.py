@@ -27,7 +27,7 @@ from mmstats.errors import DataError
 from mmstats.families.links import LOG, LOGIT
 from mmstats.inference.equality import check_whole
 from mmstats.inference.groupwise import has_plain_trials
-from mmstats.inference.outcomes import Outcome
+from mmstats.inference.outcomes import HypothesisTest
 from mmstats.inference.unpruned import UnprunedFit, estimable, fit_unpruned, sample_start
 from mmstats.models.multilevel.merged import Models, fit_each, fit_models
 from mmstats.models.multilevel.merging import MergeStep, Tree
@@ -44,8 +44,8 @@ from mmstats.models.multilevel.questions import (
 )
 from mmstats.models.multilevel.shared_shapes import share_shapes
 from mmstats.models.multilevel.structure import MultilevelPlan, Structure, check_group_limits, find_structure
-from mmstats.models.single import Baselines, ModelFit, bounded
-from mmstats.runtime.lazy import Once
+from mmstats.models.single import Baselines, ModelFit, SingleFit, bounded
+from mmstats.runtime.lazy import Lazy
 from mmstats.runtime.progress import progress_bar
 from mmstats.selection.ard import Prior
 from mmstats.selection.random_intercepts import RandomInterceptFit, fit_random_intercepts, refit_levels
@@ -68,7 +68,7 @@ def missed_curves(
     before = getattr(roots, name)
     columns = [column for column in columns if not problem.moments.two_valued[column]]
     # Shuffles can reject where χ² has no excess for a curve to explain.
-    has_excess = special.chdtrc(before.outcome.df, before.outcome.statistic) <= alpha
+    has_excess = special.chdtrc(before.df, before.statistic) <= alpha
     if not (before.rejects(alpha) and has_excess and columns and problem.basis.has_constant):
         return ()
     matrix, cov, chosen = problem.basis.matrix, problem.moments.cov, np.array(columns)
@@ -83,8 +83,8 @@ def missed_curves(
         return ()
     bent = _with_bends(tests, chosen[places], features[places])
     after = bent.among_all(getattr(bent, name))
-    left = (after.statistic - after.df) / (before.outcome.statistic - before.outcome.df)
-    explained = left < _MOST_LEFT or (left < 0.5 and not after.rejects(alpha / 5))
+    left = (after.statistic - after.df) / (before.statistic - before.df)
+    explained = left < _MOST_LEFT or (left < 0.5 and not after.rejects_unadjusted(alpha / 5))
     return tuple(sorted(chosen[places].tolist())) * bool(explained and not np.isnan(after.log_p))
 
 
@@ -154,8 +154,8 @@ class MultilevelFit:
     ``not_estimable`` marks, for each group, the user's columns that may vary but that its rows alone cannot
     estimate, and ``separated`` the groups whose outcomes their features predict perfectly. ``information`` is
     what the power is worked out from. ``problem`` has the effects of ``levels`` in its offset, and ``shapes``
-    is as in `share_shapes`. The ``baselines`` are the models', with the lone rows of the groups, the models
-    and all the rows.
+    is as in `share_shapes`. ``tests`` can answer further questions, and ``cov_type`` is that of the
+    models' unpruned fits.
     """
 
     structure: Structure
@@ -163,7 +163,7 @@ class MultilevelFit:
     steps: list[MergeStep]
     merged: Models
     posteriors: Posteriors
-    overall: Outcome | None
+    overall: HypothesisTest | None
     roots: RootTests
     not_estimable: Bools
     separated: Bools
@@ -173,6 +173,8 @@ class MultilevelFit:
     shapes: RandomInterceptFit | None
     missed_curves: tuple[int, ...]
     baselines: Baselines
+    tests: GroupTests
+    cov_type: str
 
     @property
     def models(self) -> list[ModelFit]:
@@ -182,11 +184,21 @@ class MultilevelFit:
     def estimates(self) -> list[UnprunedFit]:
         return self.merged.estimates
 
+    def single(self, model: int) -> SingleFit:
+        """One of the models with its own rows."""
+        units = np.where(self.structure.assignment == model, 0, -1)
+        estimate = Lazy(self.own_estimate, model)
+        return SingleFit(self.problem, units, self.models[model], estimate, Lazy.of(self.baselines), model)
+
+    def own_estimate(self, model: int) -> UnprunedFit:
+        """The unpruned fit of one model's rows alone."""
+        return self.baselines.unpruned()[model][1]
+
 
 def fit_multilevel(
     problem: Problem, prior: Prior, plan: MultilevelPlan, factors: CodedFactors
-) -> tuple[MultilevelFit, GroupTests]:
-    """Find which groups need their own model. The tests that come back can answer further questions.
+) -> MultilevelFit:
+    """Find which groups need their own model.
 
     The levels of coded ``factors`` are fitted without the groups for the tests, which so ask what the groups
     add to them. For the models they are fitted again beside the groups.
@@ -225,14 +237,14 @@ def fit_multilevel(
                 fit_common(problem, structure.pooling, separated, cov_type), structure.pooling, scatter
             )
         )
-        rows, assignment = problem.rows, structure.assignment
-        each = Once(partial(fit_each, problem, tests.sums, assignment, plan.cov_type))
+        assignment = structure.assignment
+        each = Lazy(fit_each, problem, tests.sums, assignment, plan.cov_type)
         alone = None if plan.shrink else each()
-        baselines = Baselines.of(problem, assignment, each, [rows.apart, assignment, rows.together])
+        baselines = Baselines.of(problem, assignment, each)
         merged, pooled = fit_models(problem, prior, plan, structure, posteriors, alone), posteriors()
     own = scatter.fits.own
     directions = problem.basis.to_user[:, own]
-    fit = MultilevelFit(
+    return MultilevelFit(
         structure,
         *structure.history(),
         merged=merged,
@@ -247,8 +259,9 @@ def fit_multilevel(
         shapes=shapes,
         missed_curves=missed_curves(tests, roots, plan.straight, plan.alpha),
         baselines=baselines,
+        tests=tests,
+        cov_type=plan.cov_type,
     )
-    return fit, tests
 
 
 def _check_size(problem: Problem, plan: MultilevelPlan) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block
-from mmstats.engine.diagnostics import reported_statistics
+from mmstats.engine.diagnostics import Diagnostics, reported_statistics
 from mmstats.engine.linalg import add_by, inverse_root, solve
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MappedRows
@@ -68,29 +68,33 @@ def _predicted(family: Family, coefs: Floats, block: Block) -> Block:
 
 
 @dataclass(frozen=True, eq=False)
-class OwnIntercepts:
-    """How far each group's intercept lies from its model's, and the fit statistics of all the rows with
-    them."""
-
-    shifts: Floats
-    llf: float
-    deviance: float
-    edf: float
-
-
-@dataclass(frozen=True, eq=False)
 class Models:
-    """``estimates`` are what the models' tests and intervals come from. ``unseen`` serves a new group.
+    """The merged models. ``estimates`` are what their tests and intervals come from, and ``unseen`` serves a
+    new group. ``diagnostics`` and ``edf`` are those of all the rows.
 
+    If each group keeps its own intercept, ``shifts`` say how far that lies from its model's. If not,
     ``merging_cost`` is the share of the deviance that own intercepts can be expected to save on new rows.
     """
 
     fits: list[ModelFit]
     estimates: list[UnprunedFit]
     unseen: Floats
-    log_evidence: float
+    diagnostics: Diagnostics
+    edf: float
+    shifts: Floats | None = None
     merging_cost: float = 0.0
-    own: OwnIntercepts | None = None
+
+    @classmethod
+    def of(
+        cls, fits: list[ModelFit], estimates: list[UnprunedFit], unseen: Floats, log_evidence: float
+    ) -> "Models":
+        diagnostics = Diagnostics(
+            llf=sum(fit.diagnostics.llf for fit in fits),
+            deviance=sum(fit.diagnostics.deviance for fit in fits),
+            log_evidence=log_evidence,
+            converged=all(fit.diagnostics.converged for fit in fits),
+        )
+        return cls(fits, estimates, unseen, diagnostics, float(np.sum([fit.edf.sum() for fit in fits])))
 
 
 def fit_models(
@@ -117,7 +121,7 @@ def fit_models(
         fits = _projected(problem, projection, coefs)
         estimates = posteriors().of_models(projection, basis.to_user, keeps_own)
         log_evidence = pooling.log_evidence(problem, problem.rows.apart, statistics)
-        models = Models(fits, estimates, unseen, log_evidence)
+        models = Models.of(fits, estimates, unseen, log_evidence)
     else:
         # One model learns no noise from a partition, so it is the plain fit that there would be without
         # groups.
@@ -129,13 +133,13 @@ def fit_models(
             estimate = posteriors().of_plain_model(models.estimates[0], basis.to_user)
         models = replace(models, estimates=[estimate])
     if keeps_own:
-        return replace(models, own=_with_shifts(problem, projection, models.fits, shifts))
-    cost = pooling.evidence.sums.information[:, 0, 0] @ shifts**2
-    deviance = sum(fit.deviance for fit in models.fits)
+        return _with_shifts(problem, projection, models, shifts)
+    cost = float(pooling.evidence.sums.information[:, 0, 0] @ shifts**2)
+    deviance = models.diagnostics.deviance
     if problem.family.has_trials:
         # That of single trials, so that it does not matter how they were totalled into lines.
         deviance = 2 * float(pooling.evidence.sums.loss.sum())
-    return replace(models, merging_cost=float(cost / max(deviance, cost, 1e-300)) * plan.slopes_first)
+    return replace(models, merging_cost=cost / max(deviance, cost, 1e-300) if plan.slopes_first else 0.0)
 
 
 def spreads(pooling: Pooling) -> Floats:
@@ -161,8 +165,8 @@ def _each_alone(
         fit_selected(problem, np.where(assignment == m, 0, -1), prior, sums.take(slice(m, m + 1)), estimate)
         for m, estimate in enumerate(estimates)
     ]
-    unseen = fits[0] if len(fits) == 1 else fit_single(problem, prior)[0]
-    return Models(fits, estimates, unseen.coefs, sum(fit.log_evidence for fit in fits))
+    unseen = fits[0] if len(fits) == 1 else fit_single(problem, prior).model
+    return Models.of(fits, estimates, unseen.coefs, sum(fit.diagnostics.log_evidence for fit in fits))
 
 
 def _predicting(
@@ -194,6 +198,7 @@ def _projected(problem: Problem, projection: Projection, coefs: Floats) -> list[
     statistics = reported_statistics(problem, assignment, coefs, shared=True)
     variances = point.variances.shared * point.dispersion + spreads(pooling)
     factors = whole_log_bayes_factors(evidence, point)
+    dispersion = float(point.dispersion) if problem.family.has_dispersion else 1.0
     return [
         ModelFit(
             coefs=coefs[m],
@@ -201,24 +206,22 @@ def _projected(problem: Problem, projection: Projection, coefs: Floats) -> list[
             edf=evidence.by_term(np.diag(hats[m])),
             log_bayes_factors=factors,
             leverage=leverage[m],
-            dispersion=float(point.dispersion) if problem.family.has_dispersion else 1.0,
-            llf=float(statistics.llf[m]),
-            deviance=float(statistics.deviance[m]),
-            pearson=float(statistics.pearson[m]),
-            log_evidence=np.nan,
-            converged=pooling.converged,
-            passes=pooling.passes,
+            diagnostics=statistics.diagnostics(
+                m, dispersion=dispersion, converged=pooling.converged, passes=pooling.passes
+            ),
         )
         for m in range(len(coefs))
     ]
 
 
-def _with_shifts(
-    problem: Problem, projection: Projection, fits: list[ModelFit], shifts: Floats
-) -> OwnIntercepts:
-    pooling = projection.pooling
+def _with_shifts(problem: Problem, projection: Projection, models: Models, shifts: Floats) -> Models:
+    """The models with each group's own intercept, and the fit of all the rows under those."""
+    pooling, fits = projection.pooling, models.fits
     coefs = np.array([fit.coefs for fit in fits])[projection.assignment]
     coefs[:, 0] += shifts
     statistics = reported_statistics(problem, problem.rows.apart, coefs, shared=True)
     edf = pooling.evidence.degrees_of_freedom(pooling.posterior)[0] + sum(fit.edf[1:].sum() for fit in fits)
-    return OwnIntercepts(shifts, float(statistics.llf.sum()), float(statistics.deviance.sum()), float(edf))
+    diagnostics = replace(
+        models.diagnostics, llf=float(statistics.llf.sum()), deviance=float(statistics.deviance.sum())
+    )
+    return replace(models, diagnostics=diagnostics, edf=float(edf), shifts=shifts)

@@ -14,7 +14,7 @@ import numpy as np
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.errors import LimitError
 from mmstats.inference.equality import Equality, each_alone
-from mmstats.inference.outcomes import Outcome
+from mmstats.inference.outcomes import HypothesisTest
 from mmstats.inference.ratio import Groups
 from mmstats.models.multilevel.pooling import PooledPosterior
 from mmstats.runtime.lazy import cached_property
@@ -222,13 +222,12 @@ MAX_MERGED_MODELS = 5000
 @dataclass(frozen=True)
 class MergeStep:
     """``action`` is "split" or "keep" for the test of a tree's node, and "merge" for a merge. A clique's
-    outcome is that of its least similar pair. "confirm" is the test of all the groups of two final models.
+    test is that of its least similar pair. "confirm" is the test of all the groups of two final models.
     ``tested`` is as in `Comparison`."""
 
     action: str
     parts: tuple[Groups, ...]
-    outcome: Outcome
-    log_p_adjusted: float = np.nan
+    test: HypothesisTest
     node: int | None = None
     tested: str = "coefficients"
 
@@ -256,7 +255,7 @@ class Partition:
     @cached_property
     def _adjusted(self) -> dict[int | frozenset[Groups], float]:
         return {
-            frozenset(step.parts) if step.node is None else step.node: step.log_p_adjusted
+            frozenset(step.parts) if step.node is None else step.node: step.test.log_p_adjusted
             for step in self.steps
             if step.action != "merge"
         }
@@ -278,7 +277,7 @@ class Rule:
     large_enough: Callable[[Groups], bool] | None = None
     most: int | None = None
 
-    def adjusted(self, outcome: Outcome, size: int) -> float:
+    def adjusted(self, outcome: HypothesisTest, size: int) -> float:
         return float(np.minimum(outcome.log_p + np.log(self.n_groups / size / self.share), 0))
 
 
@@ -302,7 +301,9 @@ def merge_by_tree(test: Equality, tree: Tree, groups: Ints, rule: Rule) -> Parti
         for (node, members), outcome in zip(nodes.items(), outcomes, strict=True):
             adjusted = float(np.maximum(rule.adjusted(outcome, len(members)), level[node]))
             action = "split" if adjusted <= np.log(rule.alpha) else "keep"
-            steps.append(MergeStep(action, tuple(map(under, tree.split(node))), outcome, adjusted, node))
+            steps.append(
+                MergeStep(action, tuple(map(under, tree.split(node))), outcome.adjusted(adjusted), node)
+            )
             if action == "split":
                 below.update(dict.fromkeys(tree.split(node), adjusted))
             else:
@@ -315,9 +316,9 @@ def merge_by_tree(test: Equality, tree: Tree, groups: Ints, rule: Rule) -> Parti
         steps += _merge_alike(table)
         checks = _confirmations(table)
         weakest = max(
-            checks, key=lambda check: (round(check.log_p_adjusted, 9), check.outcome.log_p), default=None
+            checks, key=lambda check: (round(check.test.log_p_adjusted, 9), check.test.log_p), default=None
         )
-        if weakest is None or weakest.log_p_adjusted <= np.log(rule.alpha):
+        if weakest is None or weakest.test.rejects(rule.alpha):
             return Partition(table.parts, steps + checks, tree)
         steps.append(replace(weakest, action="merge"))
         table.merge(weakest.parts)
@@ -412,7 +413,7 @@ def _confirmations(table: _PairTable) -> list[MergeStep]:
     outcomes = table.test.run([each_alone(first + second) for first, second in pairs])
     return [
         MergeStep(
-            "confirm", pair, outcome, float(np.fmin(table.rule.adjusted(outcome, sum(map(len, pair))), 0))
+            "confirm", pair, outcome.adjusted(np.fmin(table.rule.adjusted(outcome, sum(map(len, pair))), 0))
         )
         for pair, outcome in zip(pairs, outcomes, strict=True)
     ]

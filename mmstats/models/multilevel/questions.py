@@ -29,7 +29,7 @@ from mmstats.engine.sums import Sums, expand_some
 from mmstats.families import Family
 from mmstats.inference.equality import Equality, Shuffled, each_alone
 from mmstats.inference.groupwise import GroupScatter, OwnFits, family_scatter, measure_scatter, squared_scores
-from mmstats.inference.outcomes import UNTESTED, Adjusted, Outcome
+from mmstats.inference.outcomes import UNTESTED, HypothesisTest
 from mmstats.inference.ratio import Expansions, Question
 from mmstats.models.multilevel.pooling import Pooling
 from mmstats.runtime.lazy import cached_property
@@ -90,11 +90,11 @@ class GroupTests:
         those, so it is not used."""
         return Equality(Expansions.of(self.scatter(), self._question(contrasts), self.problem.totals.count))
 
-    def by_slopes(self, sets: Sequence[Ints]) -> list[Outcome]:
+    def by_slopes(self, sets: Sequence[Ints]) -> list[HypothesisTest]:
         """For each of these sets of slope columns, the outcome of "all the groups are alike in these"."""
         return list(map(self.among_all, _narrowed(self.slopes.expansions, sets))) if self.slopes else []
 
-    def among_all(self, test: Equality | None) -> Outcome:
+    def among_all(self, test: Equality | None) -> HypothesisTest:
         """The outcome of "all the groups are alike"."""
         size = len(self.sums.at)
         return UNTESTED if test is None or size == 1 else test.run([each_alone(range(size))])[0]
@@ -167,8 +167,8 @@ def _narrowed(whole: Expansions, sets: Sequence[Ints]) -> Iterator[Equality]:
 class RootTests(NamedTuple):
     """The two tests share α by Holm's rule."""
 
-    intercepts: Adjusted
-    slopes: Adjusted
+    intercepts: HypothesisTest
+    slopes: HypothesisTest
 
 
 def root_tests(tests: GroupTests) -> RootTests:
@@ -176,10 +176,10 @@ def root_tests(tests: GroupTests) -> RootTests:
     outcomes = [tests.among_all(tests.intercepts), tests.among_all(tests.slopes)]
     log_p = [outcome.log_p for outcome in outcomes]
     adjusted = np.minimum(log_p + np.log(tests.searched), 0) if tests.searched else holm(log_p)
-    return RootTests(*map(Adjusted, outcomes, adjusted.tolist()))
+    return RootTests(*map(HypothesisTest.adjusted, outcomes, adjusted))
 
 
-def term_tests(tests: GroupTests, roots: RootTests) -> dict[int, Adjusted]:
+def term_tests(tests: GroupTests, roots: RootTests) -> dict[int, HypothesisTest]:
     """The test of each of the formula's terms that may vary, but the intercept, while the others are free.
 
     Combined terms have one test. Holm's rule gives half of α to the intercept, and half to these together.
@@ -192,20 +192,20 @@ def term_tests(tests: GroupTests, roots: RootTests) -> dict[int, Adjusted]:
     sets = sorted(set(columns.values()))
     outcomes = dict(zip(sets, tests.by_slopes(list(map(np.array, sets))), strict=True))
     log_p = holm([outcome.log_p for outcome in outcomes.values()])
-    if not np.isnan(first := roots.intercepts.outcome.log_p):
+    if not np.isnan(first := roots.intercepts.log_p):
         log_p = np.minimum(np.minimum(log_p + np.log(2), np.maximum(log_p, first + np.log(2))), 0)
     log_p = np.minimum(log_p + np.log(max(tests.searched, 1)), 0)
     adjusted = dict(zip(outcomes, log_p.tolist(), strict=True))
-    return {source: Adjusted(outcomes.get(own, UNTESTED), adjusted[own]) for source, own in columns.items()}
+    return {source: outcomes[own].adjusted(adjusted[own]) for source, own in columns.items()}
 
 
-def differing_columns(tests: GroupTests, terms: dict[int, Adjusted], alpha: float) -> Ints:
+def differing_columns(tests: GroupTests, terms: dict[int, HypothesisTest], alpha: float) -> Ints:
     """The slopes in which sets of groups are to differ: those of the terms that are shown to vary, and then
     of the likeliest others, until the rest together pass as shared. Correlated terms can hide each other."""
-    ranked = sorted(terms, key=lambda term: np.nan_to_num(terms[term].outcome.log_p, nan=1))
+    ranked = sorted(terms, key=lambda term: np.nan_to_num(terms[term].log_p, nan=1))
     for size in range(max(sum(test.rejects(alpha) for test in terms.values()), 1), len(ranked)):
         rest = np.setdiff1d(tests.slope_columns, working_columns(tests.problem.basis, set(ranked[:size])))
-        if not (len(rest) and tests.by_slopes([rest])[0].rejects(alpha)):
+        if not (len(rest) and tests.by_slopes([rest])[0].rejects_unadjusted(alpha)):
             return np.setdiff1d(tests.slope_columns, rest)
     return tests.slope_columns
 

@@ -16,7 +16,7 @@ from mmstats.engine.rows import RegroupedRows
 from mmstats.engine.sums import expand
 from mmstats.families import Family
 from mmstats.inference.groupwise import inverse_sqrt
-from mmstats.inference.outcomes import UNTESTED, Outcome
+from mmstats.inference.outcomes import UNTESTED, HypothesisTest
 from mmstats.models.multilevel.questions import GroupTests, curbed, working_columns
 
 # A factor's other levels make one group, as do those with too few rows to show their own slopes.
@@ -33,14 +33,13 @@ class Candidate:
 
     name: str
     n_groups: int
-    outcome: Outcome = UNTESTED
-    log_p_adjusted: float = np.nan
+    test: HypothesisTest = UNTESTED
     gain: float = np.nan
 
 
 def count_tried(candidates: Iterable[Candidate]) -> int:
     """How many could be tested."""
-    return sum(not np.isnan(each.outcome.log_p) for each in candidates)
+    return sum(not np.isnan(each.test.log_p) for each in candidates)
 
 
 def ranked(candidates: Collection[Candidate], alpha: float) -> list[Candidate]:
@@ -48,16 +47,16 @@ def ranked(candidates: Collection[Candidate], alpha: float) -> list[Candidate]:
     price = np.log(max(count_tried(candidates), 1))
 
     def rank(each: Candidate) -> tuple[bool, float, str]:
-        passes = each.log_p_adjusted <= np.log(alpha)
+        passes = each.test.rejects(alpha)
         return (
             not passes,
-            round(-each.gain if passes else np.nan_to_num(each.outcome.log_p, nan=1), 6),
+            round(-each.gain if passes else np.nan_to_num(each.test.log_p, nan=1), 6),
             each.name,
         )
 
     return sorted(
         (
-            replace(each, log_p_adjusted=float(np.minimum(each.outcome.log_p + price, 0)))
+            replace(each, test=each.test.adjusted(np.minimum(each.test.log_p + price, 0)))
             for each in candidates
         ),
         key=rank,
@@ -110,7 +109,7 @@ def by_candidate(problem: Problem, factor: int, groups: Ints) -> Problem:
 
 def try_candidate(
     problem: Problem, coefs: Floats, vary: frozenset[int] | None, null: str
-) -> tuple[Outcome, float]:
+) -> tuple[HypothesisTest, float]:
     """The test of the slopes of the terms that may ``vary``, and the gain, from each group's ``coefs``."""
     rows, own = problem.rows, working_columns(problem.basis, vary)
     if len(own) <= problem.basis.has_constant:

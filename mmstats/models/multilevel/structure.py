@@ -13,7 +13,7 @@ from mmstats.engine.linalg import centring
 from mmstats.engine.problem import Problem
 from mmstats.errors import LimitError
 from mmstats.inference.equality import Equality, each_alone, units_of
-from mmstats.inference.outcomes import Adjusted
+from mmstats.inference.outcomes import HypothesisTest
 from mmstats.inference.ratio import Groups
 from mmstats.models.multilevel.merging import (
     MergeStep,
@@ -105,7 +105,7 @@ class Structure:
     within: dict[int, Stage]
     apart: Ints
     pooling: Pooling
-    terms: dict[int, Adjusted] | None = None
+    terms: dict[int, HypothesisTest] | None = None
 
     @cached_property
     def assignment(self) -> Ints:
@@ -140,7 +140,7 @@ def find_structure(
     if plan.slopes_first:
         # Each kind of split keeps to half of α. With all of it once the other root is rejected, as in Holm's
         # rule, the identical groups beside one real difference would be parted twice as often as α allows.
-        share = 1.0 if np.isnan([test.outcome.log_p for test in roots]).any() else 0.5
+        share = 1.0 if np.isnan([test.log_p for test in roots]).any() else 0.5
         # After a search there is no split at all unless the slopes differ, so they need not share.
         rule = replace(rule, share=1 / plan.searched if plan.searched else share, ordered=plan.ordered)
         found = _slope_sets(tests, roots, pooling, rule)
@@ -221,7 +221,7 @@ def _intercepts(tests: GroupTests, found: Structure, rule: Rule) -> Structure:
 
 def _weakest(partition: Partition) -> float:
     """ln p of its nearest two parts."""
-    confirmed = (step.outcome.log_p for step in partition.steps if step.action == "confirm")
+    confirmed = (step.test.log_p for step in partition.steps if step.action == "confirm")
     return max(np.nan_to_num(list(confirmed)), default=-np.inf)
 
 

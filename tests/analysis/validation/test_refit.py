@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import mmstats
-from mmstats.fitting.specification import Procedure
+from mmstats.analysis.validation.methods import Procedure
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 
 from mmstats import MMStatsError
 from mmstats.analysis.validation.splits import make_scheme
-from mmstats.design.learning import learn
+from tests.design.learning import learn
 
 
 @pytest.fixture(scope="module")

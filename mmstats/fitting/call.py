@@ -1,0 +1,196 @@
+"""From the arguments of `fit` to a finished fit, and from a finished fit back to changed arguments, as R's
+update() does."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import pandas as pd
+
+from mmstats.data.frames import is_array, is_dask_frame
+from mmstats.design.design import Design
+from mmstats.design.learning import read_table
+from mmstats.errors import FormulaError, OptionError, UnavailableError
+from mmstats.fitting.problem import term_key
+from mmstats.fitting.specification import FinishedFit, Specification, needs_rows
+from mmstats.fitting.stages import fit_table
+from mmstats.formula.expansion import Side, expand, parse
+from mmstats.formula.lexer import Word, is_symbol, pieces, read_words, split
+from mmstats.formula.names import Scope, no_such_column
+from mmstats.options import LIMITS, read_keywords
+from mmstats.records.record import Record
+
+# The options that mean nothing without groups.
+_OF_GROUPS = ("vary", "intercepts", *LIMITS)
+
+
+def fit_call(formula: str, data: Any, groups: Any, keywords: Mapping[str, Any]) -> FinishedFit:
+    """Read the arguments of `fit`, and run the stages."""
+    options, arguments = read_keywords(groups, keywords)
+    if is_dask_frame(data):
+        from mmstats.fitting.partitions import fit_partitions  # noqa: PLC0415
+
+        return fit_partitions(formula, data, options, **arguments)
+    plan, table = read_table(formula, data, options.control, **arguments)
+    return fit_table(Specification(plan, options), table)
+
+
+def update_fit(
+    old: FinishedFit, formula: str | None, data: Any, namespace: Mapping[str, Any], changes: Mapping[str, Any]
+) -> FinishedFit:
+    """Fit again with some arguments changed. ``namespace`` is the caller's.
+
+    The old arguments are read from the record, so that a loaded model can be updated too.
+    """
+    record, design, sample = old.record, old.record.design, old.sample
+    record.require_whole("update()")
+    if design.refitted:
+        raise UnavailableError("The formula of a refit names frozen terms. Update the fit that it came from.")
+    arrays: Mapping[str, pd.Series] = {}
+    if data is None:
+        if sample is None:
+            raise needs_rows("update() without data=")
+        data, arrays = sample.data(), sample.arrays
+    namespace = dict(namespace)
+    for expression in (*design.outcome.parts, *design.expressions):
+        namespace |= {**expression.constants, **expression.functions}
+    keywords = record.options.changed() | {"namespace": namespace, "family": design.family}
+    if formula is not None:
+        columns = dict.fromkeys(map(str, data.columns if hasattr(data, "columns") else data))
+        formula = _changed_formula(design, formula, columns)
+        keywords |= _following_formula(record, formula, Scope(columns, changes.get("namespace") or namespace))
+    if keywords.get("cov_type") == "cluster":
+        del keywords["cov_type"]
+    if changes.get("groups", True) is None:
+        keywords = {name: value for name, value in keywords.items() if name not in _OF_GROUPS}
+    for role, column in design.role_columns.items():
+        if role not in changes:
+            keywords[role] = role_argument(role, column, arrays)
+    keywords |= changes
+    groups = keywords.pop("groups") if "groups" in keywords else _groups(old, arrays)
+    return fit_call(formula or design.formula, data, groups, keywords)
+
+
+def _changed_formula(design: Design, change: str, columns: Collection[str]) -> str:
+    left = {name for each in (*design.outcome.parts, *design.offsets) for name in each.columns}
+    dot = [name for name in columns if name in design.types and name not in left]
+    return updated(design.formula, change, columns, dot)
+
+
+def _following_formula(record: Record, formula: str, scope: Scope) -> dict[str, Any]:
+    """The keywords that go with a new formula: the options that name terms, and a family that was guessed."""
+    old, new = parse(record.design.formula, scope.columns), parse(formula, scope.columns)
+    side = expand(new, scope.columns, [])
+    names = [":".join(side.sources[code].name for code in term) for term in side.terms]
+    features = [scope.feature(side.sources[term[0]]) for term in side.terms if term]
+    shaped = [feature.expression.column for feature in features if feature.shaping]
+    keywords = options_of_terms(record, names, shaped)
+    if record.design.family_guessed and new.response_name != old.response_name:
+        keywords["family"] = None
+    return keywords
+
+
+def options_of_terms(
+    record: Record, names: Collection[str], shaped: Collection[str | None]
+) -> dict[str, Any]:
+    """The options that name terms, with only what they say of the terms that have these ``names``. ``signs``
+    may also name a coefficient, or one of the data columns that are ``shaped`` into a curve or bins."""
+    design, options = record.design, record.options
+    present = set(map(term_key, [*names, "Intercept"]))
+    signed = present | set(map(term_key, filter(None, shaped)))
+    for span in design.spans:
+        if term_key(span.name) in present:
+            signed.update(map(term_key, design.columns[span.start : span.stop]))
+    vary = options.vary and (tuple(name for name in options.vary if term_key(name) in present) or "Intercept")
+    return {
+        "keep": [name for name in options.keep if term_key(name) in present],
+        "precision": {name: value for name, value in options.precision.items() if term_key(name) in present},
+        "signs": {name: sign for name, sign in options.signs.items() if term_key(name) in signed},
+        "vary": vary,
+    }
+
+
+def role_argument(role: str, column: str, arrays: Mapping[str, pd.Series]) -> Any:
+    """The column name or the array to pass for weights, an offset or groups that the old fit had."""
+    if is_array(column, role) and column not in arrays:
+        raise OptionError(
+            f"The fit had {role} as an array, which does not describe other rows. Pass {role}= too."
+        )
+    return arrays.get(column, column)
+
+
+def _groups(old: FinishedFit, arrays: Mapping[str, pd.Series]) -> Any:
+    if (grouping := old.record.design.grouping) is None:
+        return None
+    if grouping.columns:
+        found = [role_argument("groups", column, arrays) for column in grouping.columns]
+        return [
+            each if isinstance(each, str) else each.rename(name)
+            for each, name in zip(found, grouping.names, strict=True)
+        ]
+    if old.training is None or old.training.specification is None:
+        raise OptionError("This result does not keep how its segments were looked for. Pass groups= too.")
+    plan = old.training.specification.plan
+    return plan.search or plan.kmeans
+
+
+def updated(old: str, change: str, columns: Collection[str], dot: Sequence[str]) -> str:
+    """``change``, with each "." standing for that side of ``old``, in which it stood for the columns ``dot``.
+
+    >>> updated("y ~ a * b + offset(t)", "log(.) ~ . - a:b + c", ["y", "a", "b", "c", "t"], [])
+    'log(y) ~ a + b + c + offset(t)'
+    """
+    if not isinstance(change, str):
+        raise FormulaError(f"The change must be text such as '~ . + x - z', not {type(change).__name__}.")
+    *left, right = split(read_words(change, columns), "~")
+    if len(left) != 1 or not right:
+        raise FormulaError(f"Write the change with one ~, as in '~ . + x - z', not {change[:60]!r}.")
+    (response, _), before = split(read_words(old, columns), "~"), parse(old, columns)
+    was, outcome = expand(before, columns, dot), _text(old, response)
+    terms = _typed(was)
+    dots = [
+        part[0]
+        for part in pieces(right, change)
+        if isinstance(part, list) and len(part) == 1 and is_symbol(part[0], ".")
+    ]
+    lead = "0 + " * bool(dots and () not in was.terms)
+    text = _text(change, right, dots, f"({' + '.join(terms)})" if terms else "1" if () in was.terms else "0")
+    new = (
+        _text(change, left[0], [word for word in left[0] if is_symbol(word, ".")], outcome)
+        if left[0]
+        else outcome
+    )
+    after = parse(f"{new} ~ {lead}{text}", columns)
+    side = expand(after, columns, dot)
+    for code in side.sources:
+        # A subtracted name is not in the new formula, so the fit could not notice a slip in it.
+        if side.added[code] <= 0 and code.isidentifier() and code not in was.sources:
+            raise FormulaError(no_such_column(code, columns))
+    parts = ["0"] * (() not in side.terms) + _typed(side)
+    _refuse_missed_shapes(pieces(right, change), terms, parts)
+    parts += dict.fromkeys(f"offset({each.typed})" for each in (*before.offsets * bool(dots), *after.offsets))
+    return f"{new} ~ {' + '.join(parts or '1')}"
+
+
+def _typed(side: Side) -> list[str]:
+    """The terms but the intercept, as a formula has them."""
+    return [":".join(side.sources[code].typed for code in term) for term in side.terms if term]
+
+
+def _refuse_missed_shapes(
+    typed: Iterable[Word | list[Word]], old: Collection[str], new: Sequence[str]
+) -> None:
+    """``- x`` would silently leave the s(x) or bins(x) that a dot had made."""
+    for sign, part in pairwise(typed):
+        if isinstance(sign, Word) and is_symbol(sign, "-") and isinstance(part, list) and len(part) == 1:
+            name = part[0].text
+            for term in new:
+                if term in old and name not in old and re.match(rf"(s|bins)\({re.escape(name)}[,)]", term):
+                    raise FormulaError(f"The formula has {name} as {term}. Write - {term}.")
+
+
+def _text(formula: str, words: Sequence[Word], dots: Sequence[Word] = (), instead: str = "") -> str:
+    """What was typed from the first word to the last, with other text for the dots."""
+    starts, ends = [words[0].start, *(dot.end for dot in dots)], [*(dot.start for dot in dots), words[-1].end]
+    return instead.join(formula[start:end] for start, end in zip(starts, ends, strict=True))

@@ -1,0 +1,239 @@
+"""The one test of each curve, each term with bins, each factor with many levels, and each combination."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mmstats.arrays import Bools, Floats, Ints
+from mmstats.design.design import Design
+from mmstats.engine.basis import Basis
+from mmstats.engine.coded import CodedFactors
+from mmstats.engine.linalg import add_by, inverse_root, solve
+from mmstats.engine.moments import Tally, tally
+from mmstats.engine.problem import Problem
+from mmstats.engine.sums import expand
+from mmstats.inference.equality import compare_cells, lumped
+from mmstats.inference.estimate import Estimate, triangular
+from mmstats.inference.outcomes import HypothesisTest
+from mmstats.models.single import ModelFit, SingleFit
+from mmstats.records.record import Record, ShapeRecord, SingleRecord, TermTest
+from mmstats.runtime.lazy import cached_property
+from mmstats.selection.random_intercepts import RandomInterceptFit
+from mmstats.similarity import holm
+from mmstats.terms.base import Factor
+
+
+def whole_term_tests(
+    record: Record, problem: Problem, estimate: Estimate, coefs: Floats, levels: RandomInterceptFit | None
+) -> tuple[TermTest, ...]:
+    """``estimate`` is the unpruned fit of ``problem``, with the working ``coefs``. No test reads anything
+    that the response has chosen for its term."""
+    design, wald, cov = record.design, record.wald(estimate), problem.moments.cov
+    found = {(name,): [log_p] for name, log_p in _CellTests(record, problem, coefs, levels).run().items()}
+
+    def add(columns: Ints, *contrasts: Floats) -> None:
+        names = tuple(dict.fromkeys(record.per_column(record.term_names)[columns].tolist()))
+        found.setdefault(names, []).extend(wald.log_p_of(columns, each) for each in contrasts)
+
+    # Many cells or columns would dilute a line or a combination, where an effect is likeliest.
+    for t, (factor, _) in design.layout.main_effects().items():
+        if factor.curve and (parts := factor.curve.prior_roots()):
+            columns = np.arange(design.spans[t].start, design.spans[t].stop)
+            add(columns, parts[0].T @ cov[columns[:, None], columns])
+    for each in (each for each in record.columns.sets if each.combined):
+        columns = np.array(each.columns)
+        combination = each.weights / record.columns.sd[columns] @ cov[columns[:, None], columns]
+        add(columns, np.eye(len(columns)), combination[None])
+    return tuple(
+        TermTest(names, HypothesisTest(log_p=float(np.fmin.reduce(holm(log_p)))))
+        for names, log_p in found.items()
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _CellTests:
+    record: Record
+    problem: Problem
+    coefs: Floats
+    levels: RandomInterceptFit | None
+
+    def run(self) -> dict[str, float]:
+        design, found = self.record.design, {}
+        if not design.tallied:
+            return {}
+        factors = CodedFactors(tuple(factor.n_cells for factor in design.tallied))
+        sizes = np.array(tally(self.problem.rows, factors.sizes))
+        for place, (factor, span) in enumerate(zip(design.tallied, factors.spans, strict=True)):
+            ordered = bool(factor.curve or (factor.binning and factor.binning.ordered))
+            given, null, others = self._without(place, factor)
+            groups = lumped(self.problem, Tally(*sizes[:, span]), ordered)
+            found[factor.expression.name] = compare_cells(given, place, groups, null, others).log_p
+        return found
+
+    def _without(self, place: int, factor: Factor) -> tuple[Problem, Floats, Bools]:
+        """One step to the fit without a factor: its problem, its coefficients, and the columns to fit
+        again."""
+        design, problem, basis, levels = self.record.design, self.problem, self.problem.basis, self.levels
+        if levels and place < len(design.coded):
+            null, effects = levels.unpruned(without=place)
+            return levels.given(effects), null, ~levels.problem.basis.shared_columns
+        codes = {code for code, each in design.layout.factors.items() if each is factor}
+        others = np.ones(basis.width, dtype=bool)
+        for source in set(
+            self.record.per_column(range(len(design.spans)))[list(design.layout.columns_of(codes))]
+        ):
+            others[basis.columns_of(source)] = False
+        null, information = np.zeros(basis.width), self._information
+        null[others] = solve(information[np.ix_(others, others)], (information @ self.coefs)[others])
+        if levels:
+            # The levels take up what they can of the term, as those of a factor nested in it do.
+            whole = levels.with_columns or levels
+            start = whole.ard.posterior.coefs[0] if levels is whole else self.coefs
+            problem = replace(
+                problem, rows=whole.factors.in_offset(problem.rows, whole.absorbed.pull @ (start - null))
+            )
+        return problem, null, others & ~basis.shared_columns
+
+    @cached_property
+    def _information(self) -> Floats:
+        if self.levels:
+            return (self.levels.with_columns or self.levels).absorbed.sums.information[0]
+        rows = self.problem.rows
+        return expand(rows, self.problem.family, rows.together, self.coefs[None]).information[0]
+
+
+class ShapeEvidence(NamedTuple):
+    """The fit that chose the curves. For each working term of ``basis`` it has the prior variance, the
+    effective degrees of freedom and the log Bayes factor. ``information`` is divided by the dispersion."""
+
+    basis: Basis
+    variances: Floats
+    edf: Floats
+    log_bayes_factors: Floats
+    information: Floats | None
+
+    @classmethod
+    def of_model(cls, fit: SingleFit) -> "ShapeEvidence":
+        model = fit.model
+        return cls(fit.problem.basis, model.variances, model.edf, model.log_bayes_factors, model.information)
+
+    @classmethod
+    def of_random_intercepts(cls, fit: RandomInterceptFit) -> "ShapeEvidence":
+        point, evidence = fit.ard.posterior, fit.ard.evidence
+        return cls(
+            fit.problem.basis,
+            point.variances.shared * point.dispersion,
+            evidence.degrees_of_freedom(point),
+            evidence.log_bayes_factors(point),
+            evidence.sums.information[0] / point.dispersion,
+        )
+
+
+def shape_records(
+    design: Design,
+    problem: Problem,
+    levels: RandomInterceptFit | None = None,
+    evidence: ShapeEvidence | None = None,
+    shared: bool = False,
+) -> tuple[ShapeRecord, ...]:
+    """The coded factors' come first. Where groups have ``shared`` the shapes, their relevance is
+    ``evidence``'s."""
+    found = _tallied(design, problem)
+    for place, factor in enumerate(design.coded.values()):
+        assert levels is not None
+        found[factor.expression.name] = _with_levels(found[factor.expression.name], levels, place)
+    information = evidence.information if evidence and problem.has_curves else None
+    cov = None if information is None else inverse_root(information).pseudo_inverse
+    for t, (factor, _) in design.layout.main_effects().items():
+        if not factor.is_shaped:
+            continue
+        term = design.spans[t]
+        shape = found.get(term.name, ShapeRecord(term.name))
+        if evidence and cov is not None and factor.curve:
+            shape = replace(shape, prior=_raised_prior(evidence, cov, t, slice(term.start, term.stop)))
+        if evidence and shared and (parts := evidence.basis.terms_of(t)):
+            shape = replace(
+                shape,
+                edf=float(evidence.edf[parts].sum()),
+                log_bayes_factor=float(evidence.log_bayes_factors[parts].sum()),
+            )
+        found[term.name] = shape
+    return tuple(found.values())
+
+
+def frozen_shapes(
+    record: SingleRecord, problem: Problem, fit: ModelFit, shaped: Sequence[int]
+) -> tuple[ShapeRecord, ...]:
+    """One model's shapes, for a fit that takes its terms ``shaped`` as they are."""
+    found, relevance = {shape.name: shape for shape in record.shapes}, record.relevance
+    if not shaped or fit.information is None:
+        return record.shapes
+    whole = problem.basis.to_user @ inverse_root(fit.information).inverse
+    for t in shaped:
+        term = record.design.spans[t]
+        shape, root = found[term.name], whole[term.start : term.stop]
+        if shape.prior is not None:
+            gain = shape.prior.T @ inverse_root(shape.prior @ shape.prior.T + root @ root.T).inverse
+            values, axes = np.linalg.eigh(np.eye(len(gain)) - gain @ gain.T)
+            root = shape.prior @ axes * np.sqrt(np.maximum(values, 0))
+        found[term.name] = replace(
+            shape,
+            edf=float(relevance.edf[t]),
+            log_bayes_factor=float(relevance.log_bayes_factor[t]),
+            prior=None,
+            frozen=triangular(np.pad(root, [(0, 0), (0, len(root))])),
+        )
+    return tuple(found.values())
+
+
+def level_effects(levels: RandomInterceptFit | None) -> tuple[Floats, ...]:
+    """Those of each coded factor."""
+    return tuple(levels.effects[span] for span in levels.factors.spans) if levels else ()
+
+
+def _tallied(design: Design, problem: Problem) -> dict[str, ShapeRecord]:
+    if not (tallied := [factor for factor in design.tallied if factor.levels]):
+        return {}
+    factors, found = CodedFactors(tuple(factor.n_cells for factor in tallied)), {}
+    totals = np.column_stack(
+        tally(problem.rows if problem.bare_rows is None else problem.bare_rows, factors.sizes)
+    )
+    for factor, span in zip(tallied, factors.spans, strict=True):
+        members = np.array(factor.binning.members) if factor.binning else np.arange(factor.n_cells)
+        cases, response, at_risk, rows = add_by(members, totals[span], members.max() + 1).T
+        shape = ShapeRecord(factor.expression.name, rows=rows if problem.is_sampled else cases)
+        if factor.has_bins:
+            at_risk = (
+                at_risk * np.exp(-problem.basis.base) if problem.family.link.is_multiplicative else cases
+            )
+            shape = replace(shape, cases=cases, response=response, at_risk=at_risk)
+        found[shape.name] = shape
+    return found
+
+
+def _with_levels(shape: ShapeRecord, levels: RandomInterceptFit, place: int) -> ShapeRecord:
+    dispersion, kept = levels.ard.posterior.dispersion, bool(levels.kept[place])
+    return replace(
+        shape,
+        edf=float(levels.edf[place]),
+        log_bayes_factor=levels.log_bayes_factor(place),
+        precision=float(1 / (levels.variances[place] * dispersion)) if kept else np.inf,
+        errors=np.sqrt(levels.raised_variances(place) * dispersion),
+    )
+
+
+def _raised_prior(evidence: ShapeEvidence, cov: Floats, source: int, span: slice) -> Floats | None:
+    """Each part's variance is raised by its standard error: an estimate of zero does not prove a curve
+    straight."""
+    basis, parts, own = evidence.basis, evidence.basis.terms_of(source), evidence.basis.columns_of(source)
+    sizes, cov = [basis.terms[t].width for t in parts], cov[own[:, None], own]
+    if not (parts and np.isfinite(evidence.variances[parts]).all() and np.isfinite(cov).all()):
+        return None
+    owner, variances = np.repeat(np.arange(len(parts)), sizes), np.repeat(evidence.variances[parts], sizes)
+    projector = inverse_root(cov + np.diag(variances)).pseudo_inverse
+    scale = np.abs(projector).max() + 1e-100
+    curvature = np.bincount(owner, ((projector / scale) ** 2 * (owner[:, None] == owner)).sum(axis=1)) / 2
+    root = basis.to_user[span][:, own] * np.sqrt(variances + 1 / scale / np.sqrt(curvature + 1e-30)[owner])
+    return triangular(np.pad(root, [(0, 0), (0, len(root))]))

@@ -1,0 +1,66 @@
+"""Format 2 as format 3, from JSON to JSON. The "model" section is the same in both.
+
+Format 3 has one object for a test, which holds its adjusted p-value too, and one for a fit's diagnostics.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+Fields = dict[str, Any]
+
+
+def migrate_format2(inference: Fields, kind: str) -> Fields:
+    """The "inference" section of a file of this kind."""
+    saved: Fields = inference | {"models": list(map(_model, inference["models"]))}
+    for name in ("term_tests", "tests"):
+        _each(saved, name, partial(_nest, "test", ("statistic", "log_p", "log_p_adjusted")))
+    for name in ("pairs", "shown", "steps", "search", "roots", "terms"):
+        _each(saved, name, _with_adjusted)
+    for name in ("roots", "terms"):
+        _each(saved, name, itemgetter("test"))
+    if kind == "multilevel":
+        # Unless the groups had their own intercepts, the totals were left to be added up over the models.
+        saved |= saved.pop("own", None) or {
+            "deviance": sum(float(model["diagnostics"]["deviance"]) for model in saved["models"]),
+            "edf": sum(sum(map(float, model["relevance"]["edf"])) for model in saved["models"]),
+        }
+    if kind in ("multilevel", "mixture"):
+        return _nest("diagnostics", ("llf", "deviance", "log_evidence", "converged", "perfect"), saved)
+    return saved
+
+
+def _model(model: Fields) -> Fields:
+    saved = dict(model)
+    saved |= _measures(saved.pop("measures"))
+    if saved.get("unpruned"):
+        saved["unpruned"] = _measures(saved["unpruned"])
+    if saved.get("null"):
+        saved["null"] = _nest("diagnostics", ("llf", "deviance"), saved["null"])
+    return saved
+
+
+def _measures(measures: Fields) -> Fields:
+    diagnostics = dict(measures)
+    diagnostics["multiplicity_penalised"] = diagnostics.pop("priced", False)
+    return {"relevance": diagnostics.pop("relevance"), "diagnostics": diagnostics}
+
+
+def _with_adjusted(holder: Fields) -> Fields:
+    """Move an adjusted p-value into the test beside it."""
+    saved = dict(holder)
+    if "log_p_adjusted" in saved:
+        saved["test"] = saved["test"] | {"log_p_adjusted": saved.pop("log_p_adjusted")}
+    return saved
+
+
+def _nest(key: str, names: Sequence[str], saved: Fields) -> Fields:
+    """Move the values that have these names into one object."""
+    inner = {name: value for name, value in saved.items() if name in names}
+    return {name: value for name, value in saved.items() if name not in names} | {key: inner}
+
+
+def _each(saved: Fields, name: str, change: Callable[[Fields], Fields]) -> None:
+    if saved.get(name):
+        saved[name] = list(map(change, saved[name]))

@@ -1,1 +1,0 @@
-from tests.design.conftest import frame  # noqa: F401
