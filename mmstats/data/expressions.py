@@ -70,9 +70,9 @@ def read_labels(expression: Expression, rows: FrameRows) -> Labels:
 
 def undefined(expression: Expression, rows: FrameRows) -> Bools:
     """The rows where it has no value, such as the log of a negative, whatever its steps may learn."""
-    if not len(rows) or (expression.may_lack and expression.steps):
+    if not len(rows) or (expression.gap_aware_columns and expression.steps):
         return np.zeros(len(rows), dtype=bool)
-    return reduce(operator.or_, (_valueless(expression, part, rows) for part in expression.fixed_parts))
+    return reduce(operator.or_, (_valueless(expression, part, rows) for part in expression.stateless_parts))
 
 
 def unfilled(expression: Expression, call: Syntax, rows: FrameRows) -> Bools:
@@ -100,7 +100,7 @@ def summarise(expression: Expression, rows: FrameRows, weights: Floats) -> tuple
         values = np.asarray(args[0])
         if values.dtype.kind == "f":
             # In x.fillna(x.median()), the median is that of the values that are there.
-            skipped = np.isnan(values) & bool(expression.may_lack and values.ndim == 1)
+            skipped = np.isnan(values) & bool(expression.gap_aware_columns and values.ndim == 1)
             problem = f"The input of {step.kind}() in {expression.name} is not finite"
             rows.refuse(~np.isfinite(values) & ~skipped, problem, NOT_FINITE)
             if skipped.all():
@@ -202,7 +202,7 @@ class Mask:
             self.drop(f"missing {name}", self.rows.missing(name, self.rows.types[name].numeric))
         for item in expressions:
             for call in item.fillers:
-                for name in (name for name in columns_in(call) if name not in item.may_lack):
+                for name in (name for name in columns_in(call) if name not in item.gap_aware_columns):
                     gaps = (rows := self.remaining()).missing(name, rows.types[name].numeric)
                     if gaps is not None and gaps.any():
                         self.drop_remaining(f"missing {name}", gaps & unfilled(item, call, rows))

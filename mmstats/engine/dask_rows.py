@@ -30,7 +30,7 @@ from mmstats.arrays import Floats, Ints
 from mmstats.engine.blocks import Block, packed
 from mmstats.engine.rows import MemoryRows, Rows, combine_lists, joined, visit
 from mmstats.errors import DataError
-from mmstats.runtime.lazy import Once
+from mmstats.runtime.lazy import Lazy
 
 _Graph = Mapping[Key, Any]
 Stage = Callable[[Any], Any]
@@ -247,7 +247,7 @@ class _Reading:
         """Each pass's result on a partition that has had ``done`` of the steps. Passes that differ only in
         their last step, which leaves its input as it is, share the work of the others."""
         prefixes = [steps[done:-1] for steps in self.routes]
-        prepared = {prefix: Once(partial(_apply_steps, prefix, value)) for prefix in prefixes}
+        prepared = {prefix: Lazy(partial(_apply_steps, prefix, value)) for prefix in prefixes}
         return [steps[-1](prepared[steps[done:-1]]()) if steps[done:] else value for steps in self.routes]
 
 

@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.runtime.resources import by_entries
+from mmstats.runtime.resources import split_among_threads
 
 # From this width, LAPACK factors the matrices one by one sooner than NumPy does all at once.
 _WIDE = 16
@@ -30,7 +30,9 @@ class Root(NamedTuple):
 def inverse_root(matrices: Floats, tolerance: float = 1e-13, least: Floats | float = 1e-280) -> Root:
     """Factor each matrix by its eigenvalues. One below ``tolerance`` times the largest, or below ``least``,
     counts as zero."""
-    values, vectors = by_entries(np.linalg.eigh, matrices) if matrices.ndim > 2 else np.linalg.eigh(matrices)
+    values, vectors = (
+        split_among_threads(np.linalg.eigh, matrices) if matrices.ndim > 2 else np.linalg.eigh(matrices)
+    )
     nonzero = values > np.maximum(tolerance * values[..., -1:], np.asarray(least)[..., None])
     scale = nonzero / np.sqrt(np.where(nonzero, values, 1))
     return Root(vectors * scale[..., None, :], vectors * ~nonzero[..., None, :], nonzero.sum(axis=-1))
@@ -91,7 +93,7 @@ def times(stack: Floats, matrix: Floats) -> Floats:
     return (flat @ matrix).reshape(*stack.shape[:-1], matrix.shape[1])
 
 
-def picked(stack: Floats, chosen: Ints, axis: int) -> Floats:
+def take_sorted(stack: Floats, chosen: Ints, axis: int) -> Floats:
     """These sorted rows or columns of each matrix, laid out so that products of them are quick."""
     return stack if len(chosen) == stack.shape[axis] else stack.take(chosen, axis)
 

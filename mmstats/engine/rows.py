@@ -16,7 +16,7 @@ import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block, Parts, packed
-from mmstats.runtime.lazy import Once
+from mmstats.runtime.lazy import Lazy
 from mmstats.runtime.resources import threaded_map
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ T = TypeVar("T")
 # Thinned rows keep one line in this many.
 _THINNING = 12
 # The most numbers that a caller should `stack` in one batch.
-COPY_CELLS = 2**19
+COPY_ENTRIES = 2**19
 
 
 class Rows(ABC):
@@ -64,7 +64,7 @@ class Rows(ABC):
     def later(self, call: Callable[[], T]) -> Callable[[], T]:
         """A function that returns the call's value. Where reading the rows is the cost, as on Dask, the call
         begins now and shares the next passes that are made. Elsewhere it runs when its value is wanted."""
-        return Once(call)
+        return Lazy(call)
 
     def jointly(self, *calls: Callable[[], Any]) -> list[Any]:
         """The values of calls that do not depend on each other, and so can share their passes."""
@@ -174,7 +174,7 @@ class RegroupedRows(_View):
         on_block = partial(_regrouped, self.factor, units[self.groups], function)
         return self.rows.fold(on_block, partial(combine_lists, combine), self.rows.together)[0]
 
-    def held(self) -> Rows:
+    def materialised(self) -> Rows:
         """For several passes: a copy that is sorted once if the rows are in memory, or else this view."""
         if not isinstance(self.rows, MemoryRows):
             return self

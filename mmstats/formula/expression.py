@@ -91,7 +91,7 @@ class Expression:
         return tuple(node for node in walk(self.tree) if isinstance(node, Learned))
 
     @cached_property
-    def may_lack(self) -> set[str]:
+    def gap_aware_columns(self) -> set[str]:
         """The columns whose missing values it deals with, such as the x of x.fillna(0)."""
         columns: set[str] = set()
         for node in walk(self.tree):
@@ -111,7 +111,7 @@ class Expression:
     def required(self) -> tuple[str, ...]:
         """The columns without which a row has no value, whatever the expression would make of it."""
         read = (node.name for node in walk(self.tree, stop=_is_filler) if isinstance(node, ColumnRef))
-        return tuple(name for name in read if name not in self.may_lack)
+        return tuple(name for name in read if name not in self.gap_aware_columns)
 
     @property
     def rowwise(self) -> bool:
@@ -120,7 +120,7 @@ class Expression:
         return scalars and not self.functions and all(map(_is_rowwise, walk(self.tree)))
 
     @property
-    def fixed_parts(self) -> list[Syntax]:
+    def stateless_parts(self) -> list[Syntax]:
         """The parts that need no state: the whole tree, or else the inputs of its innermost transforms."""
         inputs = [step.args[0] for step in self.steps] or [self.tree]
         return [part for part in inputs if not any(isinstance(node, Learned) for node in walk(part))]
@@ -234,7 +234,7 @@ def may_fill(call: Syntax, functions: Mapping[str, Any]) -> bool:
     return all(map(is_trusted, walk(call, stop=is_users)))
 
 
-def passing_over(node: Syntax) -> Syntax:
+def mark_gap_tolerant(node: Syntax) -> Syntax:
     """The node, under "fill" if it is an ifelse, & or | that can do without a missing value, as in R.
 
     Every part of it must have R's meaning, since Python's code may take NaN for false.

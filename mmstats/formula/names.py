@@ -19,7 +19,7 @@ import patsy
 
 from mmstats.errors import MAX_DEPTH, LimitError
 from mmstats.formula.contrasts import CONTRASTS, picklable
-from mmstats.formula.expression import Expression, may_fill, passing_over
+from mmstats.formula.expression import Expression, mark_gap_tolerant, may_fill
 from mmstats.formula.lexer import MARKER, Source, spelt
 from mmstats.formula.shaping import ARGUMENTS, Shaping
 from mmstats.formula.transforms import STATISTICS, TRANSFORMS, is_stateful
@@ -249,7 +249,9 @@ class _Resolver:
                 return self.quoted_column(args)
             case ast.Call():
                 call = self.call(node)
-                return Operator("fill", (call,)) if may_fill(call, self.functions) else passing_over(call)
+                return (
+                    Operator("fill", (call,)) if may_fill(call, self.functions) else mark_gap_tolerant(call)
+                )
             case ast.Compare(left, comparisons, rights):
                 symbol = ",".join(_SYMBOLS[type(each)] for each in comparisons)
                 symbol = PYTHON * (self.for_python and symbol in COMPARISONS) + symbol
@@ -263,7 +265,7 @@ class _Resolver:
                 return Operator("dict", tuple(map(self.convert, items)))
         if operator := _SYMBOLS.get(type(getattr(node, "op", node))):
             operands = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
-            return passing_over(Operator(operator, tuple(map(self.convert, operands))))
+            return mark_gap_tolerant(Operator(operator, tuple(map(self.convert, operands))))
         hollow = _Hollower(self, node)
         return Opaque(ast.unparse(hollow.generic_visit(node)), tuple(hollow.args))
 

@@ -23,7 +23,7 @@ from mmstats.engine.blocks import Block, Parts
 from mmstats.engine.linalg import add_by, centring, solve, trace
 from mmstats.engine.moments import Tally, group_totals
 from mmstats.engine.problem import Problem
-from mmstats.engine.rows import COPY_CELLS, MappedRows, RegroupedRows, Rows, gather, stack
+from mmstats.engine.rows import COPY_ENTRIES, MappedRows, RegroupedRows, Rows, gather, stack
 from mmstats.engine.sums import expand
 from mmstats.errors import LimitError, OptionError
 from mmstats.families import Family
@@ -259,7 +259,7 @@ class Shuffled(Equality):
         rng, limit = np.random.default_rng(self.seed), self.problem.control.permutations
         done, matched, batch = 0, 0, 25
         while done < limit:
-            batch = min(2 * batch, max(COPY_CELLS // (len(order) * single.width), 1), limit - done)
+            batch = min(2 * batch, max(COPY_ENTRIES // (len(order) * single.width), 1), limit - done)
             found = self._statistics(
                 single, [rng.permutation(order) for _ in range(batch)], sizes[units], part[units]
             )

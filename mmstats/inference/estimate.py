@@ -9,7 +9,7 @@ from scipy import interpolate, linalg, sparse
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.linalg import any_root
 from mmstats.runtime.lazy import EMPTY, NOTHING, Lazy
-from mmstats.runtime.resources import by_entries
+from mmstats.runtime.resources import split_among_threads
 
 # Changes of the coefficients (columns × directions) that the rows cannot tell from no change.
 Directions: TypeAlias = sparse.csc_array
@@ -193,7 +193,7 @@ def covariances(to_user: Floats, covs: Floats) -> list[Covariance | None]:
     if not measured.any():
         return [None] * len(covs)
     roots = to_user @ any_root(np.where(measured[:, None, None], covs, np.eye(covs.shape[1])))
-    (roots,) = by_entries(lambda some: (triangular(some),), roots)
+    (roots,) = split_among_threads(lambda some: (triangular(some),), roots)
     return [Covariance(root) if known else None for root, known in zip(roots, measured, strict=True)]
 
 

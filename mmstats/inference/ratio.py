@@ -9,7 +9,7 @@ import numpy as np
 from scipy import linalg
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.engine.linalg import Root, add_by, inverse_root, picked, quick_root, times, trace
+from mmstats.engine.linalg import Root, add_by, inverse_root, quick_root, take_sorted, times, trace
 from mmstats.inference.groupwise import NEGLIGIBLE, GroupScatter
 from mmstats.runtime.lazy import cached_property
 
@@ -85,7 +85,7 @@ class Expansions:
         kept = (question.kept * ~(_are_flat(sums.information) & question.own_intercepts))[:, None]
         centred = (kept > 0) * sums.score + kept * np.matvec(sums.information, sums.at - sums.at.mean(axis=0))
         information = kept[:, None] * axes.mT @ sums.information @ axes
-        mine = picked(axes, own, 1)[:, :, :width]
+        mine = take_sorted(axes, own, 1)[:, :, :width]
         meat = mine.mT @ scatter.known_meat @ mine
         if scatter.is_trusted:
             meat *= kept[:, None]

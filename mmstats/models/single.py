@@ -35,7 +35,7 @@ from mmstats.selection.ard import ArdFit, Prior, first_noise, fit_ard
 from mmstats.selection.evidence import Noise, Posterior, SingleEvidence, Variances
 from mmstats.selection.high_dimensional import fit_high_dimensional, is_high_dimensional
 from mmstats.selection.random_intercepts import RandomInterceptFit, fit_random_intercepts, refit_levels
-from mmstats.selection.signs import constrain, untied
+from mmstats.selection.signs import constrain, edf_less_ties
 
 # Gives each unit's unpruned estimate, and its sums there.
 Estimator = Callable[[], tuple[list[UnprunedFit], Sums]]
@@ -202,13 +202,13 @@ def fit_selected(
 def fit_coded(problem: Problem, factors: CodedFactors, prior: Prior, cov_type: str) -> SingleFit:
     """One model with coded factors, whose effects are in the offset of the fit's problem."""
     units, found = problem.rows.together, fit_random_intercepts(problem, factors, prior)
-    (estimate,), _ = fit_unpruned(found.given(found.unpruned()[1]), units, cov_type=cov_type)
+    (estimate,), _ = fit_unpruned(found.offset_problem(found.unpruned()[1]), units, cov_type=cov_type)
     if estimate.separated and (prior.precision[1:] == 0).any():
         found = fit_random_intercepts(problem, factors, bounded(problem, units, prior, True))
-    ard, levels = within_signs(found.given(found.effects), units, found.ard), found
+    ard, levels = within_signs(found.offset_problem(found.effects), units, found.ard), found
     if ard is not found.ard:
         levels = refit_levels(found, np.tile(ard.posterior.coefs, (len(units), 1)))
-    given = found.given(levels.effects)
+    given = found.offset_problem(levels.effects)
     statistics = reported_statistics(given, units, ard.posterior.coefs)
     model = _model(given, units, ard, statistics, estimate, occam=found.occam)
     baselines = Lazy(_baselines_of, given, Lazy.of(estimate))
@@ -258,7 +258,7 @@ def _model(
     return ModelFit(
         coefs=point.coefs[0],
         variances=point.variances.shared * point.dispersion,
-        edf=untied(problem, point.coefs[0], evidence.degrees_of_freedom(point)),
+        edf=edf_less_ties(problem, point.coefs[0], evidence.degrees_of_freedom(point)),
         log_bayes_factors=evidence.log_bayes_factors(point),
         leverage=point.common.full_cov(),
         information=None if problem.is_wide else evidence.sums.information[0] / point.dispersion,
@@ -305,7 +305,9 @@ def estimate_alpha_given_levels(problem: Problem, factors: CodedFactors, prior: 
     """The same beside coded factors, whose effects were counted as overdispersion until now."""
     for _ in range(3):
         found = fit_random_intercepts(problem, factors, prior)
-        alpha = best_alpha(found.given(found.effects), problem.rows.together, found.ard.posterior.coefs)
+        alpha = best_alpha(
+            found.offset_problem(found.effects), problem.rows.together, found.ard.posterior.coefs
+        )
         problem = replace(problem, family=replace(problem.family, parameter=alpha))
     return problem
 

@@ -78,7 +78,7 @@ class _CellTests:
         design, problem, basis, levels = self.record.design, self.problem, self.problem.basis, self.levels
         if levels and place < len(design.coded):
             null, effects = levels.unpruned(without=place)
-            return levels.given(effects), null, ~levels.problem.basis.shared_columns
+            return levels.offset_problem(effects), null, ~levels.problem.basis.shared_columns
         codes = {code for code, each in design.layout.factors.items() if each is factor}
         others = np.ones(basis.width, dtype=bool)
         for source in set(
@@ -89,7 +89,7 @@ class _CellTests:
         null[others] = solve(information[np.ix_(others, others)], (information @ self.coefs)[others])
         if levels:
             # The levels take up what they can of the term, as those of a factor nested in it do.
-            whole = levels.with_columns or levels
+            whole = levels.joint_fit or levels
             start = whole.ard.posterior.coefs[0] if levels is whole else self.coefs
             problem = replace(
                 problem, rows=whole.factors.in_offset(problem.rows, whole.absorbed.pull @ (start - null))
@@ -99,7 +99,7 @@ class _CellTests:
     @cached_property
     def _information(self) -> Floats:
         if self.levels:
-            return (self.levels.with_columns or self.levels).absorbed.sums.information[0]
+            return (self.levels.joint_fit or self.levels).absorbed.sums.information[0]
         rows = self.problem.rows
         return expand(rows, self.problem.family, rows.together, self.coefs[None]).information[0]
 

@@ -20,7 +20,7 @@ from mmstats.models.single import ModelFit
 from mmstats.records.record import ColumnRecord, GroupTotals, ModelRecord, Relevance, UnprunedModel
 from mmstats.runtime.lazy import NOTHING, Lazy, cached_property
 from mmstats.selection.collinear import variance_inflation
-from mmstats.selection.signs import snapped
+from mmstats.selection.signs import snap_ties
 
 # Of so many terms, the chance that most get the very same variance is nil, unless it was one for all.
 _FEWEST_ALIKE = 6
@@ -48,7 +48,7 @@ class Translation:
     def predicting(self, working: Iterable[Floats]) -> Floats:
         """The same for coefficients that obey the problem's chains, which they then do to the last digit."""
         sizes = np.sqrt(np.diag(self.problem.moments.cov))
-        return np.array([snapped(coefs, self.problem.chains, sizes) for coefs in self.coefs(working)])
+        return np.array([snap_ties(coefs, self.problem.chains, sizes) for coefs in self.coefs(working)])
 
     def share_out(self, values: Floats) -> Floats:
         """One amount a working term, divided equally among the user's terms behind it."""

@@ -60,7 +60,6 @@ class Lazy(Generic[T]):
         return Lazy(_compose, function, self)
 
 
-Once = Lazy
 NOTHING: Lazy[Any] = Lazy.of(None)
 EMPTY: Lazy[tuple[Any, ...]] = Lazy.of(())
 

@@ -130,7 +130,7 @@ def _map_batch(function: Callable[[Any], Any], batch: list[Any], threads: int) -
     return batch
 
 
-def by_entries(function: Callable[..., tuple[Any, ...]], *stacks: Any) -> tuple[Any, ...]:
+def split_among_threads(function: Callable[..., tuple[Any, ...]], *stacks: Any) -> tuple[Any, ...]:
     """``function(*stacks)``, split along the first axis among the threads of `keeping_threads` if the stacks
     are large. Entry i of each array that the function returns must depend only on entry i of the stacks."""
     team, size = _TEAM.get(), len(stacks[0])

@@ -140,7 +140,7 @@ class _Absorber:
 @dataclass(frozen=True, eq=False)
 class RandomInterceptFit:
     """``ard`` is the fit of the columns, on the sums of ``absorbed``. ``variances`` are the factors', divided
-    by φ. After `refit_levels`, ``with_columns`` is the fit that estimated the coefficients."""
+    by φ. After `refit_levels`, ``joint_fit`` is the fit that estimated the coefficients."""
 
     problem: Problem
     factors: CodedFactors
@@ -148,7 +148,7 @@ class RandomInterceptFit:
     absorbed: _Absorbed
     variances: Floats
     ard: ArdFit[Posterior]
-    with_columns: "RandomInterceptFit | None" = None
+    joint_fit: "RandomInterceptFit | None" = None
 
     @property
     def kept(self) -> Bools:
@@ -200,7 +200,7 @@ class RandomInterceptFit:
         coefs = (absorbed.sums.at + solve(absorbed.sums.information, absorbed.sums.score))[0]
         return coefs, absorbed.effects(coefs)
 
-    def given(self, effects: Floats) -> Problem:
+    def offset_problem(self, effects: Floats) -> Problem:
         """The problem with these effects in its offset."""
         problem = self.problem
         informations = np.vstack([self.absorbed.sums.information, self.absorber.sums.dense.information])
@@ -269,7 +269,7 @@ def refit_levels(fit: RandomInterceptFit, coefs: Floats) -> RandomInterceptFit:
     constant = replace(basis, matrix=basis.matrix[:, :1], to_user=basis.to_user[:, :1], terms=basis.terms[:1])
     rows = MappedRows(ShiftedRows(problem.rows, coefs), Block.featureless)
     levels_only, pruned = replace(problem, rows=rows, basis=constant), Prior(np.array([np.inf]))
-    return replace(fit_random_intercepts(levels_only, fit.factors, pruned), with_columns=fit)
+    return replace(fit_random_intercepts(levels_only, fit.factors, pruned), joint_fit=fit)
 
 
 def first_coded_sums(problem: Problem, factors: CodedFactors) -> CodedSums:

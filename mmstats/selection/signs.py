@@ -17,7 +17,7 @@ _ROUNDING = 1e-9
 _MOST_PASSES = 25
 
 
-def snapped(coefs: Floats, chains: Sequence[Chain], sizes: Floats) -> Floats:
+def snap_ties(coefs: Floats, chains: Sequence[Chain], sizes: Floats) -> Floats:
     """The user's coefficients, with near ties in a chain made exact. ``sizes`` holds the columns' scales."""
     values, least = np.append(coefs, 0), _ROUNDING * np.abs(coefs * sizes).max()
     for chain in chains:
@@ -30,7 +30,7 @@ def snapped(coefs: Floats, chains: Sequence[Chain], sizes: Floats) -> Floats:
     return values[:-1]
 
 
-def untied(problem: Problem, coefs: Floats, edf: Floats) -> Floats:
+def edf_less_ties(problem: Problem, coefs: Floats, edf: Floats) -> Floats:
     """Each working term's effective degrees of freedom, capped by its chain's columns less their ties."""
     basis, edf = problem.basis, edf.copy()
     for chain in (chain for chain in problem.chains if len(chain.columns) > 2):

@@ -149,9 +149,7 @@ def of_mixture(record: MixtureRecord) -> list[str]:
 def _of_several(record: SeveralRecord) -> list[str]:
     totals = record.totals
     if record.design.grouping is None:
-        return _of_design(record) + _of_response(
-            record, totals.events.sum(), totals.count.sum()
-        )
+        return _of_design(record) + _of_response(record, totals.events.sum(), totals.count.sum())
     return _of_design(record) + _of_groups(record)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from mmstats.data.frames import as_frame
 from mmstats.design.groupings import KMeans
 from mmstats.errors import DataError, MMStatsError, MMStatsWarning, OptionError
-from mmstats.runtime.lazy import Once
+from mmstats.runtime.lazy import Lazy
 from tests.design.copies import reloaded
 from tests.design.learning import learn, learn_parts
 
@@ -194,7 +194,7 @@ class Parts:
         self.frames = [frame[list(columns)] for frame in self.frames]
 
     def later(self, call):
-        return Once(call)
+        return Lazy(call)
 
     def map(self, fn):
         fn = pickle.loads(pickle.dumps(fn))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mmstats.runtime import resources
-from mmstats.runtime.resources import by_entries, keeping_threads, threaded_map
+from mmstats.runtime.resources import keeping_threads, split_among_threads, threaded_map
 
 
 def test_values_keep_their_order_and_each_thread_works():
@@ -55,7 +55,7 @@ def test_a_shared_stack_gives_the_same_digits(monkeypatch):
         return np.linalg.eigh(some)
 
     with keeping_threads(3):
-        shared = by_entries(decompose, stack)
+        shared = split_among_threads(decompose, stack)
     assert sorted(sizes) == [2, 2, 3]
     for ours, plain in zip(shared, np.linalg.eigh(stack), strict=True):
         np.testing.assert_array_equal(ours, plain)

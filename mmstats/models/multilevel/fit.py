@@ -212,7 +212,7 @@ def fit_multilevel(
             problem, prior, shapes = share_shapes(problem, prior, factors, plan.shaped, plan.monotone)
         if factors.sizes:
             levels = fit_random_intercepts(problem, factors, prior)
-            problem = levels.given(levels.unpruned()[1])
+            problem = levels.offset_problem(levels.unpruned()[1])
         problem, pooling, separated = _pool(problem, prior, plan)
         evidence, spread = pooling.evidence, float(pooling.posterior.variances.between[0])
         tests = GroupTests(

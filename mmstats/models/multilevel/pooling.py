@@ -20,7 +20,7 @@ from scipy import special
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.basis import Basis
-from mmstats.engine.linalg import add_by, centring, inverse_root, picked, solve, times, trace, with_ridge
+from mmstats.engine.linalg import add_by, centring, inverse_root, solve, take_sorted, times, trace, with_ridge
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import Sums
 from mmstats.runtime.lazy import cached_property
@@ -97,8 +97,8 @@ class PooledEvidence(Evidence[PooledPosterior]):
 
     def projectors(self, point: PooledPosterior) -> Floats:
         """Each group's D − DΣD in the own columns: the precision of its deviation from the others."""
-        damped = picked(point.damped, self.own, 1)
-        return picked(damped, self.own, 2) - times(damped, point.common.full_cov()) @ damped.mT
+        damped = take_sorted(point.damped, self.own, 1)
+        return take_sorted(damped, self.own, 2) - times(damped, point.common.full_cov()) @ damped.mT
 
     def unit_covs(self, point: PooledPosterior) -> Floats:
         damping = np.eye(point.spread.shape[1]) - point.damped * point.spread[:, None, :]
@@ -107,8 +107,8 @@ class PooledEvidence(Evidence[PooledPosterior]):
     def _column_slopes(self, point: PooledPosterior) -> ColumnSlopes:
         """Between groups g and k, P is [g = k]·D_g − D_g Σ D_k, with D = RH. For μ, sum over both."""
         common, own, shared = point.common, self.own, super()._column_slopes(point)
-        rows, residual = picked(point.damped, own, 1), point.residual[:, own]
-        damped, half = picked(rows, own, 2), times(picked(rows, common.active, 2), common.root)
+        rows, residual = take_sorted(point.damped, own, 1), point.residual[:, own]
+        damped, half = take_sorted(rows, own, 2), times(take_sorted(rows, common.active, 2), common.root)
         within = half @ half.mT.copy()
         cross = rows - times(half, common.root.T @ common.information[common.active])
         pulls = np.einsum("gj,gjk->jk", residual, half)
@@ -165,9 +165,9 @@ def _damp(information: Floats, target: Floats, spread: Floats) -> tuple[Floats, 
     varies = np.flatnonzero(spread.any(axis=0))
     if not len(varies):
         return information, target, 0.0
-    own = picked(information, varies, 1)
+    own = take_sorted(information, varies, 1)
     pull = own.mT * spread[:, None, varies]
-    inner = picked(pull, varies, 1) + np.eye(len(varies))
+    inner = take_sorted(pull, varies, 1) + np.eye(len(varies))
     inverse = np.linalg.inv(inner)
     rows, aims = inverse @ own, np.matvec(inverse, target[:, varies])
     damped, target = information - pull @ rows, target - np.matvec(pull, aims)

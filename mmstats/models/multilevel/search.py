@@ -102,7 +102,7 @@ def candidate_groups(sizes: Floats, free: int, ordered: bool) -> Ints:
 
 def by_candidate(problem: Problem, factor: int, groups: Ints) -> Problem:
     """The problem whose groups are these of the cells of one of the blocks' factors."""
-    rows = RegroupedRows(problem.rows, factor, groups).held()
+    rows = RegroupedRows(problem.rows, factor, groups).materialised()
     bare = problem.bare_rows and RegroupedRows(problem.bare_rows, factor, groups)
     return replace(problem, rows=rows, bare_rows=bare, totals=group_totals(rows))
 

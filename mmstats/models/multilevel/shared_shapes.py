@@ -37,7 +37,7 @@ def share_shapes(
     found = fit_random_intercepts(problem, factors.with_groups(rows.n_groups), prior)
     shifts = np.zeros((rows.n_groups, basis.width))
     shifts[:, 0] = found.effects[found.factors.spans[-1]] * basis.has_constant
-    given = found.given(found.effects)
+    given = found.offset_problem(found.effects)
     point = within_signs(
         replace(given, rows=ShiftedRows(given.rows, shifts)), rows.together, found.ard
     ).posterior
