@@ -149,3 +149,9 @@ def check_columns(count: float, source: str) -> None:
             f"{source} would make more than {MAX_COLUMNS:,} columns, which is the limit. "
             "Use fewer terms, interactions, levels or degrees of freedom."
         )
+
+
+def expect(holds: object, what: str) -> None:
+    """Refuse a saved value unless this holds."""
+    if not holds:
+        raise ValueError(f"expected {what}")

@@ -254,9 +254,7 @@ def _test(first: Fitted, second: Fitted, chosen: set[str] | None, both: str, poo
 
 def _check_coded(results: Sequence[Any], terms: Terms) -> None:
     designs = [result.design for result in results if isinstance(result, ModelResult)]
-    if terms is None and (
-        names := [each.expression.name for design in designs for each in design.coded.values()]
-    ):
+    if terms is None and (names := [each.name for design in designs for each in design.coded.values()]):
         raise OptionError(
             f"The levels of {names[0]} are held as codes, and cannot be compared. Name the other terms in "
             f"terms=, or refit with keep={names[0]!r}."
@@ -445,7 +443,7 @@ def _left_out(x: Floats, inner: Floats, large: Result) -> Floats:
     mixing = np.linalg.lstsq(x, inner, 1e-14)[0]
     if (np.linalg.norm(inner - x @ mixing, axis=0) > _ROUNDING).any():
         why = "Put the smaller fit first, or compare them by cross_validate."
-        if any(factor.has_bins for factor in large.design.factors.values()):
+        if any(factor.is_binned for factor in large.design.terms.values()):
             why += " Bins are chosen afresh in each fit: fix their cuts, or use drop1()."
         raise OptionError(
             f"they are not nested, since the first has a column that the second's cannot make. {why}"

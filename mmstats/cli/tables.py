@@ -226,7 +226,7 @@ def _needs(design: Design) -> tuple[dict[str, str], dict[str, Collection[Any]]]:
     known: dict[str, Collection[Any]] = {
         name: found.categories for name, found in types.items() if found.categories
     }
-    for factor in design.factors.values():
+    for factor in design.terms.values():
         if factor.labels and (name := factor.expression.column) and kinds[name] == "label":
             known[name] = factor.labels
     if grouping is not None:

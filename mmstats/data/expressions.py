@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmstats.arrays import Bools, Floats
+from mmstats.arrays import Bools, Floats, Ints
 from mmstats.data.labels import Labels, refuse_spoilt_numbers
 from mmstats.data.rows import ColumnType, FrameRows, all_finite, infinite, kind_of, to_numbers
 from mmstats.errors import FormulaError, MMStatsError
 from mmstats.formula.expression import Expression, Unlearned
+from mmstats.formula.lexer import spelt
 from mmstats.formula.tree import Learned, Syntax, columns_in
 
 NOT_FINITE = "Correct those rows or change the expression; np.log1p(x), for one, allows zeros."
@@ -297,3 +298,85 @@ def read_role(rows: FrameRows, roles: Mapping[str, str], role: str) -> Floats | 
     if role != "offset":
         rows.refuse(values < 0, f"{title} is negative", "It must be zero or more.")
     return values.copy()
+
+
+def subject(expression: Expression) -> str:
+    """How a message refers to an expression."""
+    return expression.name if expression.column is None else f"Column {expression.column!r}"
+
+
+def checked_values(expression: Expression, rows: FrameRows, as_labels: bool | None = None) -> Floats | Labels:
+    """The values of an expression, which is known to be defined in each row and to ignore the others."""
+    values = read_values(expression, rows, as_labels)
+    if expression.column is None:
+        if isinstance(values, Labels) or not all_finite(values):
+            bad = values.codes < 0 if isinstance(values, Labels) else np.isnan(values) | infinite(values)
+            if bad.any() and not expression.steps and undefined(expression, rows).any():
+                # The mask found a value for these rows, so the loss of other rows has changed it.
+                raise _dependence(expression)
+            rows.refuse(bad, f"{expression.name} is infinite, huge or undefined", NOT_FINITE)
+        if not expression.rowwise:
+            _refuse_dependence(expression, rows, values)
+    return values
+
+
+def _refuse_dependence(expression: Expression, rows: FrameRows, values: Floats | Labels) -> None:
+    """Evaluate some rows again without the rest. The extremes are where ranks, cuts and caps show."""
+    as_labels = isinstance(values, Labels)
+    keys = values.codes if isinstance(values, Labels) else values.reshape(len(rows), -1)[:, 0]
+    alone = {0, len(rows) - 1, int(keys.argmin()), int(keys.argmax())}
+    for name in expression.columns:
+        if expression.fillers and (gaps := rows.missing(name, rows.types[name].numeric)) is not None:
+            alone.add(int(gaps.argmax()))
+        if rows.types[name].numeric:
+            column = np.nan_to_num(rows.numbers(name))
+            alone |= {int(column.argmin()), int(column.argmax())}
+    subsets = [np.array([row]) for row in sorted(alone)] + [np.arange(len(rows))[::-2][:200]]
+    for subset in subsets:
+        try:
+            same = _same(values, subset, read_values(expression, rows.take(subset), as_labels))
+        except MMStatsError:
+            same = False
+        if not same:
+            raise _dependence(expression)
+    if expression.functions and not isinstance(values, Labels):
+        _refuse_wrapping(expression, rows.take(extremes := np.array(sorted(alone))), values[extremes])
+
+
+def _refuse_wrapping(expression: Expression, rows: FrameRows, values: Floats) -> None:
+    """The caller's function may make a NumPy array of integers, which wraps round. Python's own cannot."""
+    if not (names := [name for name in expression.columns if rows.types[name].kind == "integer"]):
+        return
+    try:
+        exact = expression.evaluate(
+            lambda name: rows.series(name).astype(object) if name in names else rows.series(name)
+        )
+        wrapped = not np.allclose(np.asarray(exact, dtype=float).reshape(values.shape), values, rtol=1e-6)
+    except Exception:
+        # Much of NumPy cannot take Python's integers.
+        return
+    if wrapped:
+        raise FormulaError(
+            f"{expression.name} overflows its integers. Write {spelt(names[0])}.astype(float) in place of "
+            f"{spelt(names[0])}."
+        )
+
+
+def _dependence(expression: Expression) -> FormulaError:
+    outside = [name for name, value in expression.constants.items() if np.iterable(value)]
+    return FormulaError(
+        f"{expression.name} gives a row a value that depends on the other rows, so it could not be "
+        "repeated on new data. Use center(x), standardize(x) or bs(x, df=4), write the numbers out, "
+        "as in pd.cut(x, [0, 10, 20]), or compute it as a column of the data first."
+        + "".join(f" If {name!r} has a value for each row, make it a column." for name in outside[:1])
+    )
+
+
+def _same(whole: Floats | Labels, rows: Ints, part: Floats | Labels) -> bool:
+    if isinstance(whole, Labels) and isinstance(part, Labels):
+        return bool((part.positions(whole.values.tolist()) == whole.codes[rows]).all())
+    assert isinstance(whole, np.ndarray)
+    assert isinstance(part, np.ndarray)
+    expected = whole[rows]
+    rounding = 1e-12 * float(np.abs(whole[:1000]).max())
+    return expected.shape == part.shape and np.allclose(expected, part, rtol=1e-7, atol=rounding)

@@ -1,7 +1,7 @@
 """What the response is, which family it takes, and its values as numbers."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Floats
-from mmstats.data.expressions import read_labels, read_vector
+from mmstats.data.expressions import checked_values, read_labels, read_role, read_vector
 from mmstats.data.labels import Labels, Seen, in_order, merge_seen, recoded, refuse_spoilt_numbers
 from mmstats.data.rows import FrameRows
 from mmstats.errors import MAX_RESPONSE_SIZE, DataError, LimitError, OptionError
 from mmstats.families import Family, make_family, resolve_family
+from mmstats.families.links import ETA_LIMIT
 from mmstats.formula.expression import Expression
 from mmstats.formula.lexer import spelt
-from mmstats.terms.base import checked_values
 
 _WITH_TRIALS = "Write successes + failures ~ ..., or model the proportion with the trials as var_weights="
 
@@ -176,3 +176,34 @@ def _collated(text: str) -> tuple[Any, ...]:
     ]
     marks = "_-,;:!?.'\"()[]{}@*/\\&#%`^+<=>|~$"
     return [(char.isalnum(), marks.find(char), char) for char in letters], text.casefold(), text.swapcase()
+
+
+def summed_offset(rows: FrameRows, roles: Mapping[str, str], terms: Sequence[Expression]) -> Floats | None:
+    """The ``offset=`` column plus the formula's offset terms, or None if there is neither."""
+    offset = read_role(rows, roles, "offset")
+    for expression in terms:
+        offset = read_vector(expression, rows) + (0.0 if offset is None else offset)
+    return offset
+
+
+def response_sums(
+    outcome: Response, roles: Mapping[str, str], offsets: Sequence[Expression], rows: FrameRows
+) -> Floats:
+    """For each line: its number of rows, and weighted 1, y and y², where y is for each unit of exposure."""
+    (y, trials), one = outcome.read(rows), np.ones(len(rows))
+    repeats, precision, exposure = (
+        read_role(rows, roles, role) for role in ("freq_weights", "var_weights", "exposure")
+    )
+    size = one if exposure is None else exposure
+    if outcome.family.link.is_multiplicative and (offset := summed_offset(rows, roles, offsets)) is not None:
+        size = size * np.exp(np.clip(offset, -ETA_LIMIT / 4, ETA_LIMIT / 4))
+    weight = np.prod([each for each in (size, repeats, precision, trials) if each is not None], axis=0)
+    y = y / size
+    return np.array(
+        [
+            repeats if repeats is not None and "freq_weights" in roles else one,
+            weight,
+            weight * y,
+            weight * y**2,
+        ]
+    )

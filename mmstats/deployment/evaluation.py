@@ -31,7 +31,6 @@ from mmstats.display.plots.canvas import Plots, Target, choose
 from mmstats.display.plots.performance import banded_lines, stability_bars, trend_panels
 from mmstats.display.summary import Summary
 from mmstats.errors import OptionError, UnavailableError
-from mmstats.formula.shaping import Shaping
 from mmstats.records.record import Record
 from mmstats.runtime.lazy import cached_property
 from mmstats.scoring.model import ScoredRows
@@ -419,7 +418,7 @@ def bands(values: pd.Series, weight: Floats, count: int) -> tuple[Ints, list[Any
     if kind in ("integer", "number") and distinct > 2 * count:
         x = values.to_numpy(float, na_value=np.nan)
         found = Histogram.of(np.where(np.isinf(x), np.nan, x), weight)
-        binning = Binning.of_numbers(found, Shaping("bins", cuts=tuple(found.cuts(count))))
+        binning = Binning.of_numbers(found, tuple(found.cuts(count)))
         codes, names = binning.cells_of(x), list(binning.labels)
     else:
         codes, levels = pd.factorize(values, sort=True)

@@ -5,8 +5,8 @@ The terms that raise each row's prediction most.
 
 import math
 from collections.abc import Iterator
-from itertools import product
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,14 +14,12 @@ from scipy import special
 from scipy.sparse import csgraph
 
 from mmstats.arrays import Floats
-from mmstats.data.histogram import cuts_reached
 from mmstats.design.sample import Encoded
 from mmstats.display.blocks import Paragraph, Table
 from mmstats.display.numbers import format_number
 from mmstats.display.summary import Summary
 from mmstats.errors import (
     DataError,
-    LimitError,
     OptionError,
     UnavailableError,
     is_between,
@@ -29,25 +27,12 @@ from mmstats.errors import (
     require_whole,
 )
 from mmstats.families.links import LOGIT
-from mmstats.formula.lexer import spelt
 from mmstats.records.record import Record
-from mmstats.terms.base import Factor
-from mmstats.terms.bins import MISSING
+from mmstats.tables.effects import effect_tables
 
-MAX_CELLS = 100_000
-BASE, OTHER, POOLED = "(base)", "any other", "pooled"
+BASE, POOLED = "(base)", "pooled"
 # A row's part of η is that of a cell if they agree to this share of a point.
 _ROUNDING = 1e-6
-
-
-class _Characteristic(NamedTuple):
-    """A term's ``cells``, and each one's part of each model's η (models × cells). It has the columns
-    ``span``, or is the coded factor at that place."""
-
-    name: str
-    cells: list[str]
-    eta: Floats
-    span: slice | int
 
 
 class Scorecard:
@@ -73,9 +58,10 @@ class Scorecard:
         self.base_odds = require_positive("base_odds", base_odds)
         self._record, self._scale, scoring = record, pdo / math.log(2), record.scoring
         coefs = scoring.all_coefs
-        self._coefs, self._terms = coefs, _characteristics(record, coefs)
+        # Each kept term, with its cells' labels and their parts of the linear predictor (models × cells).
+        self._terms = [(table, *table.scorecard_cells()) for table in effect_tables(record) if table.is_kept]
         base: Any = base_points - self._scale * (
-            math.log(base_odds) + sum(each.eta.max(axis=1) for each in self._terms)
+            math.log(base_odds) + sum(parts.max(axis=1) for *_, parts in self._terms)
         )
         if "Intercept" in record.design.columns:
             base = base - self._scale * coefs[:, record.design.columns.index("Intercept")]
@@ -89,7 +75,7 @@ class Scorecard:
             0 if scoring.shifts is None else self._scale * np.append(scoring.shifts, 0)
         )
         errors = [(self._base.round() - self._base)[:, None]] + [
-            (own.round() - own)[self._models] for own in map(self._exact, self._terms)
+            (own.round() - own)[self._models] for own in (self._exact(parts) for *_, parts in self._terms)
         ]
         most = (
             max(np.sum([(way * each).max(axis=1) for each in errors], axis=0).max() for way in (1, -1))
@@ -159,21 +145,22 @@ class Scorecard:
             return points if complete.all() else np.where(complete, points, np.nan)
 
         yield BASE, whole(self._base, group)
-        for term in self._terms:
-            if isinstance(term.span, slice):
-                eta = scoring.weighted_sum(encoded, encoded.x[:, term.span].T, term.span)
-                cells = _find_cells(term, eta, model, complete, _ROUNDING / self._scale)
-            else:
-                assert encoded.codes is not None
-                cells = encoded.codes[:, term.span]
-            yield term.name, whole(self._exact(term), (model, cells))
+        for term, labels, parts in self._terms:
+            cells = term.find_cells(encoded, parts, _ROUNDING / self._scale)
+            if ((cells < 0) & complete).any():
+                raise DataError(
+                    f"{term.name} has a value that the scorecard has no points for. It knows "
+                    f"{', '.join(labels[:6])}."
+                )
+            yield term.name, whole(self._exact(parts), (model, cells))
 
-    def _exact(self, term: _Characteristic) -> Floats:
-        return self._scale * (term.eta.max(axis=1, keepdims=True) - term.eta)
+    def _exact(self, parts: Floats) -> Floats:
+        """The points, before rounding, of the cells that have these parts of the linear predictor."""
+        return self._scale * (parts.max(axis=1, keepdims=True) - parts)
 
     def _table(self) -> pd.DataFrame:
         record, scoring, rows = self._record, self._record.scoring, list[tuple[Any, ...]]()
-        for m, label in enumerate([*scoring.labels, POOLED][: len(self._coefs)]):
+        for m, label in enumerate([*scoring.labels, POOLED][: len(scoring.all_coefs)]):
             groups = np.flatnonzero(self._models == m)
             is_known = scoring.pooled is not None and label != POOLED
             whom = record.describe(groups.tolist(), len(groups)) if is_known else "any other group"
@@ -181,8 +168,8 @@ class Scorecard:
             rows += [(label, whom, BASE, name, self._base[g]) for name, g in zip(names, groups, strict=False)]
             rows += [
                 (label, whom, term.name, *cell)
-                for term in self._terms
-                for cell in zip(term.cells, self._exact(term)[m], strict=True)
+                for term, labels, parts in self._terms
+                for cell in zip(labels, self._exact(parts)[m], strict=True)
             ]
         table = pd.DataFrame(rows, columns=["model", "segment", "term", "bin", "points"])
         table["points"] = table["points"].round().astype(int)
@@ -207,67 +194,6 @@ def _check(record: Record, base_points: Any) -> None:
         )
     if not is_between(base_points, -1e9, 1e9):
         raise OptionError(f"base_points must be a number, not {base_points!r}.")
-
-
-def _characteristics(record: Record, coefs: Floats) -> list[_Characteristic]:
-    design, found = record.design, []
-    for t, term in enumerate(design.spans):
-        span, layout = slice(term.start, term.stop), design.layout.subset([t])
-        if not (layout.factors and coefs[:, span].any()):
-            continue
-        labels = [_cells(record, factor) for factor in layout.factors.values()]
-        if math.prod(map(len, labels)) > MAX_CELLS:
-            raise LimitError(f"{term.name} has more than {MAX_CELLS:,} cells, too many for a scorecard.")
-        grid = np.array(list(product(*map(range, map(len, labels)))))
-        x = layout.at_points(dict(zip(layout.factors, grid.T, strict=True)))
-        found.append(
-            _Characteristic(term.name, list(map(" and ".join, product(*labels))), coefs[:, span] @ x.T, span)
-        )
-    for place, (factor, effects) in enumerate(
-        zip(design.coded.values(), record.scoring.effects, strict=True)
-    ):
-        if effects.any():
-            found.append(
-                _Characteristic(
-                    factor.expression.name,
-                    _cells(record, factor),
-                    np.tile(np.append(effects, 0), (len(coefs), 1)),
-                    place,
-                )
-            )
-    return found
-
-
-def _cells(record: Record, factor: Factor) -> list[str]:
-    """Their labels. The last of a factor's is for what the fit never saw."""
-    if binning := factor.binning:
-        unseen = [MISSING] * (binning.missing_cell == len(binning.members)) + [OTHER] * (binning.cuts is None)
-        return [*map(str, factor.points), *[", or ".join(unseen)] * bool(unseen)]
-    if factor.levels:
-        return [*map(str, factor.levels), OTHER]
-    name, names = factor.expression.name, record.design.columns
-    if factor.curve and len(factor.curve.knots) <= 2:
-        return [f"{each:g}" if isinstance(each, float) else each for each in factor.points]
-    if name in names and record.columns.is_indicator[names.index(name)]:
-        return ["0", "1"]
-    raise UnavailableError(
-        f"{name} has no bins to give points to. Write bins({spelt(factor.expression.columns[0])}) in its "
-        "place, or y ~ bins(.) for all the columns."
-    )
-
-
-def _find_cells(term: _Characteristic, eta: Floats, model: Any, complete: Any, tolerance: float) -> Any:
-    """For each row, a cell with its part of η. Cells with the same part have the same points."""
-    cells = np.zeros(len(eta), np.intp)
-    for m, own in enumerate(term.eta):
-        order, rows = np.argsort(own), slice(None) if len(term.eta) == 1 else model == m
-        cells[rows] = order[cuts_reached(own[order][:-1] + np.diff(own[order]) / 2, eta[rows])]
-    if ((np.abs(term.eta[model, cells] - eta) > tolerance) & complete).any():
-        raise DataError(
-            f"{term.name} has a value that the scorecard has no points for. It knows "
-            f"{', '.join(term.cells[:6])}."
-        )
-    return cells
 
 
 SEGMENT = "segment"
@@ -299,29 +225,17 @@ def _costs(record: Record, encoded: Encoded) -> dict[str, Floats]:
             "A mixture's prediction is no sum of terms, so it has no reasons. Use groups or a Search."
         )
     # A term is read together with those that it contains, or its cost would depend on their coding.
-    linked = np.array(
-        [
-            [
-                t in own.parents or set(own.variables) == set(other.variables)
-                for t, other in enumerate(design.spans)
-            ]
-            for own in design.spans
-        ]
+    tables, found = effect_tables(record), {}
+    linked = np.array([[one.is_read_with(other) for other in tables] for one in tables]).reshape(
+        len(tables), len(tables)
     )
-    sets, found = csgraph.connected_components(linked)[1], {}
-    for number in np.unique(sets):
-        terms = [design.spans[t] for t in np.flatnonzero(sets == number)]
-        columns = np.flatnonzero(record.per_column(sets == number))
-        if terms[0].variables and scoring.all_coefs[:, columns].any():
-            name = (
-                terms[0].name
-                if len(terms) == 1
-                else " and ".join(dict.fromkeys(name for term in terms for name in term.variables))
-            )
-            found[name] = scoring.weighted_sum(encoded, (encoded.x[:, j] - mean[j] for j in columns), columns)
-    for place, (factor, effects) in enumerate(zip(design.coded.values(), scoring.effects, strict=True)):
-        assert encoded.codes is not None
-        found[factor.expression.name] = np.append(effects, 0)[encoded.codes[:, place]]
+    n_sets, sets = csgraph.connected_components(linked)
+    for number in range(n_sets):
+        members = list(compress(tables, sets == number))
+        if any(table.is_kept for table in members):
+            variables = dict.fromkeys(name for table in members for name in table.variables)
+            name = members[0].name if len(members) == 1 else " and ".join(variables)
+            found[name] = np.sum([table.contribution(encoded) for table in members], axis=0)
     if scoring.pooled is not None:
         own = np.append(scoring.group_coefs @ mean, scoring.pooled @ mean)
         found[f"{SEGMENT} ({design.group_name})"] = own[encoded.groups] - np.average(

@@ -11,9 +11,9 @@ from mmstats.arrays import Bools, Floats, Ints
 from mmstats.data.expressions import Inputs, RowCounts, UsedRows, defined_rows, read_role, read_vector, spread
 from mmstats.data.frames import ARRAY, Arguments, as_frame, is_array
 from mmstats.data.labels import Labels
-from mmstats.data.response import Response
+from mmstats.data.response import Response, summed_offset
 from mmstats.data.rows import ColumnType, FrameRows
-from mmstats.design.groupings import Grouping, Search, hashed_clusters
+from mmstats.design.groupings import Grouping, KMeansGroups, Search, SearchedGroups, hashed_clusters
 from mmstats.design.layout import Layout
 from mmstats.design.sample import Encoded, Recipe, Sample, encode_levels, encode_matrix
 from mmstats.engine.basis import Span
@@ -21,9 +21,9 @@ from mmstats.errors import MAX_COLUMNS, DataError, OptionError
 from mmstats.families import Family
 from mmstats.formula.expression import Expression
 from mmstats.runtime.lazy import cached_property
-from mmstats.terms.base import Factor
-
-_MOST_LEVELS_LISTED = 20
+from mmstats.terms.base import Term
+from mmstats.terms.bins import RecodedFactor
+from mmstats.terms.factor import Factor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,7 +48,7 @@ class Design:
     response_means: tuple[float, float] | None = None
     coded: Mapping[str, Factor] = field(default_factory=dict)
     search: Search | None = None
-    candidates: Mapping[str, Factor | None] = field(default_factory=dict)
+    candidates: Mapping[str, RecodedFactor | None] = field(default_factory=dict)
     refitted: str | None = None
 
     def __repr__(self) -> str:
@@ -86,57 +86,48 @@ class Design:
 
     @property
     def spans(self) -> tuple[Span, ...]:
-        """The terms, in the order of their columns."""
+        """The columns of the intercept, of each main effect and of each interaction."""
         return self.layout.spans
 
     @property
     def factor_levels(self) -> Mapping[str, tuple[Any, ...]]:
         """The levels of each factor, by its name in the formula."""
-        factors = (*self.layout.factors.values(), *self.coded.values())
-        return {factor.expression.name: factor.levels for factor in factors if factor.levels is not None}
+        factors = (*self.layout.terms.values(), *self.coded.values())
+        return {factor.name: factor.levels for factor in factors if factor.levels is not None}
 
     @property
     def variables(self) -> tuple[str, ...]:
         """The data columns that the features read."""
-        factors = (*self.layout.factors.values(), *self.coded.values())
+        factors = (*self.layout.terms.values(), *self.coded.values())
         return tuple(dict.fromkeys(name for factor in factors for name in factor.expression.columns))
 
     @property
     def layouts(self) -> list[Layout]:
         """The model's layout, then those of the gating and of the k-means segments, if there are any."""
-        segments = None if self.grouping is None else self.grouping.layout
+        segments = self.grouping.layout if isinstance(self.grouping, KMeansGroups) else None
         return [layout for layout in (self.layout, self.gating_layout, segments) if layout is not None]
 
     @property
-    def factors(self) -> dict[str, Factor]:
-        """The factors of all the layouts, the coded ones, and any that makes the groups, by their codes."""
-        rule = {"<groups>": self.grouping.rule} if self.grouping and self.grouping.rule else {}
-        return (
-            {code: factor for layout in self.layouts for code, factor in layout.factors.items()}
-            | dict(self.coded)
-            | rule
+    def terms(self) -> dict[str, Term]:
+        """By their codes: the terms of all the layouts, those held as codes, and any that makes the
+        groups."""
+        terms = {code: term for layout in self.layouts for code, term in layout.terms.items()} | dict(
+            self.coded
         )
+        return terms | {"<groups>": self.rule} if self.rule else terms
 
     @cached_property
-    def tallied(self) -> list[Factor]:
-        """The factors whose cells the rows carry along: the coded ones; the model's bins, and its factors
-        with too many levels to be read one by one; and last its curves."""
-        names, factors = {term.name for term in self.spans}, self.layout.factors.values()
-        alone = [factor for factor in factors if factor.has_bins or factor.expression.name in names]
-        return [
-            *self.coded.values(),
-            *(
-                factor
-                for factor in alone
-                if factor.has_bins or len(factor.levels or ()) > _MOST_LEVELS_LISTED
-            ),
-            *(factor for factor in alone if factor.curve and factor.width > 1),
-        ]
+    def tallied(self) -> list[Term]:
+        """The terms whose cells the rows carry along: first those held as codes, and last any without
+        levels."""
+        names = {span.name for span in self.spans}
+        terms = [term for term in self.layout.terms.values() if term.needs_cells(term.name in names)]
+        return [*self.coded.values(), *sorted(terms, key=lambda term: term.levels is None)]
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
         """All that a prediction evaluates: the factors' expressions, then the offsets."""
-        return *(factor.expression for factor in self.factors.values()), *self.offsets
+        return *(factor.expression for factor in self.terms.values()), *self.offsets
 
     @property
     def functions(self) -> dict[str, Any]:
@@ -154,6 +145,16 @@ class Design:
     def group_name(self) -> str | None:
         """The title of the groups; "a:b" for two columns."""
         return None if self.grouping is None else ":".join(self.grouping.names)
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether a search found the groups."""
+        return isinstance(self.grouping, SearchedGroups)
+
+    @property
+    def rule(self) -> RecodedFactor | None:
+        """The term whose levels are the groups, if a search found one."""
+        return self.grouping.rule if isinstance(self.grouping, SearchedGroups) else None
 
     @property
     def group_labels(self) -> pd.Index | None:
@@ -197,14 +198,6 @@ class Design:
         if self.outcome.proportion:
             trials, var_weights = var_weights, None
         kept = rows.positions
-        groups = None
-        if self.grouping is not None and self.grouping.segments and self.grouping.layout:
-            space = Recipe.prepare(self.grouping.layout, rows)
-            groups = self.grouping.segments.assign(space.build(rows.frame, kept, None))
-        elif self.grouping is not None and self.grouping.searched:
-            groups = self.grouping.assign(rows, "error")
-        elif self.grouping is not None:
-            groups = self.grouping.codes(rows, self.grouping.columns, np.ones(len(rows), dtype=bool))
         return Sample(
             frame=rows.frame,
             kept=kept,
@@ -215,7 +208,7 @@ class Design:
             offset=summed_offset(rows, roles, self.offsets),
             exposure=read_role(rows, roles, "exposure"),
             exposure_power=self.family.exposure_power,
-            groups=groups,
+            groups=None if self.grouping is None else self.grouping.assign(rows),
             clusters=code_clusters(rows.labels(roles["clusters"])) if "clusters" in roles else None,
             features=Recipe.prepare(self.layout, rows),
             gating=None if self.gating_layout is None else Recipe.prepare(self.gating_layout, rows),
@@ -322,17 +315,12 @@ class Design:
         complete: Bools,
         unseen: str,
     ) -> Ints:
-        if grouping.searched and given is not None:
+        if isinstance(grouping, SearchedGroups) and given is not None:
             raise OptionError(
                 "The segments were found by a search, and follow from the rows. Leave groups out."
             )
-        if grouping.searched:
-            return grouping.assign(rows, unseen)
-        if given is None and grouping.segments and grouping.layout:
-            x, complete, _ = encode_matrix(
-                grouping.layout, rows, complete, "error" if unseen == "error" else "nan"
-            )
-            return np.where(complete, grouping.segments.assign(x), -1)
+        if given is None and not grouping.columns:
+            return grouping.assign_new(rows, complete, unseen)
         if given is None:
             columns = tuple(_fitted_column(name, "groups", rows) for name in grouping.columns)
         else:
@@ -360,21 +348,13 @@ class Design:
         )
 
 
-def summed_offset(rows: FrameRows, roles: Mapping[str, str], terms: Sequence[Expression]) -> Floats | None:
-    """The ``offset=`` column plus the formula's offset terms, or None if there is neither."""
-    offset = read_role(rows, roles, "offset")
-    for expression in terms:
-        offset = read_vector(expression, rows) + (0.0 if offset is None else offset)
-    return offset
-
-
-def _cells(factors: Sequence[Factor], rows: FrameRows) -> Ints | None:
+def _cells(factors: Sequence[Term], rows: FrameRows) -> Ints | None:
     cells: Any = np.empty((len(rows), len(factors)), np.int32)
     for place, factor in enumerate(factors):
         cells[:, place] = factor.cells(rows)
-        if factor.binning:
+        if factor.levels:
             remedy = "The fit that chose the bins saw no such row: drop them, or fit afresh."
-            rows.refuse(cells[:, place] == factor.n_cells, f"{factor.expression.name} has no value", remedy)
+            rows.refuse(cells[:, place] == factor.n_cells, f"{factor.name} has no value", remedy)
     return cells if factors else None
 
 

@@ -19,6 +19,7 @@ from mmstats.arrays import Bools, Floats, Ints
 from mmstats.data.labels import Labels, Seen, in_order, merge_seen, plain, recoded, refuse_rounded
 from mmstats.data.rows import FrameRows
 from mmstats.design.layout import Layout
+from mmstats.design.sample import Recipe, encode_matrix
 from mmstats.errors import (
     MAX_GROUPS,
     MAX_MAGNITUDE,
@@ -31,7 +32,7 @@ from mmstats.errors import (
     require_whole,
 )
 from mmstats.runtime.lazy import cached_property
-from mmstats.terms.base import Factor
+from mmstats.terms.bins import RecodedFactor
 
 
 @dataclass(frozen=True)
@@ -301,45 +302,22 @@ def _sums(centres: Floats, piece: Weighted) -> tuple[Floats, Floats, float]:
 
 @dataclass(frozen=True, eq=False)
 class Grouping:
-    """Groups read from ``columns``, which have the titles ``names``, or else k-means ``segments``.
-
-    The segments lie in the columns of ``layout``. ``ordered`` says that the fit read an ordered Categorical.
-    Groups that were ``searched`` for are the levels of a ``rule``, or all the rows if none was found.
-    """
+    """Groups that are read from ``columns``, which have the titles ``names``. ``values`` has their labels,
+    and ``ordered`` says that only neighbours may merge. The subclasses compute their groups, and have no
+    columns."""
 
     names: tuple[str, ...]
     values: tuple[Any, ...]
     columns: tuple[str, ...] = ()
-    segments: Segments | None = None
-    layout: Layout | None = None
     ordered: bool = False
-    searched: bool = False
-    rule: Factor | None = None
 
-    @classmethod
-    def of_segments(cls, segments: Segments, layout: Layout) -> "Grouping":
-        """Segments as groups, labelled from 0."""
-        return cls(("segment",), tuple(range(len(segments.centres))), segments=segments, layout=layout)
+    def assign(self, rows: FrameRows) -> Ints:
+        """The group of each of a fit's own rows."""
+        return self.codes(rows, self.columns, np.ones(len(rows), dtype=bool))
 
-    @classmethod
-    def of_rule(cls, rule: Factor | None) -> "Grouping":
-        """What a search found."""
-        if rule is None:
-            return cls(("segment",), ("all rows",), searched=True)
-        assert rule.binning is not None and rule.levels is not None
-        return cls(
-            rule.expression.columns, rule.levels, ordered=rule.binning.ordered, searched=True, rule=rule
-        )
-
-    def assign(self, rows: FrameRows, unseen: str) -> Ints:
-        """Each row's group under the rule, coded as by `Factor.codes`."""
-        return np.zeros(len(rows), dtype=np.intp) if self.rule is None else self.rule.codes(rows, unseen)
-
-    def describe(self, groups: Iterable[int]) -> str:
-        """The rule that some searched groups make together."""
-        if self.rule is None or self.rule.binning is None:
-            return "all rows"
-        return self.rule.binning.condition(self.names[0], set(groups))
+    def assign_new(self, rows: FrameRows, complete: Bools, unseen: str) -> Ints:
+        """The group of each new row, or -1. Only the ``complete`` rows can raise an error."""
+        return self.codes(rows, self.columns, complete & (unseen == "error"), unseen == "pooled")
 
     @cached_property
     def index(self) -> pd.Index:
@@ -369,6 +347,48 @@ class Grouping:
                 "Correct it, or pass unseen='pooled'."
             )
         return codes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class KMeansGroups(Grouping):
+    """k-means ``segments``, which lie in the columns of ``layout``. They are labelled from 0."""
+
+    segments: Segments
+    layout: Layout
+
+    @classmethod
+    def of(cls, segments: Segments, layout: Layout) -> "KMeansGroups":
+        return cls(("segment",), tuple(range(len(segments.centres))), segments=segments, layout=layout)
+
+    def assign(self, rows: FrameRows) -> Ints:
+        return self.segments.assign(Recipe.prepare(self.layout, rows).build(rows.frame, rows.positions, None))
+
+    def assign_new(self, rows: FrameRows, complete: Bools, unseen: str) -> Ints:
+        x, complete, _ = encode_matrix(self.layout, rows, complete, "error" if unseen == "error" else "nan")
+        return np.where(complete, self.segments.assign(x), -1)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SearchedGroups(Grouping):
+    """What a search found: the levels of a ``rule`` or, if that is None, one group of all the rows."""
+
+    rule: RecodedFactor | None
+
+    @classmethod
+    def of(cls, rule: RecodedFactor | None) -> "SearchedGroups":
+        if rule is None:
+            return cls(("segment",), ("all rows",), rule=None)
+        return cls(rule.expression.columns, rule.levels, ordered=rule.binning.ordered, rule=rule)
+
+    def assign(self, rows: FrameRows) -> Ints:
+        return self.assign_new(rows, np.ones(len(rows), dtype=bool), "error")
+
+    def assign_new(self, rows: FrameRows, complete: Bools, unseen: str) -> Ints:
+        return np.zeros(len(rows), dtype=np.intp) if self.rule is None else self.rule.read(rows, unseen)
+
+    def describe(self, groups: Iterable[int]) -> str:
+        """The rule that some of the groups make together."""
+        return "all rows" if self.rule is None else self.rule.binning.condition(self.names[0], set(groups))
 
 
 def joint_labels(rows: FrameRows, columns: Sequence[str]) -> Labels:

@@ -10,11 +10,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.data.expressions import subject
 from mmstats.data.rows import all_finite
 from mmstats.engine.basis import Span
 from mmstats.errors import MAX_DUMMIES, DataError, LimitError, check_columns
@@ -24,31 +25,42 @@ from mmstats.formula.expression import Expression
 from mmstats.formula.names import Feature
 from mmstats.runtime.lazy import cached_property
 from mmstats.runtime.resources import empty_matrix, threaded_map
-from mmstats.terms.base import Factor, subject
+from mmstats.terms.base import Term
 
 # Factors kept for later products. Keeping them all could double the memory.
 _HELD = 8
 
 
+class MainEffect(NamedTuple):
+    """A term with its ``coding``: the values of its columns at each of its points."""
+
+    term: Term
+    coding: Floats
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A design matrix without its rows. ``factors`` is keyed by code, which products refer to."""
+    """A design matrix without its rows.
+
+    ``spans`` has the columns of the intercept, of each main effect and of each interaction. ``terms`` is
+    keyed by code, and each of the ``products`` multiplies the columns of the terms whose codes it has.
+    """
 
     columns: tuple[str, ...]
     spans: tuple[Span, ...]
-    factors: Mapping[str, Factor]
+    terms: Mapping[str, Term]
     products: tuple[Product, ...]
 
     @property
     def expressions(self) -> list[Expression]:
         """The expression of each factor."""
-        return [factor.expression for factor in self.factors.values()]
+        return [factor.expression for factor in self.terms.values()]
 
     def widths(self, product: Product) -> list[int]:
         """How many columns each factor of a product has."""
-        return [(contrast or self.factors[code]).width for code, contrast in product.items()]
+        return [(contrast or self.terms[code]).width for code, contrast in product.items()]
 
-    def factors_of(self, columns: Bools) -> set[str]:
+    def terms_of(self, columns: Bools) -> set[str]:
         """The codes of the factors that the marked columns are made of."""
         marked = columns.tolist()
         return {
@@ -91,51 +103,39 @@ class Layout:
         return Layout(
             tuple(columns),
             tuple(terms),
-            {code: self.factors[code] for each in products for code in each},
+            {code: self.terms[code] for each in products for code in each},
             products,
         )
 
     def at_points(self, points: Mapping[str, Ints]) -> Floats:
-        """The rows (any number × columns) in which each factor is at these of its `Factor.points`."""
-
-        def fetch(code: str) -> Any:
-            factor = self.factors[code]
-            if factor.levels is not None:
-                return points[code]
-            return (factor.curve.coding if factor.curve else np.eye(factor.width + 1)[:, 1:])[points[code]]
-
-        return self.assemble(max(map(len, points.values()), default=1), fetch)
+        """The rows (any number × columns) in which each factor is at these of its `Term.points`."""
+        count = max(map(len, points.values()), default=1)
+        return self.assemble(count, lambda code: self.terms[code].at_points(points[code]))
 
     def main_effect(self, name: str) -> tuple[int, Floats] | None:
         """The first column and the contrast (levels × columns) of a factor that has a term of its own."""
         for product, span in self._placed():
             for code, contrast in product.items():
-                if len(product) == 1 and contrast and self.factors[code].expression.name == name:
+                if len(product) == 1 and contrast and self.terms[code].expression.name == name:
                     return span.start, contrast.matrix()
         return None
 
-    def main_effects(self) -> dict[int, tuple[Factor, Floats]]:
-        """By the position of its term, each factor that has one to itself, with the columns' values at each
-        of its levels or its curve's points. A plain number has the value 1."""
-        found, places = {}, {term.start: t for t, term in enumerate(self.spans)}
-        for product, span in self._placed():
-            for code, contrast in product.items() if len(product) == 1 else ():
-                factor, t = self.factors[code], places.get(span.start)
-                if t is not None and self.spans[t].name == factor.expression.name:
-                    points = factor.curve.coding if factor.curve else np.ones((1, len(span)))
-                    found[t] = factor, contrast.matrix() if contrast else points
+    @property
+    def main_effects(self) -> dict[int, MainEffect]:
+        """Each term that has a span to itself, by the position of that span."""
+        found, places = {}, {span.start: t for t, span in enumerate(self.spans)}
+        for product, columns in self._placed():
+            if len(product) == 1 and (t := places.get(columns.start)) is not None:
+                ((code, contrast),) = product.items()
+                if self.spans[t].name == (term := self.terms[code]).name:
+                    coding = contrast.matrix() if contrast else term.at_points(np.arange(len(term.points)))
+                    found[t] = MainEffect(term, coding)
         return found
 
-    def prior_roots(self) -> dict[int, list[Floats]]:
-        """For the terms whose prior has a shape: its parts, each as columns × directions of equal variance.
-        A factor's levels have independent effects, so a rare one is shrunken more."""
-        roots = {}
-        for t, (factor, coding) in self.main_effects().items():
-            if factor.curve:
-                roots[t] = factor.curve.prior_roots()
-            elif len(coding) > 2:
-                roots[t] = [np.linalg.pinv(coding - coding.mean(axis=0), 1e-12)]
-        return roots
+    @property
+    def shaped_spans(self) -> list[int]:
+        """The positions of the main effects that are curves or bins."""
+        return [t for t, effect in self.main_effects.items() if effect.term.is_shaped]
 
     def assemble(self, count: int, fetch: Callable[[str], Any], threads: int = 1) -> Floats:
         """A new matrix in Fortran order. ``fetch`` gives a factor's codes or its matrix of numbers."""
@@ -185,20 +185,20 @@ def _fill(column: Floats, product: Product, values: Mapping[str, Any], picks: Se
 
 
 def lay_out(
-    terms: Sequence[TermCodes], features: Mapping[str, Feature], factors: Mapping[str, Factor]
+    terms: Sequence[TermCodes], features: Mapping[str, Feature], factors: Mapping[str, Term]
 ) -> Layout:
     """Code the terms as patsy would."""
     _check_width(terms, factors)
     used = {code: factors[code] for term in terms for code in term}
     stand_ins = {
-        code: StandIn(factor.expression.name, factor.width, factor.levels, features[code].contrast)
+        code: StandIn(factor.name, factor.width, factor.levels, features[code].contrast)
         for code, factor in used.items()
     }
     columns, products, spans = code_terms(terms, stand_ins)
     names = list(columns)
     for term, span in spans.items():
-        if len(term) == 1 and (curve := used[term[0]].curve):
-            names[span] = [f"{used[term[0]].expression.name}[{label}]" for label in curve.labels]
+        if len(term) == 1 and (labels := used[term[0]].column_labels):
+            names[span] = [f"{used[term[0]].expression.name}[{label}]" for label in labels]
     return Layout(tuple(names), _describe(spans, features, used), used, products)
 
 
@@ -206,12 +206,12 @@ def each_factor(layout: Layout) -> Layout:
     """Each expression once, without interactions, and with a column for every level of a factor."""
     columns: list[str] = []
     terms, products = [], []
-    for code, factor in layout.factors.items():
-        name, start, levels = factor.expression.name, len(columns), factor.levels
+    for code, factor in layout.terms.items():
+        name, start, levels = factor.name, len(columns), factor.levels
         columns += [f"{name}[{label}]" for label in levels or range(factor.width)]
         terms.append(Span(name, start, len(columns), (), factor.expression.columns, levels is None))
         products.append({code: None if levels is None else LevelCoding(len(levels))})
-    return Layout(tuple(columns), tuple(terms), layout.factors, tuple(products))
+    return Layout(tuple(columns), tuple(terms), layout.terms, tuple(products))
 
 
 def subsets(items: Sequence[Any]) -> list[tuple[Any, ...]]:
@@ -219,7 +219,7 @@ def subsets(items: Sequence[Any]) -> list[tuple[Any, ...]]:
     return [some for size in range(len(items) + 1) for some in itertools.combinations(items, size)]
 
 
-def _check_width(terms: Sequence[TermCodes], factors: Mapping[str, Factor]) -> None:
+def _check_width(terms: Sequence[TermCodes], factors: Mapping[str, Term]) -> None:
     """Count the columns before any is named: each set of factors is coded once beside each set of numbers."""
     for code in dict.fromkeys(code for term in terms for code in term):
         if (count := len(factors[code].levels or ())) > MAX_DUMMIES:
@@ -242,7 +242,7 @@ def _check_width(terms: Sequence[TermCodes], factors: Mapping[str, Factor]) -> N
 
 
 def _describe(
-    spans: Mapping[TermCodes, slice], features: Mapping[str, Feature], factors: Mapping[str, Factor]
+    spans: Mapping[TermCodes, slice], features: Mapping[str, Feature], factors: Mapping[str, Term]
 ) -> tuple[Span, ...]:
     """A term's parents have some of its bases, each to no higher a power."""
     powers: list[Counter[Any]] = [Counter() for _ in spans]

@@ -25,6 +25,7 @@ from mmstats.data.expressions import (
     Inputs,
     RowCounts,
     UsedRows,
+    checked_values,
     defined_rows,
     explained,
     merge_counts,
@@ -33,11 +34,11 @@ from mmstats.data.expressions import (
 )
 from mmstats.data.frames import Arguments, as_frame, is_polars_frame
 from mmstats.data.labels import count_rows
-from mmstats.data.response import Response, settle_response, survey_response
+from mmstats.data.response import Response, response_sums, settle_response, summed_offset, survey_response
 from mmstats.data.rows import ColumnType, FrameRows, merge_types
-from mmstats.design.design import Design, summed_offset
+from mmstats.design.design import Design
 from mmstats.design.groupings import (
-    Grouping,
+    KMeansGroups,
     Pieces,
     find_segments,
     numbered_clusters,
@@ -52,19 +53,20 @@ from mmstats.families import Family, resolve_family
 from mmstats.formula.expression import Expression
 from mmstats.formula.lexer import spelt
 from mmstats.formula.names import Feature
-from mmstats.formula.shaping import Shaping
 from mmstats.formula.tree import Builtin, walk
 from mmstats.options import Control
 from mmstats.runtime.lazy import Lazy
 from mmstats.runtime.resources import threads_for
-from mmstats.terms.base import Factor, checked_values, settle, survey
-from mmstats.terms.learning import response_sums, settle_candidate, settle_shape, survey_shape
+from mmstats.terms.base import Shaping, Term
+from mmstats.terms.bins import Bins, BinsCall
+from mmstats.terms.factor import Factor
+from mmstats.terms.learning import learn_candidate, learn_term, survey_term
 
 # Up to this many levels, a factor has a coefficient and a test for each.
 MOST_LEVELS_IN_COLUMNS = 100
 
 # Given a draft in which the fine bins are coded factors, and their arguments: those factors with their bins.
-BinChooser = Callable[[Design, Mapping[str, Shaping]], Mapping[str, Factor]]
+BinChooser = Callable[[Design, Mapping[str, BinsCall]], Mapping[str, Term]]
 
 
 def left_to_evidence(plan: Plan) -> list[str]:
@@ -82,32 +84,35 @@ def left_to_evidence(plan: Plan) -> list[str]:
     ]
 
 
-def large_factors(plan: Plan, factors: Mapping[str, Factor]) -> dict[str, Factor]:
-    """The factors to hold as codes: those with many levels that stand alone in the model."""
+def large_factors(plan: Plan, terms: Mapping[str, Term]) -> dict[str, Factor]:
+    """The factors to hold as codes: those with many levels that stand alone in a model with an intercept."""
+    if () not in plan.terms["model"]:
+        return {}
     return {
-        code: factors[code]
-        for code in (left_to_evidence(plan) if () in plan.terms["model"] else ())
-        if len(factors[code].levels or ()) > MOST_LEVELS_IN_COLUMNS
+        code: term
+        for code in left_to_evidence(plan)
+        if isinstance(term := terms[code], Factor)
+        and len(term.levels) > MOST_LEVELS_IN_COLUMNS
         and plan.features[code].contrast is None
-        and not factors[code].has_bins
+        and not term.is_binned
     }
 
 
-def model_layout(plan: Plan, factors: Mapping[str, Factor], coded: Mapping[str, Factor]) -> Layout:
+def model_layout(plan: Plan, factors: Mapping[str, Term], coded: Mapping[str, Term]) -> Layout:
     terms = [term for term in plan.terms["model"] if coded.keys().isdisjoint(term)]
     return lay_out(list(dict.fromkeys([()] * bool(coded) + terms)), plan.features, factors)
 
 
 def with_bins(
-    plan: Plan, factors: Mapping[str, Factor], outline: Callable[[Layout], Design], choose: BinChooser
-) -> dict[str, Factor]:
-    """The factors, once the response has chosen their bins. ``outline`` makes a design of a layout."""
-    shapings = {code: plan.features[code].shaping for code, factor in factors.items() if factor.has_bins}
-    if not shapings:
-        return dict(factors)
-    coded = {code: factors[code] for code in shapings} | large_factors(plan, factors)
-    draft = replace(outline(model_layout(plan, factors, coded)), coded=coded)
-    return {**factors, **choose(draft, {code: own for code, own in shapings.items() if own})}
+    plan: Plan, terms: Mapping[str, Term], outline: Callable[[Layout], Design], choose: BinChooser
+) -> dict[str, Term]:
+    """The terms, once the response has chosen their bins. ``outline`` makes a design of a layout."""
+    if not (fine := {code: term for code, term in terms.items() if isinstance(term, Bins)}):
+        return dict(terms)
+    calls = {code: call for code in fine if isinstance(call := plan.features[code].call, BinsCall)}
+    coded = fine | large_factors(plan, terms)
+    draft = replace(outline(model_layout(plan, terms, coded)), coded=coded)
+    return {**terms, **choose(draft, calls)}
 
 
 def _stem(name: str) -> str:
@@ -237,7 +242,7 @@ def how_to_keep(design: Design) -> str:
 Pass = Callable[[Callable[[FrameRows], Any]], list[Any]]
 Weigh = Callable[[FrameRows], Floats]
 # A `BinChooser` that is first given the draft's sample.
-SampleChooser = Callable[[Sample, Design, Mapping[str, Shaping]], Mapping[str, Factor]]
+SampleChooser = Callable[[Sample, Design, Mapping[str, BinsCall]], Mapping[str, Term]]
 
 
 class Partitions(Protocol):
@@ -295,7 +300,7 @@ def learn_table(plan: Plan, table: InputTable, choose: SampleChooser | None = No
     rows = table.rows
     used = _inputs(plan, rows.types).select(rows)
 
-    def choose_bins(draft: Design, shapings: Mapping[str, Shaping]) -> Mapping[str, Factor]:
+    def choose_bins(draft: Design, shapings: Mapping[str, BinsCall]) -> Mapping[str, Term]:
         return choose(draft.sample_of(used, numbered_clusters), draft, shapings) if choose else {}
 
     design = _learn(
@@ -398,7 +403,7 @@ def _learn(
     waits = (
         len(plan.responses) > 1
         or "var_weights" in plan.roles
-        or any(each.shaping for each in plan.features.values())
+        or any(each.call for each in plan.features.values())
     )
     counted, response = later(count), later(partial(_learn_response, plan, over))
     surveyed = later(lambda: _survey(plan, over, response() if waits else None))
@@ -409,14 +414,14 @@ def _learn(
     if outcome.family.link.is_multiplicative and (offsets or "offset" in plan.roles):
         _check_log_offset(np.array(over(partial(_offset_ends, plan.roles, offsets))))
     observations = max(sum(sizes), counts.used)
-    shaped = partial(settle_shape, family=outcome.family, n_groups=len(grouping.values) if grouping else 0)
+    learn = partial(learn_term, family=outcome.family, n_groups=len(grouping.values) if grouping else 0)
     factors = {
-        code: (shaped if feature.shaping else settle)(feature, [part[at] for part in found], observations)
+        code: learn(feature, [part[at] for part in found], observations)
         for at, (code, feature) in enumerate(features.items())
         if code not in plan.candidates
     }
     candidates = {
-        feature.expression.columns[0]: settle_candidate(
+        feature.expression.columns[0]: learn_candidate(
             feature, [part[at] for part in found], observations, code in plan.optional
         )
         for at, (code, feature) in enumerate(features.items())
@@ -440,7 +445,7 @@ def _learn(
         matrices = Pieces(over, single=len(sizes) == 1).then(read)
         is_level = np.array([not term.numeric for term in space.spans for _ in range(term.start, term.stop)])
         segments = find_segments(matrices, is_level, k, plan.random_state)
-        grouping = Grouping.of_segments(segments, space)
+        grouping = KMeansGroups.of(segments, space)
     return replace(
         outline(model),
         gating_layout=layouts.get("gating"),
@@ -525,15 +530,13 @@ class _Survey:
             checked_values(offset, rows, as_labels=False)
         weights, sums, found = _weights(self.roles, self.outcome, rows), None, list[Any]()
         for code, feature in self.features.items():
-            spiky = code in self.spiky and feature.shaping is not None and feature.shaping.kind == "s"
+            spiky = (
+                code in self.spiky and isinstance(feature.call, Shaping) and feature.call.looks_at_response
+            )
             if spiky and sums is None and self.outcome:
                 sums = response_sums(self.outcome, self.roles, self.offsets, rows)
             try:
-                found.append(
-                    survey_shape(feature, rows, weights, sums if spiky else None)
-                    if feature.shaping
-                    else survey(feature, rows)
-                )
+                found.append(survey_term(feature, rows, weights, sums if spiky else None))
             except DataError:
                 if code not in self.optional:
                     raise

@@ -14,7 +14,7 @@ from mmstats.formula.expansion import Formula, Side, TermCodes, expand, parse
 from mmstats.formula.expression import Expression
 from mmstats.formula.lexer import Source
 from mmstats.formula.names import Feature, Scope
-from mmstats.formula.shaping import Shaping
+from mmstats.terms.curve import SmoothCall
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,7 +162,7 @@ def _candidates(names: Sequence[str], scope: Scope, taken: Collection[str]) -> d
         if name in taken:
             raise OptionError(f"{name!r} is the response, a weight or the like, so it cannot be a candidate.")
         expression = replace(feature.expression, keeps_gaps=True)
-        features[f"<candidate> {name}"] = replace(feature, expression=expression, shaping=Shaping("s"))
+        features[f"<candidate> {name}"] = replace(feature, expression=expression, call=SmoothCall())
     return features
 
 

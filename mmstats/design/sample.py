@@ -16,7 +16,8 @@ from mmstats.data.frames import as_frame
 from mmstats.data.rows import ColumnType, FrameRows, all_finite
 from mmstats.design.layout import Layout
 from mmstats.errors import DataError, FormulaError
-from mmstats.terms.base import Factor
+from mmstats.terms.base import Term
+from mmstats.terms.factor import Factor
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +36,15 @@ class Recipe:
     def prepare(cls, layout: Layout, rows: FrameRows) -> "Recipe":
         """Read what is worth keeping from the rows used."""
         ready: dict[str, Any] = {}
-        factors = dict(layout.factors)
-        for code, factor in layout.factors.items():
+        factors = dict(layout.terms)
+        for code, factor in layout.terms.items():
             if factor.levels is not None:
-                ready[code] = factor.codes(rows).astype(np.int16)
+                ready[code] = factor.read(rows).astype(np.int16)
             elif factor.expression.functions:
-                ready[code] = factor.numbers(rows)
+                ready[code] = factor.read(rows)
             if factor.expression.functions:
                 factors[code] = replace(factor, expression=replace(factor.expression, functions={}))
-        return cls(replace(layout, factors=factors), rows.types, ready)
+        return cls(replace(layout, terms=factors), rows.types, ready)
 
     def build(self, frame: pd.DataFrame, kept: Ints, order: Ints | None, threads: int = 1) -> Floats:
         """The matrix of the rows ``kept``, or of those at the positions ``order`` among them."""
@@ -54,7 +55,7 @@ class Recipe:
 
         def fetch(code: str) -> Any:
             if code not in self.ready:
-                return self.layout.factors[code].numbers(rows)
+                return self.layout.terms[code].read(rows)
             values = self.ready[code] if order is None else self.ready[code][order]
             return values.astype(np.intp) if values.ndim == 1 else values
 
@@ -153,14 +154,14 @@ def encode_matrix(
 
     With ``only``, no other is read.
     """
-    optional = set() if needed is None else layout.factors.keys() - layout.factors_of(needed)
-    expressions = [factor.expression for code, factor in layout.factors.items() if code not in optional]
+    optional = set() if needed is None else layout.terms.keys() - layout.terms_of(needed)
+    expressions = [factor.expression for code, factor in layout.terms.items() if code not in optional]
     mask = defined_rows(expressions, rows, among)
     defined = mask.remaining()
     good, whole = np.ones((2, len(defined)), dtype=bool)
 
     def fetch(code: str) -> Any:
-        factor = layout.factors[code]
+        factor = layout.terms[code]
         if code in optional:
             marks = whole
             values, known = _absent(factor, defined) if only else _attempt(factor, defined, unseen)
@@ -182,28 +183,28 @@ def encode_levels(
     codes = np.tile([len(factor.levels or ()) for factor in factors], (len(rows), 1))
     for place in np.flatnonzero([True] * len(factors) if needed is None else needed).tolist():
         mask = defined_rows([factors[place].expression], rows, among)
-        codes[:, place] = spread(factors[place].codes(mask.remaining(), unseen), mask.keep, -1)
+        codes[:, place] = spread(factors[place].read(mask.remaining(), unseen), mask.keep, -1)
     return codes, among & (codes >= 0).all(axis=1)
 
 
-def _read(factor: Factor, rows: FrameRows, unseen: str) -> tuple[Any, Any]:
+def _read(factor: Term, rows: FrameRows, unseen: str) -> tuple[Any, Any]:
     """A factor's codes or numbers, and which rows have them. None means all."""
     if factor.levels is not None:
-        codes = factor.codes(rows, unseen)
+        codes = factor.read(rows, unseen)
         return np.maximum(codes, 0), codes >= 0
-    values = factor.numbers(rows)
+    values = factor.read(rows)
     if factor.expression.column is None and not all_finite(values):
         return np.nan_to_num(values), ~np.isnan(values).any(axis=1)
     return values, None
 
 
-def _absent(factor: Factor, rows: FrameRows) -> tuple[Any, Bools]:
+def _absent(factor: Term, rows: FrameRows) -> tuple[Any, Bools]:
     """Stand-ins for a factor that no row has."""
     shape = (len(rows), factor.width) if factor.levels is None else len(rows)
     return np.broadcast_to(0.0 if factor.levels is None else 0, shape), np.zeros(len(rows), dtype=bool)
 
 
-def _attempt(factor: Factor, rows: FrameRows, unseen: str) -> tuple[Any, Bools | None]:
+def _attempt(factor: Term, rows: FrameRows, unseen: str) -> tuple[Any, Bools | None]:
     """As `_read`, for a factor whose columns may be absent or hold anything."""
     try:
         mask = defined_rows([factor.expression], rows)

@@ -84,7 +84,7 @@ def _following_formula(record: Record, formula: str, scope: Scope) -> dict[str, 
     side = expand(new, scope.columns, [])
     names = [":".join(side.sources[code].name for code in term) for term in side.terms]
     features = [scope.feature(side.sources[term[0]]) for term in side.terms if term]
-    shaped = [feature.expression.column for feature in features if feature.shaping]
+    shaped = [feature.expression.column for feature in features if feature.call]
     keywords = options_of_terms(record, names, shaped)
     if record.design.family_guessed and new.response_name != old.response_name:
         keywords["family"] = None

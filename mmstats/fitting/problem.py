@@ -21,7 +21,9 @@ from mmstats.models.single import estimate_alpha
 from mmstats.options import Options
 from mmstats.selection.ard import Prior
 from mmstats.selection.collinear import screened_sets
-from mmstats.terms.base import Factor
+from mmstats.terms.base import Term
+from mmstats.terms.bins import RecodedFactor
+from mmstats.terms.line import Line
 
 
 def build_problem(design: Design, rows: Rows, options: Options) -> tuple[Problem, Prior]:
@@ -61,8 +63,8 @@ def build_problem(design: Design, rows: Rows, options: Options) -> tuple[Problem
         problem,
         trusts_variance=options.trusts_variance,
         chains=tuple(chains),
-        has_bins=any(factor.has_bins for factor in design.layout.factors.values()),
-        has_curves=any(factor.curve for factor in design.layout.factors.values()),
+        has_bins=any(factor.is_binned for factor in design.layout.terms.values()),
+        has_curves=any(factor.is_smooth for factor in design.layout.terms.values()),
     )
     if problem.chains and options.components is not None:
         raise OptionError("A mixture cannot keep bins monotone. Leave out monotone=.")
@@ -122,7 +124,7 @@ def multilevel_plan(design: Design, options: Options, sampled: bool = False) -> 
         min_events=options.min_events,
         max_models=options.max_models,
         straight=_straight_columns(design),
-        shaped=tuple(t for t, (factor, _) in design.layout.main_effects().items() if factor.is_shaped),
+        shaped=tuple(design.layout.shaped_spans),
         monotone=tuple(chain.term for chain in find_chains(design, options)),
     )
 
@@ -132,8 +134,8 @@ def _straight_columns(design: Design) -> tuple[int, ...]:
     alone = Counter(term.variables for term in design.spans)
     return tuple(
         design.spans[t].start
-        for t, (factor, _) in design.layout.main_effects().items()
-        if not (factor.levels or factor.curve)
+        for t, (factor, _) in design.layout.main_effects.items()
+        if isinstance(factor, Line)
         and factor.width == 1 == len(factor.expression.columns) == alone[design.spans[t].variables]
     )
 
@@ -164,9 +166,13 @@ def term_key(name: object) -> frozenset[str]:
 
 
 def prior_roots(design: Design, selecting: bool) -> PriorRoots:
-    """Without selection no prior matters, but groups still rescale a curve's line."""
-    effects = design.layout.main_effects()
-    return {t: roots for t, roots in design.layout.prior_roots().items() if selecting or effects[t][0].curve}
+    """For each main effect whose prior has parts. Without selection no prior matters, but groups still
+    rescale a curve's line."""
+    return {
+        t: roots
+        for t, (term, coding) in design.layout.main_effects.items()
+        if (selecting or term.is_smooth) and (roots := term.prior_roots(coding)) is not None
+    }
 
 
 def coded_factors(design: Design) -> CodedFactors:
@@ -174,7 +180,7 @@ def coded_factors(design: Design) -> CodedFactors:
     return CodedFactors(tuple(factor.n_cells for factor in design.coded.values()))
 
 
-def sign_of(factor: Factor, options: Options) -> int:
+def sign_of(factor: Term, options: Options) -> int:
     """The way in which signs= has a curve or bins go, or 0."""
     return next((int(sign) for name, sign in options.signs.items() if _names_shape(name, factor)), 0)
 
@@ -182,11 +188,8 @@ def sign_of(factor: Factor, options: Options) -> int:
 def find_chains(design: Design, options: Options) -> list[Chain]:
     """What signs= and monotone= ask for."""
     chains, columns = [], list(map(_squeezed, design.columns))
-    for t, (factor, coding) in design.layout.main_effects().items():
-        size = len(factor.curve.knots) if factor.curve else 0
-        direction = sign_of(factor, options)
-        if binning := factor.binning:
-            size, direction = len(set(binning.members[: binning.free])), direction or binning.direction
+    for t, (factor, coding) in design.layout.main_effects.items():
+        size, direction = factor.n_ordered, sign_of(factor, options) or factor.direction
         if direction and size > 1:
             places = np.where(coding.any(axis=1), design.spans[t].start + coding.argmax(axis=1), -1)
             chains.append(Chain(t, tuple(places[:size].tolist()), direction))
@@ -194,7 +197,7 @@ def find_chains(design: Design, options: Options) -> list[Chain]:
     for name, sign in options.signs.items():
         if _squeezed(name) in columns and name != "Intercept":
             column = columns.index(_squeezed(name))
-        elif any(_names_shape(name, factor) for factor in design.layout.factors.values()):
+        elif any(_names_shape(name, factor) for factor in design.layout.terms.values()):
             continue
         elif (term := design.spans[_find_term(design, name)]).width == 1 and name != "Intercept":
             column = term.start
@@ -207,21 +210,20 @@ def find_chains(design: Design, options: Options) -> list[Chain]:
     return chains
 
 
-def _names_shape(name: str, factor: Factor) -> bool:
+def _names_shape(name: str, factor: Term) -> bool:
     """Whether this is the name of a curve or of bins that have an order, or of their column."""
-    has_order = factor.curve or (factor.binning and factor.binning.ordered)
-    return bool(has_order) and (
-        name == factor.expression.column or _squeezed(name) == _squeezed(factor.expression.name)
+    return factor.n_ordered > 0 and (
+        name == factor.expression.column or _squeezed(name) == _squeezed(factor.name)
     )
 
 
 def _is_one_bin(design: Design, name: str) -> bool:
     """Such a term has no column, so nothing can be asked of it."""
-    factors = design.layout.factors.values()
+    factors = design.layout.terms.values()
     return any(
-        _squeezed(each.expression.name) == _squeezed(name)
+        _squeezed(each.name) == _squeezed(name)
         for each in factors
-        if each.binning and len(each.levels or ()) == 1
+        if isinstance(each, RecodedFactor) and len(each.levels) == 1
     )
 
 

@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Ints
-from mmstats.data.expressions import read_labels
+from mmstats.data.expressions import read_labels, subject
 from mmstats.data.frames import as_frame, is_array, is_dask_frame
 from mmstats.data.rows import ColumnType, FrameRows
 from mmstats.design.design import Design
-from mmstats.design.groupings import Grouping, numbered_clusters
+from mmstats.design.groupings import Grouping, SearchedGroups, numbered_clusters
 from mmstats.design.layout import Layout
 from mmstats.engine.basis import Span
 from mmstats.errors import (
@@ -36,8 +36,8 @@ from mmstats.formula.names import Scope
 from mmstats.options import Options
 from mmstats.records.record import Record
 from mmstats.records.several import MultilevelRecord
-from mmstats.terms.base import Factor, subject
-from mmstats.terms.bins import Binning
+from mmstats.terms.bins import Binning, binned
+from mmstats.terms.factor import Factor
 
 # Independent samples can agree in a few entries of a table. They do not agree in this many values by chance.
 FEWEST_AGREEMENTS = 12
@@ -58,9 +58,9 @@ def frozen_design(
         for term, factor in [(0, segment)] * ("Intercept" in layout.columns) + [(t, slopes) for t in own]:
             layout = _crossed(layout, term, factor)
         types.setdefault(segment.expression.columns[0], ColumnType("label"))
-    coded = {code: factor for code, factor in design.coded.items() if factor.expression.name in kept}
+    coded = {code: factor for code, factor in design.coded.items() if factor.name in kept}
     names = [term.name for term in layout.spans if term.name != "Intercept"] + [
-        each.expression.name for each in coded.values()
+        each.name for each in coded.values()
     ]
     names = (
         ["0"] * ("Intercept" not in layout.columns)
@@ -80,12 +80,18 @@ def frozen_design(
 
 
 def _segments(grouping: Grouping, members: Ints, title: str) -> Factor:
-    if (rule := grouping.rule) is not None and rule.binning is not None:
+    if isinstance(grouping, SearchedGroups) and (rule := grouping.rule):
         expression, binning = rule.expression, rule.binning.merged(members[list(rule.binning.members)], 0)
     elif len(grouping.columns) == 1 and not is_array(grouping.columns[0], "groups"):
         expression = Scope(grouping.columns, {}).expression(Source.of_column(grouping.columns[0]))
         binning = Binning(
-            None, grouping.values, tuple(members.tolist()), len(members), grouping.ordered, False
+            None,
+            grouping.values,
+            tuple(members.tolist()),
+            len(members),
+            grouping.ordered,
+            chosen=False,
+            direction=0,
         )
     else:
         raise UnavailableError(
@@ -96,17 +102,17 @@ def _segments(grouping: Grouping, members: Ints, title: str) -> Factor:
         raise UnavailableError(
             f"refit() takes at most {MAX_DUMMIES:,} intercepts, not {members.max() + 1:,}. Merge the groups."
         )
-    name = f"{title}({grouping.names[0]})"
+    term = binned(replace(expression, name=f"{title}({grouping.names[0]})"), binning)
     if binning.cuts is None and len(binning.members) == binning.missing_cell:
-        return Factor(replace(expression, name=name)).binned(binning)
+        return term
     # Levels or intervals may have joined the missing values, which the labels of bins cannot say.
-    labels = tuple(binning.condition(grouping.names[0], {each}) for each in range(members.max() + 1))
-    return Factor(replace(expression, name=name), levels=labels, binning=binning)
+    rules = (binning.condition(grouping.names[0], {each}) for each in range(members.max() + 1))
+    return replace(term, levels=tuple(rules))
 
 
 def _crossed(layout: Layout, t: int, factor: Factor) -> Layout:
     """With one more term: how term ``t`` differs at each later level of the factor from that at its first."""
-    term, name, levels = layout.spans[t], factor.expression.name, factor.points
+    term, name, levels = layout.spans[t], factor.name, factor.points
     stem = "" if term.name == "Intercept" else f"{term.name}:"
     columns = list(layout.columns)
     start = term.start
@@ -125,7 +131,7 @@ def _crossed(layout: Layout, t: int, factor: Factor) -> Layout:
     return Layout(
         tuple(columns),
         (*layout.spans, added),
-        {**layout.factors, name: factor},
+        {**layout.terms, name: factor},
         (*layout.products, *products),
     )
 
@@ -181,7 +187,7 @@ def _frozen(record: Record) -> Design:
 
 def _refuse_new_levels(design: Design, rows: FrameRows) -> None:
     remedy = "A refit keeps the levels as they were: drop those rows, or call update(data=...) to fit afresh."
-    for factor in design.factors.values():
+    for factor in design.terms.values():
         if factor.labels is not None and (new := factor.cells(rows, "nan") < 0).any():
             levels = read_labels(factor.expression, rows.where(new)).describe(new[new])
             raise DataError(f"{subject(factor.expression)} has {levels}, which the fit never saw. {remedy}")
@@ -190,7 +196,7 @@ def _refuse_new_levels(design: Design, rows: FrameRows) -> None:
 def _plain(record: Record, design: Design) -> Options:
     """No shrinkage, with the same covariance and signs."""
     options, terms = record.options, tuple(term.name for term in design.spans if term.name != "Intercept")
-    shaped = [factor.expression.column for factor in design.layout.factors.values() if factor.is_shaped]
+    shaped = [factor.expression.column for factor in design.layout.terms.values() if factor.is_shaped]
     select = "laplace" if options.select else False
     return Options(
         select=select,

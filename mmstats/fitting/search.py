@@ -9,7 +9,7 @@ import numpy as np
 
 from mmstats.arrays import Floats, Ints
 from mmstats.design.design import Design
-from mmstats.design.groupings import Grouping, Search
+from mmstats.design.groupings import Search, SearchedGroups
 from mmstats.design.sample import Sample
 from mmstats.engine.coded import CodedFactors
 from mmstats.engine.problem import Problem
@@ -37,7 +37,7 @@ from mmstats.records.several import MultilevelRecord
 from mmstats.records.terms import frozen_shapes
 from mmstats.runtime.progress import progress_bar
 from mmstats.selection.ard import Prior
-from mmstats.terms.base import Factor
+from mmstats.terms.bins import RecodedFactor
 
 _MOST_FITTED = 3
 
@@ -46,15 +46,14 @@ class _Offer(NamedTuple):
     """A candidate's groups as a ``factor``, whose cells are at this ``place`` in a block.
     ``shapes`` are the shaped terms of its column."""
 
-    factor: Factor
+    factor: RecodedFactor
     place: int
     shapes: tuple[int, ...]
 
     @property
     def groups(self) -> Ints:
-        """Each cell's."""
-        assert self.factor.binning is not None
-        return np.array(self.factor.binning.members)
+        """The group of each fine bin."""
+        return self.factor.cell_levels
 
     def build_problem(self, problem: Problem) -> Problem:
         """A column's own shape that differs along that column is another curve, and no segment: it is
@@ -84,7 +83,9 @@ def search_segments(
     limits = {name: getattr(options, name) or getattr(design.search, name) for name in LIMITS}
 
     def segmented(problem: Problem, prior: Prior, offer: _Offer | None) -> tuple[Design, MultilevelFit]:
-        final = replace(design, grouping=Grouping.of_rule(offer and offer.factor), search=None, candidates={})
+        final = replace(
+            design, grouping=SearchedGroups.of(offer.factor if offer else None), search=None, candidates={}
+        )
         plan = multilevel_plan(final, options, problem.is_sampled)
         plan = replace(plan, shaped=(), searched=tried, **limits)
         grouped = offer.build_problem(problem) if offer else problem
@@ -123,7 +124,7 @@ def _try_all(
     vary, null = varying_terms(design, options) or None, "chi2" if options.null == "chi2" else "robust"
     shapes = {
         t: factor.expression.columns
-        for t, (factor, _) in design.layout.main_effects().items()
+        for t, (factor, _) in design.layout.main_effects.items()
         if factor.is_shaped
     }
     if len(working_columns(problem.basis, vary)) <= problem.basis.has_constant and not design.tallied:
@@ -141,11 +142,8 @@ def _try_all(
 
     with progress_bar(options.control, "Searching", len(usable), "column") as bar:
         for place, (name, factor) in enumerate(usable.items(), len(design.tallied)):
-            assert factor.binning is not None
             cells, binning = survey[factors.spans[place]], factor.binning
-            merged = factor.binned(
-                binning.merged(candidate_groups(cells[:, 0], binning.free, binning.ordered), 0)
-            )
+            merged = factor.merged(candidate_groups(cells[:, 0], binning.free, binning.ordered))
             offers[name] = offer = _Offer(
                 merged, place, tuple(t for t, columns in shapes.items() if columns == (name,))
             )

@@ -28,7 +28,6 @@ from mmstats.errors import DataError
 from mmstats.fitting.problem import build_problem, coded_factors, mixture_plan, multilevel_plan, sign_of
 from mmstats.fitting.search import search_segments
 from mmstats.fitting.specification import FinishedFit, Specification, Training
-from mmstats.formula.shaping import Shaping
 from mmstats.models.mixture.fit import MixtureFit, check_mixture_limits, fit_mixture
 from mmstats.models.multilevel.fit import MultilevelFit, fit_multilevel
 from mmstats.models.multilevel.structure import check_group_limits
@@ -41,7 +40,7 @@ from mmstats.runtime.resources import ONE_THREAD, keeping_threads, thread_count,
 from mmstats.scoring.snapshot import Development
 from mmstats.selection.ard import Prior
 from mmstats.selection.cuts import BinRule, choose_bins
-from mmstats.terms.base import Factor
+from mmstats.terms.bins import Bins, BinsCall, RecodedFactor
 
 # Below this many columns, BLAS's own threads cost more than they save: NumPy and SciPy each have a set, which
 # spins while the other works.
@@ -175,31 +174,26 @@ _DIRECTIONS = {None: (0,), "up": (1,), "down": (-1,), "auto": (1, -1)}
 
 
 def _bins_of_sample(
-    options: Options, sample: Sample, draft: Design, shapings: Mapping[str, Shaping]
-) -> dict[str, Factor]:
+    options: Options, sample: Sample, draft: Design, calls: Mapping[str, BinsCall]
+) -> dict[str, RecodedFactor]:
     """`bins_of_rows` for rows in this process."""
-    return bins_of_rows(options, memory_rows(draft, sample, options.control), draft, shapings)
+    return bins_of_rows(options, memory_rows(draft, sample, options.control), draft, calls)
 
 
 def bins_of_rows(
-    options: Options, rows: Rows, draft: Design, shapings: Mapping[str, Shaping]
-) -> dict[str, Factor]:
+    options: Options, rows: Rows, draft: Design, calls: Mapping[str, BinsCall]
+) -> dict[str, RecodedFactor]:
     """The draft's leading coded factors, with their bins. Each group has its own intercept meanwhile."""
-    rules, factors, fine = [], coded_factors(draft), {}
-    for code, shaping in shapings.items():
-        fine[code] = binning = draft.coded[code].binning
-        assert binning is not None
-        sign = sign_of(draft.coded[code], options)
-        directions = (sign,) if sign else _DIRECTIONS[shaping.monotone if binning.ordered else None]
-        rules.append(BinRule(binning.free, binning.ordered, shaping.min_share, directions, binning.chosen))
+    rules, factors = [], coded_factors(draft)
+    fine = {code: term for code, term in draft.coded.items() if isinstance(term, Bins)}
+    for code, term in fine.items():
+        call, binning, sign = calls[code], term.binning, sign_of(term, options)
+        directions = (sign,) if sign else _DIRECTIONS[call.monotone if binning.ordered else None]
+        rules.append(BinRule(binning.free, binning.ordered, call.min_share, directions, binning.chosen))
     plain = replace(options, combine=False, keep=(), precision={}, signs={}, vary=None)
     with blas_threads(draft), refusing_breakdown(draft):
         problem = build_problem(draft, rows, plain)[0]
         found = choose_bins(
             problem, factors.with_groups(rows.n_groups) if rows.n_groups > 1 else factors, rules
         )
-    return {
-        code: draft.coded[code].binned(binning.merged(*chosen))
-        for (code, binning), chosen in zip(fine.items(), found, strict=True)
-        if binning
-    }
+    return {code: term.merged(*chosen) for (code, term), chosen in zip(fine.items(), found, strict=True)}

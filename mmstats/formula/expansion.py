@@ -6,9 +6,10 @@ cannot be stopped when ``(a + b + ...)**10`` makes millions of terms.
 
 import ast
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from itertools import chain, pairwise
+from typing import Any, ClassVar, Self
 
 from mmstats.errors import MAX_EXPANSION, MAX_INTERACTION, FormulaError, LimitError, check_columns
 from mmstats.formula.lexer import (
@@ -23,12 +24,34 @@ from mmstats.formula.lexer import (
     split,
     to_source,
 )
-from mmstats.formula.shaping import ARGUMENTS
 
 _PRECEDENCE = {"+": 100, "-": 100, "*": 200, "/": 200, ":": 300, "**": 500}
 
 # A term is the codes of its factors, in the order typed. The intercept has none.
 TermCodes = tuple[str, ...]
+
+# The functions that make a kind of term, such as s() and bins(), by name. Each enters itself.
+TERM_FUNCTIONS: dict[str, type["TermCall"]] = {}
+
+
+@dataclass(frozen=True)
+class TermCall:
+    """A call of such a ``function``. The fields of a subclass are its arguments after the first."""
+
+    function: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if "function" in vars(cls):
+            TERM_FUNCTIONS[cls.function] = cls
+
+    @classmethod
+    def arguments(cls) -> tuple[str, ...]:
+        return "data", *(each.name for each in fields(cls))
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        """The call with the arguments that were given. Raises ValueError with a message for the user."""
+        return cls(**given)
 
 
 @dataclass(frozen=True)
@@ -80,7 +103,7 @@ def _is_call(run: Sequence[Word], function: str) -> bool:
 
 def _is_dot_in_shape(run: Sequence[Word]) -> bool:
     """Whether the words are s(.) or bins(.), perhaps with more arguments."""
-    is_shaped = any(_is_call(run, function) for function in ARGUMENTS)
+    is_shaped = any(_is_call(run, function) for function in TERM_FUNCTIONS)
     return is_shaped and is_symbol(run[2], ".") and is_symbol(run[3], ",", ")")
 
 

@@ -19,9 +19,9 @@ import patsy
 
 from mmstats.errors import MAX_DEPTH, LimitError
 from mmstats.formula.contrasts import CONTRASTS, picklable
+from mmstats.formula.expansion import TERM_FUNCTIONS, TermCall
 from mmstats.formula.expression import Expression, mark_gap_tolerant, may_fill
 from mmstats.formula.lexer import MARKER, Source, spelt
-from mmstats.formula.shaping import ARGUMENTS, Shaping
 from mmstats.formula.transforms import STATISTICS, TRANSFORMS, is_stateful
 from mmstats.formula.tree import (
     Attribute,
@@ -64,7 +64,7 @@ _INSTEAD = {
     "cbind": "it on the left, as in cbind(successes, failures) ~ x",
     "offset": "it as a term of its own, as in y ~ x + offset(z)",
     **dict.fromkeys(_FACTOR_ARGUMENTS, "it outermost, as in C(x > 0)"),
-    **{name: f"it outermost, as in {name}(log(x))" for name in ARGUMENTS},
+    **{name: f"it outermost, as in {name}(log(x))" for name in TERM_FUNCTIONS},
 }
 
 
@@ -83,7 +83,7 @@ class Feature:
     contrast: Any = None
     levels: tuple[Any, ...] | None = None
     typed: str = ""
-    shaping: Shaping | None = None
+    call: TermCall | None = None
 
 
 def no_such_column(name: str, columns: Collection[str]) -> str:
@@ -106,13 +106,13 @@ class Scope:
     @property
     def shapers(self) -> list[str]:
         """Those of s and bins that the caller has not defined."""
-        return [name for name in ARGUMENTS if not callable(self.namespace.get(name))]
+        return [name for name in TERM_FUNCTIONS if not callable(self.namespace.get(name))]
 
     def expression(self, source: Source) -> Expression:
         """Compile a response or an offset."""
         feature = self.feature(source)
-        if feature.shaping:
-            raise source.error(f"{feature.shaping.kind}() is for features, not for a response or an offset.")
+        if feature.call:
+            raise source.error(f"{feature.call.function}() is for features, not for a response or an offset.")
         return feature.expression
 
     def feature(self, source: Source) -> Feature:
@@ -126,7 +126,7 @@ class Scope:
             python = ast.parse(source.code, mode="eval").body
             python = _Elementwise().visit(python) if MARKER in source.code else python
             feature = self._feature(python, source)
-            column = feature.expression.column if feature.shaping else None
+            column = feature.expression.column if feature.call else None
             return replace(feature, typed=source.typed if column is None else spelt(column))
         except (SyntaxError, UnicodeError):
             message = (
@@ -143,7 +143,9 @@ class Scope:
 
     def _feature(self, tree: ast.expr, source: Source) -> Feature:
         function = (_dotted(tree.func) if isinstance(tree, ast.Call) else None) or ""
-        names = _FACTOR_ARGUMENTS.get(function) or (ARGUMENTS[function] if function in self.shapers else None)
+        names = _FACTOR_ARGUMENTS.get(function) or (
+            TERM_FUNCTIONS[function].arguments() if function in self.shapers else None
+        )
         if not isinstance(tree, ast.Call) or names is None:
             expression = self._reading_rows(tree, source)
             return Feature(expression, *as_power(expression.tree))
@@ -151,17 +153,19 @@ class Scope:
         given |= {str(item.arg): item.value for item in tree.keywords}
         if "data" not in given or len(given) != len(tree.args + tree.keywords) or set(given) - set(names):
             raise source.error(f"Write {function}({', '.join(names)}); all but the first may be left out.")
-        data, is_shaped = given.pop("data"), function in ARGUMENTS
+        data, is_shaped = given.pop("data"), function in TERM_FUNCTIONS
         as_factor = is_shaped and isinstance(data, ast.Call) and _dotted(data.func) in _FACTOR_ARGUMENTS
         inner = self._feature(data, source) if as_factor else Feature(self._reading_rows(data, source), None)
         options = {name: self._option(node, source) for name, node in given.items()}
         if is_shaped:
             try:
-                shaping = Shaping.read(function, options)
+                call = TERM_FUNCTIONS[function].read(
+                    {name: value for name, value in options.items() if value is not None}
+                )
             except (ValueError, TypeError) as error:
                 raise source.error(str(error)) from None
             expression = replace(inner.expression, keeps_gaps=True)
-            return replace(inner, expression=expression, base=source.code, contrast=None, shaping=shaping)
+            return replace(inner, expression=expression, base=source.code, contrast=None, call=call)
         levels = options.get("levels")
         if levels is not None and (not np.iterable(levels) or pd.Index(list(levels)).has_duplicates):
             raise source.error("levels must be a list without repeats.")

@@ -14,6 +14,7 @@ from scipy import linalg
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.design.design import Design
+from mmstats.design.groupings import SearchedGroups
 from mmstats.design.sample import Encoded
 from mmstats.display.numbers import format_group, list_names
 from mmstats.engine.basis import CollinearSet
@@ -280,13 +281,7 @@ class Record:
         if frozen and estimate.cov is not None:
             roots = (frozen.get(term.name, np.zeros((term.width, 0))) for term in layout.spans)
             estimate = replace(estimate, cov=estimate.cov.plus(linalg.block_diag(*roots)))
-        chosen = {
-            code
-            for code, factor in layout.factors.items()
-            if (factor.binning and factor.binning.chosen)
-            or (factor.curve and factor.curve.spikes)
-            or factor.expression.name in frozen
-        }
+        chosen = {code for code, factor in layout.terms.items() if factor.is_chosen or factor.name in frozen}
         return Wald(
             estimate,
             self.columns.aliased,
@@ -324,7 +319,7 @@ class Record:
     def group_names(self, groups: Iterable[int]) -> list[str]:
         """Group values as text."""
         assert self.design.grouping is not None and self.design.group_labels is not None
-        if self.design.grouping.searched:
+        if isinstance(self.design.grouping, SearchedGroups):
             return [self.design.grouping.describe([group]) for group in groups]
         return list(map(format_group, self.design.group_labels[list(groups)]))
 
@@ -333,7 +328,7 @@ class Record:
         grouping = self.design.grouping
         return (
             grouping.describe(groups)
-            if grouping and grouping.searched
+            if isinstance(grouping, SearchedGroups)
             else list_names(self.group_names(groups), most)
         )
 

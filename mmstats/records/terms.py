@@ -1,4 +1,6 @@
-"""The one test of each curve, each term with bins, each factor with many levels, and each combination."""
+"""What a fit records of the terms that are read as a whole: curves, bins, factors with many levels, and
+combinations. Each has one test of no effect at all, and the first three have totals and errors.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +24,8 @@ from mmstats.records.record import Record, ShapeRecord, SingleRecord, TermTest
 from mmstats.runtime.lazy import cached_property
 from mmstats.selection.random_intercepts import RandomInterceptFit
 from mmstats.similarity import holm
-from mmstats.terms.base import Factor
+from mmstats.terms.base import Term
+from mmstats.terms.factor import Factor
 
 
 def whole_term_tests(
@@ -38,8 +41,8 @@ def whole_term_tests(
         found.setdefault(names, []).extend(wald.log_p_of(columns, each) for each in contrasts)
 
     # Many cells or columns would dilute a line or a combination, where an effect is likeliest.
-    for t, (factor, _) in design.layout.main_effects().items():
-        if factor.curve and (parts := factor.curve.prior_roots()):
+    for t, (factor, coding) in design.layout.main_effects.items():
+        if factor.is_smooth and (parts := factor.prior_roots(coding)):
             columns = np.arange(design.spans[t].start, design.spans[t].stop)
             add(columns, parts[0].T @ cov[columns[:, None], columns])
     for each in (each for each in record.columns.sets if each.combined):
@@ -66,20 +69,20 @@ class _CellTests:
         factors = CodedFactors(tuple(factor.n_cells for factor in design.tallied))
         sizes = np.array(tally(self.problem.rows, factors.sizes))
         for place, (factor, span) in enumerate(zip(design.tallied, factors.spans, strict=True)):
-            ordered = bool(factor.curve or (factor.binning and factor.binning.ordered))
+            ordered = factor.n_ordered > 0
             given, null, others = self._without(place, factor)
             groups = lumped(self.problem, Tally(*sizes[:, span]), ordered)
-            found[factor.expression.name] = compare_cells(given, place, groups, null, others).log_p
+            found[factor.name] = compare_cells(given, place, groups, null, others).log_p
         return found
 
-    def _without(self, place: int, factor: Factor) -> tuple[Problem, Floats, Bools]:
+    def _without(self, place: int, factor: Term) -> tuple[Problem, Floats, Bools]:
         """One step to the fit without a factor: its problem, its coefficients, and the columns to fit
         again."""
         design, problem, basis, levels = self.record.design, self.problem, self.problem.basis, self.levels
         if levels and place < len(design.coded):
             null, effects = levels.unpruned(without=place)
             return levels.offset_problem(effects), null, ~levels.problem.basis.shared_columns
-        codes = {code for code, each in design.layout.factors.items() if each is factor}
+        codes = {code for code, each in design.layout.terms.items() if each is factor}
         others = np.ones(basis.width, dtype=bool)
         for source in set(
             self.record.per_column(range(len(design.spans)))[list(design.layout.columns_of(codes))]
@@ -141,17 +144,17 @@ def shape_records(
     """The coded factors' come first. Where groups have ``shared`` the shapes, their relevance is
     ``evidence``'s."""
     found = _tallied(design, problem)
-    for place, factor in enumerate(design.coded.values()):
+    for place, coded in enumerate(design.coded.values()):
         assert levels is not None
-        found[factor.expression.name] = _with_levels(found[factor.expression.name], levels, place)
+        found[coded.name] = _with_levels(found[coded.name], levels, place)
     information = evidence.information if evidence and problem.has_curves else None
     cov = None if information is None else inverse_root(information).pseudo_inverse
-    for t, (factor, _) in design.layout.main_effects().items():
+    for t, (factor, _) in design.layout.main_effects.items():
         if not factor.is_shaped:
             continue
         term = design.spans[t]
         shape = found.get(term.name, ShapeRecord(term.name))
-        if evidence and cov is not None and factor.curve:
+        if evidence and cov is not None and factor.is_smooth:
             shape = replace(shape, prior=_raised_prior(evidence, cov, t, slice(term.start, term.stop)))
         if evidence and shared and (parts := evidence.basis.terms_of(t)):
             shape = replace(
@@ -194,17 +197,17 @@ def level_effects(levels: RandomInterceptFit | None) -> tuple[Floats, ...]:
 
 
 def _tallied(design: Design, problem: Problem) -> dict[str, ShapeRecord]:
-    if not (tallied := [factor for factor in design.tallied if factor.levels]):
+    if not (tallied := [factor for factor in design.tallied if isinstance(factor, Factor)]):
         return {}
     factors, found = CodedFactors(tuple(factor.n_cells for factor in tallied)), {}
     totals = np.column_stack(
         tally(problem.rows if problem.bare_rows is None else problem.bare_rows, factors.sizes)
     )
     for factor, span in zip(tallied, factors.spans, strict=True):
-        members = np.array(factor.binning.members) if factor.binning else np.arange(factor.n_cells)
+        members = factor.cell_levels
         cases, response, at_risk, rows = add_by(members, totals[span], members.max() + 1).T
-        shape = ShapeRecord(factor.expression.name, rows=rows if problem.is_sampled else cases)
-        if factor.has_bins:
+        shape = ShapeRecord(factor.name, rows=rows if problem.is_sampled else cases)
+        if factor.is_binned:
             at_risk = (
                 at_risk * np.exp(-problem.basis.base) if problem.family.link.is_multiplicative else cases
             )

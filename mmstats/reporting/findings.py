@@ -52,6 +52,7 @@ from mmstats.summaries.parts import (
 )
 from mmstats.summaries.verdict import multilevel_verdict, remarks
 from mmstats.tables.coefficients import relevance_table
+from mmstats.terms.curve import Curve
 
 _MOST_TABLES = 24
 _DIGITS = 7
@@ -110,13 +111,12 @@ def _own_intercepts(result: MultilevelResult) -> Table:
 def _how_to_read(result: AnyResult) -> str:
     record = result.record
     text = "A name such as x[T.a] is 1 where x is a, and else 0. " * bool(record.design.factor_levels)
-    if any(factor.curve for factor in record.design.factors.values()):
+    if curves := [term for term in record.design.terms.values() if isinstance(term, Curve)]:
         text += (
             "s(x)[5] is 1 where x is 5, and falls in a straight line to 0 at the next knot on either side. "
         )
-        text += "s(x)[= 7] is 1 where x is just 7, and the term's other columns are then 0. " * any(
-            factor.curve and factor.curve.spikes for factor in record.design.factors.values()
-        )
+        if any(curve.basis.spikes for curve in curves):
+            text += "s(x)[= 7] is 1 where x is just 7, and the term's other columns are then 0. "
     if record.options.select or record.design.grouping:
         text += "The equations use the estimates, which are shrunken and predict. "
     errors = " or ".join(COVARIANCES[kind] for kind in cov_types(result.record))
@@ -147,7 +147,7 @@ def equation(record: Record, params: pd.Series) -> Equation:
         + f" × {name}" * (name != "Intercept")
         for name, value in params[params != 0].items()
     ]
-    terms += [f"+ effect of {factor.expression.name}" for factor in design.coded.values()]
+    terms += [f"+ effect of {factor.name}" for factor in design.coded.values()]
     terms += [f"+ ({offset.name})" for offset in design.offsets]
     for role, form in (("offset", "+ {}"), ("exposure", "+ log({})")):
         if role in design.roles:

@@ -71,8 +71,8 @@ class Author:
             )
         labels = {name: str(label) for name, label in (labels or {}).items() if name in design.columns_read}
         names = dict(labels)
-        for factor in design.factors.values():
-            name, columns = factor.expression.name, factor.expression.columns
+        for factor in design.terms.values():
+            name, columns = factor.name, factor.expression.columns
             if len(columns) == 1 and columns[0] in labels:
                 names[name] = (
                     labels[columns[0]]

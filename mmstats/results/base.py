@@ -54,9 +54,10 @@ from mmstats.saving.document import read_model, write_model
 from mmstats.scoring.model import ScoredRows, predict_partitions, require_given
 from mmstats.tables.anova import Inferred, term_tests
 from mmstats.tables.coefficients import Collinearity, combination_table, relevance_table
-from mmstats.tables.effects import bins_table, chosen_effects, rating_table
+from mmstats.tables.effects import bins_frame, chosen_effects
 from mmstats.tables.margins import Margins, margin_subsets, margin_variables
 from mmstats.tables.prediction import Prediction
+from mmstats.tables.rating import rating_table
 
 R = TypeVar("R", bound=Record)
 F = TypeVar("F", bound=SingleFit | MultilevelFit | MixtureFit)
@@ -143,7 +144,7 @@ class Result(Generic[R, F]):
     def bins(self) -> pd.DataFrame:
         """A row for each bin of each bins() term: its ``rows``, ``events`` and ``exposure`` where those
         apply, ``rate``, ``effect``, weight of evidence ``woe`` and share of the information value ``iv``."""
-        return bins_table(self.record)
+        return bins_frame(self.record)
 
     def collinearity(self) -> Collinearity:
         """Variance inflation factors, the condition number, and the columns that others determine."""

@@ -108,7 +108,7 @@ def effects_plot(
                 for label, own in zip(names, record.sets, strict=True)
             }
         table = table[table["model"].isin(leaders[: len(COLOURS)])].replace({"model": names})
-    curves = {factor.expression.name for factor in record.design.factors.values() if factor.levels is None}
+    curves = {factor.name for factor in record.design.terms.values() if factor.levels is None}
     return effect_panels(table, curves, f"Effect on the {record.family.link} scale", ax)
 
 

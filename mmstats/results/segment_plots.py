@@ -207,7 +207,7 @@ def _column(record: MultilevelRecord, name: str | None) -> int:
     owners = record.per_column(record.term_names).tolist()
     shaped = set(
         design.layout.columns_of(
-            {code for code, each in design.layout.factors.items() if each.is_shaped and each.n_cells > 2}
+            {code for code, each in design.layout.terms.items() if each.is_shaped and each.n_cells > 2}
         )
     )
     slopes = [j for j, owner in enumerate(owners) if owner != "Intercept" and j not in shaped]

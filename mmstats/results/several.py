@@ -177,8 +177,7 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelFit]):
     @property
     def segmented_by(self) -> str | None:
         """The column that a `Search` chose; None if it found none, or there was no search."""
-        grouping = self.design.grouping
-        return grouping.names[0] if grouping and grouping.rule else None
+        return self.design.group_name if self.design.rule else None
 
     @property
     def search(self) -> pd.DataFrame:

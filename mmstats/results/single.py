@@ -26,7 +26,8 @@ from mmstats.summaries import troubles
 from mmstats.summaries.journal import with_ratios
 from mmstats.summaries.single import summarise_model
 from mmstats.tables.anova import Inferred
-from mmstats.tables.effects import effects_table, exponentiated
+from mmstats.tables.effects import effects_frame
+from mmstats.tables.rating import exponentiated
 
 
 class SingleResult(Result[SingleRecord, SingleFit]):
@@ -160,7 +161,7 @@ class SingleResult(Result[SingleRecord, SingleFit]):
         return {"M1": Inferred(self.record, self.inference, None)}
 
     def _effects(self, alpha: float) -> pd.DataFrame:
-        return effects_table(self.record, self.inference if self.record.estimates else None, alpha)
+        return effects_frame(self.record, self.inference if self.record.estimates else None, alpha)
 
     def _band(self, encoded: Encoded) -> Band:
         return self.inference.estimate.band(encoded.x)

@@ -6,11 +6,11 @@ from itertools import chain
 
 import numpy as np
 
+from mmstats.errors import expect
 from mmstats.inference.estimate import Estimate
 from mmstats.records.record import GroupTotals, Record, SeveralRecord, SingleRecord
 from mmstats.records.several import MixtureRecord, MultilevelRecord
 from mmstats.runtime.lazy import Lazy
-from mmstats.saving.values import expect
 from mmstats.scoring.snapshot import Development
 
 
@@ -73,7 +73,7 @@ def _check_estimate(estimate: Estimate, width: int) -> None:
 
 
 def _check_development(record: Record, development: Development) -> None:
-    sizes = {each.expression.name: len(each.levels or ()) for each in record.design.factors.values()}
+    sizes = {each.name: len(each.levels or ()) for each in record.design.terms.values()}
     for totals in development.levels():
         _shaped(totals, (sizes[totals.name],), "rows", "events", "exposure")
     if (snapshot := development.snapshot()) is None:
@@ -94,9 +94,7 @@ def _check_development(record: Record, development: Development) -> None:
 
 def _check_shapes(record: Record) -> None:
     design = record.design
-    factors = {
-        factor.expression.name: factor for factor in (*design.layout.factors.values(), *design.coded.values())
-    }
+    factors = {factor.name: factor for factor in (*design.layout.terms.values(), *design.coded.values())}
     widths = {term.name: term.width for term in design.spans}
     for shape in record.shapes:
         factor = factors[shape.name]
@@ -105,9 +103,7 @@ def _check_shapes(record: Record) -> None:
         _shaped(shape, (factor.width, factor.width), "prior")
         _shaped(shape, (widths.get(shape.name, 0),) * 2, "frozen")
     coded = [shape.name for shape in record.shapes if shape.errors is not None]
-    expect(
-        coded == [factor.expression.name for factor in design.coded.values()], "errors of each coded factor"
-    )
+    expect(coded == [factor.name for factor in design.coded.values()], "errors of each coded factor")
     expect(
         all(set(test.terms) <= {*factors, *record.term_names} for test in record.term_tests()),
         "tests of known terms",

@@ -15,7 +15,7 @@ import numpy as np
 
 from mmstats._version import __version__
 from mmstats.arrays import Floats
-from mmstats.errors import MMStatsWarning, ModelFileError, OptionError
+from mmstats.errors import MMStatsWarning, ModelFileError, OptionError, expect
 from mmstats.families import make_family
 from mmstats.records.record import Record
 from mmstats.runtime.files import FilePath, accessing, replacing
@@ -26,7 +26,6 @@ from mmstats.saving.format1 import migrate_format1
 from mmstats.saving.format2 import migrate_format2
 from mmstats.saving.privacy import exposed_rows, withhold
 from mmstats.saving.serialiser import read_array, read_number, read_record, write_record
-from mmstats.saving.values import expect
 from mmstats.scoring.model import ScoringModel
 
 
@@ -51,7 +50,7 @@ def write_scoring(model: ScoringModel) -> dict[str, Any]:
         }
     if model.effects:
         coded = zip(model.design.coded.values(), model.effects, strict=True)
-        saved["level_effects"] = {factor.expression.name: own.tolist() for factor, own in coded}
+        saved["level_effects"] = {factor.name: own.tolist() for factor, own in coded}
     if model.shifts is not None:
         saved["intercept_shifts"] = model.shifts.tolist()
     if model.gate is not None:
@@ -78,9 +77,7 @@ def read_scoring(saved: Mapping[str, Any], functions: Mapping[str, Any]) -> Scor
         design,
         family,
         np.array([_in_order(design.columns, saved["coefficients"][label]) for label in labels]),
-        effects=tuple(
-            read_array(saved["level_effects"][each.expression.name]) for each in design.coded.values()
-        ),
+        effects=tuple(read_array(saved["level_effects"][each.name]) for each in design.coded.values()),
     )
     for factor, own in zip(design.coded.values(), model.effects, strict=True):
         expect(own.shape == (factor.n_cells,) and np.isfinite(own).all(), "an effect for each level")

@@ -5,18 +5,17 @@ A design as JSON, and back. These keys are part of the saved format, whatever th
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, NotRequired, TypedDict, get_args, get_origin
+from typing import Any, Literal, NotRequired, TypedDict
 
-import cattrs
 import numpy as np
 
 from mmstats.data.expressions import ROLES, RowCounts
 from mmstats.data.response import Response
 from mmstats.data.rows import ColumnType, is_zone
 from mmstats.design.design import Design
-from mmstats.design.groupings import Grouping, Segments
+from mmstats.design.groupings import Grouping, KMeansGroups, SearchedGroups, Segments
 from mmstats.design.layout import Layout
 from mmstats.engine.basis import Span
 from mmstats.errors import (
@@ -25,8 +24,8 @@ from mmstats.errors import (
     MAX_DEPTH,
     MAX_GROUPS,
     MAX_INTERACTION,
-    MAX_LEVELS,
     ModelFileError,
+    expect,
 )
 from mmstats.families import Family
 from mmstats.formula.contrasts import LevelCoding, Product
@@ -48,10 +47,12 @@ from mmstats.formula.tree import (
     depth,
 )
 from mmstats.formula.vocabulary import check_allowed
-from mmstats.saving.values import check_labels, expect, read_value, write_value
-from mmstats.terms.base import Factor
-from mmstats.terms.bins import Binning
-from mmstats.terms.curve import Curve
+from mmstats.saving.serialiser import LabelTuple, read_record, write_record
+from mmstats.saving.values import check_labels, read_value, write_value
+from mmstats.terms import TERM_KINDS
+from mmstats.terms.base import Term
+from mmstats.terms.bins import RecodedFactor
+from mmstats.terms.factor import Factor
 
 _CUBIC = {"cyclic", "knots", "lower_bound", "upper_bound", "constraints"}
 # What each of our transforms stores. A raw poly() has only its degree.
@@ -191,44 +192,14 @@ def _numbers(value: Any, axes: int) -> Any:
     return value
 
 
-class SavedColumn(TypedDict):
-    name: str
-    kind: Literal["empty", "bool", "integer", "number", "time", "label"]
-    categories: list[Any] | None
-    ordered: bool
-    zone: NotRequired[str]
+_COLUMN_KINDS = ("empty", "bool", "integer", "number", "time", "label")
 
 
 class SavedResponse(TypedDict):
     name: str
     parts: list[SavedExpression]
-    levels: list[Any] | None
+    levels: LabelTuple | None
     proportion: bool
-
-
-class SavedCurve(TypedDict):
-    knots: list[float]
-    shares: list[float]
-    heavy: list[int]
-    spikes: list[float]
-
-
-class SavedBinning(TypedDict):
-    cuts: list[float] | None
-    values: list[Any]
-    bins: list[int]
-    free: int
-    ordered: bool
-    chosen: bool
-    direction: Literal[-1, 0, 1]
-
-
-class SavedFactor(TypedDict):
-    expression: SavedExpression
-    width: int
-    levels: list[Any] | None
-    curve: NotRequired[SavedCurve]
-    binning: NotRequired[SavedBinning]
 
 
 class SavedPart(TypedDict):
@@ -239,7 +210,7 @@ class SavedPart(TypedDict):
     contrast: list[list[float]] | None
 
 
-class SavedTerm(TypedDict):
+class SavedSpan(TypedDict):
     name: str
     columns: list[str]
     parents: list[int]
@@ -250,13 +221,13 @@ class SavedTerm(TypedDict):
 class SavedLayout(TypedDict):
     factors: list[int]
     products: list[list[SavedPart]]
-    terms: list[SavedTerm]
+    terms: list[SavedSpan]
 
 
 class SavedGroups(TypedDict):
     names: list[str]
     columns: list[str]
-    labels: list[Any]
+    labels: LabelTuple
 
 
 class SavedSegments(TypedDict):
@@ -273,11 +244,11 @@ class SavedDesign(TypedDict):
     rows_used: int
     rows_dropped: list[tuple[str, int]]
     response_means: NotRequired[tuple[float, float]]
-    columns: list[SavedColumn]
+    columns: list[dict[str, Any]]
     roles: dict[str, str]
     response: SavedResponse
     offsets: list[SavedExpression]
-    factors: list[SavedFactor]
+    factors: list[dict[str, Any]]
     model: SavedLayout
     coded: NotRequired[list[int]]
     gating: SavedLayout | None
@@ -287,33 +258,10 @@ class SavedDesign(TypedDict):
     segments: SavedSegments | None
 
 
-def _exactly(value: Any, kind: type) -> Any:
-    expect(type(value) is kind or (kind, type(value)) == (float, int), f"{kind.__name__}, not {type(value)}")
-    return kind(value)
-
-
-def _strict_converter() -> cattrs.Converter:
-    """By default, cattrs takes 1.5 for an integer and any text for a list."""
-    converter = cattrs.Converter(forbid_extra_keys=True, detailed_validation=False)
-
-    def list_reader(kind: Any) -> Callable[[Any, Any], Any]:
-        item_type = get_args(kind)[0]
-        read = converter.get_structure_hook(item_type)
-        return lambda items, _: [read(item, item_type) for item in _exactly(items, list)]
-
-    for kind in (str, int, float, bool):
-        converter.register_structure_hook(kind, _exactly)
-    converter.register_structure_hook_factory(lambda kind: get_origin(kind) is list, list_reader)
-    return converter
-
-
-STRICT = _strict_converter()
-
-
 def write_design(design: Design) -> dict[str, Any]:
     """The design as strict JSON values, without the family and the caller's functions."""
     outcome, grouping = design.outcome, design.grouping
-    numbers = {code: at for at, code in enumerate(design.factors)}
+    numbers = {code: at for at, code in enumerate(design.terms)}
     saved: SavedDesign = {
         "formula": design.formula,
         "family_guessed": outcome.guessed,
@@ -324,11 +272,11 @@ def write_design(design: Design) -> dict[str, Any]:
         "response": {
             "name": outcome.name,
             "parts": list(map(write_expression, outcome.parts)),
-            "levels": _write_labels(outcome.levels),
+            "levels": write_record(outcome.levels, LabelTuple | None),
             "proportion": outcome.proportion,
         },
         "offsets": list(map(write_expression, design.offsets)),
-        "factors": list(map(_write_factor, design.factors.values())),
+        "factors": list(map(_write_term, design.terms.values())),
         "model": _write_layout(design.layout, numbers),
         "gating": None if design.gating_layout is None else _write_layout(design.gating_layout, numbers),
         "groups": None,
@@ -340,18 +288,14 @@ def write_design(design: Design) -> dict[str, Any]:
         saved["refitted"] = "same" if design.refitted == "same" else "other"
     if design.response_means:
         saved["response_means"] = design.response_means
-    if grouping and grouping.segments and grouping.layout:
-        saved["segments"] = {
-            "layout": _write_layout(grouping.layout, numbers),
-            "columns": grouping.segments.columns.tolist(),
-            "mean": grouping.segments.mean.tolist(),
-            "spread": grouping.segments.spread.tolist(),
-            "centres": grouping.segments.centres.tolist(),
-        }
-    elif grouping and grouping.searched:
+    if isinstance(grouping, KMeansGroups):
+        saved["segments"] = {"layout": _write_layout(grouping.layout, numbers)} | write_record(
+            grouping.segments
+        )
+    elif isinstance(grouping, SearchedGroups):
         saved["searched"] = numbers.get("<groups>")
     elif grouping:
-        labels = _write_labels(grouping.values)
+        labels = write_record(grouping.values, LabelTuple)
         saved["groups"] = {"names": list(grouping.names), "columns": list(grouping.columns), "labels": labels}
     # A file that could not be loaded is better refused now. The trip through text turns np.str_ into str.
     try:
@@ -364,58 +308,13 @@ def write_design(design: Design) -> dict[str, Any]:
     return written
 
 
-def _write_labels(labels: tuple[Any, ...] | None) -> Any:
-    return None if labels is None else write_value(list(labels))
-
-
-def _write_column(name: str, found: ColumnType) -> SavedColumn:
-    kind: Any = found.kind
-    saved: SavedColumn = {
-        "name": name,
-        "kind": kind,
-        "categories": _write_labels(found.categories),
-        "ordered": found.ordered,
-    }
-    if found.zone:
-        saved["zone"] = found.zone
-    return saved
-
-
-def _write_factor(factor: Factor) -> SavedFactor:
-    levels = _write_labels(factor.levels)
-    saved: SavedFactor = {
-        "expression": write_expression(factor.expression),
-        "width": factor.width,
-        "levels": levels,
-    }
-    if curve := factor.curve:
-        saved["curve"] = {
-            "knots": list(curve.knots),
-            "shares": list(curve.shares),
-            "heavy": list(curve.heavy),
-            "spikes": list(curve.spikes),
-        }
-    if binning := factor.binning:
-        direction: Any = binning.direction
-        saved["binning"] = {
-            "cuts": None if binning.cuts is None else list(binning.cuts),
-            "values": _write_labels(binning.values),
-            "bins": list(binning.members),
-            "free": binning.free,
-            "ordered": binning.ordered,
-            "chosen": binning.chosen,
-            "direction": direction,
-        }
-    return saved
-
-
 def _write_layout(layout: Layout, numbers: Mapping[str, int]) -> SavedLayout:
     def part(code: str, coding: LevelCoding | None) -> SavedPart:
         dense = None if coding is None or coding.dense is None else coding.dense.tolist()
         return {"factor": numbers[code], "reference": coding.reference if coding else None, "contrast": dense}
 
     return {
-        "factors": [numbers[code] for code in layout.factors],
+        "factors": [numbers[code] for code in layout.terms],
         "products": [[part(*item) for item in product.items()] for product in layout.products],
         "terms": [
             {
@@ -435,18 +334,18 @@ def read_design(saved: Any, family: Family, functions: Mapping[str, Any]) -> Des
 
     A forbidden expression or a missing function raises ModelFileError. Damage may raise anything.
     """
-    found = STRICT.structure(saved, SavedDesign)
+    found = read_record(saved, SavedDesign)
     response, used, dropped = found["response"], found["rows_used"], dict(found["rows_dropped"])
     parts = tuple(read_expression(part, functions) for part in response["parts"])
-    levels = _read_labels(response["levels"], 2)
+    levels = response["levels"]
     expect(len(parts) in (1, 2) and (levels is None or len(levels) == 2), "a response")
     expect(found["roles"].keys() <= set(ROLES), "known roles")
     expect(used > 0 and all(count > 0 for count in dropped.values()), "counts of rows")
-    factors = {str(at): _read_factor(factor, functions) for at, factor in enumerate(found["factors"])}
+    factors = {str(at): _read_term(factor, functions) for at, factor in enumerate(found["factors"])}
     design = Design(
         formula=found["formula"],
         counts=RowCounts(used + sum(dropped.values()), used, dropped),
-        types={column["name"]: _read_column(column) for column in found["columns"]},
+        types=_read_columns(found["columns"]),
         outcome=Response(
             response["name"], parts, family, found["family_guessed"], levels, response["proportion"]
         ),
@@ -459,9 +358,11 @@ def read_design(saved: Any, family: Family, functions: Mapping[str, Any]) -> Des
         gating_layout=None if found["gating"] is None else _read_layout(found["gating"], factors),
         response_means=found.get("response_means"),
         refitted=found.get("refitted"),
-        coded={str(at): factors[str(at)] for at in found.get("coded", ())},
+        coded={
+            str(at): term for at in found.get("coded", ()) if isinstance(term := factors[str(at)], Factor)
+        },
     )
-    expect(all(factor.levels for factor in design.coded.values()), "levels of each coded factor")
+    expect(len(design.coded) == len(found.get("coded", ())), "levels of each coded factor")
     for item in (*parts, *design.expressions):
         expect(
             item.columns and all(name in design.types for name in item.columns), f"the types of {item.name}"
@@ -469,64 +370,33 @@ def read_design(saved: Any, family: Family, functions: Mapping[str, Any]) -> Des
     return design
 
 
-def _read_column(saved: SavedColumn) -> ColumnType:
-    zone = saved.get("zone")
-    expect(zone is None or is_zone(zone), "a time zone")
-    return ColumnType(saved["kind"], _read_labels(saved["categories"]), saved["ordered"], zone)
+def _write_term(term: Term) -> dict[str, Any]:
+    return write_record(term) | {"expression": write_expression(term.expression)}
 
 
-def _read_labels(saved: list[Any] | None, most: float = math.inf) -> Any:
-    if saved is None:
-        return None
-    check_labels(labels := tuple(read_value(saved)))
-    expect(len(set(labels)) == len(labels) <= most, "different labels, within the limit")
-    return labels
+def _read_term(saved: Mapping[str, Any], functions: Mapping[str, Any]) -> Term:
+    kind = next(kind for kind in TERM_KINDS if kind.is_saved_as(saved))
+    expression = read_expression(read_record(saved["expression"], SavedExpression), functions)
+    term = read_record({**saved, "expression": replace(expression, keeps_gaps=kind.keeps_gaps)}, kind)
+    term.check()
+    return term
 
 
-def _read_factor(saved: SavedFactor, functions: Mapping[str, Any]) -> Factor:
-    expect(1 <= saved["width"] <= MAX_COLUMNS and saved["levels"] != [], "a factor's width or levels")
-    curve = _read_curve(saved["curve"]) if "curve" in saved else None
-    binning = _read_binning(saved["binning"]) if "binning" in saved else None
-    expression = replace(read_expression(saved["expression"], functions), keeps_gaps=bool(curve or binning))
-    levels = _read_labels(saved["levels"], MAX_LEVELS + 1)
-    expect(curve is None or (curve.width == saved["width"] and levels is None), "a column for each knot")
-    expect(binning is None or set(binning.members) == set(range(len(levels or ()))), "a label for each bin")
-    return Factor(expression, saved["width"], levels, curve, binning)
+def _write_column(name: str, column: ColumnType) -> dict[str, Any]:
+    return {"name": name, "categories": None, "ordered": False} | write_record(column)
 
 
-def _read_curve(saved: SavedCurve) -> Curve:
-    knots, shares, spikes = tuple(saved["knots"]), tuple(saved["shares"]), tuple(saved["spikes"])
-    expect(
-        knots and _rise(knots) and _rise(spikes) and len(shares) - len(knots + spikes) in (0, 1),
-        "rising knots and spikes, each with a share",
-    )
-    return Curve(knots, shares, tuple(saved["heavy"]), spikes)
+def _read_columns(saved: Iterable[dict[str, Any]]) -> dict[str, ColumnType]:
+    types = {}
+    for column in map(dict, saved):
+        name = read_record(column.pop("name"), str)
+        expect({"categories", "ordered"} <= column.keys(), "a column's categories")
+        types[name] = found = read_record(column, ColumnType)
+        expect(found.kind in _COLUMN_KINDS and (found.zone is None or is_zone(found.zone)), "a column's type")
+    return types
 
 
-def _read_binning(saved: SavedBinning) -> Binning:
-    cuts = None if saved["cuts"] is None else tuple(saved["cuts"])
-    found = Binning(
-        cuts,
-        _read_labels(saved["values"]),
-        tuple(saved["bins"]),
-        saved["free"],
-        saved["ordered"],
-        saved["chosen"],
-        saved["direction"],
-    )
-    expect(cuts is None or (_rise(cuts) and found.free == len(cuts) + 1), "rising cuts")
-    expect(
-        len(found.members) - found.missing_cell in (0, 1) and 0 <= found.free <= found.missing_cell,
-        "a bin for each cell",
-    )
-    return found
-
-
-def _rise(values: tuple[float, ...]) -> bool:
-    return bool(np.isfinite(values).all() and (np.diff(values) > 0).all())
-
-
-def _read_layout(saved: SavedLayout, factors: Mapping[str, Factor]) -> Layout:
+def _read_layout(saved: SavedLayout, factors: Mapping[str, Term]) -> Layout:
     """The parts must fit together, or encoding would fail obscurely or leave columns unfilled."""
     used = {str(at): factors[str(at)] for at in saved["factors"]}
     columns: list[str] = []
@@ -545,7 +415,7 @@ def _read_layout(saved: SavedLayout, factors: Mapping[str, Factor]) -> Layout:
     return layout
 
 
-def _read_product(parts: list[SavedPart], factors: Mapping[str, Factor]) -> Product:
+def _read_product(parts: list[SavedPart], factors: Mapping[str, Term]) -> Product:
     expect(len(parts) <= MAX_INTERACTION, "a lower interaction")
     product: dict[str, LevelCoding | None] = {}
     for part in parts:
@@ -560,18 +430,24 @@ def _read_product(parts: list[SavedPart], factors: Mapping[str, Factor]) -> Prod
     return product
 
 
-def _read_searched(rule: int | None, factors: Mapping[str, Factor]) -> Grouping:
-    factor = None if rule is None else factors[str(rule)]
-    expect(factor is None or (factor.binning and factor.expression.column), "the bins of a column as groups")
-    return Grouping.of_rule(factor)
+def _read_searched(rule: int | None, factors: Mapping[str, Term]) -> Grouping:
+    if rule is None:
+        return SearchedGroups.of(None)
+    term = factors[str(rule)]
+    if not (isinstance(term, RecodedFactor) and term.expression.column):
+        raise ValueError("expected the bins of a column as groups")
+    return SearchedGroups.of(term)
 
 
 def _read_grouping(
-    groups: SavedGroups | None, segments: SavedSegments | None, factors: Mapping[str, Factor]
+    groups: SavedGroups | None, segments: SavedSegments | None, factors: Mapping[str, Term]
 ) -> Grouping | None:
     if groups is not None:
-        names, labels = tuple(groups["names"]), _read_labels(groups["labels"], MAX_GROUPS)
-        expect(segments is None and labels and len(groups["columns"]) == len(names) > 0, "columns of groups")
+        names, labels = tuple(groups["names"]), groups["labels"]
+        expect(
+            segments is None and 0 < len(labels) <= MAX_GROUPS and len(groups["columns"]) == len(names) > 0,
+            "columns of groups",
+        )
         whole = (isinstance(label, tuple) and len(label) == len(names) for label in labels)
         expect(len(names) == 1 or all(whole), "a label in each column of the groups")
         return Grouping(names, labels, tuple(groups["columns"]))
@@ -582,4 +458,4 @@ def _read_grouping(
     spread, centres = np.array(segments["spread"]), np.array(segments["centres"])
     expect(columns.min() >= 0 and columns.max() < len(layout.columns), "the segments' columns")
     expect(columns.shape == mean.shape == spread.shape == centres.shape[1:], "a scale for each column")
-    return Grouping.of_segments(Segments(columns, mean, spread, centres), layout)
+    return KMeansGroups.of(Segments(columns, mean, spread, centres), layout)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mmstats.arrays import Floats
+from mmstats.design.groupings import KMeansGroups
 from mmstats.display.numbers import list_names
 from mmstats.inference.estimate import Covariance, Estimate, echelon, triangular
 from mmstats.records.record import ColumnRecord, GroupTotals, Record, ShapeRecord
@@ -58,7 +59,7 @@ def withhold(record: R) -> R:
 def exposed_rows(record: Record) -> str | None:
     """A warning if the predictions themselves rest on a single row, which no file can hide."""
     grouping, labels = record.design.grouping, record.scoring.labels
-    if grouping is not None and grouping.segments is not None and (single := record.totals.is_one_row).any():
+    if isinstance(grouping, KMeansGroups) and (single := record.totals.is_one_row).any():
         names = list_names(record.group_names(np.flatnonzero(single)))
         return f"The file shows the one row of segment {names}, as its centre. Use fewer segments."
     alone = [

@@ -25,6 +25,7 @@ import numpy as np
 from cattrs import gen
 
 from mmstats.arrays import Bools, Floats, Ints
+from mmstats.errors import expect
 from mmstats.formula.expression import Expression
 from mmstats.inference.estimate import Directions, Estimate
 from mmstats.models.multilevel.search import Candidate
@@ -32,14 +33,20 @@ from mmstats.options import Options
 from mmstats.records.record import ColumnRecord, SeveralRecord
 from mmstats.records.several import MultilevelRecord
 from mmstats.runtime.lazy import Lazy
-from mmstats.saving.values import expect
+from mmstats.saving.values import check_labels, read_value, write_value
 from mmstats.scoring.model import ScoringModel
+from mmstats.terms.bins import Binning
+from mmstats.terms.curve import Curve
 
 T = TypeVar("T")
+# Levels, or the labels of groups: values of any type, which `saving.values` writes.
+LabelTuple = tuple[Any, ...]
 
 _NOT_FINITE = ("nan", "inf", "-inf")
 # The keys that differ from their fields' names. To rename a field without changing the format, add it here.
 KEYS: dict[type, dict[str, str]] = {
+    Binning: {"members": "bins"},
+    Curve: {"basis": "curve"},
     Candidate: {"n_groups": "groups"},
     ColumnRecord: {"is_indicator": "indicator"},
     Estimate: {"null": "not_estimable", "is_firth": "firth", "is_pooled": "pooled"},
@@ -73,7 +80,7 @@ def _converter() -> cattrs.Converter:
     converter.register_unstructure_hook_factory(_is_lazy, _lazy_writer)
     converter.register_structure_hook_factory(_is_lazy, _lazy_reader)
     # By default, cattrs takes any text for a list, and 1.5 for an integer.
-    converter.register_structure_hook_factory(lambda kind: get_origin(kind) is list, _list_reader)
+    converter.register_structure_hook_factory(_is_sequence, _sequence_reader)
     values: list[tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = [
         (float, write_number, read_number),
         *((kind, kind, partial(_exactly, kind)) for kind in (int, bool, str)),
@@ -81,6 +88,7 @@ def _converter() -> cattrs.Converter:
         (Ints, write_array, partial(read_array, dtype=np.intp)),
         (Bools, write_array, partial(read_array, dtype=bool)),
         (Directions, _write_directions, _read_directions),
+        (LabelTuple, _write_labels, _read_labels),
         (Options, Options.changed, Options.restored),
         # These have sections of their own, and are handed in whole by whoever has read those.
         *((kind, repr, partial(_exactly, kind)) for kind in (ScoringModel, Expression)),
@@ -127,10 +135,29 @@ def _lazy_reader(kind: Any, converter: cattrs.Converter) -> Callable[[Any, Any],
     return lambda saved, _: Lazy.of(read(saved, inner))
 
 
-def _list_reader(kind: Any, converter: cattrs.Converter) -> Callable[[Any, Any], list[Any]]:
-    (inner,) = get_args(kind)
-    read = converter.get_structure_hook(inner)
-    return lambda saved, _: [read(item, inner) for item in _exactly(list, saved)]
+def _is_sequence(kind: Any) -> bool:
+    return get_origin(kind) is list or (get_origin(kind) is tuple and get_args(kind)[-1] is Ellipsis)
+
+
+def _sequence_reader(kind: Any, converter: cattrs.Converter) -> Callable[[Any, Any], Any]:
+    sequence, inner = get_origin(kind), get_args(kind)[0]
+    read_item = converter.get_structure_hook(inner)
+
+    def read(saved: Any, _: Any) -> Any:
+        expect(isinstance(saved, list | tuple | np.ndarray), f"a list, not {saved!r:.40}")
+        return sequence(read_item(item, inner) for item in saved)
+
+    return read
+
+
+def _write_labels(labels: LabelTuple) -> list[Any]:
+    return write_value(list(labels))
+
+
+def _read_labels(saved: Any) -> LabelTuple:
+    check_labels(labels := tuple(read_value(_exactly(list, saved))))
+    expect(len(set(labels)) == len(labels), "different labels")
+    return labels
 
 
 def _read_with(read: Callable[[Any], Any], saved: Any, _: type) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from mmstats.data.labels import plain
-from mmstats.errors import MAX_COLUMNS, ModelFileError
+from mmstats.errors import MAX_COLUMNS, ModelFileError, expect
 
 # Of a decimal's digits and exponent, and of a date's text. Any float fits, written out as a decimal.
 _LONGEST = 2_000
@@ -24,12 +24,6 @@ _MOST_WITH_ONE_HASH = 64
 # NumPy pads every string of an array to the longest.
 _MOST_PADDING = 100
 _ARRAY_ITEMS: dict[str, type] = {"f": float, "i": int, "b": bool, "U": str, "O": object}
-
-
-def expect(holds: object, what: str) -> None:
-    """Refuse a saved value unless this holds."""
-    if not holds:
-        raise ValueError(f"expected {what}")
 
 
 def check_labels(labels: Iterable[Any]) -> None:

@@ -19,6 +19,7 @@ from mmstats.data.expressions import read_role
 from mmstats.data.frames import Arguments
 from mmstats.data.rows import FrameRows
 from mmstats.design.design import Design
+from mmstats.design.groupings import KMeansGroups
 from mmstats.design.sample import Encoded, Sample
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family
@@ -108,13 +109,14 @@ class ScoringModel:
         marked = [(design.layout, needed), (design.gating_layout, of_gate)]
         if design.grouping is not None and not self.is_single:
             names.update(design.grouping.columns)
-            names.update(design.grouping.rule.expression.columns if design.grouping.rule else ())
-            marked.append((design.grouping.layout, None))
+            names.update(design.rule.expression.columns if design.rule else ())
+            if isinstance(design.grouping, KMeansGroups):
+                marked.append((design.grouping.layout, None))
         expressions = [
-            layout.factors[code].expression
+            layout.terms[code].expression
             for layout, marks in marked
             if layout is not None
-            for code in (layout.factors if marks is None else layout.factors_of(marks))
+            for code in (layout.terms if marks is None else layout.terms_of(marks))
         ]
         expressions += [
             each.expression

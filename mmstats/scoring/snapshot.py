@@ -24,7 +24,7 @@ from mmstats.errors import DataError, FormulaError
 from mmstats.runtime.lazy import Lazy
 from mmstats.scoring.metrics import HeldOutRows, level_measure, measure
 from mmstats.scoring.model import ScoredRows, ScoringModel, weights_of
-from mmstats.terms.base import Factor
+from mmstats.terms.base import Term
 
 SCORE = "(score)"
 BANDS = 10
@@ -168,7 +168,7 @@ def _features(design: Design, rows: ScoredRows) -> Iterator[tuple[str, Floats | 
     """For each feature that the whole frame has: its name, and its numbers or its levels with their
     number."""
     frame, seen = FrameRows(rows.whole, design.types), set()
-    for factor in design.factors.values():
+    for factor in design.terms.values():
         expression = factor.expression
         numbers = [name for name in expression.columns if design.types[name].numeric]
         by_level = factor.labels is not None and (expression.column is not None or not numbers)
@@ -197,7 +197,7 @@ def _features(design: Design, rows: ScoredRows) -> Iterator[tuple[str, Floats | 
         )
 
 
-def _levels(factor: Factor, rows: FrameRows) -> Ints:
+def _levels(factor: Term, rows: FrameRows) -> Ints:
     mask = rows_with_value(factor.expression, rows)
     return spread(factor.cells(mask.remaining(), "nan"), mask.keep, _MISSING)
 
@@ -277,16 +277,6 @@ class LevelTotals:
     events: Floats | None
     exposure: Floats | None
 
-    @property
-    def table(self) -> pd.DataFrame:
-        return pd.DataFrame(
-            {
-                name: values
-                for name in ("rows", "exposure", "events")
-                if (values := getattr(self, name)) is not None
-            }
-        )
-
 
 @dataclass(frozen=True, eq=False)
 class Development:
@@ -318,13 +308,13 @@ def level_totals(design: Design, sample: Sample) -> tuple[LevelTotals, ...]:
         None if size is None and sample.var_weights is None else weight * (ones if size is None else size),
     )
     found = []
-    for code, factor in (*design.layout.factors.items(), *design.coded.items()):
+    for code, factor in (*design.layout.terms.items(), *design.coded.items()):
         if factor.levels:
-            codes = sample.features.ready[code] if code in sample.features.ready else factor.codes(rows)
+            codes = sample.features.ready[code] if code in sample.features.ready else factor.read(rows)
             totals: list[Any] = [
                 None if each is None else np.bincount(codes, each, len(factor.levels)) for each in values
             ]
-            found.append(LevelTotals(factor.expression.name, *totals))
+            found.append(LevelTotals(factor.name, *totals))
     return tuple(found)
 
 

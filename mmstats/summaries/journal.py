@@ -124,9 +124,9 @@ def journal_table(
     keys = list(dict.fromkeys(key for each in cells for key in each))
     terms = dict.fromkeys(term for term, _ in keys)
     variables = {
-        factor.expression.name: factor.expression.columns
+        factor.name: factor.expression.columns
         for each in sources.values()
-        for factor in each.record.design.factors.values()
+        for factor in each.record.design.terms.values()
     }
     rows = []
     for term in terms:
@@ -175,11 +175,11 @@ def _cells(source: Inferred, ratios: bool, alpha: float) -> dict[tuple[str, str]
 
 def _lines(source: Inferred) -> Iterator[_Line]:
     design = source.record.design
-    effects, identity = design.layout.main_effects(), np.eye(len(design.columns))
+    effects, identity = design.layout.main_effects, np.eye(len(design.columns))
     for t, term in enumerate(design.spans):
         own, (factor, coding) = identity[term.start : term.stop], effects.get(t, (None, identity))
-        if factor and factor.curve and term.width > 1:
-            yield _Line(term.name, "", text="curve")
+        if factor and factor.levels is None and factor.form:
+            yield _Line(term.name, "", text=factor.form)
         elif factor and factor.levels and term.width < len(coding):
             base = coding[coding.any(axis=1).argmin()]
             yield from (
@@ -188,13 +188,13 @@ def _lines(source: Inferred) -> Iterator[_Line]:
             )
         else:
             names = "|".join(
-                re.escape(design.layout.factors[code].expression.name) for code in design.layout.codes_of(t)
+                re.escape(design.layout.terms[code].expression.name) for code in design.layout.codes_of(t)
             )
             level = re.compile(rf"(?:^|:)(?:{names})\[(?:T\.)?(.*?)\](?=$|:(?:{names}))")
             for column, row in zip(design.columns[term.start : term.stop], own, strict=True):
                 yield _Line(term.name, ", ".join(level.findall(column)), row)
     for factor in design.coded.values():
-        yield _Line(factor.expression.name, "", text=f"{len(factor.levels or ()):,} levels")
+        yield _Line(factor.name, "", text=f"{len(factor.levels or ()):,} levels")
 
 
 def _pvalue(p: float) -> str:

@@ -238,7 +238,7 @@ def _coefficients(record: MultilevelRecord) -> list[Table]:
 def _shapes(record: MultilevelRecord, coefs: Floats) -> list[tuple[Span, Floats]]:
     """Each curve and each term with bins, and its size under each of ``coefs``."""
     design, unlisted = record.design, shaped_columns(record)
-    terms = [design.spans[t] for t, (factor, _) in design.layout.main_effects().items() if factor.is_shaped]
+    terms = [design.spans[t] for t in design.layout.shaped_spans]
     sizes = average_sizes(record, coefs) if terms else {}
     return [(term, sizes[term.name]) for term in terms if unlisted[term.start]]
 

@@ -13,7 +13,7 @@ from scipy import special
 
 from mmstats.arrays import Bools
 from mmstats.data.frames import ARRAY, is_array
-from mmstats.design.groupings import Grouping
+from mmstats.design.groupings import Grouping, KMeansGroups, SearchedGroups
 from mmstats.display.blocks import Element, Fields, Paragraph, Table
 from mmstats.display.numbers import (
     count_of,
@@ -122,9 +122,9 @@ def _call(record: Record) -> str:
 
 
 def _groups(grouping: Grouping) -> str:
-    if grouping.searched:
+    if isinstance(grouping, SearchedGroups):
         return "<searched>"
-    if grouping.segments is not None:
+    if isinstance(grouping, KMeansGroups):
         return f"<{len(grouping.values)} k-means segments>"
     columns = [_column(column, "groups") for column in grouping.columns]
     return columns[0] if len(columns) == 1 else f"[{', '.join(columns)}]"
@@ -144,7 +144,7 @@ def _family(record: Record) -> str:
 
 
 def firth_note(record: Record) -> str:
-    curved = any(factor.curve for factor in record.design.factors.values())
+    curved = any(factor.is_smooth for factor in record.design.terms.values())
     why = "The ends of a curve may have few events" if curved else "Events are few for some coefficients"
     return f"{why}, so the unpruned fit is Firth's penalised likelihood."
 
@@ -236,15 +236,13 @@ def whole_term_blocks(record: Record) -> list[Table]:
 
 def _shapes(record: Record) -> dict[str, str]:
     """What each is, by name. Without selection, or in a refit, a factor is listed level by level, as in R."""
-    factors = {factor.expression.name: factor for factor in record.design.factors.values()}
+    factors = {factor.name: factor for factor in record.design.terms.values()}
     forms: dict[str, str] = {}
     for shape in record.shapes:
         factor = factors[shape.name]
-        if factor.curve:
-            # A number with two values has one coefficient, which is listed as any other.
-            forms |= {shape.name: "curve"} if factor.width > 1 else {}
-        elif shape.errors is not None or (
-            not record.design.refitted and (factor.has_bins or record.options.select)
-        ):
-            forms[shape.name] = count_of(len(factor.levels or ()), "bin" if factor.has_bins else "level")
+        is_listed = shape.errors is None and (
+            record.design.refitted or not (factor.is_shaped or record.options.select)
+        )
+        if factor.form and not (factor.levels and is_listed):
+            forms[shape.name] = factor.form
     return forms

@@ -50,7 +50,7 @@ def of_model(record: SingleRecord, deferred: bool = False) -> list[str]:
 
 def _of_shapes(record: SingleRecord) -> list[str]:
     """Separation, as far as it shows without the unpruned fit."""
-    found, model, factors = [], record.model, {each.expression.name: each for each in record.design.tallied}
+    found, model, factors = [], record.model, {each.name: each for each in record.design.tallied}
     for shape in record.shapes if record.groups is None else ():
         if shape.cases is not None:
             for word, marked in _one_sided(record, shape.response, shape.cases).items():
@@ -170,7 +170,7 @@ def _of_response(record: Record, events: float, count: float) -> list[str]:
 
 def _of_groups(record: Record) -> list[str]:
     found: list[str] = []
-    if record.design.grouping and record.design.grouping.searched:
+    if record.design.is_searched:
         # The user did not choose these groups, and the limits see to their size.
         return _of_response(record, record.totals.events.sum(), record.totals.count.sum())
     if len(record.totals.count) == 1:
@@ -236,10 +236,9 @@ def _of_design(record: Record) -> list[str]:
     design, found = record.design, _of_dropped_rows(record.design)
     for layout in filter(None, (design.layout, design.gating_layout)):
         found += [
-            f"{factor.expression.name} is {factor.levels[0]!r} in every row used, "
-            "so it has no effect to estimate."
-            for factor in layout.factors.values()
-            if factor.levels is not None and len(factor.levels) == 1 and not factor.has_bins
+            f"{factor.name} is {factor.levels[0]!r} in every row used, so it has no effect to estimate."
+            for factor in layout.terms.values()
+            if factor.levels is not None and len(factor.levels) == 1 and not factor.is_binned
         ]
     found += _of_aliases(record)
     features = {
@@ -248,7 +247,7 @@ def _of_design(record: Record) -> list[str]:
         if name != "Intercept"
     }
     features |= {"kept" if effects.any() else "dropped" for effects in record.scoring.effects}
-    features |= {"dropped" for factor in design.tallied if factor.has_bins}
+    features |= {"dropped" for factor in design.tallied if factor.is_binned}
     if "dropped" in features and "kept" not in features:
         found.append("Every term was pruned, so the predictions ignore the features.")
     return list(dict.fromkeys(found))

@@ -18,7 +18,7 @@ _NOTABLE_COST = 0.005
 def multilevel_verdict(record: MultilevelRecord) -> str:
     """The conclusion, in a sentence or two."""
     assert record.design.grouping is not None
-    found = _of_search(record) if record.design.grouping.searched else _finding(record)
+    found = _of_search(record) if record.design.is_searched else _finding(record)
     if (vary := record.options.vary) is not None:
         names = [name for name in vary if name != "Intercept"]
         tested = f"the intercept and {list_names(names, 5)} were" if names else "the intercepts were"
@@ -31,7 +31,7 @@ def missed_curve_advice(record: Record) -> list[str]:
     if not (isinstance(record, MultilevelRecord) and record.missed_curves):
         return []
     factors = {
-        record.design.spans[t].start: factor for t, (factor, _) in record.design.layout.main_effects().items()
+        record.design.spans[t].start: factor for t, (factor, _) in record.design.layout.main_effects.items()
     }
     names = [spelt(factors[column].expression.columns[0]) for column in record.missed_curves]
     curves = " + ".join(f"s({name})" for name in names)
@@ -50,7 +50,7 @@ def _of_search(record: MultilevelRecord) -> str:
         return "The search had no candidate that it could test, so there is one model."
     best = record.search[0]
     p = f"p = {format_probability(best.test.log_p_adjusted)}, allowing for the search"
-    if record.design.grouping.rule:
+    if record.design.rule:
         return f"Of {tried}, {best.name} parts the rows best ({p}). {_finding(record)}"
     if best.test.rejects(record.options.alpha):
         return (
@@ -124,12 +124,12 @@ def _needs(record: MultilevelRecord) -> str:
 
 def _assumed_shared(record: MultilevelRecord) -> list[str]:
     design, found = record.design, []
-    shaped = [t for t, (factor, _) in design.layout.main_effects().items() if factor.is_shaped]
+    shaped = design.layout.shaped_spans
     if names := [design.spans[t].name for t in shaped if design.spans[t].width > 1]:
         found.append(
             f"The groups are taken to share the shape of {list_names(names, 4)}: only its scale is tested."
         )
-    if names := [factor.expression.name for factor in design.coded.values()]:
+    if names := [factor.name for factor in design.coded.values()]:
         found.append(f"The levels of {list_names(names, 4)} are taken to be shared, and are not tested.")
     return [" ".join(found)] * bool(found and record.overall)
 

@@ -128,7 +128,7 @@ def _whole_term(source: Inferred, contrasts: Floats) -> NestedTest | None:
     names = tuple(set(record.per_column(record.term_names)[used].tolist()))
     found = [test for test in record.term_tests() if test.terms == names and len(names) == 1]
     # The bins of a refit are given, so the test is of them and not of the fine bins.
-    binned = {each.expression.name for each in record.design.layout.factors.values() if each.has_bins}
+    binned = {each.name for each in record.design.layout.terms.values() if each.is_binned}
     if not found or (record.design.refitted and names[0] in binned):
         return None
     term = record.design.spans[record.term_names.get_loc(names[0])]

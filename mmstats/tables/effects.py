@@ -1,73 +1,374 @@
-"""The shape of each term, and the table of bins.
+"""The effect table of each term, which every output about terms reads.
 
-The rating table: a base rate, and the factor by which each level multiplies it.
+`effect_tables` gives one `EffectTable` for each main effect and each interaction. A table knows its term's
+effect at each point, with the errors and the rows there; each row's part of the linear predictor; and the
+term's cells in a scorecard or a rating table. `effects`, `bins`, `relativities`, `scorecard`, `reasons` and
+the plots are views of these tables, and never ask what kind of term they have.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from mmstats.arrays import Floats
+from mmstats.arrays import Floats, Ints
+from mmstats.data.histogram import cuts_reached
 from mmstats.design.design import Design
-from mmstats.design.layout import Layout, subsets
+from mmstats.design.layout import subsets
+from mmstats.design.sample import Encoded
 from mmstats.display.numbers import list_names
 from mmstats.engine.linalg import inverse_root
-from mmstats.errors import LimitError, OptionError, UnavailableError, require_probability
+from mmstats.errors import LimitError, OptionError, UnavailableError
+from mmstats.formula.lexer import spelt
 from mmstats.inference.wald import Wald, quantile
 from mmstats.records.record import Record, ShapeRecord
+from mmstats.runtime.lazy import cached_property
+from mmstats.scoring.snapshot import LevelTotals
 from mmstats.tables.anova import Inferred
-from mmstats.terms.base import Factor
+from mmstats.terms.base import ColumnMoments, Grid, Term
 
+MAX_RATING_CELLS, MAX_SCORECARD_CELLS = 20_000, 100_000
 _COLUMNS = ["term", "value", "rows", "effect", "conf_low", "conf_high"]
-# A plain number is shown at these many standard deviations from its mean.
-_STEPS = np.array([-2.0, 0, 2])
 
 
-class _Points(NamedTuple):
-    """Where a term is shown: its ``values``, their ``rows``, and the centred ``contrasts`` of its columns."""
+class Points(NamedTuple):
+    """A main effect at each of its ``values``, with the ``rows`` there. ``effects`` (models × values) are on
+    the scale of the linear predictor, from the term's average."""
 
-    name: str
-    span: slice
     values: Sequence[Any]
     rows: Floats
-    contrasts: Floats
+    effects: Floats
 
 
-def effects_table(record: Record, wald: Wald | None, alpha: float) -> pd.DataFrame:
-    """Of a record's one model. A band is stretched, if need be, to hold the effect."""
-    shapes, found = {shape.name: shape for shape in record.shapes}, []
-    for points in _points(record):
-        effect = points.contrasts @ record.scoring.coefs[0, points.span]
-        band = _band(points, effect, wald, shapes.get(points.name), alpha)
-        found.append((points.name, points.values, points.rows, effect, *band))
-    for factor, effect in zip(record.design.coded.values(), record.scoring.effects, strict=True):
-        shape = shapes[factor.expression.name]
-        assert shape.errors is not None and shape.rows is not None
-        reach = quantile(alpha, np.inf) * shape.errors[:-1]
-        found.append((shape.name, factor.levels or (), shape.rows, effect, effect - reach, effect + reach))
-    tables = [
-        pd.DataFrame(
-            dict(
-                zip(
-                    _COLUMNS,
-                    (
-                        name,
-                        pd.Series(values, dtype=object),
-                        rows,
-                        effect,
-                        np.minimum(low, effect),
-                        np.maximum(high, effect),
-                    ),
-                    strict=True,
-                )
-            )
+@dataclass(frozen=True, eq=False)
+class EffectTable(ABC):
+    """The effect of one term, or of one interaction of ``terms``, which are keyed by their codes. The
+    subclasses differ in where the effects are held: in coefficients of columns, or in one number a level."""
+
+    record: Record
+    name: str
+    terms: Mapping[str, Term]
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The data columns that it reads."""
+        return tuple(dict.fromkeys(name for term in self.terms.values() for name in term.expression.columns))
+
+    @property
+    def shape(self) -> ShapeRecord:
+        """What the fit recorded of it beyond its coefficients, which may be nothing."""
+        return next((each for each in self.record.shapes if each.name == self.name), ShapeRecord(self.name))
+
+    @property
+    def totals(self) -> dict[str, LevelTotals]:
+        """The rows, events and exposure at each level of each of its terms that has levels, by the term's
+        name."""
+        names = {term.name for term in self.terms.values()}
+        return {
+            each.name: each
+            for each in self.record.require_development("relativities()").levels()
+            if each.name in names
+        }
+
+    @property
+    @abstractmethod
+    def is_kept(self) -> bool:
+        """Whether it moves any prediction."""
+
+    @property
+    @abstractmethod
+    def points(self) -> Points | None:
+        """None for an interaction or a basis, which no one row of values can show."""
+
+    @abstractmethod
+    def band(self, wald: Wald | None, alpha: float) -> tuple[Floats, Floats]:
+        """The ends of the interval at each of the `points`, for the one model whose tests these are."""
+
+    @abstractmethod
+    def contribution(self, encoded: Encoded) -> Floats:
+        """Its part of each row's linear predictor, less that of the fit's average row."""
+
+    def is_read_with(self, other: "EffectTable") -> bool:
+        """Whether the share of a prediction that each has depends on how the two are coded."""
+        return other is self
+
+    @abstractmethod
+    def scorecard_cells(self) -> tuple[list[str], Floats]:
+        """The label of each cell, and its part of the linear predictor (models × cells). With groups, the
+        last model is that of a new group."""
+
+    @abstractmethod
+    def find_cells(self, encoded: Encoded, parts: Floats, tolerance: float) -> Ints:
+        """Each row's scorecard cell, given the cells' ``parts``. It is -1 if none is within the tolerance."""
+
+    @abstractmethod
+    def relativities(
+        self, source: Inferred, bases: Mapping[str, int], alpha: float
+    ) -> dict[frozenset[str], dict[str, Any]]:
+        """The columns of a rating table, on the scale of the linear predictor, by the codes of the terms that
+        they are about. ``bases`` has the position of each term's base among its points."""
+
+    def base_effect(self, bases: Mapping[str, int]) -> float:
+        """What it adds to the base rate beyond any columns of the design."""
+        return 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnEffects(EffectTable):
+    """Effects that are coefficients of the design's span at this ``position``. A term with a single level has
+    no span. A main effect has its ``coding``."""
+
+    position: int | None
+    coding: Floats | None
+
+    @property
+    def columns(self) -> slice:
+        if self.position is None:
+            return slice(0)
+        span = self.record.design.spans[self.position]
+        return slice(span.start, span.stop)
+
+    @property
+    def is_kept(self) -> bool:
+        return bool(self.record.scoring.all_coefs[:, self.columns].any())
+
+    @cached_property
+    def grid(self) -> Grid | None:
+        if self.coding is None:
+            return None
+        (term,), columns, shape = self.terms.values(), self.record.columns, self.shape
+        moments = ColumnMoments(
+            columns.mean[self.columns], columns.sd[self.columns], columns.is_indicator[self.columns]
         )
-        for name, values, rows, effect, low, high in found
-    ]
-    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=_COLUMNS)
+        rows = shape.rows if shape.cases is None else shape.cases
+        return term.grid(self.coding, moments, rows, bool(self.record.design.refitted))
+
+    @cached_property
+    def points(self) -> Points | None:
+        if (grid := self.grid) is None:
+            return None
+        totals, rows = self.record.totals, self.shape.rows
+        if rows is None or self.position is None:
+            rows = grid.shares * (totals.rows if totals.sampled else totals.count).sum()
+        return Points(grid.values, rows, self.record.scoring.coefs[:, self.columns] @ grid.contrasts.T)
+
+    def band(self, wald: Wald | None, alpha: float) -> tuple[Floats, Floats]:
+        """That of a term with a recorded prior is its posterior's, and any other is the unpruned fit's."""
+        assert self.grid is not None and self.points is not None
+        contrasts, root = self.grid.contrasts, self.shape.prior
+        if wald is None or wald.estimate.cov is None:
+            return np.full(len(contrasts), np.nan), np.full(len(contrasts), np.nan)
+        estimate = wald.estimate
+        if root is None:
+            rows = np.zeros((len(contrasts), len(wald.names)))
+            rows[:, self.columns] = contrasts
+            reach = quantile(alpha, np.maximum(estimate.degrees(rows), 1)) * estimate.errors(rows)
+            return rows @ estimate.coefs - reach, rows @ estimate.coefs + reach
+        known = np.flatnonzero(wald.known[self.columns])
+        columns = known + self.columns.start
+        # With Σ the unpruned covariance and V the prior's, the posterior's is V − V(V + Σ)⁻¹V.
+        inverse = inverse_root(root[known] @ root[known].T + wald.cov[columns[:, None], columns]).inverse
+        along = contrasts @ root
+        gain = along @ root[known].T @ inverse
+        errors = np.sqrt(np.maximum(np.vecdot(along, along) - np.vecdot(gain, gain), 0))
+        # The errors hold about the posterior's mean given the unpruned fit. Where outcomes are certain, the
+        # fitted curve goes far beyond that.
+        mean, effect = gain @ (inverse.T @ estimate.coefs[columns]), self.points.effects[0]
+        reach = quantile(alpha, estimate.df) * errors
+        return np.minimum(effect, mean) - reach, np.maximum(effect, mean) + reach
+
+    def contribution(self, encoded: Encoded) -> Floats:
+        centred = (
+            x - mean
+            for x, mean in zip(encoded.x.T[self.columns], self.record.columns.mean[self.columns], strict=True)
+        )
+        return self.record.scoring.weighted_sum(encoded, centred, self.columns)
+
+    def is_read_with(self, other: EffectTable) -> bool:
+        if not isinstance(other, ColumnEffects) or self.position is None or other.position is None:
+            return other is self
+        is_parent = other.position in self.record.design.spans[self.position].parents
+        return is_parent or set(self.variables) == set(other.variables)
+
+    def scorecard_cells(self) -> tuple[list[str], Floats]:
+        assert self.position is not None
+        layout = self.record.design.layout.subset([self.position])
+        labels = [self._cell_labels(term) for term in layout.terms.values()]
+        if math.prod(map(len, labels)) > MAX_SCORECARD_CELLS:
+            raise LimitError(
+                f"{self.name} has more than {MAX_SCORECARD_CELLS:,} cells, too many for a scorecard."
+            )
+        cells = np.array(list(product(*map(range, map(len, labels)))))
+        x = layout.at_points(dict(zip(layout.terms, cells.T, strict=True)))
+        return list(map(" and ".join, product(*labels))), self.record.scoring.all_coefs[:, self.columns] @ x.T
+
+    def _cell_labels(self, term: Term) -> list[str]:
+        names = self.record.design.columns
+        is_indicator = term.name in names and bool(self.record.columns.is_indicator[names.index(term.name)])
+        if (labels := term.scorecard_cells(is_indicator)) is None:
+            raise UnavailableError(
+                f"{term.name} has no bins to give points to. "
+                f"Write bins({spelt(term.expression.columns[0])}) in its place, "
+                "or y ~ bins(.) for all the columns."
+            )
+        return labels
+
+    def find_cells(self, encoded: Encoded, parts: Floats, tolerance: float) -> Ints:
+        """It takes any cell that has the row's part of the predictor, since all such have the same points."""
+        scoring = self.record.scoring
+        own = scoring.weighted_sum(encoded, encoded.x[:, self.columns].T, self.columns)
+        model: Any = 0 if scoring.is_single else scoring.model_of(encoded)
+        cells = np.zeros(len(own), np.intp)
+        for m, values in enumerate(parts):
+            order, rows = np.argsort(values), slice(None) if len(parts) == 1 else model == m
+            cells[rows] = order[cuts_reached(values[order][:-1] + np.diff(values[order]) / 2, own[rows])]
+        return np.where(np.abs(parts[model, cells] - own) > tolerance, -1, cells)
+
+    def relativities(
+        self, source: Inferred, bases: Mapping[str, int], alpha: float
+    ) -> dict[frozenset[str], dict[str, Any]]:
+        """An interaction's rows are what it adds to the terms below it, so it brings the rows of those
+        too."""
+        layout, found = self.record.design.layout, {}
+        for codes in subsets(list(self.terms))[1:] if self.position is not None else ():
+            terms = [self.terms[code] for code in codes]
+            # A main effect lists its base too, unless that is only the 0 of a number.
+            lists_base = len(terms) == 1 and bool(terms[0].levels or terms[0].is_shaped)
+            places = [
+                [at for at in range(len(self.terms[code].points)) if lists_base or at != bases[code]]
+                for code in codes
+            ]
+            if math.prod(map(len, places)) > MAX_RATING_CELLS:
+                raise LimitError(
+                    f"A rating table takes at most {MAX_RATING_CELLS:,} cells of one interaction."
+                )
+            cells = np.array(list(product(*places)), dtype=np.intp).reshape(-1, len(codes))
+            rows = np.zeros((len(cells), len(layout.columns)))
+            for moved in subsets(codes):
+                points = {code: np.full(len(cells), bases[code]) for code in layout.terms}
+                points |= {code: cells[:, codes.index(code)] for code in moved}
+                rows += (-1) ** (len(codes) - len(moved)) * layout.at_points(points)
+            labels = [[term.points[at] for term, at in zip(terms, cell, strict=True)] for cell in cells]
+            found[frozenset(codes)] = {
+                "term": [":".join(term.name for term in terms)] * len(cells),
+                "level": [own[0] if len(own) == 1 else ":".join(map(str, own)) for own in labels],
+                "estimate": rows @ self.record.scoring.coefs[0],
+                **source.of_rows(rows, alpha),
+            }
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class LevelEffects(EffectTable):
+    """The random intercepts of the factor at this ``position`` among those that are held as codes. All the
+    models share them, and a new level has none."""
+
+    position: int
+
+    @property
+    def _factor(self) -> Term:
+        return next(iter(self.terms.values()))
+
+    @property
+    def _effects(self) -> Floats:
+        return self.record.scoring.effects[self.position]
+
+    @property
+    def _errors(self) -> Floats:
+        errors = self.shape.errors
+        assert errors is not None
+        return errors[:-1]
+
+    @property
+    def is_kept(self) -> bool:
+        return bool(self._effects.any())
+
+    @property
+    def points(self) -> Points:
+        rows = self.shape.rows
+        assert rows is not None
+        return Points(self._factor.points, rows, np.tile(self._effects, (len(self.record.scoring.coefs), 1)))
+
+    def band(self, wald: Wald | None, alpha: float) -> tuple[Floats, Floats]:
+        reach = quantile(alpha, np.inf) * self._errors
+        return self._effects - reach, self._effects + reach
+
+    def contribution(self, encoded: Encoded) -> Floats:
+        assert encoded.codes is not None
+        return np.append(self._effects, 0)[encoded.codes[:, self.position]]
+
+    def scorecard_cells(self) -> tuple[list[str], Floats]:
+        parts = np.tile(np.append(self._effects, 0), (len(self.record.scoring.all_coefs), 1))
+        return self._factor.scorecard_cells(False) or [], parts
+
+    def find_cells(self, encoded: Encoded, parts: Floats, tolerance: float) -> Ints:
+        assert encoded.codes is not None
+        return encoded.codes[:, self.position]
+
+    def relativities(
+        self, source: Inferred, bases: Mapping[str, int], alpha: float
+    ) -> dict[frozenset[str], dict[str, Any]]:
+        """They have no unpruned estimate, and so no p-value."""
+        (code,), unknown = self.terms, np.full(len(self._effects), np.nan)
+        errors = np.hypot(self._errors, self._errors[bases[code]])
+        errors[bases[code]] = 0
+        effects, reach = self._effects - self.base_effect(bases), quantile(alpha, np.inf) * errors
+        columns = {
+            "term": [self.name] * len(effects),
+            "level": self._factor.points,
+            "estimate": effects,
+            "unpruned": unknown,
+            "std_error": errors,
+            "pvalue": unknown,
+            "conf_low": effects - reach,
+            "conf_high": effects + reach,
+        }
+        return {frozenset(self.terms): columns}
+
+    def base_effect(self, bases: Mapping[str, int]) -> float:
+        (code,) = self.terms
+        return float(self._effects[bases[code]])
+
+
+def effect_tables(record: Record) -> list[EffectTable]:
+    """In the order of the design's spans, then any bins that merged into one, and last the factors held as
+    codes."""
+    design, layout = record.design, record.design.layout
+    tables: list[EffectTable] = []
+    codings = {t: effect.coding for t, effect in layout.main_effects.items()}
+    for t, span in enumerate(layout.spans):
+        if terms := {code: layout.terms[code] for code in layout.codes_of(t)}:
+            tables.append(ColumnEffects(record, span.name, terms, t, codings.get(t)))
+    for code, term in layout.terms.items():
+        if len(term.points) == 1 and term in design.tallied:
+            tables.append(ColumnEffects(record, term.name, {code: term}, None, np.zeros((1, 0))))
+    for place, (code, factor) in enumerate(design.coded.items()):
+        tables.append(LevelEffects(record, factor.name, {code: factor}, place))
+    return tables
+
+
+def effects_frame(record: Record, wald: Wald | None, alpha: float) -> pd.DataFrame:
+    """`Result.effects` of a record's one model. A band is stretched, if need be, to hold the effect."""
+    frames = []
+    for table in effect_tables(record):
+        if (points := table.points) is not None:
+            effect, (low, high) = points.effects[0], table.band(wald, alpha)
+            values = pd.Series(points.values, dtype=object)
+            columns = (
+                table.name,
+                values,
+                points.rows,
+                effect,
+                np.minimum(low, effect),
+                np.maximum(high, effect),
+            )
+            frames.append(pd.DataFrame(dict(zip(_COLUMNS, columns, strict=True))))
+    return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=_COLUMNS)
 
 
 def average_sizes(record: Record, coefs: Floats) -> dict[str, Floats]:
@@ -77,11 +378,12 @@ def average_sizes(record: Record, coefs: Floats) -> dict[str, Floats]:
     A range would be set by the last knot of a long tail, which a handful of rows decide.
     """
     found = {}
-    for points in _points(record):
-        effects, shares = coefs[:, points.span] @ points.contrasts.T, points.rows / points.rows.sum()
-        sizes = np.abs(effects) @ shares
-        against = effects @ (shares * np.sign(effects[sizes.argmax()])) < 0
-        found[points.name] = np.where(against, -sizes, sizes)
+    for table in effect_tables(replace(record, scoring=replace(record.scoring, coefs=coefs))):
+        if (points := table.points) is not None:
+            shares = points.rows / points.rows.sum()
+            sizes = np.abs(points.effects) @ shares
+            against = points.effects @ (shares * np.sign(points.effects[sizes.argmax()])) < 0
+            found[table.name] = np.where(against, -sizes, sizes)
     return found
 
 
@@ -90,7 +392,7 @@ def chosen_effects(table: pd.DataFrame, design: Design, terms: str | Sequence[st
     if terms is None:
         return table
     names, chosen = list(dict.fromkeys(table["term"])), set()
-    columns = {factor.expression.name: factor.expression.columns for factor in design.factors.values()}
+    columns = {factor.name: factor.expression.columns for factor in design.terms.values()}
     for wanted in terms if isinstance(terms, list | tuple) else [terms]:
         found = [name for name in names if name == wanted] or [
             name for name in names if columns[name] == (wanted,)
@@ -104,33 +406,34 @@ def chosen_effects(table: pd.DataFrame, design: Design, terms: str | Sequence[st
     return table[table["term"].isin(chosen)].reset_index(drop=True)
 
 
-def bins_table(record: Record) -> pd.DataFrame:
-    """The totals are those of all the rows. Of several models, each has its own column of effects."""
-    shapes, family = {shape.name: shape for shape in record.shapes}, record.family
-    titles = (
-        ["effect"] if record.scoring.is_single else [f"effect_{label}" for label in record.scoring.labels]
-    )
-    has_exposure, tables = not np.isnan(record.totals.exposure).all(), []
-    for points in _points(record):
-        if (shape := shapes.get(points.name)) is None or shape.cases is None:
+def bins_frame(record: Record) -> pd.DataFrame:
+    """`Result.bins`. The totals are those of all the rows. Of several models, each has its own column of
+    effects."""
+    family, scoring, frames = record.family, record.scoring, []
+    titles = ["effect"] if scoring.is_single else [f"effect_{label}" for label in scoring.labels]
+    has_exposure = not np.isnan(record.totals.exposure).all()
+    for table in effect_tables(record):
+        shape = table.shape
+        if shape.cases is None or (points := table.points) is None:
             continue
         assert shape.response is not None and shape.at_risk is not None
         size = shape.at_risk if has_exposure else shape.cases
-        columns: dict[str, Any] = {"term": points.name, "bin": list(points.values), "rows": points.rows}
-        columns |= {"events": shape.response} if family.counts_events else {}
-        columns |= {"exposure": size} if has_exposure else {}
+        columns: dict[str, Any] = {"term": table.name, "bin": list(points.values), "rows": points.rows}
+        if family.counts_events:
+            columns["events"] = shape.response
+        if has_exposure:
+            columns["exposure"] = size
         columns["rate"] = shape.response / np.where(size > 0, size, np.nan)
-        columns |= zip(titles, record.scoring.coefs[:, points.span] @ points.contrasts.T, strict=True)
-        columns["woe"], columns["iv"] = _evidence(
-            shape.response, size - shape.response * family.has_trials, family.is_unbounded
-        )
-        tables.append(pd.DataFrame(columns))
-    if not tables:
+        columns |= zip(titles, points.effects, strict=True)
+        others = size - shape.response if family.has_trials else size
+        columns["woe"], columns["iv"] = _weights_of_evidence(shape.response, others, family.is_unbounded)
+        frames.append(pd.DataFrame(columns))
+    if not frames:
         return pd.DataFrame(columns=["term", "bin", "rows", "rate", *titles, "woe", "iv"])
-    return pd.concat(tables, ignore_index=True)
+    return pd.concat(frames, ignore_index=True)
 
 
-def _evidence(events: Floats, others: Floats, undefined: bool) -> tuple[Floats, Floats]:
+def _weights_of_evidence(events: Floats, others: Floats, undefined: bool) -> tuple[Floats, Floats]:
     """ln(share of the others ÷ share of the events), as scorecards have it, and its part of the
     divergence."""
     if undefined or np.isnan(events + others).any() or not min(events.sum(), others.sum()) > 0:
@@ -141,213 +444,3 @@ def _evidence(events: Floats, others: Floats, undefined: bool) -> tuple[Floats, 
     )
     woe = np.log(good / bad) * (events + others > 0)
     return woe, (good - bad) * woe
-
-
-def _points(record: Record) -> Iterator[_Points]:
-    design, columns, shapes = record.design, record.columns, {shape.name: shape for shape in record.shapes}
-    total = (record.totals.rows if record.totals.sampled else record.totals.count).sum()
-    for t, (factor, coding) in design.layout.main_effects().items():
-        name, span = design.spans[t].name, slice(design.spans[t].start, design.spans[t].stop)
-        if factor.curve or factor.levels:
-            values, shares = _distribution(design, factor, coding, columns.mean[span], shapes.get(name))
-            tallied = shapes[name].rows if name in shapes else None
-            yield _Points(
-                name, span, values, shares * total if tallied is None else tallied, coding - shares @ coding
-            )
-        elif factor.width == 1:
-            mean, sd = columns.mean[span], columns.sd[span]
-            if columns.is_indicator[span.start]:
-                yield _Points(
-                    name, span, [0, 1], np.append(1 - mean, mean) * total, np.array([-mean, 1 - mean])
-                )
-            else:
-                yield _Points(
-                    name, span, (mean + sd * _STEPS).tolist(), _STEPS * np.nan, (sd * _STEPS)[:, None]
-                )
-    for factor in design.tallied:
-        if factor.levels and len(factor.levels) == 1:
-            yield _Points(
-                factor.expression.name, slice(0), factor.levels, np.array([total]), np.zeros((1, 0))
-            )
-
-
-def _distribution(
-    design: Design, factor: Factor, coding: Floats, means: Floats, shape: ShapeRecord | None
-) -> tuple[Sequence[Any], Floats]:
-    """A factor's levels or a curve's points, and their shares of the rows."""
-    if factor.curve and not design.refitted:
-        return factor.points, np.array(factor.curve.shares)
-    if shape and (sizes := shape.rows if shape.cases is None else shape.cases) is not None:
-        return factor.levels or (), sizes / sizes.sum()
-    shares = np.linalg.lstsq(np.vstack([np.ones(len(coding)), coding.T]), np.append(1, means))[0]
-    return factor.points, np.maximum(shares, 0)
-
-
-def _band(
-    points: _Points, effect: Floats, wald: Wald | None, shape: ShapeRecord | None, alpha: float
-) -> tuple[Floats, Floats]:
-    """Its two ends. A curve's is its posterior's, and any other the unpruned fit's."""
-    if wald is None or wald.estimate.cov is None:
-        return np.full(len(points.rows), np.nan), np.full(len(points.rows), np.nan)
-    estimate, rows = wald.estimate, np.zeros((len(points.rows), len(wald.names)))
-    rows[:, points.span] = points.contrasts
-    if shape is None or shape.prior is None:
-        reach = quantile(alpha, np.maximum(estimate.degrees(rows), 1)) * estimate.errors(rows)
-        return rows @ estimate.coefs - reach, rows @ estimate.coefs + reach
-    known = np.flatnonzero(wald.known[points.span])
-    columns, root = known + points.span.start, shape.prior
-    # With Σ the unpruned covariance and V the prior's, the posterior's is V − V(V + Σ)⁻¹V.
-    inverse = inverse_root(root[known] @ root[known].T + wald.cov[columns[:, None], columns]).inverse
-    along = points.contrasts @ root
-    gain = along @ root[known].T @ inverse
-    errors = np.sqrt(np.maximum(np.vecdot(along, along) - np.vecdot(gain, gain), 0))
-    # The errors hold about the posterior's mean given the unpruned fit. Where outcomes are certain, the
-    # fitted curve goes far beyond that.
-    mean, reach = gain @ (inverse.T @ estimate.coefs[columns]), quantile(alpha, estimate.df) * errors
-    return np.minimum(effect, mean) - reach, np.maximum(effect, mean) + reach
-
-
-MAX_CELLS = 20_000
-BASE_RATE = "(base rate)"
-
-
-def relativities(
-    source: Inferred, totals: Mapping[str, pd.DataFrame], base: Any, alpha: float
-) -> pd.DataFrame:
-    """Of a record's one model. ``totals`` has the rows, events and exposure of each factor's levels, by its
-    name."""
-    record = source.record
-    design, family = record.design, record.family
-    if family.link not in family.ratio_names:
-        raise UnavailableError(
-            f"Relativities multiply, which takes a log or a logit link, not the {family.link} link. See "
-            "effects()."
-        )
-    factors = {**design.layout.factors, **design.coded}
-    bases = _bases(factors, totals, base)
-    terms, levels, rows = zip(*_contrasts(design.layout, bases), strict=True)
-    table = pd.DataFrame(
-        {
-            "term": terms,
-            "level": pd.Series(levels, dtype=object),
-            "estimate": np.array(rows) @ record.scoring.coefs[0],
-            **source.of_rows(np.array(rows), alpha),
-        }
-    )
-    table.loc[0, "pvalue"] = np.nan
-    parts, shapes = [table], {shape.name: shape for shape in record.shapes}
-    for (code, factor), effects in zip(design.coded.items(), record.scoring.effects, strict=True):
-        errors, at = shapes[factor.expression.name].errors, bases[code]
-        assert errors is not None
-        table.loc[0, ["estimate", "unpruned", "conf_low", "conf_high"]] += effects[at]
-        errors = np.hypot(errors[:-1], errors[at]) * (np.arange(len(effects)) != at)
-        own, reach = effects - effects[at], quantile(alpha, np.inf) * errors
-        columns = {"estimate": own, "std_error": errors, "conf_low": own - reach, "conf_high": own + reach}
-        parts.append(
-            pd.DataFrame(
-                {"term": factor.expression.name, "level": pd.Series(factor.points, dtype=object), **columns}
-            )
-        )
-    table = pd.concat(parts, ignore_index=True)
-    table.insert(2, "is_base", table["std_error"].eq(0) & table["estimate"].eq(0))
-    for place, name in enumerate(("rows", "exposure", "events"), 3):
-        if known := {
-            term: own[name].to_numpy()
-            for term, own in totals.items()
-            if name in own and term in set(table["term"])
-        }:
-            table.insert(min(place, table.columns.get_loc("estimate")), name, np.nan)
-            for term, values in known.items():
-                table.loc[table["term"] == term, name] = values
-    return exponentiated(table)
-
-
-def with_groups(table: pd.DataFrame, record: Record, model: int) -> pd.DataFrame:
-    """A model's table with a row for each of its groups, if they have their own intercepts."""
-    scoring, totals = record.scoring, record.totals
-    if scoring.shifts is None:
-        return table
-    groups = np.flatnonzero(scoring.assignment == model)
-    own = {
-        "term": record.design.group_name,
-        "level": record.group_names(groups.tolist()),
-        "is_base": False,
-        "estimate": np.exp(scoring.shifts[groups]),
-        **{name: getattr(totals, name)[groups] for name in ("rows", "exposure", "events") if name in table},
-    }
-    return pd.concat([table, pd.DataFrame(own)], ignore_index=True)
-
-
-def exponentiated(table: pd.DataFrame) -> pd.DataFrame:
-    """The estimates and their intervals as ratios. The standard error stays that of the logarithm."""
-    with np.errstate(over="ignore"):
-        return table.assign(
-            **{name: np.exp(table[name]) for name in ("estimate", "unpruned", "conf_low", "conf_high")}
-        )
-
-
-def _bases(factors: Mapping[str, Factor], totals: Mapping[str, pd.DataFrame], base: Any) -> dict[str, int]:
-    """The position of each factor's base among its points."""
-    given, rule = (dict(base), "largest") if isinstance(base, Mapping) else ({}, base)
-    if not isinstance(rule, str) or rule not in ("largest", "first"):
-        raise OptionError(f"base must be 'largest', 'first', or a dict from factor to level, not {base!r}.")
-    found = {}
-    for code, factor in factors.items():
-        name, labels = factor.expression.name, list(map(str, factor.points))
-        sizes = (
-            totals[name].get("exposure", totals[name]["rows"])
-            if name in totals
-            else factor.curve.shares
-            if factor.curve
-            else [1]
-        )
-        found[code] = int(np.argmax(np.nan_to_num(sizes))) if rule == "largest" else 0
-        for key in {name, *factor.expression.columns} & given.keys():
-            if (level := str(given.pop(key))) not in labels:
-                raise OptionError(f"{name} has no level {level!r}. It has {list_names(labels)}.")
-            found[code] = labels.index(level)
-    if given:
-        raise OptionError(f"The formula has no factor {next(iter(given))!r} to take a base of.")
-    return found
-
-
-def _contrasts(layout: Layout, bases: Mapping[str, int]) -> Iterator[tuple[str, Any, Floats]]:
-    """The base row, and then each term's cells. An interaction's are what it adds to the terms below it."""
-
-    def at(points: Mapping[str, Any], size: int) -> Floats:
-        return layout.at_points(
-            {code: points.get(code, np.full(size, bases[code])) for code in layout.factors}
-        )
-
-    yield BASE_RATE, "", at({}, 1)[0]
-    sets = dict.fromkeys(some for t in range(len(layout.spans)) for some in subsets(layout.codes_of(t))[1:])
-    for codes in {frozenset(codes): codes for codes in sets}.values():
-        factors = [layout.factors[code] for code in codes]
-        is_plain = [factor.levels is None and not factor.curve for factor in factors]
-        places = [
-            [at for at in range(len(each.points)) if at != bases[code] or (len(codes) == 1 and not plain)]
-            for code, each, plain in zip(codes, factors, is_plain, strict=True)
-        ]
-        if np.prod(list(map(len, places))) > MAX_CELLS:
-            raise LimitError(f"A rating table takes at most {MAX_CELLS:,} cells of one interaction.")
-        cells = np.array(list(product(*places)), dtype=np.intp).reshape(-1, len(codes))
-        rows = sum(
-            (-1) ** (len(codes) - len(some))
-            * at({code: cells[:, codes.index(code)] for code in some}, len(cells))
-            for some in subsets(codes)
-        )
-        name = ":".join(factor.expression.name for factor in factors)
-        for cell, row in zip(cells, np.atleast_2d(rows), strict=True):
-            labels = [factor.points[place] for factor, place in zip(factors, cell, strict=True)]
-            yield name, labels[0] if len(labels) == 1 else ":".join(map(str, labels)), row
-
-
-def rating_table(record: Record, models: Mapping[str, Inferred], base: Any, alpha: float) -> pd.DataFrame:
-    """The relativities of each of a fit's ``models``, one after another."""
-    totals = {each.name: each.table for each in record.require_development("relativities()").levels()}
-    require_probability("alpha", alpha)
-    tables = {label: relativities(model, totals, base, alpha) for label, model in models.items()}
-    if record.scoring.is_single:
-        return next(iter(tables.values()))
-    tables = {label: with_groups(table, record, m) for m, (label, table) in enumerate(tables.items())}
-    return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)

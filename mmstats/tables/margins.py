@@ -24,7 +24,7 @@ from mmstats.runtime.lazy import cached_property
 from mmstats.scoring.model import ScoredRows, ScoringModel, weights_of
 from mmstats.similarity import f_logsf
 from mmstats.tables.anova import INFERRED, Inferred
-from mmstats.terms.base import Factor
+from mmstats.terms.base import Term
 
 # The step of a derivative in standard deviations; and one that is wide enough to cross the jumps of a step
 # function.
@@ -44,7 +44,7 @@ class Move(NamedTuple):
 def moves(name: str, layout: Layout, rows: FrameRows, seen: FrameRows) -> Iterator[Move]:
     """A slope, or each level against the reference: ``low`` is the same in all. The variable's range and
     levels are those of the rows ``seen``."""
-    factors = [factor for factor in layout.factors.values() if name in factor.expression.columns]
+    factors = [factor for factor in layout.terms.values() if name in factor.expression.columns]
     stepped = [factor for factor in factors if factor.levels is not None]
     if rows.types[name].numeric and len(stepped) < len(factors):
         values = seen.numbers(name)
@@ -52,7 +52,7 @@ def moves(name: str, layout: Layout, rows: FrameRows, seen: FrameRows) -> Iterat
             yield _slope(name, layout, factors, rows, values[~np.isnan(values)])
             return
     if len(factors) == 1 == len(stepped) == len(stepped[0].expression.columns):
-        names, codes = stepped[0].points, stepped[0].codes(seen, "nan")
+        names, codes = stepped[0].points, stepped[0].read(seen, "nan")
     else:
         labels = seen.labels(name)
         codes = labels.positions(names := in_order(labels.seen()))
@@ -72,10 +72,10 @@ def moves(name: str, layout: Layout, rows: FrameRows, seen: FrameRows) -> Iterat
             yield Move(f"{label} - {base}", low, column.iloc[np.full(len(rows), at)])
 
 
-def _slope(name: str, layout: Layout, factors: Sequence[Factor], rows: FrameRows, seen: Floats) -> Move:
+def _slope(name: str, layout: Layout, factors: Sequence[Term], rows: FrameRows, seen: Floats) -> Move:
     """A derivative where the columns have one. Else a difference that reaches the neighbouring values."""
     x, index, sd = rows.numbers(name), rows.column(name).index, np.std(seen)
-    kept = ~np.any([each.is_off_curve(rows) for each in factors], axis=0)
+    kept = ~np.any([each.jumps_at(rows) for each in factors], axis=0)
     # At the ends of the range a curve goes flat, and a root has no value beyond.
     least, most = np.minimum(seen.min(), x), np.maximum(seen.max(), x)
 
@@ -109,11 +109,11 @@ def _slope(name: str, layout: Layout, factors: Sequence[Factor], rows: FrameRows
     return wide if ((fine > 2 * coarse) | ((fine == 0) & (variation(wide) > 0))).any() else narrow
 
 
-def _reference(layout: Layout, factors: Sequence[Factor], labels: list[Any]) -> int:
+def _reference(layout: Layout, factors: Sequence[Term], labels: list[Any]) -> int:
     """The position among the labels of the formula's reference level, or 0."""
     for product in layout.products:
         for code, contrast in product.items():
-            factor = layout.factors[code]
+            factor = layout.terms[code]
             if (
                 contrast
                 and contrast.reference is not None

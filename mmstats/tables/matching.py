@@ -119,8 +119,8 @@ def layout_coding(layout: Layout) -> Coding:
     for product in layout.products:
         parts: list[_Part] = []
         for code, contrast in product.items():
-            expression, levels = layout.factors[code].expression, layout.factors[code].levels
-            knots = curve.knots + curve.spikes if (curve := layout.factors[code].curve) else ()
+            expression, levels = layout.terms[code].expression, layout.terms[code].levels
+            knots = layout.terms[code].learned_numbers
             coding = FactorCoding(
                 learned=_learned(expression) + knots, evaluate=partial(_evaluate, expression)
             )

@@ -1,6 +1,10 @@
-"""The levels of bins(x), and of s() of a factor: fine cells, some of which share a bin."""
+"""bins(x), and other factors whose levels are sets of cells.
 
-from collections.abc import Collection, Sequence
+A number is first cut into about 32 fine cells, and a factor's cells are its levels. The fit then merges cells
+into bins. Special codes and missing values have cells that never merge.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Self
@@ -8,9 +12,16 @@ from typing import Any, Self
 import numpy as np
 
 from mmstats.arrays import Floats, Ints
+from mmstats.data.expressions import rows_with_value, spread, subject
 from mmstats.data.histogram import Histogram, cuts_reached
-from mmstats.formula.shaping import Shaping
+from mmstats.data.rows import FrameRows
+from mmstats.display.numbers import count_of
+from mmstats.errors import FormulaError, expect, is_between
+from mmstats.formula.expression import Expression
+from mmstats.terms.base import Observed, Shaping, SqlValue, is_rising, numbers_with_gaps
+from mmstats.terms.factor import OTHER, Factor
 
+MAX_CUTS = 999
 _FINE_BINS = 32
 _MOST_NAMED, _MOST_IN_RULE = 8, 30
 MISSING = "missing"
@@ -32,24 +43,29 @@ class Binning:
     free: int
     ordered: bool
     chosen: bool
-    direction: int = 0
+    direction: int
 
     @classmethod
-    def of_numbers(cls, found: Histogram, shaping: Shaping) -> Self:
-        special = np.isin(found.values, [code for code in shaping.special if not isinstance(code, str)])
-        plain = found.where(~special)
-        cuts = tuple(plain.cuts(_FINE_BINS) if shaping.cuts is None else plain.parting(shaping.cuts))
-        values = tuple(found.values[special].tolist())
-        members = tuple(range(len(cuts) + 1 + len(values) + bool(found.missing)))
-        return cls(cuts, values, members, len(cuts) + 1, True, shaping.cuts is None)
+    def of_numbers(
+        cls, histogram: Histogram, cuts: Sequence[float] | None = None, special: Sequence[Any] = ()
+    ) -> Self:
+        """Every cell is a bin by itself. Without ``cuts`` they are fine, and the response is to choose the
+        bins."""
+        is_special = np.isin(histogram.values, [code for code in special if not isinstance(code, str)])
+        plain = histogram.where(~is_special)
+        edges = tuple(plain.cuts(_FINE_BINS) if cuts is None else plain.parting(cuts))
+        values = tuple(histogram.values[is_special].tolist())
+        members = tuple(range(len(edges) + 1 + len(values) + bool(histogram.missing)))
+        return cls(edges, values, members, len(edges) + 1, ordered=True, chosen=cuts is None, direction=0)
 
     @classmethod
-    def of_levels(cls, levels: tuple[Any, ...], ordered: bool, missing: bool, shaping: Shaping) -> Self:
-        plain = [level for level in levels if level not in shaping.special]
-        values = (*plain, *(level for level in levels if level in shaping.special))
-        return cls(
-            None, values, tuple(range(len(values) + missing)), len(plain), ordered, shaping.kind == "bins"
-        )
+    def of_levels(cls, observed: Observed, special: Sequence[Any] = (), chosen: bool = False) -> Self:
+        """Every level is a bin by itself, with the ``special`` ones last."""
+        levels = observed.plain.points
+        plain = [level for level in levels if level not in special]
+        values = (*plain, *(level for level in levels if level in special))
+        members = tuple(range(len(values) + bool(observed.histogram.missing)))
+        return cls(None, values, members, len(plain), observed.ordered, chosen, direction=0)
 
     def merged(self, members: Ints, direction: int) -> Self:
         return replace(self, members=tuple(members.tolist()), direction=direction)
@@ -126,3 +142,157 @@ class Binning:
         if cells[0] >= self.free:
             return f"= {self.values[cells[0] - self.free]:.15g}"
         return self._interval(cells, ("any value", "< {high}", ">= {low}", "[{low}, {high})"))
+
+
+@dataclass(frozen=True, eq=False)
+class RecodedFactor(Factor):
+    """A factor whose levels are the bins of a ``binning``, so that a missing value can be a level. It is s()
+    of a factor, or the segments of a refit."""
+
+    binning: Binning
+
+    keeps_gaps = True
+
+    @property
+    def labels(self) -> tuple[Any, ...] | None:
+        return self.binning.values if self.binning.cuts is None else None
+
+    def read(self, rows: FrameRows, unseen: str = "error") -> Ints:
+        """A missing value that the fit never saw is pooled."""
+        return self.binning.bins_of(self.cells(rows, unseen))
+
+    @property
+    def n_cells(self) -> int:
+        return len(self.binning.members)
+
+    @property
+    def cell_levels(self) -> Ints:
+        return np.array(self.binning.members)
+
+    def cells(self, rows: FrameRows, unseen: str = "error") -> Ints:
+        if self.binning.cuts is not None:
+            return self.binning.cells_of(numbers_with_gaps(self.expression, rows))
+        mask = rows_with_value(self.expression, rows)
+        known = self._positions(self.binning.values, mask.remaining(), unseen)
+        return spread(known, mask.keep, self.binning.missing_cell)
+
+    def merged(self, members: Ints, direction: int = 0) -> "RecodedFactor":
+        """The term with each cell in the bin that ``members`` gives it."""
+        return binned(self.expression, self.binning.merged(members, direction))
+
+    @property
+    def n_ordered(self) -> int:
+        return len(set(self.binning.members[: self.binning.free])) if self.binning.ordered else 0
+
+    @property
+    def direction(self) -> int:
+        return self.binning.direction
+
+    def scorecard_cells(self, is_indicator: bool) -> list[str]:
+        unseen = [MISSING] if self.binning.missing_cell == self.n_cells else []
+        if self.binning.cuts is None:
+            unseen.append(OTHER)
+        cells = list(map(str, self.levels))
+        return [*cells, ", or ".join(unseen)] if unseen else cells
+
+    def sql_levels(self, value: SqlValue) -> list[tuple[Any, int]]:
+        binning, bins = self.binning, self.binning.members
+        if binning.cuts is None:
+            conditions = super().sql_levels(value)
+        else:
+            conditions = [
+                (value.equals(code), bins[cell]) for cell, code in enumerate(binning.values, binning.free)
+            ]
+            conditions += [
+                (value.is_below(cut), bins[cell])
+                for cell, cut in enumerate(binning.cuts)
+                if bins[cell] != bins[cell + 1]
+            ]
+            conditions.append((value.is_known(), bins[binning.free - 1]))
+        return [*conditions, (value.is_missing(), (*bins, len(self.levels))[binning.missing_cell])]
+
+    @classmethod
+    def is_saved_as(cls, saved: Mapping[str, Any]) -> bool:
+        return "binning" in saved
+
+    def check(self) -> None:
+        super().check()
+        binning, cuts = self.binning, self.binning.cuts
+        expect(cuts is None or (is_rising(cuts) and binning.free == len(cuts) + 1), "rising cuts")
+        expect(self.n_cells - binning.missing_cell in (0, 1), "a bin for each cell")
+        expect(
+            0 <= binning.free <= binning.missing_cell and binning.direction in (-1, 0, 1), "the bins' order"
+        )
+        expect(set(binning.members) == set(range(len(self.levels))), "a label for each bin")
+
+
+@dataclass(frozen=True, eq=False)
+class Bins(RecodedFactor):
+    """bins(x): intervals of a number, or sets of a factor's levels that the response chose."""
+
+    is_shaped = is_binned = True
+
+    @property
+    def form(self) -> str:
+        return count_of(len(self.levels), "bin")
+
+    def needs_cells(self, is_main_effect: bool) -> bool:
+        return True
+
+    @property
+    def is_chosen(self) -> bool:
+        return self.binning.chosen
+
+    @classmethod
+    def is_saved_as(cls, saved: Mapping[str, Any]) -> bool:
+        return "binning" in saved and (saved["binning"]["chosen"] or saved["binning"]["cuts"] is not None)
+
+
+def binned(expression: Expression, binning: Binning) -> RecodedFactor:
+    """The term whose levels are the bins of a binning."""
+    kind = Bins if binning.chosen or binning.cuts is not None else RecodedFactor
+    return kind(expression, 1, binning.labels, binning)
+
+
+@dataclass(frozen=True)
+class BinsCall(Shaping):
+    """The arguments of bins()."""
+
+    function = "bins"
+
+    cuts: tuple[float, ...] | None = None
+    monotone: str | None = None
+    special: tuple[Any, ...] = ()
+    min_share: float = 0.01
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        values = dict(given)
+        for name in {"cuts", "special"} & values.keys():
+            values[name] = tuple(dict.fromkeys(np.ravel(np.array(values[name], dtype=object)).tolist()))
+        if "cuts" in values:
+            cuts = [cut for cut in values["cuts"] if cut not in (-np.inf, np.inf)]
+            if not (0 < len(cuts) <= MAX_CUTS and all(is_between(cut, -np.inf, np.inf) for cut in cuts)):
+                raise ValueError(f"cuts must be a list of 1 to {MAX_CUTS} numbers, as in cuts=[25, 40].")
+            if isinstance(given["cuts"], int):
+                raise ValueError(
+                    "cuts are the cut points, not their number. Write a list, as in cuts=[25, 40]."
+                )
+            values["cuts"] = tuple(sorted(map(float, cuts)))
+        call = cls(**values)
+        if not isinstance(call.monotone, str | None) or call.monotone not in (None, "up", "down", "auto"):
+            raise ValueError(f"monotone must be 'up', 'down' or 'auto', not {call.monotone!r}.")
+        if not (call.min_share == 0 or is_between(call.min_share, 0, 1)):
+            raise ValueError(f"min_share must be a share of the rows, such as 0.05, not {call.min_share!r}.")
+        return call
+
+    def learn(self, observed: Observed) -> RecodedFactor:
+        expression = observed.plain.expression
+        if observed.plain.levels is None:
+            return binned(expression, Binning.of_numbers(observed.histogram, self.cuts, self.special))
+        if self.cuts or (self.monotone in ("up", "down") and not observed.ordered):
+            raise FormulaError(
+                f"{subject(expression)} is a factor, so {expression.name} can have no cuts, and is monotone "
+                "only if it is an ordered Categorical. Give it a bins() term of its own."
+            )
+        return binned(expression, Binning.of_levels(observed, self.special, chosen=True))

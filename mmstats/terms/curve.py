@@ -1,23 +1,58 @@
-"""The columns of s(x): straight pieces between knots, flat beyond the ends."""
+"""s(x): a curve of straight pieces between knots, flat beyond the ends.
 
-from collections.abc import Callable
+The prior has separate parts for a line, the bends, the missing value, the heavy values that hold many rows,
+and the spikes, and the evidence weighs each part. A *spike* is a repeated value at which the response leaves
+the curve, as it may at a code or a cap.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from functools import partial
+from itertools import pairwise
+from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.data.histogram import Histogram, between
+from mmstats.data.rows import FrameRows
+from mmstats.engine.linalg import inverse_root
+from mmstats.errors import expect, is_whole
+from mmstats.families import Family
+from mmstats.formula.expression import Expression
 from mmstats.runtime.lazy import cached_property
+from mmstats.terms.base import (
+    ColumnMoments,
+    Grid,
+    Observed,
+    Shaping,
+    SqlPiece,
+    SqlValue,
+    Term,
+    is_rising,
+    numbers_with_gaps,
+)
+from mmstats.terms.bins import Binning, binned
 
 # A value that holds this share of the rows has an effect of its own.
 _HEAVY = 0.1
 _FEWEST_HEAVY = 8
 _FEWEST_KNOTS, _MOST_KNOTS, _ROWS_A_KNOT = 3, 16, 10
+# The most knots that can be asked for.
+MAX_KNOTS = 100
+# A spike needs so many rows, and a curve has at most so many.
+_FEWEST_ROWS, _MOST_SPIKES = 8, 24
+# The k-th spike of m values must gain 2 ln(m/k) in χ² (Foster and Stine), and this over k, so that chance
+# seldom gives a first.
+_MARGIN = 6.0
+# The share of the response's variance that the first must explain, and each later one. Lesser spikes mostly
+# stand in for other features, and make a curve hard to read.
+_FIRST_SHARE, _LATER_SHARE = 5e-3, 1e-4
 
 
 @dataclass(frozen=True)
-class Curve:
+class CurveBasis:
     """Its *points* are the ``knots``; then ``spikes``, which are values off the curve; and then, if some rows
     lacked a value, "missing". Each has its ``shares`` of the rows. ``heavy`` has the positions of the knots
     that hold many.
@@ -27,8 +62,8 @@ class Curve:
 
     knots: tuple[float, ...]
     shares: tuple[float, ...]
-    heavy: tuple[int, ...] = ()
-    spikes: tuple[float, ...] = ()
+    heavy: tuple[int, ...]
+    spikes: tuple[float, ...]
 
     @classmethod
     def of(
@@ -148,6 +183,127 @@ class Curve:
         return [part[self._shown] - part[self._reference] for part in parts if part.size]
 
 
+@dataclass(frozen=True, eq=False)
+class Curve(Term):
+    """s(x) of a number. Its points are those of its ``basis``, and its cells are the rows nearest to each
+    knot."""
+
+    basis: CurveBasis
+
+    is_shaped = is_smooth = keeps_gaps = True
+
+    @classmethod
+    def of(cls, expression: Expression, basis: CurveBasis) -> "Curve":
+        return cls(expression, basis.width, None, basis)
+
+    @property
+    def form(self) -> str | None:
+        """A number with two values has one coefficient, which is listed as any other."""
+        return "curve" if self.width > 1 else None
+
+    def read(self, rows: FrameRows, unseen: str = "error") -> Floats:
+        return self.basis.columns(numbers_with_gaps(self.expression, rows))
+
+    @property
+    def column_labels(self) -> list[str]:
+        return self.basis.labels
+
+    @property
+    def points(self) -> tuple[Any, ...]:
+        return *self.basis.knots, *self.basis.off_curve
+
+    def at_points(self, points: Ints) -> Floats:
+        return self.basis.coding[points]
+
+    @property
+    def learned_numbers(self) -> tuple[float, ...]:
+        return self.basis.knots + self.basis.spikes
+
+    def jumps_at(self, rows: FrameRows) -> Bools:
+        return self.basis.jumps_at(numbers_with_gaps(self.expression, rows))
+
+    @property
+    def n_cells(self) -> int:
+        return len(self.basis.knots) + self.basis.has_missing
+
+    def cells(self, rows: FrameRows, unseen: str = "error") -> Ints:
+        return self.basis.cells_of(numbers_with_gaps(self.expression, rows))
+
+    def needs_cells(self, is_main_effect: bool) -> bool:
+        return is_main_effect and self.width > 1
+
+    def prior_roots(self, coding: Floats) -> list[Floats]:
+        return self.basis.prior_roots()
+
+    @property
+    def n_ordered(self) -> int:
+        return len(self.basis.knots)
+
+    @property
+    def is_chosen(self) -> bool:
+        return bool(self.basis.spikes)
+
+    @property
+    def point_shares(self) -> Floats:
+        return np.array(self.basis.shares)
+
+    def grid(self, coding: Floats, moments: ColumnMoments, rows: Floats | None, is_refit: bool) -> Grid:
+        return Grid.centred(self.points, coding, moments.shares(coding) if is_refit else self.point_shares)
+
+    def scorecard_cells(self, is_indicator: bool) -> list[str] | None:
+        if len(self.basis.knots) > 2:
+            return None
+        return [f"{point:g}" if isinstance(point, float) else point for point in self.points]
+
+    def sql_pieces(self, value: SqlValue, coding: Floats | None) -> list[SqlPiece]:
+        heights, knots = self.basis.coding, self.basis.knots
+        pieces = [SqlPiece(value.is_missing(as_number=True), self.basis.columns(np.array([np.nan])))]
+        for at, spike in enumerate(self.basis.spikes, len(knots)):
+            pieces.append(SqlPiece(value.equals(spike), heights[None, at]))
+        pieces.append(SqlPiece(value.is_below(knots[0]), heights[:1]))
+        for at, (low, high) in enumerate(pairwise(knots)):
+            line = np.array([heights[at], (heights[at + 1] - heights[at]) / (high - low)])
+            pieces.append(SqlPiece(value.is_below(high), line, value.minus(low)))
+        return [*pieces, SqlPiece(None, heights[None, len(knots) - 1])]
+
+    @classmethod
+    def is_saved_as(cls, saved: Mapping[str, Any]) -> bool:
+        return "curve" in saved
+
+    def check(self) -> None:
+        super().check()
+        knots, spikes, shares = self.basis.knots, self.basis.spikes, self.basis.shares
+        expect(knots and is_rising(knots) and is_rising(spikes), "rising knots and spikes")
+        expect(
+            len(shares) - len(knots + spikes) in (0, 1) and np.isfinite(shares).all(), "a share at each point"
+        )
+        expect(self.basis.width == self.width and self.levels is None, "a column for each knot")
+
+
+@dataclass(frozen=True)
+class SmoothCall(Shaping):
+    """The arguments of s(). Of a factor it makes a factor, in which a missing value is one more level."""
+
+    function = "s"
+    looks_at_response = True
+
+    knots: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.knots is not None and not (is_whole(self.knots) and 2 <= self.knots <= MAX_KNOTS):
+            raise ValueError(f"knots must be a whole number from 2 to {MAX_KNOTS}, not {self.knots!r}.")
+
+    def learn(self, observed: Observed) -> Term:
+        expression, histogram = observed.plain.expression, observed.histogram
+        if observed.plain.levels is not None:
+            return binned(expression, Binning.of_levels(observed))
+        # With no more values than groups, it may be a feature of the groups, whose intercepts would pass for
+        # spikes.
+        may_spike = histogram.response is not None and len(histogram.values) > observed.n_groups
+        finder = partial(find_spikes, histogram, observed.family) if observed.family and may_spike else None
+        return Curve.of(expression, CurveBasis.of(histogram, int(observed.size), self.knots, finder))
+
+
 def _knots(found: Histogram, count: int, is_heavy: Bools) -> Floats:
     """Knots on either side keep a heavy value's effect from spreading."""
     heavy = np.flatnonzero(is_heavy)
@@ -177,3 +333,50 @@ def _short_numbers(values: tuple[float, ...]) -> list[str]:
         if len(set(texts)) == len(texts):
             break
     return texts
+
+
+def find_spikes(found: Histogram, family: Family, knots: Floats) -> Bools:
+    """Which values: the furthest from the least-squares curve through the others, then the next, while that
+    is beyond chance."""
+    assert found.response is not None
+    spikes, (rows, weight, total, squares) = np.zeros(len(found.values), dtype=bool), found.response
+    if len(spikes) <= len(knots) or not len(tried := np.flatnonzero(rows >= _FEWEST_ROWS)):
+        return spikes
+    below, part = between(knots, found.values)
+    pattern = np.add.outer(below, [0, 1]).ravel(), np.arange(0, 2 * len(below) + 1, 2)
+    columns = sparse.csr_array(
+        (np.column_stack([1 - part, part]).ravel(), *pattern), (len(below), len(knots) + 1)
+    )
+    gram = (columns.T @ (columns * weight[:, None])).toarray()
+    target = total @ columns
+    x = columns[tried].toarray()
+    w = weight[tried]
+    mean = total[tried] / weight[tried]
+    with np.errstate(all="ignore"):
+        overall = total.sum(keepdims=True) / weight.sum()
+        # The range of the response: at the values tried, and of the rest between each two knots.
+        rare = rows < _FEWEST_ROWS
+        means = np.append(mean, np.bincount(below, total * rare) / np.bincount(below, weight * rare))
+        span = np.nanmin(means), np.nanmax(means)
+        dispersion = (squares.sum() - overall * total.sum()) / family.variance(overall) / rows.sum()
+        own_variance = np.maximum(squares[tried] / w - mean**2, 0) / rows[tried]
+        for k in range(1, _MOST_SPIKES + 1):
+            reach = x @ inverse_root(gram).pseudo_inverse
+            left = 1 - w * np.vecdot(reach, x)
+            # The curve through the others, kept clear of the ends of the response's range.
+            curve = 0.98 * np.clip(mean - (mean - reach @ target) / left, *span) + 0.02 * overall
+            deviance = w * family.deviance(family.predictor(curve), mean) / dispersion
+            # By their own variance, a few rows do not differ for one outlier among them.
+            gains = (
+                np.nan_to_num(left * np.minimum(deviance, (mean - curve) ** 2 / own_variance))
+                * ~spikes[tried]
+            )
+            share = _FIRST_SHARE if k == 1 else _LATER_SHARE
+            if not gains[best := gains.argmax()] > max(
+                2 * np.log(len(tried) / k) + _MARGIN / k, share * rows.sum()
+            ):
+                break
+            spikes[tried[best]] = True
+            gram = gram - w[best] * np.outer(x[best], x[best])
+            target = target - w[best] * mean[best] * x[best]
+    return spikes

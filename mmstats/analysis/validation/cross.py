@@ -87,7 +87,7 @@ def _extended(plan: Plan, design: Design, sample: Sample, new: pd.DataFrame) -> 
         if name not in new.columns:
             raise DataError(f"holdout: {no_such_column(name, new.columns)}")
     groups = design.grouping.columns if design.grouping else ()
-    factors = [factor.expression.column for factor in design.factors.values() if factor.labels]
+    factors = [factor.expression.column for factor in design.terms.values() if factor.labels]
     labels = {*groups, *factors, design.outcome.parts[0].column if design.response_levels else None}
     for name in filter(labels.__contains__, names):
         new[name] = _spelt_alike(sample.frame[name], new[name], strict=name in groups)

@@ -206,7 +206,7 @@ def _maximum_likelihood(record: Record) -> ScoringModel | None:
     if (
         any((design.coded, record.options.signs))
         or any((record.totals.sampled, design.family.needs_alpha, design.family.is_restricted))
-        or any(factor.is_shaped for factor in design.factors.values())
+        or any(factor.is_shaped for factor in design.terms.values())
         or record.columns.rank < len(design.columns)
     ):
         return None

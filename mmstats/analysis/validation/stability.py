@@ -287,7 +287,7 @@ def _undetermined(record: Record, always: tuple[int, ...]) -> Ints:
     if len(shifted := term_of[lost & (record.columns.mean != 0)]):
         lost |= np.isin(term_of, [*shifted, "Intercept"])
     layout = record.design.layout
-    if shaped := layout.columns_of({code for code, factor in layout.factors.items() if factor.is_shaped}):
+    if shaped := layout.columns_of({code for code, factor in layout.terms.items() if factor.is_shaped}):
         lost[list(shaped)], lost[term_of == "Intercept"] = True, True
     return np.flatnonzero(lost)
 

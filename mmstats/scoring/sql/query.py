@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sqlglot import Dialect, exp
@@ -17,27 +17,19 @@ from sqlglot import Dialect, exp
 from mmstats.arrays import Floats
 from mmstats.data.frames import is_array
 from mmstats.data.rows import ColumnType
-from mmstats.design.groupings import Grouping
+from mmstats.design.groupings import Grouping, KMeansGroups, SearchedGroups
 from mmstats.design.layout import Layout
 from mmstats.errors import OptionError, UnavailableError, require_choice
-from mmstats.formula.contrasts import Product
+from mmstats.formula.contrasts import LevelCoding
 from mmstats.formula.expression import Expression
 from mmstats.formula.tree import Learned
+from mmstats.runtime.lazy import cached_property
 from mmstats.scoring.model import ScoringModel
 from mmstats.scoring.sql import nodes as sql
 from mmstats.scoring.sql.expressions import Translator, Value
 from mmstats.scoring.sql.nodes import NUMERIC, Sql, UnsupportedError, mean, softmax
-from mmstats.terms.base import Factor
-from mmstats.terms.curve import Curve
-
-
-class Case(NamedTuple):
-    """Where the ``condition`` holds, or anywhere if it is None, the columns are ``powers`` (degree + 1 ×
-    columns) of ``u``."""
-
-    condition: Sql
-    powers: Floats
-    u: Sql = None
+from mmstats.terms.base import SqlPiece, Term
+from mmstats.terms.factor import Factor
 
 
 @contextmanager
@@ -64,36 +56,20 @@ class Writer:
     def value(self, expression: Expression) -> Value:
         translator = Translator(expression, self.types)
         with naming(expression.name):
-            found = translator.whole()
-        self.refused.extend(translator.infinite * expression.keeps_gaps)
-        return found
+            value = translator.whole()
+        if expression.keeps_gaps:
+            self.refused.extend(translator.infinite)
+        return value
 
     def levels(self, factor: Factor) -> list[tuple[Sql, int]]:
         """Conditions, to be tried in order, each with its level. The position after the last stands for their
         average."""
-        value, size, binning = self.value(factor.expression), len(factor.levels or ()), factor.binning
-        gap = sql.is_null(value.node)
-        if binning is None or binning.cuts is None:
-            members: dict[int, list[Any]] = {}
-            for at, each in enumerate(factor.labels or ()):
-                members.setdefault(binning.members[at] if binning else at, []).append(each)
-            with naming(factor.expression.name):
-                found = [(value.among(labels), level) for level, labels in members.items()] + [
-                    (sql.negated(gap), size)
-                ] * self.pooled
-        else:
-            x, bins = value.as_number, binning.members
-            found = [
-                (sql.compare(x, "==", code), bins[cell])
-                for cell, code in enumerate(binning.values, binning.free)
-            ]
-            found += [
-                (sql.compare(x, "<", cut), bins[cell])
-                for cell, cut in enumerate(binning.cuts)
-                if bins[cell] != bins[cell + 1]
-            ]
-            found.append((sql.negated(gap), bins[binning.free - 1]))
-        return found if binning is None else [*found, (gap, (*binning.members, size)[binning.missing_cell])]
+        with naming(factor.name):
+            return factor.sql_levels(_TermValue(self, factor.expression))
+
+    def _pieces(self, term: Term, contrast: LevelCoding | None) -> list[SqlPiece]:
+        with naming(term.name):
+            return term.sql_pieces(_TermValue(self, term.expression), contrast.matrix() if contrast else None)
 
     def linear(self, layout: Layout, coefs: Floats, needed: Any) -> list[Sql]:
         """The parts of x·coefs: one for each product that has a ``needed`` column."""
@@ -102,39 +78,58 @@ class Writer:
             widths = layout.widths(product)
             span = slice(start, start := start + int(np.prod(widths)))
             if needed[span].any():
-                found.append(
-                    _contracted(self._cases(layout, product), coefs[span].reshape(widths, order="F"))
-                )
+                pieces = [self._pieces(layout.terms[code], contrast) for code, contrast in product.items()]
+                found.append(_contracted(pieces, coefs[span].reshape(widths, order="F")))
         return found
 
-    def _cases(self, layout: Layout, product: Product) -> list[list[Case]]:
-        found = []
-        for code, contrast in product.items():
-            factor = layout.factors[code]
-            if contrast:
-                rows = np.vstack([matrix := contrast.matrix(), matrix.mean(axis=0)])
-                found.append([Case(condition, rows[None, level]) for condition, level in self.levels(factor)])
-            elif factor.curve:
-                found.append(_curve(factor.curve, self.value(factor.expression).as_number))
-            else:
-                with naming(factor.expression.name):
-                    found.append(self._numeric(factor))
-        return found
 
-    def _numeric(self, factor: Factor) -> list[Case]:
-        expression, tree = factor.expression, factor.expression.tree
+@dataclass(frozen=True)
+class _TermValue:
+    """The `SqlValue` through which a term writes its columns."""
+
+    writer: Writer
+    expression: Expression
+
+    @cached_property
+    def _value(self) -> Value:
+        return self.writer.value(self.expression)
+
+    @property
+    def pools_unseen(self) -> bool:
+        return self.writer.pooled
+
+    def is_missing(self, as_number: bool = False) -> Sql:
+        return sql.is_null(self._value.as_number if as_number else self._value.node)
+
+    def is_known(self) -> Sql:
+        return sql.negated(self.is_missing())
+
+    def is_among(self, labels: Sequence[Any]) -> Sql:
+        return self._value.among(list(labels))
+
+    def equals(self, number: float) -> Sql:
+        return sql.compare(self._value.as_number, "==", number)
+
+    def is_below(self, number: float) -> Sql:
+        return sql.compare(self._value.as_number, "<", number)
+
+    def minus(self, number: float) -> Sql:
+        return sql.minus(self._value.as_number, number)
+
+    def as_columns(self, width: int) -> list[SqlPiece]:
+        expression, tree = self.expression, self.expression.tree
         if not (isinstance(tree, Learned) and tree.kind in ("bs", "cr", "cc", "poly")):
-            value = self.value(expression).as_number
-            if factor.width > 1:
+            value = self._value.as_number
+            if width > 1:
                 raise UnsupportedError("several columns")
-            return [Case(None, np.array([[0.0], [1]]), value)]
-        x = Translator(expression, self.types).whole(tree.args[0]).as_number
+            return [SqlPiece(None, np.array([[0.0], [1]]), value)]
+        x = Translator(expression, self.writer.types).whole(tree.args[0]).as_number
         state = expression.states[tree.index]
         basis = partial(expression.transform(tree).apply, state)
         if tree.kind == "poly":
             if "norms" not in state:
-                return [Case(None, np.eye(factor.width + 1)[:, 1:], x)]
-            return [_piece(None, basis, x, state["centres"][0], state["norms"][1], factor.width)]
+                return [SqlPiece(None, np.eye(width + 1)[:, 1:], x)]
+            return [_piece(None, basis, x, state["centres"][0], state["norms"][1], width)]
         knots = np.unique(
             np.append(state["knots"], [state[end] for end in ("lower_bound", "upper_bound") if end in state])
         )
@@ -155,36 +150,18 @@ class Writer:
 
 def _piece(
     condition: Sql, basis: Callable[[Floats], Floats], x: Sql, start: float, width: float, degree: int
-) -> Case:
+) -> SqlPiece:
     """A basis that is a polynomial of this degree from ``start`` on, found from its values at Chebyshev's
     points."""
     u = (np.polynomial.chebyshev.chebpts1(degree + 1) + 1) / 2
-    return Case(
+    return SqlPiece(
         condition,
         np.linalg.solve(np.vander(u, increasing=True), np.asarray(basis(start + width * u))).astype(float),
         sql.over(sql.minus(x, start), width),
     )
 
 
-def _curve(curve: Curve, x: Sql) -> list[Case]:
-    rows, knots = curve.coding, curve.knots
-    found = [Case(sql.is_null(x), curve.columns(np.array([np.nan])))]
-    found += [
-        Case(sql.compare(x, "==", spike), rows[None, at]) for at, spike in enumerate(curve.spikes, len(knots))
-    ]
-    found.append(Case(sql.compare(x, "<", knots[0]), rows[:1]))
-    for at, (low, high) in enumerate(pairwise(knots)):
-        found.append(
-            Case(
-                sql.compare(x, "<", high),
-                np.array([rows[at], (rows[at + 1] - rows[at]) / (high - low)]),
-                sql.minus(x, low),
-            )
-        )
-    return [*found, Case(None, rows[None, len(knots) - 1])]
-
-
-def _contracted(factors: Sequence[list[Case]], coefs: Floats) -> Sql:
+def _contracted(factors: Sequence[list[SqlPiece]], coefs: Floats) -> Sql:
     """A product of factors' columns with its coefficients, which have an axis for each. No zero is left out
     that would let a missing value pass."""
     if not factors:
@@ -314,7 +291,7 @@ class _Query:
         """The value of each set of groups. The last of the ``values`` is for any other group."""
         grouping, other = self.model.design.grouping, values[-1] if self.writer.pooled else None
         assert grouping is not None
-        if grouping.searched:
+        if isinstance(grouping, SearchedGroups):
             place = {group: at for at, own in enumerate(members) for group in own}
             levels = self.writer.levels(grouping.rule) if grouping.rule else []
             if not levels:
@@ -324,7 +301,7 @@ class _Query:
                 (condition, exp.Literal.number(place.get(level, len(members)))) for condition, level in levels
             )
             return _switch(number, dict(enumerate(values)))
-        if grouping.segments is not None:
+        if isinstance(grouping, KMeansGroups):
             nearest = self._nearest(grouping)
             return sql.case(
                 ((sql.among(nearest, own), value) for own, value in zip(members, values, strict=False)), other
@@ -334,10 +311,9 @@ class _Query:
                 ((_holds(grouping, own), value) for own, value in zip(members, values, strict=False)), other
             )
 
-    def _nearest(self, grouping: Grouping) -> Sql:
+    def _nearest(self, grouping: KMeansGroups) -> Sql:
         """The number of the k-means segment. A squared distance is linear, but for a part that all share."""
         segments, layout = grouping.segments, grouping.layout
-        assert segments is not None and layout is not None
         coefs = np.zeros((len(segments.centres), len(layout.columns)))
         writer = replace(self.writer, pooled=False)
         coefs[:, segments.columns] = -2 * segments.centres / segments.spread

@@ -1,0 +1,113 @@
+"""The rating table: a base rate, and the factor by which each level multiplies it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmstats.display.numbers import list_names
+from mmstats.errors import OptionError, UnavailableError, require_probability
+from mmstats.records.record import Record
+from mmstats.scoring.snapshot import LevelTotals
+from mmstats.tables.anova import Inferred
+from mmstats.tables.effects import EffectTable, effect_tables
+from mmstats.terms.base import Term
+
+BASE_RATE = "(base rate)"
+_TOTALS = ("rows", "exposure", "events")
+
+
+def rating_table(record: Record, models: Mapping[str, Inferred], base: Any, alpha: float) -> pd.DataFrame:
+    """The relativities of each of a fit's ``models``, one after another."""
+    record.require_development("relativities()")
+    require_probability("alpha", alpha)
+    tables = {label: _relativities(model, base, alpha) for label, model in models.items()}
+    if record.scoring.is_single:
+        return next(iter(tables.values()))
+    tables = {label: _with_groups(table, record, m) for m, (label, table) in enumerate(tables.items())}
+    return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)
+
+
+def _relativities(source: Inferred, base: Any, alpha: float) -> pd.DataFrame:
+    """The rating table of one model."""
+    record = source.record
+    design, family, tables = record.design, record.family, effect_tables(record)
+    if family.link not in family.ratio_names:
+        raise UnavailableError(
+            f"Relativities multiply, which takes a log or a logit link, not the {family.link} link. See "
+            "effects()."
+        )
+    totals = {name: own for table in tables for name, own in table.totals.items()}
+    bases = _bases({**design.layout.terms, **design.coded}, totals, base)
+    parts: dict[frozenset[str], dict[str, Any]] = {frozenset(): _base_rate(source, tables, bases, alpha)}
+    for table in tables:
+        parts |= table.relativities(source, bases, alpha)
+    columns = {
+        name: [value for part in parts.values() for value in part[name]] for name in parts[frozenset()]
+    }
+    frame = pd.DataFrame(columns | {"level": pd.Series(columns["level"], dtype=object)})
+    frame.insert(2, "is_base", frame["std_error"].eq(0) & frame["estimate"].eq(0))
+    listed = [own for name, own in totals.items() if name in columns["term"]]
+    for title in _TOTALS:
+        if known := [own for own in listed if getattr(own, title) is not None]:
+            frame.insert(frame.columns.get_loc("estimate"), title, np.nan)
+            for own in known:
+                frame.loc[frame["term"] == own.name, title] = getattr(own, title)
+    return exponentiated(frame)
+
+
+def _base_rate(
+    source: Inferred, tables: Sequence[EffectTable], bases: Mapping[str, int], alpha: float
+) -> dict[str, Any]:
+    """The first row, which has every term at its base. A test that a rate is 1 would mean nothing."""
+    layout = source.record.design.layout
+    row = layout.at_points({code: np.array([bases[code]]) for code in layout.terms})
+    values = {"estimate": row @ source.record.scoring.coefs[0], **source.of_rows(row, alpha)}
+    for name in ("estimate", "unpruned", "conf_low", "conf_high"):
+        values[name] += sum(table.base_effect(bases) for table in tables)
+    return {"term": [BASE_RATE], "level": [""], **values, "pvalue": [np.nan]}
+
+
+def _bases(terms: Mapping[str, Term], totals: Mapping[str, LevelTotals], base: Any) -> dict[str, int]:
+    """The position of each term's base among its points."""
+    given, rule = (dict(base), "largest") if isinstance(base, Mapping) else ({}, base)
+    if not isinstance(rule, str) or rule not in ("largest", "first"):
+        raise OptionError(f"base must be 'largest', 'first', or a dict from factor to level, not {base!r}.")
+    bases = {}
+    for code, term in terms.items():
+        sizes, labels = term.point_shares, list(map(str, term.points))
+        if own := totals.get(term.name):
+            sizes = own.rows if own.exposure is None else own.exposure
+        bases[code] = int(np.argmax(np.nan_to_num(sizes))) if rule == "largest" and sizes is not None else 0
+        for key in {term.name, *term.expression.columns} & given.keys():
+            if (level := str(given.pop(key))) not in labels:
+                raise OptionError(f"{term.name} has no level {level!r}. It has {list_names(labels)}.")
+            bases[code] = labels.index(level)
+    if given:
+        raise OptionError(f"The formula has no factor {next(iter(given))!r} to take a base of.")
+    return bases
+
+
+def _with_groups(table: pd.DataFrame, record: Record, model: int) -> pd.DataFrame:
+    """A model's table with a row for each of its groups, if they have their own intercepts."""
+    scoring, totals = record.scoring, record.totals
+    if scoring.shifts is None:
+        return table
+    groups = np.flatnonzero(scoring.assignment == model)
+    own = {
+        "term": record.design.group_name,
+        "level": record.group_names(groups.tolist()),
+        "is_base": False,
+        "estimate": np.exp(scoring.shifts[groups]),
+        **{name: getattr(totals, name)[groups] for name in _TOTALS if name in table},
+    }
+    return pd.concat([table, pd.DataFrame(own)], ignore_index=True)
+
+
+def exponentiated(table: pd.DataFrame) -> pd.DataFrame:
+    """The estimates and their intervals as ratios. The standard error stays that of the logarithm."""
+    with np.errstate(over="ignore"):
+        return table.assign(
+            **{name: np.exp(table[name]) for name in ("estimate", "unpruned", "conf_low", "conf_high")}
+        )
