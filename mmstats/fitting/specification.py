@@ -70,9 +70,9 @@ class Specification:
         """With each plain factor held to a design's levels, so that a fit of some rows has the same
         columns."""
         features = dict(self.plan.features)
-        for code, factor in design.terms.items():
-            if factor.levels is not None and not (factor.expression.steps or features[code].call):
-                features[code] = replace(features[code], categorical=True, levels=factor.levels)
+        for code, term in design.terms.items():
+            if term.levels and code in features and not (term.expression.steps or features[code].call):
+                features[code] = replace(features[code], categorical=True, levels=term.levels)
         return replace(self, plan=replace(self.plan, features=features))
 
 

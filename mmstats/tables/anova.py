@@ -119,7 +119,8 @@ def anova_table(rows: Iterable[NestedTest], index: pd.Index) -> pd.DataFrame:
         (test.df, test.df_resid, deviance, test.statistic, np.exp(test.log_p), kind)
         for kind, test, deviance in rows
     ]
-    return pd.DataFrame(values, index, ["df", "df_resid", "deviance", "statistic", "pvalue", "test"])
+    columns = ["df", "df_resid", "deviance", "statistic", "pvalue", "test"]
+    return pd.DataFrame(values, index, columns).astype({"pvalue": float})
 
 
 def _whole_term(source: Inferred, contrasts: Floats) -> NestedTest | None:
