@@ -14,7 +14,7 @@ from mmstats.data.labels import Labels, Seen, in_order, merge_seen, recoded, ref
 from mmstats.data.rows import FrameRows
 from mmstats.errors import MAX_RESPONSE_SIZE, DataError, LimitError, OptionError
 from mmstats.families import Family, make_family, resolve_family
-from mmstats.families.links import ETA_LIMIT
+from mmstats.families.base import ETA_LIMIT
 from mmstats.formula.expression import Expression
 from mmstats.formula.lexer import spelt
 

@@ -26,7 +26,7 @@ from mmstats.errors import (
     require_positive,
     require_whole,
 )
-from mmstats.families.links import LOGIT
+from mmstats.families.base import LOGIT
 from mmstats.records.record import Record
 from mmstats.tables.effects import effect_tables
 

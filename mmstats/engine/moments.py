@@ -11,7 +11,7 @@ from mmstats.arrays import Bools, Floats, Ints
 from mmstats.engine.blocks import Block, Description, Parts
 from mmstats.engine.coded import CodedFactors
 from mmstats.engine.rows import Rows, add_parts, added
-from mmstats.families.links import ETA_LIMIT
+from mmstats.families.base import ETA_LIMIT
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,20 @@ from scipy import special
 
 from mmstats.arrays import Bools, Floats
 from mmstats.errors import OptionError
-from mmstats.families.base import Family, RowTerms, tabulated
-from mmstats.families.links import CAUCHY, CLOGLOG, ETA_LIMIT, IDENTITY, LOG, LOGIT, LOGLOG, PROBIT, SQRT
+from mmstats.families.base import (
+    CAUCHY,
+    CLOGLOG,
+    ETA_LIMIT,
+    IDENTITY,
+    LOG,
+    LOGIT,
+    LOGLOG,
+    PROBIT,
+    SQRT,
+    Family,
+    RowTerms,
+    tabulated,
+)
 from mmstats.families.power import Poisson
 
 # A probability is kept this far from 0 and 1, where its logarithm would be infinite.

@@ -10,8 +10,18 @@ from scipy import special
 
 from mmstats.arrays import Bools, Floats
 from mmstats.errors import OptionError
-from mmstats.families.base import DispersionTerms, Family, RowTerms, tabulated
-from mmstats.families.links import ETA_LIMIT, IDENTITY, INVERSE, INVERSE_SQUARED, LOG, SQRT
+from mmstats.families.base import (
+    ETA_LIMIT,
+    IDENTITY,
+    INVERSE,
+    INVERSE_SQUARED,
+    LOG,
+    SQRT,
+    DispersionTerms,
+    Family,
+    RowTerms,
+    tabulated,
+)
 
 # `log_wright` interpolates: its polynomials per unit of log argument, their degree, and how many a batch has.
 _PER_UNIT, _DEGREE, _BATCH = 4, 6, 16

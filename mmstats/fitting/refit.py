@@ -20,13 +20,7 @@ from mmstats.design.design import Design
 from mmstats.design.groupings import Grouping, SearchedGroups, numbered_clusters
 from mmstats.design.layout import Layout
 from mmstats.engine.basis import Span
-from mmstats.errors import (
-    MAX_DUMMIES,
-    DataError,
-    OptionError,
-    UnavailableError,
-    check_columns,
-)
+from mmstats.errors import MAX_DUMMIES, DataError, OptionError, UnavailableError, check_columns
 from mmstats.fitting.call import options_of_terms, role_argument
 from mmstats.fitting.specification import FinishedFit, needs_rows
 from mmstats.fitting.stages import fit_rows, memory_rows

@@ -26,7 +26,7 @@ from mmstats.engine.problem import Problem, by_unit
 from mmstats.engine.rows import MappedRows, only
 from mmstats.engine.sums import Sums, expand
 from mmstats.families import IDENTITY, Family
-from mmstats.families.links import LOG, LOGIT
+from mmstats.families.base import LOG, LOGIT
 from mmstats.inference.clusters import Frame
 from mmstats.inference.covariance import uncertainty
 from mmstats.inference.estimate import Estimation

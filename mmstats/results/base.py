@@ -19,13 +19,7 @@ from mmstats.design.design import Design
 from mmstats.design.sample import Encoded, Sample, encode_sample
 from mmstats.display.plots.canvas import Plots, choose
 from mmstats.display.summary import Summary
-from mmstats.errors import (
-    MMStatsWarning,
-    OptionError,
-    UnavailableError,
-    require_choice,
-    require_probability,
-)
+from mmstats.errors import MMStatsWarning, OptionError, UnavailableError, require_choice, require_probability
 from mmstats.fitting.call import update_fit
 from mmstats.fitting.refit import refit
 from mmstats.fitting.specification import FinishedFit, Training, needs_rows

@@ -21,10 +21,7 @@ from mmstats.inference.estimate import Band
 from mmstats.inference.outcomes import UNTESTED, Comparisons
 from mmstats.inference.profiles import Constrained
 from mmstats.models.mixture.fit import MixtureFit
-from mmstats.models.multilevel.comparisons import (
-    compare_columns,
-    compare_pairs,
-)
+from mmstats.models.multilevel.comparisons import compare_columns, compare_pairs
 from mmstats.models.multilevel.fit import MultilevelFit
 from mmstats.records.record import SeveralRecord
 from mmstats.records.several import MultilevelRecord

@@ -47,8 +47,14 @@ from mmstats.formula.tree import (
     depth,
 )
 from mmstats.formula.vocabulary import check_allowed
-from mmstats.saving.serialiser import LabelTuple, read_record, write_record
-from mmstats.saving.values import check_labels, read_value, write_value
+from mmstats.saving.serialiser import (
+    LabelTuple,
+    check_labels,
+    read_record,
+    read_value,
+    write_record,
+    write_value,
+)
 from mmstats.terms import TERM_KINDS
 from mmstats.terms.base import Term
 from mmstats.terms.bins import RecodedFactor

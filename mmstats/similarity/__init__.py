@@ -1,6 +1,5 @@
 """The s-score of two distributions, its null distribution and power, rival measures, and bounds."""
 
-from mmstats.similarity.bounds import model_count_bounds
 from mmstats.similarity.gaussian import (
     Gaussian,
     Separation,
@@ -14,6 +13,7 @@ from mmstats.similarity.null import (
     critical_s_score,
     critical_statistic,
     detectable_noncentrality,
+    model_count_bounds,
     power,
     rows_needed,
     s_score_null,

@@ -4,7 +4,7 @@ import numpy as np
 
 from mmstats.display.numbers import count_of, format_number, format_probability, list_names
 from mmstats.families import IDENTITY
-from mmstats.families.links import LOGIT
+from mmstats.families.base import LOGIT
 from mmstats.formula.lexer import spelt
 from mmstats.models.multilevel.power import USUAL_POWER
 from mmstats.models.multilevel.search import count_tried

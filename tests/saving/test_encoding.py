@@ -12,7 +12,7 @@ from mmstats.design.groupings import KMeans
 from mmstats.errors import ModelFileError
 from mmstats.families import resolve_family
 from mmstats.saving.encoding import read_design, write_design
-from mmstats.saving.values import read_value, write_value
+from mmstats.saving.serialiser import read_value, write_value
 from tests.design.copies import as_text, peak_memory, reloaded
 from tests.design.learning import learn
 

@@ -24,7 +24,7 @@ from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MappedRows
 from mmstats.engine.sums import expand
 from mmstats.errors import DataError
-from mmstats.families.links import LOG, LOGIT
+from mmstats.families.base import LOG, LOGIT
 from mmstats.inference.equality import check_whole
 from mmstats.inference.groupwise import has_plain_trials
 from mmstats.inference.outcomes import HypothesisTest
