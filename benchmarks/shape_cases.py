@@ -39,7 +39,7 @@ CURVES = {
 
 
 def p_value(result, term):
-    return next(np.exp(test.log_p) for test in result.complete().term_tests if term in test.terms)
+    return next(np.exp(each.test.log_p) for each in result.record.term_tests() if term in each.terms)
 
 
 def useless_is_significant(term, response, rng, **options):

@@ -45,7 +45,9 @@ RETURNED = {
 }
 _CONSTRUCTED = {"Search", "KMeans", "Control", "Gaussian", "MultimodelClassifier", "MultimodelRegressor"}
 # These have no underscore because other modules of the package use them.
-_INTERNAL = {"kind", "record_type", "complete", "context", "design", "grounds", "inference"}
+_INTERNAL = {"kind", "record_type", "context", "design", "grounds", "inference"}
+# Attributes of statsmodels' results, which are properties here only so that they wait for the unpruned fit.
+_INTERNAL |= {"cov_type", "cov_kwds", "use_t"}
 _HEADING = re.compile(r"^(\w+)\n-{3,}\n", re.MULTILINE)
 
 

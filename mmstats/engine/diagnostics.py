@@ -144,7 +144,8 @@ def null_models(problem: Problem, units: Ints) -> list[NullModel]:
         coefs = _null_intercepts(replace(problem, rows=rows), units)
     statistics = reported_statistics(replace(problem, rows=rows), units, coefs)
     intercepts = coefs[:, 0] + problem.basis.base
-    return [NullModel(float(intercept), statistics.diagnostics(u)) for u, intercept in enumerate(intercepts)]
+    diagnostics = map(Diagnostics, statistics.llf.tolist(), statistics.deviance.tolist())
+    return list(map(NullModel, intercepts.tolist(), diagnostics))
 
 
 def _null_intercepts(problem: Problem, units: Ints) -> Floats:

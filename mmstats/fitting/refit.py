@@ -96,12 +96,12 @@ def _segments(grouping: Grouping, members: Ints, title: str) -> Factor:
         raise UnavailableError(
             f"refit() takes at most {MAX_DUMMIES:,} intercepts, not {members.max() + 1:,}. Merge the groups."
         )
-    term = binned(replace(expression, name=f"{title}({grouping.names[0]})"), binning)
+    expression = replace(expression, name=f"{title}({grouping.names[0]})")
     if binning.cuts is None and len(binning.members) == binning.missing_cell:
-        return term
+        return binned(expression, binning)
     # Levels or intervals may have joined the missing values, which the labels of bins cannot say.
     rules = (binning.condition(grouping.names[0], {each}) for each in range(members.max() + 1))
-    return replace(term, levels=tuple(rules))
+    return binned(expression, binning, tuple(rules))
 
 
 def _crossed(layout: Layout, t: int, factor: Factor) -> Layout:

@@ -64,7 +64,6 @@ _INSTEAD = {
     "cbind": "it on the left, as in cbind(successes, failures) ~ x",
     "offset": "it as a term of its own, as in y ~ x + offset(z)",
     **dict.fromkeys(_FACTOR_ARGUMENTS, "it outermost, as in C(x > 0)"),
-    **{name: f"it outermost, as in {name}(log(x))" for name in TERM_FUNCTIONS},
 }
 
 
@@ -352,9 +351,8 @@ class _Resolver:
         elif root in CONTRASTS or (is_function and hasattr(builtins, root)):
             node, rest = self.given(root, CONTRASTS.get(root) or getattr(builtins, root), rest)
         elif is_function:
-            advice = (
-                f"Write {_INSTEAD[root]}." if root in _INSTEAD else "Define it before the fit, or use np."
-            )
+            instead = _INSTEAD | {name: f"it outermost, as in {name}(log(x))" for name in TERM_FUNCTIONS}
+            advice = f"Write {instead[root]}." if root in instead else "Define it before the fit, or use np."
             raise self.source.error(f"There is no function {root}() here. {advice}")
         else:
             name = dotted.rpartition(".")[0] if called else dotted

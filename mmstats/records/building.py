@@ -15,7 +15,7 @@ from scipy import linalg
 
 from mmstats.arrays import Floats, Ints
 from mmstats.design.design import Design
-from mmstats.engine.diagnostics import lone_directions
+from mmstats.engine.diagnostics import Diagnostics, lone_directions
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MappedRows, Rows
 from mmstats.inference.estimate import Directions, Estimate, Profile, covariances, user_directions
@@ -61,7 +61,7 @@ def single_record(design: Design, options: Options, fit: SingleFit) -> SingleRec
 
 def _single_model(translation: Translation, fit: SingleFit) -> ModelRecord:
     if fit.estimate is None:
-        return translation.model(fit.model, None, None, null=Lazy(fit.null))
+        return translation.model(fit.model, None, None, null=Lazy(_null_diagnostics, fit))
     estimate = Lazy(_own_estimate, translation, fit)
     if not fit.is_deferred:
         estimate = Lazy.of(estimate())
@@ -70,7 +70,7 @@ def _single_model(translation: Translation, fit: SingleFit) -> ModelRecord:
         None if fit.is_deferred else fit.estimate(),
         None,
         estimate=estimate,
-        null=Lazy(fit.null),
+        null=Lazy(_null_diagnostics, fit),
         unpruned=Lazy(_unpruned_model, translation, fit, None),
     )
 
@@ -84,6 +84,10 @@ def _own_estimate(translation: Translation, fit: SingleFit) -> Estimate:
         profiles=Lazy(fit.profiles),
         lone=Lazy(_lone_of_model, translation, fit.lone, fit.unit),
     )
+
+
+def _null_diagnostics(fit: SingleFit) -> Diagnostics:
+    return fit.null().diagnostics
 
 
 def _lone_of_model(
@@ -208,7 +212,7 @@ def _merged_models(
                 working,
                 groups,
                 estimate=Lazy.of(replace(estimate, profiles=profiles, lone=lone)),
-                null=single.then(SingleFit.null),
+                null=single.then(_null_diagnostics),
                 unpruned=single.then(partial(_unpruned_model, translation, groups=groups)),
                 alone=alone if working.is_pooled else NOTHING,
             )

@@ -18,7 +18,7 @@ from mmstats.design.groupings import SearchedGroups
 from mmstats.design.sample import Encoded
 from mmstats.display.numbers import format_group, list_names
 from mmstats.engine.basis import CollinearSet
-from mmstats.engine.diagnostics import Diagnostics, NullModel
+from mmstats.engine.diagnostics import Diagnostics
 from mmstats.errors import OptionError, UnavailableError
 from mmstats.families import Family
 from mmstats.inference.estimate import Directions, Estimate
@@ -132,7 +132,7 @@ class ModelRecord:
 
     ``estimate`` is what tests and intervals come from, or None with more columns than rows. If the model
     ``is_unpruned``, it predicts with that estimate. If the estimate is pooled over groups, ``alone`` is that
-    of the model's own rows.
+    of the model's own rows. ``null`` describes the model without features.
     """
 
     lines: float
@@ -145,7 +145,7 @@ class ModelRecord:
     estimate: Lazy[Estimate | None] = NOTHING
     is_unpruned: bool = False
     unpruned: Lazy[UnprunedModel | None] = NOTHING
-    null: Lazy[NullModel | None] = NOTHING
+    null: Lazy[Diagnostics | None] = NOTHING
     alone: Lazy[Estimate | None] = NOTHING
 
     @property

@@ -192,7 +192,7 @@ class Translation:
     def _assess(self, fit: ModelFit, groups: Groups | None) -> tuple[Relevance, Diagnostics]:
         perfect = self.is_perfect(fit.diagnostics.deviance, groups)
         relevance = self.relevance(fit.variances, fit.edf, fit.log_bayes_factors)
-        return relevance, replace(fit.diagnostics, perfect=perfect)
+        return relevance, replace(fit.diagnostics, perfect=True) if perfect else fit.diagnostics
 
     @cached_property
     def _model_totals(self) -> Floats:

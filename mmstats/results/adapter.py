@@ -156,11 +156,11 @@ class ModelResult(SingleResult, GLMResults):
 
     @property
     def llnull(self) -> float:
-        return self._null.diagnostics.llf
+        return self._null.llf
 
     @property
     def null_deviance(self) -> float:
-        return self._null.diagnostics.deviance
+        return self._null.deviance
 
     @property
     def bic_deviance(self) -> float:
@@ -410,7 +410,8 @@ class ModelResult(SingleResult, GLMResults):
     @property
     def null(self) -> Floats:
         """The fitted values of the model without features."""
-        return self.record.family.mean(self._null.intercept + self._encoded.offset)
+        offset = self._encoded.offset
+        return self.record.family.mean(self._training("This method").fit.null().intercept + offset)
 
     @property
     def resid_response(self) -> pd.Series:

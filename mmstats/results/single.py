@@ -12,7 +12,7 @@ import pandas as pd
 from mmstats.arrays import Ints
 from mmstats.design.sample import Encoded
 from mmstats.display.summary import Summary
-from mmstats.engine.diagnostics import NullModel
+from mmstats.engine.diagnostics import Diagnostics
 from mmstats.errors import UnavailableError
 from mmstats.fitting.specification import Training, needs_rows
 from mmstats.inference.estimate import Band, Estimate
@@ -136,11 +136,9 @@ class SingleResult(Result[SingleRecord, SingleFit]):
         return self.df_model + 1 + self.design.family.needs_alpha
 
     @property
-    def _null(self) -> NullModel:
-        if (null := self.record.model.null()) is None:
-            self._training("The null model")
-        assert null is not None
-        return null
+    def _null(self) -> Diagnostics:
+        """Those of the model without features, which a mixture's component lacks."""
+        return self.record.model.null() or self._training("The null model").fit.null().diagnostics
 
     def _own_rows(self) -> Ints | None:
         if self.record.groups is None:

@@ -37,7 +37,7 @@ class Lazy(Generic[T]):
     _value: T
 
     def __init__(self, function: Callable[..., T], *arguments: Any) -> None:
-        self._call: Callable[[], T] | None = functools.partial(function, *arguments)
+        self._call: tuple[Any, ...] | None = (function, *arguments)
 
     @classmethod
     def of(cls, value: T) -> "Lazy[T]":
@@ -48,12 +48,16 @@ class Lazy(Generic[T]):
 
     def __call__(self) -> T:
         if (call := self._call) is not None:
-            self._value = call()
+            function, *arguments = call
+            self._value = function(*arguments)
             self._call = None
         return self._value
 
     def __bool__(self) -> bool:
         raise TypeError("Call a Lazy to get the value to test.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_known, (self._value,)) if self._call is None else (Lazy, self._call)
 
     def then(self, function: Callable[[T], U]) -> "Lazy[U]":
         """A function of the value, which waits just as long."""
@@ -80,3 +84,8 @@ def settle(record: T) -> T:
 
 def _compose(outer: Callable[[T], U], inner: Callable[[], T]) -> U:
     return outer(inner())
+
+
+def _known(value: T) -> Lazy[T]:
+    """A pickle names a function once, where it would spell out a class method for every value."""
+    return Lazy.of(value)

@@ -37,7 +37,7 @@ def _model(model: Fields) -> Fields:
     if saved.get("unpruned"):
         saved["unpruned"] = _measures(saved["unpruned"])
     if saved.get("null"):
-        saved["null"] = _nest("diagnostics", ("llf", "deviance"), saved["null"])
+        saved["null"] = {name: saved["null"][name] for name in ("llf", "deviance")}
     return saved
 
 

@@ -4,6 +4,7 @@ A dataclass becomes an object with a key for each field. The key is the field's 
 another, and is left out where the value is the field's default. A `Lazy` is written as its value. Reading
 follows the type annotations, and refuses an unknown key and a value of the wrong type.
 
+>>> from mmstats.inference.outcomes import HypothesisTest
 >>> saved = write_record(HypothesisTest(statistic=4.0, df=1, log_p=-np.inf))
 >>> saved
 {'statistic': 4.0, 'df': 1.0, 'log_p': '-inf'}
@@ -240,17 +241,20 @@ def _converter() -> cattrs.Converter:
     converter.register_structure_hook_factory(_is_lazy, _lazy_reader)
     # By default, cattrs takes any text for a list, and 1.5 for an integer.
     converter.register_structure_hook_factory(_is_sequence, _sequence_reader)
+    for scalar in (int, bool, str):
+        converter.register_unstructure_hook(scalar, scalar)
+        converter.register_structure_hook(scalar, partial(_read_with, partial(_exactly, scalar)))
+    converter.register_unstructure_hook(float, write_number)
+    converter.register_structure_hook(float, partial(_read_with, read_number))
     values: list[tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = [
-        (float, write_number, read_number),
-        *((kind, kind, partial(_exactly, kind)) for kind in (int, bool, str)),
         (Floats, write_array, read_array),
         (Ints, write_array, partial(read_array, dtype=np.intp)),
         (Bools, write_array, partial(read_array, dtype=bool)),
         (Directions, _write_directions, _read_directions),
         (LabelTuple, _write_labels, _read_labels),
         (Options, Options.changed, Options.restored),
-        # These have sections of their own, and are handed in whole by whoever has read those.
-        *((kind, repr, partial(_exactly, kind)) for kind in (ScoringModel, Expression)),
+        # The file spells these out in its own way. Its writer fills them in.
+        *((kind, lambda _: None, partial(_exactly, kind)) for kind in (ScoringModel, Expression)),
     ]
     for kind, write, read in values:
         converter.register_unstructure_hook_func(partial(operator.eq, kind), write)
@@ -303,7 +307,7 @@ def _sequence_reader(kind: Any, converter: cattrs.Converter) -> Callable[[Any, A
     read_item = converter.get_structure_hook(inner)
 
     def read(saved: Any, _: Any) -> Any:
-        expect(isinstance(saved, list | tuple | np.ndarray), f"a list, not {saved!r:.40}")
+        expect(isinstance(saved, list | tuple | np.ndarray), f"a list, not {type(saved).__name__}")
         return sequence(read_item(item, inner) for item in saved)
 
     return read
@@ -324,7 +328,8 @@ def _read_with(read: Callable[[Any], Any], saved: Any, _: type) -> Any:
 
 
 def _exactly(kind: type, saved: Any) -> Any:
-    expect(type(saved) is kind, f"{kind.__name__}, not {saved!r:.40}")
+    if type(saved) is not kind:
+        raise ValueError(f"expected {kind.__name__}, not {saved!r:.40}")
     return saved
 
 

@@ -56,7 +56,7 @@ def summarise_model(
     edf = format_number(record.model.edf + record.level_edf * (record.groups is None), 3)
     deviance = f"{format_number(fit.deviance, 6)} with {edf} effective coefficients"
     if null is not None:
-        deviance += f"; null {format_number(null.diagnostics.deviance, 6)}"
+        deviance += f"; null {format_number(null.deviance, 6)}"
     items = [("Deviance", deviance)]
     if record.family.has_dispersion:
         items.append(("Dispersion", format_number(fit.dispersion)))

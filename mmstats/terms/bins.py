@@ -105,7 +105,7 @@ class Binning:
     def condition(self, name: str, bins: Collection[int]) -> str:
         """Some bins of the column ``name`` as a rule.
 
-        >>> Binning((1.0, 2.5, 4.0), (), (0, 1, 2, 3, 4), 4, True, False).condition("x", {1, 2, 4})
+        >>> Binning((1.0, 2.5, 4.0), (), (0, 1, 2, 3, 4), 4, True, False, 0).condition("x", {1, 2, 4})
         '1 <= x < 4, or x is missing'
         """
         cells = [
@@ -248,10 +248,10 @@ class Bins(RecodedFactor):
         return "binning" in saved and (saved["binning"]["chosen"] or saved["binning"]["cuts"] is not None)
 
 
-def binned(expression: Expression, binning: Binning) -> RecodedFactor:
-    """The term whose levels are the bins of a binning."""
+def binned(expression: Expression, binning: Binning, labels: tuple[Any, ...] | None = None) -> RecodedFactor:
+    """The term whose levels are the bins of a binning, with the bins' own labels unless others are given."""
     kind = Bins if binning.chosen or binning.cuts is not None else RecodedFactor
-    return kind(expression, 1, binning.labels, binning)
+    return kind(expression, 1, labels or binning.labels, binning)
 
 
 @dataclass(frozen=True)

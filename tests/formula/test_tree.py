@@ -6,7 +6,9 @@ import patsy
 import pytest
 
 from mmstats.cli.tables import column_uses, possible_columns
+from mmstats.design.learning import learn_table, read_table
 from mmstats.formula.tree import Builtin, Call, ColumnRef, Constant, Given, Learned, Method, Operator
+from mmstats.options import Control
 from tests.design.copies import reloaded
 from tests.design.learning import learn
 
@@ -69,8 +71,9 @@ def test_a_long_sum_is_saved_and_pickled(frame):
     ],
 )
 def test_a_plan_pickles_with_patsys_contrasts(frame, contrast):
-    _, sample = learn("y ~ C(a, coding)", frame, namespace={"coding": contrast})
-    (feature,) = pickle.loads(pickle.dumps(sample)).plan.features.values()
+    plan, table = read_table("y ~ C(a, coding)", frame, Control(), namespace={"coding": contrast})
+    _, sample = learn_table(plan, table)
+    (feature,) = pickle.loads(pickle.dumps(plan)).features.values()
     expected = patsy.dmatrix("C(a, coding)", {"a": frame.a, "coding": contrast})
     np.testing.assert_array_equal(sample.matrix(), expected)
     np.testing.assert_array_equal(

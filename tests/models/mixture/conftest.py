@@ -60,7 +60,6 @@ def _fit(x, y, family, components, *, select="laplace", merge="pairwise", concen
     shares = np.hstack([row_membership(problem.family, found.gating, found.mixture, b)[0] for b in blocks])
     return SimpleNamespace(
         **vars(found),
-        problem=problem,
         coefs=problem.basis.user_coefs(found.mixture.coefs),
         estimates=[component.estimate for component in found.components],
         proportions=[component.proportion for component in found.components],

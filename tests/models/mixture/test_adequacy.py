@@ -11,14 +11,14 @@ from mmstats.models.mixture import adequacy as bootstrap
 def test_one_true_component_is_rarely_split(simulate, fit, family):
     fits = [fit(*simulate(s, family, [[0.3, 0.6]], 200)[:2], family, 3, restarts=1) for s in range(12)]
     assert sum(found.mixture.size > 1 for found in fits) <= 2
-    assert 0.3 < np.mean([np.exp(found.tests[0].log_p) for found in fits]) < 0.85
+    assert 0.3 < np.mean([np.exp(found.tests[0].test.log_p) for found in fits]) < 0.85
 
 
 def test_two_logistic_components_are_found(simulate, fit):
     x, y, _ = simulate(0, "binomial", [[0, 2, -2, 1], [0, -1, 2, 2]], 1500)
     found = fit(x, y, "binomial", 3, restarts=3)
     assert found.mixture.size == 2
-    assert [test.rejects(0.05) for test in found.tests] == [True, False]
+    assert [each.test.rejects(0.05) for each in found.tests] == [True, False]
 
 
 def test_intervals_cover(simulate, fit):
@@ -51,7 +51,7 @@ def test_unmerged_components_stay_with_large_pvalues(simulate, fit):
     found = fit(x, y, "poisson", 3, merge=None, select=False, restarts=2)
     assert (found.mixture.size, found.merges) == (3, [])
     assert [test.size for test in found.tests] == [2, 3]
-    assert found.tests[-1].log_p_adjusted == max(test.log_p for test in found.tests) > np.log(0.05)
+    assert found.tests[-1].test.log_p_adjusted == max(each.test.log_p for each in found.tests) > np.log(0.05)
 
 
 def test_auto_counts_three(simulate, fit):
@@ -80,4 +80,4 @@ def test_marginal_likelihood_matches_quadrature(simulate, fit):
     log += np.log(sum(np.outer(*(stats.norm.pdf(w, base, sd) for w in (high, low))) / 2 for sd in (10, 2)))
     log += stats.norm.logpdf(odds, 0, 1.5 * np.sqrt(2))[:, None, None]
     integral = special.logsumexp(log) + np.log((1 / 59) * (1.6 / 59) * (3 / 39))
-    assert found.log_evidence - np.log(2) == pytest.approx(integral, abs=0.1)
+    assert found.diagnostics.log_evidence - np.log(2) == pytest.approx(integral, abs=0.1)

@@ -26,7 +26,7 @@ def test_finds_two_components_of_three(simulate, fit, family):
         y = np.random.default_rng(1).gamma(20, 1 / (20 * np.where(labels, 5 + x[:, 1], 1 + x[:, 2])))
     found = fit(x, y, family, 3, restarts=3)
     assert found.mixture.size == 2
-    assert found.converged
+    assert found.diagnostics.converged
     agree = np.mean(found.responsibilities.argmax(axis=1) == labels)
     assert max(agree, 1 - agree) > 0.8
     assert found.proportions[0] >= found.proportions[1]
@@ -43,7 +43,7 @@ def test_estimates_and_errors_match_a_general_optimiser(simulate, fit):
         return -special.logsumexp(log + special.log_softmax([theta[6], 0])[:, None], axis=0).sum()
 
     best = optimize.minimize(loss, np.append(found.coefs.round().ravel(), np.zeros(3)))
-    assert found.llf == pytest.approx(-best.fun, abs=1e-5)
+    assert found.diagnostics.llf == pytest.approx(-best.fun, abs=1e-5)
     errors = np.sqrt(np.diag(np.linalg.inv(approx_hess(best.x, loss))))[:4].reshape(2, 2)
     for estimate, rows, expected in zip(found.estimates, found.rows, errors, strict=True):
         ours = np.sqrt(np.diag(found.problem.basis.to_user @ estimate.cov @ found.problem.basis.to_user.T))
@@ -58,8 +58,8 @@ def test_one_component_is_the_glm(simulate, fit, family):
     np.testing.assert_allclose(found.coefs[0], reference.params, atol=1e-5)
     cov = found.problem.basis.to_user @ found.estimates[0].cov @ found.problem.basis.to_user.T
     np.testing.assert_allclose(cov, reference.cov_params(), rtol=1e-4, atol=1e-8)
-    assert found.llf == pytest.approx(reference.llf)
-    assert found.components[0].model.deviance == pytest.approx(reference.deviance)
+    assert found.diagnostics.llf == pytest.approx(reference.llf)
+    assert found.components[0].model.diagnostics.deviance == pytest.approx(reference.deviance)
 
 
 def test_each_component_keeps_its_own_terms(simulate, fit):
@@ -74,8 +74,10 @@ def test_order_units_and_blocks_change_nothing(simulate, fit):
     order = np.random.default_rng(0).permutation(300)
     first = fit(x, y, "gaussian", 3, restarts=2)
     second = fit((x * [1, 1e4, 1e-3] + [0, 7, 0])[order], 1e5 * y[order], "gaussian", 3, restarts=2, cuts=4)
-    assert second.llf + 300 * np.log(1e5) == pytest.approx(first.llf, abs=1e-3)
-    assert [test.log_p for test in second.tests] == pytest.approx([test.log_p for test in first.tests], 1e-4)
+    assert second.diagnostics.llf + 300 * np.log(1e5) == pytest.approx(first.diagnostics.llf, abs=1e-3)
+    assert [each.test.log_p for each in second.tests] == pytest.approx(
+        [each.test.log_p for each in first.tests], 1e-4
+    )
     assert first.tests[-1].replicates > 0
     np.testing.assert_allclose(
         second.responsibilities,
@@ -90,7 +92,9 @@ def test_a_frequency_weight_is_a_repeated_row(simulate, fit):
     weighted = fit(x, y, "poisson", 3, restarts=2, freq_weights=times * 1.0)
     repeated = fit(np.repeat(x, times, axis=0), np.repeat(y, times), "poisson", 3, restarts=2)
     np.testing.assert_allclose(weighted.coefs, repeated.coefs, atol=1e-4)
-    assert [t.log_p for t in weighted.tests] == pytest.approx([t.log_p for t in repeated.tests], 1e-4)
+    assert [t.test.log_p for t in weighted.tests] == pytest.approx(
+        [t.test.log_p for t in repeated.tests], 1e-4
+    )
 
 
 def test_whole_groups_belong_together_across_blocks(simulate, fit):
@@ -129,7 +133,7 @@ def test_a_climb_leaves_the_pooled_saddle_point(simulate, problem):
     objective = Objective.weak(sample)
     pooled = climb(sample, objective, sample.pooled, 1e-12, 50)
     found = climb(sample, objective, pooled.mixture.halved(0), 1e-3, 100)
-    assert found.converged
+    assert found.diagnostics.converged
     assert found.point.value > pooled.point.value + 50
 
 
@@ -204,7 +208,7 @@ def test_the_bound_is_just_below_the_integral(simulate, problem):
     log = np.log(share * first[:, None] + (1 - share) * second).sum(axis=-1)
     log += stats.norm.logpdf(high, base, 10)[:, None] + stats.norm.logpdf(low, base, 10)
     integral = special.logsumexp(log) + np.log(2 * (1 / 59) * (1.6 / 59) * (0.6 / 39))
-    assert integral - 0.5 < found.log_evidence < integral
+    assert integral - 0.5 < found.diagnostics.log_evidence < integral
 
 
 @pytest.mark.parametrize(
