@@ -1,6 +1,7 @@
-"""One model or Gaussian, in the form in which it is compared with another.
+"""The arguments of `compare`: our results, statsmodels' results and `Gaussian`s.
 
-statsmodels' own fits, read for comparing.
+`read_fit` puts each into one form, with its coefficients, their covariance and what they mean. `FitRows`
+finds out whether two of them share rows, since the tests are for independent samples.
 """
 
 import re
@@ -27,17 +28,37 @@ from mmstats.inference.contrasts import (
     worth_listing,
 )
 from mmstats.inference.estimate import Estimate, dense
+from mmstats.records.building import plain_estimate
 from mmstats.records.record import SingleRecord
 from mmstats.results.adapter import ModelResult
+from mmstats.results.base import Result
 from mmstats.runtime.lazy import cached_property
 from mmstats.similarity import Gaussian
 from mmstats.tables.matching import Coding, formulaic_coding, layout_coding, patsy_coding, plain_coding
 
+_LINEAR = (OLS, WLS, GLS)
+_DISCRETE_LINKS = {
+    discrete.Logit: "logit",
+    discrete.Probit: "probit",
+    discrete.Poisson: "log",
+    discrete.NegativeBinomial: "log",
+    discrete.NegativeBinomialP: "log",
+    discrete.GeneralizedPoisson: "log",
+}
+# The event of a true/false response is the same as that of a 0/1 response.
+_BOOLEAN_EVENTS = {"True": "1", "False": "0"}
+# Totals over the same rows differ by rounding alone.
+_ROUNDING = 1e-9
+
 
 @dataclass(frozen=True)
 class Fitted:
-    """What is None is unknown. ``centre`` is the average row of the design. ``variance`` is the residual
-    variance of a plain linear model."""
+    """A fit or a Gaussian, in the form in which it is compared. A field that is None is unknown.
+
+    ``coding`` says what each coefficient means. A Gaussian that is not ``named`` is matched by position.
+    ``centre`` is the average row of the design matrix, and ``variance`` the residual variance of a linear
+    model with the usual covariance.
+    """
 
     compared: ComparedEstimate
     coding: Coding
@@ -50,33 +71,62 @@ class Fitted:
     variance: float | None = None
 
 
-FLAGS = {"True": "1", "False": "0"}
+def is_fit(argument: Any) -> bool:
+    """Whether this is a result, ours or statsmodels'."""
+    return isinstance(argument, Result) or (hasattr(argument, "params") and hasattr(argument, "model"))
 
 
-def with_rounding(fit: Fitted) -> Fitted:
-    """A perfect fit's variances are smaller than the rounding in its coefficients, which is no evidence."""
+def read_fit(argument: Any, label: str, plain: bool = False) -> Fitted:
+    """Read one argument of `compare`, which messages call ``label``. With ``plain``, a result of ours that
+    has its rows gives the family's own covariance in place of the default one."""
+    if isinstance(argument, Gaussian):
+        return _read_gaussian(argument)
+    if isinstance(argument, ModelResult):
+        estimate, record = argument._own_estimate, argument.record
+        if plain and argument.training and record.options.cov_type is None and not record.totals.sampled:
+            estimate = plain_estimate(record.design, argument.training.fit)
+        return _with_rounding(_read_record(record, estimate))
+    if isinstance(argument, Result):
+        raise OptionError(
+            f"{label} is a {type(argument).__name__}, which holds several models. Its own comparisons has "
+            "their tests; to compare one of them with another fit, pass result.models['M1']."
+        )
+    if not is_fit(argument):
+        raise OptionError(
+            f"{label} has the type {type(argument).__name__}. Give a Gaussian, or a fitted mmstats or "
+            "statsmodels result."
+        )
+    return _with_rounding(_read_statsmodels(argument, label))
+
+
+def _with_rounding(fit: Fitted) -> Fitted:
+    """Add the coefficients' rounding error to their variances. A perfect fit's variances are smaller than it,
+    and would make rounding look like a difference."""
     compared = fit.compared
     rounding = 1e-13 * np.linalg.norm(compared.coefs * compared.scale) / compared.scale
     return replace(fit, compared=replace(compared, cov=compared.cov + np.diag(rounding**2)))
 
 
-def of_gaussian(given: Gaussian) -> Fitted:
+def _read_gaussian(gaussian: Gaussian) -> Fitted:
     """A coefficient with an infinite variance is not estimable."""
-    variances = np.diag(given.cov)
+    variances = np.diag(gaussian.cov)
     known = np.isfinite(variances)
     compared = ComparedEstimate(
-        np.where(known, given.mean, 0),
-        np.where(np.isfinite(given.cov), given.cov, 0),
+        np.where(known, gaussian.mean, 0),
+        np.where(np.isfinite(gaussian.cov), gaussian.cov, 0),
         np.eye(len(known))[:, ~known],
         1 / np.sqrt(np.where(known & (variances > 0), variances, 1)),
     )
-    return Fitted(compared, plain_coding(given.names or range(len(known))), named=given.names is not None)
+    return Fitted(
+        compared, plain_coding(gaussian.names or range(len(known))), named=gaussian.names is not None
+    )
 
 
-def of_record(record: SingleRecord, estimate: Estimate) -> Fitted:
+def _read_record(record: SingleRecord, estimate: Estimate) -> Fitted:
     """Our own model, by its unpruned estimate."""
-    design, columns, rows, width = record.design, record.columns, record.model.rows, len(estimate.coefs)
-    sandwich = _sandwich(estimate, rows, columns.rank)
+    design, columns = record.design, record.columns
+    rows, width = record.model.rows, len(estimate.coefs)
+    sandwich = _record_sandwich(estimate, rows, columns.rank)
     cov, unknown = np.zeros((width, width)), np.eye(width)
     if estimate.cov is not None:
         cov = estimate.cov.between()
@@ -85,27 +135,22 @@ def of_record(record: SingleRecord, estimate: Estimate) -> Fitted:
         )
     plain = record.family.is_linear and estimate.cov_type == "nonrobust" and estimate.cov is not None
     event = None if design.response_levels is None else str(design.response_levels[1])
+    df = np.inf if sandwich or not estimate.df else estimate.df
     return Fitted(
-        ComparedEstimate(
-            estimate.coefs,
-            cov,
-            unknown,
-            columns.sizes,
-            np.inf if sandwich else estimate.df or np.inf,
-            sandwich,
-        ),
+        ComparedEstimate(estimate.coefs, cov, unknown, columns.sizes, df, sandwich),
         layout_coding(design.layout),
         link=record.family.link.name,
         response=design.response,
-        event=event and FLAGS.get(event, event),
+        event=event and _BOOLEAN_EVENTS.get(event, event),
         rows=rows,
         centre=columns.mean,
         variance=estimate.dispersion if plain else None,
     )
 
 
-def _sandwich(estimate: Estimate, rows: float, rank: int) -> Sandwich | OwnSandwich | None:
-    """One without degrees of freedom of its own is judged, cautiously, by its number of rows or clusters."""
+def _record_sandwich(estimate: Estimate, rows: float, rank: int) -> Sandwich | OwnSandwich | None:
+    """What is known of the noise in our estimate's robust covariance, if it has one. Without degrees of
+    freedom of its own, it is judged cautiously by its number of rows or clusters."""
     if estimate.cov_type == "nonrobust" or estimate.cov is None:
         return None
     if estimate.column_df is not None:
@@ -116,23 +161,7 @@ def _sandwich(estimate: Estimate, rows: float, rank: int) -> Sandwich | OwnSandw
     return Sandwich(rows, rank, {"HC0": 1.0, "HC1": rows / spare}.get(estimate.cov_type))
 
 
-_LINEAR = (OLS, WLS, GLS)
-_DISCRETE_LINKS = {
-    discrete.Logit: "logit",
-    discrete.Probit: "probit",
-    discrete.Poisson: "log",
-    discrete.NegativeBinomial: "log",
-    discrete.NegativeBinomialP: "log",
-    discrete.GeneralizedPoisson: "log",
-}
-
-
-def _sizes(squares: Floats) -> Floats:
-    return np.sqrt(np.where(squares > 0, squares, 1))
-
-
-def of_statsmodels(result: Any, label: str) -> Fitted:
-    """Messages call it ``label``."""
+def _read_statsmodels(result: Any, label: str) -> Fitted:
     model = result.model
     link = _link(result, label)
     # A count model's dispersion comes after its coefficients.
@@ -147,24 +176,25 @@ def of_statsmodels(result: Any, label: str) -> Fitted:
     rows = float(getattr(model, "wnobs", result.nobs))
     null, scale, centre = _geometry(result, width, label)
     sandwich = _statsmodels_sandwich(result, rows, width - null.shape[1])
-    estimated = result.cov_type == "nonrobust" and result.scale != 1
-    if isinstance(getattr(model, "scaletype", None), float):
-        estimated = False
-    df = float(result.df_resid) if estimated else np.inf
+    fixed_scale = result.scale == 1 or isinstance(getattr(model, "scaletype", None), float)
+    estimates_scale = result.cov_type == "nonrobust" and not fixed_scale
+    df = float(result.df_resid) if estimates_scale else np.inf
     gaussian = isinstance(model, _LINEAR) or type(getattr(model, "family", None)).__name__ == "Gaussian"
+    response, event = _response_and_event(model, link)
     return Fitted(
         ComparedEstimate(coefs, cov, unknown_directions(null, sandwich), scale, df, sandwich),
         _coding(model, width),
-        True,
-        link,
-        *_outcome(model, link),
+        link=link,
+        response=response,
+        event=event,
         rows=rows,
         centre=centre,
-        variance=float(result.scale) if estimated and gaussian and link == "identity" else None,
+        variance=float(result.scale) if estimates_scale and gaussian and link == "identity" else None,
     )
 
 
 def _link(result: Any, label: str) -> str:
+    """The name of a statsmodels fit's link. A kind of fit that cannot be compared is refused."""
     model = result.model
     if hasattr(result, "trimmed") or not hasattr(result, "cov_params") or hasattr(model, "penal"):
         raise OptionError(
@@ -193,23 +223,24 @@ def _coding(model: Any, width: int) -> Coding:
     return plain_coding(model.exog_names[:width])
 
 
-def _outcome(model: Any, link: str) -> tuple[str | None, str | None]:
-    """The response and the event. Of a response with labels, statsmodels models the first."""
+def _response_and_event(model: Any, link: str) -> tuple[str | None, str | None]:
+    """Their names, where known. Of a response with labels, statsmodels models the first."""
     names = model.endog_names
     if isinstance(names, list):
         labelled = re.fullmatch(r"(.*?)\[(.*)\]", str(names[0]))
         if labelled:
-            return labelled[1], FLAGS.get(labelled[2], labelled[2])
+            return labelled[1], _BOOLEAN_EVENTS.get(labelled[2], labelled[2])
         return (None if names == ["y1", "y2"] else " + ".join(map(str, names))), None
     # statsmodels calls a response that has no name "y".
-    given = model.data.orig_endog
-    unnamed = names == "y" and not hasattr(model, "formula") and getattr(given, "name", None) is None
+    endog = model.data.orig_endog
+    unnamed = names == "y" and not hasattr(model, "formula") and getattr(endog, "name", None) is None
     binary = link in ("logit", "probit") or type(getattr(model, "family", None)).__name__ == "Binomial"
     return (None if unnamed else str(names)), "1" if binary else None
 
 
 def _geometry(result: Any, width: int, label: str) -> tuple[Floats, Floats, Floats | None]:
-    """The directions that the design cannot see, the sizes of its columns, and its average row."""
+    """The design matrix's null space (columns × directions), the root mean square of each of its columns, and
+    its average row."""
     model = result.model
     if model.exog is None:
         if np.linalg.matrix_rank(result.normalized_cov_params) < width:
@@ -220,7 +251,8 @@ def _geometry(result: Any, width: int, label: str) -> tuple[Floats, Floats, Floa
         return np.zeros((width, 0)), np.ones(width), None
     weights = _prior_weights(model)
     x = model.exog * np.sqrt(weights / weights.sum())[:, None]
-    scale = _sizes((x**2).sum(axis=0))
+    squares = (x**2).sum(axis=0)
+    scale = np.sqrt(np.where(squares > 0, squares, 1))
     _, values, axes = np.linalg.svd(np.linalg.qr(x / scale, mode="r"))
     rank = np.count_nonzero(values > 1e-11 * values[0])
     return axes[rank:].T / scale[:, None], scale, np.average(model.exog, axis=0, weights=weights)
@@ -232,6 +264,7 @@ def _prior_weights(model: Any) -> Floats:
 
 
 def _statsmodels_sandwich(result: Any, rows: float, rank: int) -> Sandwich | None:
+    """What is known of the noise in a statsmodels fit's robust covariance, if it has one."""
     model, kind, settings = result.model, result.cov_type.lower(), getattr(result, "cov_kwds", {})
     if kind in ("nonrobust", "fixed scale", "fixed_scale", "naive"):
         return None
@@ -268,10 +301,6 @@ def _information_weights(result: Any) -> Floats:
     return mean * (1 - mean) if isinstance(model, discrete.BinaryModel) else mean
 
 
-# Sums over the same rows differ by rounding alone.
-_ROUNDING = 1e-9
-
-
 @dataclass(frozen=True, eq=False)
 class FitRows:
     """The rows of one argument of `compare`: our result, statsmodels', or a `Gaussian`, which has none."""
@@ -279,7 +308,8 @@ class FitRows:
     fit: Any
 
     def overlaps(self, other: "FitRows") -> bool:
-        """True only on good evidence, so some shared rows go unnoticed."""
+        """Whether the two fits share rows, matched by label, by position or by value. It is True only on good
+        evidence, so some shared rows go unnoticed."""
         mine, theirs = self._outcomes, other._outcomes
         if mine is None or theirs is None:
             return _same_totals(self.fit, other.fit)
@@ -289,30 +319,33 @@ class FitRows:
         mine, theirs = mine.align(theirs, "inner", axis=1)
         if mine.index.is_unique and theirs.index.is_unique:
             at = theirs.index.get_indexer(mine.index)
-            if self._agrees(other, mine, theirs, at):
+            if self._rows_match(other, mine, theirs, at):
                 return True
         if len(mine) != len(theirs) or not np.array_equal(np.sort(mine["y"]), np.sort(theirs["y"])):
             return False
-        if self._agrees(other, mine, theirs, np.arange(len(mine))):
+        if self._rows_match(other, mine, theirs, np.arange(len(mine))):
             return True
         # They may be the same rows, shuffled and numbered afresh.
-        columns = self._columns().align(other._columns(), "inner", axis=1)
         first, second = (
             np.sort(pd.util.hash_pandas_object(pd.DataFrame(np.hstack([outcomes, x])), index=False))
-            for outcomes, x in zip((mine, theirs), columns, strict=True)
+            for outcomes, x in zip((mine, theirs), self._shared_columns(other), strict=True)
         )
         return np.array_equal(first, second) and len(np.unique(first)) >= FEWEST_AGREEMENTS
 
-    def _agrees(self, other: "FitRows", mine: pd.DataFrame, theirs: pd.DataFrame, at: Ints) -> bool:
-        """Whether each row is the other's row ``at``, where that is not -1."""
+    def _rows_match(self, other: "FitRows", mine: pd.DataFrame, theirs: pd.DataFrame, at: Ints) -> bool:
+        """Whether each row i of ``mine`` equals row ``at[i]`` of ``theirs``, in too many rows for chance.
+        Rows whose ``at`` is -1 are passed over."""
         first, second = mine.to_numpy()[at >= 0], theirs.to_numpy()[at[at >= 0]]
         if len(first) < FEWEST_AGREEMENTS or not np.array_equal(first, second):
             return False
         if len(np.unique(first[:, 0])) > FEWEST_AGREEMENTS:
             return True
         # A few outcomes can follow one pattern by design, as in two matched studies. The features decide.
-        x, z = (columns.to_numpy() for columns in self._columns().align(other._columns(), "inner", axis=1))
-        return _agree(np.hstack([first, x[at >= 0]]), np.hstack([second, z[at[at >= 0]]]))
+        x, z = self._shared_columns(other)
+        first, second = np.hstack([first, x[at >= 0]]), np.hstack([second, z[at[at >= 0]]])
+        # Changes are counted, not rows, since sorted outcomes agree in long runs.
+        changes = np.diff(first, axis=0).any(axis=1).sum()
+        return np.array_equal(first, second) and changes >= FEWEST_AGREEMENTS
 
     @cached_property
     def _outcomes(self) -> pd.DataFrame | None:
@@ -321,30 +354,29 @@ class FitRows:
         if isinstance(fit, ModelResult):
             if fit.training is None or (sample := fit.training.sample) is None:
                 return None
-            y, weights, labels, own = sample.y, sample.freq_weights, sample.index, fit._own_rows()
+            y, weights, labels, positions = sample.y, sample.freq_weights, sample.index, fit._own_rows()
         elif hasattr(fit, "model") and fit.model.endog is not None:
             y, weights = fit.model.endog, getattr(fit.model, "freq_weights", None)
-            labels, own = fit.model.data.row_labels, None
+            labels, positions = fit.model.data.row_labels, None
         else:
             return None
         frame = pd.DataFrame({"y": y}, labels)
         if weights is not None and np.any(weights != 1):
             frame["weight"] = weights
-        return frame if own is None else frame.iloc[own]
+        return frame if positions is None else frame.iloc[positions]
 
-    def _columns(self) -> pd.DataFrame:
-        return pd.DataFrame(
-            self.fit.model.exog, columns=self.fit.model.exog_names[: self.fit.model.exog.shape[1]]
+    def _shared_columns(self, other: "FitRows") -> list[Floats]:
+        """Each fit's design matrix, cut down to the columns that both have."""
+        mine, theirs = (
+            pd.DataFrame(model.exog, columns=model.exog_names[: model.exog.shape[1]])
+            for model in (self.fit.model, other.fit.model)
         )
-
-
-def _agree(first: np.ndarray, second: np.ndarray) -> bool:
-    """Of rows × values. Changes are counted, not rows, since sorted outcomes agree in long runs."""
-    return np.array_equal(first, second) and np.diff(first, axis=0).any(axis=1).sum() >= FEWEST_AGREEMENTS
+        return [matrix.to_numpy() for matrix in mine.align(theirs, "inner", axis=1)]
 
 
 def _same_totals(first: Any, second: Any) -> bool:
-    """For our results without their rows, as after `load`."""
+    """Whether two of our results that lack their rows, as after `load`, seem to be of the same rows, by their
+    columns' moments, their sizes and their null deviances."""
     if not (isinstance(first, ModelResult) and isinstance(second, ModelResult)):
         return False
     a, b = (
@@ -356,11 +388,11 @@ def _same_totals(first: Any, second: Any) -> bool:
     shared = a.index.intersection(b.index)
     # One design can serve two experiments, and then only the coefficients tell them apart.
     parts = ["mean", "sd", "coef"] if len(shared) == len(a) == len(b) else ["mean", "sd"]
-    totals = (
+    mine, theirs = (
         np.append(table.loc[shared, parts], [fit.record.model.rows, fit.null_deviance])
         for table, fit in ((a, first), (b, second))
     )
-    # Counts in a few cells are often equal by chance.
+    # Counts at a few levels are often equal by chance.
     is_measured = (a["sd"] > 0) & ~first.record.columns.is_indicator
     telling = first.record.family.has_dispersion or is_measured[shared].any()
-    return telling and np.allclose(next(totals), next(totals), _ROUNDING, _ROUNDING**2)
+    return telling and np.allclose(mine, theirs, _ROUNDING, _ROUNDING**2)

@@ -1,6 +1,10 @@
-"""`s_score`, `compare`, `power` and `rows_needed` for models that were fitted separately.
+"""Tests between models that were fitted separately.
 
-Tests between nested fits of the same rows.
+`s_score`, `compare`, `power` and `rows_needed` are for fits of independent samples. They match the fits'
+coefficients by name, and make a Wald test of the difference.
+
+`anova` is for nested fits of the same rows. It finds the contrasts of the larger fit's coefficients that the
+smaller holds at 0, and tests those.
 """
 
 import warnings
@@ -14,13 +18,12 @@ import pandas as pd
 from scipy import linalg
 
 from mmstats import similarity
-from mmstats.analysis.compared import FitRows, Fitted, of_gaussian, of_record, of_statsmodels, with_rounding
+from mmstats.analysis.compared import FitRows, Fitted, is_fit, read_fit
 from mmstats.arrays import Floats
 from mmstats.errors import DataError, MMStatsWarning, OptionError, UnavailableError
 from mmstats.inference.contrasts import Pair
 from mmstats.inference.outcomes import UNTESTED, Comparison, HypothesisTest, with_holm
 from mmstats.inference.profiles import NestedTest
-from mmstats.records.building import plain_estimate
 from mmstats.records.several import MultilevelRecord
 from mmstats.results.adapter import ModelResult
 from mmstats.results.base import Result
@@ -31,6 +34,9 @@ from mmstats.tables.coefficients import comparison_table
 from mmstats.tables.matching import chosen_columns, clash, spelling
 
 Terms = str | Iterable[str] | None
+
+# A column is a combination of others if they leave less than this share of its size.
+_ROUNDING = 1e-7
 
 
 def s_score(a: Any, b: Any, terms: Terms = None) -> float:
@@ -43,7 +49,7 @@ def s_score(a: Any, b: Any, terms: Terms = None) -> float:
     >>> round(s_score(Gaussian(0, 1), Gaussian(5, 20**2)), 3)
     0.969
     """
-    if terms is None and not (_is_fit(a) or _is_fit(b)):
+    if terms is None and not (is_fit(a) or is_fit(b)):
         return similarity.s_score(a, b)
     matched = _match_two((a, b), terms)
     return float(np.exp(-matched.pair.test(matched.contrasts).statistic / 2))
@@ -83,21 +89,17 @@ def compare(
     >>> compare(young, old, terms="duration_months").pvalue.item() < 0.05
     False
     """
-    given, labels = _labelled(results, names)
-    fits = [
-        _read_fit(result, str(label), equal_variance) for result, label in zip(given, labels, strict=True)
-    ]
-    _check_coded(given, terms)
+    models, labels = _labelled(results, names)
+    fits = [read_fit(model, str(label), equal_variance) for model, label in zip(models, labels, strict=True)]
+    _check_coded(models, terms)
     chosen = None if terms is None else chosen_columns([fit.coding for fit in fits], terms)
     pairs = list(combinations(range(len(fits)), 2))
-    outcomes = [
+    tests = [
         _test(fits[i], fits[j], chosen, f"{labels[i]} and {labels[j]}", equal_variance) for i, j in pairs
     ]
-    _check_independence(given, labels)
-    return comparison_table(
-        [Comparison(*pair, test) for pair, test in zip(pairs, with_holm(outcomes), strict=True)],
-        labels,
-    )
+    _check_independence(models, labels)
+    comparisons = [Comparison(*pair, test) for pair, test in zip(pairs, with_holm(tests), strict=True)]
+    return comparison_table(comparisons, labels)
 
 
 def power(
@@ -111,7 +113,7 @@ def power(
     >>> round(power(0.28, 0.1**2), 2)
     0.8
     """
-    difference, cov, _, known_df = _planned(difference, cov, terms)
+    difference, cov, _, known_df = _read_difference(difference, cov, terms)
     return similarity.power(difference, cov, alpha, known_df if df_resid is None else df_resid)
 
 
@@ -132,7 +134,7 @@ def rows_needed(
     >>> rows_needed(0.5, 2.0, rows=1)  # two means half a standard deviation apart: rows for each
     63
     """
-    difference, cov, used, _ = _planned(difference, cov, terms)
+    difference, cov, used, _ = _read_difference(difference, cov, terms)
     rows = used if rows is None else rows
     if rows is None:
         raise OptionError("rows is missing. Give the number of rows that the covariance was measured with.")
@@ -151,13 +153,15 @@ class _Matched:
 
 
 def _labelled(results: Sequence[Any], names: Sequence[Any] | None) -> tuple[list[Any], list[Any]]:
+    """The results that `compare` was given, singly or in a list or dict, and a label for each."""
     if len(results) == 1 and isinstance(results[0], Mapping):
-        results, names = list(results[0].values()), list(results[0]) if names is None else names
+        names = list(results[0]) if names is None else names
+        results = list(results[0].values())
     elif len(results) == 1 and isinstance(results[0], list | tuple):
         results = results[0]
     if len(results) < 2:
         for result in results:
-            _read_fit(result, "The argument")
+            read_fit(result, "The argument")
         raise OptionError(f"compare needs two results or more, not {len(results)}.")
     names = [f"M{number + 1}" for number in range(len(results))] if names is None else names
     labels = list(names) if pd.api.types.is_list_like(names) else []
@@ -170,12 +174,14 @@ def _labelled(results: Sequence[Any], names: Sequence[Any] | None) -> tuple[list
 
 def _match_two(results: Sequence[Any], terms: Terms) -> _Matched:
     _check_coded(results, terms)
-    first, second = _read_fit(results[0], "The first model"), _read_fit(results[1], "The second model")
+    first, second = read_fit(results[0], "The first model"), read_fit(results[1], "The second model")
     chosen = None if terms is None else chosen_columns([first.coding, second.coding], terms)
     return _match(first, second, chosen, "The two models")
 
 
 def _match(first: Fitted, second: Fitted, chosen: set[str] | None, both: str) -> _Matched:
+    """Pair up the coefficients of two fits. ``chosen`` has the keys of those to test, or is None for all of
+    them. Messages call the two fits ``both``."""
     _refuse_other_outcomes(first, second, both)
     if not (first.named and second.named):
         if len(first.coding.columns) != len(second.coding.columns):
@@ -190,10 +196,13 @@ def _match(first: Fitted, second: Fitted, chosen: set[str] | None, both: str) ->
         raise DataError(
             f"{both} share no coefficient{among}. Coefficients are matched by name: check the names."
         )
-    into = [np.eye(len(f.coding.keys))[[f.coding.keys.index(key) for key in keys]] for f in (first, second)]
-    pair = Pair(first.compared, second.compared, into[0], into[1])
+    into_first, into_second = (
+        np.eye(len(fit.coding.keys))[[fit.coding.keys.index(key) for key in keys]] for fit in (first, second)
+    )
+    pair = Pair(first.compared, second.compared, into_first, into_second)
     contrasts = np.eye(len(keys))
     if "Intercept" in keys and tested[at := keys.index("Intercept")] and not tested.all():
+        # While some slopes are free to differ, the intercept depends on the features' origins.
         row = _average_row(first, second, pair)
         if row is not None:
             contrasts[at] = pair.intercept(row)
@@ -211,15 +220,18 @@ def _refuse_other_outcomes(first: Fitted, second: Fitted, both: str) -> None:
     for what in ("link", "response", "event"):
         mine, theirs = getattr(first, what), getattr(second, what)
         if mine is not None and theirs is not None and mine.replace(" ", "") != theirs.replace(" ", ""):
-            hint = " Of a response with labels, statsmodels models the first and mmstats the last."
-            raise DataError(
+            message = (
                 f"{both} have different {what}s ({mine} and {theirs}), so their coefficients mean different "
-                f"things. Refit them with the same {what}.{hint * (what == 'event')}"
+                f"things. Refit them with the same {what}."
             )
+            if what == "event":
+                message += " Of a response with labels, statsmodels models the first and mmstats the last."
+            raise DataError(message)
 
 
 def _average_row(first: Fitted, second: Fitted, pair: Pair) -> Floats | None:
-    """None for two Gaussians, which have no rows."""
+    """The average row of both samples, in their shared columns. None for two Gaussians, which have no
+    rows."""
     sides = ((first, pair.into_first), (second, pair.into_second))
     rows = [(into @ fit.centre, fit.rows) for fit, into in sides if fit.centre is not None and fit.rows]
     if rows:
@@ -233,6 +245,8 @@ def _average_row(first: Fitted, second: Fitted, pair: Pair) -> Floats | None:
 
 
 def _test(first: Fitted, second: Fitted, chosen: set[str] | None, both: str, pooled: bool) -> HypothesisTest:
+    """Test that the chosen coefficients are equal. With ``pooled``, both covariances are first rescaled to
+    the pooled residual variance."""
     matched = _match(first, second, chosen, both)
     if not pooled:
         return matched.pair.test(matched.contrasts)
@@ -254,7 +268,7 @@ def _test(first: Fitted, second: Fitted, chosen: set[str] | None, both: str, poo
 
 def _check_coded(results: Sequence[Any], terms: Terms) -> None:
     designs = [result.design for result in results if isinstance(result, ModelResult)]
-    if terms is None and (names := [each.name for design in designs for each in design.coded.values()]):
+    if terms is None and (names := [term.name for design in designs for term in design.coded.values()]):
         raise OptionError(
             f"The levels of {names[0]} are held as codes, and cannot be compared. Name the other terms in "
             f"terms=, or refit with keep={names[0]!r}."
@@ -285,12 +299,11 @@ def _check_independence(results: Sequence[Any], labels: Sequence[Any]) -> None:
         )
 
 
-def _planned(difference: Any, cov: Any, terms: Terms) -> tuple[Any, Any, float | None, float | None]:
-    """The difference and its covariance, with the rows and the residual degrees of freedom if known."""
-    models = isinstance(cov, list | tuple) and any(
-        _is_fit(c) or isinstance(c, similarity.Gaussian) for c in cov
-    )
-    if not models and terms is None and not _is_fit(cov):
+def _read_difference(difference: Any, cov: Any, terms: Terms) -> tuple[Any, Any, float | None, float | None]:
+    """The first two arguments of `power` as a difference and its covariance, followed by the rows and the
+    residual degrees of freedom, if those are known."""
+    models = isinstance(cov, list | tuple) and any(is_fit(part) or isinstance(part, Gaussian) for part in cov)
+    if not models and terms is None and not is_fit(cov):
         return difference, cov, None, None
     if not (models and len(cov) == 2 and isinstance(difference, Mapping | pd.Series)):
         raise OptionError("Give the differences by name and then two results, as in ({'x': 0.2}, (a, b)).")
@@ -299,45 +312,13 @@ def _planned(difference: Any, cov: Any, terms: Terms) -> tuple[Any, Any, float |
     for name, gap in difference.items():
         if (key := spelling(str(name))) not in matched.keys:
             raise OptionError(f"The models share no coefficient {name!r}. Choose among {matched.keys[:10]}.")
-        gaps[matched.keys.index(key)] = similarity.Gaussian(gap, 0).mean.item()
+        gaps[matched.keys.index(key)] = Gaussian(gap, 0).mean.item()
     contrasts = matched.pair.estimable(matched.contrasts)
     a, b = matched.pair.gaussians(contrasts)
     first, second = matched.first, matched.second
     rows = first.rows + second.rows if first.rows and second.rows else None
     df_resid = first.compared.df + second.compared.df
     return contrasts @ gaps, a.cov + b.cov, rows, df_resid if df_resid < np.inf else None
-
-
-def _is_fit(given: Any) -> bool:
-    """Whether this is a result, ours or statsmodels'."""
-    return isinstance(given, Result) or (hasattr(given, "params") and hasattr(given, "model"))
-
-
-def _read_fit(given: Any, label: str, plain: bool = False) -> Fitted:
-    """Read one argument of `compare`. Messages call it ``label``. With ``plain``, the default covariance
-    gives way to the family's, if the rows are there."""
-    if isinstance(given, Gaussian):
-        return of_gaussian(given)
-    if isinstance(given, ModelResult):
-        estimate, record = given._own_estimate, given.record
-        if plain and given.training and record.options.cov_type is None and not record.totals.sampled:
-            estimate = plain_estimate(record.design, given.training.fit)
-        return with_rounding(of_record(record, estimate))
-    if isinstance(given, Result):
-        raise OptionError(
-            f"{label} is a {type(given).__name__}, which holds several models. Its own comparisons has their "
-            "tests; to compare one of them with another fit, pass result.models['M1']."
-        )
-    if not _is_fit(given):
-        raise OptionError(
-            f"{label} has the type {type(given).__name__}. Give a Gaussian, or a fitted mmstats or "
-            "statsmodels result."
-        )
-    return with_rounding(of_statsmodels(given, label))
-
-
-# A column lies in the span of others if they leave less than this share of its size.
-_ROUNDING = 1e-7
 
 
 def anova(*fits: Any) -> pd.DataFrame:
@@ -361,7 +342,7 @@ def anova(*fits: Any) -> pd.DataFrame:
     'LR'
     """
     fits = tuple(fits[0]) if len(fits) == 1 and isinstance(fits[0], list | tuple) else fits
-    if len(fits) < 2 or not all(isinstance(each, Result) for each in fits):
+    if len(fits) < 2 or not all(isinstance(fit, Result) for fit in fits):
         raise OptionError(
             "anova takes two or more results of fit, the smallest first. For one fit's terms, call its "
             "anova()."
@@ -370,28 +351,28 @@ def anova(*fits: Any) -> pd.DataFrame:
     tests = [NestedTest("")]
     for number, (small, large) in enumerate(pairwise(fits), 1):
         try:
-            tests.append(_step(small, large, (largest.dispersion, largest.df)))
+            tests.append(_nested_test(small, large, (largest.dispersion, largest.df)))
         except OptionError as error:
             raise OptionError(f"Fit {number} cannot be tested against fit {number + 1}: {error}") from None
     table = anova_table(tests, pd.RangeIndex(1, len(fits) + 1))
-    table.insert(0, "formula", [each.design.formula for each in fits])
+    table.insert(0, "formula", [fit.design.formula for fit in fits])
     return table
 
 
-def _step(small: Result, large: Result, scale: tuple[float, float]) -> NestedTest:
+def _nested_test(small: Result, large: Result, scale: tuple[float, float]) -> NestedTest:
+    """The test of what ``large`` adds to ``small``. An F test takes the dispersion and residual degrees of
+    freedom in ``scale``."""
     source, before = large._inferred("anova"), small._inferred("anova")
     _require_same_rows(small, large)
-    x, inner = (each._encode(None).x for each in (large, small))
-    contrasts = _left_out(x, inner, large)
+    contrasts = _added_contrasts(small, large)
     added = without_columns(source)
     if lost := small.design.coded.keys() - large.design.coded.keys():
         raise OptionError(
             f"only the first has {small.design.coded[min(lost)].expression.name}. Put the smaller fit first."
         )
-    added = {name: test for name, test in added.items() if name not in without_columns(before)}
-    steps = [test for test in [_of_groups(small, large)] if test] + [
-        NestedTest("whole term", test) for test in added.values()
-    ]
+    steps = [NestedTest("whole term", added[name]) for name in added.keys() - without_columns(before).keys()]
+    if groups_test := _test_of_groups(small, large):
+        steps.append(groups_test)
     if len(contrasts):
         steps.append(test_of(source, contrasts, contrasts[:0], scale))
     if not steps:
@@ -411,21 +392,20 @@ def _step(small: Result, large: Result, scale: tuple[float, float]) -> NestedTes
 def _require_same_rows(small: Result, large: Result) -> None:
     if small.design.family != large.design.family:
         raise OptionError("their families or links differ. Compare them by cross_validate.")
-    first, second = (each._sample("anova") for each in (small, large))
-    mine, theirs = (each._encode(None) for each in (small, large))
+    first, second = small._sample("anova"), large._sample("anova")
+    mine, theirs = small._encode(None), large._encode(None)
     if len(mine.index) != len(theirs.index):
         raise OptionError(
             f"they use {len(mine.index):,} and {len(theirs.index):,} rows. Fit both to the rows that have "
             "every feature, as from data.dropna()."
         )
-    pairs = {
+    pairs: dict[str, tuple[Any, Any]] = {
         "responses": (mine.y, theirs.y),
         "offsets": (mine.offset, theirs.offset),
         "clusters": (first.clusters, second.clusters),
-        **{
-            f"weights ({name})": (getattr(mine, name), getattr(theirs, name))
-            for name in ("trials", "freq_weights", "var_weights")
-        },
+        "weights (trials)": (mine.trials, theirs.trials),
+        "weights (freq_weights)": (mine.freq_weights, theirs.freq_weights),
+        "weights (var_weights)": (mine.var_weights, theirs.var_weights),
     }
     for name, (one, other) in pairs.items():
         if (one is None) != (other is None) or (
@@ -436,30 +416,31 @@ def _require_same_rows(small: Result, large: Result) -> None:
             )
 
 
-def _left_out(x: Floats, inner: Floats, large: Result) -> Floats:
+def _added_contrasts(small: Result, large: Result) -> Floats:
     """The contrasts of the larger fit's coefficients that the smaller holds at 0."""
+    x, inner = large._encode(None).x, small._encode(None).x
     sizes, kept = large.record.columns.sizes, ~np.isin(np.arange(x.shape[1]), large.record.columns.aliased)
     x, inner = x[:, kept] / sizes[kept], inner / (np.linalg.norm(inner, axis=0) + 1e-300)
     mixing = np.linalg.lstsq(x, inner, 1e-14)[0]
     if (np.linalg.norm(inner - x @ mixing, axis=0) > _ROUNDING).any():
         why = "Put the smaller fit first, or compare them by cross_validate."
-        if any(factor.is_binned for factor in large.design.terms.values()):
+        if any(term.is_binned for term in large.design.terms.values()):
             why += " Bins are chosen afresh in each fit: fix their cuts, or use drop1()."
         raise OptionError(
             f"they are not nested, since the first has a column that the second's cannot make. {why}"
         )
-    found = linalg.null_space((mixing / (np.linalg.norm(mixing, axis=0) + 1e-300)).T, _ROUNDING).T
-    used = np.linalg.norm(found, axis=0) > _ROUNDING
+    contrasts = linalg.null_space((mixing / (np.linalg.norm(mixing, axis=0) + 1e-300)).T, _ROUNDING).T
+    used = np.linalg.norm(contrasts, axis=0) > _ROUNDING
     # Whole columns keep their own degrees of freedom and profiles.
-    found = np.eye(len(used))[used] if used.sum() == len(found) else found * used
-    return (found * sizes[kept]) @ np.eye(len(kept))[kept]
+    contrasts = np.eye(len(used))[used] if used.sum() == len(contrasts) else contrasts * used
+    return (contrasts * sizes[kept]) @ np.eye(len(kept))[kept]
 
 
-def _of_groups(small: Result, large: Result) -> NestedTest | None:
+def _test_of_groups(small: Result, large: Result) -> NestedTest | None:
     """The test of what the larger fit lets differ between the groups, and the smaller does not."""
     first, second = small.record, large.record
     if not isinstance(first, MultilevelRecord):
-        outcome = (second.overall or UNTESTED) if isinstance(second, MultilevelRecord) else None
+        test = (second.overall or UNTESTED) if isinstance(second, MultilevelRecord) else None
     elif not isinstance(second, MultilevelRecord):
         raise OptionError("only the first has groups. Put the smaller fit first.")
     elif not np.array_equal(
@@ -467,16 +448,16 @@ def _of_groups(small: Result, large: Result) -> NestedTest | None:
     ):
         raise OptionError("their groups differ.")
     elif set(first.options.vary or ()) == set(second.options.vary or ()):
-        outcome = None
+        test = None
     elif first.options.vary == ("Intercept",):
-        outcome = second.roots[1]
+        test = second.roots[1]
     else:
         raise OptionError(
             "vary= must be the same in both, or 'Intercept' in the first. See the larger fit's heterogeneity."
         )
-    if outcome is None:
+    if test is None:
         return None
     if getattr(second, "search", ()):
         raise OptionError("a search chose the groups. See the tests in its summary, which allow for that.")
-    ratio = outcome.statistic / (1 if outcome.df_resid == np.inf else max(outcome.df, 1))
-    return NestedTest("groups", replace(outcome, statistic=ratio))
+    ratio = test.statistic / (1 if test.df_resid == np.inf else max(test.df, 1))
+    return NestedTest("groups", replace(test, statistic=ratio))

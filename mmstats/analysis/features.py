@@ -1,11 +1,10 @@
-"""The combination of collinear features, as a transform for any model.
+"""Two tools for correlated features.
 
-The evidence as a function of a full prior covariance C.
+`combine_features` combines collinear features as `fit` does, as a transform for any model.
 
-With the likelihood N(ŵ, V), the evidence is the density of ŵ under N(0, V + C). In coordinates where V = I
-and ŵ = z, the log Bayes factor against C = 0 is ½(zᵀz − zᵀ(I + C)⁻¹z − ln|I + C|).
-
-What the evidence would choose if the prior could correlate the coefficients.
+`full_covariance_prior` shows what the evidence would choose if the prior could correlate the coefficients.
+With the likelihood N(ŵ, V) and the prior covariance C, the evidence is the density of ŵ under N(0, V + C). In
+coordinates where V = I and ŵ = z, the log Bayes factor against C = 0 is ½(zᵀz − zᵀ(I + C)⁻¹z − ln|I + C|).
 """
 
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_any_real_numeric_dtype
 from scipy import linalg
 
 from mmstats.arrays import Floats
@@ -35,6 +35,9 @@ from mmstats.selection.collinear import collinear_sets
 
 # With missing values, two columns that meet in fewer rows than this are taken for unrelated.
 _FEWEST_SHARED_ROWS = 10
+# A full prior keeps this share of the sampling variance in every direction, so that it has an inverse.
+_FLOOR = 1e-4
+_MOST_STEPS = 200
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -113,7 +116,7 @@ def combine_features(
     >>> combination.transform(wine).columns.tolist()
     ['alcohol', 'quality', 'combined_1', 'residual_sugar_rest']
     """
-    level = threshold is None or threshold is True or require_probability("threshold", threshold)
+    level = True if threshold is None or threshold is True else require_probability("threshold", threshold)
     values = _candidates(as_frame(frame), exclude)
     mean, sd = values.mean(), values.std(ddof=0)
     if not np.isfinite(sd).all():
@@ -126,14 +129,14 @@ def combine_features(
     count = float(values.count().median()) if len(corr) else 0.0
     sets = collinear_sets(corr, list(range(len(corr))), count, level)
     rows = [
-        (number, name, abs(weight), int(np.sign(weight)), found.correlation, mean[name], sd[name])
-        for number, found in enumerate(sets, 1)
-        for name, weight in zip(values.columns[list(found.columns)], found.weights, strict=True)
+        (number, name, abs(weight), int(np.sign(weight)), members.correlation, mean[name], sd[name])
+        for number, members in enumerate(sets, 1)
+        for name, weight in zip(values.columns[list(members.columns)], members.weights, strict=True)
     ]
     table = pd.DataFrame(rows, columns=["set", "term", "weight", "sign", "correlation", "mean", "sd"])
     loadings = (
-        _loadings(found, corr, values.columns, f"combined_{number}", remainder)
-        for number, found in enumerate(sets, 1)
+        _loadings(members, corr, values.columns, f"combined_{number}", remainder)
+        for number, members in enumerate(sets, 1)
     )
     return FeatureCombination(table, tuple(loadings))
 
@@ -141,8 +144,9 @@ def combine_features(
 def _candidates(frame: pd.DataFrame, exclude: str | Iterable[str]) -> pd.DataFrame:
     """The numeric columns that have more than two values."""
     left_out = list(column_names(exclude))
-    _require(frame, left_out)
-    names = [name for name, dtype in frame.dtypes.items() if _is_number(dtype) and name not in left_out]
+    _require_columns(frame, left_out)
+    numeric = [name for name, dtype in frame.dtypes.items() if is_any_real_numeric_dtype(dtype)]
+    names = [name for name in numeric if name not in left_out]
     if len(names) > MAX_COLUMNS:
         raise LimitError(f"There are {len(names):,} numeric columns, and the limit is {MAX_COLUMNS:,}.")
     values = _numbers(frame, names)
@@ -150,9 +154,11 @@ def _candidates(frame: pd.DataFrame, exclude: str | Iterable[str]) -> pd.DataFra
 
 
 def _loadings(
-    found: CollinearSet, corr: Floats, names: pd.Index, label: str, remainder: bool
+    members: CollinearSet, corr: Floats, names: pd.Index, label: str, remainder: bool
 ) -> pd.DataFrame:
-    columns, weights = list(found.columns), np.array(found.weights)
+    """The matrix (features × new columns) that makes a set's combination, called ``label``. With
+    ``remainder``, it also makes the features' residuals from their regressions on the combination."""
+    columns, weights = list(members.columns), np.array(members.weights)
     within, names = corr[np.ix_(columns, columns)], names[columns]
     made = {label: weights}
     if remainder:
@@ -164,11 +170,7 @@ def _loadings(
     return pd.DataFrame(made, names)
 
 
-def _is_number(dtype: Any) -> bool:
-    return pd.api.types.is_any_real_numeric_dtype(dtype)
-
-
-def _require(frame: pd.DataFrame, names: list[str]) -> None:
+def _require_columns(frame: pd.DataFrame, names: list[str]) -> None:
     repeated = set(frame.columns[frame.columns.duplicated()])
     for name in names:
         if name not in frame.columns:
@@ -178,74 +180,16 @@ def _require(frame: pd.DataFrame, names: list[str]) -> None:
 
 
 def _numbers(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    _require(frame, names)
+    """These columns as floats, with NaN for what is missing. Text and infinite values are refused."""
+    _require_columns(frame, names)
     chosen = frame[names]
     for name, dtype in chosen.dtypes.items():
-        if not _is_number(dtype) and chosen[name].notna().any():
+        if not is_any_real_numeric_dtype(dtype) and chosen[name].notna().any():
             raise DataError(f"Column {name!r} must hold numbers, not {dtype}. Convert it first.")
     values = chosen.to_numpy(float, na_value=np.nan)
     if (infinite := np.isinf(values).any(axis=0)).any():
         raise DataError(f"Column {names[infinite.argmax()]!r} has infinite values. Replace them with NaN.")
     return pd.DataFrame(values, frame.index, names)
-
-
-# Every direction keeps this share of its sampling variance, so that the precision matrix exists.
-FLOOR = 1e-4
-
-
-@dataclass(frozen=True)
-class FullPrior:
-    """``strengths`` are the eigenvalues of V⁻¹C, the largest first. ``trace`` is the log Bayes factor at the
-    start and after each step."""
-
-    cov: Floats
-    precision: Floats
-    strengths: Floats
-    trace: tuple[float, ...]
-    converged: bool
-
-
-def maximise_full_prior(coefs: Floats, cov: Floats, max_steps: int = 200) -> FullPrior:
-    """Fisher scoring over all C ≥ FLOOR·V, from a diagonal C of full rank. No form is assumed for C."""
-    sd, eye = np.sqrt(np.diag(cov)), np.eye(len(coefs))
-    colour = linalg.cholesky(cov / np.outer(sd, sd), lower=True)
-    whiten = linalg.solve_triangular(colour, eye, lower=True) / sd
-    colour, z = colour * sd[:, None], whiten @ coefs
-    excess = whiten * (coefs**2 + sd**2) @ whiten.T
-    trace, converged = [_log_bayes_factor(z, excess)], False
-    while not converged and len(trace) <= max_steps:
-        step = _scoring_target(z, excess) - excess
-        for length in 0.5 ** np.arange(30):
-            if (value := _log_bayes_factor(z, excess + length * step)) > trace[-1]:
-                excess = excess + length * step
-                trace.append(value)
-                converged = value - trace[-2] < 1e-10
-                break
-        else:
-            converged = True
-    strengths, axes = np.linalg.eigh(excess)
-    strengths = np.maximum(strengths, 0) + FLOOR
-    wide, narrow = colour @ axes, whiten.T @ axes
-    return FullPrior(
-        wide * strengths @ wide.T, narrow / strengths @ narrow.T, strengths[::-1], tuple(trace), converged
-    )
-
-
-def _log_bayes_factor(z: Floats, excess: Floats) -> float:
-    values, axes = np.linalg.eigh(excess)
-    total = 1 + FLOOR + np.maximum(values, 0)
-    return float(z @ z - ((z @ axes) ** 2 / total).sum() - np.log(total).sum()) / 2
-
-
-def _scoring_target(z: Floats, excess: Floats) -> Floats:
-    """The highest point of the expected quadratic model that has no negative variance."""
-    values, axes = np.linalg.eigh(excess)
-    root = np.sqrt(1 + FLOOR + np.maximum(values, 0))
-    # In these coordinates the information about C is the identity, so the constraint only clips eigenvalues.
-    seen = z @ axes / root
-    values, turn = np.linalg.eigh(np.outer(seen, seen) - np.diag((1 + FLOOR) / root**2))
-    back = axes * root @ turn
-    return back * np.maximum(values, 0) @ back.T
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -285,7 +229,7 @@ class FullCovariancePrior:
     @property
     def rank(self) -> int:
         """The number of directions in which the evidence wants any variance."""
-        return int(np.count_nonzero(self.strengths > 10 * FLOOR))
+        return int(np.count_nonzero(self.strengths > 10 * _FLOOR))
 
     @property
     def log_bayes_factor(self) -> float:
@@ -334,11 +278,55 @@ def full_covariance_prior(result: ModelResult) -> FullCovariancePrior:
         raise UnavailableError(
             "The estimates have no usable covariance: the fit is perfect, or has too few rows or clusters."
         )
-    found = maximise_full_prior(coefs, cov)
+    return maximise_full_prior(coefs, cov, names)
+
+
+def maximise_full_prior(coefs: Floats, cov: Floats, names: pd.Index | None = None) -> FullCovariancePrior:
+    """Maximise the evidence over all C ≥ `_FLOOR`·V by Fisher scoring, from a diagonal C of full rank.
+
+    ``coefs`` and ``cov`` are ŵ and V. The search is over ``excess``, which is C less its floor where V = I.
+    """
+    sd, eye = np.sqrt(np.diag(cov)), np.eye(len(coefs))
+    colour = linalg.cholesky(cov / np.outer(sd, sd), lower=True)
+    whiten = linalg.solve_triangular(colour, eye, lower=True) / sd
+    colour, z = colour * sd[:, None], whiten @ coefs
+    excess = whiten * (coefs**2 + sd**2) @ whiten.T
+    trace, converged = [_log_bayes_factor(z, excess)], False
+    while not converged and len(trace) <= _MOST_STEPS:
+        step = _scoring_target(z, excess) - excess
+        for length in 0.5 ** np.arange(30):
+            if (value := _log_bayes_factor(z, excess + length * step)) > trace[-1]:
+                excess = excess + length * step
+                trace.append(value)
+                converged = value - trace[-2] < 1e-10
+                break
+        else:
+            converged = True
+    strengths, axes = np.linalg.eigh(excess)
+    strengths = np.maximum(strengths, 0) + _FLOOR
+    wide, narrow = colour @ axes, whiten.T @ axes
     return FullCovariancePrior(
-        covariance=pd.DataFrame(found.cov, names, names),
-        precision=pd.DataFrame(found.precision, names, names),
-        strengths=found.strengths,
-        trace=found.trace,
-        converged=found.converged,
+        covariance=pd.DataFrame(wide * strengths @ wide.T, names, names),
+        precision=pd.DataFrame(narrow / strengths @ narrow.T, names, names),
+        strengths=strengths[::-1],
+        trace=tuple(trace),
+        converged=converged,
     )
+
+
+def _log_bayes_factor(z: Floats, excess: Floats) -> float:
+    values, axes = np.linalg.eigh(excess)
+    total = 1 + _FLOOR + np.maximum(values, 0)
+    return float(z @ z - ((z @ axes) ** 2 / total).sum() - np.log(total).sum()) / 2
+
+
+def _scoring_target(z: Floats, excess: Floats) -> Floats:
+    """Where a full step of Fisher scoring ends: at the maximum of its quadratic model, among the values of
+    ``excess`` that have no negative variance."""
+    values, axes = np.linalg.eigh(excess)
+    root = np.sqrt(1 + _FLOOR + np.maximum(values, 0))
+    # In these coordinates the information about C is the identity, so the constraint only clips eigenvalues.
+    seen = z @ axes / root
+    values, turn = np.linalg.eigh(np.outer(seen, seen) - np.diag((1 + _FLOOR) / root**2))
+    back = axes * root @ turn
+    return back * np.maximum(values, 0) @ back.T

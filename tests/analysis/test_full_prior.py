@@ -24,8 +24,10 @@ def test_the_search_ends_at_the_theorems_answer(size):
     found = maximise_full_prior(coefs, cov)
     share = max(1 - 1 / (coefs @ np.linalg.solve(cov, coefs)), 0)
     assert found.converged and (np.diff(found.trace) > 0).all()
-    np.testing.assert_allclose(found.cov, share * np.outer(coefs, coefs), rtol=1e-3, atol=2e-4 * cov.max())
-    np.testing.assert_allclose(found.cov @ found.precision, np.eye(4), atol=1e-4)
+    np.testing.assert_allclose(
+        found.covariance, share * np.outer(coefs, coefs), rtol=1e-3, atol=2e-4 * cov.max()
+    )
+    np.testing.assert_allclose(found.covariance @ found.precision, np.eye(4), atol=1e-4)
 
 
 def test_a_general_optimiser_does_no_better():

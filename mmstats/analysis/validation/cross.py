@@ -1,8 +1,7 @@
-"""`cross_validate`: the whole procedure, repeated in each fold beside its rivals.
+"""`cross_validate`: the whole fit, repeated on each split's training rows beside simpler methods.
 
-One split that the caller chose, such as a later period.
-
-What `cross_validate` returns.
+The rows are split by a `Scheme`, each method forecasts each split's test rows, and the forecasts are gathered
+into `ScoredSplits`, from which every table is computed. A holdout is a scheme of one split.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,7 +22,14 @@ from mmstats.analysis.validation.methods import (
     rivals,
     stored_specification,
 )
-from mmstats.analysis.validation.splits import Scheme, Split, make_scheme, row_values, spelt_out, whole_column
+from mmstats.analysis.validation.splits import (
+    Scheme,
+    Split,
+    make_scheme,
+    resolve_cv,
+    row_values,
+    whole_column,
+)
 from mmstats.analysis.validation.summary import VALIDATION_PLOTS, summarise
 from mmstats.analysis.validation.tables import ScoredSplits, ValidationTables
 from mmstats.api import fit
@@ -45,83 +51,8 @@ from mmstats.formula.names import no_such_column
 from mmstats.results.base import Result
 from mmstats.runtime.parallel import parallel_map
 from mmstats.scoring.metrics import HeldOutRows
+from mmstats.scoring.model import weights_of
 from mmstats.summaries.verdict import missed_curve_advice
-
-
-def hold_out(
-    plan: Plan, design: Design, sample: Sample, holdout: Any
-) -> tuple[Design, Sample, Scheme, list[str]]:
-    """``holdout`` marks rows of the data, or is a table of new ones. Those are put after the fit's own, so
-    that their new levels and groups are treated as in any fold. The notes count those that are unusable."""
-    if isinstance(holdout, dict) or hasattr(holdout, "columns"):
-        total = len(sample.frame)
-        design, sample = _extended(plan, design, sample, as_frame(holdout, design.columns_read))
-        marked = np.arange(len(sample.frame)) >= total
-    else:
-        marks = row_values(sample, holdout, "holdout")
-        if kind_of(marks) not in ("bool", "integer", "number") or not marks.isin([0, 1]).all():
-            raise OptionError("holdout must be a table of new rows, or True for each row to hold out.")
-        marked = to_numbers(whole_column(sample, holdout, "holdout"), "holdout") == 1
-    held = marked[sample.kept]
-    if held.all() or not held.any():
-        raise DataError(f"The holdout leaves no usable rows to {'fit' if held.any() else 'score'}.")
-    description, notes = f"a holdout of {count_of(marked.sum(), 'row')}", []
-    if lost := marked.sum() - held.sum():
-        rows = FrameRows(sample.frame, design.types, dict(sample.arrays))
-        counts = design.select(rows.where(marked)).counts
-        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in counts.dropped.items())
-        description += f", of which {lost:,} could not be scored"
-        notes.append(
-            f"{lost:,} of the holdout's {counts.total:,} rows could not be scored ({reasons}), and the "
-            f"figures say nothing of them. {how_to_keep(replace(design, counts=counts))}"
-        )
-    return design, sample, Scheme([Split(np.flatnonzero(held))], description), notes
-
-
-def _extended(plan: Plan, design: Design, sample: Sample, new: pd.DataFrame) -> tuple[Design, Sample]:
-    if sample.arrays:
-        role = next(iter(sample.arrays)).strip("<>").split()[0]
-        raise OptionError(f"{role} was an array, which says nothing of the holdout's rows. Make it a column.")
-    names = design.columns_read
-    for name in names:
-        if name not in new.columns:
-            raise DataError(f"holdout: {no_such_column(name, new.columns)}")
-    groups = design.grouping.columns if design.grouping else ()
-    factors = [factor.expression.column for factor in design.terms.values() if factor.labels]
-    labels = {*groups, *factors, design.outcome.parts[0].column if design.response_levels else None}
-    for name in filter(labels.__contains__, names):
-        new[name] = _spelt_alike(sample.frame[name], new[name], strict=name in groups)
-    frame = pd.DataFrame({name: _joined(sample.frame[name], new[name]) for name in names})
-    frame.index = sample.frame.index.append(new.index)
-    joint_design, joint = learn_table(plan, InputTable(FrameRows(frame, design.types)))
-    if joint_design.response_levels != design.response_levels:
-        raise DataError(f"In the holdout, {design.response} must have the values {design.response_levels}.")
-    if plan.kmeans is not None:
-        # Report by the fit's own segments. Only a row with a new level has none, and keeps the joint one.
-        own = design.encode(frame.iloc[joint.kept], unseen="nan").groups
-        assert own is not None
-        assert joint.groups is not None
-        joint = replace(joint, groups=np.where(own >= 0, own, joint.groups))
-    return joint_design, joint
-
-
-def _spelt_alike(old: pd.Series, new: pd.Series, strict: bool) -> pd.Series:
-    """The new labels in the type of the old, without which "7" and 7 would be two groups."""
-    known, labels = Labels.read(old, old.name).values.tolist(), Labels.read(new, new.name)
-    alike = recoded(labels, known, f"holdout: column {new.name!r}", strict)
-    if alike is labels and old.dtype == new.dtype:
-        return new
-    return pd.Series(np.fromiter([*alike.values, None], object)[alike.codes], new.index, dtype=object)
-
-
-def _joined(old: pd.Series, new: pd.Series) -> pd.Series:
-    """One column after the other. Declared categories keep their order, which decides the reference level."""
-    if isinstance(old.dtype, pd.CategoricalDtype):
-        old = old.cat.add_categories(
-            [value for value in new.dropna().unique() if value not in old.cat.categories]
-        )
-        new = new.astype(object).astype(old.dtype)
-    return pd.concat([old, new], ignore_index=True)
 
 
 class CrossValidation(ValidationTables):
@@ -233,30 +164,28 @@ def cross_validate(
     elif not isinstance(model, Result):
         raise OptionError(f"cross_validate takes a result of fit, or a formula, not {type(model).__name__}.")
     elif data is not None or groups is not None or options:
-        name = "data" if data is not None else "groups" if groups is not None else next(iter(options))
+        positional = [name for name, value in (("data", data), ("groups", groups)) if value is not None]
+        name = [*positional, *options][0]
         raise OptionError(
             f"A result is validated as it was fitted, so {name} does not apply. Pass new rows as holdout=, "
             "or pass the formula instead of the result."
         )
-    procedure = Procedure.of(model, "Cross-validation")
+    specification = stored_specification(model, "Cross-validation")
     design, sample = model.design, model._sample("Cross-validation")
     notes: list[str] = []
     if holdout is not None:
-        specification = stored_specification(model, "Cross-validation")
-        design, sample, scheme, notes = hold_out(specification.plan, design, sample, holdout)
-        procedure = Procedure.on(specification, design, sample)
+        design, sample, scheme, notes = _hold_out(specification.plan, design, sample, holdout)
     else:
-        settings = (
-            procedure.options
-            if random_state is None
-            else procedure.changed(random_state=random_state).options
-        )
+        if random_state is None:
+            random_state = specification.options.random_state
+        # The options check the seed.
+        seed = replace(specification.options, random_state=random_state).random_state
         events = _events(design.family, sample)
-        cv, split_by = spelt_out(sample, cv, repeats, split_by)
-        scheme = make_scheme(sample, events, cv, repeats, test_size, split_by, settings.random_state)
-    n = len(sample.y)
-    unprunable = min(split.n_train(n) for split in scheme.splits) > len(design.columns)
-    methods = rivals(procedure, unprunable, model.record.columns.has_constant)
+        cv, split_by = resolve_cv(sample, cv, repeats, split_by)
+        scheme = make_scheme(sample, events, cv, repeats, test_size, split_by, seed)
+    procedure = Procedure.on(specification, design, sample)
+    fewest_rows = min(split.n_train(len(sample.y)) for split in scheme.splits)
+    methods = rivals(procedure, fewest_rows > len(design.columns), model.record.columns.has_constant)
     control = model.options.control
     forecasts = parallel_map(
         partial(forecast_split, methods),
@@ -267,19 +196,18 @@ def cross_validate(
         unit="split",
     )
     scored = _gather(model.record.family, design, sample, scheme, split_by, forecasts)
-    n_models = len(model.record.models)
     return CrossValidation(
-        design.formula,
-        scheme.description,
-        n_models,
-        1 - level,
-        min_gain,
-        (*notes, *_notes(scored)),
-        scored,
-        Origin.of(model),
-        getattr(model, "n_slope_sets", 1),
-        "".join(missed_curve_advice(model.record)),
-        _evaluation(procedure, scheme.splits),
+        formula=design.formula,
+        scheme=scheme.description,
+        n_models=len(model.record.models),
+        n_slope_sets=getattr(model, "n_slope_sets", 1),
+        alpha=1 - level,
+        min_gain=min_gain,
+        notes=(*notes, *_notes(scored)),
+        scored=scored,
+        origin=Origin.of(model),
+        missed_curve="".join(missed_curve_advice(model.record)),
+        evaluation=_evaluation(procedure, scheme.splits),
     )
 
 
@@ -292,24 +220,100 @@ def _check(min_gain: Any, level: Any, holdout: Any, **splitting: Any) -> None:
             raise OptionError(f"holdout is the only split, so {name} does not apply. Leave one of them out.")
 
 
+def _hold_out(
+    plan: Plan, design: Design, sample: Sample, holdout: Any
+) -> tuple[Design, Sample, Scheme, list[str]]:
+    """The design, sample, scheme and notes of a holdout. The notes count its rows that cannot be scored.
+
+    ``holdout`` marks rows of the data, or is a table of new ones. Those are put after the fit's own, so that
+    their new levels and groups are treated as in any fold.
+    """
+    if isinstance(holdout, dict) or hasattr(holdout, "columns"):
+        total = len(sample.frame)
+        design, sample = _with_new_rows(plan, design, sample, as_frame(holdout, design.columns_read))
+        marked = np.arange(len(sample.frame)) >= total
+    else:
+        marks = row_values(sample, holdout, "holdout")
+        if kind_of(marks) not in ("bool", "integer", "number") or not marks.isin([0, 1]).all():
+            raise OptionError("holdout must be a table of new rows, or True for each row to hold out.")
+        marked = to_numbers(whole_column(sample, holdout, "holdout"), "holdout") == 1
+    held = marked[sample.kept]
+    if held.all() or not held.any():
+        raise DataError(f"The holdout leaves no usable rows to {'fit' if held.any() else 'score'}.")
+    description, notes = f"a holdout of {count_of(marked.sum(), 'row')}", []
+    if lost := marked.sum() - held.sum():
+        rows = FrameRows(sample.frame, design.types, dict(sample.arrays))
+        counts = design.select(rows.where(marked)).counts
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in counts.dropped.items())
+        description += f", of which {lost:,} could not be scored"
+        notes.append(
+            f"{lost:,} of the holdout's {counts.total:,} rows could not be scored ({reasons}), and the "
+            f"figures say nothing of them. {how_to_keep(replace(design, counts=counts))}"
+        )
+    return design, sample, Scheme([Split(np.flatnonzero(held))], description), notes
+
+
+def _with_new_rows(plan: Plan, design: Design, sample: Sample, new: pd.DataFrame) -> tuple[Design, Sample]:
+    """The design and sample that are learned from the fit's data followed by ``new``."""
+    if sample.arrays:
+        role = next(iter(sample.arrays)).strip("<>").split()[0]
+        raise OptionError(f"{role} was an array, which says nothing of the holdout's rows. Make it a column.")
+    names = design.columns_read
+    for name in names:
+        if name not in new.columns:
+            raise DataError(f"holdout: {no_such_column(name, new.columns)}")
+    groups = design.grouping.columns if design.grouping else ()
+    factors = [term.expression.column for term in design.terms.values() if term.labels]
+    response = design.outcome.parts[0].column if design.response_levels else None
+    for name in names:
+        if name in groups or name in factors or name == response:
+            new[name] = _relabelled(sample.frame[name], new[name], strict=name in groups)
+    frame = pd.DataFrame({name: _joined(sample.frame[name], new[name]) for name in names})
+    frame.index = sample.frame.index.append(new.index)
+    joint_design, joint = learn_table(plan, InputTable(FrameRows(frame, design.types)))
+    if joint_design.response_levels != design.response_levels:
+        raise DataError(f"In the holdout, {design.response} must have the values {design.response_levels}.")
+    if plan.kmeans is not None:
+        # Report by the fit's own segments. Only a row with a new level has none, and keeps the joint one.
+        segments = design.encode(frame.iloc[joint.kept], unseen="nan").groups
+        assert segments is not None
+        assert joint.groups is not None
+        joint = replace(joint, groups=np.where(segments >= 0, segments, joint.groups))
+    return joint_design, joint
+
+
+def _relabelled(old: pd.Series, new: pd.Series, strict: bool) -> pd.Series:
+    """The new labels in the type of the old, without which "7" and 7 would be two groups."""
+    known, labels = Labels.read(old, old.name).values.tolist(), Labels.read(new, new.name)
+    alike = recoded(labels, known, f"holdout: column {new.name!r}", strict)
+    if alike is labels and old.dtype == new.dtype:
+        return new
+    return pd.Series(np.fromiter([*alike.values, None], object)[alike.codes], new.index, dtype=object)
+
+
+def _joined(old: pd.Series, new: pd.Series) -> pd.Series:
+    """One column after the other. Declared categories keep their order, which decides the reference level."""
+    if isinstance(old.dtype, pd.CategoricalDtype):
+        unseen = [value for value in new.dropna().unique() if value not in old.cat.categories]
+        old = old.cat.add_categories(unseen)
+        new = new.astype(object).astype(old.dtype)
+    return pd.concat([old, new], ignore_index=True)
+
+
 def _evaluation(procedure: Procedure, splits: Sequence[Split]) -> Evaluation | None:
-    """Folds are drawn from one population, but a holdout or a later period may be another."""
+    """`evaluate` of a single split, or of the last of some forecasts, whose test rows may come from another
+    population. None for folds, which are all drawn from one."""
     size = len(procedure.frame)
-    if splits[1:] and not all(each.is_forecast(size) for each in splits):
+    if len(splits) > 1 and not all(split.is_forecast(size) for split in splits):
         return None
     result = procedure.fit(splits[-1].train(size))
     return result.evaluate(procedure.frame.take(splits[-1].test), **procedure.arguments(result))
 
 
-def _product(sample: Sample, *names: str) -> Floats:
-    factors = (getattr(sample, name) for name in names)
-    return np.prod([np.ones(len(sample.y)), *(factor for factor in factors if factor is not None)], axis=0)
-
-
 def _events(family: Family, sample: Sample) -> Floats | None:
     """What the folds should share evenly: events, or the positive values of a response with many zeros."""
     if family.counts_events:
-        return sample.y * _product(sample, "freq_weights", "trials", "var_weights")
+        return sample.y * weights_of(sample).weight
     return (sample.y > 0).astype(float) if family.has_zeros else None
 
 
@@ -328,18 +332,19 @@ def _gather(
 
     methods, splits, n = list(forecasts[0]), scheme.splits, len(sample.y)
     predictors = {method: joined(method, "predictor") for method in methods}
-    good = np.isfinite(list(predictors.values())).all(axis=0)
-    if not good.any():
+    predicted = np.isfinite(list(predictors.values())).all(axis=0)
+    if not predicted.any():
         raise DataError("No held-out row could be predicted. Check that the formula is defined for new rows.")
-    rows = np.concatenate([split.test for split in splits])[good]
-    fold = np.repeat(np.arange(len(splits)), [len(split.test) for split in splits])[good]
+    rows = np.concatenate([split.test for split in splits])[predicted]
+    fold = np.repeat(np.arange(len(splits)), [len(split.test) for split in splits])[predicted]
     offset = total_offset(sample)
+    freq_weights, count, weight = weights_of(sample)
     held = HeldOutRows(
         family=family,
         y=sample.y[rows],
-        weight=_product(sample, "freq_weights", "trials", "var_weights")[rows],
-        count=_product(sample, "freq_weights", "trials")[rows],
-        rows=_product(sample, "freq_weights")[rows],
+        weight=weight[rows],
+        count=count[rows],
+        rows=freq_weights[rows],
         offset=np.zeros(len(rows)) if offset is None else offset[rows],
         fold=fold,
         sets=np.zeros(len(rows), dtype=np.intp),
@@ -349,7 +354,7 @@ def _gather(
     if groups is None and split_by is not None:
         groups, labels = pd.factorize(row_values(sample, split_by, "split_by"), sort=True)
     clusters = np.arange(n) if sample.clusters is None else sample.clusters
-    unseen = joined(methods[-1], "unseen")[good]
+    unseen = joined(methods[-1], "unseen")[predicted]
     with_density = forecasts[0][methods[0]].log_density is not None
     return ScoredSplits(
         held=held,
@@ -360,29 +365,32 @@ def _gather(
         clusters=clusters[rows],
         units=_units(scheme, sample.groups if unseen.all() else None, clusters)[rows],
         unseen=unseen,
-        predictors={method: values[good] for method, values in predictors.items()},
-        log_densities={method: joined(method, "log_density")[good] for method in methods if with_density},
+        predictors={method: values[predicted] for method, values in predictors.items()},
+        log_densities={
+            method: joined(method, "log_density")[predicted] for method in methods if with_density
+        },
         splits=_split_table(scheme, n, forecasts),
     )
 
 
 def _units(scheme: Scheme, new_groups: Ints | None, clusters: Ints) -> Ints:
-    """Where whole groups or blocks are held out, the question is about new ones, and they are the units."""
-    blocks = new_groups if scheme.together is None else scheme.together
+    """Each row's independent unit, for the standard errors. That is its cluster, unless several splits held
+    out whole blocks or groups: the question is then about new ones, and they are the units."""
+    blocks = new_groups if scheme.blocks is None else scheme.blocks
     return clusters if blocks is None or len(scheme.splits) == 1 else blocks
 
 
 def _split_table(scheme: Scheme, n: int, forecasts: Sequence[Mapping[str, Forecast]]) -> pd.DataFrame:
     rows = [
-        (number, method, split.repeat + 1, split.n_train(n), len(split.test), one.n_models, one.converged)
+        (number, method, split.repeat + 1, split.n_train(n), len(split.test), run.n_models, run.converged)
         for number, (split, forecast) in enumerate(zip(scheme.splits, forecasts, strict=True), 1)
-        for method, one in forecast.items()
+        for method, run in forecast.items()
     ]
     names = ["fold", "method", "repeat", "n_train", "n_test", "n_models", "converged"]
     return pd.DataFrame(rows, columns=names).set_index(["fold", "method"])
 
 
-def _notes(scored: ScoredSplits) -> tuple[str, ...]:
+def _notes(scored: ScoredSplits) -> list[str]:
     notes = []
     if scored.unseen.any() and not scored.unseen.all():
         rows = count_of(len(np.unique(scored.positions[scored.unseen])), "row")
@@ -394,4 +402,4 @@ def _notes(scored: ScoredSplits) -> tuple[str, ...]:
         f"The fit of {TITLES[str(method)]} did not converge in {count_of(count, 'split')}."
         for method, count in failures[failures > 0].items()
     ]
-    return tuple(notes)
+    return notes

@@ -1,6 +1,7 @@
-"""The procedures that are set side by side, and what each predicts for one split.
+"""A fit as a `Procedure` that can be run on other rows, and the methods that cross-validation compares.
 
-Which fit a validation is of.
+Each method is the fit's own procedure with some options changed. `Origin` identifies the fit, so that a
+report can refuse the validation of another.
 """
 
 from collections.abc import Mapping
@@ -37,6 +38,8 @@ TITLES = {
     "partial": "partial pooling",
     "multimodel": "adequate multimodel",
 }
+# The same rows in another order, or on Dask, give the same fit to about this share of its largest number.
+_AGREEMENT = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +101,7 @@ class Procedure:
         return self.fit_frame(self.frame.take(rows), freq_weights)
 
     def fit_frame(self, frame: pd.DataFrame, freq_weights: Ints | None = None) -> AnyResult:
-        """Fit rows that have been taken from ``frame``, as they are once for several procedures."""
+        """Fit a frame of rows from ``self.frame``, which several procedures can then share."""
         plan = self.specification.plan
         if freq_weights is not None:
             plan = replace(plan, roles={**plan.roles, "freq_weights": "<freq_weights>"})
@@ -107,7 +110,8 @@ class Procedure:
         return result_of(fit_table(replace(self.specification, plan=plan), table))
 
     def arguments(self, result: Result) -> dict[str, Any]:
-        """What a repeat's ``predict`` needs, beside rows of ``frame``, to find the array arguments there."""
+        """The keywords that a repeat's ``predict`` needs for rows of ``frame``: the names of the columns that
+        hold the offset, exposure and groups."""
         roles, grouping = result.design.role_columns, result.design.grouping
         named: dict[str, Any] = {role: roles[role] for role in ("offset", "exposure") if role in roles}
         if grouping is not None and grouping.columns:
@@ -128,8 +132,8 @@ def stored_specification(result: Result, caller: str) -> Specification:
 
 @dataclass(frozen=True, eq=False)
 class Forecast:
-    """One fit's predictions of held-out rows. ``predictor`` is linear and has no offset; it is NaN where
-    there is none. ``unseen`` marks rows whose group the fit lacked."""
+    """One fit's predictions of held-out rows. ``predictor`` is the linear predictor without the offset, and
+    NaN for a row that cannot be predicted. ``unseen`` marks rows whose group the fit lacked."""
 
     predictor: Floats
     unseen: Bools
@@ -138,8 +142,9 @@ class Forecast:
     converged: bool
 
 
-def rivals(procedure: Procedure, unprunable: bool, has_constant: bool) -> dict[str, Procedure]:
-    """The methods by name: the baseline first, and the caller's own last."""
+def rivals(procedure: Procedure, enough_rows: bool, has_constant: bool) -> dict[str, Procedure]:
+    """The methods by name: the baseline first, and the caller's own last. The unpruned fit is among them only
+    with ``enough_rows``, which means more training rows than columns in every split."""
     options = procedure.options
     if options.components is not None:
         pooled = procedure.pooled().changed(components=None, gating=None, concentration=1.0)
@@ -157,7 +162,7 @@ def rivals(procedure: Procedure, unprunable: bool, has_constant: bool) -> dict[s
         return methods | {"multimodel": procedure}
     plain = procedure.changed(select=False, keep=(), precision={}, min_log_bayes_factor=0.0)
     methods = {"null": replace(plain, specification=plain.specification.without_features())}
-    if options.select and unprunable:
+    if options.select and enough_rows:
         methods["unpruned"] = plain
     return methods | {"model": procedure}
 
@@ -170,7 +175,7 @@ def forecast_split(methods: Mapping[str, Procedure], numbered: tuple[int, Split]
     train, test = frame.take(split.train(len(frame))), frame.take(split.test)
     done: dict[Procedure, Forecast] = {}
     # The unpruned fit comes last, since the model has usually made it on its way.
-    for name in sorted(methods, key="unpruned".__eq__):
+    for name in sorted(methods, key=lambda name: name == "unpruned"):
         if (procedure := methods[name]) in done:
             continue
         try:
@@ -194,9 +199,11 @@ def forecast_split(methods: Mapping[str, Procedure], numbered: tuple[int, Split]
             )
         # Its rows must go before the next fit's are built.
         del result
-    found = {name: done[procedure] for name, procedure in methods.items()}
-    # Own intercepts are fitted as unmerged groups, which share all else, but they are one model.
-    return found | {name: replace(found[name], n_models=1) for name in found.keys() & {"intercepts"}}
+    forecasts = {name: done[procedure] for name, procedure in methods.items()}
+    if "intercepts" in forecasts:
+        # Own intercepts are fitted as unmerged groups, which share all else, but they are one model.
+        forecasts["intercepts"] = replace(forecasts["intercepts"], n_models=1)
+    return forecasts
 
 
 def _maximum_likelihood(record: Record) -> ScoringModel | None:
@@ -204,9 +211,12 @@ def _maximum_likelihood(record: Record) -> ScoringModel | None:
     maximum of the same likelihood, without a penalty or a constraint."""
     design = record.design
     if (
-        any((design.coded, record.options.signs))
-        or any((record.totals.sampled, design.family.needs_alpha, design.family.is_restricted))
-        or any(factor.is_shaped for factor in design.terms.values())
+        design.coded
+        or record.options.signs
+        or record.totals.sampled
+        or design.family.needs_alpha
+        or design.family.is_restricted
+        or any(term.is_shaped for term in design.terms.values())
         or record.columns.rank < len(design.columns)
     ):
         return None
@@ -221,22 +231,20 @@ def _predictor(scoring: ScoringModel, encoded: Encoded) -> Floats:
 
 
 def _log_density(record: Record, encoded: Encoded) -> Floats:
-    """The log density that a mixture or one model gives each response, before it has seen any of them."""
+    """The log density of each held-out response. A mixture weights its components by their prior
+    probabilities, which do not use the response."""
     logs = log_densities(record.scoring, record.dispersions, encoded)
     with np.errstate(all="ignore"):
         return special.logsumexp(logs + np.log(record.scoring.chances(encoded)), axis=0)
 
 
-# The same rows in another order, or on Dask, give the same fit to about this share of its largest number.
-_AGREEMENT = 1e-6
-
-
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """What a fit was asked and what it found, both of which outlast saving. Other rows give other numbers."""
+    """What identifies a fit, even after saving: its ``settings``, and some ``numbers`` that other rows would
+    change (its size, log-likelihood and coefficients)."""
 
     settings: dict[str, Any]
-    found: tuple[Floats, ...]
+    numbers: tuple[Floats, ...]
 
     @classmethod
     def of(cls, result: Any) -> "Origin":
@@ -248,11 +256,11 @@ class Origin:
         return cls(settings, (np.array([result.nobs]), np.array([result.llf]), result.record.scoring.coefs))
 
     def difference(self, other: "Origin") -> str | None:
-        """In words, or None for the same fit."""
+        """How two fits differ, in words, or None if they are the same."""
         for name in self.settings | other.settings:
             if self.settings.get(name) != other.settings.get(name):
                 return f"they differ in {name}"
-        for mine, theirs in zip(self.found, other.found, strict=True):
+        for mine, theirs in zip(self.numbers, other.numbers, strict=True):
             if mine.shape != theirs.shape or np.abs(mine - theirs).max() > _AGREEMENT * np.abs(mine).max():
                 return "they differ in their rows, weights or seed"
         return None

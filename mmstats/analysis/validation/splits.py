@@ -1,6 +1,7 @@
-"""Which rows each fit learns from, and which it is scored on.
+"""Which rows each repeat of a fit learns from, and which it is scored on.
 
-Random subsamples that respect groups, clusters and frequency weights.
+`make_scheme` makes the splits of a cross-validation, and a `Subsampler` draws the subsamples of a stability
+analysis. Both keep clusters whole and share out each group's rows evenly.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,10 +19,10 @@ from mmstats.display.numbers import count_of
 from mmstats.errors import DataError, LimitError, OptionError, require_probability, require_whole
 from mmstats.runtime.lazy import cached_property
 
-MAX_SPLITS = 10_000
+_MAX_SPLITS = 10_000
 # Each fold is drawn this many times, to find the one that shares out the events most evenly.
 _DRAWS = 20
-# Left to itself, split_by leaves each of so many labels out in turn, and deals more into folds.
+# Without cv, split_by leaves out each label in turn if it has at most this many. More are dealt into folds.
 _MOST_LEFT_OUT = 30
 _KEYWORDS = ("random", "groups")
 _CHOICES = "a number of folds, 'random', 'groups', a column or array of fold labels, or a splitter"
@@ -29,19 +30,20 @@ _CHOICES = "a number of folds, 'random', 'groups', a column or array of fold lab
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Positions among the rows used. ``learned`` is None when the fit takes all but the ``test`` rows."""
+    """The ``test`` and ``training`` rows, as positions among the rows used. ``training`` is None if it is all
+    the others, to save memory."""
 
     test: Ints
-    learned: Ints | None = None
+    training: Ints | None = None
     repeat: int = 0
 
     def train(self, n: int) -> Ints:
         """The rows to fit, of ``n`` in all."""
-        return np.delete(np.arange(n), self.test) if self.learned is None else self.learned
+        return np.delete(np.arange(n), self.test) if self.training is None else self.training
 
     def n_train(self, n: int) -> int:
-        """How many those are."""
-        return n - len(self.test) if self.learned is None else len(self.learned)
+        """The number of rows to fit, of ``n`` in all."""
+        return n - len(self.test) if self.training is None else len(self.training)
 
     def is_forecast(self, n: int) -> bool:
         """Whether all its test rows come after its training rows."""
@@ -50,83 +52,76 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Scheme:
-    """The splits, and the same in words. ``together`` has a code for each row, if rows were held out in
-    blocks other than the fit's clusters."""
+    """The splits, with a description for the summary. If rows were held out in blocks other than the fit's
+    clusters, ``blocks`` has each row's."""
 
     splits: list[Split]
     description: str
-    together: Ints | None = None
+    blocks: Ints | None = None
 
 
-def spelt_out(sample: Sample, cv: Any, repeats: Any, split_by: Any) -> tuple[Any, Any]:
-    """``cv`` and ``split_by``, with every way of leaving one centre out written as "groups" of that
-    column."""
-    if (
-        split_by is None
-        and isinstance(cv, str)
-        and cv in sample.frame.columns
-        and cv not in _KEYWORDS
-        and "fold" not in cv.lower()
-    ):
+def resolve_cv(sample: Sample, cv: Any, repeats: Any, split_by: Any) -> tuple[Any, Any]:
+    """``cv`` and ``split_by`` with their defaults filled in. Every way of asking to leave out one label at a
+    time becomes ``cv="groups"``, with the labels in ``split_by``."""
+    names_column = isinstance(cv, str) and cv in sample.frame.columns and cv not in _KEYWORDS
+    if split_by is None and names_column and "fold" not in cv.lower():
         return "groups", cv
-    if (
-        cv is None
-        and split_by is not None
-        and repeats is None
-        and row_values(sample, split_by, "split_by").nunique() <= _MOST_LEFT_OUT
-    ):
+    if cv is not None:
+        return cv, split_by
+    may_leave_out = split_by is not None and repeats is None
+    if may_leave_out and row_values(sample, split_by, "split_by").nunique() <= _MOST_LEFT_OUT:
         return "groups", split_by
-    return 5 if cv is None else cv, split_by
+    return 5, split_by
 
 
 def make_scheme(
     sample: Sample, events: Floats | None, cv: Any, repeats: Any, test_size: Any, split_by: Any, seed: int
 ) -> Scheme:
-    """Read the arguments of `cross_validate`. ``events`` has each row's, if the response counts any."""
+    """The splits that `cross_validate`'s arguments ask for. ``events`` has each row's events, if the response
+    counts any."""
     keyword = cv if isinstance(cv, str) and cv in _KEYWORDS else None
     drawn = keyword == "random" or isinstance(cv, Integral)
     if repeats is not None and not drawn:
         raise OptionError("repeats is for a number of folds or cv='random'. Leave it out.")
     if test_size is not None and keyword != "random":
         raise OptionError("test_size is for cv='random'. Pass that too, or leave it out.")
-    blocks = (
-        None
-        if split_by is None
-        else pd.factorize(row_values(sample, split_by, "split_by"), sort=not drawn)[0]
-    )
+    blocks = None
+    if split_by is not None:
+        blocks = pd.factorize(row_values(sample, split_by, "split_by"), sort=not drawn)[0]
     if drawn:
-        scheme = _drawn(sample, events, blocks, cv, repeats, test_size, np.random.default_rng(seed))
+        scheme = _random_scheme(sample, events, blocks, cv, repeats, test_size, np.random.default_rng(seed))
     elif keyword == "groups":
         blocks = sample.groups if blocks is None else blocks
         if blocks is None:
             raise OptionError(
                 "cv='groups' leaves out one group at a time. Fit with groups=, or pass split_by=."
             )
-        scheme = Scheme(_by_label(blocks, "groups"), "each group left out in turn")
+        scheme = Scheme(_leave_each_out(blocks, "groups"), "each group left out in turn")
     elif hasattr(cv, "split") and not isinstance(cv, str):
         scheme = Scheme(_from_splitter(sample, cv, blocks), f"splits made by {type(cv).__name__}")
     else:
-        scheme = _given(sample, cv)
+        scheme = _given_scheme(sample, cv)
     splits = scheme.splits
-    if blocks is not None and (drawn or keyword):
-        splits = [_without_shared_clusters(split, sample.clusters) for split in splits]
-    elif sample.clusters is not None:
-        _refuse_cut_clusters(splits, sample.clusters)
+    if sample.clusters is not None:
+        if blocks is not None and (drawn or keyword):
+            splits = [_without_shared_clusters(split, sample.clusters) for split in splits]
+        else:
+            _refuse_cut_clusters(splits, sample.clusters)
     for number, split in enumerate(splits, 1):
         if not len(split.test) or not split.n_train(len(sample.y)):
             raise DataError(f"Split {number} leaves no usable rows to fit or to score. Use other splits.")
-    return replace(scheme, splits=splits, together=blocks)
+    return replace(scheme, splits=splits, blocks=blocks)
 
 
 def whole_column(sample: Sample, value: Any, argument: str) -> pd.Series:
-    """A column, or an array with a value for each row of the data."""
+    """The values of an ``argument``, which is a column's name or an array, for every row of the data."""
     arguments = Arguments(sample.frame.columns, sample.frame)
     name = arguments.column(argument, value)
     return arguments.arrays[name] if name in arguments.arrays else sample.data([name])[name]
 
 
 def row_values(sample: Sample, value: Any, argument: str) -> pd.Series:
-    """`whole_column`, cut down to the rows used."""
+    """The values of an ``argument`` for the rows used. None of them may be missing."""
     values = whole_column(sample, value, argument).iloc[sample.kept]
     if missing := int(values.isna().sum()):
         raise DataError(
@@ -135,7 +130,7 @@ def row_values(sample: Sample, value: Any, argument: str) -> pd.Series:
     return values
 
 
-def _drawn(
+def _random_scheme(
     sample: Sample,
     events: Floats | None,
     blocks: Ints | None,
@@ -152,10 +147,10 @@ def _drawn(
     random = isinstance(cv, str)
     repeats = (50 if random else 1) if repeats is None else require_whole("repeats", repeats)
     share = 0.3 if test_size is None else require_probability("test_size", test_size)
-    whole = sample.clusters if blocks is None else blocks
+    clusters = sample.clusters if blocks is None else blocks
     n = len(sample.y)
-    units = np.arange(n) if whole is None else whole
-    count, noun = int(units.max()) + 1, "row" if whole is None else "cluster"
+    units = np.arange(n) if clusters is None else clusters
+    count, noun = int(units.max()) + 1, "row" if clusters is None else "cluster"
     if not random and not 2 <= cv <= count:
         raise OptionError(f"cv must be from 2 to the number of {noun}s, {count:,}, not {cv!r}.")
     _check_count(repeats * (1 if random else int(cv)))
@@ -163,7 +158,7 @@ def _drawn(
     if sample.groups is not None:
         strata[units] = sample.groups
     loads = [np.bincount(units, load) for load in (np.ones(n), events) if load is not None]
-    if sample.groups is None and whole is None and events is not None:
+    if sample.groups is None and clusters is None and events is not None:
         strata = events
     # Narrow integers are the quickest to shuffle and to sort.
     codes = pd.factorize(strata)[0]
@@ -171,6 +166,7 @@ def _drawn(
     shares = np.array([share, 1 - share]) if random else np.full(cv, 1 / cv)
 
     def deal() -> Ints:
+        """Each unit's fold, dealt in turn within shuffled strata. A random split holds out fold 0."""
         # Shuffling the strata too keeps the same small groups from always sharing a fold.
         order = rng.permutation(count)
         shuffled = codes[order]
@@ -186,7 +182,7 @@ def _drawn(
         return sum(float(gap @ gap) for gap in gaps)
 
     # With many rows, any draw is even enough.
-    draws = int(np.clip(2_000_000 // count, 1, _DRAWS)) if len(loads) > 1 or whole is not None else 1
+    draws = int(np.clip(2_000_000 // count, 1, _DRAWS)) if len(loads) > 1 or clusters is not None else 1
     splits = []
     for repeat in range(repeats):
         labels = min((deal() for _ in range(draws)), key=imbalance)[units]
@@ -194,19 +190,19 @@ def _drawn(
     if random:
         text = f"{count_of(repeats, 'random split')}, holding out {share:.0%}"
     else:
-        text = f"{cv} folds" + f", repeated {repeats} times" * (repeats > 1)
-    return Scheme(splits, text + ", keeping clusters whole" * (whole is not None))
+        text = f"{cv} folds, repeated {repeats} times" if repeats > 1 else f"{cv} folds"
+    return Scheme(splits, text if clusters is None else f"{text}, keeping clusters whole")
 
 
-def _by_label(codes: Ints, noun: str) -> list[Split]:
+def _leave_each_out(codes: Ints, noun: str) -> list[Split]:
     if codes.max() < 1:
         raise DataError(f"Leaving out one at a time takes at least two {noun}, but there is only one.")
     _check_count(int(codes.max()) + 1)
     return [Split(np.flatnonzero(codes == code)) for code in np.unique(codes)]
 
 
-def _given(sample: Sample, cv: Any) -> Scheme:
-    """Fold labels, or pairs of training and test positions."""
+def _given_scheme(sample: Sample, cv: Any) -> Scheme:
+    """The splits of a ``cv`` that holds fold labels, or pairs of training and test positions."""
     if isinstance(cv, str) and cv not in sample.frame.columns:
         raise OptionError(f"cv must be {_CHOICES}. The data have no column {cv!r}.")
     if not isinstance(cv, Iterable):
@@ -214,7 +210,7 @@ def _given(sample: Sample, cv: Any) -> Scheme:
     if isinstance(cv, Iterator) or (isinstance(cv, list | tuple) and not all(map(np.isscalar, cv[:1]))):
         splits = _from_pairs(cv, sample.kept, len(sample.frame))
         return Scheme(splits, count_of(len(splits), "given split"))
-    splits = _by_label(pd.factorize(row_values(sample, cv, "cv"), sort=True)[0], "folds")
+    splits = _leave_each_out(pd.factorize(row_values(sample, cv, "cv"), sort=True)[0], "folds")
     return Scheme(splits, f"{len(splits)} given folds")
 
 
@@ -233,13 +229,13 @@ def _from_splitter(sample: Sample, splitter: Any, blocks: Ints | None) -> list[S
     except (OptionError, LimitError):
         raise
     except (ValueError, TypeError) as error:
-        hint = " To give it groups, pass split_by=." * (groups is None)
+        hint = " To give it groups, pass split_by=." if groups is None else ""
         raise OptionError(f"{type(splitter).__name__} cannot split these rows: {error}{hint}") from error
 
 
 def _from_pairs(pairs: Iterable[Any], kept: Ints, total: int) -> list[Split]:
-    """Positions among ``total`` rows become positions among those ``kept``. A repeat ends when a row is
-    held out again."""
+    """Splits from pairs of training and test positions among ``total`` rows, of which the fit ``kept`` some.
+    A new repeat starts when a row is held out again."""
     place = np.full(total, -1)
     place[kept] = np.arange(len(kept))
     splits: list[Split] = []
@@ -257,26 +253,20 @@ def _from_pairs(pairs: Iterable[Any], kept: Ints, total: int) -> list[Split]:
         if held[test].any():
             held[:], repeat = False, repeat + 1
         held[test] = True
-        splits.append(
-            Split(
-                test,
-                None if len(np.union1d(train, test)) == len(train) + len(test) == len(kept) else train,
-                repeat,
-            )
-        )
+        is_partition = len(np.union1d(train, test)) == len(train) + len(test) == len(kept)
+        splits.append(Split(test, None if is_partition else train, repeat))
     if not splits:
         raise OptionError("cv gave no splits.")
     return splits
 
 
-def _without_shared_clusters(split: Split, clusters: Ints | None) -> Split:
-    if clusters is None:
-        return split
-    return replace(split, learned=np.flatnonzero(~np.isin(clusters, clusters[split.test])))
+def _without_shared_clusters(split: Split, clusters: Ints) -> Split:
+    """The split without the training rows whose cluster also has test rows."""
+    return replace(split, training=np.flatnonzero(~np.isin(clusters, clusters[split.test])))
 
 
 def _refuse_cut_clusters(splits: list[Split], clusters: Ints) -> None:
-    """Only a forecast may meet a cluster again."""
+    """A cluster may have both training and test rows only if every split is a forecast."""
     if all(split.is_forecast(len(clusters)) for split in splits):
         return
     for number, split in enumerate(splits, 1):
@@ -288,8 +278,8 @@ def _refuse_cut_clusters(splits: list[Split], clusters: Ints) -> None:
 
 
 def _check_count(count: int) -> None:
-    if count > MAX_SPLITS:
-        raise LimitError(f"There may be at most {MAX_SPLITS:,} splits. Use fewer folds or repeats.")
+    if count > _MAX_SPLITS:
+        raise LimitError(f"There may be at most {_MAX_SPLITS:,} splits. Use fewer folds or repeats.")
 
 
 @dataclass(frozen=True)
@@ -334,8 +324,8 @@ class Subsampler:
         keys, sizes = self.stratum + rng.random(len(self.stratum)), self._sizes
 
         def first(wanted: Ints | int) -> Bools:
-            """So many pieces of each stratum, by their keys. To sort values is far quicker than to rank
-            them."""
+            """Marks the ``wanted`` pieces with the smallest keys in each stratum. To sort the keys is far
+            quicker than to rank them."""
             ends = np.cumsum(sizes) - sizes + np.clip(wanted, 1, sizes)
             return keys <= np.sort(keys)[ends - 1].take(self.stratum)
 

@@ -1,13 +1,11 @@
-"""What cross-validation found, as tables.
+"""What cross-validation found: its measures with their standard errors, and its verdict.
 
-Standard errors of cross-validated measures.
-
-The variance has two parts. The first is that of the test rows: each independent unit's influences are added
-up over every split that held it out, so repeating the splits does not pass for more data. The second is that
-of the training rows, which the splits share. Two rows are fitted and scored in one split, and change roles in
-another. That correlates the splits, and for methods that nearly agree it doubles the variance. So the second
-part is the first again or, if it is larger, Nadeau and Bengio's term: the variance between splits × test size
-/ training size.
+A measure's variance has two parts. The first is that of the test rows: each independent unit's influences are
+added up over every split that held it out, so repeating the splits does not pass for more data. The second is
+that of the training rows, which the splits share. Two rows are fitted and scored in one split, and change
+roles in another. That correlates the splits, and for methods that nearly agree it doubles the variance. So
+the second part is the first again or, if it is larger, Nadeau and Bengio's term: the variance between splits
+× test size / training size.
 
 Two methods may agree in every split of one sample and part in another, where a test happens to reject. So a
 difference's training part also has a floor, about what one more coefficient would cost: the measure's own
@@ -15,7 +13,7 @@ variance over the number of independent rows or clusters.
 
 A single split has only the first part, and its interval is about the models that were fitted.
 
-One model, own intercepts or own slopes: which of them pays.
+The verdict climbs a `Ladder` from one model to own intercepts to own slopes, as far as the steps pay.
 """
 
 import math
@@ -36,13 +34,28 @@ from mmstats.families import Family
 from mmstats.runtime.lazy import cached_property
 from mmstats.scoring.metrics import HeldOutRows, Score, measure
 
+# What the verdict calls a method, where its title would not suit a sentence.
+_NAMES = {
+    "null": "an intercept alone",
+    "model": "the model",
+    "intercepts": "one model with own intercepts",
+    "multimodel": "the adequate multimodel",
+}
+# With fewer independent units or events than this, a group's interval would be too short.
+_FEWEST_UNITS, _FEWEST_EVENTS = 10, 5
+
+# The score of each method on each measure.
+Scores = dict[str, dict[str, Score]]
+
 
 @dataclass(frozen=True, eq=False)
-class Dependence:
-    """``codes`` ties together the rows of one unit in one set, and ``owner`` gives each code's set.
+class _Dependence:
+    """How the held-out rows depend on each other, within each *set*: a group, or all the rows.
 
-    ``overlap`` is all the splits' test rows over one split's training rows. For each set, ``times`` is how
-    often a row was held out on average, and ``independent`` counts its clusters, or else its different rows.
+    ``codes`` numbers each row's pair of independent unit and set, and ``owner`` gives each code's set.
+    ``overlap`` is the number of all the splits' test rows over that of one split's training rows. For each
+    set, ``times`` is how often a row was held out on average, and ``independent`` counts its clusters, or
+    else its different rows.
     """
 
     held: HeldOutRows
@@ -55,8 +68,9 @@ class Dependence:
     @classmethod
     def of(
         cls, held: HeldOutRows, positions: Ints, clusters: Ints, units: Ints, overlap: float
-    ) -> "Dependence":
+    ) -> "_Dependence":
         def distinct(labels: Ints) -> Floats:
+            """The number of different labels in each set."""
             return held.total(1.0 * ~pd.Index(labels * held.size + held.sets).duplicated())
 
         codes, keys = pd.factorize(units * held.size + held.sets)
@@ -73,14 +87,14 @@ class Dependence:
     ) -> dict[str, Floats]:
         """Columns for a table, of a score or of its difference from another. A set without ``enough`` data
         gets its estimate alone."""
-        cells, owner = self.held.cells
+        fold_codes, fold_owner = self.held.cells
         with np.errstate(all="ignore"):
             floor: Any = 0
             if against is not None:
                 score = Score(score.value - against.value, score.influence - against.influence)
                 floor = self._variance(against.influence, self.codes, self.owner, 1) / self.independent
             test = self._variance(score.influence, self.codes, self.owner, 1)
-            between = self._variance(score.influence, cells, owner, self.times)
+            between = self._variance(score.influence, fold_codes, fold_owner, self.times)
             training = np.maximum(test, between * self.overlap) + floor
             error = np.sqrt(test + np.where(np.isnan(between), 0, training))
         error = np.where(enough & np.isfinite(score.value), error, np.nan)
@@ -98,14 +112,6 @@ class Dependence:
         count = np.bincount(owner, minlength=self.held.size)
         squares = np.bincount(owner, np.bincount(codes, influence) ** 2, self.held.size)
         return squares * count / np.where(count > lost_df, count - lost_df, np.nan)
-
-
-_NAMES = {
-    "null": "an intercept alone",
-    "model": "the model",
-    "intercepts": "one model with own intercepts",
-    "multimodel": "the adequate multimodel",
-}
 
 
 class Gain(NamedTuple):
@@ -158,8 +164,12 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Ladder:
-    """``gain`` compares one of the ``methods`` with another. ``least`` is the smallest gain that matters, and
-    ``loss`` names what was gained. ``missed_curve`` is the fit's advice, if a curve explains its groups."""
+    """The rule that turns the methods' gains into a verdict.
+
+    ``gain(method, against)`` compares two of the ``methods``. ``least`` is the smallest gain that matters,
+    and ``loss`` is what the sentences call the measure. ``missed_curve`` is the fit's advice, if a curve
+    would explain the differences between its groups.
+    """
 
     gain: Callable[[str, str], Gain]
     methods: Sequence[str]
@@ -169,7 +179,8 @@ class Ladder:
     missed_curve: str = ""
 
     def judge(self, n_models: int, n_slope_sets: int, all_unseen: bool) -> Verdict:
-        """The counts are those of the fit of all the rows."""
+        """The verdict. The counts are those of the fit of all the rows. With ``all_unseen``, no split's fit
+        had seen the groups that it was scored on."""
         baseline, own = self.methods[0], self.methods[-1]
         gain, evidence = self.gain(own, baseline), self._grounds(own, baseline)
         if own == "model":
@@ -184,29 +195,31 @@ class Ladder:
             return Verdict(None, "unseen groups", *gain, sentences)
         # A mixture has no step between: its components bring their intercepts with them.
         below = "intercepts" if "intercepts" in self.methods else baseline
-        first = self.gain(below, baseline) if below != baseline else gain
-        said = [self._grounds(below, baseline)] * (below != baseline) + [self._grounds(own, below)]
-        pooling = "partial" in self.methods and self.gain("partial", below).pays(self.least)
+        first_step, grounds = gain, [self._grounds(own, below)]
+        if below != baseline:
+            first_step = self.gain(below, baseline)
+            grounds.insert(0, self._grounds(below, baseline))
+        pooling_pays = "partial" in self.methods and self.gain("partial", below).pays(self.least)
         if self.missed_curve:
             advice, reason, opening = None, "missed curve", self.missed_curve
-            said.insert(
+            grounds.insert(
                 0, "Validate again with that formula: until then, segments gain what the curve would."
             )
         elif n_slope_sets > 1 and self.gain(own, below).pays(self.least):
             advice, reason = "own slopes", "pays"
             opening = "Segmenting pays: own slopes gain more than noise, and enough to matter."
-            if pooling and (lead := self.gain("partial", own)).pays(self.least):
-                said.append(
+            if pooling_pays and (lead := self.gain("partial", own)).pays(self.least):
+                grounds.append(
                     f"Partial pooling (merge=False) gains {_percent(lead.estimate)} more, so prefer it if "
                     "prediction matters more than having few models."
                 )
-        elif pooling:
+        elif pooling_pays:
             advice, reason = "own slopes", "pays"
             opening = (
                 "Own slopes pay if each group has its own, partially pooled: use merge=False, without vary."
             )
-            said.append(self._grounds("partial", below))
-        elif first.pays(self.least) and (below != baseline or n_models > 1):
+            grounds.append(self._grounds("partial", below))
+        elif first_step.pays(self.least) and (below != baseline or n_models > 1):
             advice, reason = "own intercepts", "intercepts"
             opening = "Use one model with an intercept for each group: own slopes are not shown to pay."
             if below == baseline:
@@ -214,37 +227,32 @@ class Ladder:
                     "Do not segment: the components differ in their intercepts or dispersions, not in slopes."
                 )
             else:
-                said.append("For that one model, fit with vary='Intercept' and intercepts='own'.")
+                grounds.append("For that one model, fit with vary='Intercept' and intercepts='own'.")
         else:
-            advice, (reason, opening) = "one model", self._why_not(gain, n_models)
-        return Verdict(advice, reason, *gain, (opening, *said))
+            reason, why = self._why_not(gain, n_models)
+            advice, opening = "one model", f"Do not segment: {why}"
+        return Verdict(advice, reason, *gain, (opening, *grounds))
 
     def _why_not(self, gain: Gain, n_models: int) -> tuple[str, str]:
+        """The reason for advising one model, as a keyword and in words."""
         if n_models == 1:
-            return (
-                "one model",
-                "Do not segment: the data do not tell the segments apart, and one model serves all.",
-            )
+            return "one model", "the data do not tell the segments apart, and one model serves all."
         if gain.high < 0:
-            return "worse", "Do not segment: it predicts worse than one pooled model."
+            return "worse", "it predicts worse than one pooled model."
         if gain.low > 0:
-            return (
-                "too small",
-                "Do not segment: the gain is real, but no step surely gains the "
-                f"{100 * self.least:g}% that would matter.",
-            )
-        more = " More data might yet show one that matters." * (gain.high >= self.least)
-        return "within noise", f"Do not segment: any gain is within noise.{more}"
+            needed = f"{100 * self.least:g}%"
+            return "too small", f"the gain is real, but no step surely gains the {needed} that would matter."
+        more = " More data might yet show one that matters." if gain.high >= self.least else ""
+        return "within noise", f"any gain is within noise.{more}"
 
     def _grounds(self, method: str, against: str) -> str:
         gain = self.gain(method, against)
         size = f"{_percent(abs(gain.estimate))} {'lower' if gain.estimate >= 0 else 'higher'} than"
         size = "the same as" if round(gain.estimate, 4) == 0 else size
-        interval = (
-            f"{100 * (1 - self.alpha):g}% interval for the gain: {_percent(gain.low)} to "
-            f"{_percent(gain.high)}"
-        )
-        interval = "there are too few rows for an interval" if math.isnan(gain.low) else interval
+        ends = f"{_percent(gain.low)} to {_percent(gain.high)}"
+        interval = f"{100 * (1 - self.alpha):g}% interval for the gain: {ends}"
+        if math.isnan(gain.low):
+            interval = "there are too few rows for an interval"
         subject, rival = (_NAMES.get(name, TITLES[name]) for name in (method, against))
         return f"On held-out rows, {subject} has {self.loss} {size} that of {rival} ({interval})."
 
@@ -253,19 +261,13 @@ def _percent(share: float) -> str:
     return f"{share:z.2%}" if abs(share) < 0.1 else f"{share:.1%}"
 
 
-# With fewer independent units or events than this, a group's interval would be too short.
-_FEWEST_UNITS, _FEWEST_EVENTS = 10, 5
-
-Scores = dict[str, dict[str, Score]]
-
-
 @dataclass(frozen=True, eq=False)
 class ScoredSplits:
     """Every row that was held out, once for each split that did so, with each method's prediction.
 
-    ``positions`` are among the rows used, whose labels are ``index``. ``clusters`` has the fit's
-    independent units, and ``units`` the blocks in which rows were held out. ``splits`` has a row for each
-    split and method.
+    ``positions`` are among the rows used, whose labels are ``index``. ``clusters`` has the fit's independent
+    units, and ``units`` the blocks in which rows were held out. ``unseen`` marks rows whose group the split's
+    fit lacked. ``splits`` has a row for each split and method.
     """
 
     held: HeldOutRows
@@ -293,9 +295,9 @@ class ValidationTables:
     notes: tuple[str, ...]
     scored: ScoredSplits
     origin: Origin
-    n_slope_sets: int = 1
-    missed_curve: str = ""
-    evaluation: Evaluation | None = None
+    n_slope_sets: int
+    missed_curve: str
+    evaluation: Evaluation | None
 
     @property
     def methods(self) -> list[str]:
@@ -332,9 +334,7 @@ class ValidationTables:
     def tidy(self, by_group: bool = False) -> pd.DataFrame:
         """A row for each method and measure, overall or in each group, with its interval."""
         scores = self._by_group[1] if by_group else self._overall
-        named = {
-            (method, name): (score, None) for method, own in scores.items() for name, score in own.items()
-        }
+        named = {(method, name): (score, None) for method in scores for name, score in scores[method].items()}
         return self._long(named, ["method", "metric"], by_group)
 
     @cached_property
@@ -360,7 +360,7 @@ class ValidationTables:
         if held.family.link.is_multiplicative and held.offset.any():
             columns["exposure"] = np.exp(held.offset)
         columns |= {name: held.family.mean(eta + held.offset) for name, eta in scored.predictors.items()}
-        return pd.DataFrame(columns).set_axis(scored.index[self.scored.positions])
+        return pd.DataFrame(columns).set_axis(scored.index[scored.positions])
 
     @cached_property
     def gains(self) -> pd.DataFrame:
@@ -387,6 +387,7 @@ class ValidationTables:
         base, held = self._overall[against], self.scored.held
         loss = "log_loss" if "log_loss" in base else "deviance"
         rise = self._dependence.interval(self._overall[method][loss], base[loss], self.alpha)
+        # Subtracting from 0 never gives -0.0.
         values = 0 - np.concatenate([rise[name] for name in ("estimate", "conf_high", "conf_low")])
         with np.errstate(all="ignore"):
             if loss == "log_loss" and held.family.has_dispersion:
@@ -405,13 +406,13 @@ class ValidationTables:
         return self._measure(self.scored.held)
 
     @cached_property
-    def _dependence(self) -> Dependence:
+    def _dependence(self) -> _Dependence:
         scored, sizes = self.scored, self.scored.splits.groupby("fold").first()
         overlap = sizes["n_test"].sum() / sizes["n_train"].mean()
-        return Dependence.of(scored.held, scored.positions, scored.clusters, scored.units, overlap)
+        return _Dependence.of(scored.held, scored.positions, scored.clusters, scored.units, overlap)
 
     @cached_property
-    def _by_group(self) -> tuple[Dependence, Scores, pd.Index]:
+    def _by_group(self) -> tuple[_Dependence, Scores, pd.Index]:
         scored = self.scored
         if scored.groups is None or scored.group_labels is None:
             raise UnavailableError("There are no groups to report by. Fit with groups=, or pass split_by=.")
@@ -420,11 +421,13 @@ class ValidationTables:
         labels = scored.group_labels.to_flat_index()[present].rename("group")
         # A group's interval is about that group, even if it was held out whole.
         units, overlap = scored.clusters, self._dependence.overlap
-        return Dependence.of(held, scored.positions, units, units, overlap), self._measure(held), labels
+        return _Dependence.of(held, scored.positions, units, units, overlap), self._measure(held), labels
 
     def _long(
         self, scores: Mapping[Any, tuple[Score, Score | None]], names: list[str], by_group: bool
     ) -> pd.DataFrame:
+        """A row for each set and each of the ``scores``, with its interval. Their keys become the columns
+        ``names``, and their values are a score and any other to subtract from it."""
         dependence = self._by_group[0] if by_group else self._dependence
         enough = self._enough(dependence) if by_group else True
         parts = [dependence.interval(*pair, self.alpha, enough) for pair in scores.values()]
@@ -434,9 +437,12 @@ class ValidationTables:
         columns |= {name: np.column_stack([part[name] for part in parts]).ravel() for name in parts[0]}
         return pd.DataFrame(columns)
 
-    def _enough(self, dependence: Dependence) -> Bools:
+    def _enough(self, dependence: _Dependence) -> Bools:
+        """Which groups have enough units for an interval: in all, with events, and with non-events."""
         held = dependence.held
-        sides = [held.y > 0] * (not held.family.is_unbounded) + [held.y < 1] * held.family.has_trials
+        sides = [] if held.family.is_unbounded else [held.y > 0]
+        if held.family.has_trials:
+            sides.append(held.y < 1)
         enough = dependence.units >= _FEWEST_UNITS
         for side in sides:
             with_any = np.bincount(dependence.codes, side) > 0
@@ -445,13 +451,16 @@ class ValidationTables:
 
 
 def _wide(scores: Scores, labels: pd.Index) -> pd.DataFrame:
+    """A row for each set and method, and a column a measure. ``labels`` names the sets."""
     names = next(iter(scores.values()))
-    columns = {name: np.column_stack([own[name].value for own in scores.values()]).ravel() for name in names}
+    columns = {name: np.column_stack([row[name].value for row in scores.values()]).ravel() for name in names}
     codes = [np.repeat(np.arange(len(labels)), len(scores)), np.tile(np.arange(len(scores)), len(labels))]
     return pd.DataFrame(columns, pd.MultiIndex([labels, list(scores)], codes, names=[labels.name, "method"]))
 
 
 def _paired(scores: Scores) -> dict[tuple[str, str, str], tuple[Score, Score]]:
+    """Each method's score with that of each method before it, by (method, against, measure). The last method
+    comes first."""
     pairs = sorted(combinations(scores, 2), key=lambda pair: -list(scores).index(pair[1]))
     return {
         (method, against, name): (score, scores[against][name])
