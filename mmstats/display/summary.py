@@ -349,7 +349,6 @@ class _Latex(_Renderer):
 
 
 TEXT, HTML, MARKDOWN, LATEX = _Text(), _Html(), _Markdown(), _Latex()
-as_latex, as_markdown, html_block = LATEX.render, MARKDOWN.render, HTML.block
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,7 +1,4 @@
-"""`report`: the whole document, from a result to a file.
-
-What the author adds to a report: labels for the columns, and their own text.
-"""
+"""`report`: gather the sections of a result, add the author's labels and notes, and write the file."""
 
 import os
 import re
@@ -12,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from mmstats.analysis.validation.cross import CrossValidation, cross_validate
 from mmstats.analysis.validation.methods import Origin
@@ -22,122 +18,13 @@ from mmstats.design.design import Design
 from mmstats.display.blocks import Fields, Paragraph, Table
 from mmstats.display.numbers import list_names
 from mmstats.display.plots.canvas import literal, optional_module
-from mmstats.errors import LimitError, MMStatsError, OptionError, UnavailableError
-from mmstats.reporting import page
-from mmstats.reporting.checks import (
-    caveats_section,
-    data_section,
-    holdout_sections,
-    mixture_appendix,
-    mixture_tests,
-    monitoring_sections,
-    multilevel_appendix,
-    multilevel_tests,
-    validation_section,
-)
-from mmstats.reporting.findings import (
-    conclusion_section,
-    deployment_sections,
-    effects_sections,
-    features_section,
-    models_section,
-)
+from mmstats.errors import MMStatsError, OptionError
+from mmstats.reporting import checks, findings, page
 from mmstats.reporting.page import Part, Picture, Section
 from mmstats.results import AnyResult
 from mmstats.results.adapter import ModelResult
 from mmstats.results.base import Result
-from mmstats.results.mixture import MixtureResult
-from mmstats.results.several import MultilevelResult
 from mmstats.runtime.files import FilePath, check_writable, replacing
-
-_OWN_SECTION = "Author's notes"
-
-
-@dataclass(frozen=True)
-class Author:
-    """``names`` has the label of each name that a table or a picture may show: a column's, a term's or a
-    coefficient's."""
-
-    labels: Mapping[str, str]
-    names: Mapping[str, str]
-    notes: Mapping[str, str]
-
-    @classmethod
-    def of(cls, design: Design, labels: Any, notes: Any) -> "Author":
-        notes = {_OWN_SECTION: notes} if isinstance(notes, str) else notes or {}
-        if not (isinstance(notes, Mapping) and isinstance(labels or {}, Mapping)):
-            raise OptionError(
-                "labels must be a dict from column to label, and notes text or a dict from section to text."
-            )
-        labels = {name: str(label) for name, label in (labels or {}).items() if name in design.columns_read}
-        names = dict(labels)
-        for factor in design.terms.values():
-            name, columns = factor.name, factor.expression.columns
-            if len(columns) == 1 and columns[0] in labels:
-                names[name] = (
-                    labels[columns[0]]
-                    if factor.expression.column
-                    else name.replace(columns[0], labels[columns[0]])
-                )
-        if names:
-            # A factor's name starts a term's or follows a colon, and a level in brackets is left as it is.
-            pattern = re.compile(
-                f"(?:^|(?<=:))({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})(?=$|[:[])"
-            )
-            names |= {
-                name: pattern.sub(lambda found: names[found[1]], name)
-                for name in (*design.columns, *(term.name for term in design.spans))
-            }
-        return cls(labels, names, {str(title): str(text) for title, text in notes.items()})
-
-    def applied(self, sections: Sequence[Section]) -> list[Section]:
-        """Equations and sentences keep the columns' own names, for which there is a key."""
-        first, *rest = sections
-        whole = [first, *[Section(_OWN_SECTION, [])] * (_OWN_SECTION in self.notes), *rest]
-        if unknown := self.notes.keys() - {section.title for section in whole}:
-            raise OptionError(
-                f"This report has no section {min(unknown)!r}. It has "
-                f"{list_names((each.title for each in sections), 20)}."
-            )
-        found = []
-        for section in whole:
-            own = [
-                Paragraph(" ".join(text.split()))
-                for text in re.split(r"\n\s*\n", self.notes.get(section.title, ""))
-                if text.strip()
-            ]
-            parts = list(map(self._labelled, section.parts))
-            # The conclusion opens with its headline, whatever the author adds.
-            found.append(Section(section.title, parts + own if section is first else own + parts))
-        return found + [Section("Columns", [Fields(list(self.labels.items()))])] * bool(self.labels)
-
-    def _labelled(self, part: Part) -> Part:
-        if isinstance(part, Table):
-            rows = [[self.names.get(row[0], row[0]), *row[1:]] for row in part.rows]
-            return replace(part, title=self.names.get(part.title, part.title), rows=rows)
-        return (
-            replace(part, draw=partial(self._draw, part.draw))
-            if isinstance(part, Picture) and self.names
-            else part
-        )
-
-    def _draw(self, draw: Callable[..., Any], ax: Any) -> None:
-        draw(ax=ax)
-        shown = {
-            literal(name, longest): literal(label, longest)
-            for longest in (100, 40)
-            for name, label in self.names.items()
-        }
-        for axes in ax.axes:
-            axes.set_title(shown.get(title := axes.get_title("left"), title), loc="left", fontsize="medium")
-            ticks = axes.get_yticklabels()
-            if any(tick.get_text() in shown for tick in ticks):
-                axes.set_yticks(
-                    axes.get_yticks(),
-                    [shown.get(tick.get_text(), tick.get_text()) for tick in ticks],
-                    fontsize=ticks[0].get_fontsize(),
-                )
-
 
 Renderer = Callable[[str, Sequence[Section]], str]
 
@@ -147,7 +34,7 @@ _FORMATS: dict[str, Renderer] = {
     ".md": page.markdown_page,
     ".tex": page.latex_page,
 }
-_MOST_MODELS_COMPARED = 12
+_NOTES_SECTION = "Author's notes"
 
 
 def report(
@@ -203,18 +90,17 @@ def report(
                 "A monitoring report is of one evaluation, and takes no validation, stability or other "
                 "evaluation."
             )
-        author = Author.of(result.record.design, labels, notes)
-        usual = f"Monitoring a model of {result.record.design.response}"
-        sections = monitoring_sections(result)
+        author = _Author.of(result.record.design, labels, notes)
+        default_title = f"Monitoring a model of {result.record.design.response}"
+        sections = checks.monitoring_sections(result)
     else:
         _check_subjects(result, validation, stability, evaluation)
-        author = Author.of(result.design, labels, notes)
-        usual = _title(result)
+        author = _Author.of(result.design, labels, notes)
+        default_title = _title(result)
         validated = _validated(result, validation)
-        sections = _sections(
-            result, validated, stability, evaluation or getattr(validated, "evaluation", None)
-        )
-    text = render(usual if title is None else str(title), author.applied(sections))
+        evaluation = evaluation or getattr(validated, "evaluation", None)
+        sections = _sections(result, validated, stability, evaluation)
+    text = render(default_title if title is None else str(title), author.annotate(sections))
     with replacing(path, "report") as file:
         file.write(text.encode())
     return Path(path)
@@ -248,11 +134,11 @@ def _check_subjects(result: object, validation: Any, stability: Any, evaluation:
         and np.array_equal(evaluation.record.scoring.coefs, result.record.scoring.coefs)
     ):
         raise OptionError("evaluation must be what this result's evaluate() gave.")
-    for name, given, maker in (
+    for name, study, maker in (
         ("validation", validation, "cross_validate"),
         ("stability", stability, "stability"),
     ):
-        if not isinstance(given, bool | None) and (why := given.origin.difference(Origin.of(result))):
+        if not isinstance(study, bool | None) and (why := study.origin.difference(Origin.of(result))):
             raise OptionError(
                 f"{name} is of another fit: {why}. Pass mmstats.{maker}(result) for this result."
             )
@@ -287,40 +173,109 @@ def _sections(
     stability: Stability | None,
     evaluation: Evaluation | None,
 ) -> list[Section]:
+    """All the sections of a fit's report, in order."""
     summary = result.summary()
-    overview, tests = summary.named("models", "gate"), summary.named("search", "tests", "similarity")
-    testing, appendix = [], []
-    if isinstance(result, MultilevelResult):
-        testing = [multilevel_tests(result, tests, _differences(result))]
-        appendix = [multilevel_appendix(result)]
-    elif isinstance(result, MixtureResult):
-        testing, appendix = [mixture_tests(tests)], [mixture_appendix(result)]
+    tests, appendix = [], []
+    if not isinstance(result, ModelResult):
+        tests = [checks.tests_section(result, summary.named("search", "tests", "similarity"))]
+        appendix = [checks.history_section(result)]
+    validated = None if isinstance(validation, str) else validation
     return [
-        conclusion_section(
-            result, None if isinstance(validation, str) else validation, stability, evaluation
-        ),
-        data_section(result, result.training.sample if result.training else None),
-        models_section(result, overview),
-        *effects_sections(result, summary.named("terms")),
-        *deployment_sections(result),
-        *testing,
-        features_section(result, [] if result.record.shapes else summary.named("terms")),
-        validation_section(result, validation, stability),
-        *holdout_sections(evaluation),
-        caveats_section(result, len(evaluation.alarms) if evaluation else 0),
+        findings.conclusion_section(result, validated, stability, evaluation),
+        checks.data_section(result, result.training.sample if result.training else None),
+        findings.models_section(result, summary.named("models", "gate")),
+        *findings.effects_sections(result, summary.named("terms")),
+        *findings.deployment_sections(result),
+        *tests,
+        findings.features_section(result, [] if result.record.shapes else summary.named("terms")),
+        checks.validation_section(result, validation, stability),
+        *([checks.holdout_section(evaluation)] if evaluation else []),
+        checks.caveats_section(result, len(evaluation.alarms) if evaluation else 0),
         *appendix,
     ]
 
 
-def _differences(result: MultilevelResult) -> pd.DataFrame | str:
-    """The tests of each term, or why there are none."""
-    if result.n_slope_sets == 1:
-        return pd.DataFrame()
-    if result.n_models > _MOST_MODELS_COMPARED:
-        return f"There are more than {_MOST_MODELS_COMPARED} models: see the result's differences."
-    try:
-        return result.differences
-    except UnavailableError:
-        return "They need the training rows."
-    except LimitError as error:
-        return str(error)
+@dataclass(frozen=True)
+class _Author:
+    """What the author adds to a report.
+
+    ``labels`` has the label of each column of the data, and ``notes`` the text for each section. ``names``
+    has the label of every name that a table or a picture may show: a column's, a term's or a coefficient's.
+    """
+
+    labels: Mapping[str, str]
+    names: Mapping[str, str]
+    notes: Mapping[str, str]
+
+    @classmethod
+    def of(cls, design: Design, labels: Any, notes: Any) -> "_Author":
+        notes = {_NOTES_SECTION: notes} if isinstance(notes, str) else notes or {}
+        if not (isinstance(notes, Mapping) and isinstance(labels or {}, Mapping)):
+            raise OptionError(
+                "labels must be a dict from column to label, and notes text or a dict from section to text."
+            )
+        labels = {name: str(label) for name, label in (labels or {}).items() if name in design.columns_read}
+        names = dict(labels)
+        for term in design.terms.values():
+            columns = term.expression.columns
+            if len(columns) == 1 and columns[0] in labels:
+                label = labels[columns[0]]
+                names[term.name] = label if term.expression.column else term.name.replace(columns[0], label)
+        if names:
+            # A term's name comes first or follows a colon, and a level in brackets is left as it is.
+            longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+            pattern = re.compile(f"(?:^|(?<=:))({longest_first})(?=$|[:[])")
+            names |= {
+                name: pattern.sub(lambda match: names[match[1]], name)
+                for name in (*design.columns, *(span.name for span in design.spans))
+            }
+        return cls(labels, names, {str(title): str(text) for title, text in notes.items()})
+
+    def annotate(self, sections: Sequence[Section]) -> list[Section]:
+        """The sections with the notes and labels. Equations and sentences keep the columns' own names, so a
+        last section gives the key to them."""
+        titles = [section.title for section in sections]
+        if unknown := self.notes.keys() - {*titles, _NOTES_SECTION}:
+            raise OptionError(
+                f"This report has no section {min(unknown)!r}. It has {list_names(titles, 20)}."
+            )
+        conclusion, *rest = sections
+        if _NOTES_SECTION in self.notes:
+            rest.insert(0, Section(_NOTES_SECTION, []))
+        annotated = []
+        for section in (conclusion, *rest):
+            texts = re.split(r"\n\s*\n", self.notes.get(section.title, ""))
+            notes = [Paragraph(" ".join(text.split())) for text in texts if text.strip()]
+            parts = list(map(self._labelled, section.parts))
+            # The conclusion opens with its headline, whatever the author adds.
+            annotated.append(
+                Section(section.title, parts + notes if section is conclusion else notes + parts)
+            )
+        if self.labels:
+            annotated.append(Section("Columns", [Fields(list(self.labels.items()))]))
+        return annotated
+
+    def _labelled(self, part: Part) -> Part:
+        if isinstance(part, Table):
+            rows = [[self.names.get(row[0], row[0]), *row[1:]] for row in part.rows]
+            return replace(part, title=self.names.get(part.title, part.title), rows=rows)
+        if isinstance(part, Picture) and self.names:
+            return replace(part, draw=partial(self._draw, part.draw))
+        return part
+
+    def _draw(self, draw: Callable[..., Any], ax: Any) -> None:
+        """Draw on the figure ``ax``, and then put the labels into its titles and vertical axes."""
+        draw(ax=ax)
+        # Plots cut long names to one of these two lengths.
+        shown = {
+            literal(name, longest): literal(label, longest)
+            for longest in (100, 40)
+            for name, label in self.names.items()
+        }
+        for axes in ax.axes:
+            title = axes.get_title("left")
+            axes.set_title(shown.get(title, title), loc="left", fontsize="medium")
+            ticks = axes.get_yticklabels()
+            if any(tick.get_text() in shown for tick in ticks):
+                texts = [shown.get(tick.get_text(), tick.get_text()) for tick in ticks]
+                axes.set_yticks(axes.get_yticks(), texts, fontsize=ticks[0].get_fontsize())
