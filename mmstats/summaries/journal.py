@@ -1,4 +1,4 @@
-"""Models side by side, as a journal prints them."""
+"""Models side by side, as a journal prints them: `table`, and the ratios of `summary(exponentiate=True)`."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,8 +17,7 @@ from mmstats.records.record import Record
 from mmstats.summaries.parts import COVARIANCES, firth_note
 from mmstats.tables.anova import Inferred
 
-_COUNTS = ("Events", "Rows", "Groups")
-_SHORT = {"Odds ratio": "OR", "Rate ratio": "RR", "Risk ratio": "RR", "Hazard ratio": "HR"}
+_ABBREVIATIONS = {"Odds ratio": "OR", "Rate ratio": "RR", "Risk ratio": "RR", "Hazard ratio": "HR"}
 
 
 class ModelTable(pd.DataFrame):
@@ -47,7 +46,8 @@ class ModelTable(pd.DataFrame):
 
 
 class _Line(NamedTuple):
-    """A line of one model: a ``contrast`` of its coefficients, or else a ``text``."""
+    """A printed row of one model. It shows a ``contrast`` of the coefficients, which is all 0 for a reference
+    level, or else a ``text`` such as "curve"."""
 
     term: str
     level: str
@@ -83,160 +83,134 @@ def table(
     >>> print(table(mmstats.fit("bad ~ housing", credit)).iloc[1].tolist())
     ['', 'own', '0.51 (0.34 to 0.78)', '0.002']
     """
-    named = (
-        fits
-        if isinstance(fits, Mapping)
-        else {f"Model {number}": each for number, each in enumerate(fits, 1)}
-        if isinstance(fits, list | tuple)
-        else {"": fits}
-    )
-    if not named or not all(hasattr(each, "_inferred") for each in named.values()):
+    if isinstance(fits, list | tuple):
+        fits = {f"Model {number}": fit for number, fit in enumerate(fits, 1)}
+    elif not isinstance(fits, Mapping):
+        fits = {"": fits}
+    if not fits or not all(hasattr(fit, "_inferred") for fit in fits.values()):
         raise OptionError("table takes a result of fit, a list of them, or a dict from heading to result.")
-    sources = {str(name): each._inferred("table") for name, each in named.items()}
-    block = journal_table(sources, exponentiate, alpha, labels or {})
-    block = replace(
-        block, rows=[*block.rows, *_counts([each.record for each in sources.values()])], ruled=True
-    )
-    found = ModelTable(block.rows, columns=["term", "level", *block.header[2:]])
-    found._summary = Summary(title, [block])
-    return found
+    sources = {str(name): fit._inferred("table") for name, fit in fits.items()}
+    block = _journal_table(sources, exponentiate, alpha, labels or {})
+    counts = _count_rows([source.record for source in sources.values()])
+    block = replace(block, rows=[*block.rows, *counts], ruled=True)
+    frame = ModelTable(block.rows, columns=["term", "level", *block.header[2:]])
+    frame._summary = Summary(title, [block])
+    return frame
 
 
-def journal_table(
+def _journal_table(
     sources: Mapping[str, Inferred], exponentiate: bool | None, alpha: float, labels: Mapping[str, str]
 ) -> Table:
+    """Two columns for each of the fits in ``sources``, and a row for each term and level that any has."""
     require_probability("alpha", alpha)
-    header, cells, notes = ["", ""], list[dict[tuple[str, str], tuple[str, str]]](), list[str]()
+    header, fits, notes = ["", ""], [], []
+    variables: dict[str, tuple[str, ...]] = {}
     for name, source in sources.items():
         family, estimate = source.record.family, source.wald.estimate
         ratio = family.ratio_names.get(family.link) if exponentiate is not False else None
-        short = _SHORT.get(ratio or "", "Ratio" if ratio or exponentiate else "Estimate")
+        short = _ABBREVIATIONS.get(ratio or "", "Ratio" if ratio or exponentiate else "Estimate")
         header += [f"{name} {short} ({100 - 100 * alpha:g}% CI)".strip(), "p"]
-        cells.append(_cells(source, short != "Estimate", alpha))
-        notes += [f"{short}: {ratio.lower()}."] if ratio else []
+        fits.append(_cells(source, short != "Estimate", alpha))
+        variables |= {term.name: term.expression.columns for term in source.record.design.terms.values()}
+        if ratio:
+            notes.append(f"{short}: {ratio.lower()}.")
         what = "Common effects over the groups" if estimate.is_pooled else "Unpruned estimates"
         notes.append(f"{what}, with {COVARIANCES[estimate.cov_type]} errors.")
-        notes += [firth_note(source.record)] * estimate.is_firth
-        notes += [
-            "Where the data chose the bins, the intervals take them as given, and p is that of the whole "
-            "term."
-        ] * bool(source.wald.chosen)
-    keys = list(dict.fromkeys(key for each in cells for key in each))
-    terms = dict.fromkeys(term for term, _ in keys)
-    variables = {
-        factor.name: factor.expression.columns
-        for each in sources.values()
-        for factor in each.record.design.terms.values()
-    }
-    rows = []
-    for term in terms:
-        label = (
-            labels.get(term)
-            or (labels.get(variables[term][0]) if len(variables.get(term, ())) == 1 else None)
-            or term
-        )
-        for place, key in enumerate(key for key in keys if key[0] == term):
-            rows.append(
-                [label * (not place), key[1], *(cell for each in cells for cell in each.get(key, ("", "")))]
+        if estimate.is_firth:
+            notes.append(firth_note(source.record))
+        if source.wald.chosen:
+            notes.append(
+                "Where the data chose the bins, the intervals take them as given, and p is that of the whole "
+                "term."
             )
-    return Table(
-        "",
-        header,
-        rows,
-        "ll".ljust(len(header), "r"),
-        [" ".join(dict.fromkeys(notes))],
-        stub=2,
-        name="ratios",
-    )
+    levels: dict[str, list[str]] = {}
+    for term, level in dict.fromkeys(key for cells in fits for key in cells):
+        levels.setdefault(term, []).append(level)
+    rows = []
+    for term in levels:
+        label = labels.get(term)
+        if not label and len(variables.get(term, ())) == 1:
+            label = labels.get(variables[term][0])
+        for place, level in enumerate(levels[term]):
+            numbers = (cell for cells in fits for cell in cells.get((term, level), ("", "")))
+            rows.append(["" if place else label or term, level, *numbers])
+    note = " ".join(dict.fromkeys(notes))
+    return Table("", header, rows, "ll".ljust(len(header), "r"), [note], stub=2, name="ratios")
 
 
 def _cells(source: Inferred, ratios: bool, alpha: float) -> dict[tuple[str, str], tuple[str, str]]:
-    lines = [line for line in _lines(source) if line.term != "Intercept" or not ratios]
-    width = len(source.wald.names)
+    """By term and level, one fit's estimate with its interval, and its p-value. A row without an estimate has
+    the p-value of the whole term, if there is one."""
+    lines = [line for line in _lines(source.record) if line.term != "Intercept" or not ratios]
     whole = {each.terms[0]: each.test.log_p for each in source.record.term_tests() if len(each.terms) == 1}
-    found = source.of_rows(
-        np.array([np.zeros(width) if line.contrast is None else line.contrast for line in lines]).reshape(
-            -1, width
-        ),
-        alpha,
-    )
-    numbers = np.array([found[name] for name in ("unpruned", "conf_low", "conf_high")]).T
-    cells: dict[tuple[str, str], tuple[str, str]] = {}
-    for line, values, p in zip(lines, numbers, found["pvalue"], strict=True):
-        if line.contrast is None:
-            shown = line.text, _pvalue(np.exp(whole.get(line.term, np.nan)))
-        elif not line.contrast.any():
-            shown = f"{int(ratios)} (reference)", _pvalue(np.exp(whole.get(line.term, np.nan)))
+    width = len(source.wald.names)
+    contrasts = np.array([np.zeros(width) if line.contrast is None else line.contrast for line in lines])
+    inferred = source.of_rows(contrasts.reshape(-1, width), alpha)
+    intervals = np.array([inferred[name] for name in ("unpruned", "conf_low", "conf_high")]).T
+    cells = {}
+    for line, interval, p in zip(lines, intervals, inferred["pvalue"], strict=True):
+        if line.contrast is not None and line.contrast.any():
+            text = format_interval(interval, ratios)
         else:
-            shown = format_interval(values, ratios), _pvalue(p)
-        cells[line.term, line.level] = shown
+            text = line.text or f"{1 if ratios else 0} (reference)"
+            p = np.exp(whole.get(line.term, np.nan))
+        cells[line.term, line.level] = text, _pvalue(p)
     return cells
 
 
-def _lines(source: Inferred) -> Iterator[_Line]:
-    design = source.record.design
-    effects, identity = design.layout.main_effects, np.eye(len(design.columns))
-    for t, term in enumerate(design.spans):
-        own, (factor, coding) = identity[term.start : term.stop], effects.get(t, (None, identity))
-        if factor and factor.levels is None and factor.form:
-            yield _Line(term.name, "", text=factor.form)
-        elif factor and factor.levels and term.width < len(coding):
+def _lines(record: Record) -> Iterator[_Line]:
+    """One line for a curve or a coded factor, one for each level of a factor with a contrast, and else one
+    for each column."""
+    layout = record.design.layout
+    main_effects, identity = layout.main_effects, np.eye(len(layout.columns))
+    for t, span in enumerate(layout.spans):
+        columns = identity[span.start : span.stop]
+        term, coding = main_effects.get(t, (None, identity))
+        if term and term.levels is None and term.form:
+            yield _Line(span.name, "", text=term.form)
+        elif term and term.levels and span.width < len(coding):
             base = coding[coding.any(axis=1).argmin()]
-            yield from (
-                _Line(term.name, str(level), (row - base) @ own)
-                for level, row in zip(factor.levels, coding, strict=True)
-            )
+            for level, row in zip(term.levels, coding, strict=True):
+                yield _Line(span.name, str(level), (row - base) @ columns)
         else:
-            names = "|".join(
-                re.escape(design.layout.terms[code].expression.name) for code in design.layout.codes_of(t)
-            )
-            level = re.compile(rf"(?:^|:)(?:{names})\[(?:T\.)?(.*?)\](?=$|:(?:{names}))")
-            for column, row in zip(design.columns[term.start : term.stop], own, strict=True):
-                yield _Line(term.name, ", ".join(level.findall(column)), row)
-    for factor in design.coded.values():
-        yield _Line(factor.name, "", text=f"{len(factor.levels or ()):,} levels")
+            # It finds the levels in a column's name, such as u and v in a[T.u]:b[v].
+            names = "|".join(re.escape(layout.terms[code].name) for code in layout.codes_of(t))
+            pattern = re.compile(rf"(?:^|:)(?:{names})\[(?:T\.)?(.*?)\](?=$|:(?:{names}))")
+            for name, row in zip(layout.columns[span.start : span.stop], columns, strict=True):
+                yield _Line(span.name, ", ".join(pattern.findall(name)), row)
+    for factor in record.design.coded.values():
+        yield _Line(factor.name, "", text=factor.form)
 
 
 def _pvalue(p: float) -> str:
-    return "" if np.isnan(p) else "<0.001" if p < 0.001 else f"{p:.3f}" if p < 0.1 else f"{p:.2f}"
+    if np.isnan(p):
+        return ""
+    if p < 0.001:
+        return "<0.001"
+    return f"{p:.3f}" if p < 0.1 else f"{p:.2f}"
 
 
-def _counts(records: Sequence[Record]) -> list[list[str]]:
-    def of(record: Record) -> dict[str, float]:
+def _count_rows(records: Sequence[Record]) -> list[list[str]]:
+    """The table's last rows: each fit's number of events, rows and groups, where it has them."""
+    rows = {name: [name, "", *["", ""] * len(records)] for name in ("Events", "Rows", "Groups")}
+    for number, record in enumerate(records, 1):
         sampled, models, grouping = record.totals.sampled, record.models, record.design.grouping
-        found = (
-            {"Events": sum(each.events for each in models)}
-            if record.family.counts_events and not sampled
-            else {}
-        )
-        found["Rows"] = sum(each.rows if sampled else each.count for each in models)
-        return found | ({"Groups": len(grouping.values)} if grouping and not record.scoring.is_single else {})
-
-    counts = list(map(of, records))
-    names = [name for name in _COUNTS if any(name in each for each in counts)]
-    return [
-        [
-            name,
-            "",
-            *(
-                cell
-                for each in counts
-                for cell in (format_count(round(each[name], 1)) if name in each else "", "")
-            ),
-        ]
-        for name in names
-    ]
+        counts = {"Rows": sum(model.rows if sampled else model.count for model in models)}
+        if record.family.counts_events and not sampled:
+            counts["Events"] = sum(model.events for model in models)
+        if grouping and not record.scoring.is_single:
+            counts["Groups"] = len(grouping.values)
+        for name, count in counts.items():
+            rows[name][2 * number] = format_count(round(count, 1))
+    return [row for row in rows.values() if any(row[1:])]
 
 
 def with_ratios(summary: Summary, source: Inferred, alpha: float | None) -> Summary:
     """A summary with a table of odds or rate ratios after that of its coefficients."""
     family, blocks = source.record.family, list(summary.blocks)
     title = family.ratio_names.get(family.link, "Exponentiated coefficient") + "s"
-    table = replace(journal_table({"": source}, True, alpha or 0.05, {}), title=title)
-    places = [
-        place
-        for place, block in enumerate(blocks)
-        if getattr(block, "name", "") in ("models", "coefficients")
-    ]
-    blocks.insert(places[-1] + 1, table)
+    table = replace(_journal_table({"": source}, True, alpha or 0.05, {}), title=title)
+    names = [getattr(block, "name", "") for block in blocks]
+    last = max(place for place, name in enumerate(names) if name in ("models", "coefficients"))
+    blocks.insert(last + 1, table)
     return replace(summary, blocks=blocks)

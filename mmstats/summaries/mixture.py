@@ -18,12 +18,12 @@ from mmstats.display.numbers import (
 from mmstats.display.summary import Summary
 from mmstats.models.mixture.adequacy import MOST_ROWS, SizeTest
 from mmstats.models.multilevel.comparisons import MOST_PAIRS_SHOWN
-from mmstats.records.record import Record
 from mmstats.records.several import MixtureRecord
 from mmstats.summaries import troubles
 from mmstats.summaries.parts import (
     combination_blocks,
     header,
+    likelihood_fields,
     shaped_columns,
     trouble_blocks,
     whole_term_blocks,
@@ -36,41 +36,37 @@ _SAME_MODE = 0.05
 
 
 def summarise_mixture(record: MixtureRecord, tidy: pd.DataFrame) -> Summary:
-    labels = record.scoring.labels
     blocks: list[Element] = [header(record), Paragraph(mixture_verdict(record), strong=True)]
-    blocks += [_models(record, labels), _coefficients(record, tidy, labels)]
+    blocks += [_models(record), _coefficients(record, tidy)]
     blocks += [*whole_term_blocks(record), *combination_blocks(record)]
-    if len(labels) > 1 and record.gate_rank > 1:
-        blocks.append(_gate(gate_table(record)))
-    if len(labels) > 1:
-        blocks.append(_pairs(record, labels))
+    if len(record.models) > 1:
+        if record.gate_rank > 1:
+            blocks.append(_gate(record))
+        blocks.append(_pairs(record))
     if record.tests:
         blocks.append(_tests(record))
-    items = [
-        ("Log-likelihood", format_number(record.diagnostics.llf, 6)),
-        ("Log evidence", format_number(record.diagnostics.log_evidence, 6)),
-        *_search(record),
-    ]
-    blocks += [Fields(items), *trouble_blocks(troubles.of_mixture(record))]
-    return Summary("Mixture model", blocks)
+    blocks.append(Fields([*likelihood_fields(record), *_search_fields(record)]))
+    return Summary("Mixture model", blocks + trouble_blocks(troubles.of_mixture(record)))
 
 
 def mixture_verdict(record: MixtureRecord) -> str:
     """The conclusion, in a few sentences."""
     size, n_sets = len(record.models), record.n_slope_sets
+    text = _number_of_models(record)
     if size == 1:
-        return _number(record)
+        return text
     if n_sets > 1:
-        return _number(record) + f" They have {n_sets:,} sets of slopes." * (record.joint.cov is not None)
+        return text if record.joint.cov is None else f"{text} They have {n_sets:,} sets of slopes."
     ways = "intercept or dispersion" if record.family.has_dispersion else "intercept"
-    text = f"{_number(record)} They are shown to differ only in {ways}, not in their slopes"
+    text += f" They are shown to differ only in {ways}, not in their slopes"
     if record.design.grouping is not None:
         return f"{text}."
-    errors = "skewed or heavy-tailed errors" + " (overdispersion)" * (not record.family.has_dispersion)
-    return f"{text}, so this may be one population with {errors}."
+    aside = "" if record.family.has_dispersion else " (overdispersion)"
+    return f"{text}, so this may be one population with skewed or heavy-tailed errors{aside}."
 
 
-def _number(record: MixtureRecord) -> str:
+def _number_of_models(record: MixtureRecord) -> str:
+    """What the tests say of this number of models, against one fewer and one more."""
     size, alpha, size_test = len(record.models), record.options.alpha, record.deciding_test
     members = "rows" if record.design.grouping is None else count_of(len(record.totals.count), "group")
     beyond = next((each for each in record.tests if each.size == size + 1), None)
@@ -79,34 +75,37 @@ def _number(record: MixtureRecord) -> str:
             return "There is 1 model, and no more were kept."
         if np.isnan(beyond.test.statistic):
             return f"The {members} share 1 model: a second always emptied or collapsed."
-        return f"There is no evidence of a mixture (p {_stated(beyond)}): the {members} share 1 model."
+        return f"There is no evidence of a mixture (p {_p_clause(beyond)}): the {members} share 1 model."
     if not size_test.test.rejects(alpha):
-        return f"merge=False leaves {size:,} models, but fewer may well do (p {_stated(size_test)})."
-    text = f"The {members} need {size:,} models: fewer are rejected (p {_stated(size_test)})"
+        return f"merge=False leaves {size:,} models, but fewer may well do (p {_p_clause(size_test)})."
+    text = f"The {members} need {size:,} models: fewer are rejected (p {_p_clause(size_test)})"
     if beyond is None:
         return f"{text}. More were not tested."
     if beyond.test.rejects(alpha):
         return f"{text}. A further one emptied when its terms were selected."
     if np.isnan(beyond.test.statistic):
         return f"{text}, and a further one always emptied or collapsed."
-    return f"{text}, and there is no evidence of more (p {_stated(beyond)})."
+    return f"{text}, and there is no evidence of more (p {_p_clause(beyond)})."
 
 
-def _stated(size_test: SizeTest) -> str:
+def _p_clause(size_test: SizeTest) -> str:
+    """What follows "p" in a sentence. Without a bootstrap, the p-value is only an upper bound."""
     return f"{'=' if size_test.replicates else '<='} {format_probability(size_test.test.log_p_adjusted)}"
 
 
 def _null(size_test: SizeTest) -> str:
+    """Where the test's p-value comes from."""
     if size_test.replicates:
         return f"bootstrap of {size_test.replicates:,}"
     return "no such fit" if np.isnan(size_test.test.statistic) else "bound"
 
 
-def _models(record: MixtureRecord, labels: list[str]) -> Table:
+def _models(record: MixtureRecord) -> Table:
+    labels = record.scoring.labels
     columns = {
         "Model": labels,
         "Proportion": [f"{share:.3f}" for share in record.proportions],
-        "Rows": [format_count(round(part.rows)) for part in record.models],
+        "Rows": [format_count(round(model.rows)) for model in record.models],
     }
     if record.family.has_dispersion:
         columns["Dispersion"] = list(map(format_number, record.dispersions))
@@ -118,17 +117,18 @@ def _models(record: MixtureRecord, labels: list[str]) -> Table:
             list_names(names[likeliest == k], 20) for k in range(len(labels))
         ]
         align += "l"
-        notes += ["(?) Less than 80% sure."] * (not sure.all())
+        if not sure.all():
+            notes.append("(?) Less than 80% sure.")
     return Table.of_columns("Models", columns, align, notes, name="models")
 
 
-def _coefficients(record: Record, tidy: pd.DataFrame, labels: list[str]) -> Table:
+def _coefficients(record: MixtureRecord, tidy: pd.DataFrame) -> Table:
+    labels = record.scoring.labels
     shown, columns = labels[:_MOST_MODELS_SHOWN], [list(record.design.columns)]
     for label in shown:
-        own = tidy[tidy["model"] == label]
-        cells = own[["estimate", "std_error", "status"]].to_numpy()
+        cells = tidy.loc[tidy["model"] == label, ["estimate", "std_error", "status"]].to_numpy()
         columns.append([format_number(value) if status == "kept" else status for value, _, status in cells])
-        columns.append([f"({format_number(error, 3)})" * bool(np.isfinite(error)) for _, error, _ in cells])
+        columns.append([f"({format_number(se, 3)})" if np.isfinite(se) else "" for _, se, _ in cells])
     notes = ["Standard errors, in brackets, allow for the uncertain membership."]
     if record.options.select:
         notes[0] += " They are those of the unpruned fit, whereas the estimates are shrunken."
@@ -136,17 +136,11 @@ def _coefficients(record: Record, tidy: pd.DataFrame, labels: list[str]) -> Tabl
     if len(shown) < len(labels):
         notes.append(f"These are the largest {len(shown)} models; params has all {len(labels):,}.")
     titles = ["", *(title for label in shown for title in (label, ""))]
-    return Table(
-        "Coefficients",
-        titles,
-        list(compress(zip(*columns, strict=True), ~shaped_columns(record))),
-        "l" + "rl" * len(shown),
-        notes,
-        name="coefficients",
-    )
+    rows = list(compress(zip(*columns, strict=True), ~shaped_columns(record)))
+    return Table("Coefficients", titles, rows, "l" + "rl" * len(shown), notes, name="coefficients")
 
 
-def _gate(gate: pd.DataFrame) -> Table:
+def _gate(record: MixtureRecord) -> Table:
     rows = [
         [
             row.model,
@@ -155,13 +149,14 @@ def _gate(gate: pd.DataFrame) -> Table:
             format_probability(row.log_pvalue),
             stars(row.log_pvalue),
         ]
-        for row in gate.itertuples()
+        for row in gate_table(record).itertuples()
     ]
     titles = ["Model", "", "Estimate", "Unpruned", "Std. Error", "Pr(>|z|)", ""]
     return Table("Log odds of membership, against M1", titles, rows, "llrrrrl", stub=2, name="gate")
 
 
-def _pairs(record: MixtureRecord, labels: list[str]) -> Table:
+def _pairs(record: MixtureRecord) -> Table:
+    labels = record.scoring.labels
     pairs = sorted(record.pairs() or (), key=lambda pair: pair.test.statistic)
     rows = [
         [
@@ -175,14 +170,8 @@ def _pairs(record: MixtureRecord, labels: list[str]) -> Table:
     notes = ["These rank the pairs, and are not tests: components are fitted to look different."]
     if len(rows) < len(pairs):
         notes.append(f"These are the {len(rows)} closest pairs; comparisons has all {len(pairs):,}.")
-    return Table(
-        "Similarity of coefficients",
-        ["", "s-score", "Statistic", "df"],
-        rows,
-        "lrrr",
-        notes,
-        name="similarity",
-    )
+    titles = ["", "s-score", "Statistic", "df"]
+    return Table("Similarity of coefficients", titles, rows, "lrrr", notes, name="similarity")
 
 
 def _tests(record: MixtureRecord) -> Table:
@@ -217,17 +206,19 @@ def _tests(record: MixtureRecord) -> Table:
     return Table("Tests of the number of models", titles, rows, "lrlrrl", notes, name="tests")
 
 
-def _search(record: MixtureRecord) -> list[tuple[str, str]]:
+def _search_fields(record: MixtureRecord) -> list[tuple[str, str]]:
+    """How many starts reached the best fit, and how many components were lost on the way."""
     items = []
     if record.starts:
         sizes = {start.components for start in record.starts}
         began = min(sizes, key=lambda size: abs(size - len(record.models)))
         values = np.array([start.objective for start in record.starts if start.components == began])
         best = np.count_nonzero(values >= np.fmax.reduce(values) - _SAME_MODE)
-        items.append(
-            ("Starts", f"{len(values)} with {began:,} components, of which {best} reached the best fit")
-        )
-    removed = [f"{record.emptied:,} emptied"] * bool(record.emptied)
+        text = f"{len(values)} with {began:,} components, of which {best} reached the best fit"
+        items.append(("Starts", text))
+    removed = [f"{record.emptied:,} emptied"] if record.emptied else []
     if record.merges:
         removed.append(f"{record.merges[0].size - len(record.models):,} merged away")
-    return items + [("Components", ", ".join(removed))] * bool(removed)
+    if removed:
+        items.append(("Components", ", ".join(removed)))
+    return items

@@ -1,10 +1,7 @@
 """The summary of a fit with groups."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from mmstats.arrays import Floats
 from mmstats.display.blocks import Element, Fields, Paragraph, Table
 from mmstats.display.numbers import (
     STAR_LEGEND,
@@ -17,21 +14,21 @@ from mmstats.display.numbers import (
     stars,
 )
 from mmstats.display.summary import Summary
-from mmstats.engine.basis import Span
-from mmstats.inference.outcomes import Comparison, HypothesisTest
+from mmstats.inference.outcomes import HypothesisTest
 from mmstats.records.several import MultilevelRecord
 from mmstats.summaries import troubles
 from mmstats.summaries.parts import (
     combination_blocks,
     combined_columns,
     header,
+    likelihood_fields,
     overdispersion_blocks,
     shaped_columns,
     trouble_blocks,
     whole_term_blocks,
 )
 from mmstats.summaries.verdict import multilevel_verdict, remarks
-from mmstats.tables.coefficients import ROOTS, common_inference, term_statuses
+from mmstats.tables.coefficients import ROOT_TESTS, common_inference, term_statuses
 from mmstats.tables.effects import average_sizes
 
 _MOST_MODELS_SHOWN = 24
@@ -43,26 +40,17 @@ _TEST_TITLES = ["", "s-score", "Statistic", "df", "Resid. df", "p-value", "Adjus
 
 
 def summarise_multilevel(record: MultilevelRecord) -> Summary:
-    pairs = record.shown()
     blocks: list[Element] = [header(record), Paragraph(multilevel_verdict(record), strong=True)]
     blocks += map(Paragraph, remarks(record))
     if record.search:
         blocks.append(_search(record))
     if record.overall is not None:
         blocks.append(_tests(record, record.overall))
-    blocks += [
-        _models(record),
-        *_coefficients(record),
-        *whole_term_blocks(record),
-        *combination_blocks(record),
-    ]
+    blocks += [_models(record), *_coefficients(record)]
+    blocks += [*whole_term_blocks(record), *combination_blocks(record)]
     if len(record.models) > 1:
-        blocks.append(_pairs(record, pairs))
-    items = [
-        ("Log-likelihood", format_number(record.diagnostics.llf, 6)),
-        ("Log evidence", format_number(record.diagnostics.log_evidence, 6)),
-        ("Bounds", _bounds(record)),
-    ]
+        blocks.append(_pairs(record))
+    items = [*likelihood_fields(record), ("Bounds", _bounds(record))]
     blocks += [Fields(items), *overdispersion_blocks(record, record.scoring.labels)]
     return Summary("Multilevel model", blocks + trouble_blocks(troubles.of_multilevel(record)))
 
@@ -74,7 +62,7 @@ def _bounds(record: MultilevelRecord) -> str:
     number = f"roughly {lower:,} to {upper:,}" if lower < upper else f"about {lower:,}"
     if upper > _MOST_BOUND_SHOWN:
         number = f"at least {lower:,}" if lower <= _MOST_BOUND_SHOWN else f"over {_MOST_BOUND_SHOWN:,}"
-    return f"{number} model{'s' * (upper > 1)} of this size and precision could be told apart"
+    return f"{number} {'models' if upper > 1 else 'model'} of this size and precision could be told apart"
 
 
 def _search(record: MultilevelRecord) -> Table:
@@ -90,7 +78,8 @@ def _search(record: MultilevelRecord) -> Table:
     ]
     note = "The test is of equal slopes, and allows for the search. Gain is the log evidence that the "
     note += "segments promise, and ranks the candidates that pass."
-    note += f" search has all {tried:,} candidates." * (tried > len(shown))
+    if tried > len(shown):
+        note += f" search has all {tried:,} candidates."
     if unusable := [each.name for each in record.search if not each.n_groups]:
         note += " Left out, as empty or holding identifiers, dates, infinities or lists: "
         note += f"{list_names(unusable)}."
@@ -101,21 +90,24 @@ def _tests(record: MultilevelRecord, overall: HypothesisTest) -> Table:
     applies = (record.columns.has_constant, record.information.slopes)
     rows = [
         _test_row(name.capitalize(), test)
-        for name, test, applied in zip(ROOTS, record.roots, applies, strict=False)
+        for name, test, applied in zip(ROOT_TESTS, record.roots, applies, strict=False)
         if applied
     ]
     notes = [STAR_LEGEND]
-    if len(rows) == len(ROOTS):
+    if len(rows) == len(ROOT_TESTS):
         notes.append(
             "Intercepts are compared at common slopes, and slopes at own intercepts. Adjusted allows "
             f"for the {'search' if record.search else 'two tests'}."
         )
     if not record.slopes_first:
         rows.append(_test_row("All coefficients", overall.adjusted(overall.log_p)))
-    return Table("Tests of the groups", _TEST_TITLES, rows, "lrrrrrrl", [*notes, _null(record)], name="tests")
+    return Table(
+        "Tests of the groups", _TEST_TITLES, rows, "lrrrrrrl", [*notes, _null_note(record)], name="tests"
+    )
 
 
-def _null(record: MultilevelRecord) -> str:
+def _null_note(record: MultilevelRecord) -> str:
+    """Where the p-values of the groups' tests come from, and what they assume."""
     null, tail = record.options.null, "The p-value is the tail of Statistic/df under F(df, Resid. df)."
     if null == "permutation":
         return "The p-values come from shuffling rows between the groups."
@@ -125,19 +117,18 @@ def _null(record: MultilevelRecord) -> str:
         return f"{tail} It trusts the family's variance."
     if "clusters" in record.design.roles:
         return f"{tail} It allows for unequal variances, and for the clusters."
-    of_intercepts, of_slopes = np.isinf(record.information.df[0]).tolist()
-    if not of_slopes:
-        return (
-            f"{tail} It allows for unequal "
-            f"variances{' and overdispersion' * (not record.family.has_dispersion)}."
-        )
-    if not of_intercepts:
+    # A test that takes the variance as known has infinite residual degrees of freedom.
+    intercepts_df, slopes_df = record.information.df[0]
+    if not np.isinf(slopes_df):
+        further = "" if record.family.has_dispersion else " and overdispersion"
+        return f"{tail} It allows for unequal variances{further}."
+    if not np.isinf(intercepts_df):
         return (
             f"{tail} The groups' own slopes leave no residuals, so their test trusts the family's variance."
         )
-    return tail + " It trusts the family's variance." * bool(
-        (record.totals.count > record.totals.rows).any() or not record.family.has_trials
-    )
+    # The variance of a single trial follows from its mean, so there is nothing to trust.
+    is_binary = record.family.has_trials and not (record.totals.count > record.totals.rows).any()
+    return tail if is_binary else f"{tail} It trusts the family's variance."
 
 
 def _models(record: MultilevelRecord) -> Table:
@@ -165,14 +156,10 @@ def _models(record: MultilevelRecord) -> Table:
         intercepts = record.scoring.coefs[: len(parts), record.design.columns.index("Intercept")]
         columns["Intercept"] = list(map(format_number, intercepts))
     most = max(_MOST_GROUPS_NAMED if n_groups <= _MOST_GROUPS_NAMED else 400 // len(parts), 3)
-    names = [
-        [name + " (?)" * (g in small) for g, name in zip(part, record.group_names(part), strict=True)]
-        for part in parts
+    listed = [
+        record.describe(part) if record.search else _members(record, part, small, most) for part in parts
     ]
-    listed = [", ".join(own) if len(own) <= most else list_names(own, most) for own in names]
-    if record.search:
-        listed = list(map(record.describe, parts))
-    notes = ["(?) Too little data to judge."] * bool(small and not record.search)
+    notes = ["(?) Too little data to judge."] if small and not record.search else []
     if len(parts) < len(labels):
         notes.append(f"These are the largest {len(parts)} models; assignment has all {len(labels):,}.")
     if record.ordered:
@@ -183,16 +170,24 @@ def _models(record: MultilevelRecord) -> Table:
     return Table("Models", titles, rows, align.ljust(len(columns), "r") + "l", notes, name="models")
 
 
+def _members(record: MultilevelRecord, groups: tuple[int, ...], small: set[int], most: int) -> str:
+    """At ``most`` so many of a model's groups, with a mark on those that are too ``small`` to judge."""
+    named = zip(groups, record.group_names(groups), strict=True)
+    names = [f"{name} (?)" if group in small else name for group, name in named]
+    return ", ".join(names) if len(names) <= most else list_names(names, most)
+
+
 def _intercepts_apart(record: MultilevelRecord) -> bool:
     """Whether the coefficients are shown by slope set, and so the intercepts with the models."""
     return record.n_slope_sets < len(record.models) and "Intercept" in record.design.columns
 
 
 def _coefficients(record: MultilevelRecord) -> list[Table]:
+    """The table of coefficients, with a column for each model or slope set; or none, if it has no rows."""
     names, coefs, labels = np.array(record.design.columns), record.scoring.coefs, record.scoring.labels
     if by_set := _intercepts_apart(record):
-        leaders = np.unique(record.sets, return_index=True)[1]
-        coefs, labels = coefs[leaders], [record.set_labels[m] for m in leaders]
+        firsts = np.unique(record.sets, return_index=True)[1]
+        coefs, labels = coefs[firsts], [record.set_labels[m] for m in firsts]
     columns = {"": names.tolist(), "Term is": record.per_column(term_statuses(record)).tolist()}
     notes = []
     if record.terms() and record.overall is not None:
@@ -202,17 +197,15 @@ def _coefficients(record: MultilevelRecord) -> list[Table]:
             'A term "varies" if a test shows it: Adj. p is that test\'s, adjusted for the number of terms.'
         )
     shown = zip(labels[:_MOST_MODELS_SHOWN], coefs, strict=False)
-    columns |= {label: list(map(format_number, own)) for label, own in shown}
+    columns |= {label: list(map(format_number, values)) for label, values in shown}
     if len(labels) > _MOST_MODELS_SHOWN:
         notes.append(f"These are the largest {_MOST_MODELS_SHOWN} of {len(labels):,}; params has all.")
     if record.has_own_intercepts:
         notes.append("Intercept is that of a model's average group; group_params has each group's own.")
     if record.common is not None:
         wald = common_inference(record)
-        columns |= {
-            "Common": list(map(format_number, wald.params)),
-            "Std. Error": list(map(format_number, wald.bse)),
-        }
+        columns["Common"] = list(map(format_number, wald.params))
+        columns["Std. Error"] = list(map(format_number, wald.bse))
         columns["Pr(>|t|)"] = list(map(format_probability, wald.log_pvalues))
         notes.append(
             "Common is the average effect over the groups, unpruned. Its test allows for their variation. "
@@ -220,31 +213,25 @@ def _coefficients(record: MultilevelRecord) -> list[Table]:
         )
     cells = np.array(list(columns.values()), dtype=object).T
     cells[combined_columns(record), -3:] = ""
-    rows = cells[~(shaped_columns(record) | (by_set & (names == "Intercept")))].tolist()
-    if shapes := _shapes(record, coefs[:_MOST_MODELS_SHOWN]):
+    unlisted, layout = shaped_columns(record), record.design.layout
+    rows = cells[~(unlisted | (by_set & (names == "Intercept")))].tolist()
+    if spans := [layout.spans[t] for t in layout.shaped_spans if unlisted[layout.spans[t].start]]:
+        sizes = average_sizes(record, coefs[:_MOST_MODELS_SHOWN])
         # What describes a whole term is the same in each of its columns.
         described = cells[:, 1 : list(columns).index(labels[0])]
-        for term, sizes in shapes:
-            row = [term.name, *described[term.start], *map(format_number, sizes)]
+        for span in spans:
+            row = [span.name, *described[span.start], *map(format_number, sizes[span.name])]
             rows.append(row + [""] * (len(columns) - len(row)))
         notes.append(
             "A curve or bins shows how far it moves the linear predictor, on average over all the rows: "
             "negative if it is turned over. The models share its shape."
         )
     title, align = "Slopes" if by_set else "Coefficients", "ll".ljust(len(columns), "r")
-    return [Table(title, list(columns), rows, align, notes, name="coefficients")] * bool(rows)
+    return [Table(title, list(columns), rows, align, notes, name="coefficients")] if rows else []
 
 
-def _shapes(record: MultilevelRecord, coefs: Floats) -> list[tuple[Span, Floats]]:
-    """Each curve and each term with bins, and its size under each of ``coefs``."""
-    design, unlisted = record.design, shaped_columns(record)
-    terms = [design.spans[t] for t in design.layout.shaped_spans]
-    sizes = average_sizes(record, coefs) if terms else {}
-    return [(term, sizes[term.name]) for term in terms if unlisted[term.start]]
-
-
-def _pairs(record: MultilevelRecord, pairs: Sequence[Comparison]) -> Element:
-    options, size, notes = record.options, len(record.models), []
+def _pairs(record: MultilevelRecord) -> Element:
+    pairs, options, size, notes = record.shown(), record.options, len(record.models), []
     total = size * (size - 1) // 2
     if not pairs:
         return Paragraph(f"comparisons tests all {total:,} pairs of models.")
@@ -253,10 +240,11 @@ def _pairs(record: MultilevelRecord, pairs: Sequence[Comparison]) -> Element:
         by_set = pair.tested == "slopes" and record.n_slope_sets < size
         labels = record.set_labels if by_set else record.scoring.labels
         sides = sorted((labels[pair.first], labels[pair.second]), key=lambda label: int(label[1:]))
-        name = " - ".join(sides) + f" {pair.tested}" * record.slopes_first
-        rows.append(_test_row(name, pair.test))
+        name = " - ".join(sides)
+        rows.append(_test_row(f"{name} {pair.tested}" if record.slopes_first else name, pair.test))
     distinct = total
     if record.slopes_first:
+        # Slope sets are compared with each other, and models only within their set.
         sizes = np.append(np.bincount(record.sets), record.n_slope_sets)
         distinct = int(sizes @ (sizes - 1)) // 2
     if len(pairs) < distinct:

@@ -1,8 +1,7 @@
-"""The pieces that all summaries share.
+"""The blocks that the summaries of all kinds of fit share.
 
-What a summary says of a response that varies more than its family allows.
-
-The summary's rows for terms that are read as a whole: curves, bins, large factors and combinations.
+They are the header, the evidence's verdict, the collinear sets, the notes on overdispersion, and the table of
+the terms that are read as a whole: curves, bins, large factors and combinations of collinear features.
 """
 
 from collections.abc import Sequence
@@ -43,59 +42,40 @@ def header(record: Record, *extra: tuple[str, str]) -> Fields:
     rows = f"{format_count(counts.used)} used"
     total = record.totals.count.sum()
     if record.totals.sampled:
-        told = "sampling_weights" in design.roles
-        why = (
-            "Sampling weights"
-            if told
-            else "They cannot be numbers of rows, so they are taken for sampling weights"
-        )
+        why = "They cannot be numbers of rows, so they are taken for sampling weights"
+        if "sampling_weights" in design.roles:
+            why = "Sampling weights"
         extra = (("Weights", f"{why}, worth {format_count(round(total))} rows drawn at random"), *extra)
     elif total != counts.used:
         rows += f", standing for {format_count(total)}"
     reasons = ", ".join(f"{reason}: {format_count(count)}" for reason, count in counts.dropped.items())
-    rows += (
-        f"; {format_count(counts.total - counts.used)} dropped ({reasons})" if reasons else "; none dropped"
-    )
-    return Fields([*items, ("Rows", rows), *extra])
+    dropped = f"{format_count(counts.total - counts.used)} dropped ({reasons})" if reasons else "none dropped"
+    return Fields([*items, ("Rows", f"{rows}; {dropped}"), *extra])
 
 
 def combination_blocks(record: Record) -> list[Element]:
-    """The collinear sets, if there are any."""
+    """The table of the collinear sets, if there are any."""
     if not record.columns.sets:
         return []
-    table = combination_table(record)
-    rows = [
-        [
-            " ".join(
-                f"{'+' if sign > 0 else '-'} {weight:.2f} {term}"
-                for term, weight, sign in members[["term", "weight", "sign"]].to_numpy()
-            ).removeprefix("+ "),
-            f"{members['correlation'].iloc[0]:.2f}",
-            "yes" if members["enough"].iloc[0] else "no",
-        ]
-        for _, members in table.groupby("set")
-    ]
+    rows = []
+    for _, members in combination_table(record).groupby("set"):
+        parts = members[["term", "weight", "sign"]].to_numpy()
+        formula = " ".join(f"{'+' if sign > 0 else '-'} {weight:.2f} {term}" for term, weight, sign in parts)
+        correlation, enough = members["correlation"].iloc[0], members["enough"].iloc[0]
+        rows.append([formula.removeprefix("+ "), f"{correlation:.2f}", "yes" if enough else "no"])
     note = (
         "Weights apply to the standardised features. Where the combination was not enough, their "
         "differences stay."
     )
-    return [
-        Table(
-            "Collinear features",
-            ["Combination", "Least |corr|", "Enough alone"],
-            rows,
-            "lrl",
-            [note],
-            name="combinations",
-        )
-    ]
+    titles = ["Combination", "Least |corr|", "Enough alone"]
+    return [Table("Collinear features", titles, rows, "lrl", [note], name="combinations")]
 
 
 def evidence_verdict(record: Record) -> str:
     """How many terms the evidence keeps, and which it drops."""
     terms = {name: each.kept for name, each in record.term_relevance().items() if name != "Intercept"}
     if not any(terms.values()):
-        how = " with the sign asked for" * bool(record.options.signs)
+        how = " with the sign asked for" if record.options.signs else ""
         return f"The evidence keeps no term: no feature helps to predict{how}."
     lost = [name for name, kept in terms.items() if not kept]
     dropped = f", and drops {list_names(lost, 6)}" if lost else ""
@@ -103,11 +83,20 @@ def evidence_verdict(record: Record) -> str:
     return f"{within} evidence keeps {len(terms) - len(lost):,} of {count_of(len(terms), 'term')}{dropped}."
 
 
+def likelihood_fields(record: Record) -> list[tuple[str, str]]:
+    fit = record.diagnostics
+    return [
+        ("Log-likelihood", format_number(fit.llf, 6)),
+        ("Log evidence", format_number(fit.log_evidence, 6)),
+    ]
+
+
 def trouble_blocks(warnings: list[str]) -> list[Element]:
     return [Paragraph(f"Warning: {text}") for text in warnings]
 
 
 def _call(record: Record) -> str:
+    """The call that made the fit, with the options that differ from their defaults."""
     design, defaults = record.design, Options()
     arguments = [f'"{design.formula}"']
     if design.grouping is not None:
@@ -139,12 +128,13 @@ def _family(record: Record) -> str:
     text = f"{family.title}, {family.link} link"
     if family.parameter is not None:
         text += f", {family.parameter_name} {format_number(family.parameter)}"
-        text += " (estimated)" * (design.family.parameter is None)
-    return text + " (chosen from the response)" * design.family_guessed
+        if design.family.parameter is None:
+            text += " (estimated)"
+    return f"{text} (chosen from the response)" if design.family_guessed else text
 
 
 def firth_note(record: Record) -> str:
-    curved = any(factor.is_smooth for factor in record.design.terms.values())
+    curved = any(term.is_smooth for term in record.design.terms.values())
     why = "The ends of a curve may have few events" if curved else "Events are few for some coefficients"
     return f"{why}, so the unpruned fit is Firth's penalised likelihood."
 
@@ -152,41 +142,40 @@ def firth_note(record: Record) -> str:
 def overdispersion_blocks(record: Record, labels: Sequence[str]) -> list[Element]:
     """A note on the models of one fit whose standard errors ignore overdispersion, or cannot measure it.
 
-    A lone model's label is empty.
+    ``labels`` has each model's. A lone model's is empty.
     """
-    family, models = record.design.family, dict(zip(labels, record.models, strict=True))
-    plain = {
+    models = {
         label: model
-        for label, model in models.items()
-        if (family.is_fixed_count or model.count > model.rows)
-        and not record.family.has_dispersion
-        and (estimate := model.estimate()) is not None
-        and estimate.cov_type == "nonrobust"
+        for label, model in zip(labels, record.models, strict=True)
+        if _trusts_variance(record, model)
     }
     blocks: list[Element] = []
-    if not record.options.trusts_variance:
-        # A pooled estimate takes the family's variance only where the tests do, and their note says so.
-        plain = {
-            label: model
-            for label, model in plain.items()
-            if (estimate := model.estimate()) and not estimate.is_pooled
-        }
-    if saturated := [label for label, model in plain.items() if model.rows <= record.columns.rank]:
-        blocks.append(
-            Paragraph(
-                f"No residual degrees of freedom are left{_in_models(saturated)}, so the standard errors "
-                "can only trust the family's variance."
-            )
-        )
-    if ignored := {label: ratio for label, model in plain.items() if (ratio := _clear_dispersion(model))}:
+    if saturated := [label for label, model in models.items() if model.rows <= record.columns.rank]:
         text = (
-            f"The response{_in_models(list(ignored))} varies {'up to ' * (len(ignored) > 1)}"
+            f"No residual degrees of freedom are left{_in_models(saturated)}, so the standard errors "
+            "can only trust the family's variance."
+        )
+        blocks.append(Paragraph(text))
+    if ignored := {label: ratio for label, model in models.items() if (ratio := _clear_dispersion(model))}:
+        text = (
+            f"The response{_in_models(list(ignored))} varies {'up to ' if len(ignored) > 1 else ''}"
             f"{format_number(max(ignored.values()), 3)} times as much as this family allows, so "
             f"{'these' if '' in ignored else 'its'} standard errors are too small. Refit with "
             "cov_type='sandwich'."
         )
         blocks.append(Paragraph(text, strong=True))
     return blocks
+
+
+def _trusts_variance(record: Record, model: ModelRecord) -> bool:
+    """Whether the model's standard errors assume a dispersion of 1, which its response could exceed."""
+    if record.family.has_dispersion or not (record.design.family.is_fixed_count or model.count > model.rows):
+        return False
+    estimate = model.estimate()
+    if estimate is None or estimate.cov_type != "nonrobust":
+        return False
+    # A pooled estimate takes the family's variance only where the tests do, and their note says so.
+    return record.options.trusts_variance or not estimate.is_pooled
 
 
 def _in_models(labels: list[str]) -> str:
@@ -201,48 +190,56 @@ def _clear_dispersion(model: ModelRecord) -> float | None:
 
 
 def shaped_columns(record: Record) -> Bools:
-    """The columns whose coefficients a summary leaves out."""
-    return record.per_column(record.term_names.isin(list(_shapes(record))))
+    """The columns of the terms that are read as a whole, whose coefficients a summary leaves out."""
+    return record.per_column(record.term_names.isin(list(_whole_term_forms(record))))
 
 
 def combined_columns(record: Record) -> Bools:
-    """The columns that have no test of their own in a summary, as their set has one."""
+    """The columns that have no test of their own in a summary, as their collinear set has one."""
     tested = [name for test in record.term_tests() if len(test.terms) > 1 for name in test.terms]
     return record.per_column(record.term_names.isin(tested))
 
 
 def whole_term_blocks(record: Record) -> list[Table]:
-    """Their table, if there are any."""
-    forms: dict[tuple[str, ...], str] = {(name,): form for name, form in _shapes(record).items()}
-    forms |= {test.terms: "combination" for test in record.term_tests() if len(test.terms) > 1}
+    """The table of the terms that are read as a whole and of the collinear sets that are tested, if there are
+    any."""
+    shapes = _whole_term_forms(record)
+    tests = {each.terms: each.test.log_p for each in record.term_tests()}
+    forms: dict[tuple[str, ...], str] = {(name,): form for name, form in shapes.items()}
+    forms |= {names: "combination" for names in tests if len(names) > 1}
     if not forms:
         return []
-    relevance = relevance_table(record)
-    tests = {each.terms: each.test.log_p for each in record.term_tests()}
-    rows = []
-    for names, form in sorted(forms.items(), key=lambda item: relevance.index.get_loc(item[0][0])):
-        own = relevance.loc[list(names)]
-        edf = format_number(round(own["edf"].sum(), 2), 3) if own["kept"].any() else own["status"].iloc[0]
-        test = [format_probability(log_p := tests.get(names, np.nan)), stars(log_p)] if tests else []
-        rows.append([list_names(names, 4), form, edf, *test])
-    note = (
-        "Each test is of no effect at all, given the other terms as they are shaped. It holds although "
-        "the response chose the shape. " * bool(tests)
-    )
-    note += "effects() has the shapes." * bool(_shapes(record))
-    titles = ["", "Form", "edf", "p-value", ""][: len(rows[0])]
-    return [Table("Whole terms", titles, rows, "llrrl"[: len(titles)], [note.strip()], name="terms")]
-
-
-def _shapes(record: Record) -> dict[str, str]:
-    """What each is, by name. Without selection, or in a refit, a factor is listed level by level, as in R."""
-    factors = {factor.name: factor for factor in record.design.terms.values()}
-    forms: dict[str, str] = {}
-    for shape in record.shapes:
-        factor = factors[shape.name]
-        is_listed = shape.errors is None and (
-            record.design.refitted or not (factor.is_shaped or record.options.select)
+    relevance, rows = relevance_table(record), []
+    for names in sorted(forms, key=lambda names: relevance.index.get_loc(names[0])):
+        terms, log_p = relevance.loc[list(names)], tests.get(names, np.nan)
+        edf = (
+            format_number(round(terms["edf"].sum(), 2), 3) if terms["kept"].any() else terms["status"].iloc[0]
         )
-        if factor.form and not (factor.levels and is_listed):
-            forms[shape.name] = factor.form
+        test = [format_probability(log_p), stars(log_p)] if tests else []
+        rows.append([list_names(names, 4), forms[names], edf, *test])
+    titles, notes = ["", "Form", "edf"], []
+    if tests:
+        titles += ["p-value", ""]
+        notes.append(
+            "Each test is of no effect at all, given the other terms as they are shaped. It holds although "
+            "the response chose the shape."
+        )
+    if shapes:
+        notes.append("effects() has the shapes.")
+    return [Table("Whole terms", titles, rows, "llrrl"[: len(titles)], [" ".join(notes)], name="terms")]
+
+
+def _whole_term_forms(record: Record) -> dict[str, str]:
+    """By name, the `Term.form` of each term that is read as a whole.
+
+    In a refit, bins and factors are instead listed level by level, as in R. So is a factor without selection.
+    A coded factor, which alone has ``errors``, never is.
+    """
+    terms, forms = {term.name: term for term in record.design.terms.values()}, {}
+    for shape in record.shapes:
+        term = terms[shape.name]
+        is_given = record.design.refitted or not (term.is_shaped or record.options.select)
+        is_listed = term.levels and shape.errors is None and is_given
+        if term.form and not is_listed:
+            forms[shape.name] = term.form
     return forms

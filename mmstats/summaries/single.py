@@ -1,7 +1,10 @@
 """The summary of one model."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
+from mmstats.arrays import Bools
 from mmstats.display.blocks import Element, Fields, Paragraph, Table
 from mmstats.display.numbers import (
     STAR_LEGEND,
@@ -36,12 +39,9 @@ _REFITTED = {
 }
 
 
-def summarise_model(
-    record: SingleRecord,
-    inference: Wald | None,
-    aic: float,
-    alpha: float | None,
-) -> Summary:
+def summarise_model(record: SingleRecord, inference: Wald | None, aic: float, alpha: float | None) -> Summary:
+    """With an ``alpha``, the coefficients have intervals. Without ``inference``, as when there are more
+    columns than rows, they have no tests."""
     fit, null, extra = record.model.diagnostics, record.model.null(), []
     if record.groups is not None:
         rows = count_of(record.model.rows if record.totals.sampled else record.model.count, "row")
@@ -53,8 +53,8 @@ def summarise_model(
         blocks.append(Paragraph(_REFITTED[record.design.refitted], strong=True))
     blocks.append(_coefficients(record, inference, alpha))
     blocks += [*whole_term_blocks(record), *combination_blocks(record)]
-    edf = format_number(record.model.edf + record.level_edf * (record.groups is None), 3)
-    deviance = f"{format_number(fit.deviance, 6)} with {edf} effective coefficients"
+    edf = record.model.edf + (record.level_edf if record.groups is None else 0)
+    deviance = f"{format_number(fit.deviance, 6)} with {format_number(edf, 3)} effective coefficients"
     if null is not None:
         deviance += f"; null {format_number(null.deviance, 6)}"
     items = [("Deviance", deviance)]
@@ -63,12 +63,8 @@ def summarise_model(
     items += [("Log-likelihood", format_number(fit.llf, 6)), ("AIC", format_number(aic, 6))]
     if not np.isnan(fit.log_evidence):
         items.append(("Log evidence", format_number(fit.log_evidence, 6)))
-    blocks += [
-        Fields(items),
-        *overdispersion_blocks(record, [""]),
-        *trouble_blocks(troubles.of_model(record)),
-    ]
-    return Summary("Generalised linear model", blocks)
+    blocks += [Fields(items), *overdispersion_blocks(record, [""])]
+    return Summary("Generalised linear model", blocks + trouble_blocks(troubles.of_model(record)))
 
 
 def _verdict(record: SingleRecord) -> str:
@@ -85,78 +81,68 @@ def _verdict(record: SingleRecord) -> str:
 
 
 def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | None) -> Table:
-    params, status = record.scoring.coefs[0], record.per_column(record.relevance.status)
+    names, params = list(record.design.columns), record.scoring.coefs[0]
+    status, listed = record.per_column(record.relevance.status), ~shaped_columns(record)
     estimates = [
         format_number(value) if state == "kept" else state
         for value, state in zip(params, status, strict=True)
     ]
-    columns = [("", list(record.design.columns)), ("Estimate", estimates)]
     if inference is None:
-        rows = [
-            [record.design.columns[j], estimates[j]]
-            for j in np.flatnonzero((status == "kept") & ~shaped_columns(record))
-        ]
+        rows = [[names[j], estimates[j]] for j in np.flatnonzero((status == "kept") & listed)]
         return Table("Coefficients of the terms kept", ["", "Estimate"], rows, "lr", name="coefficients")
     letter = "z" if inference.estimate.df == np.inf else "t"
     log_p = inference.log_pvalues
+    columns = [("", names), ("Estimate", estimates)]
     if not record.model.is_unpruned:
         columns.append(("Pooled" if inference.estimate.is_pooled else "Unpruned", _numbers(inference.params)))
-    columns += [
-        ("Std. Error", _numbers(inference.bse)),
-        (f"{letter} value", [_statistic(t) for t in inference.tvalues]),
-    ]
+    statistics = [f"{t:.2f}" if abs(t) < 1e6 else format_number(t) for t in inference.tvalues]
+    columns += [("Std. Error", _numbers(inference.bse)), (f"{letter} value", statistics)]
     if alpha is not None:
-        ends = inference.conf_int(alpha).T
-        columns += [
-            (f"{100 * alpha / 2:g} %", _numbers(ends[0])),
-            (f"{100 - 100 * alpha / 2:g} %", _numbers(ends[1])),
-        ]
+        low, high = map(_numbers, inference.conf_int(alpha).T)
+        columns += [(f"{100 * alpha / 2:g} %", low), (f"{100 - 100 * alpha / 2:g} %", high)]
     columns += [(f"Pr(>|{letter}|)", list(map(format_probability, log_p))), ("", list(map(stars, log_p)))]
     if sum(max(map(len, [title, *cells])) + 2 for title, cells in columns) > WIDTH + 2:
         # Better to lose the one column that follows from the others than to cut the table in two.
         columns = [column for column in columns if column[0] != f"{letter} value"]
-    align = "l" + "r" * (len(columns) - 2) + "l"
-    notes = [STAR_LEGEND, f"Standard errors are {COVARIANCES[inference.estimate.cov_type]}."]
-    if not record.model.is_unpruned:
-        notes[1] = (
-            f"Estimate is shrunken, and predicts. The {COVARIANCES[inference.estimate.cov_type]} standard "
-            "errors and the tests are those of Unpruned. Kept does not mean significant: the evidence "
-            "keeps about one useless column in three, strongly shrunken."
-        )
-    if inference.estimate.is_pooled:
-        notes[1] = (
+    cells = np.array([cells for _, cells in columns], dtype=object).T
+    cells[combined_columns(record), 2:] = ""
+    titles, align = [title for title, _ in columns], "l" + "r" * (len(columns) - 2) + "l"
+    notes = list(_coefficient_notes(record, inference, listed))
+    return Table("Coefficients", titles, cells[listed].tolist(), align, notes, name="coefficients")
+
+
+def _coefficient_notes(record: SingleRecord, inference: Wald, listed: Bools) -> Iterator[str]:
+    """What the estimates and tests are of, given the columns that the table has ``listed``."""
+    estimate, options = inference.estimate, record.options
+    yield STAR_LEGEND
+    if estimate.is_pooled:
+        yield (
             "Estimate is shrunken, and predicts. The tests are those of Pooled: the common effect of all "
             "the groups where the models share a term, and else the partially pooled average of this "
             "model's groups."
         )
-    if inference.estimate.is_firth:
-        notes.append(firth_note(record))
-    if profiled := [
-        record.design.columns[profile.column]
-        for profile in inference.profiles
-        if not shaped_columns(record)[profile.column]
-    ]:
-        notes.append(
-            f"The tests and intervals of {list_names(profiled, 6)} come from the profile likelihood."
+    elif record.model.is_unpruned:
+        yield f"Standard errors are {COVARIANCES[estimate.cov_type]}."
+    else:
+        yield (
+            f"Estimate is shrunken, and predicts. The {COVARIANCES[estimate.cov_type]} standard "
+            "errors and the tests are those of Unpruned. Kept does not mean significant: the evidence "
+            "keeps about one useless column in three, strongly shrunken."
         )
-    if record.options.intercepts == "own" and record.options.merge and inference.estimate.is_pooled:
-        notes.append(
+    if estimate.is_firth:
+        yield firth_note(record)
+    if profiled := [record.design.columns[each.column] for each in inference.profiles if listed[each.column]]:
+        yield f"The tests and intervals of {list_names(profiled, 6)} come from the profile likelihood."
+    if options.intercepts == "own" and options.merge and estimate.is_pooled:
+        yield (
             "The intercept, and so the deviance, is that of this model's average group: group_params has "
             "each one's own."
         )
-    if record.groups is not None and record.options.merge and not inference.estimate.is_pooled:
-        notes.append("The tests take this model's groups as given, though the same data chose them.")
-    if record.options.signs:
-        notes.append("signs constrains Estimate, but not the tests.")
-    cells = np.array([cells for _, cells in columns], dtype=object).T
-    cells[combined_columns(record), 2:] = ""
-    rows = cells[~shaped_columns(record)].tolist()
-    return Table("Coefficients", [title for title, _ in columns], rows, align, notes, name="coefficients")
+    if record.groups is not None and options.merge and not estimate.is_pooled:
+        yield "The tests take this model's groups as given, though the same data chose them."
+    if options.signs:
+        yield "signs constrains Estimate, but not the tests."
 
 
 def _numbers(values: np.ndarray) -> list[str]:
     return [format_number(value) for value in values]
-
-
-def _statistic(value: float) -> str:
-    return f"{value:.2f}" if abs(value) < 1e6 else format_number(value)

@@ -23,58 +23,35 @@ _PERFECT = "The fit is perfect: the residuals are only rounding, so the tests me
 def of_model(record: SingleRecord, deferred: bool = False) -> list[str]:
     """The trouble of one model. If its unpruned fit is ``deferred``, only what shows without making that."""
     model, estimate = record.model, None if deferred else record.model.estimate()
-    found = _of_design(record) + _of_response(record, model.events, model.count)
+    sentences = _of_design(record) + _of_response(record, model.events, model.count)
     if deferred:
         if model.diagnostics.perfect and record.shapes:
-            found.append(_PERFECT)
+            sentences.append(_PERFECT)
     elif estimate is None:
-        found.append(
+        sentences.append(
             "There are more columns than rows. Terms were added one at a time, each against odds that "
             "allow for their number, and there are no standard errors or p-values."
         )
     elif estimate.separated:
-        found.append(f"The response is separated{_separators(record, estimate)}, {_remedy([estimate])}")
+        sentences.append(f"The response is separated{_separators(record, estimate)}, {_remedy([estimate])}")
     elif estimate.cov is None:
-        found.append(
+        sentences.append(
             "There are too few rows or clusters for so many columns, so there are no standard errors."
         )
     if model.diagnostics.perfect and estimate and not estimate.separated and (estimate.cov or record.shapes):
-        found.append(_PERFECT)
-    found += _unmeasured(record, [estimate]) + _of_shapes(record)
+        sentences.append(_PERFECT)
+    sentences += _of_too_few_clusters(record, [estimate]) + _signs_of_separation(record)
     if estimate is not None and estimate.null is not None:
         names = list_names(compress(record.design.columns, ~estimate.estimable_columns))
         withheld = f"The saved model has no tests of {names}: they would give single rows away."
-        found.append(withheld if estimate.withheld else f"These rows alone cannot determine {names}.")
-    return found + _of_convergence(record, model.diagnostics.converged, [estimate] if estimate else [])
-
-
-def _of_shapes(record: SingleRecord) -> list[str]:
-    """Separation, as far as it shows without the unpruned fit."""
-    found, model, factors = [], record.model, {each.name: each for each in record.design.tallied}
-    for shape in record.shapes if record.groups is None else ():
-        if shape.cases is not None:
-            for word, marked in _one_sided(record, shape.response, shape.cases).items():
-                if names := list(compress(factors[shape.name].levels or (), marked & (shape.cases > 0))):
-                    found.append(
-                        f"There are {word} events where {shape.name} is {list_names(map(str, names), 4)}."
-                    )
-    rarer = min(model.events, model.count - model.events)
-    if (
-        record.shapes
-        and record.design.response_levels
-        and model.diagnostics.deviance < _NEARLY_SEPARATED * rarer
-    ):
-        found.append(
-            "The features predict the response almost perfectly. Check that none of them gives it away."
-        )
-    return found
+        sentences.append(withheld if estimate.withheld else f"These rows alone cannot determine {names}.")
+    return sentences + _of_convergence(record, model.diagnostics.converged, [estimate] if estimate else [])
 
 
 def of_multilevel(record: MultilevelRecord) -> list[str]:
     """The trouble of a fit with groups."""
-    found = (
-        missed_curve_advice(record) + _of_several(record) + _not_estimable_terms(record) + _of_pooling(record)
-    )
+    sentences = missed_curve_advice(record) + _of_several(record)
+    sentences += _not_estimable_terms(record) + _of_pooling(record)
     estimates = dict(zip(record.scoring.labels, record.estimates, strict=True))
     names = [
         f"{label} ({record.describe(part, 3)}){_separators(record, estimate)}"
@@ -82,79 +59,103 @@ def of_multilevel(record: MultilevelRecord) -> list[str]:
         if estimate.separated
     ]
     if names:
-        found.append(f"The response is separated in {list_names(names, 5)}, {_remedy(estimates.values())}")
+        sentences.append(
+            f"The response is separated in {list_names(names, 5)}, {_remedy(estimates.values())}"
+        )
     named = [estimate.separated for estimate in estimates.values()]
-    if hidden := [
-        group for group in record.separated if not (named[record.assignment[group]] or record.search)
-    ]:
-        found.append(
+    hidden = [group for group in record.separated if not named[record.assignment[group]]]
+    if hidden and not record.search:
+        sentences.append(
             f"The response is separated within {_groups(record, hidden)}. "
             "The other groups keep the fit finite."
         )
     if unsure := [label for label, estimate in estimates.items() if estimate.cov is None]:
-        found.append(f"There are too few rows or clusters for standard errors in {list_names(unsure)}.")
-    found += _unmeasured(record, estimates.values())
+        sentences.append(f"There are too few rows or clusters for standard errors in {list_names(unsure)}.")
+    sentences += _of_too_few_clusters(record, estimates.values())
     converged = record.diagnostics.converged and all(estimate.converged for estimate in estimates.values())
-    return (
-        found + [_PERFECT] * record.diagnostics.perfect + _of_convergence(record, converged, record.estimates)
-    )
+    if record.diagnostics.perfect:
+        sentences.append(_PERFECT)
+    return sentences + _of_convergence(record, converged, record.estimates)
+
+
+def of_mixture(record: MixtureRecord) -> list[str]:
+    """The trouble of a mixture."""
+    sentences, identification = _of_several(record), record.identification
+    if identification.held:
+        sentences.append(
+            "Maximum likelihood has no single finite answer, as when a component has no events, or it or the "
+            "gate separates the rows. The unpruned fit has a weak prior, and its standard errors are rough."
+        )
+    if record.joint.cov is None and len(record.joint.coefs) > MOST_NEWTON_PARAMETERS:
+        sentences.append(f"Above {MOST_NEWTON_PARAMETERS} parameters, a mixture has no standard errors.")
+    if identification.weak:
+        sentences.append(
+            "The mixture is weakly identified: in its worst direction the data hold "
+            f"{identification.retained:.1%} of the information that known labels would give. Quite different "
+            "components may fit nearly as well."
+        )
+    if record.diagnostics.perfect:
+        sentences.append(_PERFECT)
+    if record.met_collapse:
+        sentences.append(
+            "A component shrank onto rows that it fits exactly, and was removed. If the response has few "
+            "values or many ties, this family does not suit it, and nor do the tests."
+        )
+    if not record.diagnostics.converged:
+        sentences.append(
+            "The mixture did not converge, so its numbers may be off. Raise Control(max_iterations=...)."
+        )
+    return sentences
+
+
+def _signs_of_separation(record: SingleRecord) -> list[str]:
+    """What shows of separation without the unpruned fit: bins with no events or only events, and a deviance
+    near 0."""
+    sentences, model, terms = [], record.model, {term.name: term for term in record.design.tallied}
+    for shape in record.shapes:
+        # The totals of a shape are those of all the rows, so they say nothing of one model of several.
+        if shape.cases is not None and record.groups is None:
+            for word, marked in _one_sided(record, shape.response, shape.cases).items():
+                if bins := list(compress(terms[shape.name].levels or (), marked & (shape.cases > 0))):
+                    sentences.append(f"There are {word} events where {shape.name} is {list_names(bins, 4)}.")
+    rarer = min(model.events, model.count - model.events)
+    is_nearly_separated = model.diagnostics.deviance < _NEARLY_SEPARATED * rarer
+    if record.shapes and record.design.response_levels and is_nearly_separated:
+        sentences.append(
+            "The features predict the response almost perfectly. Check that none of them gives it away."
+        )
+    return sentences
 
 
 def _of_pooling(record: MultilevelRecord) -> list[str]:
-    found, estimate, common = [], record.models[0].estimate(), record.common
+    """Too few clusters to compare the groups, or one model whose effects are not those within them."""
+    sentences, estimate, common = [], record.models[0].estimate(), record.common
     untested = record.overall is not None and np.isnan(record.overall.log_p)
     if untested and "clusters" in record.design.roles:
-        found.append(
+        sentences.append(
             "The groups hold too few clusters to be compared. If the clusters are the groups themselves, "
             "leave clusters out: common already allows for the groups."
         )
     is_plain = len(record.models) == 1 and record.options.shrink and not record.has_own_intercepts
     if is_plain and estimate and common and not np.allclose(estimate.coefs, common.coefs, equal_nan=True):
-        found.append(
+        sentences.append(
             "The effects within the groups (see common) are not those of one model that ignores them, so its "
             "intervals are widened. Pass intercepts='own' for the effects within the groups."
         )
-    return found
-
-
-def of_mixture(record: MixtureRecord) -> list[str]:
-    """The trouble of a mixture."""
-    found, known = _of_several(record), record.identification
-    if known.held:
-        found.append(
-            "Maximum likelihood has no single finite answer, as when a component has no events, or it or the "
-            "gate separates the rows. The unpruned fit has a weak prior, and its standard errors are rough."
-        )
-    if record.joint.cov is None and len(record.joint.coefs) > MOST_NEWTON_PARAMETERS:
-        found.append(f"Above {MOST_NEWTON_PARAMETERS} parameters, a mixture has no standard errors.")
-    if known.weak:
-        found.append(
-            f"The mixture is weakly identified: in its worst direction the data hold {known.retained:.1%} of "
-            "the information that known labels would give. Quite different components may fit nearly as well."
-        )
-    if record.diagnostics.perfect:
-        found.append(_PERFECT)
-    if record.met_collapse:
-        found.append(
-            "A component shrank onto rows that it fits exactly, and was removed. If the response has few "
-            "values or many ties, this family does not suit it, and nor do the tests."
-        )
-    if not record.diagnostics.converged:
-        found.append(
-            "The mixture did not converge, so its numbers may be off. Raise Control(max_iterations=...)."
-        )
-    return found
+    return sentences
 
 
 def _of_several(record: SeveralRecord) -> list[str]:
+    """The trouble that a fit with groups and a mixture can both have."""
     totals = record.totals
-    if record.design.grouping is None:
+    # The user did not choose the groups of a search, and its limits see to their size.
+    if record.design.grouping is None or record.design.is_searched:
         return _of_design(record) + _of_response(record, totals.events.sum(), totals.count.sum())
     return _of_design(record) + _of_groups(record)
 
 
 def _one_sided(record: Record, events: Any, count: Any) -> dict[str, Any]:
-    """Whether there are no events, and whether there are only events."""
+    """Under "no" and "only", whether there are no events and only events. The totals may be arrays."""
     return {
         "no": (events <= 0) & record.family.has_zeros,
         "only": (events >= count) & record.family.has_trials,
@@ -169,43 +170,43 @@ def _of_response(record: Record, events: float, count: float) -> list[str]:
 
 
 def _of_groups(record: Record) -> list[str]:
-    found: list[str] = []
-    if record.design.is_searched:
-        # The user did not choose these groups, and the limits see to their size.
-        return _of_response(record, record.totals.events.sum(), record.totals.count.sum())
+    sentences = []
     if len(record.totals.count) == 1:
-        found.append(
+        sentences.append(
             f"There is a single group, {record.group_names([0])[0]}, so there is nothing to compare."
         )
     elif len(small := record.too_small):
-        found.append(
+        sentences.append(
             f"Too little data to judge {_groups(record, small)}: a group needs more rows than the "
             f"{count_of(record.own_rank, 'coefficient')}. Sharing a model does not show that it is the same."
         )
     for word, marked in _one_sided(record, record.totals.events, record.totals.count).items():
         if marked.any():
-            found.append(f"There are {word} events in {_groups(record, np.flatnonzero(marked))}.")
+            sentences.append(f"There are {word} events in {_groups(record, np.flatnonzero(marked))}.")
     if repeated := _terms_of_groups(record):
-        found.append(
+        sentences.append(
             f"The groups column is also in the formula, in {list_names(repeated)}. Groups that differ only "
             "in that way can share a model. Leave it out of the formula to compare them in full."
         )
-    return found
+    return sentences
 
 
 def _terms_of_groups(record: Record) -> list[str]:
+    """The names of the spans that read a column of the groups."""
     assert record.design.grouping is not None
     columns = set(record.design.grouping.columns)
-    return [term.name for term in record.design.spans if columns.intersection(term.variables)]
+    return [span.name for span in record.design.spans if columns.intersection(span.variables)]
 
 
 def _of_dropped_rows(design: Design) -> list[str]:
+    """A sentence, if many rows were dropped and their response is unlike that of the rest."""
     if design.response_means is None:
         return []
     counts, binary = design.counts, design.family.has_trials
     used, dropped = (f"{mean:.1%}" if binary else format_number(mean) for mean in design.response_means)
     what = f"rate of {design.event}" if binary else f"mean of {design.response}"
-    what += " per unit of exposure" * ("exposure" in design.roles and not binary)
+    if "exposure" in design.roles and not binary:
+        what += " per unit of exposure"
     return [
         f"{1 - counts.used / counts.total:.0%} of the rows were dropped, and their {what} is {dropped}, "
         f"against {used} in the rows used, so the fit may not hold for them. {how_to_keep(design)}"
@@ -213,54 +214,50 @@ def _of_dropped_rows(design: Design) -> list[str]:
 
 
 def _of_aliases(record: Record) -> list[str]:
-    """High powers can differ from a combination of lower ones by less than a float shows."""
-    design, aliased = record.design, record.columns.aliased
-    curves = [
-        term.numeric and len(term.variables) == 1 and (term.width > 1 or bool(term.parents))
-        for term in design.spans
-        for _ in range(term.width)
-    ]
-    sentences = {
-        "Left out, being constant or an exact combination of earlier columns: {}.": False,
-        "Left out, being within rounding of a combination of earlier columns: {}. Lower the degree, or "
-        "centre the variable.": True,
-    }
-    return [
-        sentence.format(list_names(names))
-        for sentence, curve in sentences.items()
-        if (names := [design.columns[column] for column in aliased if curves[column] == curve])
-    ]
+    """The columns that were left out. Those of a polynomial or a spline get their own advice, since a high
+    power can differ from a combination of lower ones by less than a float shows."""
+    design, aliased, sentences = record.design, record.columns.aliased, []
+    is_power = record.per_column(
+        [
+            span.numeric and len(span.variables) == 1 and (span.width > 1 or bool(span.parents))
+            for span in design.spans
+        ]
+    )
+    if exact := list_names(design.columns[j] for j in aliased if not is_power[j]):
+        sentences.append(f"Left out, being constant or an exact combination of earlier columns: {exact}.")
+    if rounded := list_names(design.columns[j] for j in aliased if is_power[j]):
+        sentences.append(
+            f"Left out, being within rounding of a combination of earlier columns: {rounded}. Lower the "
+            "degree, or centre the variable."
+        )
+    return sentences
 
 
 def _of_design(record: Record) -> list[str]:
-    design, found = record.design, _of_dropped_rows(record.design)
+    design, sentences = record.design, _of_dropped_rows(record.design)
     for layout in filter(None, (design.layout, design.gating_layout)):
-        found += [
-            f"{factor.name} is {factor.levels[0]!r} in every row used, so it has no effect to estimate."
-            for factor in layout.terms.values()
-            if factor.levels is not None and len(factor.levels) == 1 and not factor.is_binned
+        sentences += [
+            f"{term.name} is {term.levels[0]!r} in every row used, so it has no effect to estimate."
+            for term in layout.terms.values()
+            if term.levels is not None and len(term.levels) == 1 and not term.is_binned
         ]
-    found += _of_aliases(record)
-    features = {
-        status
-        for status, name in zip(record.relevance.status, record.term_names, strict=True)
-        if name != "Intercept"
-    }
-    features |= {"kept" if effects.any() else "dropped" for effects in record.scoring.effects}
-    features |= {"dropped" for factor in design.tallied if factor.is_binned}
-    if "dropped" in features and "kept" not in features:
-        found.append("Every term was pruned, so the predictions ignore the features.")
-    return list(dict.fromkeys(found))
+    sentences += _of_aliases(record)
+    statuses = set(compress(record.relevance.status, record.term_names != "Intercept"))
+    statuses |= {"kept" if effects.any() else "dropped" for effects in record.scoring.effects}
+    # Bins that merged into one have no span, and so no status.
+    statuses |= {"dropped" for term in design.tallied if term.is_binned}
+    if "dropped" in statuses and "kept" not in statuses:
+        sentences.append("Every term was pruned, so the predictions ignore the features.")
+    return list(dict.fromkeys(sentences))
 
 
 def _not_estimable_terms(record: MultilevelRecord) -> list[str]:
     """Notes on the terms that a group of fair size cannot estimate by itself."""
-    cases = [
-        f"{term} in "
-        + ("every group" if len(groups) == len(record.assignment) else record.describe(groups, 3))
-        for term, groups in zip(record.term_names, record.not_estimable, strict=True)
-        if groups and term not in ("Intercept", *_terms_of_groups(record))
-    ]
+    cases = []
+    for name, groups in zip(record.term_names, record.not_estimable, strict=True):
+        if groups and name not in ("Intercept", *_terms_of_groups(record)):
+            where = "every group" if len(groups) == len(record.assignment) else record.describe(groups, 3)
+            cases.append(f"{name} in {where}")
     if not cases or record.search:
         return []
     listed = "; ".join(cases[:5]) + (f"; and {len(cases) - 5} more" if len(cases) > 5 else "")
@@ -272,16 +269,16 @@ def _not_estimable_terms(record: MultilevelRecord) -> list[str]:
 
 def _of_convergence(record: Record, converged: bool, estimates: Sequence[Estimate]) -> list[str]:
     is_extreme = any(estimate.separated or estimate.at_edge for estimate in estimates)
-    found = []
+    sentences = []
     if not converged:
-        found.append(
+        sentences.append(
             "The fit did not converge, so its numbers may be off. Raise Control(max_iterations=...)."
         )
     if record.family.is_restricted and (is_extreme or not converged):
-        found.append(
+        sentences.append(
             f"The {record.family.link} link may be pushing means out of range: try the default link."
         )
-    return found
+    return sentences
 
 
 def _groups(record: Record, groups: Collection[int]) -> str:
@@ -289,11 +286,12 @@ def _groups(record: Record, groups: Collection[int]) -> str:
 
 
 def _separators(record: Record, estimate: Estimate) -> str:
+    """The words " by x and z", if the columns that separate the response are known."""
     names = [record.design.columns[column] for column in estimate.separating or ()]
     return f" by {list_names(names, 5)}" if names else ""
 
 
-def _unmeasured(record: Record, estimates: Iterable[Estimate | None]) -> list[str]:
+def _of_too_few_clusters(record: Record, estimates: Iterable[Estimate | None]) -> list[str]:
     marks = [each.unmeasured & each.estimable_columns for each in estimates if each and each.cov]
     if not np.any(marks):
         return []
@@ -305,6 +303,7 @@ def _unmeasured(record: Record, estimates: Iterable[Estimate | None]) -> list[st
 
 
 def _remedy(estimates: Iterable[Estimate]) -> str:
+    """The end of a sentence about separation: what was fitted in place of maximum likelihood."""
     is_firth = any(estimate.is_firth for estimate in estimates)
     instead = "is Firth's" if is_firth else "has a weak prior, and its tests are rough"
     return f"so maximum likelihood has no finite answer. The unpruned fit {instead}."

@@ -17,25 +17,23 @@ _NOTABLE_COST = 0.005
 
 def multilevel_verdict(record: MultilevelRecord) -> str:
     """The conclusion, in a sentence or two."""
-    assert record.design.grouping is not None
-    found = _of_search(record) if record.design.is_searched else _finding(record)
+    text = _search_finding(record) if record.design.is_searched else _finding(record)
     if (vary := record.options.vary) is not None:
         names = [name for name in vary if name != "Intercept"]
         tested = f"the intercept and {list_names(names, 5)} were" if names else "the intercepts were"
-        found += f" Only {tested} tested: vary= takes the rest to be shared."
-    return " ".join([*missed_curve_advice(record), found])
+        text += f" Only {tested} tested: vary= takes the rest to be shared."
+    return " ".join([*missed_curve_advice(record), text])
 
 
 def missed_curve_advice(record: Record) -> list[str]:
     """A sentence, if curves would explain why the groups differ."""
     if not (isinstance(record, MultilevelRecord) and record.missed_curves):
         return []
-    factors = {
-        record.design.spans[t].start: factor for t, (factor, _) in record.design.layout.main_effects.items()
-    }
-    names = [spelt(factors[column].expression.columns[0]) for column in record.missed_curves]
-    curves = " + ".join(f"s({name})" for name in names)
-    old = list_names(factors[column].expression.name for column in record.missed_curves)
+    layout = record.design.layout
+    by_column = {layout.spans[t].start: effect.term for t, effect in layout.main_effects.items()}
+    terms = [by_column[column] for column in record.missed_curves]
+    curves = " + ".join(f"s({spelt(term.expression.columns[0])})" for term in terms)
+    old = list_names(term.name for term in terms)
     what = "slopes" if record.roots[1].rejects(record.options.alpha) else "intercepts"
     return [
         f"A curve that the formula misses explains why the groups' {what} differ: write {curves} in place "
@@ -43,8 +41,7 @@ def missed_curve_advice(record: Record) -> list[str]:
     ]
 
 
-def _of_search(record: MultilevelRecord) -> str:
-    assert record.design.grouping is not None
+def _search_finding(record: MultilevelRecord) -> str:
     tried = count_of(count_tried(record.search), "candidate")
     if not record.search or np.isnan(record.search[0].test.log_p_adjusted):
         return "The search had no candidate that it could test, so there is one model."
@@ -52,27 +49,17 @@ def _of_search(record: MultilevelRecord) -> str:
     p = f"p = {format_probability(best.test.log_p_adjusted)}, allowing for the search"
     if record.design.rule:
         return f"Of {tried}, {best.name} parts the rows best ({p}). {_finding(record)}"
+    text = f"The search of {tried} found no segments, so there is one model."
     if best.test.rejects(record.options.alpha):
         return (
-            f"The search of {tried} found no segments, so there is one model. The slopes vary with "
-            f"{best.name} ({p}), but not so that large enough segments can be told apart."
+            f"{text} The slopes vary with {best.name} ({p}), but not so that large enough segments can be "
+            "told apart."
         )
-    return (
-        f"The search of {tried} found no segments, so there is one model. The nearest was {best.name} ({p})."
-    )
-
-
-def _forced_merges(record: MultilevelRecord) -> list[str]:
-    forced = (
-        step.action == "merge"
-        and np.isnan(step.test.log_p_adjusted)
-        and step.test.rejects_unadjusted(record.options.alpha)
-        for step in record.steps
-    )
-    return ["The limits on the models' size and number have merged groups that differ."] * any(forced)
+    return f"{text} The nearest was {best.name} ({p})."
 
 
 def _finding(record: MultilevelRecord) -> str:
+    """Whether the groups differ, and how many models they have."""
     options, test, n_models = record.options, record.deciding_test, len(record.models)
     groups, differ = count_of(len(record.assignment), "group"), test.rejects(options.alpha)
     p = format_probability(test.log_p_adjusted)
@@ -99,18 +86,8 @@ def _finding(record: MultilevelRecord) -> str:
     return f"{groups} need {n_models:,} models: one model for all is rejected (p = {p})."
 
 
-def remarks(record: MultilevelRecord) -> list[str]:
-    """What the conclusion alone would hide."""
-    return (
-        _assumed_shared(record)
-        + _power(record)
-        + _unparted_slopes(record)
-        + _merging_cost(record)
-        + _forced_merges(record)
-    )
-
-
 def _needs(record: MultilevelRecord) -> str:
+    """The end of the sentence "5 groups need ...", in sets of slopes and intercepts."""
     n_sets, n_models = record.n_slope_sets, len(record.models)
     slopes = "one set of slopes" if n_sets == 1 else f"{n_sets:,} sets of slopes"
     if not record.information.slopes:
@@ -119,22 +96,31 @@ def _needs(record: MultilevelRecord) -> str:
         return f"{slopes}, and each keeps its own intercept"
     if n_models > n_sets:
         return f"{slopes} and {n_models:,} intercepts"
-    return f"{n_models:,} models: {slopes}" + ", each with its own intercept" * record.columns.has_constant
+    intercepts = ", each with its own intercept" if record.columns.has_constant else ""
+    return f"{n_models:,} models: {slopes}{intercepts}"
+
+
+def remarks(record: MultilevelRecord) -> list[str]:
+    """The paragraphs that follow the conclusion, with what it alone would hide."""
+    writers = (_assumed_shared, _detectable_difference, _unparted_slopes, _merging_cost, _forced_merges)
+    return [text for write in writers for text in write(record)]
 
 
 def _assumed_shared(record: MultilevelRecord) -> list[str]:
-    design, found = record.design, []
+    """The shapes and coded factors, in which the groups were not tested."""
+    design, sentences = record.design, []
     shaped = design.layout.shaped_spans
     if names := [design.spans[t].name for t in shaped if design.spans[t].width > 1]:
-        found.append(
+        sentences.append(
             f"The groups are taken to share the shape of {list_names(names, 4)}: only its scale is tested."
         )
     if names := [factor.name for factor in design.coded.values()]:
-        found.append(f"The levels of {list_names(names, 4)} are taken to be shared, and are not tested.")
-    return [" ".join(found)] * bool(found and record.overall)
+        sentences.append(f"The levels of {list_names(names, 4)} are taken to be shared, and are not tested.")
+    return [" ".join(sentences)] if sentences and record.overall else []
 
 
-def _power(record: MultilevelRecord) -> list[str]:
+def _detectable_difference(record: MultilevelRecord) -> list[str]:
+    """If the groups were not shown to differ, how large a shift of one intercept would have been seen."""
     alpha = record.options.alpha
     if record.search or not record.deciding_test.log_p_adjusted > np.log(alpha) or alpha >= USUAL_POWER:
         return []
@@ -148,16 +134,19 @@ def _power(record: MultilevelRecord) -> list[str]:
             "features too unlike."
         ]
     unit = {IDENTITY: f"in {record.design.response}", LOGIT: "in log-odds"}.get(link, f"on the {link} scale")
-    small = f" ({format_number(largest, 2)} for the least informative group)" * (largest > 1.25 * typical)
+    worst = ""
     if largest == np.inf:
-        small = ", though not in the least informative groups"
+        worst = ", though not in the least informative groups"
+    elif largest > 1.25 * typical:
+        worst = f" ({format_number(largest, 2)} for the least informative group)"
     return [
         f"A difference of about {format_number(typical, 2)} {unit} between one group and the rest would have "
-        f"been seen with {USUAL_POWER:.0%} power{small}. See power()."
+        f"been seen with {USUAL_POWER:.0%} power{worst}. See power()."
     ]
 
 
 def _unparted_slopes(record: MultilevelRecord) -> list[str]:
+    """Any evidence that the slopes differ, although all the groups share one set."""
     if not record.slopes_first or record.n_slope_sets > 1:
         return []
     alpha, slopes = record.options.alpha, record.roots[1]
@@ -184,3 +173,15 @@ def _merging_cost(record: MultilevelRecord) -> list[str]:
         f"Merging the intercepts costs about {record.merging_cost:.1%} of the deviance. For prediction, pass "
         "intercepts='own'."
     ]
+
+
+def _forced_merges(record: MultilevelRecord) -> list[str]:
+    forced = (
+        step.action == "merge"
+        and np.isnan(step.test.log_p_adjusted)
+        and step.test.rejects_unadjusted(record.options.alpha)
+        for step in record.steps
+    )
+    return (
+        ["The limits on the models' size and number have merged groups that differ."] if any(forced) else []
+    )

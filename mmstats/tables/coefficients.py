@@ -1,8 +1,7 @@
-"""Tables that several kinds of result share.
+"""The data frames that describe a fit's coefficients and how its models were found.
 
-The tables of a fit with groups.
-
-A mixture's history, starts and gate, as frames.
+First come those of any fit (collinearity and relevance), then those of any fit with several models, then
+those of known groups, and last those of a mixture.
 """
 
 from collections.abc import Sequence
@@ -19,6 +18,9 @@ from mmstats.models.multilevel.merging import MergeStep
 from mmstats.records.record import Record, SeveralRecord, TermRelevance
 from mmstats.records.several import MixtureRecord, MultilevelRecord
 from mmstats.similarity import chi2_logsf
+
+# What each of the two tests in `MultilevelRecord.roots` compares between the groups.
+ROOT_TESTS = ("intercepts", "slopes")
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,12 +53,11 @@ def relevance_table(record: Record) -> pd.DataFrame:
 
 def combination_table(record: Record) -> pd.DataFrame:
     """A row for each feature of each collinear set."""
+    names, sets = record.design.columns, zip(record.columns.sets, record.relevance.enough, strict=True)
     rows = [
-        (number, record.design.columns[column], abs(weight), int(np.sign(weight)), found.correlation, enough)
-        for number, (found, enough) in enumerate(
-            zip(record.columns.sets, record.relevance.enough, strict=True), 1
-        )
-        for column, weight in zip(found.columns, found.weights, strict=True)
+        (number, names[column], abs(weight), int(np.sign(weight)), collinear.correlation, enough)
+        for number, (collinear, enough) in enumerate(sets, 1)
+        for column, weight in zip(collinear.columns, collinear.weights, strict=True)
     ]
     return pd.DataFrame(rows, columns=["set", "term", "weight", "sign", "correlation", "enough"])
 
@@ -66,8 +67,9 @@ def heterogeneity_table(record: SeveralRecord, status: Sequence[str]) -> pd.Data
 
 
 def statuses(record: SeveralRecord, shown: Bools, coefs: Floats) -> list[str]:
-    """Of each term. ``shown`` marks those that a test shows to vary, and ``coefs`` are all that predict."""
-    starts = [term.start for term in record.design.spans]
+    """For each term: "varies" if it is ``shown`` to by a test, "may vary" if only its ``coefs`` (models or
+    groups × columns) differ, and else "shared" or "dropped"."""
+    starts = [span.start for span in record.design.spans]
     differs = np.logical_or.reduceat((coefs != coefs[0]).any(axis=0), starts)
     return np.select(
         [shown, differs, record.relevance.kept], ["varies", "may vary", "shared"], "dropped"
@@ -97,44 +99,43 @@ def pvalue_columns(tests: Sequence[HypothesisTest] | Floats, of_groups: bool = T
 def comparison_table(
     comparisons: Sequence[Comparison] | Comparisons, labels: Sequence[str], of_groups: bool = False
 ) -> pd.DataFrame:
-    """A row a pair."""
+    """A row for each pair of models, with the test that the two agree."""
     pairs = comparisons if isinstance(comparisons, Comparisons) else Comparisons.of(comparisons)
     names = pd.Index(labels)
     columns = pvalue_columns(pairs.tests, of_groups)
     return pd.DataFrame({"first": names[pairs.first], "second": names[pairs.second]} | columns)
 
 
-ROOTS = ("intercepts", "slopes")
-
-
 def tests_table(record: MultilevelRecord) -> pd.DataFrame:
-    return _table(record.roots, pd.Index(ROOTS, name="test"))
+    return _test_frame(record.roots, pd.Index(ROOT_TESTS, name="test"))
 
 
 def search_table(record: MultilevelRecord) -> pd.DataFrame:
-    found = record.search
-    table = _table(
-        [each.test for each in found],
-        pd.Index([each.name for each in found], name="candidate"),
+    tried = record.search
+    table = _test_frame(
+        [each.test for each in tried], pd.Index([each.name for each in tried], name="candidate")
     )
-    return table.assign(n_groups=[each.n_groups for each in found], gain=[each.gain for each in found])
+    return table.assign(n_groups=[each.n_groups for each in tried], gain=[each.gain for each in tried])
 
 
 def terms_table(record: MultilevelRecord) -> pd.DataFrame:
     """A row a term, with the test of whether it varies."""
-    tests = _table(record.terms(), record.term_names)[["pvalue", "pvalue_adjusted"]]
+    tests = _test_frame(record.terms(), record.term_names)[["pvalue", "pvalue_adjusted"]]
     kept = relevance_table(record)["kept"]
     table = heterogeneity_table(record, term_statuses(record)).join(tests).reindex(kept.index)
     return table.fillna({"status": kept.map({True: "shared", False: "dropped"}), "sd": 0.0})
 
 
 def term_statuses(record: MultilevelRecord) -> list[str]:
-    log_p, scoring = np.array([test.log_p_adjusted for test in record.terms()] or np.nan), record.scoring
+    """The `statuses` of a fit with groups, in which the groups' own intercepts count as differences."""
+    scoring = record.scoring
+    log_p = np.array([test.log_p_adjusted for test in record.terms()] or np.nan)
     coefs = scoring.coefs if scoring.shifts is None else scoring.group_coefs
     return statuses(record, log_p <= np.log(record.options.alpha), coefs)
 
 
 def common_inference(record: MultilevelRecord) -> Wald:
+    """The tests and intervals of the effects averaged over the groups."""
     if record.common is None:
         raise UnavailableError("This model was saved before common effects were estimated. Fit it again.")
     return record.wald(record.common)
@@ -149,29 +150,32 @@ def common_table(record: MultilevelRecord) -> pd.DataFrame:
         "df": wald.df,
         "conf_low": low,
         "conf_high": high,
+        "pvalue": np.exp(wald.log_pvalues),
     }
-    return pd.DataFrame(columns | {"pvalue": np.exp(wald.log_pvalues)}, record.design.columns, copy=True)
+    return pd.DataFrame(columns, record.design.columns, copy=True)
 
 
 def history_table(record: MultilevelRecord, labels: pd.Index) -> pd.DataFrame:
-    steps, values = list(record.steps), labels.tolist()
+    """A row for each join of the tree, if there is one, and then for each step that split or merged the
+    groups, which have these ``labels``."""
+    steps, values = [], labels.tolist()
     if (tree := record.tree) is not None:
-        joins = zip(tree.children.tolist(), tree.heights, strict=True)
-        steps = [
-            MergeStep("join", tuple(map(tree.leaves, pair)), HypothesisTest(q, 0), tested="")
-            for pair, q in joins
-        ] + steps
+        for pair, height in zip(tree.children.tolist(), tree.heights, strict=True):
+            parts = tuple(map(tree.leaves, pair))
+            steps.append(MergeStep("join", parts, HypothesisTest(height, 0), tested=""))
+    steps += record.steps
     columns = {
         "action": [step.action for step in steps],
         "parts": [tuple(tuple(values[group] for group in part) for part in step.parts) for step in steps],
         "n_groups": [sum(map(len, step.parts)) for step in steps],
+        **pvalue_columns([step.test for step in steps]),
+        "tested": [step.tested for step in steps],
     }
-    tests = pvalue_columns([step.test for step in steps])
-    tested = {"tested": [step.tested for step in steps]}
-    return pd.DataFrame(columns | tests | tested, pd.RangeIndex(1, len(steps) + 1, name="step"))
+    return pd.DataFrame(columns, pd.RangeIndex(1, len(steps) + 1, name="step"))
 
 
-def _table(tests: Sequence[HypothesisTest], index: pd.Index) -> pd.DataFrame:
+def _test_frame(tests: Sequence[HypothesisTest], index: pd.Index) -> pd.DataFrame:
+    """A row a test. One that could not be made, or that an old file lacks, has NaN for its statistic."""
     table = pd.DataFrame(pvalue_columns(tests or [UNTESTED] * len(index)), index)
     table.loc[table["log_pvalue"].isna(), ["s_score", "statistic"]] = np.nan
     return table
@@ -179,11 +183,10 @@ def _table(tests: Sequence[HypothesisTest], index: pd.Index) -> pd.DataFrame:
 
 def mixture_history_table(record: MixtureRecord) -> pd.DataFrame:
     """A row for the components that emptied, for each merge, and for each test."""
-    alpha = record.options.alpha
-    size = max([len(record.models), *(merge.size for merge in record.merges)])
-    steps: list[dict] = [{"action": "empty", "before": size + record.emptied, "after": size}] * bool(
-        record.emptied
-    )
+    alpha, steps = record.options.alpha, []
+    if record.emptied:
+        size = max([len(record.models), *(merge.size for merge in record.merges)])
+        steps.append({"action": "empty", "before": size + record.emptied, "after": size})
     steps += [
         {
             "action": "merge",
@@ -198,7 +201,7 @@ def mixture_history_table(record: MixtureRecord) -> pd.DataFrame:
         {
             "action": "split" if each.test.rejects(alpha) else "keep",
             "before": each.size - 1,
-            "after": each.size - (not each.test.rejects(alpha)),
+            "after": each.size if each.test.rejects(alpha) else each.size - 1,
             "statistic": each.test.statistic,
             "pvalue": np.exp(each.test.log_p),
             "pvalue_adjusted": np.exp(each.test.log_p_adjusted),
@@ -213,7 +216,7 @@ def mixture_history_table(record: MixtureRecord) -> pd.DataFrame:
 
 
 def start_table(record: MixtureRecord) -> pd.DataFrame:
-    """A row a start."""
+    """A row for each starting point from which the mixture was fitted."""
     names = ["components", "kept", "objective", "llf", "steps", "converged", "trace"]
     rows = [[getattr(start, name) for name in names] for start in record.starts]
     return pd.DataFrame(rows, pd.RangeIndex(1, len(rows) + 1, name="start"), names)
@@ -222,17 +225,16 @@ def start_table(record: MixtureRecord) -> pd.DataFrame:
 def gate_table(record: MixtureRecord) -> pd.DataFrame:
     """The log odds of each later model against the first."""
     gate, unpruned, rows = record.scoring.gate, record.unpruned.gate, []
-    assert gate is not None
-    assert unpruned is not None
+    assert gate is not None and unpruned is not None
     # A constant column has no coefficient of its own.
     shown = [0, *(j for j in range(1, gate.shape[1]) if gate[:, j].any() or unpruned[:, j].any())]
     terms = np.array(["Intercept", *(record.design.gating_columns or ())])[shown].tolist()
     for k, label in enumerate(record.scoring.labels[1:], 1):
-        estimate, alone = ((table[k] - table[0])[shown] for table in (gate, unpruned))
+        estimate, unshrunk = ((table[k] - table[0])[shown] for table in (gate, unpruned))
         errors = record.gate_errors(k)[shown]
-        log_p = chi2_logsf((alone / errors) ** 2, 1)
+        log_p = chi2_logsf((unshrunk / errors) ** 2, 1)
         rows += [
-            (label, *row) for row in zip(terms, estimate, alone, errors, np.exp(log_p), log_p, strict=True)
+            (label, *row) for row in zip(terms, estimate, unshrunk, errors, np.exp(log_p), log_p, strict=True)
         ]
     return pd.DataFrame(
         rows, columns=["model", "term", "estimate", "unpruned", "std_error", "pvalue", "log_pvalue"]

@@ -2,8 +2,8 @@
 
 `effect_tables` gives one `EffectTable` for each main effect and each interaction. A table knows its term's
 effect at each point, with the errors and the rows there; each row's part of the linear predictor; and the
-term's cells in a scorecard or a rating table. `effects`, `bins`, `relativities`, `scorecard`, `reasons` and
-the plots are views of these tables, and never ask what kind of term they have.
+term's cells in a printed scorecard or rating table. `effects`, `bins`, `relativities`, `scorecard`,
+`reasons` and the plots are views of these tables, and never ask what kind of term they have.
 """
 
 import math
@@ -32,7 +32,7 @@ from mmstats.scoring.snapshot import LevelTotals
 from mmstats.tables.anova import Inferred
 from mmstats.terms.base import ColumnMoments, Grid, Term
 
-MAX_RATING_CELLS, MAX_SCORECARD_CELLS = 20_000, 100_000
+_MAX_RATING_ROWS, _MAX_SCORECARD_ROWS = 20_000, 100_000
 _COLUMNS = ["term", "value", "rows", "effect", "conf_low", "conf_high"]
 
 
@@ -61,7 +61,7 @@ class EffectTable(ABC):
 
     @property
     def shape(self) -> ShapeRecord:
-        """What the fit recorded of it beyond its coefficients, which may be nothing."""
+        """What the fit recorded of a curve, of bins or of a large factor. Any other term's is empty."""
         return next((each for each in self.record.shapes if each.name == self.name), ShapeRecord(self.name))
 
     @property
@@ -69,11 +69,8 @@ class EffectTable(ABC):
         """The rows, events and exposure at each level of each of its terms that has levels, by the term's
         name."""
         names = {term.name for term in self.terms.values()}
-        return {
-            each.name: each
-            for each in self.record.require_development("relativities()").levels()
-            if each.name in names
-        }
+        levels = self.record.require_development("relativities()").levels()
+        return {totals.name: totals for totals in levels if totals.name in names}
 
     @property
     @abstractmethod
@@ -83,18 +80,20 @@ class EffectTable(ABC):
     @property
     @abstractmethod
     def points(self) -> Points | None:
-        """None for an interaction or a basis, which no one row of values can show."""
+        """The effect at each point. An interaction, or a basis such as bs(), has none."""
 
     @abstractmethod
     def band(self, wald: Wald | None, alpha: float) -> tuple[Floats, Floats]:
-        """The ends of the interval at each of the `points`, for the one model whose tests these are."""
+        """The lower and upper limits of the effect at each of the `points`, in a record of one model.
+        ``wald`` has that model's unpruned fit, if there is one."""
 
     @abstractmethod
     def contribution(self, encoded: Encoded) -> Floats:
         """Its part of each row's linear predictor, less that of the fit's average row."""
 
     def is_read_with(self, other: "EffectTable") -> bool:
-        """Whether the share of a prediction that each has depends on how the two are coded."""
+        """Whether the two must be added up to make one reason, because the way in which a prediction is split
+        between them depends on their coding."""
         return other is self
 
     @abstractmethod
@@ -119,9 +118,9 @@ class EffectTable(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class ColumnEffects(EffectTable):
+class _ColumnEffects(EffectTable):
     """Effects that are coefficients of the design's span at this ``position``. A term with a single level has
-    no span. A main effect has its ``coding``."""
+    no span. A main effect has a ``coding``: the values of its columns at each of its points."""
 
     position: int | None
     coding: Floats | None
@@ -141,7 +140,8 @@ class ColumnEffects(EffectTable):
     def grid(self) -> Grid | None:
         if self.coding is None:
             return None
-        (term,), columns, shape = self.terms.values(), self.record.columns, self.shape
+        (term,) = self.terms.values()
+        columns, shape = self.record.columns, self.shape
         moments = ColumnMoments(
             columns.mean[self.columns], columns.sd[self.columns], columns.is_indicator[self.columns]
         )
@@ -158,7 +158,7 @@ class ColumnEffects(EffectTable):
         return Points(grid.values, rows, self.record.scoring.coefs[:, self.columns] @ grid.contrasts.T)
 
     def band(self, wald: Wald | None, alpha: float) -> tuple[Floats, Floats]:
-        """That of a term with a recorded prior is its posterior's, and any other is the unpruned fit's."""
+        """A curve whose prior was recorded has a posterior band. Any other term has the unpruned fit's."""
         assert self.grid is not None and self.points is not None
         contrasts, root = self.grid.contrasts, self.shape.prior
         if wald is None or wald.estimate.cov is None:
@@ -190,7 +190,7 @@ class ColumnEffects(EffectTable):
         return self.record.scoring.weighted_sum(encoded, centred, self.columns)
 
     def is_read_with(self, other: EffectTable) -> bool:
-        if not isinstance(other, ColumnEffects) or self.position is None or other.position is None:
+        if not isinstance(other, _ColumnEffects) or self.position is None or other.position is None:
             return other is self
         is_parent = other.position in self.record.design.spans[self.position].parents
         return is_parent or set(self.variables) == set(other.variables)
@@ -199,9 +199,9 @@ class ColumnEffects(EffectTable):
         assert self.position is not None
         layout = self.record.design.layout.subset([self.position])
         labels = [self._cell_labels(term) for term in layout.terms.values()]
-        if math.prod(map(len, labels)) > MAX_SCORECARD_CELLS:
+        if math.prod(map(len, labels)) > _MAX_SCORECARD_ROWS:
             raise LimitError(
-                f"{self.name} has more than {MAX_SCORECARD_CELLS:,} cells, too many for a scorecard."
+                f"{self.name} has more than {_MAX_SCORECARD_ROWS:,} cells, too many for a scorecard."
             )
         cells = np.array(list(product(*map(range, map(len, labels)))))
         x = layout.at_points(dict(zip(layout.terms, cells.T, strict=True)))
@@ -219,23 +219,28 @@ class ColumnEffects(EffectTable):
         return labels
 
     def find_cells(self, encoded: Encoded, parts: Floats, tolerance: float) -> Ints:
-        """It takes any cell that has the row's part of the predictor, since all such have the same points."""
+        """A row gets the cell whose part of the predictor is nearest its own. Cells that tie have the same
+        points, so any of them will do."""
         scoring = self.record.scoring
-        own = scoring.weighted_sum(encoded, encoded.x[:, self.columns].T, self.columns)
+        row_parts = scoring.weighted_sum(encoded, encoded.x[:, self.columns].T, self.columns)
         model: Any = 0 if scoring.is_single else scoring.model_of(encoded)
-        cells = np.zeros(len(own), np.intp)
+        cells = np.zeros(len(row_parts), np.intp)
         for m, values in enumerate(parts):
-            order, rows = np.argsort(values), slice(None) if len(parts) == 1 else model == m
-            cells[rows] = order[cuts_reached(values[order][:-1] + np.diff(values[order]) / 2, own[rows])]
-        return np.where(np.abs(parts[model, cells] - own) > tolerance, -1, cells)
+            order = np.argsort(values)
+            midpoints = values[order][:-1] + np.diff(values[order]) / 2
+            rows = slice(None) if len(parts) == 1 else model == m
+            cells[rows] = order[cuts_reached(midpoints, row_parts[rows])]
+        return np.where(np.abs(parts[model, cells] - row_parts) > tolerance, -1, cells)
 
     def relativities(
         self, source: Inferred, bases: Mapping[str, int], alpha: float
     ) -> dict[frozenset[str], dict[str, Any]]:
-        """An interaction's rows are what it adds to the terms below it, so it brings the rows of those
-        too."""
-        layout, found = self.record.design.layout, {}
-        for codes in subsets(list(self.terms))[1:] if self.position is not None else ():
+        """An interaction's rows are what it adds to its main effects and lower interactions, so the rows of
+        those are returned too."""
+        if self.position is None:
+            return {}
+        layout, tables = self.record.design.layout, {}
+        for codes in subsets(list(self.terms))[1:]:
             terms = [self.terms[code] for code in codes]
             # A main effect lists its base too, unless that is only the 0 of a number.
             lists_base = len(terms) == 1 and bool(terms[0].levels or terms[0].is_shaped)
@@ -243,28 +248,29 @@ class ColumnEffects(EffectTable):
                 [at for at in range(len(self.terms[code].points)) if lists_base or at != bases[code]]
                 for code in codes
             ]
-            if math.prod(map(len, places)) > MAX_RATING_CELLS:
+            if math.prod(map(len, places)) > _MAX_RATING_ROWS:
                 raise LimitError(
-                    f"A rating table takes at most {MAX_RATING_CELLS:,} cells of one interaction."
+                    f"A rating table takes at most {_MAX_RATING_ROWS:,} cells of one interaction."
                 )
             cells = np.array(list(product(*places)), dtype=np.intp).reshape(-1, len(codes))
             rows = np.zeros((len(cells), len(layout.columns)))
+            # A difference of differences: each subset of the terms leaves its base, with alternating signs.
             for moved in subsets(codes):
                 points = {code: np.full(len(cells), bases[code]) for code in layout.terms}
                 points |= {code: cells[:, codes.index(code)] for code in moved}
                 rows += (-1) ** (len(codes) - len(moved)) * layout.at_points(points)
             labels = [[term.points[at] for term, at in zip(terms, cell, strict=True)] for cell in cells]
-            found[frozenset(codes)] = {
+            tables[frozenset(codes)] = {
                 "term": [":".join(term.name for term in terms)] * len(cells),
-                "level": [own[0] if len(own) == 1 else ":".join(map(str, own)) for own in labels],
+                "level": [label[0] if len(label) == 1 else ":".join(map(str, label)) for label in labels],
                 "estimate": rows @ self.record.scoring.coefs[0],
                 **source.of_rows(rows, alpha),
             }
-        return found
+        return tables
 
 
 @dataclass(frozen=True, eq=False)
-class LevelEffects(EffectTable):
+class _LevelEffects(EffectTable):
     """The random intercepts of the factor at this ``position`` among those that are held as codes. All the
     models share them, and a new level has none."""
 
@@ -313,8 +319,9 @@ class LevelEffects(EffectTable):
     def relativities(
         self, source: Inferred, bases: Mapping[str, int], alpha: float
     ) -> dict[frozenset[str], dict[str, Any]]:
-        """They have no unpruned estimate, and so no p-value."""
-        (code,), unknown = self.terms, np.full(len(self._effects), np.nan)
+        """Random intercepts have no unpruned estimate, and so no p-value."""
+        (code,) = self.terms
+        unknown = np.full(len(self._effects), np.nan)
         errors = np.hypot(self._errors, self._errors[bases[code]])
         errors[bases[code]] = 0
         effects, reach = self._effects - self.base_effect(bases), quantile(alpha, np.inf) * errors
@@ -336,19 +343,19 @@ class LevelEffects(EffectTable):
 
 
 def effect_tables(record: Record) -> list[EffectTable]:
-    """In the order of the design's spans, then any bins that merged into one, and last the factors held as
-    codes."""
+    """A table for each span but the intercept's, then for any bins that merged into one, and last for each
+    coded factor."""
     design, layout = record.design, record.design.layout
     tables: list[EffectTable] = []
     codings = {t: effect.coding for t, effect in layout.main_effects.items()}
     for t, span in enumerate(layout.spans):
         if terms := {code: layout.terms[code] for code in layout.codes_of(t)}:
-            tables.append(ColumnEffects(record, span.name, terms, t, codings.get(t)))
+            tables.append(_ColumnEffects(record, span.name, terms, t, codings.get(t)))
     for code, term in layout.terms.items():
         if len(term.points) == 1 and term in design.tallied:
-            tables.append(ColumnEffects(record, term.name, {code: term}, None, np.zeros((1, 0))))
+            tables.append(_ColumnEffects(record, term.name, {code: term}, None, np.zeros((1, 0))))
     for place, (code, factor) in enumerate(design.coded.items()):
-        tables.append(LevelEffects(record, factor.name, {code: factor}, place))
+        tables.append(_LevelEffects(record, factor.name, {code: factor}, place))
     return tables
 
 
@@ -358,15 +365,8 @@ def effects_frame(record: Record, wald: Wald | None, alpha: float) -> pd.DataFra
     for table in effect_tables(record):
         if (points := table.points) is not None:
             effect, (low, high) = points.effects[0], table.band(wald, alpha)
-            values = pd.Series(points.values, dtype=object)
-            columns = (
-                table.name,
-                values,
-                points.rows,
-                effect,
-                np.minimum(low, effect),
-                np.maximum(high, effect),
-            )
+            low, high = np.minimum(low, effect), np.maximum(high, effect)
+            columns = (table.name, pd.Series(points.values, dtype=object), points.rows, effect, low, high)
             frames.append(pd.DataFrame(dict(zip(_COLUMNS, columns, strict=True))))
     return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=_COLUMNS)
 
@@ -377,32 +377,31 @@ def average_sizes(record: Record, coefs: Floats) -> dict[str, Floats]:
 
     A range would be set by the last knot of a long tail, which a handful of rows decide.
     """
-    found = {}
+    by_term = {}
     for table in effect_tables(replace(record, scoring=replace(record.scoring, coefs=coefs))):
         if (points := table.points) is not None:
             shares = points.rows / points.rows.sum()
             sizes = np.abs(points.effects) @ shares
             against = points.effects @ (shares * np.sign(points.effects[sizes.argmax()])) < 0
-            found[table.name] = np.where(against, -sizes, sizes)
-    return found
+            by_term[table.name] = np.where(against, -sizes, sizes)
+    return by_term
 
 
 def chosen_effects(table: pd.DataFrame, design: Design, terms: str | Sequence[str] | None) -> pd.DataFrame:
-    """The rows of these terms, which may be named by their columns of the data."""
+    """The rows of an `effects_frame` that are of these terms. "x" also names s(x), if x is no term itself."""
     if terms is None:
         return table
     names, chosen = list(dict.fromkeys(table["term"])), set()
-    columns = {factor.name: factor.expression.columns for factor in design.terms.values()}
+    columns = {term.name: term.expression.columns for term in design.terms.values()}
     for wanted in terms if isinstance(terms, list | tuple) else [terms]:
-        found = [name for name in names if name == wanted] or [
-            name for name in names if columns[name] == (wanted,)
-        ]
-        if not found:
+        exact = [name for name in names if name == wanted]
+        matches = exact or [name for name in names if columns[name] == (wanted,)]
+        if not matches:
             raise OptionError(
                 f"There is no effect of {wanted!r} to show. Choose from {list_names(names)}: the main "
                 "effects that are a factor, one number, s() or bins()."
             )
-        chosen.update(found)
+        chosen.update(matches)
     return table[table["term"].isin(chosen)].reset_index(drop=True)
 
 
@@ -434,8 +433,8 @@ def bins_frame(record: Record) -> pd.DataFrame:
 
 
 def _weights_of_evidence(events: Floats, others: Floats, undefined: bool) -> tuple[Floats, Floats]:
-    """ln(share of the others ÷ share of the events), as scorecards have it, and its part of the
-    divergence."""
+    """Each bin's weight of evidence, ln(share of the non-events ÷ share of the events), and its part of the
+    information value. For a rate or a mean, the exposure or the rows stand for the ``others``."""
     if undefined or np.isnan(events + others).any() or not min(events.sum(), others.sum()) > 0:
         return events * np.nan, events * np.nan
     # Half an event keeps a bin that has none finite.

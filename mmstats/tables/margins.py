@@ -1,7 +1,9 @@
 """Average marginal effects: how far the mean prediction moves with one variable, through every term that
 reads it.
 
-Between which two values a variable is moved in each row, to measure its marginal effect.
+In every row the variable is set to a low and then a high value: the reference level and another, or two
+numbers a small step apart. The effect is the weighted average change in the predicted mean, divided by the
+step. Its error comes from the unpruned fit, by the delta method.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mmstats.arrays import Floats, Ints
+from mmstats.arrays import Bools, Floats, Ints
 from mmstats.data.labels import in_order
 from mmstats.data.rows import FrameRows
 from mmstats.design.design import Design
@@ -23,17 +25,20 @@ from mmstats.inference.wald import quantile
 from mmstats.runtime.lazy import cached_property
 from mmstats.scoring.model import ScoredRows, ScoringModel, weights_of
 from mmstats.similarity import f_logsf
-from mmstats.tables.anova import INFERRED, Inferred
+from mmstats.tables.anova import INFERENCE_COLUMNS, Inferred
 from mmstats.terms.base import Term
 
 # The step of a derivative in standard deviations; and one that is wide enough to cross the jumps of a step
 # function.
 _STEP, _WIDE_STEP = 1e-5, 0.1
-MAX_LEVELS_COMPARED = 200
+_MAX_LEVELS_COMPARED, _MAX_SUBSETS = 200, 1000
+# A smaller share of the largest entry of a gradient is rounding.
+_ROUNDING = 1e-8
 
 
-class Move(NamedTuple):
-    """A row whose ``distance`` is NaN is left out."""
+class _Move(NamedTuple):
+    """The two values between which a variable is moved in each row. The change in the mean is divided by the
+    ``distance``, and a row in which that is NaN is left out."""
 
     label: str
     low: pd.Series
@@ -41,68 +46,67 @@ class Move(NamedTuple):
     distance: Floats | float = 1.0
 
 
-def moves(name: str, layout: Layout, rows: FrameRows, seen: FrameRows) -> Iterator[Move]:
-    """A slope, or each level against the reference: ``low`` is the same in all. The variable's range and
-    levels are those of the rows ``seen``."""
-    factors = [factor for factor in layout.terms.values() if name in factor.expression.columns]
-    stepped = [factor for factor in factors if factor.levels is not None]
-    if rows.types[name].numeric and len(stepped) < len(factors):
+def _moves(name: str, layout: Layout, rows: FrameRows, seen: FrameRows) -> Iterator[_Move]:
+    """One move for a slope, or one from the reference level to each other level. The variable's range and
+    levels are those of the rows ``seen``. A number with only two values is treated as two levels."""
+    terms = [term for term in layout.terms.values() if name in term.expression.columns]
+    factors = [term for term in terms if term.levels is not None]
+    if rows.types[name].numeric and len(factors) < len(terms):
         values = seen.numbers(name)
         if ((values > np.nanmin(values)) & (values < np.nanmax(values))).any():
-            yield _slope(name, layout, factors, rows, values[~np.isnan(values)])
+            yield _slope_move(name, layout, terms, rows, values[~np.isnan(values)])
             return
-    if len(factors) == 1 == len(stepped) == len(stepped[0].expression.columns):
-        names, codes = stepped[0].points, stepped[0].read(seen, "nan")
+    if len(terms) == len(factors) == 1 and len(factors[0].expression.columns) == 1:
+        names, codes = factors[0].points, factors[0].read(seen, "nan")
     else:
         labels = seen.labels(name)
-        codes = labels.positions(names := in_order(labels.seen()))
+        names = in_order(labels.seen())
+        codes = labels.positions(names)
     # One row of each level lends its value to all the others.
     present, examples = np.unique(codes, return_index=True)
     levels = [(names[code], at) for code, at in zip(present, examples, strict=True) if 0 <= code < len(names)]
-    if len(levels) > MAX_LEVELS_COMPARED:
+    if len(levels) > _MAX_LEVELS_COMPARED:
         raise LimitError(
-            f"{name} has {len(levels):,} levels, and margins() compares at most {MAX_LEVELS_COMPARED}. "
+            f"{name} has {len(levels):,} levels, and margins() compares at most {_MAX_LEVELS_COMPARED}. "
             "Name the other variables, and see effects() for this one."
         )
     if levels:
-        base, first = levels.pop(_reference(layout, stepped, [label for label, _ in levels]))
+        base, first = levels.pop(_reference(layout, factors, [label for label, _ in levels]))
         column = seen.column(name)
         low = column.iloc[np.full(len(rows), first)]
         for label, at in levels:
-            yield Move(f"{label} - {base}", low, column.iloc[np.full(len(rows), at)])
+            yield _Move(f"{label} - {base}", low, column.iloc[np.full(len(rows), at)])
 
 
-def _slope(name: str, layout: Layout, factors: Sequence[Term], rows: FrameRows, seen: Floats) -> Move:
-    """A derivative where the columns have one. Else a difference that reaches the neighbouring values."""
+def _slope_move(name: str, layout: Layout, terms: Sequence[Term], rows: FrameRows, seen: Floats) -> _Move:
+    """A tiny step, which gives a derivative, if the design's columns are smooth in the variable. If they
+    jump, a step wide enough to reach the neighbouring values among those ``seen``."""
     x, index, sd = rows.numbers(name), rows.column(name).index, np.std(seen)
-    kept = ~np.any([each.jumps_at(rows) for each in factors], axis=0)
+    kept = ~np.any([term.jumps_at(rows) for term in terms], axis=0)
     # At the ends of the range a curve goes flat, and a root has no value beyond.
     least, most = np.minimum(seen.min(), x), np.maximum(seen.max(), x)
 
-    def between(low: Floats, high: Floats) -> Move:
+    def between(low: Floats, high: Floats) -> _Move:
         low, high = np.maximum(low, least), np.minimum(high, most)
-        return Move(
-            "slope", pd.Series(low, index), pd.Series(high, index), np.where(kept, high - low, np.nan)
-        )
+        distance = np.where(kept, high - low, np.nan)
+        return _Move("slope", pd.Series(low, index), pd.Series(high, index), distance)
 
-    def variation(move: Move) -> Floats:
+    def variation(move: _Move) -> Floats:
         """How far each column moves for a unit of the variable, over all the rows."""
-        (low, below, _), (high, above, _) = (
-            encode_matrix(layout, FrameRows(rows.frame, rows.types, {name: each}), kept, "nan")
-            for each in (move.low, move.high)
-        )
-        used = below & above & (move.distance > 0)
+        low, has_low = _columns_at(layout, rows, name, move.low, kept)
+        high, has_high = _columns_at(layout, rows, name, move.high, kept)
+        used = has_low & has_high & (move.distance > 0)
         return np.divide(1, move.distance, out=np.zeros(len(x)), where=used) @ np.abs(high - low)
 
     step = _STEP * np.where(x == 0, sd, np.minimum(np.abs(x), sd))
     narrow = between(x - step, x + step)
-    if all(each.expression.column == name and each.levels is None for each in factors):
+    if all(term.expression.column == name and term.levels is None for term in terms):
         return narrow
     values = np.unique(seen)
     below = values.take(np.searchsorted(values, x) - 1, mode="clip")
     above = values.take(np.searchsorted(values, x, "right"), mode="clip")
     wide = between(np.minimum(x - _WIDE_STEP * sd, below), np.maximum(x + _WIDE_STEP * sd, above))
-    if any(each.levels is not None for each in factors):
+    if any(term.levels is not None for term in terms):
         return wide
     # A jump that some rows sit on looks steeper as the step shrinks, and one that none do is not seen.
     fine, coarse = variation(narrow), variation(between(x - 10 * step, x + 10 * step))
@@ -113,23 +117,21 @@ def _reference(layout: Layout, factors: Sequence[Term], labels: list[Any]) -> in
     """The position among the labels of the formula's reference level, or 0."""
     for product in layout.products:
         for code, contrast in product.items():
-            factor = layout.terms[code]
-            if (
-                contrast
-                and contrast.reference is not None
-                and factor in factors
-                and factor.points[contrast.reference] in labels
-            ):
-                return labels.index(factor.points[contrast.reference])
+            if contrast and contrast.reference is not None and layout.terms[code] in factors:
+                reference = layout.terms[code].points[contrast.reference]
+                if reference in labels:
+                    return labels.index(reference)
     return 0
 
 
-_ROUNDING = 1e-8
+def _columns_at(layout: Layout, rows: FrameRows, name: str, values: Any, kept: Bools) -> tuple[Floats, Bools]:
+    """The layout's columns when the variable has these values, and the rows in which they are complete."""
+    return encode_matrix(layout, FrameRows(rows.frame, rows.types, {name: values}), kept, "nan")[:2]
 
 
 class Subset(NamedTuple):
-    """Some rows, by position, with the estimate that serves them, and the coefficients that stand for it in
-    predictions."""
+    """The positions of the ``rows`` over which an effect is averaged. ``source`` has the unpruned estimate
+    that they are tested by, and ``coefs`` is the shrunken counterpart of that estimate."""
 
     label: Any
     rows: Ints | slice
@@ -138,8 +140,8 @@ class Subset(NamedTuple):
 
 
 class _Counterfactual(NamedTuple):
-    """The rows at other values of the variable: the change in its columns and in the offset, and the
-    predicting η."""
+    """The rows at other values of the variable: the ``change`` in its columns, the ``shift`` in the offset,
+    and the linear predictor of the shrunken model."""
 
     change: Floats
     shift: Floats
@@ -148,20 +150,20 @@ class _Counterfactual(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Margins:
-    """``frame`` has the data of the ``encoded`` rows, which are all complete. ``own`` has the fit's own rows,
-    if they are at hand."""
+    """The marginal effects in a ``frame`` of complete rows, which are also ``encoded``. The ``training``
+    rows, if they are at hand, give each variable's range and levels."""
 
     scoring: ScoringModel
     frame: pd.DataFrame
-    own: pd.DataFrame | None
+    training: pd.DataFrame | None
     encoded: Encoded
     subsets: Sequence[Subset]
     alpha: float
 
     def table(self, variables: Sequence[str], by: str | None) -> pd.DataFrame:
         """A row for each subset and each slope or contrast. ``by`` is the column that makes the subsets."""
-        found = [row for name in variables for row in self._of_variable(name)]
-        table = pd.DataFrame(found, columns=["by", "term", "contrast", "estimate", *INFERRED])
+        rows = [row for name in variables for row in self._of_variable(name)]
+        table = pd.DataFrame(rows, columns=["by", "term", "contrast", "estimate", *INFERENCE_COLUMNS])
         table.insert(6, "statistic", table["unpruned"] / table["std_error"].where(table["pvalue"].notna()))
         if by is None:
             return table.drop(columns="by")
@@ -172,9 +174,9 @@ class Margins:
         return self.scoring.eta(self.encoded)
 
     @cached_property
-    def _unpruned(self) -> list[Floats]:
-        """Each subset's η. What its estimate does not cover, as a group's own intercept, is held as it
-        predicts."""
+    def _unpruned_etas(self) -> list[Floats]:
+        """Each subset's linear predictor under its unpruned estimate. Any part that the estimate lacks, such
+        as a group's own intercept, stays as it is in predictions."""
         x = self.encoded.x
         return [
             self._eta[each.rows] + x[each.rows] @ (each.source.wald.estimate.coefs - each.coefs)
@@ -187,22 +189,22 @@ class Margins:
 
     @cached_property
     def _average_row(self) -> tuple[Floats, float]:
-        """The mean of the rows under their information, and that information for each unit of weight."""
+        """The mean row of the design, weighted by Fisher information, and the mean information of a case."""
         family = self.scoring.family
         information = self._weight * family.row_terms(self._eta, family.mean(self._eta)).weight
         return information @ self.encoded.x / information.sum(), information.sum() / self._weight.sum()
 
     def _of_variable(self, name: str) -> Iterator[tuple[Any, ...]]:
+        """The table's rows for one variable."""
         design = self.scoring.design
-        terms = [t for t, term in enumerate(design.spans) if name in term.variables]
-        columns = np.flatnonzero(
-            np.repeat(np.isin(np.arange(len(design.spans)), terms), [term.width for term in design.spans])
-        )
-        layout = design.layout.subset(terms)
+        spans = {t: span for t, span in enumerate(design.spans) if name in span.variables}
+        columns = np.array([j for span in spans.values() for j in range(span.start, span.stop)], np.intp)
+        layout, rows = design.layout.subset(list(spans)), FrameRows(self.frame, design.types)
+        in_offset = {column for offset in design.offsets for column in offset.columns}
+        in_offset.update(design.role_columns.get(role, "") for role in ("offset", "exposure"))
 
-        def side(values: Any) -> _Counterfactual:
-            rows = FrameRows(self.frame, design.types, {name: values})
-            x, complete, _ = encode_matrix(layout, rows, np.ones(len(rows), dtype=bool), "nan")
+        def at(values: pd.Series) -> _Counterfactual:
+            x, complete = _columns_at(layout, rows, name, values, np.ones(len(rows), dtype=bool))
             change = np.where(complete[:, None], x - self.encoded.x[:, columns], np.nan)
             shift = np.zeros(len(rows))
             if name in in_offset:
@@ -211,15 +213,16 @@ class Margins:
             eta = self._eta + self.scoring.weighted_sum(self.encoded, change.T, columns) + shift
             return _Counterfactual(change, shift, eta)
 
-        in_offset = {column for each in design.offsets for column in each.columns}
-        in_offset.update(design.role_columns.get(role, "") for role in ("offset", "exposure"))
-        base, given = None, FrameRows(self.frame, design.types)
-        seen = given if self.own is None or self.own is self.frame else FrameRows(self.own, design.types)
-        for contrast, low, high, step in moves(name, layout, given, seen):
-            base, other = base or side(low), side(high)
-            for subset, eta in zip(self.subsets, self._unpruned, strict=True):
-                yield subset.label, name, contrast, *self._average(subset, eta, columns, base, other, step)
-        if base is None and self.own is None:
+        seen, low = rows, None
+        if self.training is not None and self.training is not self.frame:
+            seen = FrameRows(self.training, design.types)
+        for move in _moves(name, layout, rows, seen):
+            # All the moves of a variable start from the same values.
+            low, high = low or at(move.low), at(move.high)
+            for subset, eta in zip(self.subsets, self._unpruned_etas, strict=True):
+                numbers = self._average(subset, eta, columns, low, high, move.distance)
+                yield subset.label, name, move.label, *numbers
+        if low is None and self.training is None:
             raise UnavailableError(
                 f"{name} has one value in these rows, and the result lacks the fit's own to take another "
                 f"from. Pass more rows with by={name!r}, or name the other variables."
@@ -234,41 +237,50 @@ class Margins:
         high: _Counterfactual,
         step: Floats | float,
     ) -> list[float]:
-        """The estimate that predicts, and the delta method's numbers."""
+        """The subset's average effect under the shrunken model, followed by the `INFERENCE_COLUMNS`. ``eta``
+        is its unpruned linear predictor, and ``columns`` are those that the variable moves."""
         family, rows, coefs = self.scoring.family, subset.rows, subset.source.wald.estimate.coefs
         per_step = np.where(np.isnan(high.eta - low.eta + step), 0, self._weight)[rows]
         with np.errstate(all="ignore"):
             per_step = np.nan_to_num(
                 per_step / per_step.sum() / np.broadcast_to(step, len(self._eta))[rows], posinf=0
             )
-        found, gradient, slopes = np.zeros(2), np.zeros(len(coefs)), np.zeros(len(eta))
-        for sign, each in ((1, high), (-1, low)):
-            change = np.nan_to_num(each.change[rows])
-            moved = eta + change @ coefs[columns] + each.shift[rows]
-            found += sign * np.nan_to_num(family.mean(np.array([each.eta[rows], moved]))) @ per_step
+        # The effects are those of the shrunken model and of the unpruned one, whose gradient this is.
+        effects, gradient, slopes = np.zeros(2), np.zeros(len(coefs)), np.zeros(len(eta))
+        for sign, side in ((1, high), (-1, low)):
+            change = np.nan_to_num(side.change[rows])
+            moved = eta + change @ coefs[columns] + side.shift[rows]
+            effects += sign * np.nan_to_num(family.mean(np.array([side.eta[rows], moved]))) @ per_step
             slope = sign * per_step * family.link.slope(moved)
             slopes += slope
             gradient[columns] += slope @ change
-        gradient, extra = self._at_own_levels(subset.source, gradient + slopes @ self.encoded.x[rows])
-        return [found[0], *_delta_method(subset.source, found[1], gradient, extra, columns, self.alpha)]
+        gradient, extra = self._given_group_intercepts(
+            subset.source, gradient + slopes @ self.encoded.x[rows]
+        )
+        return [effects[0], *_delta_method(subset.source, effects[1], gradient, extra, columns, self.alpha)]
 
-    def _at_own_levels(self, source: Inferred, gradient: Floats) -> tuple[Floats, float]:
-        """The common intercept is as uncertain as the groups are unlike, but the rows keep their own. So the
-        gradient at a fixed average η, and the variance that this average adds, as all the rows measure it."""
+    def _given_group_intercepts(self, source: Inferred, gradient: Floats) -> tuple[Floats, float]:
+        """The gradient with the average linear predictor held fixed, and the variance that this average adds.
+
+        With groups, the common intercept's error includes their differences. That must not widen the
+        interval, since each row stays in its own group, and all the rows measure the average.
+        """
         names = self.scoring.design.columns
         if source.record.scoring.is_single or "Intercept" not in names:
             return gradient, 0.0
-        pull, (centre, information) = gradient[names.index("Intercept")], self._average_row
+        by_intercept = gradient[names.index("Intercept")]
+        centre, information = self._average_row
         variance = np.nan_to_num(source.wald.estimate.dispersion) / information
-        return gradient - pull * centre, float(pull**2 * variance / source.record.totals.weight.sum())
+        extra = by_intercept**2 * variance / source.record.totals.weight.sum()
+        return gradient - by_intercept * centre, float(extra)
 
 
 def _delta_method(
     source: Inferred, value: float, gradient: Floats, extra: float, columns: Ints, alpha: float
 ) -> list[float]:
-    """The numbers `INFERRED` of an effect that moves these ``columns``, with some ``extra`` variance."""
+    """The `INFERENCE_COLUMNS` of an effect that moves these ``columns``, with some ``extra`` variance."""
     wald, sizes = source.wald, source.record.columns.sizes
-    # What differences leave of a zero must not make the effect rest on a coefficient that is not known.
+    # The rounding left by differencing must not make the effect rest on a coefficient that is not known.
     gradient = gradient * (np.abs(gradient / sizes) > _ROUNDING * np.abs(gradient / sizes).max())
     known = source.is_estimable(gradient[None], 1e3 * _ROUNDING)[0]
     rows = (gradient * (wald.known | wald.estimate.unmeasured))[None]
@@ -278,40 +290,34 @@ def _delta_method(
     if not (known and error > 0 and df):
         return [value, *[np.nan] * 4]
     reach, is_chosen = float(quantile(alpha, df)) * error, np.isin(columns, wald.chosen).any()
-    return [
-        value,
-        error,
-        np.nan if is_chosen else float(np.exp(f_logsf((value / error) ** 2, 1, df))),
-        value - reach,
-        value + reach,
-    ]
-
-
-MAX_SUBSETS = 1000
+    pvalue = np.nan if is_chosen else float(np.exp(f_logsf((value / error) ** 2, 1, df)))
+    return [value, error, pvalue, value - reach, value + reach]
 
 
 def margin_subsets(
     rows: ScoredRows, by: str | None, whole: Inferred, models: Mapping[str, Inferred]
 ) -> list[Subset]:
-    """Rows that all belong to one model take its estimate, and any others the common one."""
+    """A subset for each value of ``by``, or one of all the rows. One whose rows all belong to the same model
+    takes that model's estimate, and any other takes the ``whole`` fit's."""
     scoring = whole.record.scoring
     common = scoring.coefs[0] if scoring.pooled is None else scoring.pooled
     if by is None:
         return [Subset(None, slice(None), whole, common)]
-    values, found = rows.column(by, "by"), []
-    if (count := values.nunique()) > MAX_SUBSETS:
+    values, subsets = rows.column(by, "by"), []
+    if (count := values.nunique()) > _MAX_SUBSETS:
         raise LimitError(
-            f"{by} has {count:,} values, and by= takes at most {MAX_SUBSETS:,}. Cut it into bands, as "
+            f"{by} has {count:,} values, and by= takes at most {_MAX_SUBSETS:,}. Cut it into bands, as "
             "with pd.qcut."
         )
     model_of = np.zeros(len(values), np.intp) if scoring.pooled is None else scoring.model_of(rows.encoded)
-    for label, own in values.groupby(values, observed=True).indices.items():
-        model = np.unique(model_of[own])
+    for label, positions in values.groupby(values, observed=True).indices.items():
+        model = np.unique(model_of[positions])
         if len(model) == 1 and model[0] < len(scoring.coefs):
-            found.append(Subset(label, own, models[scoring.labels[model[0]]], scoring.coefs[model[0]]))
+            source, coefs = models[scoring.labels[model[0]]], scoring.coefs[model[0]]
         else:
-            found.append(Subset(label, own, whole, common))
-    return found
+            source, coefs = whole, common
+        subsets.append(Subset(label, positions, source, coefs))
+    return subsets
 
 
 def margin_variables(design: Design, variables: str | Sequence[str] | None) -> list[str]:

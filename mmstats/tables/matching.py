@@ -1,8 +1,9 @@
-"""What each coefficient means, so that the coefficients of two fits are matched only if they mean the same.
+"""Designs restated in one form, so that two fits' coefficients are matched only if they mean the same.
 
 In ``y ~ center(x) * g`` the intercept is the response at the mean of x and the reference level of g, and the
-slope of x is the slope at that level. So a coefficient depends on how its own factors are coded, and on the
-origins of the factors in the terms that it is marginal to.
+slope of x is the slope at that level. So a coefficient depends on how its own terms are coded, and on the
+origins of the other terms in the interactions that contain it. The design may be ours, patsy's or
+formulaic's. What those two call a factor is a term here, and what they call a term is a span.
 """
 
 import difflib
@@ -12,7 +13,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,7 +28,9 @@ from mmstats.formula.lexer import spelt
 from mmstats.formula.transforms import TRANSFORMS
 from mmstats.runtime.lazy import cached_property
 
+# A data column in a term's name, either quoted by Q() or bare.
 _VARIABLE = re.compile(r"""Q\(['"](.+?)['"]\)|(?<![\w.])(?!np\.|pd\.)([^\W\d]\w*)(?!\w|\(|=[^=])""")
+# A colon that joins an interaction, and so is not inside brackets.
 _COLON = re.compile(r":(?![^\[(]*[\])])")
 _SUMMARY = re.compile(r"\b(mean|std|var|min|max|median|quantile|percentile|rank|qcut|zscore)\(")
 _TRANSFORM = re.compile(rf"\b({'|'.join(TRANSFORMS)})\(")
@@ -35,11 +39,11 @@ _TRIAL_ROWS = 1_000
 
 
 @dataclass(frozen=True)
-class FactorCoding:
-    """A factor's ``reference`` level or other ``contrast`` (a row a level), and the numbers that it
-    ``learned`` from the rows.
+class MatchableTerm:
+    """What gives a term's coefficients their meaning: its ``reference`` level or other ``contrast`` (a row a
+    level), and the numbers that it ``learned`` from the rows. A learned NaN matches nothing.
 
-    patsy keeps what it learned private, so its factors are judged by what ``evaluate`` gives for some
+    patsy keeps what it learned private, so its terms are judged by what ``evaluate`` gives for some
     ``trial`` rows.
     """
 
@@ -49,7 +53,7 @@ class FactorCoding:
     evaluate: Callable[[pd.DataFrame], Any] | None = None
     trial: pd.DataFrame | None = None
 
-    def matches(self, other: "FactorCoding") -> bool:
+    def matches(self, other: "MatchableTerm") -> bool:
         if (self.reference, self.contrast) != (other.reference, other.contrast):
             return False
         for trial in (self.trial, other.trial):
@@ -69,33 +73,43 @@ class FactorCoding:
 
 
 @dataclass(frozen=True)
-class CodedColumn:
-    """``coded`` holds those of the column's ``factors`` that do not have a column for every level."""
+class MatchableColumn:
+    """A column, with the names of its ``span`` and of the ``terms`` that it multiplies. Its meaning depends
+    on those that are ``coded``, which are all but the factors with an indicator for every level."""
 
     name: str
-    term: str
-    factors: frozenset[str] = frozenset()
+    span: str
+    terms: frozenset[str] = frozenset()
     coded: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
 class Coding:
-    """The columns of a fit, the factors that they are made of, and the caller's ``constants`` in each
-    factor, where the fit kept them."""
+    """The columns of a fit and, by their `spelling`, the terms that they are made of. ``constants`` has the
+    values of the caller's own variables in each term, if the fit kept them."""
 
-    columns: tuple[CodedColumn, ...]
-    factors: Mapping[str, FactorCoding] = field(default_factory=dict)
-    constants: Mapping[str, FactorCoding] = field(default_factory=dict)
+    columns: tuple[MatchableColumn, ...]
+    terms: Mapping[str, MatchableTerm] = field(default_factory=dict)
+    constants: Mapping[str, MatchableTerm] = field(default_factory=dict)
 
     @cached_property
     def keys(self) -> list[str]:
         """The columns' names, spelt so that two fits agree on them."""
         return [spelling(column.name) for column in self.columns]
 
-    def origins(self, column: CodedColumn) -> set[str]:
-        """The factors at whose zero or reference level the column's coefficient is measured."""
-        above = {other.coded for other in self.columns if column.coded <= other.factors}
-        return {factor for coded in above for factor in coded - column.factors}
+    def origins(self, column: MatchableColumn) -> set[str]:
+        """The terms at whose zero or reference level the column's coefficient is measured."""
+        above = {other.coded for other in self.columns if column.coded <= other.terms}
+        return {term for coded in above for term in coded - column.terms}
+
+
+class _Part(NamedTuple):
+    """One term of a product. Only a factor has ``levels`` and a ``contrast``."""
+
+    name: str
+    levels: Sequence[Any] | None
+    contrast: LevelCoding | None
+    term: MatchableTerm
 
 
 def spelling(name: str) -> str:
@@ -109,82 +123,109 @@ def spelling(name: str) -> str:
 
 
 def plain_coding(names: Iterable[object]) -> Coding:
-    """Columns of which only the names are known."""
-    return Coding(tuple(CodedColumn(str(name), re.sub(r"\[[^\]]*\]", "", str(name))) for name in names))
+    """Restate a design of which only the columns' names are known."""
+    return Coding(tuple(MatchableColumn(str(name), re.sub(r"\[[^\]]*\]", "", str(name))) for name in names))
 
 
 def layout_coding(layout: Layout) -> Coding:
-    """The coding of one of our designs."""
-    builder = _CodingBuilder(layout.columns, [t.name for t in layout.spans for _ in range(t.start, t.stop)])
+    """Restate one of our designs."""
+    products = []
     for product in layout.products:
-        parts: list[_Part] = []
+        parts = []
         for code, contrast in product.items():
-            expression, levels = layout.terms[code].expression, layout.terms[code].levels
-            knots = layout.terms[code].learned_numbers
-            coding = FactorCoding(
-                learned=_learned(expression) + knots, evaluate=partial(_evaluate, expression)
-            )
-            parts.append((expression.name, levels, contrast, coding))
-        builder.add(math.prod(layout.widths(product)), parts)
+            term = layout.terms[code]
+            learned = _learned(term.expression) + term.learned_numbers
+            matchable = MatchableTerm(learned=learned, evaluate=partial(_evaluate, term.expression))
+            parts.append(_Part(term.name, term.levels, contrast, matchable))
+        products.append((math.prod(layout.widths(product)), parts))
     constants = {
-        spelling(e.name): FactorCoding(learned=_numbers(sorted(e.constants.items())))
-        for e in layout.expressions
+        spelling(expression.name): MatchableTerm(learned=_numbers(sorted(expression.constants.items())))
+        for expression in layout.expressions
     }
-    return replace(builder.coding(), constants=constants)
+    spans = [span.name for span in layout.spans for _ in range(span.width)]
+    return replace(_restate(layout.columns, spans, products), constants=constants)
 
 
 def patsy_coding(info: Any, data: Any = None) -> Coding:
-    """The coding of a ``patsy.DesignInfo``, which was learned from ``data`` if the fit kept them."""
-    terms = [name for name, span in info.term_name_slices.items() for _ in range(span.start, span.stop)]
-    builder = _CodingBuilder(info.column_names, terms)
+    """Restate a ``patsy.DesignInfo``, which was learned from ``data`` if the fit kept them."""
     frame = data.iloc[:: len(data) // _TRIAL_ROWS + 1] if isinstance(data, pd.DataFrame) else data
-    for subterm in (subterm for subterms in info.term_codings.values() for subterm in subterms):
-        parts: list[_Part] = []
+    products = []
+    for subterm in chain.from_iterable(info.term_codings.values()):
+        parts = []
         for factor in subterm.factors:
             name, known = factor.name(), info.factor_infos[factor]
             contrast = subterm.contrast_matrices.get(factor)
-            coding = FactorCoding(learned=(np.nan,) if _TRANSFORM.search(name) else _unrecorded(name))
+            term = MatchableTerm(learned=(np.nan,) if _TRANSFORM.search(name) else _unrecorded(name))
             if "(" in name and not _unrecorded(name):
                 trial = _made_up_rows(name) if frame is None else frame
-                coding = replace(coding, evaluate=partial(factor.eval, known.state), trial=trial)
-            parts.append((name, known.categories, contrast and LevelCoding.of(contrast.matrix), coding))
-        builder.add(subterm.num_columns, parts)
-    return builder.coding()
+                term = replace(term, evaluate=partial(factor.eval, known.state), trial=trial)
+            parts.append(_Part(name, known.categories, contrast and LevelCoding.of(contrast.matrix), term))
+        products.append((subterm.num_columns, parts))
+    spans = [name for name, span in info.term_name_slices.items() for _ in range(span.start, span.stop)]
+    return _restate(info.column_names, spans, products)
 
 
 def formulaic_coding(spec: Any) -> Coding:
-    """The coding of a ``formulaic.ModelSpec``."""
-    terms = [str(row.term) for row in spec.structure for _ in row.columns]
-    builder = _CodingBuilder(spec.column_names, ["Intercept" if term == "1" else term for term in terms])
+    """Restate a ``formulaic.ModelSpec``."""
+    products = []
     for row in spec.structure:
-        # formulaic does not say which of a term's columns each of its products made, so they count as one.
-        parts: list[_Part] = []
+        # formulaic does not say which of a span's columns each of its products made, so they count as one.
+        parts = []
         for item in (item for scoped in row.scoped_terms for item in scoped.factors):
-            name, state = item.factor.expr, spec.factor_contrasts.get(item.factor.factor)
-            states = [value for code, value in spec.transform_state.items() if code in name and not state]
-            contrast = state and LevelCoding.of(
-                np.asarray(state.get_coding_matrix(item.reduced), dtype=float)
-            )
-            coding = FactorCoding(learned=_numbers([states, _unrecorded(name)]))
-            parts.append((name, state and state.levels, contrast, coding))
-        builder.add(len(row.columns), parts)
-    return builder.coding()
+            name, factor = item.factor.expr, spec.factor_contrasts.get(item.factor.factor)
+            if factor:
+                contrast = LevelCoding.of(np.asarray(factor.get_coding_matrix(item.reduced), dtype=float))
+                parts.append(_Part(name, factor.levels, contrast, MatchableTerm(learned=_unrecorded(name))))
+            else:
+                states = [state for code, state in spec.transform_state.items() if code in name]
+                learned = _numbers(states) + _unrecorded(name)
+                parts.append(_Part(name, None, None, MatchableTerm(learned=learned)))
+        products.append((len(row.columns), parts))
+    spans = [str(row.term) for row in spec.structure for _ in row.columns]
+    return _restate(spec.column_names, ["Intercept" if span == "1" else span for span in spans], products)
 
 
-def chosen_columns(codings: Sequence[Coding], terms: Any) -> set[str]:
-    """The keys of the columns that ``terms`` names, by their own names or by their terms'."""
+def _restate(
+    names: Sequence[str], spans: Sequence[str], products: Iterable[tuple[int, Sequence[_Part]]]
+) -> Coding:
+    """The design whose columns have these ``names`` and lie in these ``spans``. Its ``products`` come in
+    order, each with its number of columns and the terms that it multiplies."""
+    columns: list[MatchableColumn] = []
+    terms = {}
+    for width, parts in products:
+        start, coded = len(columns), set()
+        for name, levels, contrast, term in parts:
+            if levels is not None and contrast is not None:
+                has_every_level = contrast.dense is None and contrast.reference is None
+                if not width or (has_every_level and not term.learned):
+                    continue
+                if f"{name}[T." in names[start]:
+                    term = replace(term, reference=str(levels[int(contrast.matrix().sum(axis=1).argmin())]))
+                else:
+                    rows = map(tuple, contrast.matrix().round(9).tolist())
+                    term = replace(term, contrast=dict(zip(map(str, levels), rows, strict=True)))
+            terms[spelling(name)] = term
+            coded.add(spelling(name))
+        multiplied = frozenset(spelling(part.name) for part in parts)
+        for j in range(start, start + width):
+            columns.append(MatchableColumn(names[j], spans[j], multiplied, frozenset(coded)))
+    return Coding(tuple(columns), terms)
+
+
+def chosen_columns(designs: Sequence[Coding], terms: Any) -> set[str]:
+    """The keys of the columns that ``terms`` names, by their own names or by their spans'."""
     wanted = list(terms) if isinstance(terms, Iterable) and not isinstance(terms, str) else [terms]
     if not wanted:
         raise OptionError("terms is empty. Name a term, or leave terms out to compare them all.")
     known: dict[str, set[str]] = {}
-    for coding in codings:
-        for column, key in zip(coding.columns, coding.keys, strict=True):
-            for name in (column.term, column.name):
+    for design in designs:
+        for column, key in zip(design.columns, design.keys, strict=True):
+            for name in (column.span, column.name):
                 known.setdefault(spelling(name.replace(" ", "")), set()).add(key)
     chosen: set[str] = set()
     for name in map(str, wanted):
         if (squeezed := spelling(name.replace(" ", ""))) not in known:
-            names = list(dict.fromkeys(column.term for coding in codings for column in coding.columns))
+            names = list(dict.fromkeys(column.span for design in designs for column in design.columns))
             close = difflib.get_close_matches(name, names, 1)
             hint = f"Did you mean {close[0]!r}?" if close else f"The terms are {', '.join(names[:10])}."
             raise OptionError(f"There is no term or column {name!r}. {hint}")
@@ -197,30 +238,31 @@ def clash(first: Coding, second: Coding, key: str) -> str | None:
     for mine, theirs in ((first, second), (second, first)):
         column = mine.columns[mine.keys.index(key)]
         for name in sorted(column.coded | mine.origins(column)):
-            coding, other = mine.factors[name], theirs.factors.get(name)
+            term, other = mine.terms[name], theirs.terms.get(name)
             # Centring moves the origin and leaves the slope as it is.
             if name in column.coded and re.fullmatch(r"center\([^()]*\)", name):
                 continue
-            given, rival = mine.constants.get(name), theirs.constants.get(name)
-            if given and rival and not given.matches(rival):
+            constants, other_constants = mine.constants.get(name), theirs.constants.get(name)
+            if constants and other_constants and not constants.matches(other_constants):
                 return f"{name} was given different constants. Give both the same"
             if other is None:
-                name, other = _recoded(name, mine, theirs)
-            if other is not None and not coding.matches(other):
-                return _reason(name, *((coding, other) if mine is first else (other, coding)))
+                name, other = _counterpart(name, mine, theirs)
+            if other is not None and not term.matches(other):
+                return _reason(name, term, other) if mine is first else _reason(name, other, term)
     return None
 
 
-def _recoded(name: str, mine: Coding, theirs: Coding) -> tuple[str, FactorCoding | None]:
-    """The factor, if any, that the other fit has in place of this one."""
+def _counterpart(name: str, mine: Coding, theirs: Coding) -> tuple[str, MatchableTerm | None]:
+    """The term that the other fit has in place of this one, such as log(x) for x, with the variable that both
+    read. If there is none, the term's own name and None."""
     variable = _variable(name)
-    for rival, coding in theirs.factors.items():
-        if rival not in mine.factors and _variable(rival) == variable:
-            return variable, coding if coding.has_levels else FactorCoding(learned=(np.nan,))
+    for other_name, term in theirs.terms.items():
+        if other_name not in mine.terms and _variable(other_name) == variable:
+            return variable, term if term.has_levels else MatchableTerm(learned=(np.nan,))
     return name, None
 
 
-def _reason(name: str, first: FactorCoding, second: FactorCoding) -> str:
+def _reason(name: str, first: MatchableTerm, second: MatchableTerm) -> str:
     if re.match(r"(s|bins)\(", name):
         return (
             f"{name} took another shape in each. Give both the same, as in bins(x, cuts=[...]) or "
@@ -241,59 +283,20 @@ def _reason(name: str, first: FactorCoding, second: FactorCoding) -> str:
 
 
 def _variable(name: str) -> str:
-    found = _VARIABLE.search(name)
-    return name if found is None else found[1] or found[2]
-
-
-# A factor's name, levels and contrast, and what it learned.
-_Part = tuple[str, Sequence[Any] | None, LevelCoding | None, FactorCoding]
-
-
-class _CodingBuilder:
-    """Collects a design's products of factors, in order."""
-
-    def __init__(self, names: Sequence[str], terms: Sequence[str]) -> None:
-        self.names, self.terms = names, terms
-        self.columns: list[CodedColumn] = []
-        self.factors: dict[str, FactorCoding] = {}
-
-    def add(self, width: int, parts: Sequence[_Part]) -> None:
-        start, coded = len(self.columns), set()
-        for name, levels, contrast, coding in parts:
-            if levels is not None and contrast is not None:
-                if not width or (
-                    contrast.dense is None and contrast.reference is None and not coding.learned
-                ):
-                    continue
-                if f"{name}[T." in self.names[start]:
-                    coding = replace(
-                        coding, reference=str(levels[int(contrast.matrix().sum(axis=1).argmin())])
-                    )
-                else:
-                    rows = map(tuple, contrast.matrix().round(9).tolist())
-                    coding = replace(coding, contrast=dict(zip(map(str, levels), rows, strict=True)))
-            self.factors[spelling(name)] = coding
-            coded.add(spelling(name))
-        factors = frozenset(spelling(part[0]) for part in parts)
-        self.columns += [
-            CodedColumn(self.names[j], self.terms[j], factors, frozenset(coded))
-            for j in range(start, start + width)
-        ]
-
-    def coding(self) -> Coding:
-        return Coding(tuple(self.columns), self.factors)
+    """The first data column in a term's name."""
+    match = _VARIABLE.search(name)
+    return name if match is None else match[1] or match[2]
 
 
 def _learned(expression: Expression) -> tuple[float, ...]:
+    """The means, variances and knots that an expression's transforms learned from the rows."""
     states: list[Any] = []
     for step in expression.steps:
         state = expression.states.get(step.index, {})
         if "squares" in state:
             states.append([state.get("mean"), state["squares"] / state["count"]])
         elif step.kind in ("cr", "cc"):
-            states.append(
-                [state.get(name) for name in ("lower_bound", "knots", "upper_bound", "constraints")]
-            )
+            states += map(state.get, ("lower_bound", "knots", "upper_bound", "constraints"))
         else:
             states.append(state["knots"] if step.kind == "bs" else sorted(state.items()))
     return _numbers(states)
@@ -304,14 +307,14 @@ def _evaluate(expression: Expression, data: Any) -> Any:
 
 
 def _made_up_rows(name: str) -> pd.DataFrame:
-    """Values of a factor's variables, within its bounds if it states them: patsy's bs() takes no others."""
+    """Values of a term's variables, within its bounds if it states them: patsy's bs() takes no others."""
     bounds = dict(re.findall(r"(lower|upper)_bound=(-?\d+\.?\d*)[,)]", name))
     values = np.linspace(float(bounds.get("lower", 0)), float(bounds.get("upper", 1)), _TRIAL_ROWS)
     # A later name may be a constant of the caller's, which is better not hidden unless a transform needs it.
-    found = _VARIABLE.findall(name)[: None if _TRANSFORM.search(name) else 1]
-    return pd.DataFrame(
-        {quoted or bare: np.roll(values, 100 * at) for at, (quoted, bare) in enumerate(found)}
-    )
+    variables = [quoted or bare for quoted, bare in _VARIABLE.findall(name)]
+    if not _TRANSFORM.search(name):
+        variables = variables[:1]
+    return pd.DataFrame({variable: np.roll(values, 100 * at) for at, variable in enumerate(variables)})
 
 
 def _unrecorded(name: str) -> tuple[float, ...]:
@@ -320,6 +323,7 @@ def _unrecorded(name: str) -> tuple[float, ...]:
 
 
 def _numbers(value: Any) -> tuple[float, ...]:
+    """All the numbers in some nested lists, dicts and arrays, in order."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):

@@ -1,6 +1,7 @@
 """Predictions with intervals.
 
-What a mixture says of rows beyond their mean: densities, membership and intervals.
+`Prediction` serves every kind of fit. The rest is what a mixture says of new rows beyond their mean: their
+densities, their membership, and the intervals of their means and of new values.
 """
 
 from dataclasses import dataclass, field
@@ -21,74 +22,6 @@ from mmstats.scoring.model import ScoringModel, gating_columns
 
 # Each halving of the bracket gives a quantile one more binary digit.
 _BISECTIONS = 40
-
-
-def log_densities(model: ScoringModel, dispersions: Floats, encoded: Encoded) -> Floats:
-    """The log density (models × rows) of each row's response under each model."""
-    assert encoded.y is not None
-    trials, weights = (1.0 if part is None else part for part in (encoded.trials, encoded.var_weights))
-    precision = np.broadcast_to(weights / dispersions[:, None], (len(dispersions), len(encoded.y)))
-    with np.errstate(all="ignore"):
-        eta = model.coefs @ encoded.x.T + encoded.offset
-        return trials * model.family.log_density(eta, encoded.y, precision, encoded.trials)
-
-
-def posterior_membership(
-    model: ScoringModel, dispersions: Floats, encoded: Encoded, members: Ints | None = None
-) -> Floats:
-    """Membership (models × rows), given any responses. Rows with one code in ``members`` share theirs."""
-    shares = model.chances(encoded)
-    if encoded.y is not None and len(encoded.y):
-        log = log_densities(model, dispersions, encoded)
-        informative = encoded.complete & np.isfinite(log.max(axis=0))
-        if encoded.groups is not None:
-            # The fit has already read a known group's responses.
-            informative &= encoded.groups < 0
-        log = np.where(informative, log, 0)
-        if members is not None:
-            rows = 1 if encoded.freq_weights is None else np.nan_to_num(encoded.freq_weights)
-            log = add_by(members, (log * rows).T, members.max() + 1)[members].T
-        with np.errstate(all="ignore"):
-            shares = normalise(log + np.log(shares))[0]
-    return np.where(encoded.complete, shares, np.nan)
-
-
-def mean_band(model: ScoringModel, joint: Estimate, encoded: Encoded) -> Band:
-    """The mixture's mean on the scale of the link, less the offset, with its error by the delta method.
-
-    ``joint`` is the estimate of the model's coefficients and gate, side by side and then flattened.
-    """
-    link, n = model.family.link, len(encoded.x)
-    eta, shares = model.predictors(encoded), model.chances(encoded)
-    means = link.mean(eta)
-    mean = (shares * means).sum(axis=0)
-    known = np.zeros(n, dtype=bool) if encoded.groups is None else encoded.groups >= 0
-    with np.errstate(all="ignore"):
-        parts = (
-            (shares * link.slope(eta), encoded.x),
-            (shares * (means - mean) * ~known, gating_columns(encoded)),
-        )
-        gradient = np.concatenate(
-            [slopes.T[:, :, None] * columns[:, None] for slopes, columns in parts], axis=2
-        )
-        # A known group's mean is that of one component, and which one is itself uncertain.
-        between = known * (shares * (means - mean) ** 2).sum(axis=0)
-        se = np.sqrt(joint.errors(gradient.reshape(n, len(joint.coefs))) ** 2 + between)
-        se /= np.abs(link.slope(model.family.predictor(mean)))
-    return Band(model.predictor(encoded), np.where(np.isnan(se), np.inf, se), np.full(n, np.inf), np.ones(n))
-
-
-def normal_mixture_quantile(level: float, shares: Floats, means: Floats, spreads: Floats) -> Floats:
-    """Each row's quantile, for arrays of models × rows. It lies between those of the models."""
-    known = np.isfinite(spreads).all(axis=0)
-    spreads = np.where(known, spreads, 1)
-    ends = means + special.ndtri(level) * spreads
-    low, high = ends.min(axis=0), ends.max(axis=0)
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        below = (shares * special.ndtr((middle - means) / spreads)).sum(axis=0) < level
-        low, high = np.where(below, middle, low), np.where(below, high, middle)
-    return np.where(known, low, np.copysign(np.inf, level - 0.5))
 
 
 @dataclass(frozen=True, repr=False)
@@ -141,17 +74,18 @@ class Prediction:
             raise OptionError(
                 f"Limits are found on the link's scale: method must be 'endpoint', not {method!r}."
             )
-        reach = quantile(alpha, df) * (
-            np.hypot(se, np.sqrt(dispersion * self.relative_variance())) if obs else se
-        )
+        multiple = quantile(alpha, df)
+        if obs:
+            se = np.hypot(se, np.sqrt(dispersion * self.relative_variance()))
+        reach = multiple * se
         with np.errstate(invalid="ignore"):
-            ends = np.column_stack(
-                [np.minimum(centre - reach, self.eta), np.maximum(centre + reach, self.eta)]
-            )
+            low, high = np.minimum(centre - reach, self.eta), np.maximum(centre + reach, self.eta)
+        ends = np.column_stack([low, high])
         ends[self.eta == -np.inf] = -np.inf
         if self.family.link.is_positive:
             # These links have means only where the linear predictor is positive.
             ends = np.maximum(ends, 0)
+        # A falling link swaps the ends. The prediction sorts between them, and is left out again.
         return np.sort(self.family.mean(np.column_stack([ends, self.eta])), axis=1)[:, ::2]
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
@@ -181,8 +115,8 @@ class Prediction:
 
 @dataclass(frozen=True, repr=False)
 class MixturePrediction(Prediction):
-    """A new value's interval comes from the quantiles of the mixture, whose models (by rows) have these
-    ``shares``, ``means`` and standard deviations ``spreads``."""
+    """A new value's interval comes from the quantiles of the mixture, whose models have these ``shares``,
+    ``means`` and standard deviations ``spreads``, each models × rows."""
 
     shares: Floats
     means: Floats
@@ -194,7 +128,77 @@ class MixturePrediction(Prediction):
         if not obs:
             return plain
         ends = [
-            normal_mixture_quantile(level, self.shares, self.means, self.spreads)
+            _normal_mixture_quantile(level, self.shares, self.means, self.spreads)
             for level in (alpha / 2, 1 - alpha / 2)
         ]
         return np.where(np.isnan(self.eta), np.nan, ends).T
+
+
+def log_densities(model: ScoringModel, dispersions: Floats, encoded: Encoded) -> Floats:
+    """The log density (models × rows) of each row's response under each model."""
+    assert encoded.y is not None
+    trials, weights = (1.0 if part is None else part for part in (encoded.trials, encoded.var_weights))
+    precision = np.broadcast_to(weights / dispersions[:, None], (len(dispersions), len(encoded.y)))
+    with np.errstate(all="ignore"):
+        eta = model.coefs @ encoded.x.T + encoded.offset
+        return trials * model.family.log_density(eta, encoded.y, precision, encoded.trials)
+
+
+def posterior_membership(
+    model: ScoringModel, dispersions: Floats, encoded: Encoded, members: Ints | None = None
+) -> Floats:
+    """The chance that each row belongs to each model (models × rows), given its response if it has one. Rows
+    with the same code in ``members`` belong to the same model, so their responses count together."""
+    shares = model.chances(encoded)
+    if encoded.y is not None and len(encoded.y):
+        log = log_densities(model, dispersions, encoded)
+        informative = encoded.complete & np.isfinite(log.max(axis=0))
+        if encoded.groups is not None:
+            # The fit has already read a known group's responses.
+            informative &= encoded.groups < 0
+        log = np.where(informative, log, 0)
+        if members is not None:
+            rows = 1 if encoded.freq_weights is None else np.nan_to_num(encoded.freq_weights)
+            log = add_by(members, (log * rows).T, members.max() + 1)[members].T
+        with np.errstate(all="ignore"):
+            shares = normalise(log + np.log(shares))[0]
+    return np.where(encoded.complete, shares, np.nan)
+
+
+def mean_band(model: ScoringModel, joint: Estimate, encoded: Encoded) -> Band:
+    """The mixture's mean on the scale of the link, less the offset, with its error by the delta method.
+
+    ``joint`` is the estimate of the model's coefficients and gate, side by side and then flattened.
+    """
+    link, n = model.family.link, len(encoded.x)
+    eta, shares = model.predictors(encoded), model.chances(encoded)
+    means = link.mean(eta)
+    mean = (shares * means).sum(axis=0)
+    known = np.zeros(n, dtype=bool) if encoded.groups is None else encoded.groups >= 0
+    with np.errstate(all="ignore"):
+        parts = (
+            (shares * link.slope(eta), encoded.x),
+            (shares * (means - mean) * ~known, gating_columns(encoded)),
+        )
+        gradient = np.concatenate(
+            [slopes.T[:, :, None] * columns[:, None] for slopes, columns in parts], axis=2
+        )
+        # A known group's mean is that of one component, and which one is itself uncertain.
+        between = known * (shares * (means - mean) ** 2).sum(axis=0)
+        se = np.sqrt(joint.errors(gradient.reshape(n, len(joint.coefs))) ** 2 + between)
+        se /= np.abs(link.slope(model.family.predictor(mean)))
+    return Band(model.predictor(encoded), np.where(np.isnan(se), np.inf, se), np.full(n, np.inf), np.ones(n))
+
+
+def _normal_mixture_quantile(level: float, shares: Floats, means: Floats, spreads: Floats) -> Floats:
+    """Each row's quantile of a mixture of normals, whose parameters are models × rows. It is found by
+    bisection, between the least and the greatest of the models' own quantiles."""
+    known = np.isfinite(spreads).all(axis=0)
+    spreads = np.where(known, spreads, 1)
+    ends = means + special.ndtri(level) * spreads
+    low, high = ends.min(axis=0), ends.max(axis=0)
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        below = (shares * special.ndtr((middle - means) / spreads)).sum(axis=0) < level
+        low, high = np.where(below, middle, low), np.where(below, high, middle)
+    return np.where(known, low, np.copysign(np.inf, level - 0.5))

@@ -14,8 +14,10 @@ from mmstats.tables.anova import Inferred
 from mmstats.tables.effects import EffectTable, effect_tables
 from mmstats.terms.base import Term
 
-BASE_RATE = "(base rate)"
+_BASE_RATE = "(base rate)"
 _TOTALS = ("rows", "exposure", "events")
+# The columns that are on the scale of the linear predictor, until they are exponentiated.
+_ON_LINK_SCALE = ("estimate", "unpruned", "conf_low", "conf_high")
 
 
 def rating_table(record: Record, models: Mapping[str, Inferred], base: Any, alpha: float) -> pd.DataFrame:
@@ -38,7 +40,7 @@ def _relativities(source: Inferred, base: Any, alpha: float) -> pd.DataFrame:
             f"Relativities multiply, which takes a log or a logit link, not the {family.link} link. See "
             "effects()."
         )
-    totals = {name: own for table in tables for name, own in table.totals.items()}
+    totals = {name: levels for table in tables for name, levels in table.totals.items()}
     bases = _bases({**design.layout.terms, **design.coded}, totals, base)
     parts: dict[frozenset[str], dict[str, Any]] = {frozenset(): _base_rate(source, tables, bases, alpha)}
     for table in tables:
@@ -48,12 +50,12 @@ def _relativities(source: Inferred, base: Any, alpha: float) -> pd.DataFrame:
     }
     frame = pd.DataFrame(columns | {"level": pd.Series(columns["level"], dtype=object)})
     frame.insert(2, "is_base", frame["std_error"].eq(0) & frame["estimate"].eq(0))
-    listed = [own for name, own in totals.items() if name in columns["term"]]
+    listed = [levels for name, levels in totals.items() if name in columns["term"]]
     for title in _TOTALS:
-        if known := [own for own in listed if getattr(own, title) is not None]:
+        if known := [levels for levels in listed if getattr(levels, title) is not None]:
             frame.insert(frame.columns.get_loc("estimate"), title, np.nan)
-            for own in known:
-                frame.loc[frame["term"] == own.name, title] = getattr(own, title)
+            for levels in known:
+                frame.loc[frame["term"] == levels.name, title] = getattr(levels, title)
     return exponentiated(frame)
 
 
@@ -64,28 +66,29 @@ def _base_rate(
     layout = source.record.design.layout
     row = layout.at_points({code: np.array([bases[code]]) for code in layout.terms})
     values = {"estimate": row @ source.record.scoring.coefs[0], **source.of_rows(row, alpha)}
-    for name in ("estimate", "unpruned", "conf_low", "conf_high"):
+    for name in _ON_LINK_SCALE:
         values[name] += sum(table.base_effect(bases) for table in tables)
-    return {"term": [BASE_RATE], "level": [""], **values, "pvalue": [np.nan]}
+    return {"term": [_BASE_RATE], "level": [""], **values, "pvalue": [np.nan]}
 
 
 def _bases(terms: Mapping[str, Term], totals: Mapping[str, LevelTotals], base: Any) -> dict[str, int]:
-    """The position of each term's base among its points."""
-    given, rule = (dict(base), "largest") if isinstance(base, Mapping) else ({}, base)
+    """By code, the position of each term's base among its points. ``base`` is the user's argument: a rule, or
+    the levels of some terms, the others then taking their largest."""
+    named, rule = (dict(base), "largest") if isinstance(base, Mapping) else ({}, base)
     if not isinstance(rule, str) or rule not in ("largest", "first"):
         raise OptionError(f"base must be 'largest', 'first', or a dict from factor to level, not {base!r}.")
     bases = {}
     for code, term in terms.items():
         sizes, labels = term.point_shares, list(map(str, term.points))
-        if own := totals.get(term.name):
-            sizes = own.rows if own.exposure is None else own.exposure
+        if levels := totals.get(term.name):
+            sizes = levels.rows if levels.exposure is None else levels.exposure
         bases[code] = int(np.argmax(np.nan_to_num(sizes))) if rule == "largest" and sizes is not None else 0
-        for key in {term.name, *term.expression.columns} & given.keys():
-            if (level := str(given.pop(key))) not in labels:
+        for key in {term.name, *term.expression.columns} & named.keys():
+            if (level := str(named.pop(key))) not in labels:
                 raise OptionError(f"{term.name} has no level {level!r}. It has {list_names(labels)}.")
             bases[code] = labels.index(level)
-    if given:
-        raise OptionError(f"The formula has no factor {next(iter(given))!r} to take a base of.")
+    if named:
+        raise OptionError(f"The formula has no factor {next(iter(named))!r} to take a base of.")
     return bases
 
 
@@ -95,19 +98,17 @@ def _with_groups(table: pd.DataFrame, record: Record, model: int) -> pd.DataFram
     if scoring.shifts is None:
         return table
     groups = np.flatnonzero(scoring.assignment == model)
-    own = {
+    columns = {
         "term": record.design.group_name,
         "level": record.group_names(groups.tolist()),
         "is_base": False,
         "estimate": np.exp(scoring.shifts[groups]),
         **{name: getattr(totals, name)[groups] for name in _TOTALS if name in table},
     }
-    return pd.concat([table, pd.DataFrame(own)], ignore_index=True)
+    return pd.concat([table, pd.DataFrame(columns)], ignore_index=True)
 
 
 def exponentiated(table: pd.DataFrame) -> pd.DataFrame:
     """The estimates and their intervals as ratios. The standard error stays that of the logarithm."""
     with np.errstate(over="ignore"):
-        return table.assign(
-            **{name: np.exp(table[name]) for name in ("estimate", "unpruned", "conf_low", "conf_high")}
-        )
+        return table.assign(**{name: np.exp(table[name]) for name in _ON_LINK_SCALE})
