@@ -1,6 +1,7 @@
-"""A logistic model of bins and levels as whole points.
+"""A prediction as a sum of its terms: the points of a scorecard, and each row's reasons.
 
-The terms that raise each row's prediction most.
+A scorecard scales the log odds of a logistic model of bins and levels to whole points. A row's reasons are
+the terms that raise its prediction most above that of the fit's average row.
 """
 
 import math
@@ -30,9 +31,10 @@ from mmstats.families.base import LOGIT
 from mmstats.records.record import Record
 from mmstats.tables.effects import effect_tables
 
-BASE, POOLED = "(base)", "pooled"
+_BASE, _POOLED = "(base)", "pooled"
 # A row's part of η is that of a cell if they agree to this share of a point.
 _ROUNDING = 1e-6
+_MAX_REASONS = 100
 
 
 class Scorecard:
@@ -52,7 +54,7 @@ class Scorecard:
     """
 
     def __init__(self, record: Record, pdo: float, base_points: float, base_odds: float) -> None:
-        _check(record, base_points)
+        _check_scorecard(record, base_points)
         self.pdo = require_positive("pdo", pdo)
         self.base_points = base_points
         self.base_odds = require_positive("base_odds", base_odds)
@@ -60,27 +62,18 @@ class Scorecard:
         coefs = scoring.all_coefs
         # Each kept term, with its cells' labels and their parts of the linear predictor (models × cells).
         self._terms = [(table, *table.scorecard_cells()) for table in effect_tables(record) if table.is_kept]
-        base: Any = base_points - self._scale * (
-            math.log(base_odds) + sum(parts.max(axis=1) for *_, parts in self._terms)
-        )
+        riskiest: Any = sum(parts.max(axis=1) for *_, parts in self._terms)
+        base = base_points - self._scale * (math.log(base_odds) + riskiest)
         if "Intercept" in record.design.columns:
             base = base - self._scale * coefs[:, record.design.columns.index("Intercept")]
-        # Each group's base, and last that of any other.
-        self._models = (
-            np.zeros(1, np.intp)
-            if scoring.assignment is None
-            else np.append(scoring.assignment, len(scoring.coefs))
-        )
-        self._base = np.broadcast_to(base, len(coefs))[self._models] - (
-            0 if scoring.shifts is None else self._scale * np.append(scoring.shifts, 0)
-        )
-        errors = [(self._base.round() - self._base)[:, None]] + [
-            (own.round() - own)[self._models] for own in (self._exact(parts) for *_, parts in self._terms)
-        ]
-        most = (
-            max(np.sum([(way * each).max(axis=1) for each in errors], axis=0).max() for way in (1, -1))
-            / self._scale
-        )
+        # The model and the base points of each group, and last those of any other group.
+        self._models = np.zeros(1, np.intp)
+        if scoring.assignment is not None:
+            self._models = np.append(scoring.assignment, len(scoring.coefs))
+        self._base = np.broadcast_to(base, len(coefs))[self._models]
+        if scoring.shifts is not None:
+            self._base = self._base - self._scale * np.append(scoring.shifts, 0)
+        most = self._worst_rounding() / self._scale
         self.max_odds_error, self.max_probability_error = math.expm1(most), math.tanh(most / 4)
         self.table = self._table()
 
@@ -109,10 +102,8 @@ class Scorecard:
         )
         table, notes = self.table, []
         if "model" in table:
-            notes = [
-                f"{model}: {segment}."
-                for model, segment in table[["model", "segment"]].drop_duplicates().to_numpy()
-            ]
+            segments = table[["model", "segment"]].drop_duplicates().to_numpy()
+            notes = [f"{model}: {segment}." for model, segment in segments]
         else:
             table = table.assign(model="Points")
         models = list(dict.fromkeys(table["model"]))
@@ -120,22 +111,18 @@ class Scorecard:
         for model, term, cell, points in table[["model", "term", "bin", "points"]].to_numpy():
             cells.setdefault((term, cell), {})[model] = str(points)
         rows = [
-            [*key, *(own.get(model, "") for model in models)]
-            for key, own in sorted(cells.items(), key=lambda item: item[0][0] != BASE)
+            [*key, *(points.get(model, "") for model in models)]
+            for key, points in sorted(cells.items(), key=lambda item: item[0][0] != _BASE)
         ]
-        return Summary(
-            "Scorecard",
-            [
-                Paragraph(text),
-                Table("", ["", "", *models], rows, "ll" + "r" * len(models), notes, 2, "points"),
-            ],
-        )
+        block = Table("", ["", "", *models], rows, "ll" + "r" * len(models), notes, stub=2, name="points")
+        return Summary("Scorecard", [Paragraph(text), block])
 
     def __repr__(self) -> str:
         return self.summary().as_text()
 
     def _points(self, encoded: Encoded) -> Iterator[tuple[str, np.ndarray]]:
-        """The base's and each term's: integers, unless some row has none."""
+        """The name and the rows' points of the base and of each term. They are integers, unless some row
+        cannot be scored and has NaN."""
         scoring, complete = self._record.scoring, encoded.complete
         group = np.zeros(len(complete), np.intp) if encoded.groups is None else encoded.groups
         model = 0 if scoring.is_single else self._models[group]
@@ -144,7 +131,7 @@ class Scorecard:
             points = exact.round().astype(int)[at]
             return points if complete.all() else np.where(complete, points, np.nan)
 
-        yield BASE, whole(self._base, group)
+        yield _BASE, whole(self._base, group)
         for term, labels, parts in self._terms:
             cells = term.find_cells(encoded, parts, _ROUNDING / self._scale)
             if ((cells < 0) & complete).any():
@@ -158,14 +145,22 @@ class Scorecard:
         """The points, before rounding, of the cells that have these parts of the linear predictor."""
         return self._scale * (parts.max(axis=1, keepdims=True) - parts)
 
+    def _worst_rounding(self) -> float:
+        """The most points that a row of any group can gain or lose by the rounding of its base and cells."""
+        exact = [self._base[:, None], *(self._exact(parts)[self._models] for *_, parts in self._terms)]
+        errors = [points.round() - points for points in exact]
+        return max(np.sum([(way * each).max(axis=1) for each in errors], axis=0).max() for way in (1, -1))
+
     def _table(self) -> pd.DataFrame:
         record, scoring, rows = self._record, self._record.scoring, list[tuple[Any, ...]]()
-        for m, label in enumerate([*scoring.labels, POOLED][: len(scoring.all_coefs)]):
+        for m, label in enumerate([*scoring.labels, _POOLED][: len(scoring.all_coefs)]):
             groups = np.flatnonzero(self._models == m)
-            is_known = scoring.pooled is not None and label != POOLED
+            is_known = scoring.pooled is not None and label != _POOLED
             whom = record.describe(groups.tolist(), len(groups)) if is_known else "any other group"
             names = record.group_names(groups.tolist()) if is_known and scoring.shifts is not None else [""]
-            rows += [(label, whom, BASE, name, self._base[g]) for name, g in zip(names, groups, strict=False)]
+            rows += [
+                (label, whom, _BASE, name, self._base[g]) for name, g in zip(names, groups, strict=False)
+            ]
             rows += [
                 (label, whom, term.name, *cell)
                 for term, labels, parts in self._terms
@@ -176,7 +171,7 @@ class Scorecard:
         return table.drop(columns=["model", "segment"]) if scoring.is_single else table
 
 
-def _check(record: Record, base_points: Any) -> None:
+def _check_scorecard(record: Record, base_points: Any) -> None:
     design, family = record.design, record.family
     if not (family.has_trials and family.link is LOGIT):
         raise UnavailableError(
@@ -196,10 +191,8 @@ def _check(record: Record, base_points: Any) -> None:
         raise OptionError(f"base_points must be a number, not {base_points!r}.")
 
 
-SEGMENT = "segment"
-
-
 def reasons_table(record: Record, encoded: Encoded, n: int) -> pd.DataFrame:
+    """For each row, the ``n`` terms with the largest costs above 0, and those costs."""
     costs = _costs(record, encoded)
     rows = np.arange(len(encoded.x))
     # The first column stands for no reason, so only a cost above 0 beats it.
@@ -209,45 +202,40 @@ def reasons_table(record: Record, encoded: Encoded, n: int) -> pd.DataFrame:
     reasons, amounts = {}, {}
     for place in range(1, n + 1):
         largest = values.argmax(axis=1)
-        cost, values[rows, largest] = values[rows, largest], 0
-        counts = (cost > least) & encoded.complete
-        reasons[f"reason_{place}"] = pd.Series(names[largest * counts], dtype=object, copy=False)
-        amounts[f"cost_{place}"] = np.where(counts, cost, np.nan)
+        cost = values[rows, largest]
+        values[rows, largest] = 0
+        is_reason = (cost > least) & encoded.complete
+        reasons[f"reason_{place}"] = pd.Series(names[largest * is_reason], dtype=object, copy=False)
+        amounts[f"cost_{place}"] = np.where(is_reason, cost, np.nan)
     return pd.DataFrame(reasons | amounts, copy=False).set_axis(encoded.index)
 
 
 def _costs(record: Record, encoded: Encoded) -> dict[str, Floats]:
-    """Each term's part of each row's η, from that of the fit's average row, signed so that more raises the
-    mean."""
+    """By term, its part of each row's linear predictor less that of the fit's average row, signed so that
+    more raises the mean. With groups, the level of the row's segment is one more."""
     scoring, design, mean = record.scoring, record.design, record.columns.mean
     if scoring.gate is not None:
         raise UnavailableError(
             "A mixture's prediction is no sum of terms, so it has no reasons. Use groups or a Search."
         )
     # A term is read together with those that it contains, or its cost would depend on their coding.
-    tables, found = effect_tables(record), {}
-    linked = np.array([[one.is_read_with(other) for other in tables] for one in tables]).reshape(
-        len(tables), len(tables)
-    )
-    n_sets, sets = csgraph.connected_components(linked)
+    tables, costs = effect_tables(record), {}
+    linked = np.array([one.is_read_with(other) for one in tables for other in tables])
+    n_sets, sets = csgraph.connected_components(linked.reshape(len(tables), len(tables)))
     for number in range(n_sets):
         members = list(compress(tables, sets == number))
         if any(table.is_kept for table in members):
             variables = dict.fromkeys(name for table in members for name in table.variables)
             name = members[0].name if len(members) == 1 else " and ".join(variables)
-            found[name] = np.sum([table.contribution(encoded) for table in members], axis=0)
+            costs[name] = np.sum([table.contribution(encoded) for table in members], axis=0)
     if scoring.pooled is not None:
-        own = np.append(scoring.group_coefs @ mean, scoring.pooled @ mean)
-        found[f"{SEGMENT} ({design.group_name})"] = own[encoded.groups] - np.average(
-            own[:-1], weights=record.totals.count
-        )
+        at_mean = np.append(scoring.group_coefs @ mean, scoring.pooled @ mean)
+        average = np.average(at_mean[:-1], weights=record.totals.count)
+        costs[f"segment ({design.group_name})"] = at_mean[encoded.groups] - average
     rises = np.sign(record.family.link.slope(np.ones(1)))
-    return {name: rises * cost for name, cost in found.items()}
-
-
-MAX_REASONS = 100
+    return {name: rises * cost for name, cost in costs.items()}
 
 
 def check_reasons(n: int) -> None:
-    if require_whole("n", n) > MAX_REASONS:
-        raise OptionError(f"n may be at most {MAX_REASONS}, not {n}.")
+    if require_whole("n", n) > _MAX_REASONS:
+        raise OptionError(f"n may be at most {_MAX_REASONS}, not {n}.")
