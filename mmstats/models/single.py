@@ -1,4 +1,9 @@
-"""One model from start to end: the unpruned fit, then the evidence, then its statistics."""
+"""One model of all the rows.
+
+The unpruned fit gives the tests and intervals. From its sums the evidence selects and shrinks the terms,
+which gives the coefficients that predict. Those are then held to any sign constraints, and their fit is
+measured.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -38,7 +43,7 @@ from mmstats.selection.random_intercepts import RandomInterceptFit, fit_random_i
 from mmstats.selection.signs import constrain, edf_less_ties
 
 # Gives each unit's unpruned estimate, and its sums there.
-Estimator = Callable[[], tuple[list[UnprunedFit], Sums]]
+_Estimator = Callable[[], tuple[list[UnprunedFit], Sums]]
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class ModelFit:
 
     ``variances`` (of the prior), ``edf`` and ``log_bayes_factors`` have an entry for each working term.
     ``leverage`` is the matrix L for which a row's hat value is its information times xᵀLx. ``information`` is
-    that with which the evidence was weighed, divided by the dispersion.
+    the information matrix that the evidence used, divided by the dispersion.
     """
 
     coefs: Floats
@@ -81,13 +86,13 @@ class Baselines:
     lone: Callable[[], LoneDirections]
 
     @classmethod
-    def of(cls, problem: Problem, units: Ints, estimate: Estimator) -> "Baselines":
+    def of(cls, problem: Problem, units: Ints, estimator: _Estimator) -> "Baselines":
         rows = problem.rows
         # The fit does not rest on these, so an overflow in them must not end it.
         with np.errstate(over="warn", invalid="warn", divide="warn"):
             return cls(
                 rows.later(partial(null_models, problem, units)),
-                rows.later(partial(_unpruned_models, problem, units, estimate)),
+                rows.later(partial(_unpruned_models, problem, units, estimator)),
                 rows.later(partial(_find_lone_directions, problem, units)),
             )
 
@@ -97,8 +102,8 @@ class SingleFit:
     """One model with its rows, which are unit 0 of ``units``. Among the ``baselines`` it is number ``unit``.
 
     ``estimate`` is the unpruned fit of those rows, or None if there are more columns than rows. If it
-    ``is_deferred``, the model was selected without it. ``levels`` is the fit of any factors that are held as
-    codes, whose effects are in the problem's offset.
+    ``is_deferred``, the model was selected without it. ``levels`` is the random-intercept fit of any coded
+    factors, whose effects are in the problem's offset.
     """
 
     problem: Problem
@@ -130,16 +135,14 @@ def fit_single(
     cov_type: str = "nonrobust",
     null_information: Callable[[], Floats | None] = lambda: None,
 ) -> SingleFit:
-    """Fit all the rows as one model. ``null_information`` may give the null model's without a pass.
+    """Fit all the rows as one model. ``null_information`` may spare a pass, by giving the information matrix
+    of the null model.
 
     The unpruned fit of curves or bins takes several times as long as selecting them, so it is deferred.
     """
     units = problem.rows.together
-    if problem.is_wide or (
-        (problem.has_curves or problem.has_bins)
-        and prior.learned[1:].all()
-        and not is_high_dimensional(problem, units)
-    ):
+    is_shaped = problem.has_curves or problem.has_bins
+    if problem.is_wide or (is_shaped and prior.learned[1:].all() and not is_high_dimensional(problem, units)):
         start = np.zeros((1, problem.basis.width))
         sums = expand(problem.rows, problem.family, units, start, null_information())
         model = fit_selected(problem, units, prior, sums, None)
@@ -155,42 +158,32 @@ def fit_single(
     return SingleFit(problem, units, model, Lazy.of(estimate), baselines)
 
 
-def _deferred_estimate(problem: Problem, start: Floats, cov_type: str) -> UnprunedFit:
-    with ONE_THREAD:
-        return fit_unpruned(problem, problem.rows.together, start[None], cov_type)[0][0]
-
-
-def _baselines_of(problem: Problem, estimate: Lazy[UnprunedFit], sums: Sums | None = None) -> Baselines:
-    return Baselines.of(problem, problem.rows.together, partial(_with_sums, problem, estimate, sums))
-
-
-def _with_sums(
-    problem: Problem, estimate: Lazy[UnprunedFit], sums: Sums | None
-) -> tuple[list[UnprunedFit], Sums]:
-    """The `Estimator` of one model, whose sums may be known."""
-    rows, fit = problem.rows, estimate()
-    return [fit], sums or expand(rows, problem.family, rows.together, fit.coefs[None])
-
-
-def _find_lone_directions(problem: Problem, units: Ints) -> LoneDirections:
-    rows = problem.rows
-    if rows.n_groups == 1:
-        (found,) = lone_directions(rows, [rows.together], problem.radius)
-        return LoneDirections(found, found, found[0])
-    of_groups, of_models, (of_all,) = lone_directions(
-        rows, [rows.apart, units, rows.together], problem.radius
-    )
-    return LoneDirections(of_groups, of_models, of_all)
+def fit_coded(problem: Problem, factors: CodedFactors, prior: Prior, cov_type: str) -> SingleFit:
+    """One model with a random intercept for each level of the coded factors. The problem of the fit that is
+    returned has their effects in its offset."""
+    units, joint = problem.rows.together, fit_random_intercepts(problem, factors, prior)
+    (estimate,), _ = fit_unpruned(joint.offset_problem(joint.unpruned()[1]), units, cov_type=cov_type)
+    if estimate.separated and (prior.precision[1:] == 0).any():
+        joint = fit_random_intercepts(problem, factors, separation_proof_prior(problem, units, prior, True))
+    ard, levels = within_signs(joint.offset_problem(joint.effects), units, joint.ard), joint
+    if ard is not joint.ard:
+        levels = refit_levels(joint, np.tile(ard.posterior.coefs, (len(units), 1)))
+    problem = joint.offset_problem(levels.effects)
+    statistics = reported_statistics(problem, units, ard.posterior.coefs)
+    model = _model(problem, units, ard, statistics, estimate, occam=joint.occam)
+    baselines = Lazy(_baselines_of, problem, Lazy.of(estimate))
+    return SingleFit(problem, units, model, Lazy.of(estimate), baselines, levels=levels)
 
 
 def fit_selected(
     problem: Problem, units: Ints, prior: Prior, sums: Sums, estimate: UnprunedFit | None
 ) -> ModelFit:
-    """Select the terms, starting from the unpruned estimate and its sums."""
+    """Select and shrink the terms of one model, starting from ``sums``. Those are at the unpruned
+    ``estimate``, if there is one."""
     if estimate is not None and (prior.precision == 0).all():
         ard, multiplicity_penalised = _unselected(problem, units, sums, estimate), False
     else:
-        prior = bounded(problem, units, prior, estimate is None or estimate.separated)
+        prior = separation_proof_prior(problem, units, prior, estimate is None or estimate.separated)
         evidence = SingleEvidence(sums, problem.basis.terms, first_noise(problem, units, sums, prior))
         multiplicity_penalised = bool(is_high_dimensional(problem, units))
         ard = (fit_high_dimensional if multiplicity_penalised else fit_ard)(problem, units, evidence, prior)
@@ -199,45 +192,60 @@ def fit_selected(
     return _model(problem, units, ard, statistics, estimate, multiplicity_penalised=multiplicity_penalised)
 
 
-def fit_coded(problem: Problem, factors: CodedFactors, prior: Prior, cov_type: str) -> SingleFit:
-    """One model with coded factors, whose effects are in the offset of the fit's problem."""
-    units, found = problem.rows.together, fit_random_intercepts(problem, factors, prior)
-    (estimate,), _ = fit_unpruned(found.offset_problem(found.unpruned()[1]), units, cov_type=cov_type)
-    if estimate.separated and (prior.precision[1:] == 0).any():
-        found = fit_random_intercepts(problem, factors, bounded(problem, units, prior, True))
-    ard, levels = within_signs(found.offset_problem(found.effects), units, found.ard), found
-    if ard is not found.ard:
-        levels = refit_levels(found, np.tile(ard.posterior.coefs, (len(units), 1)))
-    given = found.offset_problem(levels.effects)
-    statistics = reported_statistics(given, units, ard.posterior.coefs)
-    model = _model(given, units, ard, statistics, estimate, occam=found.occam)
-    baselines = Lazy(_baselines_of, given, Lazy.of(estimate))
-    return SingleFit(given, units, model, Lazy.of(estimate), baselines, levels=levels)
-
-
 def within_signs(problem: Problem, units: Ints, ard: ArdFit[Posterior]) -> ArdFit[Posterior]:
-    """The fit with its coefficients held to the problem's chains. A term that they hold at 0 is pruned."""
+    """The fit with its coefficients held to the problem's sign and order constraints, or the very same fit if
+    none binds. A term that they hold at 0 is pruned."""
     point, evidence = ard.posterior, ard.evidence
     coefs = constrain(problem, units, point.coefs, np.repeat(point.variances.shared, evidence.sizes)[None])
     if coefs is point.coefs:
         return ard
     shared = np.where(evidence.by_term(np.abs(coefs[0])) > 0, point.variances.shared, 0)
     shared[: problem.basis.has_constant] = point.variances.shared[: problem.basis.has_constant]
-    held = evidence.at(Variances(shared))
-    return replace(ard, posterior=replace(held, coefs=coefs, dispersion=point.dispersion))
+    constrained = evidence.at(Variances(shared))
+    return replace(ard, posterior=replace(constrained, coefs=coefs, dispersion=point.dispersion))
 
 
-def _unpruned_models(
-    problem: Problem, units: Ints, estimator: Estimator
-) -> list[tuple[ModelFit, UnprunedFit]]:
-    """Each unit's estimate as a model of its own. They share the passes."""
-    (estimates, sums), found = estimator(), []
-    statistics = reported_statistics(problem, units, np.array([estimate.coefs for estimate in estimates]))
-    for unit, estimate in enumerate(estimates):
-        alone, place = np.where(units == unit, 0, -1), slice(unit, unit + 1)
-        ard = _unselected(problem, alone, sums.take(place), estimate)
-        found.append((_model(problem, alone, ard, statistics.take(place), estimate), estimate))
-    return found
+def separation_proof_prior(problem: Problem, units: Ints, prior: Prior, separated: bool) -> Prior:
+    """The prior, with the weak one on any unpenalised term that would otherwise run to infinity."""
+    if not separated or problem.family.is_unbounded:
+        return prior
+    precision = np.where(prior.precision == 0, WEAK_PRECISION, prior.precision)
+    if problem.basis.has_constant:
+        events, count = by_unit(problem.totals.response, units).sum(), problem.count(units).sum()
+        one_sided = events <= 0 or (problem.family.has_trials and events >= count)
+        precision[0] = WEAK_INTERCEPT_PRECISION if one_sided else 0.0
+    return replace(prior, precision=precision)
+
+
+def estimate_alpha(problem: Problem) -> Problem:
+    """The problem with the negative binomial's alpha estimated, by turns with the unpruned coefficients.
+
+    The two are orthogonal, so each turn leaves a small share of the last one's change.
+    """
+    units, coefs, alpha = problem.rows.together, np.zeros((1, problem.basis.width)), 1.0
+    for turn in range(20):
+        problem = with_alpha(problem, alpha)
+        if not problem.is_wide:
+            coefs = fit_unpruned(problem, units, coefs if turn else None)[0][0].coefs[None]
+        previous, alpha = alpha, best_alpha(problem, units, coefs)
+        if abs(alpha - previous) < 1e-6 * (alpha + 1e-2):
+            break
+    return with_alpha(problem, alpha)
+
+
+def estimate_alpha_given_levels(problem: Problem, factors: CodedFactors, prior: Prior) -> Problem:
+    """The problem with alpha estimated again, by turns with the random intercepts of the coded factors.
+    `estimate_alpha` counts their effects as overdispersion."""
+    for _ in range(3):
+        fit = fit_random_intercepts(problem, factors, prior)
+        alpha = best_alpha(fit.offset_problem(fit.effects), problem.rows.together, fit.ard.posterior.coefs)
+        problem = with_alpha(problem, alpha)
+    return problem
+
+
+def with_alpha(problem: Problem, alpha: float) -> Problem:
+    """The problem whose negative binomial family has this alpha."""
+    return replace(problem, family=replace(problem.family, parameter=alpha))
 
 
 def _model(
@@ -249,7 +257,8 @@ def _model(
     occam: float = 0.0,
     multiplicity_penalised: bool = False,
 ) -> ModelFit:
-    """``occam`` is what any factors that are held as codes add to the log evidence."""
+    """The posterior of ``ard`` as a `ModelFit`. ``occam`` is what any coded factors add to the log
+    evidence."""
     point, evidence = ard.posterior, ard.evidence
     # The variational bound carries its own loss, so only the likelihood's constant is added to it.
     slack = 0.0
@@ -273,47 +282,8 @@ def _model(
     )
 
 
-def bounded(problem: Problem, units: Ints, prior: Prior, separated: bool) -> Prior:
-    """The prior, with the weak one on any unpenalised term that would otherwise run to infinity."""
-    if not separated or problem.family.is_unbounded:
-        return prior
-    precision = np.where(prior.precision == 0, WEAK_PRECISION, prior.precision)
-    if problem.basis.has_constant:
-        events, count = by_unit(problem.totals.response, units).sum(), problem.count(units).sum()
-        one_sided = events <= 0 or (problem.family.has_trials and events >= count)
-        precision[0] = WEAK_INTERCEPT_PRECISION * one_sided
-    return replace(prior, precision=precision)
-
-
-def estimate_alpha(problem: Problem) -> Problem:
-    """The problem with the negative binomial's alpha estimated, by turns with the unpruned coefficients.
-
-    The two are orthogonal, so each turn leaves a small share of the last one's change.
-    """
-    units, coefs, alpha = problem.rows.together, np.zeros((1, problem.basis.width)), 1.0
-    for turn in range(20):
-        problem = replace(problem, family=replace(problem.family, parameter=alpha))
-        if not problem.is_wide:
-            coefs = fit_unpruned(problem, units, coefs if turn else None)[0][0].coefs[None]
-        previous, alpha = alpha, best_alpha(problem, units, coefs)
-        if abs(alpha - previous) < 1e-6 * (alpha + 1e-2):
-            break
-    return replace(problem, family=replace(problem.family, parameter=alpha))
-
-
-def estimate_alpha_given_levels(problem: Problem, factors: CodedFactors, prior: Prior) -> Problem:
-    """The same beside coded factors, whose effects were counted as overdispersion until now."""
-    for _ in range(3):
-        found = fit_random_intercepts(problem, factors, prior)
-        alpha = best_alpha(
-            found.offset_problem(found.effects), problem.rows.together, found.ard.posterior.coefs
-        )
-        problem = replace(problem, family=replace(problem.family, parameter=alpha))
-    return problem
-
-
 def _unselected(problem: Problem, units: Ints, sums: Sums, estimate: UnprunedFit) -> ArdFit[Posterior]:
-    """The unpruned estimate, seen as a posterior."""
+    """The unpruned estimate as a posterior: under a flat prior, or the weak one if that kept it finite."""
     terms = problem.basis.terms
     dispersion = 1.0
     if problem.family.has_dispersion:
@@ -326,3 +296,45 @@ def _unselected(problem: Problem, units: Ints, sums: Sums, estimate: UnprunedFit
         variances = 1 / weak_precision(problem)[[term.start for term in terms]]
     evidence = SingleEvidence(sums, terms, Noise(dispersion))
     return ArdFit(replace(evidence.at(Variances(variances)), coefs=estimate.coefs[None]), evidence, True, 0)
+
+
+def _deferred_estimate(problem: Problem, start: Floats, cov_type: str) -> UnprunedFit:
+    with ONE_THREAD:
+        return fit_unpruned(problem, problem.rows.together, start[None], cov_type)[0][0]
+
+
+def _baselines_of(problem: Problem, estimate: Lazy[UnprunedFit], sums: Sums | None = None) -> Baselines:
+    return Baselines.of(problem, problem.rows.together, partial(_with_sums, problem, estimate, sums))
+
+
+def _with_sums(
+    problem: Problem, estimate: Lazy[UnprunedFit], sums: Sums | None
+) -> tuple[list[UnprunedFit], Sums]:
+    """One model's unpruned estimate and its sums there, which take a pass unless they are given."""
+    rows, fit = problem.rows, estimate()
+    return [fit], sums or expand(rows, problem.family, rows.together, fit.coefs[None])
+
+
+def _find_lone_directions(problem: Problem, units: Ints) -> LoneDirections:
+    rows = problem.rows
+    if rows.n_groups == 1:
+        (directions,) = lone_directions(rows, [rows.together], problem.radius)
+        return LoneDirections(directions, directions, directions[0])
+    of_groups, of_models, (of_all,) = lone_directions(
+        rows, [rows.apart, units, rows.together], problem.radius
+    )
+    return LoneDirections(of_groups, of_models, of_all)
+
+
+def _unpruned_models(
+    problem: Problem, units: Ints, estimator: _Estimator
+) -> list[tuple[ModelFit, UnprunedFit]]:
+    """Each unit's estimate as a model of its own. They share the passes."""
+    estimates, sums = estimator()
+    models = []
+    statistics = reported_statistics(problem, units, np.array([estimate.coefs for estimate in estimates]))
+    for unit, estimate in enumerate(estimates):
+        alone, place = np.where(units == unit, 0, -1), slice(unit, unit + 1)
+        ard = _unselected(problem, alone, sums.take(place), estimate)
+        models.append((_model(problem, alone, ard, statistics.take(place), estimate), estimate))
+    return models

@@ -1,6 +1,8 @@
-"""The parameters of a mixture, and how they give each row its chances of membership.
+"""The parameters of a mixture of GLMs, and the problem that they are fitted to.
 
-The rows as a mixture sees them, with the scales that make its priors and starts free of units.
+Each component has coefficients, perhaps a dispersion, and a gate: its coefficients in the multinomial logit
+that gives the chances of membership. The problem carries scales from the pooled model, which make the priors
+and the starts free of units.
 """
 
 from dataclasses import dataclass, replace
@@ -21,11 +23,11 @@ from mmstats.inference.unpruned import fit_unpruned, weak_precision
 
 @dataclass(frozen=True)
 class Mixture:
-    """A row for each component, in working coordinates.
+    """The parameters, with a row for each component, in working coordinates.
 
     ``log_dispersion`` has one column, or none if the family has no dispersion. ``gate`` holds the
-    coefficients of a multinomial logit, the intercept first. With ``covs``, the coefficients are the means of
-    posteriors.
+    coefficients of a multinomial logit, the intercept first. In a variational fit the coefficients are the
+    means of posteriors, whose covariances are ``covs``.
     """
 
     coefs: Floats
@@ -59,7 +61,7 @@ class Mixture:
         )
 
     def take(self, chosen: Ints | Bools) -> "Mixture":
-        """Some of the components."""
+        """The chosen components, with their gates centred on 0."""
         gate = self.gate[chosen]
         covs = None if self.covs is None else self.covs[chosen]
         return Mixture(self.coefs[chosen], self.log_dispersion[chosen], gate - gate.mean(axis=0), covs)
@@ -91,11 +93,12 @@ class Gating:
         return matrix
 
     def as_block(self, block: Block) -> Block:
-        """The block with the working gating columns as its own."""
+        """The block with the working gating columns in place of the model's."""
         return block.with_columns(self.columns(block.gating, len(block.y)).T)
 
     def columns(self, raw: Floats | None, n: int) -> Floats:
-        """The working columns of ``n`` rows, transposed."""
+        """The working gating columns × ``n`` rows, from the gating formula's ``raw`` columns, if it has
+        any."""
         if raw is None:
             return np.ones((1, n))
         return np.vstack([np.ones(n), self.matrix.T @ (raw - self.centre).T])
@@ -112,10 +115,12 @@ def normalise(logits: Floats) -> tuple[Floats, Floats]:
 
 @dataclass(frozen=True)
 class MixtureProblem:
-    """A *member* is what belongs to one component: a group if ``group_gates`` is given, and otherwise a row.
+    """The rows as a mixture sees them. A *member* is what belongs to one component: a group if
+    ``group_gates`` (working gating columns × groups) is given, and otherwise a row.
 
-    ``group_gates`` holds the working gating columns × groups. ``scale`` is a large change in η, and ``noise``
-    the size of a row's residual in η. ``constant`` is what the densities leave out of the log-likelihood.
+    ``pooled`` is the mixture of one component. ``scale`` is a large change in η, and ``noise`` the size of a
+    row's residual in η. ``constant`` is what the densities leave out of the log-likelihood. ``least_squares``
+    is a Pearson χ² as small as rounding, which keeps the dispersions above 0.
     """
 
     problem: Problem
@@ -136,20 +141,26 @@ class MixtureProblem:
         return self.n_rows if self.group_gates is None else self.group_gates.shape[1]
 
     @property
+    def units(self) -> Ints:
+        """The units of a pass: each group apart if groups are the members, and otherwise all together."""
+        return self.problem.rows.together if self.group_gates is None else self.problem.rows.apart
+
+    @property
     def weak_precision(self) -> Floats:
         """The weak prior's precision for each working column."""
         return weak_precision(self.problem) / self.scale**2
 
     @property
     def fewest_rows(self) -> float:
-        """A component with fewer rows is empty. With a dispersion, it needs too many to fit exactly."""
+        """A component with fewer rows counts as empty. With a dispersion, it needs more rows than it could
+        fit exactly."""
         width = self.problem.basis.width
         if self.problem.family.has_dispersion:
             return 2.0 * (width + 1)
         return max(width * self.n_rows / self.problem.totals.count.sum() / 2, 0.5)
 
 
-def describe(problem: Problem, grouped: bool) -> MixtureProblem:
+def build_mixture_problem(problem: Problem, grouped: bool) -> MixtureProblem:
     """Fit the pooled model, and take the scales from it."""
     rows, family, totals = problem.rows, problem.family, problem.totals
     (estimate,), _ = fit_unpruned(problem, rows.together)
@@ -171,16 +182,15 @@ def describe(problem: Problem, grouped: bool) -> MixtureProblem:
 
 def _learn_gating(problem: Problem) -> Gating:
     rows, n = problem.rows, problem.totals.rows.sum()
-    raw = Gating(np.zeros(0), np.zeros((0, 0)))
     (total,) = rows.total(_gating_total, rows.together)
     if not total.size:
-        return raw
+        return Gating(np.zeros(0), np.zeros((0, 0)))
     centre = total[0] / n
     cov = rows.total(partial(_gating_scatter, centre), rows.together)[0][0] / n
     sd = np.sqrt(np.diag(cov))
     inverse_sd = np.where(sd > 1e-12 * np.abs(centre), 1 / np.maximum(sd, 1e-300), 0)
     root = inverse_root(cov * np.outer(inverse_sd, inverse_sd), 1e-10)
-    return replace(raw, centre=centre, matrix=inverse_sd[:, None] * root.inverse[:, len(cov) - root.rank :])
+    return Gating(centre, inverse_sd[:, None] * root.inverse[:, len(cov) - root.rank :])
 
 
 def _gating_total(block: Block) -> Parts:
@@ -194,7 +204,8 @@ def _gating_scatter(centre: Floats, block: Block) -> Parts:
 
 
 def _group_gates(problem: Problem, gating: Gating) -> Floats:
-    total, squares = problem.rows.total(partial(_gate_powers, gating), problem.rows.apart)
+    """The working gating columns × groups. Each must be constant within every group."""
+    total, squares = problem.rows.total(partial(_gate_sums_and_squares, gating), problem.rows.apart)
     mean = total / total[:, :1]
     if varying := np.count_nonzero((squares / total[:, :1] - mean**2 > 1e-9).any(axis=1)):
         raise DataError(
@@ -204,6 +215,6 @@ def _group_gates(problem: Problem, gating: Gating) -> Floats:
     return mean.T
 
 
-def _gate_powers(gating: Gating, block: Block) -> Parts:
+def _gate_sums_and_squares(gating: Gating, block: Block) -> Parts:
     z = gating.columns(block.gating, len(block.y)).T
     return block.sum(z), block.sum(z**2)

@@ -1,9 +1,11 @@
-"""Pairs of models: their tests, adjusted for their number and for the merging.
+"""Tests between pairs of the models of a multilevel fit, as wholes or term by term.
 
-Which terms the models of a multilevel fit differ in.
+Merging chose the models to look different, so a pair's adjusted p-value is never below that of the tests
+which parted its groups.
 """
 
-from itertools import combinations
+from itertools import combinations, product
+from math import comb
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +22,11 @@ from mmstats.runtime.lazy import Lazy
 from mmstats.runtime.progress import progress_bar
 from mmstats.similarity import holm
 
-MAX_COMPARED_MODELS = 2000
+_MAX_COMPARED_MODELS = 2000
 # A record keeps the tests of all pairs up to this many models.
 MOST_MODELS_KEPT_IN_FULL = 30
 # A summary shows every pair up to this many, and else a choice of them; but none of more models than this.
-MOST_PAIRS_SHOWN, MOST_MODELS_RANKED = 21, 100
+MOST_PAIRS_SHOWN, _MOST_MODELS_RANKED = 21, 100
 
 
 class _Parted(NamedTuple):
@@ -36,15 +38,12 @@ class _Parted(NamedTuple):
     second: Ints
 
 
-def all_pairs(fit: MultilevelFit) -> list[tuple[int, int]]:
-    return list(combinations(range(len(fit.models)), 2))
-
-
 def compare_pairs(fit: MultilevelFit, merged: bool) -> Comparisons:
-    """Each pair has the test that parted it: of its slope sets or, within one, of its intercepts."""
-    if len(fit.models) > MAX_COMPARED_MODELS:
+    """Test every pair of models on what parted it: the slopes of its two sets, its intercepts within one set,
+    or all its coefficients. ``merged`` says that the models came from merging."""
+    if len(fit.models) > _MAX_COMPARED_MODELS:
         raise LimitError(
-            f"comparisons tests every pair, and takes at most {MAX_COMPARED_MODELS:,} models, not "
+            f"comparisons tests every pair, and takes at most {_MAX_COMPARED_MODELS:,} models, not "
             f"{len(fit.models):,}. Pass the models that matter to mmstats.compare."
         )
     sides = np.triu_indices(len(fit.models), 1)
@@ -58,16 +57,55 @@ def compare_pairs(fit: MultilevelFit, merged: bool) -> Comparisons:
         tested[chosen] = stage.tested
     adjusted = table[2] if fit.tree else holm(table[2])
     if merged:
-        adjusted = np.maximum(adjusted, selection_log_p(fit))
+        adjusted = np.maximum(adjusted, _selection_log_p(fit))
     return Comparisons(sides[0], sides[1], np.vstack([table, adjusted]), tested)
 
 
-def pairs_to_show(pairs: Lazy[Comparisons], sets: Ints, merged: bool) -> tuple[Comparison, ...]:
-    """Each test once, if they are few. Else the closest of merged models, or the furthest of unmerged groups.
+def compare_columns(
+    fit: MultilevelFit, terms: list[list[int]], intercept: int | None, merged: bool
+) -> list[Comparison]:
+    """Test each pair of models on each list of the user's columns, one of which may be the ``intercept``.
 
-    ``sets`` has each model's slope set.
+    Groups that really differ in one term are also sorted by their noise in the others, which makes those look
+    different too. So no adjusted p-value is below that of the same term in the groups that the pair was made
+    from, one by one.
     """
-    if len(sets) > MOST_MODELS_RANKED:
+    tests, tree, parts = fit.tests, fit.tree, fit.structure.parts
+    pairs, size = list(combinations(range(len(parts)), 2)), len(tests.sums.at)
+    # The groups that each pair was made from: those under its lowest common node, or all.
+    sources = [
+        tree.leaves(tree.ancestor(np.array(parts[i] + parts[j]))) if tree else tuple(range(size))
+        for i, j in pairs
+    ]
+    by_term: list[list[HypothesisTest]] = []
+    unmerged = np.full((len(pairs), len(terms)), -np.inf)
+    with progress_bar(tests.problem.control, "Comparing terms") as bar:
+        for t, columns in enumerate(terms):
+            if not len(contrasts := _contrasts(tests, columns, intercept)):
+                by_term.append([UNTESTED] * len(pairs))
+                continue
+            equality = tests.of(contrasts)
+            by_term.append(equality.run([(parts[i], parts[j]) for i, j in pairs]))
+            if len(parts) < size:
+                log_p = {groups: equality.run([each_alone(groups)])[0].log_p for groups in set(sources)}
+                unmerged[:, t] = [
+                    log_p[groups] + np.log(len(terms) * size / len(groups)) for groups in sources
+                ]
+            bar.update()
+    by_pair = [test for row in zip(*by_term, strict=True) for test in row]
+    adjusted = np.maximum(holm([test.log_p for test in by_pair]), np.minimum(unmerged.ravel(), 0))
+    if merged:
+        adjusted = np.maximum(adjusted, np.repeat(_selection_log_p(fit), len(terms)))
+    return [
+        Comparison(i, j, test.adjusted(log_p))
+        for ((i, j), _), test, log_p in zip(product(pairs, terms), by_pair, adjusted, strict=True)
+    ]
+
+
+def pairs_to_show(pairs: Lazy[Comparisons], sets: Ints, merged: bool) -> tuple[Comparison, ...]:
+    """The pairs for a summary: each distinct test once, if they are few, and otherwise the most similar of
+    merged models or the least similar of unmerged groups. ``sets`` has each model's slope set."""
+    if len(sets) > _MOST_MODELS_RANKED:
         return ()
     leaders = set(np.unique(sets, return_index=True)[1].tolist())
     distinct = [
@@ -81,75 +119,33 @@ def pairs_to_show(pairs: Lazy[Comparisons], sets: Ints, merged: bool) -> tuple[C
     )
 
 
-def selection_log_p(fit: MultilevelFit) -> Floats:
-    """For each pair, ln p of the tests that licensed parting its groups: the tree's, or that of all
-    groups."""
-    log_p = np.full(len(all_pairs(fit)), fit.overall.log_p if fit.overall else np.nan)
-    for stage, chosen, first, second in _by_stage(fit.structure) if fit.tree else ():
+def _selection_log_p(fit: MultilevelFit) -> Floats:
+    """For each pair of models, ln p of the tests that parted its groups: the tree's or, without a tree, the
+    overall test."""
+    log_p = np.full(comb(len(fit.models), 2), fit.overall.log_p if fit.overall else np.nan)
+    if fit.tree is None:
+        return log_p
+    for stage, chosen, first, second in _by_stage(fit.structure):
         parts, pairs = stage.partition.parts, list(zip(first.tolist(), second.tolist(), strict=True))
-        licences = {(i, j): stage.partition.licence(parts[i], parts[j]) for i, j in set(pairs)}
-        log_p[chosen] = [licences[pair] for pair in pairs]
+        by_parts = {(i, j): stage.partition.parting_log_p(parts[i], parts[j]) for i, j in set(pairs)}
+        log_p[chosen] = [by_parts[pair] for pair in pairs]
     return log_p
 
 
 def _by_stage(structure: Structure) -> list[_Parted]:
+    """All the pairs of models, divided by the stage that parted them."""
     members, size = [part[0] for part in structure.parts], len(structure.assignment)
     first, second = np.triu_indices(len(members), 1)
     sets = structure.sets[members]
     # A pair in different sets belongs to the first stage, which gets the number −1.
     home = np.where(sets[first] == sets[second], sets[first], -1)
-    found = []
+    parted = []
     for place in np.unique(home).tolist():
         stage, chosen = structure.within.get(place, structure.first), np.flatnonzero(home == place)
         assert stage is not None
         part = units_of(stage.partition.parts, size)[members]
-        found.append(_Parted(stage, chosen, part[first[chosen]], part[second[chosen]]))
-    return found
-
-
-def compare_columns(
-    fit: MultilevelFit, terms: list[list[int]], intercept: int | None, merged: bool
-) -> list[Comparison]:
-    """Test each pair of models on each list of the user's columns, one of which may be the ``intercept``.
-
-    Groups that really differ in one term are also sorted by their noise in the others, which makes those look
-    different too. So no adjusted p-value is below that of the same term in the groups that the pair was made
-    from, one by one.
-    """
-    tests = fit.tests
-    pairs, parts, size = all_pairs(fit), fit.structure.parts, len(tests.sums.at)
-    sources = [
-        tuple(range(size))
-        if fit.tree is None
-        else fit.tree.leaves(fit.tree.ancestor(np.array(parts[i] + parts[j])))
-        for i, j in pairs
-    ]
-    outcomes: list[list[HypothesisTest]] = []
-    unmerged = np.full((len(pairs), len(terms)), -np.inf)
-    with progress_bar(tests.problem.control, "Comparing terms") as bar:
-        for t, columns in enumerate(terms):
-            if not len(contrasts := _contrasts(tests, columns, intercept)):
-                outcomes.append([UNTESTED] * len(pairs))
-                continue
-            test = tests.of(contrasts)
-            outcomes.append(test.run([(parts[i], parts[j]) for i, j in pairs]))
-            if len(parts) < size:
-                log_p = {groups: test.run([each_alone(groups)])[0].log_p for groups in set(sources)}
-                unmerged[:, t] = [
-                    log_p[groups] + np.log(len(terms) * size / len(groups)) for groups in sources
-                ]
-            bar.update()
-    by_pair = [outcome for row in zip(*outcomes, strict=True) for outcome in row]
-    adjusted = np.maximum(holm([outcome.log_p for outcome in by_pair]), np.minimum(unmerged.ravel(), 0))
-    if merged:
-        adjusted = np.maximum(adjusted, np.repeat(selection_log_p(fit), len(terms)))
-    return list(
-        map(
-            Comparison,
-            *np.repeat(pairs, len(terms), axis=0).T.tolist(),
-            map(HypothesisTest.adjusted, by_pair, adjusted),
-        )
-    )
+        parted.append(_Parted(stage, chosen, part[first[chosen]], part[second[chosen]]))
+    return parted
 
 
 def _contrasts(tests: GroupTests, columns: list[int], intercept: int | None) -> Floats:
@@ -157,9 +153,9 @@ def _contrasts(tests: GroupTests, columns: list[int], intercept: int | None) -> 
     stands for the linear predictor of the average row."""
     basis = tests.problem.basis
     rows = basis.to_user[[j for j in columns if j != intercept and j not in basis.aliased]]
-    rows = np.vstack(
-        [rows / np.linalg.norm(rows, axis=1, keepdims=True), np.eye(int(intercept in columns), basis.width)]
-    )
+    rows = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    if intercept in columns:
+        rows = np.vstack([rows, np.eye(1, basis.width)])
     rows = rows * np.isin(np.arange(basis.width), tests.own)
     used = rows.any(axis=0)
     return linalg.orth(rows[:, used].T).T @ np.eye(basis.width)[used] if used.any() else rows[:0]

@@ -1,9 +1,8 @@
-"""Known groups from start to end: pool, test, merge, and give each merged model its coefficients.
+"""Known groups, from start to end.
 
-Do the groups differ only because the formula misses a curve?
-
-Groups that cover different ranges of a feature get different straight lines from one curve. So the tests are
-repeated with a few smooth columns of such features, which all the groups share.
+`fit_multilevel` pools the groups partially, tests whether they differ, merges those that cannot be told
+apart, and gives each merged model its coefficients. Last it asks whether the groups differ only because the
+formula misses a curve.
 """
 
 from collections.abc import Sequence
@@ -26,10 +25,10 @@ from mmstats.engine.sums import expand
 from mmstats.errors import DataError
 from mmstats.families.base import LOG, LOGIT
 from mmstats.inference.equality import check_whole
-from mmstats.inference.groupwise import has_plain_trials
+from mmstats.inference.groupwise import GroupScatter, has_plain_trials
 from mmstats.inference.outcomes import HypothesisTest
 from mmstats.inference.unpruned import UnprunedFit, estimable, fit_unpruned, sample_start
-from mmstats.models.multilevel.merged import Models, fit_each, fit_models
+from mmstats.models.multilevel.merged import Models, fit_each_alone, fit_each_unpruned, fit_shrunken
 from mmstats.models.multilevel.merging import MergeStep, Tree
 from mmstats.models.multilevel.pooling import Pooling, outlying_variances, pool
 from mmstats.models.multilevel.posteriors import Posteriors, fit_common
@@ -37,14 +36,15 @@ from mmstats.models.multilevel.power import GroupInformation, group_information
 from mmstats.models.multilevel.questions import (
     GroupTests,
     RootTests,
+    half_way_sums,
     root_tests,
     separated_groups,
-    tested_sums,
+    with_trials_curbed,
     working_columns,
 )
 from mmstats.models.multilevel.shared_shapes import share_shapes
 from mmstats.models.multilevel.structure import MultilevelPlan, Structure, check_group_limits, find_structure
-from mmstats.models.single import Baselines, ModelFit, SingleFit, bounded
+from mmstats.models.single import Baselines, ModelFit, SingleFit, separation_proof_prior, with_alpha
 from mmstats.runtime.lazy import Lazy
 from mmstats.runtime.progress import progress_bar
 from mmstats.selection.ard import Prior
@@ -53,109 +53,26 @@ from mmstats.selection.random_intercepts import RandomInterceptFit, fit_random_i
 # A curve can pass for a difference only if the groups differ in the feature's mean by this share of its
 # variance, or in its variance by so much.
 _LEAST_BETWEEN, _LEAST_SPREAD = 0.02, 0.1
-_MOST_FEATURES = 5
-_BENDS = 3
-# Curves explain a difference if they leave less of its excess χ² than this, or than half and no significance.
+# The most features that are tried as curves, and the smooth columns ("bends") that each of them gets.
+_MOST_FEATURES, _BENDS = 5, 3
+# Curves explain a difference if they leave less than this share of its excess χ². Up to half will do if what
+# they leave is not significant.
 _MOST_LEFT = 0.2
-
-
-def missed_curves(
-    tests: GroupTests, roots: RootTests, columns: Sequence[int], alpha: float
-) -> tuple[int, ...]:
-    """Those of the user's ``columns`` that are curved within the groups, if that explains why their slopes
-    differ or, where those do not, their intercepts."""
-    problem, name = tests.problem, "slopes" if roots.slopes.rejects(alpha) else "intercepts"
-    before = getattr(roots, name)
-    columns = [column for column in columns if not problem.moments.two_valued[column]]
-    # Shuffles can reject where χ² has no excess for a curve to explain.
-    has_excess = special.chdtrc(before.df, before.statistic) <= alpha
-    if not (before.rejects(alpha) and has_excess and columns and problem.basis.has_constant):
-        return ()
-    matrix, cov, chosen = problem.basis.matrix, problem.moments.cov, np.array(columns)
-    # Each feature, standardised, as a combination of the working columns.
-    features = solve(problem.working_cov, cov[chosen] @ matrix) / np.sqrt(np.diag(cov)[chosen, None])
-    features[:, 0] = 0
-    unlike = _unlikeness(tests.sums.information, features)
-    places = np.argsort(-unlike, kind="stable")[: min(np.count_nonzero(unlike > 1), _MOST_FEATURES)]
-    if len(places):
-        places = places[_are_curved(_with_bends(tests, chosen[places], features[places]), len(places))]
-    if not len(places):
-        return ()
-    bent = _with_bends(tests, chosen[places], features[places])
-    after = bent.among_all(getattr(bent, name))
-    left = (after.statistic - after.df) / (before.statistic - before.df)
-    explained = left < _MOST_LEFT or (left < 0.5 and not after.rejects_unadjusted(alpha / 5))
-    return tuple(sorted(chosen[places].tolist())) * bool(explained and not np.isnan(after.log_p))
-
-
-def _unlikeness(information: Floats, features: Floats) -> Floats:
-    """How far each feature's mean or variance differs between the groups, in units of what could matter."""
-    weight = information[:, :1, 0] + 1e-100
-    mean, shares = information[:, 0] @ features.T / weight, weight[:, 0] / weight.sum()
-    variance = np.vecdot(features @ information, features) / weight - mean**2
-    within = shares @ variance + 1e-100
-    between, spread = shares @ (mean - shares @ mean) ** 2 / within, shares @ (variance / within - 1) ** 2
-    return np.maximum(between / _LEAST_BETWEEN, spread / _LEAST_SPREAD)
-
-
-def _with_bends(tests: GroupTests, columns: Ints, features: Floats) -> GroupTests:
-    """The same tests, with the bends of these features as further shared columns."""
-    problem, basis, moments = tests.problem, tests.problem.basis, tests.problem.moments
-    ends = (np.array([moments.low, moments.high]) - moments.mean)[:, columns] / np.sqrt(
-        np.diag(moments.cov)[columns]
-    )
-    rows = MappedRows(problem.rows, partial(_bent, features, ends))
-    wider = [(0, 0), (0, _BENDS * len(columns))]
-    terms = (*basis.terms, Span("bends", basis.width, basis.width + wider[1][1], shared=True))
-    problem = replace(
-        problem, rows=rows, basis=replace(basis, matrix=np.pad(basis.matrix, wider), terms=terms)
-    )
-    sums = expand(rows, problem.family, rows.apart, np.pad(tests.sums.at, wider))
-    return GroupTests(
-        problem, sums, tests.own, tests.spread, "chi2" if tests.null == "chi2" else "robust", tests.seed
-    )
-
-
-def _bent(features: Floats, ends: Floats, block: Block) -> Block:
-    """A square and a cube, which go on straight in the far tails, and a logarithm from the nearer end."""
-    z = replace(block, offset=np.zeros(1)).predictors(features)
-    inner, (low, high) = np.clip(z, -3, 3), ends[:, :, None]
-    distance = np.where(high > -low, z - low, high - z)
-    bends = np.stack(
-        [inner * (2 * z - inner), inner**2 * (3 * z - 2 * inner) / 3, np.log(np.abs(distance) + 0.05)], axis=1
-    )
-    return block.beside(bends.reshape(-1, len(block.y)).T)
-
-
-def _are_curved(bent: GroupTests, count: int) -> Bools:
-    """Whether each feature's bends are significant at 5% while each group has its own lines."""
-    # Single trials have no dispersion to measure, which spares a pass.
-    scatter = bent.scatter(trusting=True) if has_plain_trials(bent.problem) else bent.scatter()
-    frame, found = scatter.fits.frame, []
-    assert frame.step is not None
-    coefs, root = (frame.coefs + frame.step)[0, -_BENDS * count :], frame.root[0, -_BENDS * count :]
-    for own, part in zip(np.split(coefs, count), np.split(root, count), strict=True):
-        whitened = inverse_root(part @ part.T, 1e-10)
-        found.append(
-            special.chdtrc(max(whitened.rank, 1), ((own @ whitened.inverse) ** 2).sum() / scatter.pooled)
-        )
-    return np.array(found) <= 0.05
-
-
 # After a step in η that is shorter than this, the pooled fit is near enough for the groups to start from.
 _SHORT_STEP = 0.2
 
 
 @dataclass(frozen=True, eq=False)
 class MultilevelFit:
-    """``overall`` tests all the coefficients of all the groups at once, and ``roots`` their intercepts and
-    their slopes. ``tree`` and ``steps`` are the structure's history.
+    """``structure`` says which groups share a model, and ``tree`` and ``steps`` how that was found.
+    ``overall`` tests all the coefficients of all the groups at once, and ``roots`` their intercepts and their
+    slopes. ``tests`` can answer further questions.
 
     ``not_estimable`` marks, for each group, the user's columns that may vary but that its rows alone cannot
     estimate, and ``separated`` the groups whose outcomes their features predict perfectly. ``information`` is
-    what the power is worked out from. ``problem`` has the effects of ``levels`` in its offset, and ``shapes``
-    is as in `share_shapes`. ``tests`` can answer further questions, and ``cov_type`` is that of the
-    models' unpruned fits.
+    what the power is worked out from. ``levels`` is the fit of any coded factors, whose effects are in the
+    offset of ``problem``, and ``shapes`` is the fit that gave the groups their shared curves and bins.
+    ``cov_type`` is that of the models' unpruned fits.
     """
 
     structure: Structure
@@ -187,10 +104,10 @@ class MultilevelFit:
     def single(self, model: int) -> SingleFit:
         """One of the models with its own rows."""
         units = np.where(self.structure.assignment == model, 0, -1)
-        estimate = Lazy(self.own_estimate, model)
+        estimate = Lazy(self._own_estimate, model)
         return SingleFit(self.problem, units, self.models[model], estimate, Lazy.of(self.baselines), model)
 
-    def own_estimate(self, model: int) -> UnprunedFit:
+    def _own_estimate(self, model: int) -> UnprunedFit:
         """The unpruned fit of one model's rows alone."""
         return self.baselines.unpruned()[model][1]
 
@@ -198,57 +115,29 @@ class MultilevelFit:
 def fit_multilevel(
     problem: Problem, prior: Prior, plan: MultilevelPlan, factors: CodedFactors
 ) -> MultilevelFit:
-    """Find which groups need their own model.
-
-    The levels of coded ``factors`` are fitted without the groups for the tests, which so ask what the groups
-    add to them. For the models they are fitted again beside the groups.
-    """
-    _check_size(problem, plan)
-    levels = shapes = None
-    if plan.null == "permutation":
-        check_whole(problem.rows)
+    """Find which groups need their own model, and fit those models."""
+    _check_problem(problem, plan)
     with progress_bar(problem.control, "Comparing groups") as bar, problem.rows.reporting(bar.update):
-        if plan.shaped:
-            problem, prior, shapes = share_shapes(problem, prior, factors, plan.shaped, plan.monotone)
-        if factors.sizes:
-            levels = fit_random_intercepts(problem, factors, prior)
-            problem = levels.offset_problem(levels.unpruned()[1])
-        problem, pooling, separated = _pool(problem, prior, plan)
-        evidence, spread = pooling.evidence, float(pooling.posterior.variances.between[0])
-        tests = GroupTests(
-            problem, tested_sums(problem, pooling), evidence.own, spread, plan.null, plan.seed, plan.searched
-        )
+        problem, prior, shapes = share_shapes(problem, prior, factors, plan.shaped, plan.monotone)
+        problem, levels = _fit_levels(problem, prior, factors)
+        problem, pooling, separated = _pool_groups(problem, prior, plan)
+        tests = _prepare_tests(problem, pooling, plan)
         roots = root_tests(tests)
         if any(test.rejects(plan.alpha) for test in roots):
-            pooling = _release_outliers(problem, _pooled_prior(problem, prior, separated), pooling)
+            pooling = _release_outliers(problem, prior, pooling, separated)
         structure = find_structure(tests, roots, pooling, plan, bar.update)
         if levels:
-            levels = refit_levels(levels, structure.pooling.posterior.coefs)
-            problem = replace(
-                problem, rows=factors.in_offset(problem.bare_rows or problem.rows, levels.effects)
-            )
-        # As in the tests, lines that the groups' own fits leave without residuals have the family's variance.
-        scatter = tests.scatter(trusting=plan.cov_type == "nonrobust")
-        scatter = tests.scatter(trusting=True) if np.isnan(scatter.pooled) else scatter
-        saturated = plan.cov_type == "default" and scatter.kind == "known"
-        cov_type = "nonrobust" if saturated else plan.cov_type
-        posteriors = problem.rows.later(
-            lambda: Posteriors.of(
-                fit_common(problem, structure.pooling, separated, cov_type), structure.pooling, scatter
-            )
-        )
-        assignment = structure.assignment
-        each = Lazy(fit_each, problem, tests.sums, assignment, plan.cov_type)
-        alone = None if plan.shrink else each()
-        baselines = Baselines.of(problem, assignment, each)
-        merged, pooled = fit_models(problem, prior, plan, structure, posteriors, alone), posteriors()
-    own = scatter.fits.own
-    directions = problem.basis.to_user[:, own]
+            problem, levels = _refit_levels(problem, factors, levels, structure)
+        scatter = _scatter_for_intervals(tests, plan)
+        merged, posteriors, baselines = _estimate(problem, prior, plan, structure, tests, scatter, separated)
+    tree, steps = structure.history()
+    directions = problem.basis.to_user[:, scatter.fits.own]
     return MultilevelFit(
-        structure,
-        *structure.history(),
+        structure=structure,
+        tree=tree,
+        steps=steps,
         merged=merged,
-        posteriors=pooled,
+        posteriors=posteriors,
         overall=tests.among_all(tests.whole) if problem.rows.n_groups > 1 else None,
         roots=roots,
         not_estimable=~estimable(directions, quick_root(scatter.fits.information).null),
@@ -257,24 +146,41 @@ def fit_multilevel(
         problem=problem,
         levels=levels,
         shapes=shapes,
-        missed_curves=missed_curves(tests, roots, plan.straight, plan.alpha),
+        missed_curves=_missed_curves(tests, roots, plan.straight, plan.alpha),
         baselines=baselines,
         tests=tests,
         cov_type=plan.cov_type,
     )
 
 
-def _check_size(problem: Problem, plan: MultilevelPlan) -> None:
+def _check_problem(problem: Problem, plan: MultilevelPlan) -> None:
     if problem.is_wide:
         raise DataError(
             f"The formula makes {len(problem.basis.centre):,} columns, more than there are rows, so groups "
             "cannot be compared. Fit it without groups to select features, then compare the groups on those."
         )
     check_group_limits(problem.rows.n_groups, problem.basis.width, plan)
+    if plan.null == "permutation":
+        check_whole(problem.rows)
 
 
-def _pool(problem: Problem, prior: Prior, plan: MultilevelPlan) -> tuple[Problem, Pooling, bool]:
-    """The partial pooling, and whether all the rows as one model are separated."""
+def _fit_levels(
+    problem: Problem, prior: Prior, factors: CodedFactors
+) -> tuple[Problem, RandomInterceptFit | None]:
+    """Move the effects of any coded factors into the offset. They are fitted without the groups, so the tests
+    ask what the groups add to them."""
+    if not factors.sizes:
+        return problem, None
+    levels = fit_random_intercepts(problem, factors, prior)
+    return levels.offset_problem(levels.unpruned()[1]), levels
+
+
+def _pool_groups(problem: Problem, prior: Prior, plan: MultilevelPlan) -> tuple[Problem, Pooling, bool]:
+    """Pool the groups partially, starting from a rough fit of all the rows as one model.
+
+    Returns the problem with any negative binomial alpha estimated again, the pooling, and whether that one
+    model is separated.
+    """
     rows = problem.rows
     count = problem.count(rows.together)
     # Under these links, each step towards an infinite coefficient moves some row's η by about 1.
@@ -299,26 +205,163 @@ def _pool(problem: Problem, prior: Prior, plan: MultilevelPlan) -> tuple[Problem
     prior, own = _pooled_prior(problem, prior, separated), working_columns(problem.basis, plan.vary)
     pooling = pool(problem, sums, prior, own)
     if plan.estimates_alpha:
-        # Differences between the groups were counted as overdispersion until now.
+        # The first estimate of alpha counts the differences between the groups as overdispersion.
         alpha = best_alpha(problem, rows.apart, pooling.posterior.coefs)
-        problem = replace(problem, family=replace(problem.family, parameter=alpha))
+        problem = with_alpha(problem, alpha)
         sums = expand(rows, problem.family, rows.apart, pooling.posterior.coefs)
         pooling = pool(problem, sums, prior, own)
     return problem, pooling, separated
 
 
 def _pooled_prior(problem: Problem, prior: Prior, separated: bool) -> Prior:
-    prior = bounded(problem, problem.rows.together, prior, separated)
+    """The prior, kept finite under separation, and with Laplace's method in place of the diagonal one."""
+    prior = separation_proof_prior(problem, problem.rows.together, prior, separated)
     return replace(prior, method="laplace") if prior.method == "diagonal" else prior
 
 
-def _release_outliers(problem: Problem, prior: Prior, pooling: Pooling) -> Pooling:
+def _prepare_tests(problem: Problem, pooling: Pooling, plan: MultilevelPlan) -> GroupTests:
+    own, spread = pooling.evidence.own, float(pooling.posterior.variances.between[0])
+    sums = with_trials_curbed(problem, half_way_sums(problem, pooling), own)
+    return GroupTests(problem, sums, own, spread, plan.null, plan.seed, plan.searched)
+
+
+def _release_outliers(problem: Problem, prior: Prior, pooling: Pooling, separated: bool) -> Pooling:
     """Pool again, with a wider prior for outlying groups. One outlier can hide another, so look again."""
-    extra = np.zeros_like(pooling.posterior.coefs)
+    prior, extra = _pooled_prior(problem, prior, separated), np.zeros_like(pooling.posterior.coefs)
     for _ in range(3):
-        found = outlying_variances(problem, pooling) * (extra == 0)
-        if not found.any():
+        further = outlying_variances(problem, pooling) * (extra == 0)
+        if not further.any():
             break
-        extra = extra + found
+        extra = extra + further
         pooling = pool(problem, pooling.evidence.sums, prior, pooling.evidence.own, extra)
     return pooling
+
+
+def _refit_levels(
+    problem: Problem, factors: CodedFactors, levels: RandomInterceptFit, structure: Structure
+) -> tuple[Problem, RandomInterceptFit]:
+    """For the models, fit the levels' effects again beside the groups' partially pooled coefficients."""
+    levels = refit_levels(levels, structure.pooling.posterior.coefs)
+    rows = factors.in_offset(problem.bare_rows or problem.rows, levels.effects)
+    return replace(problem, rows=rows), levels
+
+
+def _scatter_for_intervals(tests: GroupTests, plan: MultilevelPlan) -> GroupScatter:
+    """The variance about the groups' own fits that ``cov_type`` asks for, or the family's if those fits leave
+    no residuals to measure it by."""
+    scatter = tests.scatter(trusting=plan.cov_type == "nonrobust")
+    return tests.scatter(trusting=True) if np.isnan(scatter.pooled) else scatter
+
+
+def _estimate(
+    problem: Problem,
+    prior: Prior,
+    plan: MultilevelPlan,
+    structure: Structure,
+    tests: GroupTests,
+    scatter: GroupScatter,
+    separated: bool,
+) -> tuple[Models, Posteriors, Baselines]:
+    """The merged models, the groups' posteriors and the baselines. On Dask they share their passes."""
+    saturated = plan.cov_type == "default" and scatter.kind == "known"
+    cov_type = "nonrobust" if saturated else plan.cov_type
+    pooling, assignment = structure.pooling, structure.assignment
+    posteriors = problem.rows.later(
+        lambda: Posteriors.of(fit_common(problem, pooling, separated, cov_type), pooling, scatter)
+    )
+    unpruned = Lazy(fit_each_unpruned, problem, tests.sums, assignment, plan.cov_type)
+    alone = None if plan.shrink else unpruned()
+    baselines = Baselines.of(problem, assignment, unpruned)
+    if alone:
+        merged = fit_each_alone(problem, prior, assignment, *alone)
+    else:
+        merged = fit_shrunken(problem, prior, plan, structure, posteriors)
+    return merged, posteriors(), baselines
+
+
+def _missed_curves(
+    tests: GroupTests, roots: RootTests, columns: Sequence[int], alpha: float
+) -> tuple[int, ...]:
+    """Those of the user's ``columns`` that are curved within the groups, if that explains why their slopes
+    differ or, where those do not, their intercepts.
+
+    Groups that cover different ranges of a feature get different straight lines from one curve. So the test
+    is repeated with a few smooth columns of such features, which all the groups share.
+    """
+    problem, name = tests.problem, "slopes" if roots.slopes.rejects(alpha) else "intercepts"
+    before = getattr(roots, name)
+    columns = [column for column in columns if not problem.moments.two_valued[column]]
+    # Shuffles can reject where χ² has no excess for a curve to explain.
+    has_excess = special.chdtrc(before.df, before.statistic) <= alpha
+    if not (before.rejects(alpha) and has_excess and columns and problem.basis.has_constant):
+        return ()
+    matrix, cov, chosen = problem.basis.matrix, problem.moments.cov, np.array(columns)
+    # Each feature, standardised, as a combination of the working columns.
+    features = solve(problem.working_cov, cov[chosen] @ matrix) / np.sqrt(np.diag(cov)[chosen, None])
+    features[:, 0] = 0
+    unlike = _unlikeness(tests.sums.information, features)
+    places = np.argsort(-unlike, kind="stable")[: min(np.count_nonzero(unlike > 1), _MOST_FEATURES)]
+    if len(places):
+        places = places[_are_curved(_tests_with_bends(tests, chosen[places], features[places]), len(places))]
+    if not len(places):
+        return ()
+    bent = _tests_with_bends(tests, chosen[places], features[places])
+    after = bent.among_all(getattr(bent, name))
+    left = (after.statistic - after.df) / (before.statistic - before.df)
+    explained = left < _MOST_LEFT or (left < 0.5 and not after.rejects_unadjusted(alpha / 5))
+    return tuple(sorted(chosen[places].tolist())) if explained and not np.isnan(after.log_p) else ()
+
+
+def _unlikeness(information: Floats, features: Floats) -> Floats:
+    """How far each feature's mean or variance differs between the groups. Above 1, it is enough for a curve
+    to pass for a difference."""
+    weight = information[:, :1, 0] + 1e-100
+    mean, shares = information[:, 0] @ features.T / weight, weight[:, 0] / weight.sum()
+    variance = np.vecdot(features @ information, features) / weight - mean**2
+    within = shares @ variance + 1e-100
+    between, spread = shares @ (mean - shares @ mean) ** 2 / within, shares @ (variance / within - 1) ** 2
+    return np.maximum(between / _LEAST_BETWEEN, spread / _LEAST_SPREAD)
+
+
+def _tests_with_bends(tests: GroupTests, columns: Ints, features: Floats) -> GroupTests:
+    """The groups' tests with further shared columns: the bends of the user's ``columns``, which ``features``
+    give as standardised combinations of the working columns."""
+    problem, basis, moments = tests.problem, tests.problem.basis, tests.problem.moments
+    sd = np.sqrt(np.diag(moments.cov)[columns])
+    ends = (np.array([moments.low, moments.high]) - moments.mean)[:, columns] / sd
+    rows = MappedRows(problem.rows, partial(_block_with_bends, features, ends))
+    added = _BENDS * len(columns)
+    padding = [(0, 0), (0, added)]
+    terms = (*basis.terms, Span("bends", basis.width, basis.width + added, shared=True))
+    basis = replace(basis, matrix=np.pad(basis.matrix, padding), terms=terms)
+    sums = expand(rows, problem.family, rows.apart, np.pad(tests.sums.at, padding))
+    null = "chi2" if tests.null == "chi2" else "robust"
+    return GroupTests(
+        replace(problem, rows=rows, basis=basis), sums, tests.own, tests.spread, null, tests.seed
+    )
+
+
+def _block_with_bends(features: Floats, ends: Floats, block: Block) -> Block:
+    """The block with three more columns for each feature: a square and a cube, which go on straight in the
+    far tails, and the logarithm of the distance from the nearer of its ``ends``."""
+    z = replace(block, offset=np.zeros(1)).predictors(features)
+    inner, (low, high) = np.clip(z, -3, 3), ends[:, :, None]
+    distance = np.where(high > -low, z - low, high - z)
+    bends = np.stack(
+        [inner * (2 * z - inner), inner**2 * (3 * z - 2 * inner) / 3, np.log(np.abs(distance) + 0.05)], axis=1
+    )
+    return block.beside(bends.reshape(-1, len(block.y)).T)
+
+
+def _are_curved(bent: GroupTests, count: int) -> Bools:
+    """Whether each feature's bends are significant at 5% while each group has its own lines."""
+    # Single trials have no dispersion to measure, which spares a pass.
+    scatter = bent.scatter(trusting=True) if has_plain_trials(bent.problem) else bent.scatter()
+    frame, pvalues = scatter.fits.frame, []
+    assert frame.step is not None
+    coefs, root = (frame.coefs + frame.step)[0, -_BENDS * count :], frame.root[0, -_BENDS * count :]
+    for bends, part in zip(np.split(coefs, count), np.split(root, count), strict=True):
+        whitened = inverse_root(part @ part.T, 1e-10)
+        wald = ((bends @ whitened.inverse) ** 2).sum() / scatter.pooled
+        pvalues.append(special.chdtrc(max(whitened.rank, 1), wald))
+    return np.array(pvalues) <= 0.05

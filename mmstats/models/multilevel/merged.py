@@ -1,10 +1,7 @@
-"""The merged models' coefficients, with their estimates and how well they fit.
+"""The merged models: their coefficients, their estimates and how well they fit.
 
-Merged models whose predictions match those of their groups' partially pooled fits.
-
-`Projection` measures the mismatch by its expansion at each group's fit. That fails for a group whose
-predictions are nearly certain: it has no information, so the expansion lets its model predict anything for
-it. Newton's method on the deviance from the groups' predictions then takes over.
+Shrunken models are projections of their groups' partially pooled fits. Without shrinkage, each model is
+fitted to its own rows alone.
 """
 
 from collections.abc import Callable
@@ -34,43 +31,10 @@ _SLACK, _TOLERANCE = 5.0, 1e-3
 _MOST_PASSES = 100
 
 
-def matched(problem: Problem, structure: Structure, coefs: Floats, units: Ints) -> Floats:
-    """``coefs`` are each group's, from the projection. The groups of one of the ``units`` share an intercept.
-    They stand unless the expansion has missed more of their loss than it saw."""
-    rows, family, pooling = problem.rows, problem.family, structure.pooling
-    sums, point = pooling.evidence.sums, pooling.posterior
-    if family.is_linear:
-        return coefs
-    with np.errstate(all="ignore"):
-        loss = expand(rows, family, rows.apart, coefs, sums.information).loss
-        missed, gap = (loss - sums.loss - sums.rise(coefs)).sum(), coefs - point.coefs
-        if missed <= np.vdot(gap, np.matvec(sums.information, gap)) / 2 + _SLACK * point.dispersion:
-            return coefs
-        at = partial(expand, MappedRows(rows, partial(_predicted, family, point.coefs)), family, rows.apart)
-        project = partial(
-            Projection.of, pooling, problem.basis.has_constant, structure.sets, units, structure.apart, False
-        )
-        # No row is certain where the groups' own coefficients are 0, so all have a say in the start.
-        start = np.tile(point.common.mean, (rows.n_groups, 1))
-        start[:, pooling.evidence.own[int(family.link.has_units) :]] = 0
-        best, step = at(project(at(start)).coefs()[units]), None
-        for _ in range(_MOST_PASSES):
-            step = project(best).coefs()[units] - best.at if step is None else step
-            if not np.vdot(step, best.score) > _TOLERANCE * point.dispersion:
-                break
-            tried = at(best.at + step)
-            best, step = (tried, None) if tried.loss.sum() < best.loss.sum() else (best, step / 2)
-        return coefs if not best.loss.sum() < np.nan_to_num(at(coefs).loss.sum(), nan=np.inf) else best.at
-
-
-def _predicted(family: Family, coefs: Floats, block: Block) -> Block:
-    return replace(block, y=family.mean(block.predictor(coefs)))
-
-
 @dataclass(frozen=True, eq=False)
 class Models:
-    """The merged models. ``estimates`` are what their tests and intervals come from, and ``unseen`` serves a
-    new group. ``diagnostics`` and ``edf`` are those of all the rows.
+    """The merged models. ``estimates`` are what their tests and intervals come from, and ``unseen`` has the
+    coefficients for a new group. ``diagnostics`` and ``edf`` are those of all the rows.
 
     If each group keeps its own intercept, ``shifts`` say how far that lies from its model's. If not,
     ``merging_cost`` is the share of the deviance that own intercepts can be expected to save on new rows.
@@ -97,18 +61,15 @@ class Models:
         return cls(fits, estimates, unseen, diagnostics, float(np.sum([fit.edf.sum() for fit in fits])))
 
 
-def fit_models(
+def fit_shrunken(
     problem: Problem,
     prior: Prior,
     plan: MultilevelPlan,
     structure: Structure,
     posteriors: Callable[[], Posteriors],
-    alone: tuple[list[UnprunedFit], Sums] | None,
 ) -> Models:
-    """``alone`` is `fit_each` of the models, if they are not to be shrunken."""
+    """The models as projections of their groups' partially pooled fits."""
     pooling, assignment, basis = structure.pooling, structure.assignment, problem.basis
-    if alone:
-        return _each_alone(problem, prior, assignment, *alone)
     projection = Projection.of(
         pooling, basis.has_constant, structure.sets, assignment, structure.apart, by_group=plan.slopes_first
     )
@@ -116,18 +77,16 @@ def fit_models(
     if assignment.any() or keeps_own:
         statistics, (coefs, shifts, unseen) = problem.rows.jointly(
             partial(reported_statistics, problem, problem.rows.apart, pooling.posterior.coefs, shared=True),
-            partial(_predicting, problem, structure, projection, keeps_own),
+            partial(_predicting_coefs, problem, structure, projection, keeps_own),
         )
-        fits = _projected(problem, projection, coefs)
+        fits = _projected_fits(problem, projection, coefs)
         estimates = posteriors().of_models(projection, basis.to_user, keeps_own)
         log_evidence = pooling.log_evidence(problem, problem.rows.apart, statistics)
         models = Models.of(fits, estimates, unseen, log_evidence)
     else:
-        # One model learns no noise from a partition, so it is the plain fit that there would be without
-        # groups.
-        models = _each_alone(
-            problem, prior, assignment, *fit_each(problem, pooling.evidence.sums, assignment, "nonrobust")
-        )
+        # One model learns no noise from a partition, so it is fitted as it would be without groups.
+        estimates, sums = fit_each_unpruned(problem, pooling.evidence.sums, assignment, "nonrobust")
+        models = fit_each_alone(problem, prior, assignment, estimates, sums)
         estimate = posteriors().common.estimate
         if pooling.posterior.spread.any():
             estimate = posteriors().of_plain_model(models.estimates[0], basis.to_user)
@@ -137,18 +96,26 @@ def fit_models(
     cost = float(pooling.evidence.sums.information[:, 0, 0] @ shifts**2)
     deviance = models.diagnostics.deviance
     if problem.family.has_trials:
-        # That of single trials, so that it does not matter how they were totalled into lines.
+        # The deviance of single trials, so that it does not matter how they were totalled into lines.
         deviance = 2 * float(pooling.evidence.sums.loss.sum())
     return replace(models, merging_cost=cost / max(deviance, cost, 1e-300) if plan.slopes_first else 0.0)
 
 
-def spreads(pooling: Pooling) -> Floats:
-    """Each working term's variance between groups, outliers included."""
-    point = pooling.posterior
-    return point.spread.mean(axis=0)[[term.start for term in pooling.evidence.terms]] * point.dispersion
+def fit_each_alone(
+    problem: Problem, prior: Prior, assignment: Ints, estimates: list[UnprunedFit], sums: Sums
+) -> Models:
+    """Select each model's terms on its own rows, starting from its unpruned estimate and its sums there."""
+    fits = [
+        fit_selected(problem, np.where(assignment == m, 0, -1), prior, sums.take(slice(m, m + 1)), estimate)
+        for m, estimate in enumerate(estimates)
+    ]
+    unseen = fits[0] if len(fits) == 1 else fit_single(problem, prior).model
+    return Models.of(fits, estimates, unseen.coefs, sum(fit.diagnostics.log_evidence for fit in fits))
 
 
-def fit_each(problem: Problem, sums: Sums, assignment: Ints, cov_type: str) -> tuple[list[UnprunedFit], Sums]:
+def fit_each_unpruned(
+    problem: Problem, sums: Sums, assignment: Ints, cov_type: str
+) -> tuple[list[UnprunedFit], Sums]:
     """Each model's unpruned fit of its own rows, starting from where its groups' sums put it."""
     size = int(assignment.max()) + 1
     centre = add_by(assignment, sums.at, size) / np.bincount(assignment)[:, None]
@@ -158,39 +125,82 @@ def fit_each(problem: Problem, sums: Sums, assignment: Ints, cov_type: str) -> t
     )
 
 
-def _each_alone(
-    problem: Problem, prior: Prior, assignment: Ints, estimates: list[UnprunedFit], sums: Sums
-) -> Models:
-    fits = [
-        fit_selected(problem, np.where(assignment == m, 0, -1), prior, sums.take(slice(m, m + 1)), estimate)
-        for m, estimate in enumerate(estimates)
-    ]
-    unseen = fits[0] if len(fits) == 1 else fit_single(problem, prior).model
-    return Models.of(fits, estimates, unseen.coefs, sum(fit.diagnostics.log_evidence for fit in fits))
+def spreads(pooling: Pooling) -> Floats:
+    """Each working term's variance between groups, outliers included."""
+    point = pooling.posterior
+    return point.spread.mean(axis=0)[[term.start for term in pooling.evidence.terms]] * point.dispersion
 
 
-def _predicting(
+def _predicting_coefs(
     problem: Problem, structure: Structure, projection: Projection, keeps_own: bool
 ) -> tuple[Floats, Floats, Floats]:
-    """The models' coefficients, the groups' shifts, and the coefficients of a new group, within any signs."""
+    """The models' coefficients, the shifts of the groups' intercepts from their models', and the coefficients
+    of a new group, all within any sign constraints. With ``keeps_own``, each group keeps its own
+    intercept."""
     pooling, assignment, rows = projection.pooling, projection.assignment, problem.rows
     coefs, shifts, point = projection.coefs(), projection.own_intercepts(), pooling.posterior
     variances = np.repeat(point.variances.shared, pooling.evidence.sizes) + point.spread.mean(axis=0)
     unseen = constrain(problem, rows.together, point.common.mean[None], variances[None])[0]
-    own = coefs[assignment]
-    own[:, 0] += shifts * keeps_own
-    if structure.sets.max() + 1 < len(own):
-        own = matched(problem, structure, own, rows.apart if keeps_own else assignment)
+    of_groups = coefs[assignment]
+    if keeps_own:
+        of_groups[:, 0] += shifts
+    if structure.sets.max() + 1 < len(of_groups):
+        of_groups = _match_predictions(problem, structure, of_groups, rows.apart if keeps_own else assignment)
     if not keeps_own:
-        coefs[assignment] = own
+        coefs[assignment] = of_groups
         return constrain(problem, assignment, coefs, np.tile(variances, (len(coefs), 1))), shifts, unseen
-    own = constrain(problem, rows.apart, own, np.tile(variances, (len(own), 1)))
-    coefs[assignment], weights = own, pooling.evidence.sums.information[:, 0, 0] + 1e-100
-    coefs[:, 0] = np.bincount(assignment, weights * own[:, 0]) / np.bincount(assignment, weights)
-    return coefs, own[:, 0] - coefs[assignment, 0], unseen
+    of_groups = constrain(problem, rows.apart, of_groups, np.tile(variances, (len(of_groups), 1)))
+    coefs[assignment], weights = of_groups, pooling.evidence.sums.information[:, 0, 0] + 1e-100
+    coefs[:, 0] = np.bincount(assignment, weights * of_groups[:, 0]) / np.bincount(assignment, weights)
+    return coefs, of_groups[:, 0] - coefs[assignment, 0], unseen
 
 
-def _projected(problem: Problem, projection: Projection, coefs: Floats) -> list[ModelFit]:
+def _match_predictions(problem: Problem, structure: Structure, coefs: Floats, units: Ints) -> Floats:
+    """The projected ``coefs`` (groups × columns), corrected if they predict unlike the groups' partially
+    pooled fits. The groups of one of the ``units`` share an intercept.
+
+    `Projection` measures the mismatch by its expansion at each group's fit. That fails for a group whose
+    predictions are nearly certain: it has no information, so the expansion lets its model predict anything
+    for it. If the expansion has missed more of the loss than it saw, Newton's method on the deviance from the
+    groups' predictions takes over.
+    """
+    rows, family, pooling = problem.rows, problem.family, structure.pooling
+    sums, point = pooling.evidence.sums, pooling.posterior
+    if family.is_linear:
+        return coefs
+    with np.errstate(all="ignore"):
+        loss = expand(rows, family, rows.apart, coefs, sums.information).loss
+        missed, gap = (loss - sums.loss - sums.rise(coefs)).sum(), coefs - point.coefs
+        if missed <= np.vdot(gap, np.matvec(sums.information, gap)) / 2 + _SLACK * point.dispersion:
+            return coefs
+        predicted = MappedRows(rows, partial(_predictions_as_response, family, point.coefs))
+        sums_at = partial(expand, predicted, family, rows.apart)
+        project = partial(
+            Projection.of, pooling, problem.basis.has_constant, structure.sets, units, structure.apart, False
+        )
+        # No row is certain where the groups' own coefficients are 0, so all have a say in the start.
+        start = np.tile(point.common.mean, (rows.n_groups, 1))
+        start[:, pooling.evidence.own[int(family.link.has_units) :]] = 0
+        best, step = sums_at(project(sums_at(start)).coefs()[units]), None
+        for _ in range(_MOST_PASSES):
+            if step is None:
+                step = project(best).coefs()[units] - best.at
+            if not np.vdot(step, best.score) > _TOLERANCE * point.dispersion:
+                break
+            tried = sums_at(best.at + step)
+            if tried.loss.sum() < best.loss.sum():
+                best, step = tried, None
+            else:
+                step = step / 2
+        return best.at if best.loss.sum() < np.nan_to_num(sums_at(coefs).loss.sum(), nan=np.inf) else coefs
+
+
+def _predictions_as_response(family: Family, coefs: Floats, block: Block) -> Block:
+    return replace(block, y=family.mean(block.predictor(coefs)))
+
+
+def _projected_fits(problem: Problem, projection: Projection, coefs: Floats) -> list[ModelFit]:
+    """Each model's `ModelFit` at its row of ``coefs``. All have the pooling's prior and Bayes factors."""
     pooling, assignment = projection.pooling, projection.assignment
     point, evidence = pooling.posterior, pooling.evidence
     hats = projection.hats()

@@ -3,13 +3,8 @@
 Integrating δ_g out turns the group's sums (H, h) into (RH, Rh), R = (I + HT)⁻¹. Their totals are an ordinary
 evidence problem for μ, and δ_g = T(Rh − RHμ). No step's cost depends on the number of rows.
 
-Groups that lie too far out for a normal prior, which would pull them most of the way back.
-
-From the groups' partially pooled coefficients to those of merged models.
-
-The models minimise Σ (w − w_g)ᵀH_g(w − w_g) over their groups: a refit on the merged rows would learn the
-very noise that chose the partition. The result is linear in the groups' deviations δ_g, which gives its
-variance.
+A normal prior would pull an outlying group most of the way back, so `outlying_variances` widens T for it.
+`Projection` goes from the groups' coefficients to those of merged models.
 """
 
 from dataclasses import dataclass, replace
@@ -32,12 +27,19 @@ _LEAST_SHARE = 1e-10
 # With less than this share of its information within the groups, a direction is a feature of the groups.
 _LEAST_WITHIN = 1e-9
 # The numbers in one product of `_cross_products`.
-_RUN_CELLS = 2**19
+_RUN_ENTRIES = 2**19
+# With less information than about this many events, a count's deviation is far from normal.
+_LEAST_INFORMATION = 5
+# The chance that any group of a normal population is taken for an outlier.
+_OUTLIER_LEVEL = 0.05
+# A direction in which a set has less than this share of its average information is one that it lacks.
+_LACKING = 0.01
 
 
 @dataclass(frozen=True)
 class PooledPosterior(Posterior):
-    """For each group: ``spread`` is T's diagonal, ``damped`` RH and ``residual`` Rh − RHμ."""
+    """The posterior of μ and the δ. For each group, ``spread`` is T's diagonal, ``damped`` is RH and
+    ``residual`` is Rh − RHμ."""
 
     spread: Floats
     damped: Floats
@@ -63,8 +65,9 @@ class PooledEvidence(Evidence[PooledPosterior]):
         return np.isin([term.start for term in self.terms], self.own) & ~self.fixed
 
     def spreading(self, point: PooledPosterior, columns: Ints) -> PooledPosterior:
-        """The posterior in which some of these columns vary. The evidence may see no spread where a test
-        does, and then all of them get an equal say."""
+        """The posterior ``point`` if any of these columns varies between groups in it. The evidence may see
+        no spread where a test does, and then the posterior is returned in which all of them have a generous
+        one."""
         if point.spread[:, columns].any() or not len(columns):
             return point
         chosen = np.isin([term.start for term in self.terms], columns)
@@ -91,12 +94,15 @@ class PooledEvidence(Evidence[PooledPosterior]):
         )
 
     def degrees_of_freedom(self, point: PooledPosterior) -> Floats:
-        own = np.zeros(point.spread.shape[1])
-        own[self.own] = (point.spread[:, self.own] * np.einsum("gjj->gj", self.projectors(point))).sum(axis=0)
-        return super().degrees_of_freedom(point) + self.by_term(own)
+        by_column = np.zeros(point.spread.shape[1])
+        by_column[self.own] = (point.spread[:, self.own] * np.einsum("gjj->gj", self.projectors(point))).sum(
+            axis=0
+        )
+        return super().degrees_of_freedom(point) + self.by_term(by_column)
 
     def projectors(self, point: PooledPosterior) -> Floats:
-        """Each group's D − DΣD in the own columns: the precision of its deviation from the others."""
+        """Each group's D − DΣD in the own columns, where D = RH and Σ is μ's posterior covariance. It is the
+        precision of the group's deviation from the others."""
         damped = take_sorted(point.damped, self.own, 1)
         return take_sorted(damped, self.own, 2) - times(damped, point.common.full_cov()) @ damped.mT
 
@@ -105,7 +111,10 @@ class PooledEvidence(Evidence[PooledPosterior]):
         return point.spread[:, :, None] * damping + damping.mT @ point.common.full_cov() @ damping
 
     def _column_slopes(self, point: PooledPosterior) -> ColumnSlopes:
-        """Between groups g and k, P is [g = k]·D_g − D_g Σ D_k, with D = RH. For μ, sum over both."""
+        """The sums for the evidence's derivatives: in the shared variances, and then in those between groups.
+
+        Between groups g and k, P is [g = k]·D_g − D_g Σ D_k, with D = RH. For μ, sum over both.
+        """
         common, own, shared = point.common, self.own, super()._column_slopes(point)
         rows, residual = take_sorted(point.damped, own, 1), point.residual[:, own]
         damped, half = take_sorted(rows, own, 2), times(take_sorted(rows, common.active, 2), common.root)
@@ -116,12 +125,12 @@ class PooledEvidence(Evidence[PooledPosterior]):
         weighted = np.einsum("gj,gjk,gk->jk", residual, damped, residual) - pulls @ pulls.T
         mixed = np.einsum("gkj,gkj->kj", cross, cross).T
         mixed_weighted = common.residual()[:, None] * np.einsum("gkj,gk->kj", cross, residual).T
-        spread = np.eye(len(common.mean))[own]
+        embed = np.eye(len(common.mean))[own]
         return ColumnSlopes(
-            np.append(shared.squares, (residual**2).sum(axis=0) @ spread),
-            np.append(shared.traces, (np.einsum("gjj->j", damped) - np.einsum("gjj->j", within)) @ spread),
-            _quarters(shared.products, mixed @ spread, spread.T @ products @ spread),
-            _quarters(shared.weighted, mixed_weighted @ spread, spread.T @ weighted @ spread),
+            np.append(shared.squares, (residual**2).sum(axis=0) @ embed),
+            np.append(shared.traces, (np.einsum("gjj->j", damped) - np.einsum("gjj->j", within)) @ embed),
+            _symmetric_blocks(shared.products, mixed @ embed, embed.T @ products @ embed),
+            _symmetric_blocks(shared.weighted, mixed_weighted @ embed, embed.T @ weighted @ embed),
         )
 
 
@@ -137,26 +146,25 @@ def pool(problem: Problem, sums: Sums, prior: Prior, own: Ints, extra: Floats | 
     extra = np.zeros_like(sums.at) if extra is None else extra
     evidence = PooledEvidence(sums, problem.basis.terms, noise, extra, own, _fixed_terms(problem.basis, sums))
     fit = fit_ard(problem, groups, evidence, prior)
-    return Pooling(
-        fit.posterior, evidence.refreshed(fit.evidence.sums, fit.evidence.noise), fit.converged, fit.passes
-    )
+    evidence = evidence.refreshed(fit.evidence.sums, fit.evidence.noise)
+    return Pooling(fit.posterior, evidence, fit.converged, fit.passes)
 
 
 def _fixed_terms(basis: Basis, sums: Sums) -> Bools:
-    """The terms whose spread could only take over another's: a feature of the groups, whose slope would stand
-    in for their intercepts, and the intercept where such features give each group its own already. One group
-    has no spread."""
+    """Which terms get no variance between groups, because it could only take over another term's.
+
+    They are the features of the groups, whose slopes would stand in for their intercepts, and the intercept
+    where such features give each group its own already. With one group, they are all the terms.
+    """
     if len(sums.at) == 1 or not basis.has_constant:
         return np.full(len(basis.terms), len(sums.at) == 1)
     within = (sums.information @ centring(sums.information)).sum(axis=0)
     whole = sums.information.sum(axis=0)
-    fixed = (
-        np.add.reduceat(np.diag(within) - _LEAST_WITHIN * np.diag(whole), [t.start for t in basis.terms]) <= 0
-    )
+    starts = [term.start for term in basis.terms]
+    fixed = np.add.reduceat(np.diag(within) - _LEAST_WITHIN * np.diag(whole), starts) <= 0
     root = inverse_root(whole)
-    fixed[0] = root.rank - inverse_root(
-        root.inverse.T @ within @ root.inverse, least=_LEAST_WITHIN
-    ).rank >= len(sums.at)
+    rank_within = inverse_root(root.inverse.T @ within @ root.inverse, least=_LEAST_WITHIN).rank
+    fixed[0] = root.rank - rank_within >= len(sums.at)
     return fixed
 
 
@@ -177,28 +185,24 @@ def _damp(information: Floats, target: Floats, spread: Floats) -> tuple[Floats, 
 
 
 def _cross_products(half: Floats) -> Floats:
-    """Σ over all pairs of groups of (C_g C_kᵀ)², entry by entry, summed in the cheaper order."""
+    """Σ over all pairs of groups of (C_g C_kᵀ)², entry by entry, where C_g is ``half[g]``. It is summed in
+    the cheaper order."""
     n_groups, width, depth = half.shape
     total = np.zeros((width, width))
     if 4 * n_groups**2 <= depth:
         return sum((((one @ half.mT) ** 2).sum(axis=0) for one in half), start=total)
-    columns, step = half.transpose(1, 0, 2), max(_RUN_CELLS // max(width * depth, 1), 1)
+    columns, step = half.transpose(1, 0, 2), max(_RUN_ENTRIES // max(width * depth, 1), 1)
     for start in range(0, depth, step):
         # Each column's products are symmetric, so those beyond the run's own square count twice.
         grams = columns[:, :, start : start + step].mT @ columns[:, :, start:]
         grams[:, :, step:] *= np.sqrt(2)
-        total += (flat := grams.reshape(width, -1)) @ flat.T
+        flat = grams.reshape(width, -1)
+        total += flat @ flat.T
     return total
 
 
-def _quarters(first: Floats, mixed: Floats, second: Floats) -> Floats:
+def _symmetric_blocks(first: Floats, mixed: Floats, second: Floats) -> Floats:
     return np.vstack([np.hstack([first, mixed]), np.hstack([mixed.T, second])])
-
-
-# With less information than about this many events, a count's deviation is far from normal.
-_LEAST_INFORMATION = 5
-# The chance that any group of a normal population is taken for an outlier.
-_LEVEL = 0.05
 
 
 def outlying_variances(problem: Problem, pooling: Pooling) -> Floats:
@@ -228,28 +232,27 @@ def outlying_variances(problem: Problem, pooling: Pooling) -> Floats:
         squares = (point.residual[:, span] ** 2).sum(axis=1) / size / precision / point.dispersion
         sampling = np.maximum(1 - point.spread[:, term.start] * np.where(seen, precision, 0), 1e-12)
         others = np.maximum((squares.sum() - squares) / (seen.sum() - 2), sampling)
-        # Unequal variances within a term lengthen the tail, so count its columns by their spread.
-        shape = size**2 * precision**2 / ((projector**2).sum(axis=(1, 2)) + 1e-300)
-        df = np.clip(shape, 1, size)
+        # Unequal variances within a term lengthen the tail, so count its columns as Satterthwaite does.
+        df = np.clip(size**2 * precision**2 / ((projector**2).sum(axis=(1, 2)) + 1e-300), 1, size)
         tail = special.fdtrc(df, df * (seen.sum() - 2), squares / (others + sampling * (noise - 1)))
-        outlying = seen & (tail < _LEVEL / seen.sum() / len(terms))
+        outlying = seen & (tail < _OUTLIER_LEVEL / seen.sum() / len(terms))
         if not problem.family.has_dispersion:
             outlying &= np.einsum("gjj->g", sums.information[:, span, span]) >= _LEAST_INFORMATION * size
         extra[outlying, span] = (squares / precision)[outlying, None]
     return extra
 
 
-# A direction in which a set has less than this share of its average information is one that it lacks.
-_LACKING = 0.01
-
-
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """Its arrays cover the own columns alone.
+    """The linear map from the groups' deviations δ to the coefficients of merged models.
 
-    A set's slopes are the sum of its groups' ``slopes``·δ. A model's prediction for its mean row is the sum
-    of its groups' ``weights``·δ, which is 0 if the intercept does not vary. ``shift`` moves the slopes that
-    vary between groups but that all sets share. ``targets`` are the δ.
+    The models minimise Σ (w − w_g)ᵀH_g(w − w_g) over their groups: a refit on the merged rows would learn the
+    very noise that chose the partition. The result is linear in the δ, which gives its variance.
+
+    ``sets`` and ``assignment`` have each group's slope set and model. The other arrays cover the own columns
+    alone. A set's slopes are the sum of its groups' ``slopes``·δ. A model's prediction for its mean row is
+    the sum of its groups' ``weights``·δ, which is 0 if the intercept does not vary. ``shift`` moves the
+    slopes that vary between groups but that all sets share. ``targets`` are the δ.
     """
 
     pooling: Pooling
@@ -271,14 +274,17 @@ class Projection:
         by_group: bool,
         around: Sums | None = None,
     ) -> "Projection":
-        """The sets differ in the working columns ``apart``. With ``by_group``, each group has its own
-        intercept while the slopes are found, so that the intercepts' merging does not move them. Given sums
-        ``around`` other coefficients, it projects where the groups' Newton steps from there lead."""
+        """The projection onto models whose sets differ in the working columns ``apart``.
+
+        With ``by_group``, each group has its own intercept while the slopes are found, so that the
+        intercepts' merging does not move them. Given sums ``around`` other coefficients, it projects the
+        points to which the groups' Newton steps from there lead.
+        """
         own, point = pooling.evidence.own, pooling.posterior
         information = with_ridge((around or pooling.evidence.sums).information[:, own[:, None], own])
         targets, spread = point.deviations[:, own], point.spread[:, own].mean(axis=0)
         varies, weights = spread > 0, np.zeros(information.shape[:2])
-        ridge = _floor(information, sets, spread * (own >= has_constant))
+        ridge = _prior_ridge(information, sets, spread * (own >= has_constant))
         information = information + ridge
         if around:
             here = (around.at - point.common.mean)[:, own]
@@ -287,8 +293,8 @@ class Projection:
         if has_constant and varies[0]:
             row = information[:, 0]
             weights = row / np.bincount(assignment, row[:, 0])[assignment, None]
-            cell = row if by_group else add_by(assignment, row, int(assignment.max()) + 1)[assignment]
-            information = information - cell[:, :, None] * (row / cell[:, :1])[:, None, :]
+            centring_row = row if by_group else add_by(assignment, row, int(assignment.max()) + 1)[assignment]
+            information = information - centring_row[:, :, None] * (row / centring_row[:, :1])[:, None, :]
         varies[: int(has_constant)] = False
         free, size = np.flatnonzero(varies & np.isin(own, apart)), int(sets.max()) + 1
         totals, slopes = add_by(sets, information, size), np.zeros_like(information)
@@ -302,12 +308,12 @@ class Projection:
     @property
     def differing(self) -> Ints:
         """The working columns in which the models differ."""
-        marks = np.abs(self.slopes).max(axis=(0, 2)) * self.sets.any() > 0
+        marks = (np.abs(self.slopes).max(axis=(0, 2)) > 0) & self.sets.any()
         marks[0] |= self.weights.any() and self.assignment.any()
         return self.pooling.evidence.own[marks]
 
     def coefs(self) -> Floats:
-        """Models × all the columns."""
+        """The models' coefficients, as models × all the working columns."""
         point, own = self.pooling.posterior, self.pooling.evidence.own
         coefs = np.tile(point.common.mean, (len(self._turns), 1))
         coefs[:, own] += self.shift + self.apply(self._deviations[:, :, None])[:, :, 0]
@@ -322,7 +328,7 @@ class Projection:
         return np.vecdot(self.weights, left) / self.weights[:, 0]
 
     def apply(self, values: Floats) -> Floats:
-        """Each model's share of ``values`` (groups × own × any number)."""
+        """The map applied to ``values`` of groups × own columns × n, which gives models × own columns × n."""
         shares = self._turns @ self._by_set(self.slopes @ values)
         shares[:, 0] += self._by_model(np.vecmat(self.weights, values))
         return shares
@@ -338,7 +344,7 @@ class Projection:
         return total
 
     def hats(self) -> Floats:
-        """The derivative of each model's coefficients in its own true ones."""
+        """Each model's hat matrix: the derivative of its estimated coefficients in its true ones."""
         point, own = self.pooling.posterior, self.pooling.evidence.own
         pulled = point.spread[:, own, None] * point.damped[:, own]
         direct = self._turns @ self._by_model(self.slopes @ pulled)
@@ -363,14 +369,15 @@ class Projection:
         return add_by(self.assignment, values, int(self.assignment.max()) + 1)
 
     def _by_set(self, values: Floats) -> Floats:
-        """The sum over each model's set."""
+        """For each model, the sum of the groups' ``values`` over its slope set."""
         member = np.unique(self.assignment, return_index=True)[1]
         return add_by(self.sets, values, int(self.sets.max()) + 1)[self.sets[member]]
 
 
-def _floor(information: Floats, sets: Ints, spread: Floats) -> Floats:
-    """Each group's share of what keeps its set's slopes to their prior in the directions that it lacks. Else
-    the effect of an absent level could take any value, to stand in for an intercept."""
+def _prior_ridge(information: Floats, sets: Ints, spread: Floats) -> Floats:
+    """Each group's share of a ridge that holds its set's slopes to their prior in the directions on which the
+    set has almost no information. Without it, the effect of an absent level could take any value, to stand in
+    for an intercept."""
     root, sizes = np.sqrt(spread), trace(information)
     totals = add_by(sets, information, int(sets.max()) + 1) * np.outer(root, root)
     values, axes = np.linalg.eigh(totals)

@@ -1,9 +1,8 @@
-"""How much each group's rows can show of a difference between it and other groups.
+"""How large a difference the tests of a multilevel fit would have seen.
 
-How large a difference the tests of a multilevel fit would have seen. It needs no rows.
-
-Suppose that one group alone differs from those that it was not told from. The test's statistic is then close
-to a noncentral F, with the degrees of freedom that the test itself would have.
+Suppose that one group alone differs from those that it was not told apart from. The test's statistic is then
+close to a noncentral F, with the degrees of freedom that the test itself would have. That needs no rows, but
+only each group's `GroupInformation`.
 """
 
 from dataclasses import dataclass
@@ -18,15 +17,23 @@ from mmstats.families import Family
 from mmstats.inference.groupwise import PRIOR_DF
 from mmstats.models.multilevel.questions import GroupTests
 
+USUAL_POWER = 0.8
+# The columns of the arrays in `GroupInformation`.
+_INTERCEPT, _SLOPES = 0, 1
+# SciPy's noncentral F loses its digits beyond these, and has all but reached its limit.
+_MOST_DF, _MOST_NONCENTRALITY = 1e6, 1e6
+
 
 @dataclass(frozen=True, eq=False)
 class GroupInformation:
-    """A row a group, with one column for the intercept and one for a typical standardised slope.
+    """How much each group's rows can show of a difference from other groups. Each array has a row a group,
+    with one column for the intercept and one for a typical standardised slope.
 
-    ``own`` is the information at unit dispersion. ``among_all`` and ``in_model`` are what is left of it for a
-    difference, once coefficients common to all groups, or to those that share them with it, are fitted.
-    Little is left if its features are unlike theirs. The tests take the variance for ``dispersions`` times
-    the family's, on ``df`` degrees of freedom. ``slopes`` counts the slopes that may differ.
+    ``own`` is the group's information at unit dispersion. ``among_all`` is what is left of it once
+    coefficients common to all groups are fitted, and ``in_model`` once those of its own model or slope set
+    are. Little is left if its features are unlike the other groups'. The tests take the variance to be
+    ``dispersions`` times the family's, on ``df`` degrees of freedom. ``slopes`` counts the slopes that may
+    differ.
     """
 
     own: Floats
@@ -38,8 +45,9 @@ class GroupInformation:
 
 
 def group_information(tests: GroupTests, assignment: Ints, sets: Ints) -> GroupInformation:
-    """``sets`` are those of the groups that share their slopes."""
-    information, first, slopes = tests.sums.information, tests.problem.basis.has_constant, tests.slope_columns
+    """``assignment`` has each group's model, and ``sets`` its slope set."""
+    information, slopes = tests.sums.information, tests.slope_columns
+    has_constant = tests.problem.basis.has_constant
     own = np.einsum("gjj->gj", information)
 
     def left(owner: Ints) -> Floats:
@@ -48,30 +56,27 @@ def group_information(tests: GroupTests, assignment: Ints, sets: Ints) -> GroupI
         return np.where(kept > 1e-9 * own, kept, 0)
 
     def typical(of_intercept: Floats, of_slopes: Floats) -> Floats:
-        return np.column_stack(
-            [of_intercept[:, 0] * first, of_slopes[:, slopes].sum(axis=1) / max(len(slopes), 1)]
-        )
+        intercept = of_intercept[:, 0] if has_constant else np.zeros(len(own))
+        return np.column_stack([intercept, of_slopes[:, slopes].sum(axis=1) / max(len(slopes), 1)])
 
-    scatters = tests.intercept_scatter() if first else tests.scatter(), tests.scatter()
+    scatters = tests.intercept_scatter() if has_constant else tests.scatter(), tests.scatter()
     dispersions = []
-    for scatter, span in zip(scatters, (slice(1), slice(int(first), None)), strict=True):
-        given = trace(scatter.fits.information[:, span, span])
-        ratio = trace(scatter.cautious(scatter.fits.information)[:, span, span]) / (given + 1e-300)
-        dispersions.append(np.where(given > 0, ratio, scatter.pooled))
-    among_all = left(0 * sets)
+    for scatter, span in zip(scatters, (slice(1), slice(int(has_constant), None)), strict=True):
+        nominal = trace(scatter.fits.information[:, span, span])
+        ratio = trace(scatter.cautious(scatter.fits.information)[:, span, span]) / (nominal + 1e-300)
+        dispersions.append(np.where(nominal > 0, ratio, scatter.pooled))
+    among_all = left(np.zeros_like(sets))
     return GroupInformation(
-        *(typical(own, own), typical(among_all, among_all), typical(left(assignment), left(sets))),
-        *(np.column_stack(dispersions), np.column_stack([scatter.df for scatter in scatters]), len(slopes)),
+        own=typical(own, own),
+        among_all=typical(among_all, among_all),
+        in_model=typical(left(assignment), left(sets)),
+        dispersions=np.column_stack(dispersions),
+        df=np.column_stack([scatter.df for scatter in scatters]),
+        slopes=len(slopes),
     )
 
 
-USUAL_POWER = 0.8
-_INTERCEPT, _SLOPES = 0, 1
-# SciPy's noncentral F loses its digits beyond these, and has all but reached its limit.
-_MOST_DF, _MOST_NONCENTRALITY = 1e6, 1e6
-
-
-class _Test(NamedTuple):
+class _FTest(NamedTuple):
     """The F test of some groups. A group's squared difference over its ``variance`` is the noncentrality."""
 
     df: float
@@ -83,25 +88,20 @@ class _Test(NamedTuple):
         """The noncentrality that gives this power."""
         if not self.power(np.array(_MOST_NONCENTRALITY)) > power:
             return np.inf
-        return (
-            optimize.brentq(
-                lambda root: self.power(np.array(root**2)) - power, 0, _MOST_NONCENTRALITY**0.5, rtol=1e-6
-            )
-            ** 2
-        )
+        top = _MOST_NONCENTRALITY**0.5
+        return optimize.brentq(lambda root: self.power(np.array(root**2)) - power, 0, top, rtol=1e-6) ** 2
 
     def power(self, noncentrality: Floats) -> Floats:
-        missed = special.ncfdtr(
-            self.df, self.df_resid, np.minimum(noncentrality, _MOST_NONCENTRALITY), self.critical
-        )
+        capped = np.minimum(noncentrality, _MOST_NONCENTRALITY)
+        missed = special.ncfdtr(self.df, self.df_resid, capped, self.critical)
         # Far out, the chance of a miss underflows.
         return 1 - np.where(noncentrality > self.df * self.critical, np.nan_to_num(missed), missed)
 
 
 @dataclass(frozen=True, eq=False)
 class PowerStudy:
-    """Each array has an entry for each group. ``sets`` are the slope sets, and ``mean`` is the response's.
-    ``differ`` says that the groups as a whole were shown to."""
+    """What a fit's power depends on. Each array has an entry for each group: its model, slope set, count,
+    total weight and mean response. ``differ`` says that the groups as a whole were shown to differ."""
 
     family: Family
     alpha: float
@@ -117,12 +117,12 @@ class PowerStudy:
     mean: Floats
 
     def detectable(self, power: float, difference: float | None) -> tuple[Bools, Floats]:
-        """Which groups were not told from some others; and, for each group, the shifts of intercept and slope
-        that have this power, the power at a ``difference`` in intercept, and the rows that this would
-        need."""
+        """Which groups were not told apart from some others, and a table of groups × 4. Its columns are the
+        shifts in intercept and in slope that have this power, the power at a ``difference`` in intercept, and
+        the rows that such a difference would need."""
         table, listed = np.full((len(self.count), 4), np.nan), np.zeros(len(self.count), dtype=bool)
-        for members in self._untold(self.assignment) if self.has_constant else ():
-            test, rate = self._test(members, _INTERCEPT), self._fading(members)
+        for members in self._undivided(self.assignment) if self.has_constant else ():
+            test, rate = self._test(members, _INTERCEPT), self._fading_rates(members)
             needed, listed[members] = test.needed(power) * test.variance, True
             with np.errstate(divide="ignore", invalid="ignore"):
                 table[members, 0] = -np.log1p(-np.minimum(np.sqrt(needed) * rate, 1)) / rate
@@ -132,18 +132,21 @@ class PowerStudy:
                 table[members, 2] = test.power(square / test.variance)
                 table[members, 3] = np.ceil(self.count[members] * needed / square)
         sets = self.sets if self.slopes_first else self.assignment
-        for members in self._untold(sets) if self.information.slopes else ():
+        for members in self._undivided(sets) if self.information.slopes else ():
             test = self._test(members, _SLOPES)
             listed[members] |= not self.has_constant
             table[members, 1] = np.sqrt(test.needed(power) * test.variance)
         return listed, table
 
-    def _untold(self, parts: Ints) -> list[Ints]:
-        """The sets of groups that were not told apart."""
-        parts = parts * bool(self.merge and self.differ)
+    def _undivided(self, parts: Ints) -> list[Ints]:
+        """The groups of each of these ``parts`` that has several. If the groups were not merged, or not shown
+        to differ, they all make one part."""
+        if not (self.merge and self.differ):
+            parts = np.zeros_like(parts)
         return [np.flatnonzero(parts == part) for part in np.flatnonzero(np.bincount(parts) > 1)]
 
-    def _test(self, members: Ints, kind: int) -> _Test:
+    def _test(self, members: Ints, kind: int) -> _FTest:
+        """The test that these groups agree, on `_INTERCEPT` or `_SLOPES`."""
         information, size = self.information, len(self.count)
         widths = (int(self.has_constant), information.slopes)
         alpha = self.alpha * (len(members) / size if self.merge == "tree" else 1)
@@ -154,14 +157,15 @@ class PowerStudy:
         scale = noise.max()
         noise = np.maximum(noise / scale, 1e-6)
         # With unequal dispersions the statistic is nearly a multiple of a χ² with fewer degrees of freedom.
-        each = noise * (1 - share)
-        first, second = each.sum(), noise**2 @ (1 - 2 * share) + (noise @ share) ** 2
+        expected = noise * (1 - share)
+        first, second = expected.sum(), noise**2 @ (1 - 2 * share) + (noise @ share) ** 2
         df = first**2 / second * (widths[kind] if self.slopes_first else sum(widths))
-        own = 1 / ((each / first) ** 2 @ (1 / np.maximum(information.df[members, kind], 1)) + 1 / _MOST_DF)
-        df_resid = max(min(own + PRIOR_DF, information.df[:, kind].sum()), 1)
+        inverse_df = 1 / np.maximum(information.df[members, kind], 1)
+        effective_df = 1 / ((expected / first) ** 2 @ inverse_df + 1 / _MOST_DF)
+        df_resid = max(min(effective_df + PRIOR_DF, information.df[:, kind].sum()), 1)
         with np.errstate(divide="ignore"):
             variance = np.where(information.own[members, kind] > 0, scale * second / first / left, np.nan)
-        return _Test(df, df_resid, special.fdtri(df, df_resid, 1 - alpha), variance)
+        return _FTest(df, df_resid, special.fdtri(df, df_resid, 1 - alpha), variance)
 
     def _shares(self, members: Ints, kind: int) -> Floats:
         """Each group's share of the information of these groups."""
@@ -169,7 +173,7 @@ class PowerStudy:
         own = np.maximum(own, 1e-6 * own.max() + 1e-300)
         return own / own.sum()
 
-    def _fading(self, members: Ints) -> Floats:
+    def _fading_rates(self, members: Ints) -> Floats:
         """The rate k at which each group's shift d in intercept counts for only (1 − exp(−kd))/k.
 
         A shift towards rarer events leaves less information, so that direction is the harder to see.

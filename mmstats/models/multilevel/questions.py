@@ -1,14 +1,8 @@
-"""The questions that are asked of the groups, each as a case of the one test.
+"""The tests of whether groups agree: on all their coefficients, their intercepts, their slopes or one term.
 
-Do all the groups agree: on their intercepts, on their slopes, and on each term?
-
-Where each group's likelihood is expanded for the tests.
-
-Its partially pooled fit is the pooled one where the groups are alike, which gives many tiny groups the score
-test, and is near its own where it clearly differs. But at a group's own fit the ratio is Wald's, which fades
-as events run out. Half way there, it is the likelihood ratio to a good approximation.
-
-Groups whose features predict their outcomes perfectly.
+Each is a `Question` put to the same likelihood ratio test, which reads only a quadratic expansion of each
+group's likelihood. This module also chooses where those expansions are made, and finds the groups whose
+features predict their outcomes perfectly.
 """
 
 from collections.abc import Iterator, Sequence
@@ -41,10 +35,11 @@ _BRANCHES = 4
 
 @dataclass(frozen=True, eq=False)
 class GroupTests:
-    """``sums`` has each group's expansion.
+    """Builds the tests of the groups from ``sums``, which has each group's expansion.
 
-    The groups may differ in the working columns ``own``. ``spread`` is the variance of their intercepts, over
-    the dispersion. ``searched`` is as in `MultilevelPlan`.
+    The groups may differ in the working columns ``own``. ``spread`` is the variance of their intercepts,
+    divided by φ. ``null`` is "robust", "chi2" or "permutation". If the groups won a search, ``searched`` is
+    the number of candidates that it tried.
     """
 
     problem: Problem
@@ -62,57 +57,62 @@ class GroupTests:
 
     @cached_property
     def whole(self) -> Equality:
-        """All the coefficients that may differ."""
-        return self._test(self.scatter(), Question(self._rows(self.own)))
+        """The test of all the coefficients that may differ."""
+        return self._test(self.scatter(), Question(self._contrasts_of(self.own)))
 
     @cached_property
     def slopes(self) -> Equality | None:
-        """The slopes, while each group has its own intercept."""
-        question = self._question(self._rows(self.slope_columns))
-        return self._test(self.scatter(), question) if len(self.slope_columns) else None
+        """The test of the slopes, while each group has its own intercept. None if no slope may differ."""
+        if not len(self.slope_columns):
+            return None
+        return self._test(self.scatter(), self._question(self._contrasts_of(self.slope_columns)))
 
     @cached_property
     def intercepts(self) -> Equality | None:
-        """The intercepts, while all groups share their slopes."""
+        """The test of the intercepts, while all groups share their slopes."""
         return self.intercepts_within(self.problem.rows.together)
 
     def intercepts_within(self, sets: Ints) -> Equality | None:
-        """The intercepts within sets of groups that share their slopes."""
+        """The test of the intercepts, while the groups of each of ``sets`` share their slopes. None if the
+        model has no constant."""
         if not self.problem.basis.has_constant:
             return None
         # The slope of a feature of the groups can only be learned from the other groups' intercepts.
         ties = 1 / (1 + self.spread * self.sums.information[:, 0, 0])
-        question = Question(self._rows(self.own[:1]), sets=sets, ties=ties)
+        question = Question(self._contrasts_of(self.own[:1]), sets=sets, ties=ties)
         return self._test(self._scatter(self.own[:1], sets, self.null == "chi2"), question)
 
     def of(self, contrasts: Floats) -> Equality:
-        """Some orthonormal contrasts of the own columns, while the others are free. Shuffling would mix
-        those, so it is not used."""
+        """The test of some orthonormal contrasts of the own columns, while the others are free. Shuffling
+        would mix those, so it is not used."""
         return Equality(Expansions.of(self.scatter(), self._question(contrasts), self.problem.totals.count))
 
     def by_slopes(self, sets: Sequence[Ints]) -> list[HypothesisTest]:
-        """For each of these sets of slope columns, the outcome of "all the groups are alike in these"."""
+        """For each of these sets of slope columns, the test that all the groups are alike in them."""
         return list(map(self.among_all, _narrowed(self.slopes.expansions, sets))) if self.slopes else []
 
-    def among_all(self, test: Equality | None) -> HypothesisTest:
-        """The outcome of "all the groups are alike"."""
+    def among_all(self, equality: Equality | None) -> HypothesisTest:
+        """The test that all the groups are alike in what ``equality`` compares."""
         size = len(self.sums.at)
-        return UNTESTED if test is None or size == 1 else test.run([each_alone(range(size))])[0]
+        return UNTESTED if equality is None or size == 1 else equality.run([each_alone(range(size))])[0]
 
     def scatter(self, trusting: bool | None = None) -> GroupScatter:
-        """The variance about the groups' own fits: the family's if ``trusting``, by default as the tests."""
+        """The variance about the groups' own fits: the family's if ``trusting``, and otherwise as measured.
+        By default it is the one that the tests use. If own fits leave no residuals, it is borrowed from the
+        fit of own intercepts and common slopes."""
         trusting = self.null == "chi2" if trusting is None else trusting
-        found = self._scatter(self.own, self.problem.rows.together, trusting)
-        if np.isnan(found.pooled) and self.problem.basis.has_constant:
-            return self._scatter(self.own[:1], self.problem.rows.together, trusting).widened(found.fits)
-        return found
+        scatter = self._scatter(self.own, self.problem.rows.together, trusting)
+        if np.isnan(scatter.pooled) and self.problem.basis.has_constant:
+            return self._scatter(self.own[:1], self.problem.rows.together, trusting).widened(scatter.fits)
+        return scatter
 
     def intercept_scatter(self) -> GroupScatter:
         """The variance about own intercepts and common slopes, as the tests have it."""
         return self._scatter(self.own[:1], self.problem.rows.together, self.null == "chi2")
 
     def _question(self, contrasts: Floats) -> Question:
-        """Unless the intercept is tested, each group has its own.
+        """The question that compares these contrasts. Unless they involve the intercept, each group has its
+        own.
 
         Given its number of events, a group's information on the slopes follows that number, and not what its
         shrunken intercept expects. So a group without events says nothing of them.
@@ -121,13 +121,16 @@ class GroupTests:
         if not self.problem.basis.has_constant or contrasts[:, 0].any():
             return Question(contrasts, of_intercept=self.problem.basis.has_constant)
         if not (family.counts_events and family.is_canonical):
-            return Question(contrasts, True)
+            return Question(contrasts, own_intercepts=True)
         observed = totals.weighted_response / totals.weight
         expected = observed - self.sums.score[:, 0] / totals.weight
         kept = family.variance(observed) / np.maximum(family.variance(expected), 1e-100)
-        return Question(contrasts, True, kept * (1 + family.has_trials / np.maximum(totals.count - 1, 1)))
+        if family.has_trials:
+            kept = kept * (1 + 1 / np.maximum(totals.count - 1, 1))
+        return Question(contrasts, own_intercepts=True, kept=kept)
 
     def _scatter(self, own: Ints, sets: Ints, trusting: bool) -> GroupScatter:
+        """The variance about the fits in which each group has the columns ``own`` to itself. It is cached."""
         if (key := (own.tobytes(), sets.tobytes(), trusting)) not in self._scatters:
             stops = [term.stop for term in self.problem.basis.terms]
             terms = np.unique(np.searchsorted(stops, own, side="right"), return_inverse=True)[1]
@@ -145,38 +148,38 @@ class GroupTests:
 
     def _test(self, scatter: GroupScatter, question: Question) -> Equality:
         expansions = Expansions.of(scatter, question, self.problem.totals.count)
-        return (
-            Shuffled(self.problem, expansions, self.seed)
-            if self.null == "permutation"
-            else Equality(expansions)
-        )
+        if self.null == "permutation":
+            return Shuffled(self.problem, expansions, self.seed)
+        return Equality(expansions)
 
-    def _rows(self, columns: Ints) -> Floats:
+    def _contrasts_of(self, columns: Ints) -> Floats:
         return np.eye(self.problem.basis.width)[columns]
 
 
 def _narrowed(whole: Expansions, sets: Sequence[Ints]) -> Iterator[Equality]:
-    """The test of each set. Neighbours share the work of freeing all the other columns, so the time grows
-    with the cube of the columns and not with their fourth power."""
+    """The test of each set of columns. Neighbouring sets share the work of freeing all the other columns, so
+    the time grows with the cube of the columns and not with their fourth power."""
     size = -(-len(sets) // _BRANCHES)
     for start in range(0, len(sets), max(size, 1)):
-        part = whole.narrowed(np.unique(np.concatenate(some := sets[start : start + size])))
-        yield from _narrowed(part, some) if len(some) > 1 else [Equality(part)]
+        branch = sets[start : start + size]
+        part = whole.narrowed(np.unique(np.concatenate(branch)))
+        yield from _narrowed(part, branch) if len(branch) > 1 else [Equality(part)]
 
 
 class RootTests(NamedTuple):
-    """The two tests share α by Holm's rule."""
+    """The tests that all the groups have one intercept, and one set of slopes."""
 
     intercepts: HypothesisTest
     slopes: HypothesisTest
 
 
 def root_tests(tests: GroupTests) -> RootTests:
-    """If the groups won a search, the tests allow for the candidates instead."""
-    outcomes = [tests.among_all(tests.intercepts), tests.among_all(tests.slopes)]
-    log_p = [outcome.log_p for outcome in outcomes]
+    """The two tests share α by Holm's rule. If the groups won a search, each is adjusted for the number of
+    candidates instead."""
+    roots = [tests.among_all(tests.intercepts), tests.among_all(tests.slopes)]
+    log_p = [root.log_p for root in roots]
     adjusted = np.minimum(log_p + np.log(tests.searched), 0) if tests.searched else holm(log_p)
-    return RootTests(*map(HypothesisTest.adjusted, outcomes, adjusted))
+    return RootTests(*map(HypothesisTest.adjusted, roots, adjusted))
 
 
 def term_tests(tests: GroupTests, roots: RootTests) -> dict[int, HypothesisTest]:
@@ -187,16 +190,17 @@ def term_tests(tests: GroupTests, roots: RootTests) -> dict[int, HypothesisTest]
     basis = tests.problem.basis
     columns: dict[int, tuple[int, ...]] = {}
     for term, sources in zip(basis.terms, basis.sources, strict=True):
-        for source in sources if term.start in tests.slope_columns else ():
-            columns[source] = (*columns.get(source, ()), *range(term.start, term.stop))
+        if term.start in tests.slope_columns:
+            for source in sources:
+                columns[source] = (*columns.get(source, ()), *range(term.start, term.stop))
     sets = sorted(set(columns.values()))
-    outcomes = dict(zip(sets, tests.by_slopes(list(map(np.array, sets))), strict=True))
-    log_p = holm([outcome.log_p for outcome in outcomes.values()])
+    by_columns = dict(zip(sets, tests.by_slopes(list(map(np.array, sets))), strict=True))
+    log_p = holm([test.log_p for test in by_columns.values()])
     if not np.isnan(first := roots.intercepts.log_p):
         log_p = np.minimum(np.minimum(log_p + np.log(2), np.maximum(log_p, first + np.log(2))), 0)
     log_p = np.minimum(log_p + np.log(max(tests.searched, 1)), 0)
-    adjusted = dict(zip(outcomes, log_p.tolist(), strict=True))
-    return {source: outcomes[own].adjusted(adjusted[own]) for source, own in columns.items()}
+    adjusted = dict(zip(by_columns, log_p.tolist(), strict=True))
+    return {source: by_columns[key].adjusted(adjusted[key]) for source, key in columns.items()}
 
 
 def differing_columns(tests: GroupTests, terms: dict[int, HypothesisTest], alpha: float) -> Ints:
@@ -211,17 +215,20 @@ def differing_columns(tests: GroupTests, terms: dict[int, HypothesisTest], alpha
 
 
 def working_columns(basis: Basis, sources: frozenset[int] | set[int] | None) -> Ints:
-    """The working columns of some of the formula's terms, or of all, with the terms marginal to them and the
-    intercept. Without those, the result would depend on where the features are centred."""
-    chosen = {t for t, own in enumerate(basis.sources) if sources is None or not sources.isdisjoint(own)}
-    chosen |= {parent for t in chosen for parent in basis.terms[t].parents} | set(range(basis.has_constant))
-    spans = (
-        range(basis.terms[t].start, basis.terms[t].stop) for t in sorted(chosen) if not basis.terms[t].shared
-    )
-    return np.array([column for span in spans for column in span], dtype=np.intp)
+    """The working columns in which groups may differ if these of the formula's terms may (None for all). The
+    terms marginal to them and the intercept are included, or the result would depend on where the features
+    are centred. Shared terms never are."""
+    chosen = {
+        t for t, origins in enumerate(basis.sources) if sources is None or not sources.isdisjoint(origins)
+    }
+    chosen |= {parent for t in chosen for parent in basis.terms[t].parents}
+    if basis.has_constant:
+        chosen.add(0)
+    varies = [t in chosen and not term.shared for t, term in enumerate(basis.terms)]
+    return np.flatnonzero(np.repeat(varies, [term.width for term in basis.terms]))
 
 
-# A group goes back by at most this many standard errors, so that it can still be compared with its like.
+# A group is expanded within so many standard errors of its own fit, so that it can be compared with its like.
 _MOST_ERRORS = 1.5
 # A smaller move in η changes no row's information by enough to matter.
 _LEAST_MOVE = 0.03
@@ -229,62 +236,64 @@ _LEAST_MOVE = 0.03
 _LEAST_REACH = 0.5
 
 
-def tested_sums(problem: Problem, pooling: Pooling) -> Sums:
-    """The sums that the tests read."""
-    return curbed(problem, _half_way(problem, pooling), pooling.evidence.own)
+def with_trials_curbed(problem: Problem, sums: Sums, own: Ints) -> Sums:
+    """The sums for a test of the columns ``own``, with enough information added that no binomial trial can
+    gain more than its whole deviance.
 
-
-def curbed(problem: Problem, sums: Sums, own: Ints) -> Sums:
-    """The sums, with what single trials need for a test of the columns ``own``."""
+    The expansion alone would credit an improbable outcome in a tiny group with its Pearson χ², which has no
+    bound.
+    """
     family = problem.family
     if not family.has_trials or family.has_dispersion or problem.may_overdisperse:
         return sums
     inverse = quick_root(sums.information[:, own[:, None], own]).pseudo_inverse
-    if not (
-        chosen := ~stays_below(inverse, problem.radius, _LEAST_REACH * (not family.link.has_units))
-    ).any():
+    least = 0.0 if family.link.has_units else _LEAST_REACH
+    chosen = ~stays_below(inverse, problem.radius, least)
+    if not chosen.any():
         return sums
-    curbing, information = (
-        partial(_curbing, family, sums.at[chosen], own, inverse[chosen]),
-        sums.information.copy(),
-    )
+    curbing = partial(_curbing_information, family, sums.at[chosen], own, inverse[chosen], least)
+    information = sums.information.copy()
     information[chosen] += problem.rows.total(curbing, only(problem.rows.apart, chosen))[0]
     return replace(sums, information=information)
 
 
-def _curbing(family: Family, coefs: Floats, own: Ints, inverse: Floats, block: Block) -> Parts:
-    """The information that keeps a trial from gaining more than its whole deviance. The expansion alone
-    would credit an improbable outcome in a tiny group with its Pearson χ², which has no bound."""
+def _curbing_information(
+    family: Family, coefs: Floats, own: Ints, inverse: Floats, least: float, block: Block
+) -> Parts:
+    """What each group's information gains from the trials whose η has a variance above ``least``."""
     eta, reach = block.predictor(coefs), block.select(own).quadratic(inverse)
-    extra, far = np.zeros(len(eta)), np.flatnonzero(reach > _LEAST_REACH * (not family.link.has_units))
+    extra, far = np.zeros(len(eta)), np.flatnonzero(reach > least)
     for outcome, share in ((0.0, 1 - block.y[far]), (1.0, block.y[far])):
         y = np.full(len(far), outcome)
-        needed = family.row_terms(eta[far], y).score ** 2 / (
-            family.deviance(family.within_range(eta[far]), y) + 1e-100
-        )
+        deviance = family.deviance(family.within_range(eta[far]), y)
+        needed = family.row_terms(eta[far], y).score ** 2 / (deviance + 1e-100)
         extra[far] += share * np.fmax(needed - 1 / reach[far], 0)
-    return (
-        block.gram(block.weight * extra)
-        if extra.any()
-        else np.zeros((len(block.units), block.width, block.width)),
-    )
+    if not extra.any():
+        return (np.zeros((len(block.units), block.width, block.width)),)
+    return (block.gram(block.weight * extra),)
 
 
-def _half_way(problem: Problem, pooling: Pooling) -> Sums:
-    """The pooling's sums, with no group much more than half way from the pooled fit to its own."""
+def half_way_sums(problem: Problem, pooling: Pooling) -> Sums:
+    """The pooling's sums, expanded again for any group that lies much more than half way from the pooled fit
+    to its own.
+
+    A group's partially pooled fit is the pooled one where the groups are alike, which gives many tiny groups
+    the score test, and is near its own where it clearly differs. But at a group's own fit the ratio is
+    Wald's, which fades as events run out. Half way there, it is the likelihood ratio to a good approximation.
+    """
     sums, point, family = pooling.evidence.sums, pooling.posterior, problem.family
     if family.is_linear:
         return sums
     away = (sums.at - np.average(sums.at, axis=0, weights=problem.totals.count)) * point.spread.any(axis=0)
     size = np.vecdot(away, np.matvec(sums.information, away)) + 1e-100
-    # In multiples of that distance: where the group's own fit lies, a standard error, and where it should be.
+    # In multiples of ``away``: where the group's own fit lies, a standard error, and where to expand.
     own, error = 1 + np.maximum(np.vecdot(away, sums.score), 0) / size, np.sqrt(point.dispersion / size)
     wanted = own / 2
     if family.has_zeros and not family.link.has_units:
         # Without events, its own fit is infinitely far, and its ratio is largest one unit of η away.
         wanted = np.minimum(wanted, 1 / (np.linalg.norm(away, axis=1) + 1e-100))
     back = away * np.clip(1 - np.maximum(wanted, own - _MOST_ERRORS * error), 0, 1)[:, None]
-    moved = np.linalg.norm(back, axis=1) > _LEAST_MOVE * (not family.link.has_units)
+    moved = np.linalg.norm(back, axis=1) > (0.0 if family.link.has_units else _LEAST_MOVE)
     if not moved.any():
         return sums
     tried = sums.where(

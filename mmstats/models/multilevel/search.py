@@ -1,4 +1,8 @@
-"""Try each candidate column: do its groups share their slopes, and how much would parting them gain?"""
+"""Screening the candidate columns of a search for segments.
+
+Each candidate's cells are gathered into groups. One expansion of their likelihoods then gives the test that
+they share their slopes, and the log evidence that parting them would gain.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +21,11 @@ from mmstats.engine.sums import expand
 from mmstats.families import Family
 from mmstats.inference.groupwise import inverse_sqrt
 from mmstats.inference.outcomes import UNTESTED, HypothesisTest
-from mmstats.models.multilevel.questions import GroupTests, curbed, working_columns
+from mmstats.models.multilevel.questions import GroupTests, with_trials_curbed, working_columns
 
 # A factor's other levels make one group, as do those with too few rows to show their own slopes.
 _MOST_GROUPS, _FEWEST_ROWS = 50, 20
-# A step in an intercept has a prior variance of 1. It is taken only if it matters, and as far as it holds.
+# The Newton step in a group's intercept: its prior precision, the least worth taking, and the longest taken.
 _RIDGE, _LEAST_STEP, _LONGEST = 1.0, 0.3, 2.0
 # Prior variances to try, in units of an average group's sampling variance.
 _VARIANCES = np.geomspace(0.01, 1e4, 31)
@@ -38,29 +42,25 @@ class Candidate:
 
 
 def count_tried(candidates: Iterable[Candidate]) -> int:
-    """How many could be tested."""
-    return sum(not np.isnan(each.test.log_p) for each in candidates)
+    """How many of the candidates could be tested."""
+    return sum(not np.isnan(candidate.test.log_p) for candidate in candidates)
 
 
 def ranked(candidates: Collection[Candidate], alpha: float) -> list[Candidate]:
-    """With their p-values adjusted for their number. Those that pass come first, by their gain."""
-    price = np.log(max(count_tried(candidates), 1))
+    """The candidates with Bonferroni's adjustment for their number. The significant ones come first, by their
+    gain, and then the others by their p-values."""
+    log_tried = np.log(max(count_tried(candidates), 1))
 
-    def rank(each: Candidate) -> tuple[bool, float, str]:
-        passes = each.test.rejects(alpha)
-        return (
-            not passes,
-            round(-each.gain if passes else np.nan_to_num(each.test.log_p, nan=1), 6),
-            each.name,
-        )
+    def adjusted(candidate: Candidate) -> Candidate:
+        test = candidate.test
+        return replace(candidate, test=test.adjusted(np.minimum(test.log_p + log_tried, 0)))
 
-    return sorted(
-        (
-            replace(each, test=each.test.adjusted(np.minimum(each.test.log_p + price, 0)))
-            for each in candidates
-        ),
-        key=rank,
-    )
+    def rank(candidate: Candidate) -> tuple[bool, float, str]:
+        passes = candidate.test.rejects(alpha)
+        key = -candidate.gain if passes else np.nan_to_num(candidate.test.log_p, nan=1)
+        return not passes, round(key, 6), candidate.name
+
+    return sorted(map(adjusted, candidates), key=rank)
 
 
 def survey_cells(problem: Problem, factors: CodedFactors, coefs: Floats) -> Floats:
@@ -71,29 +71,30 @@ def survey_cells(problem: Problem, factors: CodedFactors, coefs: Floats) -> Floa
 
 def _at_fit(family: Family, coefs: Floats, block: Block) -> Sequence[Floats]:
     terms = family.row_terms(block.predictors(coefs[None])[0], block.y)
-    return (
-        block.rows if block.sampled else block.count,
-        block.weight * terms.score,
-        block.weight * terms.weight,
-    )
+    rows = block.rows if block.sampled else block.count
+    return rows, block.weight * terms.score, block.weight * terms.weight
 
 
 def with_own_intercepts(problem: Problem, coefs: Floats, cells: Floats, groups: Ints) -> Floats:
-    """``coefs`` for each of these groups of ``cells``. Where a group's own intercept is far off, the
-    expansion would say little of its slopes."""
+    """A copy of ``coefs`` for each group, with one Newton step towards its own intercept. Far from that, the
+    expansion would say little of its slopes. ``cells`` is from `survey_cells`, and ``groups`` has each cell's
+    group."""
     _, score, information = add_by(groups, cells, groups.max() + 1).T
     step = np.clip(score / (information + _RIDGE), -_LONGEST, _LONGEST)
-    moves = (
-        problem.basis.has_constant and not problem.family.link.has_units and np.abs(step).max() > _LEAST_STEP
-    )
-    return coefs + np.outer(step * moves, np.arange(len(coefs)) == 0)
+    starts = np.tile(coefs, (len(step), 1))
+    if problem.basis.has_constant and not problem.family.link.has_units and np.abs(step).max() > _LEAST_STEP:
+        starts[:, 0] += step
+    return starts
 
 
 def candidate_groups(sizes: Floats, free: int, ordered: bool) -> Ints:
-    """Each cell's group, given its rows. Of the first ``free``, small ones go together: with a neighbour if
-    they are ``ordered``."""
-    own = sizes[:free]
-    large = (own >= _FEWEST_ROWS) & (own > np.sort(np.pad(own, (_MOST_GROUPS + 1, 0)))[-_MOST_GROUPS - 1])
+    """The group of each cell, given the cells' numbers of rows. Among the first ``free`` cells, the small
+    ones make one group or, if the cells are ``ordered``, join a neighbour. Each later cell is a group of its
+    own."""
+    free_sizes = sizes[:free]
+    large = (free_sizes >= _FEWEST_ROWS) & (
+        free_sizes > np.sort(np.pad(free_sizes, (_MOST_GROUPS + 1, 0)))[-_MOST_GROUPS - 1]
+    )
     places = np.maximum(np.cumsum(large), 1) if ordered else np.where(large, np.arange(free), free)
     places = np.append(places, free + 1 + np.arange(len(sizes) - free))
     # Rows of no weight can leave a group empty. It joins the one before it.
@@ -101,7 +102,8 @@ def candidate_groups(sizes: Floats, free: int, ordered: bool) -> Ints:
 
 
 def by_candidate(problem: Problem, factor: int, groups: Ints) -> Problem:
-    """The problem whose groups are these of the cells of one of the blocks' factors."""
+    """The problem regrouped by the blocks' coded factor number ``factor``. ``groups`` has each cell's
+    group."""
     rows = RegroupedRows(problem.rows, factor, groups).materialised()
     bare = problem.bare_rows and RegroupedRows(problem.bare_rows, factor, groups)
     return replace(problem, rows=rows, bare_rows=bare, totals=group_totals(rows))
@@ -110,44 +112,42 @@ def by_candidate(problem: Problem, factor: int, groups: Ints) -> Problem:
 def try_candidate(
     problem: Problem, coefs: Floats, vary: frozenset[int] | None, null: str
 ) -> tuple[HypothesisTest, float]:
-    """The test of the slopes of the terms that may ``vary``, and the gain, from each group's ``coefs``."""
+    """The test that the groups share the slopes of the terms that may ``vary``, and the gain in log evidence
+    if they need not. Each group is expanded at its row of ``coefs``."""
     rows, own = problem.rows, working_columns(problem.basis, vary)
     if len(own) <= problem.basis.has_constant:
         return UNTESTED, np.nan
-    tests = GroupTests(
-        problem, curbed(problem, expand(rows, problem.family, rows.apart, coefs), own), own, 0.0, null, 0
-    )
+    sums = with_trials_curbed(problem, expand(rows, problem.family, rows.apart, coefs), own)
+    tests = GroupTests(problem, sums, own, spread=0.0, null=null, seed=0)
     return tests.among_all(tests.slopes), _gain(tests)
 
 
 def _gain(tests: GroupTests) -> float:
-    """The log evidence that variation between the groups gains, on axes that are uncorrelated in all the
-    rows. Each axis has its own variance, and pays 1 for it."""
+    """The log evidence gained by letting the groups' coefficients vary, on axes that are uncorrelated in all
+    the rows. Each axis takes the best of `_VARIANCES`, and pays 1 for that choice."""
     sums, own, slopes = tests.sums, tests.own, tests.slope_columns
-    lift = (
-        centring(sums.information)
-        if tests.problem.basis.has_constant
-        else np.broadcast_to(np.eye(sums.at.shape[1]), sums.information.shape)
-    )
+    if tests.problem.basis.has_constant:
+        lift = centring(sums.information)
+    else:
+        lift = np.broadcast_to(np.eye(sums.at.shape[1]), sums.information.shape)
     within = (sums.information @ lift)[:, slopes[:, None], slopes]
     total = within.sum(axis=0)
-    # A column that is constant within the groups has only rounding left, so the scale is that before
-    # centring.
+    # Scale as before centring, which leaves only rounding of a column that is constant within the groups.
     sizes = np.sqrt(np.einsum("gjj->j", sums.information)[slopes]) + 1e-100
     axes = inverse_sqrt(total / np.outer(sizes, sizes), 1e-9) / sizes[:, None]
     information = np.einsum("gjk,jk->gk", within @ axes, axes)
     score = np.vecmat(sums.target, lift)[:, slopes]
     score = (score - within @ (axes @ (score.sum(axis=0) @ axes))) @ axes
     if len(own) > len(slopes):
-        level = sums.score[:, 0] + sums.information[:, 0, 0] * (sums.at[:, 0] - sums.at[:, 0].mean())
+        # The intercept is one more axis.
         weight = sums.information[:, 0, 0]
+        level = sums.score[:, 0] + weight * (sums.at[:, 0] - sums.at[:, 0].mean())
         score = np.column_stack(
             [score, (level - weight * level.sum() / weight.sum()) / np.sqrt(weight.sum())]
         )
         information = np.column_stack([information, weight / weight.sum()])
     variances = _VARIANCES[:, None, None] * len(score)
     left = np.maximum(information * (1 - information), 0)
-    gains = score**2 / tests.scatter().pooled * variances / (1 + variances * information) - np.log1p(
-        variances * left
-    )
+    explained = score**2 / tests.scatter().pooled * variances / (1 + variances * information)
+    gains = explained - np.log1p(variances * left)
     return float(np.maximum(gains.sum(axis=1).max(axis=0) / 2 - 1, 0).sum())

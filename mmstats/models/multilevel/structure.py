@@ -1,6 +1,8 @@
-"""The options of `fit` that concern groups, and the sizes that they allow.
+"""Which groups share a model, and the options of `fit` that decide it.
 
-Who shares what: first the sets of groups with one set of slopes, then the models within each.
+By default the groups are first parted into *slope sets*, each with one set of slopes, and each set is then
+cut into models by its groups' intercepts. The pairwise and clique methods, and models without shrinkage,
+compare all the coefficients at once.
 """
 
 from collections.abc import Callable
@@ -33,16 +35,20 @@ from mmstats.runtime.resources import thread_count
 
 # Each group has several matrices of columns × columns.
 MAX_GROUP_CELLS = 50_000_000
-# The thesis's methods test every pair.
-MAX_PAIRWISE_GROUPS = 500
+# The pairwise and clique methods test every pair.
+_MAX_PAIRWISE_GROUPS = 500
 
 
 @dataclass(frozen=True)
 class MultilevelPlan:
-    """``vary`` has the formula's terms that may differ beside the intercept, or is None for all.
-    ``shaped`` has its curves and bins, and ``monotone`` those of them that must keep an order. The groups won
-    a search of so many candidates as ``searched``. ``straight`` has the user's columns whose effects might
-    really be curves."""
+    """The options of `fit` that concern groups.
+
+    ``vary`` has the formula's terms that may differ beside the intercept, or is None for all. ``shaped`` has
+    its curves and bins, and ``monotone`` the terms that must keep an order. ``straight`` has the user's
+    columns whose effects might really be curves. If the groups won a search, ``searched`` is the number of
+    candidates that it tried. ``alpha`` is the level of the tests, while ``estimates_alpha`` concerns the
+    negative binomial's.
+    """
 
     merge: str | None = "tree"
     shrink: bool = True
@@ -68,23 +74,9 @@ class MultilevelPlan:
         return self.merge == "tree" and self.shrink
 
 
-def check_group_limits(n_groups: int, width: int, plan: MultilevelPlan) -> None:
-    """Refuse so many groups and columns that the fit would exhaust the memory, or never end."""
-    if n_groups * width**2 > MAX_GROUP_CELLS:
-        raise LimitError(
-            f"{n_groups:,} groups with {width:,} columns are too many: groups × columns² may be at most "
-            f"{MAX_GROUP_CELLS:,}. Use fewer terms or coarser groups."
-        )
-    if plan.merge in ("pairwise", "clique") and n_groups > MAX_PAIRWISE_GROUPS:
-        raise LimitError(
-            f"merge={plan.merge!r} tests every pair, and takes at most {MAX_PAIRWISE_GROUPS} groups, not "
-            f"{n_groups:,}. Use merge='tree'."
-        )
-
-
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """A partition with the test that found it. ``tested`` is as in `Comparison`."""
+    """A partition with the test that found it. ``tested`` is "coefficients", "slopes" or "intercepts"."""
 
     tested: str
     test: Equality
@@ -93,11 +85,11 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class Structure:
-    """``parts`` has each model's groups, the largest first. ``first`` parts all the groups, and ``within``
-    has the stages that then cut its parts, by position.
+    """``parts`` has each model's groups, the largest model first. The ``first`` stage divides all the groups
+    into sets, and ``within`` maps a set's position to the stage that cuts it further.
 
-    Those parts differ in the working columns ``apart``. ``pooling`` is the one that the coefficients come
-    from. ``terms`` has the tests of single terms, if they were needed.
+    The sets differ in the working columns ``apart``. ``pooling`` is the fit that the coefficients come from.
+    ``terms`` has the tests of single terms, if they were needed.
     """
 
     parts: list[Groups]
@@ -109,11 +101,12 @@ class Structure:
 
     @cached_property
     def assignment(self) -> Ints:
+        """Each group's model."""
         return units_of(self.parts, len(self.pooling.posterior.coefs))
 
     @property
     def sets(self) -> Ints:
-        """Each group's part in the first stage."""
+        """Each group's set in the first stage."""
         if self.first is None:
             return np.zeros_like(self.assignment)
         return units_of(self.first.partition.parts, len(self.assignment))
@@ -127,9 +120,24 @@ class Structure:
         return _grafted(stages[0], self.within)
 
 
+def check_group_limits(n_groups: int, width: int, plan: MultilevelPlan) -> None:
+    """Refuse so many groups and columns that the fit would exhaust the memory, or never end."""
+    if n_groups * width**2 > MAX_GROUP_CELLS:
+        raise LimitError(
+            f"{n_groups:,} groups with {width:,} columns are too many: groups × columns² may be at most "
+            f"{MAX_GROUP_CELLS:,}. Use fewer terms or coarser groups."
+        )
+    if plan.merge in ("pairwise", "clique") and n_groups > _MAX_PAIRWISE_GROUPS:
+        raise LimitError(
+            f"merge={plan.merge!r} tests every pair, and takes at most {_MAX_PAIRWISE_GROUPS} groups, not "
+            f"{n_groups:,}. Use merge='tree'."
+        )
+
+
 def find_structure(
     tests: GroupTests, roots: RootTests, pooling: Pooling, plan: MultilevelPlan, tick: Callable[[], object]
 ) -> Structure:
+    """Merge the groups into models as the plan says."""
     rule = Rule(
         plan.alpha,
         tests.problem.rows.n_groups,
@@ -143,42 +151,38 @@ def find_structure(
         share = 1.0 if np.isnan([test.log_p for test in roots]).any() else 0.5
         # After a search there is no split at all unless the slopes differ, so they need not share.
         rule = replace(rule, share=1 / plan.searched if plan.searched else share, ordered=plan.ordered)
-        found = _slope_sets(tests, roots, pooling, rule)
-        found = found if plan.own_intercepts else _intercepts(tests, found, rule)
+        structure = _slope_sets(tests, roots, pooling, rule)
+        if not plan.own_intercepts:
+            structure = _cut_by_intercepts(tests, structure, rule)
     else:
-        found = _whole_models(tests, pooling, plan, replace(rule, share=1 / max(plan.searched, 1)))
-    return replace(found, parts=largest_first(tests.problem, found.parts))
+        structure = _whole_models(tests, pooling, plan, replace(rule, share=1 / max(plan.searched, 1)))
+    return replace(structure, parts=_largest_first(tests.problem, structure.parts))
 
 
-def largest_first(problem: Problem, parts: list[Groups]) -> list[Groups]:
+def _largest_first(problem: Problem, parts: list[Groups]) -> list[Groups]:
+    """The parts by falling count. Ties go by the total response, before the groups' numbers have a say."""
     count, response = problem.totals.count, problem.totals.response
     return sorted(parts, key=lambda p: (-count[list(p)].sum(), float(f"{response[list(p)].sum():.9g}"), p))
 
 
 def _whole_models(tests: GroupTests, pooling: Pooling, plan: MultilevelPlan, rule: Rule) -> Structure:
     """Merge on all the coefficients at once."""
-    groups, test = tests.problem.rows.apart, tests.whole
+    groups, equality, evidence = tests.problem.rows.apart, tests.whole, pooling.evidence
     partition = Partition(each_alone(groups.tolist()))
     if plan.merge == "tree":
-        point = pooling.evidence.spreading(pooling.posterior, tests.own)
-        tree = grow_tree(
-            point,
-            pooling.evidence.sums.information,
-            tests.own,
-            plan.ordered,
-            thread_count(tests.problem.control),
-        )
-        partition = merge_by_tree(test, tree, groups, replace(rule, ordered=plan.ordered))
+        point, threads = evidence.spreading(pooling.posterior, tests.own), thread_count(tests.problem.control)
+        tree = grow_tree(point, evidence.sums.information, tests.own, plan.ordered, threads)
+        partition = merge_by_tree(equality, tree, groups, replace(rule, ordered=plan.ordered))
+    elif plan.merge == "pairwise":
+        partition = merge_pairwise(equality, partition.parts, rule)
     elif plan.merge is not None:
-        partition = (merge_pairwise if plan.merge == "pairwise" else merge_cliques)(
-            test, partition.parts, rule
-        )
-    return Structure(
-        partition.parts, Stage("coefficients", test, partition), {}, tests.slope_columns, pooling
-    )
+        partition = merge_cliques(equality, partition.parts, rule)
+    stage = Stage("coefficients", equality, partition)
+    return Structure(partition.parts, stage, {}, tests.slope_columns, pooling)
 
 
 def _slope_sets(tests: GroupTests, roots: RootTests, pooling: Pooling, rule: Rule) -> Structure:
+    """Merge the groups on their slopes alone, and find the columns in which the resulting sets differ."""
     problem, columns, evidence = tests.problem, tests.slope_columns, pooling.evidence
     if tests.slopes is None:
         return Structure([tuple(range(rule.n_groups))], None, {}, columns, pooling)
@@ -196,50 +200,58 @@ def _slope_sets(tests: GroupTests, roots: RootTests, pooling: Pooling, rule: Rul
     return Structure(parts, stage, {}, columns, pooling, terms)
 
 
-def _intercepts(tests: GroupTests, found: Structure, rule: Rule) -> Structure:
+def _cut_by_intercepts(tests: GroupTests, by_slopes: Structure, rule: Rule) -> Structure:
     """Cut each slope set by its groups' shrunken intercepts."""
-    sets, pooling = found.sets, found.pooling
-    if (test := tests.intercepts_within(sets) if sets.any() else tests.intercepts) is None:
-        return found
+    sets, pooling = by_slopes.sets, by_slopes.pooling
+    equality = tests.intercepts_within(sets) if sets.any() else tests.intercepts
+    if equality is None:
+        return by_slopes
     pooling = replace(pooling, posterior=pooling.evidence.spreading(pooling.posterior, tests.own[:1]))
-    values = Projection.of(pooling, True, sets, sets, found.apart, by_group=True).own_intercepts()
+    values = Projection.of(pooling, True, sets, sets, by_slopes.apart, by_group=True).own_intercepts()
     weights, within = pooling.evidence.sums.information[:, 0, 0] / pooling.posterior.dispersion, {}
-    for place, part in enumerate(found.parts):
+    for place, part in enumerate(by_slopes.parts):
         tree = cut_tree(values[list(part)], weights[list(part)], rule.ordered)
-        within[place] = Stage("intercepts", test, merge_by_tree(test, tree, np.array(part), rule))
+        within[place] = Stage("intercepts", equality, merge_by_tree(equality, tree, np.array(part), rule))
+    # While there are too many models, merge within the set whose nearest two models differ least.
     while rule.most and sum(len(stage.partition.parts) for stage in within.values()) > rule.most:
-        place = max(within, key=lambda place: _weakest(within[place].partition))
+        place = max(within, key=lambda place: _weakest_log_p(within[place].partition))
         cut = within[place].partition
         assert cut.tree is not None
-        fewer = merge_by_tree(test, cut.tree, cut.groups, replace(rule, most=len(cut.parts) - 1))
-        within[place] = Stage("intercepts", test, fewer)
+        fewer = merge_by_tree(equality, cut.tree, cut.groups, replace(rule, most=len(cut.parts) - 1))
+        within[place] = Stage("intercepts", equality, fewer)
     parts = [part for stage in within.values() for part in stage.partition.parts]
     return replace(
-        found, parts=parts, within=within, pooling=pooling if len(parts) > len(within) else found.pooling
+        by_slopes,
+        parts=parts,
+        within=within,
+        pooling=pooling if len(parts) > len(within) else by_slopes.pooling,
     )
 
 
-def _weakest(partition: Partition) -> float:
-    """ln p of its nearest two parts."""
+def _weakest_log_p(partition: Partition) -> float:
+    """ln p of the confirmation of the partition's two most similar parts."""
     confirmed = (step.test.log_p for step in partition.steps if step.action == "confirm")
     return max(np.nan_to_num(list(confirmed)), default=-np.inf)
 
 
 def _size_rule(problem: Problem, plan: MultilevelPlan) -> Callable[[Groups], bool] | None:
-    """Whether some groups have the rows and the events that a model needs."""
+    """A function that says whether some groups together have the rows and the events that a model needs, or
+    None if the plan sets no minimum."""
     totals, family = problem.totals, problem.family
     if not (plan.min_rows or plan.min_events):
         return None
-    rows = totals.rows if problem.is_sampled else totals.count
-    sizes = [rows, totals.response, totals.count - totals.response]
-    least = [plan.min_rows, plan.min_events, plan.min_events]
-    used = 1 + family.counts_events + family.has_trials
-    table, least = np.array(sizes[:used]), least[:used]
+    sizes = [totals.rows if problem.is_sampled else totals.count]
+    if family.counts_events or family.has_trials:
+        sizes.append(totals.response)
+    if family.counts_events and family.has_trials:
+        sizes.append(totals.count - totals.response)
+    table, least = np.array(sizes), [plan.min_rows, plan.min_events, plan.min_events][: len(sizes)]
     return lambda part: bool((table[:, list(part)].sum(axis=1) + 1e-6 >= least).all())
 
 
 def _grafted(first: Stage, within: dict[int, Stage]) -> tuple[Tree, list[MergeStep]]:
-    """The trees of the intercepts, joined as the tree of the slopes joins each one's first group."""
+    """One tree of all the groups, with the steps of all the stages. The slope sets' trees of intercepts are
+    its branches, joined as the tree of the slopes joins the sets' first groups."""
     size, upper = len(first.partition.groups), first.partition.tree
     assert upper is not None
     children: list[list[int]] = []
@@ -248,10 +260,10 @@ def _grafted(first: Stage, within: dict[int, Stage]) -> tuple[Tree, list[MergeSt
     for stage in within.values():
         groups, tree = stage.partition.groups, stage.partition.tree
         assert tree is not None
-        names = np.append(groups, size + len(children) + np.arange(len(groups) - 1))
-        steps += _renamed(stage, dict(enumerate(names.tolist())))
-        tops[int(groups[0])] = int(names[-1])
-        children += names[tree.children].tolist()
+        numbers = np.append(groups, size + len(children) + np.arange(len(groups) - 1))
+        steps += _renumbered_steps(stage, dict(enumerate(numbers.tolist())))
+        tops[int(groups[0])] = int(numbers[-1])
+        children += numbers[tree.children].tolist()
         heights += tree.heights.tolist()
     joins = {}
     for node, (pair, height) in enumerate(zip(upper.children.tolist(), upper.heights, strict=True), size):
@@ -261,13 +273,14 @@ def _grafted(first: Stage, within: dict[int, Stage]) -> tuple[Tree, list[MergeSt
             heights.append(height)
         if below:
             tops[node] = joins.get(node, below[0])
-    return Tree(np.array(children, dtype=np.intp).reshape(-1, 2), np.array(heights)), _renamed(
-        first, joins
-    ) + steps
+    whole = Tree(np.array(children, dtype=np.intp).reshape(-1, 2), np.array(heights))
+    return whole, _renumbered_steps(first, joins) + steps
 
 
-def _renamed(stage: Stage, names: dict[int, int]) -> list[MergeStep]:
+def _renumbered_steps(stage: Stage, numbers: dict[int, int]) -> list[MergeStep]:
+    """The stage's steps with their nodes' ``numbers`` in the grafted tree, or None for a node that it
+    lacks."""
     return [
-        replace(step, node=None if step.node is None else names.get(step.node), tested=stage.tested)
+        replace(step, node=None if step.node is None else numbers.get(step.node), tested=stage.tested)
         for step in stage.partition.steps
     ]

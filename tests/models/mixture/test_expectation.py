@@ -11,7 +11,7 @@ from mmstats.engine.rows import MemoryRows
 from mmstats.models.mixture import expectation
 from mmstats.models.mixture.climb import Objective, evaluate
 from mmstats.models.mixture.expectation import Request, expect, log_likelihood
-from mmstats.models.mixture.parameters import describe
+from mmstats.models.mixture.parameters import build_mixture_problem
 
 FAMILIES = ["gaussian", "binomial", "poisson", "gamma"]
 COEFS = [[0.5, 0.8], [-0.3, -0.6]]
@@ -32,7 +32,7 @@ def case(simulate, problem):
         if gated:
             columns["gating"] = np.column_stack([np.ones(60), rng.normal(3, 2, 60)[member]])
         made = problem(x, y, family, groups=member if grouped else None, cuts=7, **columns)
-        sample = describe(made, grouped)
+        sample = build_mixture_problem(made, grouped)
         start = sample.pooled.take(np.zeros(3, dtype=int))
         return sample, start.moved(rng.normal(size=start.table.shape) / 3), x, y, member, columns
 
@@ -93,10 +93,12 @@ def test_observed_information_matches_differences(case, family, grouped, gated):
 @pytest.mark.parametrize("grouped", [False, True])
 def test_short_pieces_give_the_same_sums(simulate, problem, monkeypatch, grouped):
     x, y, _ = simulate(0, "gaussian", COEFS, 700)
-    sample = describe(problem(x, y, "gaussian", groups=np.arange(700) % 9 if grouped else None), grouped)
+    sample = build_mixture_problem(
+        problem(x, y, "gaussian", groups=np.arange(700) % 9 if grouped else None), grouped
+    )
     mixture = sample.pooled.halved(0).moved(np.array([[0.1], [-0.1]]))
     whole = expect(sample, mixture, Request())
-    monkeypatch.setattr(expectation, "_PIECE_CELLS", 1)
+    monkeypatch.setattr(expectation, "_PIECE_ENTRIES", 1)
     cut = expect(sample, mixture, Request())
     assert cut.llf == pytest.approx(whole.llf)
     np.testing.assert_allclose(cut.observed, whole.observed, atol=1e-8)

@@ -11,7 +11,7 @@ from statsmodels.tools.numdiff import approx_hess
 from mmstats.errors import DataError, LimitError, OptionError
 from mmstats.models.mixture.climb import Objective, climb
 from mmstats.models.mixture.fit import MixturePlan, fit_mixture
-from mmstats.models.mixture.parameters import describe
+from mmstats.models.mixture.parameters import build_mixture_problem
 from mmstats.results.adapter import statsmodels_family
 from mmstats.selection.ard import Prior
 
@@ -129,7 +129,7 @@ def test_more_components_than_the_rows_can_fill(simulate, fit):
 
 def test_a_climb_leaves_the_pooled_saddle_point(simulate, problem):
     x, y, _ = simulate(8, "gaussian", [[0, 2], [0, -2]])
-    sample = describe(problem(x, y, "gaussian"), False)
+    sample = build_mixture_problem(problem(x, y, "gaussian"), False)
     objective = Objective.weak(sample)
     pooled = climb(sample, objective, sample.pooled, 1e-12, 50)
     found = climb(sample, objective, pooled.mixture.halved(0), 1e-3, 100)

@@ -107,7 +107,7 @@ def test_a_group_with_no_information_on_a_term_does_not_break_the_search_for_out
 
 @pytest.mark.parametrize("shape", [(2, 5, 20), (9, 4, 7), (9, 4, 1), (3, 4, 0)])
 def test_the_products_of_all_pairs_of_groups_come_out_alike_in_either_order(shape, monkeypatch):
-    monkeypatch.setattr(pooling, "_RUN_CELLS", 60)
+    monkeypatch.setattr(pooling, "_RUN_ENTRIES", 60)
     half = np.random.default_rng(0).normal(size=shape)
     expected = (np.einsum("gia,kja->gkij", half, half) ** 2).sum(axis=(0, 1))
     np.testing.assert_allclose(pooling._cross_products(half), expected)
