@@ -1,9 +1,9 @@
-"""The full likelihood and deviance of a finished fit, and the negative binomial's shape.
+"""What is measured of a finished fit: its full likelihood and deviance, the null model's, the negative
+binomial's best alpha, and its lone rows.
 
-Lone rows: those that alone determine a direction of the coefficients, as does the one row of a rare level.
-
-Such a row has a leverage of 1, and a covariance of the coefficients gives it away. A line of several trials
-describes several cases, and so is never lone.
+A lone row alone determines a direction of the coefficients, as does the one row of a rare level. It has a
+leverage of 1, and a covariance of the coefficients gives it away. A line of several trials describes several
+cases, and so is never lone.
 """
 
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ from mmstats.engine.rows import MappedRows, Rows
 from mmstats.families import Family
 
 _ALPHA_RANGE = (1e-6, 1e4)
+# The leverage from which a row is lone. In a nearly singular design, rounding can take this much off 1.
+_LONE = 1 - 1e-4
 
 
 @dataclass(frozen=True)
@@ -71,59 +73,34 @@ class FitStatistics:
 
 
 def fit_statistics(problem: Problem, units: Ints, coefs: Floats, dispersion: Floats) -> FitStatistics:
-    """One pass, with statsmodels' conventions for weights."""
+    """Each unit's statistics at these dispersions, in one pass, with statsmodels' conventions for weights."""
     return FitStatistics(
         *problem.rows.total(partial(_unit_statistics, problem.family, coefs, dispersion), units)
     )
 
 
-def best_alpha(problem: Problem, units: Ints, coefs: Floats) -> float:
-    """The negative binomial alpha with the highest likelihood at these coefficients: Newton's method from the
-    family's own, within a bracket."""
-    alpha, low, high = problem.family.parameter or 1.0, 0.0, np.inf
-    for _ in range(60):
-        sums = problem.rows.total(
-            partial(_alpha_derivatives, replace(problem.family, parameter=alpha), coefs), units
-        )
-        slope, bend = (float(each.sum()) for each in sums)
-        low, high = (alpha, high) if slope > 0 else (low, alpha)
-        aim = alpha - slope / bend if bend < 0 else np.nan
-        is_newton = low <= aim <= high
-        if not is_newton:
-            aim = alpha * 10 if high == np.inf else alpha / 10 if not low else np.sqrt(low * high)
-        alpha, last = float(np.clip(aim, *_ALPHA_RANGE)), alpha
-        # What a step of Newton's leaves is about its square.
-        if abs(alpha / last - 1) < (1e-4 if is_newton else 1e-7):
-            break
-    return alpha
-
-
-def _alpha_derivatives(family: Family, coefs: Floats, block: Block) -> Parts:
-    slopes = family.alpha_derivatives(family.within_range(block.predictor(coefs)), block.y)
-    return tuple(block.sum(block.weight * each) for each in slopes)
+def _unit_statistics(family: Family, coefs: Floats, dispersion: Floats, block: Block) -> Parts:
+    differs = np.ptp(dispersion[block.units])
+    of_lines = dispersion[block.unit_of_row() if differs else block.units[0]]
+    return tuple(map(block.sum, line_statistics(family, block, block.predictor(coefs), of_lines)))
 
 
 def line_statistics(family: Family, block: Block, eta: Floats, dispersion: Floats | float) -> Parts:
     """The log-likelihood, deviance and Pearson's χ² of each line, with all its weights."""
+    eta = family.within_range(eta)
     if block.is_unweighted:
         # One precision for all the lines spares its special functions.
-        return family.measures(family.within_range(eta), block.y, np.ones(1) / dispersion, block.trials)
-    llf, deviance, pearson = family.measures(
-        family.within_range(eta), block.y, block.precision / dispersion, block.trials
-    )
+        return family.measures(eta, block.y, np.ones(1) / dispersion, block.trials)
+    llf, deviance, pearson = family.measures(eta, block.y, block.precision / dispersion, block.trials)
     return block.count * llf, block.weight * deviance, block.weight * pearson
 
 
-def _unit_statistics(family: Family, coefs: Floats, dispersion: Floats, block: Block) -> Parts:
-    own = dispersion[block.unit_of_row()] if np.ptp(dispersion[block.units]) else dispersion[block.units[0]]
-    return tuple(map(block.sum, line_statistics(family, block, block.predictor(coefs), own)))
-
-
 def reported_statistics(problem: Problem, units: Ints, coefs: Floats, shared: bool = False) -> FitStatistics:
-    """With the log-likelihood at about its best dispersion, so that a larger model is never less likely.
+    """Each unit's statistics, with the log-likelihood at about its best dispersion, so that a larger model is
+    never less likely.
 
-    As in R, that is the mean deviance, but a Tweedie zero, whose chance has no constant, does not count as a
-    row. With ``shared``, the units have one dispersion.
+    As in R, that dispersion is the mean deviance, but a Tweedie zero, whose chance has no constant, does not
+    count as a row. With ``shared``, the units have one dispersion.
     """
     dispersion = np.ones(len(coefs))
     if problem.family.has_dispersion:
@@ -135,23 +112,28 @@ def reported_statistics(problem: Problem, units: Ints, coefs: Floats, shared: bo
     return fit_statistics(problem, units, coefs, dispersion)
 
 
+def _deviance(family: Family, coefs: Floats, block: Block) -> Parts:
+    deviance = family.deviance(family.within_range(block.predictor(coefs)), block.y)
+    return block.sum(block.weighted(deviance)), block.sum(block.count * family.is_inside(block.y))
+
+
 def null_models(problem: Problem, units: Ints) -> list[NullModel]:
-    """Each unit's model without features. As in R, a formula
-    without an intercept has none here either."""
-    rows = MappedRows(problem.bare_rows or problem.rows, Block.featureless)
+    """Each unit's model without features. As in R, a formula without an intercept has none here either."""
+    problem = replace(problem, rows=MappedRows(problem.bare_rows or problem.rows, Block.featureless))
     coefs = np.full((int(units.max()) + 1, 1), -problem.basis.base)
     if problem.has_intercept:
-        coefs = _null_intercepts(replace(problem, rows=rows), units)
-    statistics = reported_statistics(replace(problem, rows=rows), units, coefs)
+        coefs = _null_intercepts(problem, units)
+    statistics = reported_statistics(problem, units, coefs)
     intercepts = coefs[:, 0] + problem.basis.base
     diagnostics = map(Diagnostics, statistics.llf.tolist(), statistics.deviance.tolist())
     return list(map(NullModel, intercepts.tolist(), diagnostics))
 
 
 def _null_intercepts(problem: Problem, units: Ints) -> Floats:
-    """Without an offset, they are the link of the mean response."""
+    """Each unit's intercept without features. It takes no pass if it is just the link of the mean
+    response."""
     family, totals = problem.family, problem.totals
-    weight, response = (by_unit(each, units) for each in (totals.weight, totals.weighted_response))
+    weight, response = by_unit(totals.weight, units), by_unit(totals.weighted_response, units)
     with np.errstate(all="ignore"):
         coefs = family.link.predictor(response / weight)[:, None] - problem.basis.base
     is_inside = np.isfinite(coefs).all() and family.is_inside(response / weight).all()
@@ -160,14 +142,31 @@ def _null_intercepts(problem: Problem, units: Ints) -> Floats:
     return newton(problem.rows, family, units, np.zeros_like(coefs), problem.count(units)).coefs
 
 
-def _deviance(family: Family, coefs: Floats, block: Block) -> Parts:
-    deviance = family.deviance(family.within_range(block.predictor(coefs)), block.y)
-    return block.sum(block.weighted(deviance)), block.sum(block.count * family.is_inside(block.y))
+def best_alpha(problem: Problem, units: Ints, coefs: Floats) -> float:
+    """The negative binomial alpha with the highest likelihood at these coefficients: Newton's method from the
+    family's own, within a bracket."""
+    alpha, low, high = problem.family.parameter or 1.0, 0.0, np.inf
+    for _ in range(60):
+        family = replace(problem.family, parameter=alpha)
+        sums = problem.rows.total(partial(_alpha_derivatives, family, coefs), units)
+        slope, bend = (float(values.sum()) for values in sums)
+        low, high = (alpha, high) if slope > 0 else (low, alpha)
+        aim = alpha - slope / bend if bend < 0 else np.nan
+        is_newton = low <= aim <= high
+        if not is_newton and high == np.inf:
+            aim = alpha * 10
+        elif not is_newton:
+            aim = np.sqrt(low * high) if low else alpha / 10
+        alpha, last = float(np.clip(aim, *_ALPHA_RANGE)), alpha
+        # The error that a step of Newton's leaves is about its square.
+        if abs(alpha / last - 1) < (1e-4 if is_newton else 1e-7):
+            break
+    return alpha
 
 
-# The leverage from which a row counts as lone. In a nearly singular design, rounding can take this much off
-# 1.
-_LONE = 1 - 1e-4
+def _alpha_derivatives(family: Family, coefs: Floats, block: Block) -> Parts:
+    derivatives = family.alpha_derivatives(family.within_range(block.predictor(coefs)), block.y)
+    return tuple(block.sum(block.weight * values) for values in derivatives)
 
 
 def lone_directions(rows: Rows, partitions: Sequence[Ints], radius: float = np.inf) -> list[list[Floats]]:
@@ -179,10 +178,9 @@ def lone_directions(rows: Rows, partitions: Sequence[Ints], radius: float = np.i
     inverses = [root.pseudo_inverse[units] for root, units in zip(roots, partitions, strict=True)]
     if all(stays_below(root.pseudo_inverse, radius, _LONE).all() for root in roots):
         return [[np.zeros((grams.shape[1], 0))] * len(root.rank) for root in roots]
-    found = []
-    for units, root, lone in zip(
-        partitions, roots, rows.total(partial(_lone_grams, inverses), rows.apart), strict=True
-    ):
+    lone_grams = rows.total(partial(_lone_grams, inverses), rows.apart)
+    by_partition = []
+    for units, root, lone in zip(partitions, roots, lone_grams, strict=True):
         lone = add_by(units, lone, len(root.rank))
         directions = [np.zeros((lone.shape[1], 0))] * len(lone)
         for u in np.flatnonzero(lone.any(axis=(1, 2))):
@@ -190,8 +188,8 @@ def lone_directions(rows: Rows, partitions: Sequence[Ints], radius: float = np.i
             shares, axes = np.linalg.eigh(root.inverse[u].T @ lone[u] @ root.inverse[u])
             null = root.null[u][:, : lone.shape[1] - root.rank[u]]
             directions[u] = np.hstack([root.inverse[u] @ axes[:, shares > 0.5], null])
-        found.append(directions)
-    return found
+        by_partition.append(directions)
+    return by_partition
 
 
 def _gram(block: Block) -> Parts:

@@ -1,8 +1,8 @@
-"""What every family can do. It is written in η, which keeps its digits where a mean has rounded to 0 or 1.
+"""The links, and what every family can do.
 
-Arrays have a value for each row, and broadcast. A row's *precision* is its variance weight divided by φ.
-
-A link joins the mean μ to the linear predictor η.
+A link joins the mean μ to the linear predictor η. A family is written in η, which keeps its digits where a
+mean has rounded to 0 or 1. Arrays have a value for each row, and broadcast. A row's *precision* is its
+variance weight divided by φ.
 """
 
 from abc import ABC, abstractmethod
@@ -18,6 +18,9 @@ from mmstats.errors import OptionError, UnavailableError
 
 # exp() of this, squared, is still finite.
 ETA_LIMIT = 300.0
+# Near the cube root of the machine's precision, where a central difference errs least.
+_DIFFERENCE_STEP = 1e-5
+
 _Elementwise = Callable[[Any], Any]
 
 
@@ -91,10 +94,6 @@ CAUCHY = Link(
 LOG = Link("log", _exp, _exp, np.log, takes_exposure=True)
 IDENTITY = Link("identity", np.asarray, np.ones_like, np.asarray, has_units=True)
 SQRT, INVERSE, INVERSE_SQUARED = _power("sqrt", 0.5), _power("inverse", -1.0), _power("inverse_squared", -2.0)
-
-
-# Near the cube root of the machine's precision, where a central difference errs least.
-_DIFFERENCE_STEP = 1e-5
 
 
 class RowTerms(NamedTuple):

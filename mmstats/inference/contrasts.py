@@ -13,25 +13,26 @@ import numpy as np
 from mmstats.arrays import Floats, Ints
 from mmstats.engine.linalg import inverse_root
 from mmstats.inference.estimate import Estimate
-from mmstats.inference.outcomes import HypothesisTest
+from mmstats.inference.outcomes import UNTESTED, HypothesisTest
 from mmstats.similarity import Gaussian, chi2_logsf, f_logsf, separation
 
-# Past these sizes a sandwich's noise is slight, and its number of units describes it well enough.
-_MOST_UNITS = 2000
-_MOST_CELLS = 2_000_000
+# Past these sizes a sandwich's noise is slight, and its number of clusters describes it well enough.
+_MOST_CLUSTERS = 2000
+_MOST_ENTRIES = 2_000_000
 # The least overlap with a direction that is not estimable that is more than rounding.
 _OVERLAP = 1e-6
 
 
 @dataclass(frozen=True)
 class Sandwich:
-    """A covariance made of the scores of ``units`` rows or clusters, and multiplied by ``correction``.
+    """A covariance made of the scores of ``n_clusters`` clusters, which may be single rows, and multiplied by
+    ``correction``. That is None if the covariance already allows for leverage.
 
-    ``root`` is a root of the inverse information. On its axes, ``shares`` holds each unit's information, and
-    a unit occurs ``repeats`` times. ``correction`` is None if the covariance already allows for leverage.
+    If the clusters are listed, ``root`` is a root of the inverse information, ``shares`` holds each cluster's
+    information on its axes, and a cluster occurs ``repeats`` times.
     """
 
-    units: float
+    n_clusters: float
     rank: int
     correction: float | None = 1.0
     root: Floats | None = None
@@ -40,16 +41,16 @@ class Sandwich:
 
     @classmethod
     def of(cls, grams: Floats, repeats: Floats, correction: float | None) -> "Sandwich":
-        """From the information of each unit."""
+        """The sandwich of clusters whose information matrices are ``grams``."""
         total = np.tensordot(repeats, grams, 1)
         scale = np.sqrt(np.diag(total)) + 1e-150
-        found = inverse_root(total / np.outer(scale, scale))
-        root = found.inverse[:, len(total) - found.rank :] / scale[:, None]
-        return cls(float(repeats.sum()), int(found.rank), correction, root, root.T @ grams @ root, repeats)
+        factored = inverse_root(total / np.outer(scale, scale))
+        root = factored.inverse[:, len(total) - factored.rank :] / scale[:, None]
+        return cls(float(repeats.sum()), int(factored.rank), correction, root, root.T @ grams @ root, repeats)
 
     @property
     def unmeasured(self) -> Floats | None:
-        """The directions that one unit alone determines. No residual shows their variance."""
+        """The directions that one cluster alone determines. No residual shows their variance."""
         if self.root is None or self.shares is None or self.repeats is None:
             return None
         used, axes = np.linalg.eigh(np.tensordot(self.repeats, self.shares @ self.shares, 1))
@@ -59,14 +60,14 @@ class Sandwich:
         """The share of the contrasts' variance that the sandwich is expected to show, and its Wishart degrees
         of freedom."""
         if self.root is None or self.shares is None or self.repeats is None:
-            # What normal features give if each unit holds one row's worth of information.
-            shown = max(1 - (self.rank + 2) / self.units, 1e-3)
-            df = 0.4 * self.units * shown
+            # What normal features give if each cluster holds one row's worth of information.
+            shown = max(1 - (self.rank + 2) / self.n_clusters, 1e-3)
+            df = 0.4 * self.n_clusters * shown
         else:
             axes = np.linalg.qr((contrasts @ self.root).T)[0]
-            size, reach = axes.shape[1], self.shares @ axes
-            parts = axes.T @ reach
-            shown = max(1 - self.repeats @ (reach**2).sum(axis=(1, 2)) / size, 1e-3)
+            size, along = axes.shape[1], self.shares @ axes
+            parts = axes.T @ along
+            shown = max(1 - self.repeats @ (along**2).sum(axis=(1, 2)) / size, 1e-3)
             noise = self.repeats @ (np.einsum("cjj->c", parts) ** 2 + (parts**2).sum(axis=(1, 2)))
             df = size * (size + 1) / noise * shown
         return (1.0 if self.correction is None else min(shown * self.correction, 1.0)), df
@@ -74,18 +75,18 @@ class Sandwich:
 
 @dataclass(frozen=True)
 class OwnSandwich:
-    """The sandwich of one of our estimates, which knows its degrees of freedom."""
+    """The HC2 or CR2 sandwich of an `Estimate`, which knows its degrees of freedom."""
 
     estimate: Estimate
 
     def quality(self, contrasts: Floats) -> tuple[float, float]:
-        """As `Sandwich.quality`."""
+        """It shows all of the contrasts' variance, with these Wishart degrees of freedom."""
         return 1.0, self.estimate.wishart_df(contrasts)
 
 
-def worth_listing(units: float, width: int) -> bool:
-    """Whether a sandwich has so few units that each one's information should be looked at."""
-    return units <= _MOST_UNITS and units * width**2 <= _MOST_CELLS
+def worth_listing(n_clusters: float, width: int) -> bool:
+    """Whether a sandwich has so few clusters that each one's information should be looked at."""
+    return n_clusters <= _MOST_CLUSTERS and n_clusters * width**2 <= _MOST_ENTRIES
 
 
 def cluster_grams(scaled: Floats, clusters: Ints) -> tuple[Ints, Floats]:
@@ -97,10 +98,11 @@ def cluster_grams(scaled: Floats, clusters: Ints) -> tuple[Ints, Floats]:
 
 @dataclass(frozen=True)
 class ComparedEstimate:
-    """Estimated coefficients. Nothing is known along the columns of ``null``.
+    """One side of a comparison: estimated coefficients, of which nothing is known along the columns of
+    ``null``.
 
-    ``scale`` is the size of each coefficient's feature, so that ranks do not depend on units. ``df`` belongs
-    to an estimated dispersion.
+    ``scale`` is the size of each coefficient's feature, so that ranks do not depend on units. ``df`` is the
+    degrees of freedom of the dispersion, if that was estimated.
     """
 
     coefs: Floats
@@ -118,15 +120,15 @@ class ComparedEstimate:
 
 
 def unknown_directions(null: Floats, sandwich: Sandwich | None) -> Floats:
-    """What the rows cannot estimate, and what the sandwich cannot give a variance."""
+    """The directions that the rows cannot estimate, or to which the sandwich cannot give a variance."""
     unmeasured = None if sandwich is None else sandwich.unmeasured
     return null if unmeasured is None else np.hstack([null, unmeasured])
 
 
 @dataclass(frozen=True)
 class Pair:
-    """Two estimates of some of the same coefficients: a contrast c of those is ``c @ into_first`` of the
-    first's own."""
+    """Two estimates that have some coefficients in common. A contrast c of those is the contrast ``c @
+    into_first`` of the first's coefficients, and ``c @ into_second`` of the second's."""
 
     first: ComparedEstimate
     second: ComparedEstimate
@@ -153,7 +155,7 @@ class Pair:
         return np.linalg.lstsq((seen / scale).T, row / scale)[0] @ seen
 
     def gaussians(self, contrasts: Floats) -> tuple[Gaussian, Gaussian]:
-        """Each estimate of contrasts that are estimable."""
+        """The distribution of these estimable contrasts under each of the two estimates."""
         return (
             self.first.gaussian(contrasts @ self.into_first),
             self.second.gaussian(contrasts @ self.into_second),
@@ -164,27 +166,27 @@ class Pair:
         estimate of the dispersion, and the F distribution is exact."""
         contrasts = self.estimable(contrasts)
         if not len(contrasts):
-            return HypothesisTest(0.0, 0, np.nan)
+            return UNTESTED
         a, b = self.gaussians(contrasts)
-        found = separation(a, b)
-        if found.df == 0 or found.statistic == np.inf:
+        distance = separation(a, b)
+        if distance.df == 0 or distance.statistic == np.inf:
             noisy = self.first.sandwich or self.second.sandwich
-            return HypothesisTest(
-                found.statistic, found.df, np.nan if noisy else chi2_logsf(found.statistic, 0.0)
-            )
-        if pooled_df is not None:
-            return HypothesisTest(
-                found.statistic, found.df, f_logsf(found.statistic / found.df, found.df, pooled_df)
-            )
-        return HypothesisTest(found.statistic, found.df, self._log_p(contrasts, a, b, found.df))
+            log_p = np.nan if noisy else chi2_logsf(distance.statistic, 0.0)
+        elif pooled_df is not None:
+            log_p = f_logsf(distance.statistic / distance.df, distance.df, pooled_df)
+        else:
+            log_p = self._log_p(contrasts, a, b, distance.df)
+        return HypothesisTest(distance.statistic, distance.df, log_p)
 
     def _log_p(self, contrasts: Floats, a: Gaussian, b: Gaussian, size: int) -> float:
+        """The log p-value of a difference with ``size`` degrees of freedom, with each covariance corrected
+        for its bias. It is NaN if the covariances are too noisy to judge by."""
         estimates = (self.first, self.second)
-        own = (contrasts @ self.into_first, contrasts @ self.into_second)
+        in_each_fit = (contrasts @ self.into_first, contrasts @ self.into_second)
         shown, dfs = np.array(
             [
                 (1.0, np.inf) if compared.sandwich is None else compared.sandwich.quality(rows)
-                for compared, rows in zip(estimates, own, strict=True)
+                for compared, rows in zip(estimates, in_each_fit, strict=True)
             ]
         ).T
         covs = np.array([a.cov, b.cov]) / shown[:, None, None]

@@ -1,13 +1,11 @@
-"""The test that some sets of groups share some coefficients. It reads only sums, so it needs no pass.
+"""The test of groups: do some sets of groups share some coefficients? It reads only sums.
 
-The likelihood ratio Q at unit dispersion is sᵀAs in the groups' scores s. If those have the variance M, then
-Q has the mean D = tr AM, and Q/D is close to F with D²/tr (AM)² degrees of freedom (Rao and Scott) over those
-of the estimate of D (Welch and Satterthwaite).
+The likelihood ratio Q at unit dispersion (see `ratio`) is sᵀAs in the groups' scores s. If those have the
+variance M (see `groupwise`), then Q has the mean D = tr AM, and Q/D is close to F with D²/tr (AM)² degrees of
+freedom (Rao and Scott) over those of the estimate of D (Welch and Satterthwaite).
 
-The test of the groups, with its null distribution from shuffling the rows.
-
-Does a factor, or a feature cut into fine bins, have any effect? This is the test of groups, of its
-cells.
+`Equality` makes that test, and `Shuffled` takes its null distribution from permutations of the rows instead.
+`compare_cells` applies it to the cells of one term, to ask whether that term has any effect.
 """
 
 from collections.abc import Iterable, Sequence
@@ -27,162 +25,64 @@ from mmstats.engine.rows import COPY_ENTRIES, MappedRows, RegroupedRows, Rows, g
 from mmstats.engine.sums import expand
 from mmstats.errors import LimitError, OptionError
 from mmstats.families import Family
-from mmstats.inference.groupwise import PRIOR_DF, GroupScatter, OwnFits, crossing, measure_scatter
+from mmstats.inference.groupwise import PRIOR_DF, GroupScatter, OwnFits, measure_scatter
 from mmstats.inference.outcomes import UNTESTED, HypothesisTest
 from mmstats.inference.ratio import Expansions, Groups, PartSums, Question
 from mmstats.runtime.resources import ONE_THREAD
 from mmstats.similarity.tails import f_logsf
 
+# The parts that are said to agree.
 Hypothesis = Sequence[Groups]
 
 # A few skewed rows that missed their tail have too small a Pearson dispersion, and a deviance above it. The
 # gap is added in full at this many degrees of freedom, and at most twice.
 _GAP_DF = 40.0
-# The most numbers in one stack of matrices.
-_BATCH_CELLS = 2**20
+# The most entries in one stack of matrices.
+_BATCH_ENTRIES = 2**20
 # F quantiles are exact down to this tail, and up to so many residual degrees of freedom.
 _LEAST_TAIL, _MOST_DF = 1e-100, 1e8
+MAX_PERMUTATION_ROWS = 1_000_000
+# A permutation test stops once this many shuffles have matched the data (Besag and Clifford's rule).
+_ENOUGH_EXCEEDANCES = 20
+# In a test of cells, each has a matrix of columns × columns. Past so many entries in all, the other terms are
+# held fixed, which is cautious.
+_MOST_ENTRIES = 2e6
+# With fewer rows a cell cannot show its own variance, and with fewer expected events its score is far from
+# normal.
+_FEWEST_ROWS, _FEWEST_EVENTS = 10, 2
 
 
 class _Batch(NamedTuple):
-    """Several tests: part ``members[i]`` of ``parts`` is in test ``owner[i]``. ``pooled`` is each test's
-    inverse information, and ``share`` each member's part of its degrees of freedom."""
+    """Several tests at once: part ``members[i]`` of ``parts`` is in test ``owner[i]``. ``pooled_inverse`` is
+    the inverse of each test's total information, and ``df_share`` each member's share of its test's df."""
 
     parts: PartSums
     members: Ints
     owner: Ints
-    pooled: Floats
-    share: Floats
+    pooled_inverse: Floats
+    df_share: Floats
 
     def add(self, values: Floats) -> Floats:
-        return add_by(self.owner, values, len(self.pooled))
+        """Add up the members' values by test."""
+        return add_by(self.owner, values, len(self.pooled_inverse))
 
     def moments(self, scale: float) -> tuple[Floats, Floats]:
-        """Each member's part of tr AM, and each test's tr (AM)², with M in units of ``scale``."""
-        own, pooled = self.parts.own.pseudo_inverse[self.members], self.pooled[self.owner]
+        """Each member's share of tr AM, and each test's tr (AM)², with M in units of ``scale``."""
         meat = self.parts.meat[self.members] / scale
-        apart, together = own @ meat, pooled @ meat
-        squares = self.add(trace(apart - 2 * together, apart)) + trace(whole := self.add(together), whole)
+        apart = self.parts.root.pseudo_inverse[self.members] @ meat
+        together = self.pooled_inverse[self.owner] @ meat
+        whole = self.add(together)
+        squares = self.add(trace(apart - 2 * together, apart)) + trace(whole, whole)
         return np.maximum(trace(apart - together), 0), squares
 
 
-class _NullShape(NamedTuple):
-    """By test: Q's mean for each degree of freedom; what its uneven spectrum adds to 1/df; and the degrees of
-    freedom of the first."""
+class _Null(NamedTuple):
+    """The null distribution of each test's Q. ``dispersion`` is its mean for each degree of freedom, which is
+    estimated on ``df_resid``. ``uneven`` is what unequal eigenvalues of AM add to 1/df."""
 
     dispersion: Floats
     uneven: Floats
     df_resid: Floats
-
-
-class Equality:
-    """Tests of one question, which it remembers."""
-
-    def __init__(self, expansions: Expansions) -> None:
-        self.expansions, self.scatter, self.question = expansions, expansions.scatter, expansions.question
-        self._known: dict[frozenset[Groups], HypothesisTest] = {}
-
-    def run(self, hypotheses: Sequence[Hypothesis]) -> list[HypothesisTest]:
-        """The outcome of each hypothesis. Its parts must be sorted, and must not overlap each other."""
-        if new := list({frozenset(h): h for h in hypotheses if frozenset(h) not in self._known}.values()):
-            places: dict[Groups, int] = {}
-            members = [places.setdefault(part, len(places)) for hypothesis in new for part in hypothesis]
-            table = self.table(list(places), np.array(members), np.array(list(map(len, new))))
-            self._known.update(zip(map(frozenset, new), map(HypothesisTest, *table.tolist()), strict=True))
-        return [self._known[frozenset(hypothesis)] for hypothesis in hypotheses]
-
-    def pairs(self, parts: Sequence[Groups], first: Ints, second: Ints) -> Floats:
-        """The `table` of these pairs of parts."""
-        return self.table(parts, np.column_stack([first, second]).ravel(), np.full(len(first), 2))
-
-    def table(self, parts: Sequence[Groups], members: Ints, sizes: Ints) -> Floats:
-        """Rows for the statistic, df, log p and residual df. Each hypothesis takes the next of ``members`` by
-        its size."""
-        if not len(sizes):
-            return np.zeros((4, 0))
-        gathered, ends = self.expansions.gather(parts), np.cumsum(sizes)
-        cuts = np.flatnonzero(np.diff(ends * gathered.target.shape[1] ** 2 // _BATCH_CELLS)) + 1
-        return np.hstack(
-            [
-                self._test(parts, gathered, chosen, np.repeat(np.arange(len(own)), own))
-                for chosen, own in zip(np.split(members, ends[cuts - 1]), np.split(sizes, cuts), strict=True)
-            ]
-        )
-
-    def _test(self, groups: Sequence[Groups], parts: PartSums, members: Ints, owner: Ints) -> Floats:
-        scatter, tested, sizes = self.scatter, self.expansions.tested, np.bincount(owner)
-        ratio, df, pooled = self.expansions.ratio(parts, members, owner)
-        if np.isnan(scatter.pooled):
-            return np.array([0 * df, df, df * np.nan, df * np.nan])
-        share = parts.own.rank[members] - trace(pooled[owner], parts.information[members, :tested, :tested])
-        batch = _Batch(parts, members, owner, pooled, np.maximum(share, 0) + 1e-9)
-        null = self._trusted(batch) if scatter.is_trusted else self._measured(batch)
-        if scatter.spanning is not None:
-            # These products are just large enough to wake BLAS's threads, which then spin for a while.
-            with ONE_THREAD:
-                self._allow_for_crossing(groups, batch, null)
-        degrees, df_resid = np.maximum(df, 1), np.maximum(null.df_resid, 1)
-        f = _restated(
-            ratio / null.dispersion / degrees,
-            np.maximum(degrees / (1 + degrees * null.uneven), 1),
-            degrees,
-            df_resid,
-        )
-
-        # Many small groups can show that they differ, though no two of them could.
-        judged = (df > 0) & (
-            (sizes > 2) | (np.bincount(owner, parts.cases[members] > len(scatter.fits.own)) == 2)
-        )
-        if scatter.kind == "borrowed" and self.question.own_intercepts:
-            # These very differences are all the residuals that there are.
-            judged &= sizes < len(scatter.df)
-        return np.array([f * df, df, *np.where(judged, [f_logsf(f, degrees, df_resid), df_resid], np.nan)])
-
-    def _trusted(self, batch: _Batch) -> _NullShape:
-        """The family's variance, at the dispersion of the test's own groups if it has one."""
-        scatter, degrees = self.scatter, batch.add(batch.share)
-        df, squares = (batch.add(values[batch.members]) for values in (batch.parts.df, batch.parts.squares))
-        shown, spectrum = batch.moments(scatter.pooled)
-        mean = np.maximum(batch.add(shown) / degrees, 1)
-        return _NullShape(
-            mean * np.where(df >= 1, squares / np.maximum(df, 1), scatter.pooled),
-            np.maximum(spectrum / degrees / mean**2 - 1, 0) / degrees,
-            np.where(df >= 1, df, scatter.df.sum()),
-        )
-
-    def _measured(self, batch: _Batch) -> _NullShape:
-        """The sandwich, moderated upwards only: a noisy group is never taken for a quiet one."""
-        scatter, (parts, members, owner, _, share) = self.scatter, batch
-        df, (shown, squares) = batch.add(share), batch.moments(scatter.pooled)
-        weight = np.maximum(shown, share)
-        weight /= batch.add(weight)[owner]
-        noise, mean = batch.add(weight**2 * parts.noise[members]), batch.add(shown) / df
-        pull = scatter.prior_df * noise / (1 + scatter.prior_df * noise)
-        raised = np.maximum(mean + pull * np.maximum(1 - mean, 0), scatter.least / scatter.pooled) + 1e-14
-        gap = np.maximum(batch.add(share * parts.gap[members]) / df, 0) / scatter.pooled
-        raised += np.minimum(_GAP_DF * noise, 2) * gap
-        # Noise makes a spectrum look uneven (Huynh and Feldt), and what was added has an even one.
-        even = mean**2 * (1 / df + 2 * noise / self.expansions.tested)
-        # A measured variance falls with the mean of a skewed group, which matters where one decides the test.
-        beyond = np.maximum(shown - share * scatter.least / scatter.pooled, 0) / (raised * df)[owner]
-        skew = batch.add(beyond**3 * parts.skew[members]) / self.expansions.tested
-        # The pooled dispersion lends its degrees of freedom only to a variance that is not far above it.
-        lent = PRIOR_DF * np.minimum(2 / raised, 1)
-        df_resid = 1 / (1 / np.minimum(1 / (noise + 1e-100) + lent, scatter.df.sum()) + skew)
-        uneven = np.maximum(squares / df**2 - even, 0) / raised**2
-        return _NullShape(raised * scatter.pooled, uneven, df_resid)
-
-    def _allow_for_crossing(self, groups: Sequence[Groups], batch: _Batch, null: _NullShape) -> None:
-        assert self.scatter.spanning is not None and self.expansions.axes is not None
-        parts, df = batch.parts, np.maximum(batch.add(batch.share), 1)
-        for test, chosen in enumerate(np.split(batch.members, np.flatnonzero(np.diff(batch.owner)) + 1)):
-            found = crossing(
-                *(self.scatter.spanning, self.expansions.axes, [groups[part] for part in chosen]),
-                *(parts.lift[chosen], parts.own.inverse[chosen], batch.pooled[test]),
-            )
-            null.dispersion[test] *= max(found.ratio, 1e-14)
-            null.uneven[test] = max(found.squares - 1 / df[test], 0)
-            null.df_resid[test] = min(null.df_resid[test], found.df_resid)
 
 
 def each_alone(groups: Iterable[int]) -> list[Groups]:
@@ -197,37 +97,139 @@ def units_of(parts: Sequence[Groups], n_groups: int) -> Ints:
     return units
 
 
-def _restated(f: Floats, degrees: Floats, df: Floats, df_resid: Floats) -> Floats:
-    """The F ratios on ``df`` degrees of freedom that have the same tails as these on fewer ``degrees``, so
-    that df can stay the number of coefficients compared."""
-    if not (fewer := (degrees < df * (1 - 1e-9)) & (f > 0)).any():
+class Equality:
+    """Tests of one question about any parts. `run` remembers its answers."""
+
+    def __init__(self, expansions: Expansions) -> None:
+        self.expansions, self.scatter, self.question = expansions, expansions.scatter, expansions.question
+        self._known: dict[frozenset[Groups], HypothesisTest] = {}
+
+    def run(self, hypotheses: Sequence[Hypothesis]) -> list[HypothesisTest]:
+        """The test of each hypothesis. Its parts must be sorted, and must not overlap each other."""
+        new = {frozenset(h): h for h in hypotheses if frozenset(h) not in self._known}
+        if new:
+            places: dict[Groups, int] = {}
+            members = [places.setdefault(part, len(places)) for h in new.values() for part in h]
+            table = self.table(list(places), np.array(members), np.array(list(map(len, new.values()))))
+            self._known.update(zip(new, map(HypothesisTest, *table.tolist()), strict=True))
+        return [self._known[frozenset(hypothesis)] for hypothesis in hypotheses]
+
+    def pairs(self, parts: Sequence[Groups], first: Ints, second: Ints) -> Floats:
+        """The `table` of the tests of ``parts[first[i]]`` against ``parts[second[i]]``."""
+        return self.table(parts, np.column_stack([first, second]).ravel(), np.full(len(first), 2))
+
+    def table(self, parts: Sequence[Groups], members: Ints, sizes: Ints) -> Floats:
+        """Rows for the statistic, df, log p and residual df, with a column for each hypothesis. ``members``
+        lists the positions in ``parts`` of one hypothesis after another, and ``sizes`` has how many each
+        takes."""
+        if not len(sizes):
+            return np.zeros((4, 0))
+        gathered, ends = self.expansions.gather(parts), np.cumsum(sizes)
+        cuts = np.flatnonzero(np.diff(ends * gathered.target.shape[1] ** 2 // _BATCH_ENTRIES)) + 1
+        tables = []
+        for chosen, counts in zip(np.split(members, ends[cuts - 1]), np.split(sizes, cuts), strict=True):
+            tables.append(self._test(parts, gathered, chosen, np.repeat(np.arange(len(counts)), counts)))
+        return np.hstack(tables)
+
+    def _test(self, groups: Sequence[Groups], parts: PartSums, members: Ints, owner: Ints) -> Floats:
+        scatter, tested, sizes = self.scatter, slice(self.expansions.n_tested), np.bincount(owner)
+        ratio, df, inverse = self.expansions.ratio(parts, members, owner)
+        if np.isnan(scatter.pooled):
+            return np.array([0 * df, df, df * np.nan, df * np.nan])
+        share = parts.root.rank[members] - trace(inverse[owner], parts.information[members, tested, tested])
+        batch = _Batch(parts, members, owner, inverse, np.maximum(share, 0) + 1e-9)
+        null = self._trusted_null(batch) if scatter.is_trusted else self._measured_null(batch)
+        if scatter.spanning is not None:
+            # These products are just large enough to wake BLAS's threads, which then spin for a while.
+            with ONE_THREAD:
+                self._allow_for_spanning(groups, batch, null)
+        full_df, df_resid = np.maximum(df, 1), np.maximum(null.df_resid, 1)
+        effective_df = np.maximum(full_df / (1 + full_df * null.uneven), 1)
+        f = _restated(ratio / null.dispersion / full_df, effective_df, full_df, df_resid)
+
+        # Many small groups can show that they differ, though no two of them could.
+        large_parts = np.bincount(owner, parts.cases[members] > len(scatter.fits.own))
+        judged = (df > 0) & ((sizes > 2) | (large_parts == 2))
+        if scatter.kind == "borrowed" and self.question.own_intercepts:
+            # The differences among all the groups are the only residuals, and cannot be judged by themselves.
+            judged &= sizes < len(scatter.df)
+        return np.array([f * df, df, *np.where(judged, [f_logsf(f, full_df, df_resid), df_resid], np.nan)])
+
+    def _trusted_null(self, batch: _Batch) -> _Null:
+        """Under the family's variance, at the dispersion of the test's own groups if it has one."""
+        scatter, test_df = self.scatter, batch.add(batch.df_share)
+        df, squares = (batch.add(values[batch.members]) for values in (batch.parts.df, batch.parts.squares))
+        means, second_moment = batch.moments(scatter.pooled)
+        mean = np.maximum(batch.add(means) / test_df, 1)
+        return _Null(
+            mean * np.where(df >= 1, squares / np.maximum(df, 1), scatter.pooled),
+            np.maximum(second_moment / test_df / mean**2 - 1, 0) / test_df,
+            np.where(df >= 1, df, scatter.df.sum()),
+        )
+
+    def _measured_null(self, batch: _Batch) -> _Null:
+        """Under the sandwich. Q's mean is shrunk towards the pooled dispersion, but only upwards, so that a
+        noisy group is never taken for a quiet one."""
+        scatter, (parts, members, owner, _, share) = self.scatter, batch
+        df, (means, squares) = batch.add(share), batch.moments(scatter.pooled)
+        weight = np.maximum(means, share)
+        weight /= batch.add(weight)[owner]
+        noise, mean = batch.add(weight**2 * parts.noise[members]), batch.add(means) / df
+        pull = scatter.prior_df * noise / (1 + scatter.prior_df * noise)
+        raised = np.maximum(mean + pull * np.maximum(1 - mean, 0), scatter.least / scatter.pooled) + 1e-14
+        gap = np.maximum(batch.add(share * parts.deviance_gap[members]) / df, 0) / scatter.pooled
+        raised += np.minimum(_GAP_DF * noise, 2) * gap
+        # Noise makes the eigenvalues look uneven (Huynh and Feldt), and what was added has even ones.
+        even = mean**2 * (1 / df + 2 * noise / self.expansions.n_tested)
+        # A measured variance falls with the mean of a skewed group, which matters where one decides the test.
+        beyond = np.maximum(means - share * scatter.least / scatter.pooled, 0) / (raised * df)[owner]
+        skew = batch.add(beyond**3 * parts.skew[members]) / self.expansions.n_tested
+        # The pooled dispersion lends its degrees of freedom only to a variance that is not far above it.
+        lent = PRIOR_DF * np.minimum(2 / raised, 1)
+        df_resid = 1 / (1 / np.minimum(1 / (noise + 1e-100) + lent, scatter.df.sum()) + skew)
+        uneven = np.maximum(squares / df**2 - even, 0) / raised**2
+        return _Null(raised * scatter.pooled, uneven, df_resid)
+
+    def _allow_for_spanning(self, groups: Sequence[Groups], batch: _Batch, null: _Null) -> None:
+        """Correct ``null``, in place, for the clusters that span groups."""
+        spanning, axes = self.scatter.spanning, self.expansions.own_axes
+        assert spanning is not None and axes is not None
+        parts, df = batch.parts, np.maximum(batch.add(batch.df_share), 1)
+        for test, chosen in enumerate(np.split(batch.members, np.flatnonzero(np.diff(batch.owner)) + 1)):
+            hypothesis, inverse = [groups[part] for part in chosen], batch.pooled_inverse[test]
+            ratio, squares, df_resid = spanning.effect(
+                hypothesis, axes, parts.lift[chosen], parts.root.inverse[chosen], inverse
+            )
+            null.dispersion[test] *= max(ratio, 1e-14)
+            null.uneven[test] = max(squares - 1 / df[test], 0)
+            null.df_resid[test] = min(null.df_resid[test], df_resid)
+
+
+def _restated(f: Floats, effective_df: Floats, df: Floats, df_resid: Floats) -> Floats:
+    """The F ratios on ``df`` degrees of freedom that have the same tails as ``f`` on the fewer
+    ``effective_df``, so that the df reported can stay the number of coefficients compared."""
+    fewer = (effective_df < df * (1 - 1e-9)) & (f > 0)
+    if not fewer.any():
         return f
-    given, degrees, df, df_resid = f[fewer], degrees[fewer], df[fewer], np.minimum(df_resid[fewer], _MOST_DF)
+    ratios, effective_df, df = f[fewer], effective_df[fewer], df[fewer]
+    df_resid = np.minimum(df_resid[fewer], _MOST_DF)
 
     def quantile(tail: Floats, df: Floats) -> Floats:
+        a, b = df / 2, df_resid / 2
         with np.errstate(divide="ignore", over="ignore"):
-            return (
-                special.betainccinv(df / 2, df_resid / 2, tail)
-                / special.betaincinv(df_resid / 2, df / 2, tail)
-                * df_resid
-                / df
-            )
+            odds = special.betainccinv(a, b, tail) / special.betaincinv(b, a, tail)
+            return odds * df_resid / df
 
-    tail = np.clip(np.exp(f_logsf(given, degrees, df_resid)), _LEAST_TAIL, 1 - 1e-12)
+    tail = np.clip(np.exp(f_logsf(ratios, effective_df, df_resid)), _LEAST_TAIL, 1 - 1e-12)
     # Beyond the least tail, the two statistics go on in step.
-    beyond = np.maximum(given - quantile(tail, degrees), 0) * (tail == _LEAST_TAIL)
+    beyond = np.maximum(ratios - quantile(tail, effective_df), 0) * (tail == _LEAST_TAIL)
     f = f.copy()
-    f[fewer] = quantile(tail, df) + beyond * degrees / df
+    f[fewer] = quantile(tail, df) + beyond * effective_df / df
     return f
 
 
-MAX_PERMUTATION_ROWS = 1_000_000
-# A test stops once this many shuffles have matched the data (Besag and Clifford's rule).
-_ENOUGH_EXCEEDANCES = 20
-
-
 class Shuffled(Equality):
-    """The same statistics, with p-values from shuffling the rows between the groups."""
+    """The statistics of `Equality`, with p-values from shuffling the rows between the groups."""
 
     def __init__(self, problem: Problem, expansions: Expansions, seed: int) -> None:
         super().__init__(expansions)
@@ -252,22 +254,18 @@ class Shuffled(Equality):
         # A fixed order of the rows and the units keeps the answer from depending on how the data were sorted.
         single, sizes = _single_rows(block), block.sum(block.count).round().astype(np.intp)
         units = np.lexsort((sizes, np.bincount(part, sizes)[part]))
-        observed = self._statistics(
-            single, [np.argsort(np.argsort(units)[single.unit_of_row()])], sizes[units], part[units]
-        )[0]
+        statistics = partial(self._statistics, single, sizes[units], part[units])
+        (observed,) = statistics([np.argsort(np.argsort(units)[single.unit_of_row()])])
         order = np.lexsort((single.y, single.offset.round(9)))
         rng, limit = np.random.default_rng(self.seed), self.problem.control.permutations
         done, matched, batch = 0, 0, 25
         while done < limit:
             batch = min(2 * batch, max(COPY_ENTRIES // (len(order) * single.width), 1), limit - done)
-            found = self._statistics(
-                single, [rng.permutation(order) for _ in range(batch)], sizes[units], part[units]
-            )
-            running = matched + np.cumsum(~(found < observed * (1 - 1e-6)))
+            shuffled = statistics([rng.permutation(order) for _ in range(batch)])
+            running = matched + np.cumsum(~(shuffled < observed * (1 - 1e-6)))
             if running[-1] >= _ENOUGH_EXCEEDANCES:
-                return float(
-                    np.log(_ENOUGH_EXCEEDANCES / (done + np.argmax(running >= _ENOUGH_EXCEEDANCES) + 1))
-                )
+                needed = done + np.argmax(running >= _ENOUGH_EXCEEDANCES) + 1
+                return float(np.log(_ENOUGH_EXCEEDANCES / needed))
             done, matched = done + batch, running[-1]
         return float(np.log((matched + 1) / (done + 1)))
 
@@ -275,32 +273,27 @@ class Shuffled(Equality):
         """Each group's coefficients if the hypothesis is true."""
         sums = self.scatter.fits.sums.take(groups)
         lift = np.broadcast_to(np.eye(sums.at.shape[1]), sums.information.shape)
-        own = np.zeros_like(sums.at)
+        intercepts = np.zeros_like(sums.at)
         if self.question.own_intercepts:
-            lift, own[:, 0] = (
-                centring(sums.information),
-                sums.target[:, 0] / (sums.information[:, 0, 0] + 1e-300),
-            )
-        return own + lift @ solve(
-            (sums.information @ lift).sum(axis=0), np.vecmat(sums.target, lift).sum(axis=0)
-        )
+            lift = centring(sums.information)
+            intercepts[:, 0] = sums.target[:, 0] / (sums.information[:, 0, 0] + 1e-300)
+        common = solve((sums.information @ lift).sum(axis=0), np.vecmat(sums.target, lift).sum(axis=0))
+        return intercepts + lift @ common
 
-    def _statistics(self, single: Block, orders: list[Ints], sizes: Ints, part: Ints) -> Floats:
+    def _statistics(self, single: Block, sizes: Ints, part: Ints, orders: list[Ints]) -> Floats:
         """For each order in which the rows are dealt to units of these sizes and parts: Q over the mean that
-        the squared scores give it."""
+        the squared scores give it. All the orders are stacked, so that they share their passes."""
         rows = stack(single, [pick for order in orders for pick in np.split(order, np.cumsum(sizes)[:-1])])
         family, scatter, question = self.problem.family, self.scatter, self.question
         sums = expand(rows, family, rows.apart, np.zeros((rows.n_groups, single.width)))
         fits = OwnFits(sums, np.arange(single.width), scatter.fits.terms, rows.together)
         (meat,), ones = rows.total(partial(_squared_scores, family), rows.apart), np.ones(rows.n_groups)
-        plain = GroupScatter(
-            *(fits, "measured", meat, ones, 1e12 * ones, scatter.pooled, 0.0),
-            *(np.zeros((len(ones), fits.terms.max() + 1)), 0 * ones, 0 * ones),
-        )
+        # With so many degrees of freedom, the meat is taken as it is.
+        unmoderated = GroupScatter.plain(fits, "measured", meat, ones, 1e12 * ones, scatter.pooled, 0.0)
         asked = Question(question.contrasts[:, scatter.fits.own], question.own_intercepts)
-        test = Equality(Expansions.of(plain, asked, ones * np.inf))
-        members = [np.flatnonzero(part == each) for each in range(part.max() + 1)]
-        parts = [tuple((own + copy * len(sizes)).tolist()) for copy in range(len(orders)) for own in members]
+        test = Equality(Expansions.of(unmoderated, asked, ones * np.inf))
+        members = [np.flatnonzero(part == number) for number in range(part.max() + 1)]
+        parts = [tuple((units + k * len(sizes)).tolist()) for k in range(len(orders)) for units in members]
         statistic, df = test.table(parts, np.arange(len(parts)), np.full(len(orders), len(members)))[:2]
         return statistic / np.maximum(df, 1)
 
@@ -321,7 +314,8 @@ def _is_whole(block: Block) -> bool:
 
 
 def _outcome_counts(block: Block) -> Floats:
-    """How many events each row stands for, and then how many other rows."""
+    """How many events each line stands for, followed by how many non-events. Without trials, the first half
+    is each line's count and the second is 0."""
     events = block.count * block.y if block.trials is not None else block.count
     return np.append(events, block.count - events)
 
@@ -341,51 +335,47 @@ def _single_rows(block: Block) -> Block:
     return single.by_label(block.unit_of_row()[lines])
 
 
-# Each cell has a matrix of columns × columns. Past so many numbers the other terms are held, which is
-# cautious.
-_MOST_NUMBERS = 2e6
-# With fewer rows a cell cannot show its own variance, and with fewer expected events its score is far from
-# normal.
-_FEWEST_ROWS, _FEWEST_EVENTS = 10, 2
-
-
 def compare_cells(
     problem: Problem, factor: int, groups: Ints, coefs: Floats, others: Bools
 ) -> HypothesisTest:
-    """The score test that these ``groups`` of the cells of one of the blocks' factors share their intercept.
+    """The score test that a term has no effect: that these ``groups`` of its cells share their intercept.
 
-    ``coefs`` are those of a fit without the factor, whose columns are the ``others``.
+    ``factor`` is the term's position in `Block.cells`. ``coefs`` are those of a fit without the term, and
+    ``others`` marks that fit's columns.
     """
     if not groups.any() or not problem.basis.has_constant:
         return UNTESTED
-    columns = np.flatnonzero(others)[: None if groups.max() * others.sum() ** 2 <= _MOST_NUMBERS else 1]
+    columns = np.flatnonzero(others)
+    if groups.max() * len(columns) ** 2 > _MOST_ENTRIES:
+        columns = columns[:1]
     rows = RegroupedRows(MappedRows(problem.rows, partial(_at_fit, coefs, columns)), factor, groups)
-    problem, first = replace(problem, rows=rows, totals=group_totals(rows)), np.zeros(1, dtype=np.intp)
+    problem, constant = replace(problem, rows=rows, totals=group_totals(rows)), np.zeros(1, dtype=np.intp)
     sums = expand(rows, problem.family, rows.apart, np.zeros((rows.n_groups, len(columns))))
     if not np.isfinite(sums.loss + sums.information.sum(axis=(1, 2))).all():
         # Under a restricted link, leaving the term out can take a mean out of range.
         return UNTESTED
-    scatter = measure_scatter(problem, OwnFits(sums, first, first, rows.together))
+    scatter = measure_scatter(problem, OwnFits(sums, constant, constant, rows.together))
     test = Equality(Expansions.of(scatter, Question(np.eye(1, len(columns))), problem.totals.count))
     return test.run([each_alone(range(rows.n_groups))])[0]
 
 
+def _at_fit(coefs: Floats, columns: Ints, block: Block) -> Block:
+    """The block with the fit's η as its offset, and only these columns."""
+    return replace(block, offset=block.predictors(coefs[None])[0]).select(columns)
+
+
 def lumped(problem: Problem, sizes: Tally, ordered: bool) -> Ints:
-    """Each cell's group. Small cells go together: with their neighbours if they are ``ordered``, and else
-    with others of their size. The response has no say but through its total."""
+    """The group of each cell, for `compare_cells`. Small cells go together: with their neighbours if they are
+    ``ordered``, and else with others of their size. The response has no say but through its total."""
     family, totals = problem.family, problem.totals
     events = totals.response.sum()
     events = min(events, totals.count.sum() - events) if family.has_trials else events
     enough = sizes.rows / _FEWEST_ROWS
     if family.counts_events and not family.has_dispersion:
         enough = np.minimum(enough, sizes.cases / sizes.cases.sum() * events / _FEWEST_EVENTS)
-    # Each step is at most a whole group, and there are always a few of those.
-    steps = np.minimum(np.maximum(enough, 4 * sizes.cases / sizes.cases.sum()), 1)
-    order = np.arange(len(steps)) if ordered else np.argsort(steps, kind="stable")
-    ends = np.cumsum(steps[order])
+    # The share of a group that each cell fills: at most all, and enough to make a few groups in any case.
+    fills = np.minimum(np.maximum(enough, 4 * sizes.cases / sizes.cases.sum()), 1)
+    order = np.arange(len(fills)) if ordered else np.argsort(fills, kind="stable")
+    ends = np.cumsum(fills[order])
     places = np.maximum(np.floor(ends[-1] - ends + 1e-9), 0).clip(max=np.floor(ends[-1] + 1e-9) - 1)
     return np.unique(places, return_inverse=True)[1][np.argsort(order)]
-
-
-def _at_fit(coefs: Floats, columns: Ints, block: Block) -> Block:
-    return replace(block, offset=block.predictors(coefs[None])[0]).select(columns)

@@ -40,14 +40,6 @@ class Covariance:
         total = self._squares(self.root)
         return np.maximum(total if self.diagonal is None else total + self.diagonal, 0)
 
-    def plus(self, root: Floats) -> "Covariance":
-        """With root·rootᵀ added."""
-        signs = None if self.signs is None else np.append(self.signs, np.ones(root.shape[1]))
-        return Covariance(np.hstack([self.root, root]), signs, self.diagonal)
-
-    def _squares(self, along: Floats) -> Floats:
-        return np.vecdot(along, along if self.signs is None else along * self.signs)
-
     def between(self, rows: Floats | None = None) -> Floats:
         """The covariance matrix of some combinations or, by default, of the coefficients."""
         along = self.root if rows is None else rows @ self.root
@@ -55,6 +47,14 @@ class Covariance:
         if self.diagonal is None:
             return matrix
         return matrix + (np.diag(self.diagonal) if rows is None else rows * self.diagonal @ rows.T)
+
+    def plus(self, root: Floats) -> "Covariance":
+        """This covariance with root·rootᵀ added."""
+        signs = None if self.signs is None else np.append(self.signs, np.ones(root.shape[1]))
+        return Covariance(np.hstack([self.root, root]), signs, self.diagonal)
+
+    def _squares(self, along: Floats) -> Floats:
+        return np.vecdot(along, along if self.signs is None else along * self.signs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +66,11 @@ class Profile:
     roots: Floats
     values: Floats
 
-    def ends(self, estimate: float, reach: float) -> Floats:
-        """The values at which the root is −reach and reach."""
+    def ends(self, estimate: float, critical: float) -> Floats:
+        """The ends of the interval: the values at which the signed root is ±``critical``."""
         roots, places = np.unique(np.append(0, self.roots).round(6), return_index=True)
-        values, wanted = np.append(estimate, self.values)[places], np.array([-reach, reach])
-        if not roots[0] < 0 < roots[-1] or reach == np.inf:
+        values, wanted = np.append(estimate, self.values)[places], np.array([-critical, critical])
+        if not roots[0] < 0 < roots[-1] or critical == np.inf:
             return wanted * np.inf
         curve, inside = interpolate.PchipInterpolator(roots, values), np.clip(wanted, roots[0], roots[-1])
         # Far out, the log-likelihood falls in a straight line at worst.
@@ -109,8 +109,8 @@ class Estimation:
     is_pooled: bool = False
 
     def shared_fields(self) -> dict[str, Any]:
-        """These fields, with which to make the same fit in other coordinates."""
-        return {each.name: getattr(self, each.name) for each in fields(Estimation)}
+        """The fields of `Estimation`, from which to make the same fit in other coordinates."""
+        return {field.name: getattr(self, field.name) for field in fields(Estimation)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,25 +148,25 @@ class Estimate(Estimation):
     def degrees(self, rows: Floats) -> Floats:
         """The degrees of freedom of each combination's variance.
 
-        The coefficients' own count by their shares of it. Where those cancel, the result is held near the
-        least of them.
+        Those of the coefficients count by their shares of that variance. Where the coefficients' errors
+        cancel, the result is held near the least of their degrees of freedom.
         """
         if self.column_df is None or self.cov is None or self.df == np.inf:
             return np.full(len(rows), self.df)
-        own = self.cov.own
-        used = (rows != 0) & ((own > 0) | self.unmeasured)
+        variances = self.cov.own
+        used = (rows != 0) & ((variances > 0) | self.unmeasured)
         low = np.where(used, self.column_df, self.df).min(axis=1)
         high = np.maximum(np.where(used, self.column_df, 0).max(axis=1), low)
-        pooled = self.cov.variances(rows) / (rows**2 @ (own / np.maximum(self.column_df, 1)) + 1e-300)
+        pooled = self.cov.variances(rows) / (rows**2 @ (variances / np.maximum(self.column_df, 1)) + 1e-300)
         return np.where(low > 0, np.clip(pooled, np.maximum(0.7 * low, np.minimum(low, 1)), high), 0)
 
     def wishart_df(self, rows: Floats) -> float:
         """The degrees of freedom of the Wishart matrix that resembles these combinations' covariance."""
-        each, size = self.degrees(rows), len(rows)
-        if size == 1 or not each.all() or self.df == np.inf:
-            return float(each.min())
+        dfs, size = self.degrees(rows), len(rows)
+        if size == 1 or not dfs.all() or self.df == np.inf:
+            return float(dfs.min())
         # No set of combinations is noisier than all of them together.
-        return min(max(size / (1 / each).sum(), size * (size + 1) / self.noise if self.noise else 0), self.df)
+        return min(max(size / (1 / dfs).sum(), size * (size + 1) / self.noise if self.noise else 0), self.df)
 
     def is_estimable(self, rows: Floats) -> Bools:
         """Whether the data determine each of these combinations (rows × columns) of the coefficients."""
@@ -182,7 +182,7 @@ class Estimate(Estimation):
         return np.where(known, np.sqrt(self.cov.variances(rows)), np.inf)
 
     def band(self, x: Floats) -> Band:
-        """The band of these rows of the design."""
+        """The linear predictor of these rows of the design, with what its interval needs."""
         return Band(x @ self.coefs, self.errors(x), self.degrees(x), np.full(len(x), self.dispersion))
 
 
@@ -193,12 +193,13 @@ def covariances(to_user: Floats, covs: Floats) -> list[Covariance | None]:
     if not measured.any():
         return [None] * len(covs)
     roots = to_user @ any_root(np.where(measured[:, None, None], covs, np.eye(covs.shape[1])))
-    (roots,) = split_among_threads(lambda some: (triangular(some),), roots)
+    (roots,) = split_among_threads(lambda stack: (triangular(stack),), roots)
     return [Covariance(root) if known else None for root, known in zip(roots, measured, strict=True)]
 
 
 def triangular(roots: Floats) -> Floats:
-    """The lower triangular root of the same covariance, which depends on nothing else."""
+    """The lower triangular root of the same covariance. Unlike the root given, it reveals nothing but that
+    covariance."""
     return np.ascontiguousarray(np.asarray(np.linalg.qr(roots.mT, mode="r")).mT)
 
 
@@ -211,7 +212,8 @@ def user_directions(to_user: Floats, directions: Floats) -> Directions | None:
 
 
 def echelon(directions: Floats, scale: Floats) -> tuple[Directions, Ints]:
-    """A basis of the directions' span in which each has a pivot: a column where it is 1 and the others are 0.
+    """A basis of the directions' span, and its pivots: each direction is 1 in its pivot column, where the
+    others are 0.
 
     ``scale`` is the size of each column's feature, by which rounding is told from a small entry.
     """
@@ -226,11 +228,9 @@ def echelon(directions: Floats, scale: Floats) -> tuple[Directions, Ints]:
 
 def touched(directions: Directions | None, width: int) -> Bools:
     """The columns that some direction changes."""
-    return (
-        np.zeros(width, dtype=bool)
-        if directions is None
-        else np.bincount(directions.indices, minlength=width) > 0
-    )
+    if directions is None:
+        return np.zeros(width, dtype=bool)
+    return np.bincount(directions.indices, minlength=width) > 0
 
 
 def dense(directions: Directions | None, width: int) -> Floats:

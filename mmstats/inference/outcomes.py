@@ -29,7 +29,7 @@ class HypothesisTest:
         return replace(self, log_p_adjusted=float(log_p_adjusted))
 
     def rejects(self, alpha: float) -> bool:
-        """By the adjusted p-value."""
+        """Whether the adjusted p-value is at most alpha."""
         return bool(self.log_p_adjusted <= np.log(alpha))
 
     def rejects_unadjusted(self, alpha: float) -> bool:
@@ -70,13 +70,14 @@ class Comparisons:
         )
 
     def each(self) -> tuple[Comparison, ...]:
+        """A `Comparison` for each pair."""
         tests = map(HypothesisTest, *self.tests.tolist())
         return tuple(map(Comparison, self.first.tolist(), self.second.tolist(), tests, self.tested))
 
 
 def stack_tests(tests: Sequence[HypothesisTest]) -> Floats:
     """An array with a row for each field, and a column for each test."""
-    names = [each.name for each in fields(HypothesisTest)]
+    names = [field.name for field in fields(HypothesisTest)]
     return np.array([[getattr(test, name) for test in tests] for name in names], float)
 
 

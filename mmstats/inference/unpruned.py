@@ -1,14 +1,13 @@
 """The fit that intervals and tests come from: maximum likelihood or, where events are few, Firth's.
 
-Rows whose mean has reached the end of its range, as a risk of 1 can under the log link.
-
-Such a row has no variance, and its endless information would make the coefficients look certain.
-
-Firth's fit: the likelihood times Jeffreys' prior, |H|^½.
-
-It is finite under separation, and for canonical links it has no bias of the first order.
-
-A start for Newton's method that spares it most of its passes: the fit of a small part of the rows.
+1. Newton's method finds the maximum. On large data it starts from the fit of a subsample, which spares it
+   most of its passes.
+2. A unit that is separated, or visibly biased, is fitted again with Firth's penalty: the likelihood times
+   Jeffreys' prior |H|^½. That fit is finite under separation, and for canonical links it has no bias of the
+   first order. Where the penalty does not suit the family, a separated unit gets a weak normal prior.
+3. `uncertainty` gives the covariance. It leaves out the rows *at the edge*, whose mean has reached the end of
+   its range, as a risk of 1 can under the log link. Their endless information would make the coefficients
+   look certain.
 """
 
 from dataclasses import dataclass, replace
@@ -27,200 +26,27 @@ from mmstats.engine.rows import MappedRows, only
 from mmstats.engine.sums import Sums, expand
 from mmstats.families import IDENTITY, Family
 from mmstats.families.base import LOG, LOGIT
-from mmstats.inference.clusters import Frame
+from mmstats.inference.clusters import WhitenedFit
 from mmstats.inference.covariance import uncertainty
 from mmstats.inference.estimate import Estimation
 
-# A row with less than this share of the typical variance is at the edge.
-_EDGE = 1e-4
-
-
-class Interior(NamedTuple):
-    """A problem and its sums without the rows at the edge, and the units that had some."""
-
-    problem: Problem
-    sums: Sums
-    at_edge: Bools
-
-
-def interior(problem: Problem, units: Ints, coefs: Floats, sums: Sums) -> Interior:
-    """``sums`` are those of all the rows. Only a restricted link needs further passes."""
-    family, weight = problem.family, by_unit(problem.totals.weight, units)
-    if not (family.is_restricted and family.has_zeros):
-        return Interior(problem, sums, np.zeros(len(coefs), dtype=bool))
-    typical = family.variance(by_unit(problem.totals.weighted_response, units) / weight)
-    rows = MappedRows(
-        problem.rows, partial(_without_edge, family, coefs, _EDGE * typical + 1e-10 * family.has_trials)
-    )
-    at_edge = rows.total(_weight, units)[0] < (1 - 1e-12) * weight
-    return Interior(replace(problem, rows=rows), expand(rows, family, units, coefs), at_edge)
-
-
-def _without_edge(family: Family, coefs: Floats, least: Floats, block: Block) -> Block:
-    inside = family.variance(family.mean(block.predictor(coefs))) > least[block.unit_of_row()]
-    return replace(block, weight=block.weight * (inside | (family.variance(block.y) > 0)))
-
-
-def _weight(block: Block) -> Parts:
-    return (block.sum(block.weight),)
-
-
-# Maximum likelihood gives way where its bias passes this many standard errors: in a cell, below three events.
-_MOST_BIAS = 0.3
-_STEP = 1e-3
-# The longest step, as the root mean square change in η along a standardised column.
-_LONGEST = 3.0
-
-
-class WeightSlopes(NamedTuple):
-    """The first derivative in η of a row's log information, and the second's negative, or 0."""
-
-    slope: Floats
-    bend: Floats
-
-
-def weight_slopes(family: Family, eta: Floats, weight: Floats) -> WeightSlopes:
-    """``weight`` is the information at ``eta``."""
-    if family.is_logistic:
-        return WeightSlopes(-np.tanh(eta / 2), 2 * weight)
-    if (power := family.log_link_power) is not None:
-        return WeightSlopes(np.full_like(eta, 2 - power), np.zeros_like(eta))
-    low, high = (
-        np.log((family.row_terms(eta + step, 0 * eta).weight + 1e-300) / (weight + 1e-300))
-        for step in (-_STEP, _STEP)
-    )
-    return WeightSlopes((high - low) / (2 * _STEP), np.maximum(-(high + low) / _STEP**2, 0))
-
-
-def is_biased(problem: Problem, units: Ints, coefs: Floats, inverse: Floats) -> Bools:
-    """Whether each unit has so few events that Firth's fit would move some row's η by a visible share of its
-    standard error. Unlike the coefficients, that does not depend on reference levels."""
-    # Under these links the bias is at most ½√(p·var η), so with many events no pass is needed.
-    if (
-        problem.family.link in (LOGIT, LOG)
-        and stays_below(inverse, problem.radius, (2 * _MOST_BIAS) ** 2 / problem.basis.width).all()
-    ):
-        return np.zeros(len(coefs), dtype=bool)
-    (pull,) = problem.rows.total(partial(_prior_terms, problem.family, coefs, inverse, False), units)
-    bias = np.matvec(inverse, pull)
-    # No combination of the coefficients is more biased than this, so the second pass is seldom needed.
-    if np.vecdot(bias, pull).max() <= _MOST_BIAS**2:
-        return np.zeros(len(coefs), dtype=bool)
-    excess = bias[:, :, None] * bias[:, None, :] - _MOST_BIAS**2 * inverse
-    return problem.rows.total(partial(_count_positive, excess), units)[0] > 0
-
-
-def _count_positive(matrices: Floats, block: Block) -> Parts:
-    return (block.sum((block.quadratic(matrices) > 0).astype(float)),)
-
-
-def fit_firth(
-    problem: Problem, units: Ints, null: Floats, start: Floats, within: Floats | None = None
-) -> tuple[Floats, Bools, Floats]:
-    """Each unit's coefficients, whether they converged, and their penalised loss. They move only ``within``
-    the span of these columns, if any are given. ``null`` has the directions that are not estimable. From a
-    ``start`` that is nearly separated, the first steps would overshoot wildly."""
-    sizes = np.sqrt(np.maximum(np.diag(problem.working_cov), 0))
-    sizes[: problem.basis.has_constant] = 1
-    rows, family, size = problem.rows, problem.family, len(null)
-    blind, free = null @ null.mT, np.eye(null.shape[1]) if within is None else within
-    coefs, step, loss = start.copy(), np.zeros(null.shape[:2]), np.full(size, np.inf)
-    active = np.ones(size, dtype=bool)
-    # The last digits come slowly, and a curve's many columns make each step dear.
-    tolerance = problem.control.tolerance ** (1 / 3 if problem.has_curves else 1)
-    for _ in range(3 * problem.control.max_iterations):
-        mine, trial = only(units, active), (coefs + step)[active]
-        sums = expand(rows, family, mine, trial)
-        values, axes = np.linalg.eigh(np.nan_to_num(sums.information, posinf=0, neginf=0) + blind[active])
-        least = 1e-15 * values[:, -1:] + 1e-100
-        values, lost = np.maximum(values, least), (values < least).any(axis=1) & np.isfinite(loss[active])
-        reached = sums.loss - np.log(values).sum(axis=1) / 2
-        inverse = axes / values[:, None, :] @ axes.mT
-        pull, bend = rows.total(partial(_prior_terms, family, trial, inverse, True), mine)
-        better = (reached <= loss[active] + 1e-13 * np.abs(reached)) & np.isfinite(
-            bend.sum(axis=(1, 2)) + pull.sum(axis=1)
-        )
-        better &= ~lost
-        gradient = (sums.score + pull)[better]
-        onward = solve(free.T @ (sums.information + bend)[better] @ free, gradient @ free) @ free.T
-        moved, failed = np.flatnonzero(active)[better], np.flatnonzero(active)[~better]
-        coefs[moved], loss[moved] = trial[better], reached[better]
-        step[moved] = onward / np.maximum(np.abs(onward * sizes).max(axis=1, keepdims=True) / _LONGEST, 1)
-        step[failed] /= 3
-        active[moved] = np.vecdot(onward, gradient) > tolerance
-        active[failed] = np.abs(step[failed]).max(axis=1) > 1e-9
-        if not active.any():
-            break
-    return coefs, ~active, loss
-
-
-def _prior_terms(family: Family, coefs: Floats, inverse: Floats, curved: bool, block: Block) -> Parts:
-    """The gradient of ½ ln|H| and, if ``curved``, the main part of its curvature."""
-    eta = block.predictor(coefs)
-    weight = family.row_terms(eta, block.y).weight
-    half, slopes = block.weight * weight * block.quadratic(inverse) / 2, weight_slopes(family, eta, weight)
-    pull = block.moment(half * slopes.slope)
-    return (pull, block.gram(np.maximum(half, 0) * slopes.bend)) if curved else (pull,)
-
-
-# The part needs about a hundred lines for each coefficient, and small data gain nothing.
-_LINES_PER_COEFFICIENT, _FEWEST_LINES = 2000, 100_000
-# A weak prior, since the part may be separated although the whole is not.
-_PRECISION = 0.1
-_MOST_REFINEMENTS = 8
-
-
-def near_start(problem: Problem, units: Ints, tolerance: Floats | float) -> Floats:
-    """Each unit's coefficients, or 0 for the null model. ``tolerance`` is the one that `newton` will get."""
-    coefs, information = sample_start(problem, units)
-    return coefs if information is None else refined(problem, units, coefs, information, tolerance)
-
-
-def sample_start(problem: Problem, units: Ints) -> tuple[Floats, Floats | None]:
-    """The coefficients that the part gives and, if it gives them all, about the information of the whole."""
-    count, family = problem.count(units), problem.family
-    zeros = np.zeros((len(count), problem.basis.width))
-    if not _are_many(problem, zeros) or family.link is IDENTITY or (part := problem.rows.thinned()) is None:
-        return zeros, None
-    if not (weight := by_unit(group_totals(part).weight, units)).all():
-        return zeros, None
-    precision = np.full(problem.basis.width, _PRECISION)
-    fit = newton(part, family, units, zeros, count, precision=precision, tolerance=1e-2, max_iterations=8)
-    if not fit.converged.all():
-        return fit.coefs * fit.converged[:, None], None
-    share = weight / by_unit(problem.totals.weight, units)
-    return fit.coefs, fit.sums.information / share[:, None, None]
-
-
-def refined(
-    problem: Problem, units: Ints, coefs: Floats, information: Floats, tolerance: Floats | float
-) -> Floats:
-    """In memory the information is most of a pass's cost. So step with this one, while the steps shrink fast.
-    A fixed information costs Newton's method only one pass."""
-    if problem.family.has_fixed_information or not (problem.rows.is_local and _are_many(problem, coefs)):
-        return coefs
-    trial, last, count = coefs, np.inf, problem.count(units)
-    for _ in range(_MOST_REFINEMENTS):
-        sums = expand(problem.rows, problem.family, units, trial, information)
-        with np.errstate(all="ignore"):
-            step = solve(information, sums.score)
-            size = (np.vecdot(step, sums.score) / allowed_step(problem.family, sums, count, tolerance)).max()
-        if not (size < last / 4 and np.isfinite(sums.loss).all()):
-            break
-        coefs, trial = trial, trial + step
-        if size <= 1 or size * size <= last < np.inf:
-            return trial
-        last = size
-    return coefs
-
-
-def _are_many(problem: Problem, coefs: Floats) -> bool:
-    return problem.totals.lines.sum() >= max(_LINES_PER_COEFFICIENT * coefs.size, _FEWEST_LINES)
-
-
-# A standard deviation of 2.5 in η for each standard deviation of a term, and of 10 for the intercept.
+# The weak prior: a standard deviation of 2.5 in η for each standard deviation of a term, and of 10 for the
+# intercept.
 WEAK_PRECISION = 1 / 2.5**2
 WEAK_INTERCEPT_PRECISION = 1 / 10**2
+# A row with less than this share of the typical variance is at the edge.
+_EDGE = 1e-4
+# Maximum likelihood gives way if its bias passes this many standard errors: in a level, below three events.
+_MOST_BIAS = 0.3
+# The step in η of the central differences of a row's information.
+_DIFFERENCE_STEP = 1e-3
+# The longest step of Firth's fit, as the root mean square change in η along a standardised column.
+_LONGEST_STEP = 3.0
+# The subsample needs about a hundred lines for each coefficient, and small data gain nothing from one.
+_LINES_PER_COEFFICIENT, _FEWEST_LINES = 2000, 100_000
+# The subsample gets a weak prior, since it may be separated although the whole is not.
+_SUBSAMPLE_PRECISION = 0.1
+_MOST_REFINEMENTS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -269,64 +95,65 @@ def fit_unpruned(
     cov_type: str = "nonrobust",
     fixed: Floats | None = None,
 ) -> tuple[list[UnprunedFit], Sums]:
-    """Each unit's estimate, and its sums there. ``cov_type`` is as for `uncertainty`. Information that is
-    ``fixed`` may be given."""
+    """Each unit's estimate, and its sums there. ``cov_type`` is one of the option's values, or "default".
+    ``fixed`` may give the information, if that does not depend on the coefficients."""
     family, width = problem.family, problem.basis.width
     # Jeffreys' prior grows without bound at the edge of a restricted link, and needs a known dispersion.
     takes_firth = not (family.is_restricted or family.has_dispersion)
-    # The ends of curves have few events as a rule, so their fit is Firth's, and goes on from the start.
-    at_once = takes_firth and problem.has_curves and not problem.trusts_variance
-    fit = _solve(
-        problem,
-        units,
-        near_start(problem, units, _tolerance(problem, units)) if start is None else start,
-        steps=1 if at_once else None,
-        information=fixed,
-    )
+    # The ends of curves have few events as a rule, so their fit is Firth's, after one step of Newton's.
+    always_firth = takes_firth and problem.has_curves and not problem.trusts_variance
+    if start is None:
+        start, rough_information = sample_start(problem, units)
+        if rough_information is not None:
+            start = refined(problem, units, start, rough_information, _tolerance(problem, units))
+    fit = _newton(problem, units, start, steps=1 if always_firth else None, information=fixed)
     coefs, converged, sums = fit.coefs.copy(), fit.converged.copy(), fit.sums
-    inner = interior(problem, units, coefs, sums)
-    root, separated = _find_separation(problem, units, fit, inner.sums)
-    penalised = separated | at_once
-    if takes_firth and not (problem.trusts_variance or at_once):
-        penalised |= is_biased(problem, units, coefs, inverse_root(sums.information).pseudo_inverse)
-    information = inner.sums.information
+    inner, inner_sums, at_edge = _interior(problem, units, coefs, sums)
+    root, separated = _find_separation(problem, units, fit, inner_sums)
+    penalised = separated | always_firth
+    if takes_firth and not (problem.trusts_variance or always_firth):
+        penalised |= _is_biased(problem, units, coefs, inverse_root(sums.information).pseudo_inverse)
+
+    information = inner_sums.information
     if penalised.any():
-        chosen, precision = only(units, penalised), weak_precision(problem) * (not takes_firth)
-        if family.has_dispersion:
-            precision *= (sums.pearson + problem.least_pearson(units, 1e-6)).sum() / problem.count(
-                units
-            ).sum()
+        chosen = only(units, penalised)
+        start = coefs[penalised] if always_firth else np.zeros_like(coefs[penalised])
         if takes_firth:
+            precision = np.zeros(width)
             coefs[penalised], converged[penalised], _ = fit_firth(
-                problem, chosen, root.null[penalised], coefs[penalised] * at_once
+                problem, chosen, root.null[penalised], start
             )
         else:
-            weak = _solve(problem, chosen, np.zeros_like(coefs[penalised]), precision)
+            precision = weak_precision(problem)
+            if family.has_dispersion:
+                pearson = sums.pearson + problem.least_pearson(units, 1e-6)
+                precision *= pearson.sum() / problem.count(units).sum()
+            weak = _newton(problem, chosen, start, precision)
             coefs[penalised], converged[penalised] = weak.coefs, weak.converged
         sums = sums.where(penalised, expand(problem.rows, family, chosen, coefs[penalised]))
-        inner = interior(problem, units, coefs, sums)
-        information = inner.sums.information + penalised[:, None, None] * np.diag(precision)
+        inner, inner_sums, at_edge = _interior(problem, units, coefs, sums)
+        information = inner_sums.information + penalised[:, None, None] * np.diag(precision)
 
-    frame = Frame(coefs, inverse_root(information).inverse, problem.basis.to_user)
-    found = uncertainty(inner.problem, units, frame, inner.sums.pearson, root.rank, cov_type, separated)
-    cov = found.cov
+    whitened = WhitenedFit(coefs, inverse_root(information).inverse, problem.basis.to_user)
+    errors = uncertainty(inner, units, whitened, inner_sums.pearson, root.rank, cov_type, separated)
+    cov = errors.cov
     if problem.offset_cov is not None:
-        cov = cov + found.dispersion[:, None, None] * problem.offset_cov
+        cov = cov + errors.dispersion[:, None, None] * problem.offset_cov
     estimates = [
         UnprunedFit(
             coefs=coefs[u],
             cov=cov[u],
             null=root.null[u][:, : width - root.rank[u]],
-            dispersion=float(found.dispersion[u]) if family.has_dispersion else 1.0,
-            df=float(found.df[u]),
-            cov_type=found.cov_type[u],
+            dispersion=float(errors.dispersion[u]) if family.has_dispersion else 1.0,
+            df=float(errors.df[u]),
+            cov_type=errors.cov_type[u],
             separating_direction=fit.coefs[u] - coefs[u] if separated[u] else None,
             converged=bool(converged[u]),
             passes=fit.passes,
             is_firth=takes_firth and bool(penalised[u]),
-            at_edge=bool(inner.at_edge[u]),
-            column_df=None if found.column_df is None else found.column_df[u],
-            noise=0.0 if found.noise is None else float(found.noise[u]),
+            at_edge=bool(at_edge[u]),
+            column_df=None if errors.column_df is None else errors.column_df[u],
+            noise=0.0 if errors.joint_noise is None else float(errors.joint_noise[u]),
         )
         for u in range(len(coefs))
     ]
@@ -336,11 +163,11 @@ def fit_unpruned(
 def _tolerance(problem: Problem, units: Ints) -> Floats | float:
     if problem.family.is_canonical:
         return problem.control.tolerance
-    # The steps then shrink only by a factor each, so the last one leaves more behind, the fewer the rows are.
+    # Fisher scoring converges only linearly, so the last step leaves more behind, the fewer the rows are.
     return problem.control.tolerance * np.clip((by_unit(problem.totals.lines, units) / 1e5) ** 2, 1e-5, 1)
 
 
-def _solve(
+def _newton(
     problem: Problem,
     units: Ints,
     start: Floats,
@@ -361,15 +188,191 @@ def _solve(
     )
 
 
+def sample_start(problem: Problem, units: Ints) -> tuple[Floats, Floats | None]:
+    """Each unit's coefficients in a subsample, or 0 (the null model) where that is not worth fitting or
+    fails. If every unit's fit converged, there is also a rough estimate of the information of all the
+    rows."""
+    count, family = problem.count(units), problem.family
+    zeros = np.zeros((len(count), problem.basis.width))
+    if not _has_many_lines(problem, zeros) or family.link is IDENTITY:
+        return zeros, None
+    if (part := problem.rows.thinned()) is None:
+        return zeros, None
+    weight = by_unit(group_totals(part).weight, units)
+    if not weight.all():
+        return zeros, None
+    precision = np.full(problem.basis.width, _SUBSAMPLE_PRECISION)
+    fit = newton(part, family, units, zeros, count, precision=precision, tolerance=1e-2, max_iterations=8)
+    if not fit.converged.all():
+        return fit.coefs * fit.converged[:, None], None
+    share = weight / by_unit(problem.totals.weight, units)
+    return fit.coefs, fit.sums.information / share[:, None, None]
+
+
+def refined(
+    problem: Problem, units: Ints, coefs: Floats, information: Floats, tolerance: Floats | float
+) -> Floats:
+    """A better start for Newton's method, whose ``tolerance`` this is.
+
+    In memory the information is most of a pass's cost. So this steps with the rough ``information`` given,
+    for as long as the steps shrink fast. There is no gain if the family's information is fixed, since
+    Newton's method then computes it only once.
+    """
+    if problem.family.has_fixed_information or not (
+        problem.rows.is_local and _has_many_lines(problem, coefs)
+    ):
+        return coefs
+    trial, last, count = coefs, np.inf, problem.count(units)
+    for _ in range(_MOST_REFINEMENTS):
+        sums = expand(problem.rows, problem.family, units, trial, information)
+        with np.errstate(all="ignore"):
+            step = solve(information, sums.score)
+            size = (np.vecdot(step, sums.score) / allowed_step(problem.family, sums, count, tolerance)).max()
+        if not (size < last / 4 and np.isfinite(sums.loss).all()):
+            break
+        coefs, trial = trial, trial + step
+        if size <= 1 or size * size <= last < np.inf:
+            return trial
+        last = size
+    return coefs
+
+
+def _has_many_lines(problem: Problem, coefs: Floats) -> bool:
+    return problem.totals.lines.sum() >= max(_LINES_PER_COEFFICIENT * coefs.size, _FEWEST_LINES)
+
+
+def _interior(problem: Problem, units: Ints, coefs: Floats, sums: Sums) -> tuple[Problem, Sums, Bools]:
+    """The problem and its ``sums`` without the rows at the edge, and which units had such rows. Only a
+    restricted link needs further passes."""
+    family, weight = problem.family, by_unit(problem.totals.weight, units)
+    if not (family.is_restricted and family.has_zeros):
+        return problem, sums, np.zeros(len(coefs), dtype=bool)
+    least = _EDGE * family.variance(by_unit(problem.totals.weighted_response, units) / weight)
+    if family.has_trials:
+        least += 1e-10
+    rows = MappedRows(problem.rows, partial(_without_edge, family, coefs, least))
+    at_edge = rows.total(_weight, units)[0] < (1 - 1e-12) * weight
+    return replace(problem, rows=rows), expand(rows, family, units, coefs), at_edge
+
+
+def _without_edge(family: Family, coefs: Floats, least: Floats, block: Block) -> Block:
+    inside = family.variance(family.mean(block.predictor(coefs))) > least[block.unit_of_row()]
+    return replace(block, weight=block.weight * (inside | (family.variance(block.y) > 0)))
+
+
+def _weight(block: Block) -> Parts:
+    return (block.sum(block.weight),)
+
+
 def _find_separation(problem: Problem, units: Ints, fit: NewtonFit, sums: Sums) -> tuple[Root, Bools]:
     """A root whose rank and null space are those of each unit's rows, and which units are separated."""
-    root, separated = inverse_root(sums.information), fit.diverged & (not problem.family.is_restricted)
+    root, none = inverse_root(sums.information), np.zeros_like(fit.diverged)
+    separated = none if problem.family.is_restricted else fit.diverged
     if (suspect := root.rank < problem.basis.width).any():
         # Separation can also show as a direction whose information has vanished on the way.
         plain = inverse_root(problem.rows.total(_plain_gram, units)[0])
         root, separated = plain, separated | (suspect & (root.rank < plain.rank))
-    return root, separated & (not problem.family.is_unbounded)
+    return root, none if problem.family.is_unbounded else separated
 
 
 def _plain_gram(block: Block) -> Parts:
     return (block.gram(block.weight),)
+
+
+class WeightSlopes(NamedTuple):
+    """The first derivative in η of each row's log information, and minus the second, which is floored at
+    0."""
+
+    slope: Floats
+    bend: Floats
+
+
+def weight_slopes(family: Family, eta: Floats, weight: Floats) -> WeightSlopes:
+    """The derivatives that Firth's penalty needs. ``weight`` is each row's information at ``eta``."""
+    if family.is_logistic:
+        return WeightSlopes(-np.tanh(eta / 2), 2 * weight)
+    if (power := family.log_link_power) is not None:
+        return WeightSlopes(np.full_like(eta, 2 - power), np.zeros_like(eta))
+    low, high = (
+        np.log((family.row_terms(eta + step, 0 * eta).weight + 1e-300) / (weight + 1e-300))
+        for step in (-_DIFFERENCE_STEP, _DIFFERENCE_STEP)
+    )
+    return WeightSlopes(
+        (high - low) / (2 * _DIFFERENCE_STEP), np.maximum(-(high + low) / _DIFFERENCE_STEP**2, 0)
+    )
+
+
+def _is_biased(problem: Problem, units: Ints, coefs: Floats, inverse: Floats) -> Bools:
+    """Whether each unit has so few events that Firth's fit would move some row's η by a visible share of its
+    standard error. Unlike the coefficients, that does not depend on reference levels."""
+    # Under these links the bias is at most ½√(p·var η), so with many events no pass is needed.
+    harmless = (2 * _MOST_BIAS) ** 2 / problem.basis.width
+    if problem.family.link in (LOGIT, LOG) and stays_below(inverse, problem.radius, harmless).all():
+        return np.zeros(len(coefs), dtype=bool)
+    (pull,) = problem.rows.total(partial(_prior_terms, problem.family, coefs, inverse, False), units)
+    bias = np.matvec(inverse, pull)
+    # No combination of the coefficients is more biased than this, so the second pass is seldom needed.
+    if np.vecdot(bias, pull).max() <= _MOST_BIAS**2:
+        return np.zeros(len(coefs), dtype=bool)
+    excess = bias[:, :, None] * bias[:, None, :] - _MOST_BIAS**2 * inverse
+    return problem.rows.total(partial(_count_positive, excess), units)[0] > 0
+
+
+def _count_positive(matrices: Floats, block: Block) -> Parts:
+    return (block.sum((block.quadratic(matrices) > 0).astype(float)),)
+
+
+def fit_firth(
+    problem: Problem, units: Ints, null: Floats, start: Floats, within: Floats | None = None
+) -> tuple[Floats, Bools, Floats]:
+    """Firth's fit of each unit: its coefficients, whether they converged, and their penalised loss.
+
+    ``null`` has the directions that are not estimable. The coefficients move only ``within`` the span of
+    these columns, if any are given. From a ``start`` that is nearly separated, the first steps would
+    overshoot wildly.
+    """
+    sizes = np.sqrt(np.maximum(np.diag(problem.working_cov), 0))
+    sizes[: problem.basis.has_constant] = 1
+    rows, family, size = problem.rows, problem.family, len(null)
+    null_projection, free = null @ null.mT, np.eye(null.shape[1]) if within is None else within
+    coefs, step, loss = start.copy(), np.zeros(null.shape[:2]), np.full(size, np.inf)
+    active = np.ones(size, dtype=bool)
+    # The last digits come slowly, and a curve's many columns make each step dear.
+    tolerance = problem.control.tolerance ** (1 / 3 if problem.has_curves else 1)
+    for _ in range(3 * problem.control.max_iterations):
+        active_units, trial = only(units, active), (coefs + step)[active]
+        sums = expand(rows, family, active_units, trial)
+        values, axes = np.linalg.eigh(
+            np.nan_to_num(sums.information, posinf=0, neginf=0) + null_projection[active]
+        )
+        least = 1e-15 * values[:, -1:] + 1e-100
+        lost = (values < least).any(axis=1) & np.isfinite(loss[active])
+        values = np.maximum(values, least)
+        trial_loss = sums.loss - np.log(values).sum(axis=1) / 2
+        inverse = axes / values[:, None, :] @ axes.mT
+        pull, bend = rows.total(partial(_prior_terms, family, trial, inverse, True), active_units)
+        better = trial_loss <= loss[active] + 1e-13 * np.abs(trial_loss)
+        better &= np.isfinite(bend.sum(axis=(1, 2)) + pull.sum(axis=1)) & ~lost
+        gradient = (sums.score + pull)[better]
+        newton_step = solve(free.T @ (sums.information + bend)[better] @ free, gradient @ free) @ free.T
+        moved, failed = np.flatnonzero(active)[better], np.flatnonzero(active)[~better]
+        coefs[moved], loss[moved] = trial[better], trial_loss[better]
+        step[moved] = newton_step / np.maximum(
+            np.abs(newton_step * sizes).max(axis=1, keepdims=True) / _LONGEST_STEP, 1
+        )
+        step[failed] /= 3
+        active[moved] = np.vecdot(newton_step, gradient) > tolerance
+        active[failed] = np.abs(step[failed]).max(axis=1) > 1e-9
+        if not active.any():
+            break
+    return coefs, ~active, loss
+
+
+def _prior_terms(family: Family, coefs: Floats, inverse: Floats, curved: bool, block: Block) -> Parts:
+    """The gradient of ½ ln|H| and, if ``curved``, the main part of its curvature."""
+    eta = block.predictor(coefs)
+    weight = family.row_terms(eta, block.y).weight
+    half_leverage = block.weight * weight * block.quadratic(inverse) / 2
+    slopes = weight_slopes(family, eta, weight)
+    pull = block.moment(half_leverage * slopes.slope)
+    return (pull, block.gram(np.maximum(half_leverage, 0) * slopes.bend)) if curved else (pull,)

@@ -18,8 +18,9 @@ from mmstats.similarity import chi2_logsf, f_logsf
 
 @dataclass(frozen=True)
 class Wald:
-    """A coefficient that is ``aliased`` or not estimable has NaN for its standard error, interval and
-    p-value. One whose column the response has ``chosen`` has no p-value."""
+    """The tests and intervals of an estimate. A coefficient that is ``aliased`` or not estimable has NaN for
+    its standard error, interval and p-value. One whose column was ``chosen`` by looking at the response has
+    no p-value."""
 
     estimate: Estimate
     aliased: tuple[int, ...]
@@ -28,6 +29,7 @@ class Wald:
 
     @cached_property
     def known(self) -> Bools:
+        """Which coefficients can have a standard error."""
         known = self.estimate.estimable_columns & ~self.estimate.unmeasured
         known[list(self.aliased)] = False
         return known
@@ -36,11 +38,9 @@ class Wald:
     def params(self) -> Floats:
         """The estimates, less any that saving withheld."""
         estimate = self.estimate
-        return (
-            np.where(estimate.estimable_columns, estimate.coefs, np.nan)
-            if estimate.withheld
-            else estimate.coefs.copy()
-        )
+        if estimate.withheld:
+            return np.where(estimate.estimable_columns, estimate.coefs, np.nan)
+        return estimate.coefs.copy()
 
     @cached_property
     def cov(self) -> Floats:
@@ -49,13 +49,13 @@ class Wald:
 
     @cached_property
     def bse(self) -> Floats:
-        return np.sqrt(
-            np.where(self.known, np.nan if self.estimate.cov is None else self.estimate.cov.own, np.nan)
-        )
+        variances = np.nan if self.estimate.cov is None else self.estimate.cov.own
+        return np.sqrt(np.where(self.known, variances, np.nan))
 
     @property
     def tvalues(self) -> Floats:
-        """A profiled coefficient has the signed root of its likelihood ratio."""
+        """Estimates over standard errors. A profiled coefficient has the signed root of its likelihood
+        ratio."""
         values = self.params / np.where(self.bse > 0, self.bse, np.nan)
         for profile in self.profiles:
             values[profile.column] = -profile.roots[-1]
@@ -68,8 +68,8 @@ class Wald:
     @property
     def df(self) -> Floats:
         """Each coefficient's degrees of freedom."""
-        own = self.estimate.column_df
-        return np.full(len(self.names), self.estimate.df) if own is None else own
+        column_df = self.estimate.column_df
+        return np.full(len(self.names), self.estimate.df) if column_df is None else column_df
 
     @property
     def log_pvalues(self) -> Floats:
@@ -80,24 +80,24 @@ class Wald:
 
     def of_rows(self, rows: Floats, alpha: float) -> Floats:
         """For each combination of the coefficients: its estimate, standard error, p-value and the ends of its
-        interval (5 × rows). One that is a coefficient, or its negative, has that coefficient's."""
+        interval (5 × rows). A multiple of one coefficient takes that coefficient's test and interval, which
+        may come from a profile."""
         estimate = self.estimate
-        centre = rows @ estimate.coefs
-        errors = estimate.errors(rows)
+        centre, errors = rows @ estimate.coefs, estimate.errors(rows)
         df = np.maximum(estimate.degrees(rows), 1e-9)
         errors = np.where(np.isfinite(errors), errors, np.nan)
-        squares, reach = (centre / np.where(errors > 0, errors, np.nan)) ** 2, quantile(alpha, df) * errors
-        table = np.array([centre, errors, squares, centre - reach, centre + reach])
+        squares, margin = (centre / np.where(errors > 0, errors, np.nan)) ** 2, quantile(alpha, df) * errors
+        ends = np.array([centre - margin, centre + margin])
         column = np.abs(rows).argmax(axis=1)
-        size, single = rows[np.arange(len(rows)), column], np.count_nonzero(rows, axis=1) == 1
-        table[2, single] = self.tvalues[column[single]] ** 2
-        table[3:, single] = np.sort(self.conf_int(alpha)[column] * size[:, None])[single].T
-        table[2] = np.exp(chi2_logsf(table[2], 1) if estimate.df == np.inf else f_logsf(table[2], 1, df))
-        table[2, rows[:, list(self.chosen)].any(axis=1)] = np.nan
-        return table
+        multiple, single = rows[np.arange(len(rows)), column], np.count_nonzero(rows, axis=1) == 1
+        squares[single] = self.tvalues[column[single]] ** 2
+        ends[:, single] = np.sort(self.conf_int(alpha)[column] * multiple[:, None])[single].T
+        pvalues = np.exp(chi2_logsf(squares, 1) if estimate.df == np.inf else f_logsf(squares, 1, df))
+        pvalues[rows[:, list(self.chosen)].any(axis=1)] = np.nan
+        return np.array([centre, errors, pvalues, *ends])
 
     def joint(self, matrix: Floats, values: Floats) -> tuple[float, int]:
-        """The statistic of "matrix·coefficients = values", and its degrees of freedom."""
+        """Wald's χ² statistic for "matrix·coefficients = values", and its degrees of freedom."""
         cov = self.cov_of(matrix)
         # Scaling first keeps the rank free of the features' units.
         sd = np.sqrt(np.maximum(np.diag(cov), 1e-300))
@@ -108,12 +108,12 @@ class Wald:
             raise UnavailableError(
                 "These constraints have no variance in this fit, so they cannot be tested."
             )
-        return float(((((matrix @ self.estimate.coefs - values) / sd) @ root.inverse) ** 2).sum()), int(
-            root.rank
-        )
+        whitened = ((matrix @ self.estimate.coefs - values) / sd) @ root.inverse
+        return float((whitened**2).sum()), int(root.rank)
 
     def f_test(self, matrix: Floats, values: Floats) -> tuple[float, int, float]:
-        """The same as an F statistic with its two degrees of freedom; under a sandwich, Hotelling's."""
+        """The F statistic for "matrix·coefficients = values", and its two degrees of freedom. Under a
+        small-sample sandwich, it is Hotelling's."""
         statistic, size = self.joint(matrix, values)
         if self.estimate.column_df is None or self.estimate.df == np.inf:
             return statistic / size, size, self.estimate.df
@@ -124,9 +124,11 @@ class Wald:
         return statistic / size * df / wishart, size, df
 
     def log_p_of(self, columns: Ints, contrasts: Floats) -> float:
-        """Of "these contrasts of some columns are all 0", as far as the columns are known; or NaN."""
+        """The log p-value of "these contrasts of some columns are all 0", leaving out the columns that are
+        not `known`. It is NaN if there is no test."""
         matrix = contrasts * self.known[columns] @ np.eye(len(self.names))[columns]
-        if (matrix := matrix[matrix.any(axis=1)]).size:
+        matrix = matrix[matrix.any(axis=1)]
+        if matrix.size:
             with suppress(UnavailableError):
                 return float(f_logsf(*self.f_test(matrix, np.zeros(len(matrix)))))
         return np.nan
@@ -150,28 +152,26 @@ class Wald:
 
 
 def log_pvalues(tests: Sequence[Wald]) -> Floats:
-    """Of the coefficients of one estimate after another, all of the same columns."""
+    """The log p-values of several estimates of the same columns, one estimate after another."""
     squares = np.array([test.tvalues for test in tests]) ** 2
     squares[:, list(tests[0].chosen)] = np.nan
     df = np.where([test.known for test in tests], [test.df for test in tests], 1)
     is_normal = np.array([test.estimate.df == np.inf for test in tests])
-    squares[is_normal], squares[~is_normal] = (
-        chi2_logsf(squares[is_normal], 1),
-        f_logsf(squares[~is_normal], 1, df[~is_normal]),
-    )
-    return squares.ravel()
+    log_p = np.empty(squares.shape)
+    log_p[is_normal] = chi2_logsf(squares[is_normal], 1)
+    log_p[~is_normal] = f_logsf(squares[~is_normal], 1, df[~is_normal])
+    return log_p.ravel()
 
 
 def intervals(tests: Sequence[Wald], alpha: float) -> Floats:
-    """The same for the ends of the intervals."""
-    centre, errors, df = (
-        np.array([getattr(test, name) for test in tests]) for name in ("params", "bse", "df")
-    )
-    reach = quantile(alpha, df.ravel()).reshape(df.shape)
-    ends = centre[:, :, None] + (reach * errors)[:, :, None] * [-1, 1]
+    """The intervals (coefficients × 2) of several estimates of the same columns, one estimate after
+    another."""
+    centre, errors, df = np.stack([(test.params, test.bse, test.df) for test in tests], axis=1)
+    critical = quantile(alpha, df.ravel()).reshape(df.shape)
+    ends = centre[:, :, None] + (critical * errors)[:, :, None] * [-1, 1]
     for at, test in enumerate(tests):
         for profile in test.profiles:
-            ends[at, profile.column] = profile.ends(centre[at, profile.column], reach[at, profile.column])
+            ends[at, profile.column] = profile.ends(centre[at, profile.column], critical[at, profile.column])
     return ends.reshape(-1, 2)
 
 

@@ -1,18 +1,15 @@
-"""The s-score as a test of two independent samples: its null distribution, critical values and power.
+"""The s-score as a test of two independent samples: its null distribution, critical values and power, and how
+many models it can tell apart.
 
 The score is exp(−Q/2). If the true coefficients are the same, Q is χ²(df) in large samples, and for linear
 models that share one estimated variance Q/df is exactly F(df, df_resid). A small score is a large Q, so the
-p-value of a score is its `cdf`.
+p-value of a score is its `cdf`. When the true coefficients differ by d, and its estimate has covariance Σ, Q
+is noncentral χ² (or df times a noncentral F) with noncentrality dᵀΣ⁻¹d.
 
-When the true coefficients differ by d, and its estimate has covariance Σ, Q is noncentral χ² (or df times a
-noncentral F) with noncentrality dᵀΣ⁻¹d.
-
-How many models can all be told apart.
-
-Take means of norm r in d dimensions, each with covariance σ²I. Two at an angle θ have ln s = −(r/σ)²
-sin²(θ/2), so s ≤ C sets a least angle. Let cap(φ) be the share of the sphere within φ of a point. Caps of θ/2
-about the means do not overlap, so at most 1/cap(θ/2) fit. Caps of θ about a set to which nothing can be added
-cover the sphere, so at least 1/cap(θ) do.
+To count models, take means of norm r in d dimensions, each with covariance σ²I. Two at an angle θ have
+ln s = −(r/σ)² sin²(θ/2), so s ≤ C sets a least angle. Let cap(φ) be the share of the sphere within φ of a
+point. Caps of θ/2 about the means do not overlap, so at most 1/cap(θ/2) fit. Caps of θ about a set to which
+nothing can be added cover the sphere, so at least 1/cap(θ) do.
 """
 
 import math
@@ -31,6 +28,10 @@ from mmstats.similarity.tails import chi2_logsf, f_logsf
 
 # SciPy's noncentral series fail for a huge noncentrality, long after the power has reached 1.
 _LARGEST_NONCENTRALITY = 1e9
+_MAX_DIMENSION = 100_000
+_EPSILON = sys.float_info.epsilon
+# Below this, sin φ = φ to within rounding, even when raised to the largest dimension.
+_TINY_ANGLE = 1e-12
 
 
 def s_score_null(df: float, df_resid: float | None = None) -> Frozen:
@@ -231,12 +232,6 @@ def _null_distribution(df: float, df_resid: float | None) -> tuple[_Null, tuple[
         return _CHI_SQUARED, (df,)
     require_positive("df_resid", df_resid)
     return _F, (df, df_resid)
-
-
-_MAX_DIMENSION = 100_000
-_EPSILON = sys.float_info.epsilon
-# Below this, sin φ = φ to within rounding, even when raised to the largest dimension.
-_TINY_ANGLE = 1e-12
 
 
 def model_count_bounds(
