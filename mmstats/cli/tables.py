@@ -1,6 +1,8 @@
-"""A data file as the frame that a fit or a prediction needs.
+"""Read a data file as the frame that a fit, a prediction or an evaluation needs.
 
-What a formula does with each column, for a reader that has to choose the columns' types.
+A text file has no types, so each column is given a *kind* and converted by it. At a fit the kind follows from
+the column's cells and from what the formula does with it. Later it is the kind that the column had at the
+fit.
 """
 
 import shlex
@@ -28,13 +30,13 @@ from mmstats.scoring.model import ScoringModel
 def possible_columns(formula: str) -> set[str]:
     """Whatever in a formula could name a column, when the columns are not yet known."""
     words = read_words(formula, ())
-    found = {word.text for word in words if word.kind == "column"}
-    found |= {word.text[1:-1] for word in words if word.kind == "string"}
+    names = {word.text for word in words if word.kind == "column"}
+    names |= {word.text[1:-1] for word in words if word.kind == "string"}
     for parts in (word.text.split(".") for word in words if word.kind == "name"):
-        found.update(accumulate(parts[:MAX_NESTING], "{}.{}".format))
+        names.update(accumulate(parts[:MAX_NESTING], "{}.{}".format))
     # A whole term can be a column too, as in y ~ unit price.
     runs = (list(run) for between, run in groupby(words, lambda w: is_symbol(w, *OPERATORS)) if not between)
-    return found | {formula[run[0].start : run[-1].end] for run in runs if run[1:]}
+    return names | {formula[run[0].start : run[-1].end] for run in runs if len(run) > 1}
 
 
 def column_uses(formula: str, columns: Collection[str], dot: Sequence[str]) -> dict[str, set[str]]:
@@ -46,10 +48,10 @@ def column_uses(formula: str, columns: Collection[str], dot: Sequence[str]) -> d
     (['factor', 'subtracted'], {'subtracted'}, {'dot'})
     """
     scope, uses = Scope(columns, {}), defaultdict(set)
-    cuts = [
+    tildes = [
         word.start for word, depth in depths(read_words(formula, ())) if not depth and is_symbol(word, "~")
     ]
-    for start, end in pairwise([0, *cuts[1:], len(formula)]):
+    for start, end in pairwise([0, *tildes[1:], len(formula)]):
         parsed = parse(formula[start:end].rstrip("+ "), columns)
         for use, sources in (("response", parsed.responses), ("feature", parsed.offsets)):
             for name in (name for source in sources for name in scope.expression(source).columns):
@@ -68,7 +70,8 @@ def column_uses(formula: str, columns: Collection[str], dot: Sequence[str]) -> d
 
 @dataclass(frozen=True)
 class DataFile:
-    """``data`` is for the model. ``cells`` has every column, unchanged, with the same index."""
+    """``data`` is converted for the model. ``cells`` has every column as the file has it, with the same
+    index. ``notes`` are for the user, and the other fields describe the file's format."""
 
     data: pd.DataFrame
     cells: pd.DataFrame
@@ -85,7 +88,11 @@ def read_for_fit(
     flagged, possible = {*codes, *numbers}, possible_columns(formula)
     sheet = read_sheet(path, form, flagged | possible)
     # In C(x), the C is no spelling of a column c. So see first what the formula takes for columns.
-    named = _uses(formula, sheet.names) or _uses(formula, _respelled(sheet.names, possible)) or possible
+    named = (
+        _uses_if_valid(formula, sheet.names)
+        or _uses_if_valid(formula, _respelled(sheet.names, possible))
+        or possible
+    )
     header = _respelled(sheet.names, {*named, *flagged, *form.text})
     if unknown := [name for name in form.text if name not in header]:
         raise DataError(f"--text: {no_such_column(unknown[0], header)}")
@@ -94,7 +101,7 @@ def read_for_fit(
         return DataFile(data.astype(dict.fromkeys(form.text, "category")), sheet.cells, [])
     columns, notes = _columns(sheet, header, form), list(sheet.notes)
     # If the formula is at fault, the fit will say so, and point into it as it was typed.
-    uses = _uses(formula, columns, [name for name in columns if name not in flagged])
+    uses = _uses_if_valid(formula, columns, [name for name in columns if name not in flagged])
     uses = uses or {name: {"feature"} for name in possible}
     kinds = {}
     for name, column in columns.items():
@@ -103,11 +110,12 @@ def read_for_fit(
         elif name in codes or name in uses:
             kinds[name] = _kind_for(uses.get(name, set()), column, name in codes)
         if kinds.get(name) in ("label", "code", "outcome"):
-            notes += _doubts(column, kinds[name], name in codes)
+            notes += _label_notes(column, kinds[name], name in codes)
     return _convert(sheet, header, form, columns, kinds, {}, notes)
 
 
-def _uses(formula: str, columns: Collection[str], dot: Sequence[str] = ()) -> dict[str, set[str]]:
+def _uses_if_valid(formula: str, columns: Collection[str], dot: Sequence[str] = ()) -> dict[str, set[str]]:
+    """`column_uses`, or nothing if the formula is at fault."""
     try:
         return column_uses(formula, columns, dot)
     except MMStatsError:
@@ -118,13 +126,15 @@ def _respelled(header: Sequence[str], names: Iterable[str]) -> list[str]:
     """The header, with each name that it lacks in place of the one cell that differs only in case."""
     names, keys, spelled = set(names), list(map(folded, header)), list(header)
     for name in sorted(names.difference(header)):
-        if keys.count(key := folded(name)) == 1 and spelled[at := keys.index(key)] not in names:
-            spelled[at] = name
+        key = folded(name)
+        if keys.count(key) == 1 and spelled[keys.index(key)] not in names:
+            spelled[keys.index(key)] = name
     return spelled
 
 
 def _kind_for(uses: set[str], column: Column, is_code: bool) -> str:
-    """How to read a column, given its uses in the formula."""
+    """The kind as which to read a column, given its uses in the formula. `_convert` has the reader of
+    each."""
     if column.name in column.form.text:
         return "declared"
     kind = column.kind
@@ -140,7 +150,7 @@ def _kind_for(uses: set[str], column: Column, is_code: bool) -> str:
     return kind if "dot" in uses else "unread"
 
 
-def _doubts(column: Column, kind: str, is_code: bool) -> list[str]:
+def _label_notes(column: Column, kind: str, is_code: bool) -> list[str]:
     """Notes on a column of labels. Group codes stay as typed, but a feature's double spelling is refused."""
     pair = column.lookalikes()
     if is_code:
@@ -162,17 +172,17 @@ def read_for_model(path: str, form: Format, model: ScoringModel, whole: bool) ->
 
     The columns of dropped terms are read only for the ``whole`` model, from which intervals come.
     """
-    kinds, known = _needs(model.design)
-    for sheet, own in read_batches(path, form, kinds):
+    kinds, known = _fitted_kinds(model.design)
+    for sheet, line_numbers in read_batches(path, form, kinds):
         table = _as_fitted(sheet, form, model, kinds, known, set(kinds) if whole else model.inputs())
-        lines = slice(*own[[0, -1]]) if len(own) else slice(None)
+        lines = slice(line_numbers[0], line_numbers[-1]) if len(line_numbers) else slice(None)
         yield replace(table, data=table.data.loc[lines], cells=table.cells.loc[lines], schema=sheet.schema)
 
 
 def read_for_evaluation(path: str, form: Format, model: ScoringModel, by: str | None) -> DataFile:
-    """The same with every feature, and with any of the response, the weights and the column ``by`` that the
-    file has."""
-    design, (kinds, known) = model.design, _needs(model.design)
+    """Read the whole file with the types of the fit: the columns of every term, and any of the response, the
+    weights and the column ``by`` that the file has."""
+    design, (kinds, known) = model.design, _fitted_kinds(model.design)
     for name in (name for part in design.outcome.parts for name in part.columns):
         kinds[name] = "number" if design.types[name].numeric else design.types[name].kind
         if kinds[name] == "label" and design.response_levels:
@@ -182,7 +192,8 @@ def read_for_evaluation(path: str, form: Format, model: ScoringModel, by: str | 
         for role, name in design.role_columns.items()
         if name not in kinds
     }
-    kinds |= {by: "any"} if by is not None and by not in kinds else {}
+    if by is not None:
+        kinds.setdefault(by, "any")
     return _as_fitted(read_sheet(path, form, kinds), form, model, kinds, known, set(kinds))
 
 
@@ -194,6 +205,8 @@ def _as_fitted(
     known: Mapping[str, Collection[Any]],
     wanted: Collection[str],
 ) -> DataFile:
+    """Convert the ``wanted`` columns to their ``kinds``, matching their labels to those ``known`` from the
+    fit."""
     inputs, header = model.inputs(), _respelled(sheet.names, kinds)
     # The library would advise an argument that this command does not have.
     for role, name in _roles(model.design):
@@ -213,28 +226,27 @@ def _as_fitted(
 
 
 def _roles(design: Design) -> list[tuple[str, str]]:
-    groups = design.grouping.columns if design.grouping else ()
-    roles = [item for item in design.role_columns.items() if item[0] in ("offset", "exposure")]
-    return [*roles, *(("groups", name) for name in groups)]
+    """The offset, the exposure and the groups, each as its role and its column."""
+    roles = [(role, name) for role, name in design.role_columns.items() if role in ("offset", "exposure")]
+    return [*roles, *(("groups", name) for name in design.group_columns)]
 
 
-def _needs(design: Design) -> tuple[dict[str, str], dict[str, Collection[Any]]]:
+def _fitted_kinds(design: Design) -> tuple[dict[str, str], dict[str, Collection[Any]]]:
     """The kind of each column that a prediction reads, and the labels that the fit knew for it."""
     grouping = design.grouping
-    types = {name: design.types[name] for item in design.expressions for name in item.columns}
-    kinds = {name: "number" if found.numeric else found.kind for name, found in types.items()}
+    types = {name: design.types[name] for expression in design.expressions for name in expression.columns}
+    kinds = {name: "number" if fitted.numeric else fitted.kind for name, fitted in types.items()}
     known: dict[str, Collection[Any]] = {
-        name: found.categories for name, found in types.items() if found.categories
+        name: fitted.categories for name, fitted in types.items() if fitted.categories
     }
-    for factor in design.terms.values():
-        if factor.labels and (name := factor.expression.column) and kinds[name] == "label":
-            known[name] = factor.labels
+    for term in design.terms.values():
+        if term.labels and (name := term.expression.column) and kinds[name] == "label":
+            known[name] = term.labels
     if grouping is not None:
         for at, name in enumerate(grouping.columns):
             if kinds.setdefault(name, "label") == "label":
-                known[name] = (
-                    [value[at] for value in grouping.values] if grouping.columns[1:] else grouping.values
-                )
+                is_joint = len(grouping.columns) > 1
+                known[name] = [value[at] for value in grouping.values] if is_joint else grouping.values
     roles = {name: "number" for role, name in design.roles.items() if role in ("offset", "exposure")}
     return kinds | roles, known
 
@@ -255,6 +267,8 @@ def _convert(
     notes: Sequence[str],
     spare: Sequence[Column] = (),
 ) -> DataFile:
+    """Read each column by its kind. The ``spare`` columns are not converted, but may show the decimal
+    mark."""
     if twice := [name for name in kinds if header.count(name) > 1]:
         raise DataError(f"The header has several columns named {twice[0]!r}. Rename or delete all but one.")
     numeric = [column for name, column in columns.items() if kinds.get(name) == "number"]

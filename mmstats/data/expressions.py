@@ -1,6 +1,7 @@
-"""The values of an expression in some rows, as numbers or labels, and what its steps learn from them.
+"""Evaluate a formula's expressions on rows, and decide which rows a fit uses.
 
-The one mask that decides which rows a fit uses.
+The first half reads an expression as numbers or labels, and refuses one whose value in a row depends on the
+other rows. The second half is the one mask of the rows used, which counts the rows dropped for each reason.
 """
 
 import operator
@@ -17,16 +18,21 @@ import pandas as pd
 from mmstats.arrays import Bools, Floats, Ints
 from mmstats.data.labels import Labels, refuse_spoilt_numbers
 from mmstats.data.rows import ColumnType, FrameRows, all_finite, infinite, kind_of, to_numbers
+from mmstats.data.weights import read_role
 from mmstats.errors import FormulaError, MMStatsError
 from mmstats.formula.expression import Expression, Unlearned
 from mmstats.formula.lexer import spelt
 from mmstats.formula.tree import Learned, Syntax, columns_in
 
-NOT_FINITE = "Correct those rows or change the expression; np.log1p(x), for one, allows zeros."
+_NOT_FINITE = "Correct those rows or change the expression; np.log1p(x), for one, allows zeros."
+# A role is an argument of `fit`, other than the groups, that gives each row a value.
+_NUMERIC_ROLES = ("freq_weights", "var_weights", "sampling_weights", "offset", "exposure")
+ROLES = (*_NUMERIC_ROLES, "clusters")
 
 
-def read_values(expression: Expression, rows: FrameRows, as_labels: bool | None = None) -> Floats | Labels:
-    """Numbers (a vector or a matrix) or labels: whichever is asked for, or else whichever they are."""
+def _read_values(expression: Expression, rows: FrameRows, as_labels: bool | None = None) -> Floats | Labels:
+    """The values as labels, or as numbers (a vector, or rows × columns). If ``as_labels`` is None, their type
+    decides."""
     if (column := expression.column) is not None:
         as_labels = not rows.types[column].numeric if as_labels is None else as_labels
         return rows.labels(column) if as_labels else rows.numbers(column)
@@ -43,15 +49,15 @@ def read_values(expression: Expression, rows: FrameRows, as_labels: bool | None 
 
 def read_numbers(expression: Expression, rows: FrameRows) -> Floats:
     """The values as numbers, some of which may be NaN."""
-    values = read_values(expression, rows, as_labels=False) if len(rows) else np.empty(0)
+    values = _read_values(expression, rows, as_labels=False) if len(rows) else np.empty(0)
     assert isinstance(values, np.ndarray)
     if expression.column is None and not all_finite(values):
-        rows.refuse(infinite(values), f"{expression.name} is infinite or huge", NOT_FINITE)
+        rows.refuse(infinite(values), f"{expression.name} is infinite or huge", _NOT_FINITE)
     return values
 
 
 def read_vector(expression: Expression, rows: FrameRows) -> Floats:
-    """The values as one number a row."""
+    """The values as one number a row. An expression of several columns is refused."""
     values = read_numbers(expression, rows)
     if values.ndim > 1:
         raise FormulaError(
@@ -64,34 +70,14 @@ def read_labels(expression: Expression, rows: FrameRows) -> Labels:
     """The values as labels."""
     if not len(rows):
         return Labels(np.empty(0, np.intp), pd.Index([]))
-    values = read_values(expression, rows, as_labels=True)
+    values = _read_values(expression, rows, as_labels=True)
     assert isinstance(values, Labels)
     return values
 
 
-def undefined(expression: Expression, rows: FrameRows) -> Bools:
-    """The rows where it has no value, such as the log of a negative, whatever its steps may learn."""
-    if not len(rows) or (expression.gap_aware_columns and expression.steps):
-        return np.zeros(len(rows), dtype=bool)
-    return reduce(operator.or_, (_valueless(expression, part, rows) for part in expression.stateless_parts))
-
-
-def unfilled(expression: Expression, call: Syntax, rows: FrameRows) -> Bools:
-    """The rows to which a part that may fill gaps gives no value: all, if it cannot bear missing ones."""
-    try:
-        return _valueless(expression, call, rows)
-    except FormulaError:
-        return np.ones(len(rows), dtype=bool)
-
-
-def _valueless(expression: Expression, part: Syntax, rows: FrameRows) -> Bools:
-    with explained(expression, rows):
-        result = _by_row(expression.evaluate(rows.series, part), len(rows))
-        return np.asarray(pd.isna(result).any(axis=1) if result.ndim == 2 else pd.isna(result))
-
-
 def summarise(expression: Expression, rows: FrameRows, weights: Floats) -> tuple[Learned, Any] | None:
-    """The next step that has to learn, and its summary of these rows. None if there is none."""
+    """The next stateful transform, such as center(), that has yet to learn, with its summary of these rows.
+    None if there is none, or if these rows give it no value."""
     with explained(expression, rows):
         try:
             expression.evaluate(rows.series)
@@ -103,7 +89,7 @@ def summarise(expression: Expression, rows: FrameRows, weights: Floats) -> tuple
             # In x.fillna(x.median()), the median is that of the values that are there.
             skipped = np.isnan(values) & bool(expression.gap_aware_columns and values.ndim == 1)
             problem = f"The input of {step.kind}() in {expression.name} is not finite"
-            rows.refuse(~np.isfinite(values) & ~skipped, problem, NOT_FINITE)
+            rows.refuse(~np.isfinite(values) & ~skipped, problem, _NOT_FINITE)
             if skipped.all():
                 return None
             if skipped.any():
@@ -114,7 +100,7 @@ def summarise(expression: Expression, rows: FrameRows, weights: Floats) -> tuple
 
 
 def _by_row(result: Any, count: int) -> pd.Series | Floats:
-    """A result as a Series, or as a matrix of two or more columns."""
+    """An expression's result as a Series, or as a matrix if it has two or more columns."""
     if not isinstance(result, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         result = np.atleast_1d(result)
         result = result[:, 0] if result.shape[1:] == (1,) else result
@@ -141,6 +127,7 @@ def explained(expression: Expression, rows: FrameRows | None = None) -> Iterator
 
 
 def _advice(expression: Expression, rows: FrameRows) -> str:
+    """A sentence on the likely cause of an expression's failure, or ""."""
     text = [name for name in expression.columns if rows.types[name].kind == "label"]
     if text:
         refuse_spoilt_numbers(rows.labels(text[0]).seen(), text[0])
@@ -150,8 +137,113 @@ def _advice(expression: Expression, rows: FrameRows) -> str:
     return f" Note that column {text[0]!r} holds labels, not numbers." if text else ""
 
 
-NUMERIC_ROLES = ("freq_weights", "var_weights", "sampling_weights", "offset", "exposure")
-ROLES = (*NUMERIC_ROLES, "clusters")
+def subject(expression: Expression) -> str:
+    """How a message refers to an expression."""
+    return expression.name if expression.column is None else f"Column {expression.column!r}"
+
+
+def checked_values(expression: Expression, rows: FrameRows, as_labels: bool | None = None) -> Floats | Labels:
+    """The values of an expression at the fit. Raises unless they are finite and do not depend on other
+    rows."""
+    values = _read_values(expression, rows, as_labels)
+    if expression.column is None:
+        if isinstance(values, Labels) or not all_finite(values):
+            bad = values.codes < 0 if isinstance(values, Labels) else np.isnan(values) | infinite(values)
+            if bad.any() and not expression.steps and _undefined_rows(expression, rows).any():
+                # The mask found a value for these rows, so the loss of other rows has changed it.
+                raise _dependence_error(expression)
+            rows.refuse(bad, f"{expression.name} is infinite, huge or undefined", _NOT_FINITE)
+        if not expression.rowwise:
+            _refuse_dependence(expression, rows, values)
+    return values
+
+
+def _refuse_dependence(expression: Expression, rows: FrameRows, values: Floats | Labels) -> None:
+    """Raise if some rows get other values when they are evaluated without the rest. The extremes are tried,
+    since ranks, cuts and caps show there."""
+    as_labels = isinstance(values, Labels)
+    keys = values.codes if isinstance(values, Labels) else values.reshape(len(rows), -1)[:, 0]
+    alone = {0, len(rows) - 1, int(keys.argmin()), int(keys.argmax())}
+    for name in expression.columns:
+        if expression.fillers and (gaps := rows.missing(name, rows.types[name].numeric)) is not None:
+            alone.add(int(gaps.argmax()))
+        if rows.types[name].numeric:
+            column = np.nan_to_num(rows.numbers(name))
+            alone |= {int(column.argmin()), int(column.argmax())}
+    subsets = [np.array([row]) for row in sorted(alone)] + [np.arange(len(rows))[::-2][:200]]
+    for subset in subsets:
+        try:
+            same = _agrees(values, subset, _read_values(expression, rows.take(subset), as_labels))
+        except MMStatsError:
+            same = False
+        if not same:
+            raise _dependence_error(expression)
+    if expression.functions and not isinstance(values, Labels):
+        extremes = np.array(sorted(alone))
+        _refuse_wrapping(expression, rows.take(extremes), values[extremes])
+
+
+def _refuse_wrapping(expression: Expression, rows: FrameRows, values: Floats) -> None:
+    """Raise if the caller's function overflows NumPy's integers, which silently wrap round. It is run again
+    on Python's integers, which cannot."""
+    if not (names := [name for name in expression.columns if rows.types[name].kind == "integer"]):
+        return
+    try:
+        exact = expression.evaluate(
+            lambda name: rows.series(name).astype(object) if name in names else rows.series(name)
+        )
+        wrapped = not np.allclose(np.asarray(exact, dtype=float).reshape(values.shape), values, rtol=1e-6)
+    except Exception:
+        # Much of NumPy cannot take Python's integers.
+        return
+    if wrapped:
+        raise FormulaError(
+            f"{expression.name} overflows its integers. Write {spelt(names[0])}.astype(float) in place of "
+            f"{spelt(names[0])}."
+        )
+
+
+def _dependence_error(expression: Expression) -> FormulaError:
+    outside = [name for name, value in expression.constants.items() if np.iterable(value)]
+    advice = f" If {outside[0]!r} has a value for each row, make it a column." if outside else ""
+    return FormulaError(
+        f"{expression.name} gives a row a value that depends on the other rows, so it could not be "
+        "repeated on new data. Use center(x), standardize(x) or bs(x, df=4), write the numbers out, "
+        f"as in pd.cut(x, [0, 10, 20]), or compute it as a column of the data first.{advice}"
+    )
+
+
+def _agrees(whole: Floats | Labels, rows: Ints, part: Floats | Labels) -> bool:
+    """Whether ``part`` equals ``whole`` at these rows, up to rounding."""
+    if isinstance(whole, Labels) and isinstance(part, Labels):
+        return bool((part.positions(whole.values.tolist()) == whole.codes[rows]).all())
+    assert isinstance(whole, np.ndarray)
+    assert isinstance(part, np.ndarray)
+    expected = whole[rows]
+    rounding = 1e-12 * float(np.abs(whole[:1000]).max())
+    return expected.shape == part.shape and np.allclose(expected, part, rtol=1e-7, atol=rounding)
+
+
+def _undefined_rows(expression: Expression, rows: FrameRows) -> Bools:
+    """The rows where an expression has no value, such as the log of a negative number, whatever its stateful
+    transforms may later learn."""
+    if not len(rows) or (expression.gap_aware_columns and expression.steps):
+        return np.zeros(len(rows), dtype=bool)
+    return reduce(operator.or_, (_valueless(expression, part, rows) for part in expression.stateless_parts))
+
+
+def _unfilled_rows(expression: Expression, call: Syntax, rows: FrameRows) -> Bools:
+    """The rows to which a ``call`` that may fill gaps gives no value. If gaps make it fail, that is all."""
+    try:
+        return _valueless(expression, call, rows)
+    except FormulaError:
+        return np.ones(len(rows), dtype=bool)
+
+
+def _valueless(expression: Expression, part: Syntax, rows: FrameRows) -> Bools:
+    with explained(expression, rows):
+        result = _by_row(expression.evaluate(rows.series, part), len(rows))
+        return np.asarray(pd.isna(result).any(axis=1) if result.ndim == 2 else pd.isna(result))
 
 
 @dataclass(frozen=True)
@@ -164,7 +256,7 @@ class RowCounts:
 
 
 def merge_counts(parts: Sequence[RowCounts]) -> RowCounts:
-    """The counts of all partitions."""
+    """Add up the counts of the partitions."""
     dropped: Counter[str] = Counter()
     for part in parts:
         dropped.update(part.dropped)
@@ -197,28 +289,34 @@ class Mask:
             self.drop(reason, whole)
 
     def drop_missing(self, expressions: Sequence[Expression]) -> None:
-        """Drop the rows that lack a column. Judging by the result would take NaN > 0 for False."""
-        expressions = [item for item in expressions if not item.keeps_gaps]
-        for name in dict.fromkeys(name for item in expressions for name in item.required):
+        """Drop the rows that lack a value in a column that is read, unless the expression fills it in.
+
+        The columns are checked and not the result, since NaN > 0 would pass for False.
+        """
+        expressions = [expression for expression in expressions if not expression.keeps_gaps]
+        for name in dict.fromkeys(name for expression in expressions for name in expression.required):
             self.drop(f"missing {name}", self.rows.missing(name, self.rows.types[name].numeric))
-        for item in expressions:
-            for call in item.fillers:
-                for name in (name for name in columns_in(call) if name not in item.gap_aware_columns):
-                    gaps = (rows := self.remaining()).missing(name, rows.types[name].numeric)
+        for expression in expressions:
+            for call in expression.fillers:
+                for name in (name for name in columns_in(call) if name not in expression.gap_aware_columns):
+                    rows = self.remaining()
+                    gaps = rows.missing(name, rows.types[name].numeric)
                     if gaps is not None and gaps.any():
-                        self.drop_remaining(f"missing {name}", gaps & unfilled(item, call, rows))
+                        self.drop_remaining(f"missing {name}", gaps & _unfilled_rows(expression, call, rows))
 
     def drop_undefined(self, expressions: Sequence[Expression]) -> None:
         """Refuse infinities, then drop the rows where an expression has no value."""
-        names = dict.fromkeys(name for item in expressions for name in item.columns)
+        names = dict.fromkeys(name for expression in expressions for name in expression.columns)
         self.remaining().refuse_infinities(name for name in names if self.rows.types[name].numeric)
-        for item in expressions:
-            if item.column is None and not item.keeps_gaps:
-                self.drop_remaining(f"undefined {item.name}", undefined(item, self.remaining()))
+        for expression in expressions:
+            if expression.column is None and not expression.keeps_gaps:
+                self.drop_remaining(
+                    f"undefined {expression.name}", _undefined_rows(expression, self.remaining())
+                )
 
 
 def defined_rows(expressions: Sequence[Expression], rows: FrameRows, among: Bools | None = None) -> Mask:
-    """The rows that have all that the expressions need."""
+    """The mask of the rows, ``among`` those marked, in which every expression has a value."""
     mask = Mask(rows)
     mask.drop("", None if among is None else ~among)
     mask.drop_missing(expressions)
@@ -227,12 +325,13 @@ def defined_rows(expressions: Sequence[Expression], rows: FrameRows, among: Bool
 
 
 def rows_with_value(expression: Expression, rows: FrameRows) -> Mask:
-    """The same for an expression that keeps its gaps."""
+    """The mask of the rows in which an expression has a value, even if it keeps its gaps, as that of s()
+    does."""
     return defined_rows([replace(expression, keeps_gaps=False)], rows)
 
 
 def spread(values: Any, marked: Bools, fill: float) -> Any:
-    """The values of the marked rows, with ``fill`` for the others."""
+    """Expand ``values``, which belong to the marked rows, to all the rows, with ``fill`` for the others."""
     if marked.all():
         return values
     whole = np.full((len(marked), *values.shape[1:]), fill, dtype=values.dtype, order="F")
@@ -251,7 +350,8 @@ class UsedRows:
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """Everything that a row needs. ``roles`` has the columns of the weights, offset and the like."""
+    """All that a fit reads from a row, and so all that the mask checks. ``roles`` has the column of each of
+    the `ROLES` that was given, and ``groups`` the columns of the groups."""
 
     types: Mapping[str, ColumnType]
     responses: tuple[Expression, ...]
@@ -269,7 +369,7 @@ class Inputs:
         mask.drop_missing(expressions)
         for role, name in (*(("groups", name) for name in self.groups), *self.roles.items()):
             title = name if name in rows.frame.columns else role
-            mask.drop(f"missing {title}", rows.missing(name, role in NUMERIC_ROLES))
+            mask.drop(f"missing {title}", rows.missing(name, role in _NUMERIC_ROLES))
         if len(self.responses) == 2 and not any(part.steps for part in self.responses):
             successes, failures = (read_vector(part, mask.remaining()) for part in self.responses)
             mask.drop_remaining("zero trials", (successes == 0) & (failures == 0))
@@ -280,103 +380,3 @@ class Inputs:
         mask.drop_undefined(expressions)
         used = mask.remaining()
         return UsedRows(used, RowCounts(len(rows), len(used), dict(mask.dropped)), rows.where(unexposed))
-
-
-def read_role(rows: FrameRows, roles: Mapping[str, str], role: str) -> Floats | None:
-    """A new array of the weights, offset or exposure, NaN where missing. None if there is no such role.
-
-    Sampling weights are read as "freq_weights": in every estimate and average, they count in the same way.
-    """
-    if role == "freq_weights" and "sampling_weights" in roles:
-        role = "sampling_weights"
-    if role not in roles:
-        return None
-    name = roles[role]
-    values = rows.numbers(name)
-    title = f"{role} (column {name!r})" if name in rows.frame.columns else role
-    rows.refuse(infinite(values), f"{title} is infinite or huge", "Correct or remove those rows.")
-    if role != "offset":
-        rows.refuse(values < 0, f"{title} is negative", "It must be zero or more.")
-    return values.copy()
-
-
-def subject(expression: Expression) -> str:
-    """How a message refers to an expression."""
-    return expression.name if expression.column is None else f"Column {expression.column!r}"
-
-
-def checked_values(expression: Expression, rows: FrameRows, as_labels: bool | None = None) -> Floats | Labels:
-    """The values of an expression, which is known to be defined in each row and to ignore the others."""
-    values = read_values(expression, rows, as_labels)
-    if expression.column is None:
-        if isinstance(values, Labels) or not all_finite(values):
-            bad = values.codes < 0 if isinstance(values, Labels) else np.isnan(values) | infinite(values)
-            if bad.any() and not expression.steps and undefined(expression, rows).any():
-                # The mask found a value for these rows, so the loss of other rows has changed it.
-                raise _dependence(expression)
-            rows.refuse(bad, f"{expression.name} is infinite, huge or undefined", NOT_FINITE)
-        if not expression.rowwise:
-            _refuse_dependence(expression, rows, values)
-    return values
-
-
-def _refuse_dependence(expression: Expression, rows: FrameRows, values: Floats | Labels) -> None:
-    """Evaluate some rows again without the rest. The extremes are where ranks, cuts and caps show."""
-    as_labels = isinstance(values, Labels)
-    keys = values.codes if isinstance(values, Labels) else values.reshape(len(rows), -1)[:, 0]
-    alone = {0, len(rows) - 1, int(keys.argmin()), int(keys.argmax())}
-    for name in expression.columns:
-        if expression.fillers and (gaps := rows.missing(name, rows.types[name].numeric)) is not None:
-            alone.add(int(gaps.argmax()))
-        if rows.types[name].numeric:
-            column = np.nan_to_num(rows.numbers(name))
-            alone |= {int(column.argmin()), int(column.argmax())}
-    subsets = [np.array([row]) for row in sorted(alone)] + [np.arange(len(rows))[::-2][:200]]
-    for subset in subsets:
-        try:
-            same = _same(values, subset, read_values(expression, rows.take(subset), as_labels))
-        except MMStatsError:
-            same = False
-        if not same:
-            raise _dependence(expression)
-    if expression.functions and not isinstance(values, Labels):
-        _refuse_wrapping(expression, rows.take(extremes := np.array(sorted(alone))), values[extremes])
-
-
-def _refuse_wrapping(expression: Expression, rows: FrameRows, values: Floats) -> None:
-    """The caller's function may make a NumPy array of integers, which wraps round. Python's own cannot."""
-    if not (names := [name for name in expression.columns if rows.types[name].kind == "integer"]):
-        return
-    try:
-        exact = expression.evaluate(
-            lambda name: rows.series(name).astype(object) if name in names else rows.series(name)
-        )
-        wrapped = not np.allclose(np.asarray(exact, dtype=float).reshape(values.shape), values, rtol=1e-6)
-    except Exception:
-        # Much of NumPy cannot take Python's integers.
-        return
-    if wrapped:
-        raise FormulaError(
-            f"{expression.name} overflows its integers. Write {spelt(names[0])}.astype(float) in place of "
-            f"{spelt(names[0])}."
-        )
-
-
-def _dependence(expression: Expression) -> FormulaError:
-    outside = [name for name, value in expression.constants.items() if np.iterable(value)]
-    return FormulaError(
-        f"{expression.name} gives a row a value that depends on the other rows, so it could not be "
-        "repeated on new data. Use center(x), standardize(x) or bs(x, df=4), write the numbers out, "
-        "as in pd.cut(x, [0, 10, 20]), or compute it as a column of the data first."
-        + "".join(f" If {name!r} has a value for each row, make it a column." for name in outside[:1])
-    )
-
-
-def _same(whole: Floats | Labels, rows: Ints, part: Floats | Labels) -> bool:
-    if isinstance(whole, Labels) and isinstance(part, Labels):
-        return bool((part.positions(whole.values.tolist()) == whole.codes[rows]).all())
-    assert isinstance(whole, np.ndarray)
-    assert isinstance(part, np.ndarray)
-    expected = whole[rows]
-    rounding = 1e-12 * float(np.abs(whole[:1000]).max())
-    return expected.shape == part.shape and np.allclose(expected, part, rtol=1e-7, atol=rounding)

@@ -1,7 +1,5 @@
-"""What the caller hands over: a frame, arrays beside it, and the names in scope.
-
-Arguments that give a value for each row, as a column name or as an array.
-"""
+"""What the caller hands over: a frame of any library, the names in scope, and the arguments that give a value
+for each row, as a column name or as an array."""
 
 import sys
 from collections import ChainMap
@@ -16,6 +14,9 @@ import pandas as pd
 
 from mmstats.errors import DataError, OptionError
 from mmstats.formula.names import no_such_column
+
+# What stands in place of a column's name for an argument that was passed as an array.
+ARRAY = "<array>"
 
 
 def as_frame(data: Any, wanted: Collection[str] | None = None, copy: bool = False) -> pd.DataFrame:
@@ -59,16 +60,16 @@ def as_frame(data: Any, wanted: Collection[str] | None = None, copy: bool = Fals
 
 
 def is_dask_frame(data: Any) -> bool:
-    """Whoever has such a frame has imported Dask, so there is no need to import it here."""
+    """Whether it is a Dask frame. Whoever has one has imported Dask, so it need not be imported here."""
     return isinstance(data, getattr(sys.modules.get("dask.dataframe"), "DataFrame", ()))
 
 
 def is_polars_frame(data: Any) -> bool:
-    """As `is_dask_frame`."""
+    """Whether it is a polars frame, found without importing polars."""
     return isinstance(data, getattr(sys.modules.get("polars"), "DataFrame", ()))
 
 
-def _column(values: Any) -> Any:
+def _exact_column(values: Any) -> Any:
     """The values in a form from which pandas does not make floats of integers that lie beside a null."""
     if type(values) is getattr(sys.modules.get("polars"), "Series", None):
         if any(name in str(values.dtype) for name in ("Int128", "Object")):
@@ -92,7 +93,7 @@ def _column(values: Any) -> Any:
 
 def _from_columns(columns: Mapping[Any, Any], copy: bool) -> pd.DataFrame:
     try:
-        return pd.DataFrame({name: _column(values) for name, values in columns.items()}, copy=copy)
+        return pd.DataFrame({name: _exact_column(values) for name, values in columns.items()}, copy=copy)
     except (ValueError, TypeError) as error:
         raise DataError(f"The data must be one-dimensional columns of one length: {error}.") from error
 
@@ -105,10 +106,11 @@ def caller_namespace(depth: int) -> Mapping[str, Any]:
     return ChainMap(dict(frame.f_locals), frame.f_globals)
 
 
-def beside(values: Any, frame: pd.DataFrame, argument: str) -> pd.Series:
-    """An array argument as one more column of ``frame``: by position, unless it has the frame's labels."""
+def _aligned_column(values: Any, frame: pd.DataFrame, argument: str) -> pd.Series:
+    """An array argument as one more column of ``frame``. Rows are matched by position, unless it is a Series
+    with the frame's index in another order."""
     try:
-        values = _column(values)
+        values = _exact_column(values)
         if not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
             values = values if np.ma.isMaskedArray(values) else np.asarray(values)
             values = values[:, 0] if values.shape[1:] == (1,) else values
@@ -120,7 +122,7 @@ def beside(values: Any, frame: pd.DataFrame, argument: str) -> pd.Series:
             f"{argument} has {len(column):,} values but the data have {len(frame):,} rows. "
             "Give one value a row, or a column name."
         )
-    if isinstance(values, pd.Series) and _reordered(values.index, frame.index):
+    if isinstance(values, pd.Series) and _is_reordering(values.index, frame.index):
         if not values.index.is_unique:
             raise DataError(
                 f"{argument} is a Series with the data's index in another order, and its labels repeat. "
@@ -130,13 +132,11 @@ def beside(values: Any, frame: pd.DataFrame, argument: str) -> pd.Series:
     return column
 
 
-def _reordered(one: pd.Index, other: pd.Index) -> bool:
+def _is_reordering(one: pd.Index, other: pd.Index) -> bool:
+    """Whether two indexes have the same labels in different orders."""
     if one.nlevels != other.nlevels or one.equals(other):
         return False
     return bool(one.isin(other).all() and other.isin(one).all())
-
-
-ARRAY = "<array>"
 
 
 def is_array(column: str, argument: str) -> bool:
@@ -163,7 +163,7 @@ class Arguments:
             if str(value) not in self.columns:
                 raise DataError(f"{argument}: {no_such_column(str(value), self.columns)}")
             return str(value)
-        if argument != "groups" and len(names := self._names(value)) > 1:
+        if argument != "groups" and len(names := self._named_columns(value)) > 1:
             advice = "Combine them in one column."
             if argument == "clusters":
                 advice = (
@@ -178,9 +178,8 @@ class Arguments:
         if not hasattr(value, "__len__") or isinstance(value, dict | set):
             raise OptionError(f"{argument} must be a column name or an array, not {type(value).__name__}.")
         key = key or f"<{argument}>"
-        self.arrays[key] = beside(
-            value.squeeze(axis=1) if isinstance(value, pd.DataFrame) else value, self.frame, argument
-        )
+        array = value.squeeze(axis=1) if isinstance(value, pd.DataFrame) else value
+        self.arrays[key] = _aligned_column(array, self.frame, argument)
         return key
 
     def groups(self, value: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -190,7 +189,7 @@ class Arguments:
         elif isinstance(value, np.ndarray) and value.ndim == 2:
             parts = list(value.T)
         else:
-            parts = list(value) if isinstance(value, list | tuple) and self._several(value) else [value]
+            parts = list(value) if isinstance(value, list | tuple) and self._lists_columns(value) else [value]
         if not parts:
             raise OptionError("groups is empty. Name a column, or leave it out.")
         keys = [self.column("groups", part, f"<groups {at}>") for at, part in enumerate(parts)]
@@ -203,15 +202,15 @@ class Arguments:
     def _names_column(self, value: Any) -> bool:
         return isinstance(value, str | int) and str(value) in self.columns
 
-    def _names(self, value: Any) -> list[str]:
-        """The columns that a frame or a short list names."""
+    def _named_columns(self, value: Any) -> list[str]:
+        """The columns that a frame or a list names. A list with a value for each row names none."""
         if isinstance(value, pd.DataFrame):
             return list(map(str, value.columns))
         if not isinstance(value, list | tuple) or (self.frame is not None and len(value) == len(self.frame)):
             return []
         return list(value) if any(isinstance(name, str) and name in self.columns for name in value) else []
 
-    def _several(self, values: Any) -> bool:
+    def _lists_columns(self, values: Any) -> bool:
         """Whether a list holds columns, rather than a label for each row."""
         if all(isinstance(value, pd.Series | np.ndarray) for value in values):
             return True

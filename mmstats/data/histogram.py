@@ -11,13 +11,15 @@ import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
 
+# Up to so many cuts, to compare with each is several times as fast as a binary search.
 _FEW_CUTS = 40
 
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
-    """``values`` are sorted, and ``missing`` is the weight of the rows that have none. ``response`` (sums ×
-    values) is what the search for spikes reads."""
+    """The sorted distinct ``values``, and the ``weights`` of their rows. ``missing`` is the weight of the
+    rows that have no value. ``response`` (4 × values) has the totals of `response_sums`, for the search for
+    spikes."""
 
     values: Floats
     weights: Floats
@@ -28,20 +30,20 @@ class Histogram:
     def of(
         cls, values: Floats, weights: Floats, missing: float = 0.0, response: Floats | None = None
     ) -> Self:
-        known = ~np.isnan(values)
-        # Hashing is several times as fast as the indirect sort that would give each row's place.
+        """Tally the rows. The weight of those whose value is NaN is added to ``missing``."""
+        # Hashing is several times as fast as an indirect sort. Adding 0.0 turns -0.0 into 0.0.
         places, distinct = pd.factorize(values + 0.0)
         order = np.argsort(distinct)
-        totals, *sums = (
-            np.bincount(places + 1, each, len(order) + 1)[1:][order].astype(float)
-            for each in (weights, *(() if response is None else response))
-        )
-        return cls(
-            distinct[order], totals, missing + float(weights[~known].sum()), np.array(sums) if sums else None
-        )
+
+        def tally(amounts: Floats) -> Floats:
+            return np.bincount(places + 1, amounts, len(order) + 1)[1:][order].astype(float)
+
+        sums = None if response is None else np.array([tally(amounts) for amounts in response])
+        return cls(distinct[order], tally(weights), missing + float(weights[np.isnan(values)].sum()), sums)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
+        """One histogram of those of several partitions."""
         if len(parts) == 1:
             return parts[0]
         values, weights = np.hstack([[part.values, part.weights] for part in parts])
@@ -52,22 +54,23 @@ class Histogram:
         return Histogram(self.values[kept], self.weights[kept], self.missing)
 
     def knots(self, count: int) -> Floats:
-        """About so many of the values, from the least to the greatest, at quantiles that are closer in the
-        tails, where even steps of the rows would leave a long way between two knots."""
+        """About ``count`` of the values, from the least to the greatest. They lie at quantiles that are
+        closer in the tails, where evenly spaced quantiles would leave long gaps between knots."""
         if len(self.values) <= count:
             return self.values
         shares = np.sin(np.pi / 2 * np.arange(1, count - 1) / (count - 1)) ** 2
-        places = np.searchsorted(self._running_shares(count), shares - 1e-9)
+        places = np.searchsorted(self._cumulative_shares(count), shares - 1e-9)
         return self.values[np.unique([0, *places, len(self.values) - 1])]
 
     def cuts(self, count: int) -> list[float]:
-        """Round numbers that part the rows into about so many even bins. A heavy value is a bin by itself."""
+        """Round cut points that part the rows into about ``count`` bins of equal weight. A value that has a
+        whole bin's weight is a bin by itself."""
         values = self.values
         if len(values) <= count:
             return [_roundest(low, high, high) for low, high in pairwise(values.tolist())]
-        shares, targets = self._running_shares(count)[:-1], np.arange(1, count) / count
+        shares, targets = self._cumulative_shares(count)[:-1], np.arange(1, count) / count
         heavy = np.flatnonzero(self.weights >= self.weights.sum() / count)
-        # A gap is known by the value below it. A cut may move by half a bin to become rounder.
+        # Gap i lies between values i and i + 1. A cut may move by half a bin to become rounder.
         fixed = np.unique(np.clip([heavy - 1, heavy], 0, len(shares) - 1))
         first, nearest, last = np.searchsorted(
             shares, targets + np.array([[-0.5], [0], [0.5]]) / count - 1e-9
@@ -76,23 +79,26 @@ class Histogram:
         aims = np.minimum(nearest + 1, last)
         cuts = [_roundest(*values[[gap, gap + 1, gap + 1]]) for gap in fixed]
         cuts += [_roundest(*values[places]) for places in np.column_stack([first, last, aims])[free]]
-        return self.parting(sorted(cuts))
+        return self.separating_cuts(sorted(cuts))
 
-    def parting(self, cuts: Sequence[float]) -> list[float]:
-        """Those of the sorted cuts that leave no bin empty. Such a bin joins the one below, or else above."""
+    def separating_cuts(self, cuts: Sequence[float]) -> list[float]:
+        """The sorted cuts, less those that would leave a bin empty. An empty bin joins the one below, or if
+        there is none, the one above."""
         last = dict(zip(np.searchsorted(self.values, cuts).tolist(), cuts, strict=True))
         return [cut for place, cut in last.items() if 0 < place < len(self.values)]
 
-    def _running_shares(self, count: int) -> Floats:
-        """A heavy value counts as one step only, which leaves the others for the rest of the rows."""
+    def _cumulative_shares(self, count: int) -> Floats:
+        """The cumulative share of the weight at each value. No value counts for much more than 1 / ``count``,
+        so that a heavy one does not use up the quantiles of the rest."""
         weights = self.weights
         for _ in range(4):
             weights = np.minimum(weights, weights.sum() / count)
         return np.cumsum(weights) / weights.sum()
 
 
-def between(knots: Floats, x: Floats) -> tuple[Ints, Floats]:
-    """The knot below each value, and its share of the way to the next."""
+def interpolation_weights(knots: Floats, x: Floats) -> tuple[Ints, Floats]:
+    """The position of the knot below each value, and the value's share of the way from there to the next
+    knot."""
     place = np.interp(x, knots, np.arange(len(knots), dtype=float))
     below = place.astype(np.intp)
     return below, place - below
@@ -109,15 +115,14 @@ def _roundest(low: float, high: float, aim: float) -> float:
         for factor in (10, 5):
             step = factor * 10.0 ** (power - 1)
             near = round(aim / step)
-            for multiple in sorted((near - 1, near, near + 1), key=lambda each: abs(each * step - aim)):
+            for multiple in sorted((near - 1, near, near + 1), key=lambda k: abs(k * step - aim)):
                 if low < (value := float(f"{multiple * factor}e{power - 1}")) <= high:
                     return value
     return float(high)
 
 
 def cuts_reached(cuts: Sequence[float] | Floats, x: Floats) -> Ints:
-    """How many of the sorted cuts are at or below each number. Counting a few is several times as fast as a
-    binary search."""
+    """How many of the sorted cuts are at or below each number, which is the position of its bin."""
     if len(cuts) > _FEW_CUTS:
         return np.searchsorted(cuts, x, side="right")
     return sum((x >= cut for cut in cuts), np.zeros(len(x), np.uint8)).astype(np.intp)

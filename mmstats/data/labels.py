@@ -1,6 +1,7 @@
 """Columns of labels, held as integer codes so that no step loops over rows.
 
-Match labels that come in another type than at the fit: "7" for 7, a float32, or a date as text.
+New rows may spell a label in another type than the fit saw: "7" for 7, a float32, or a date as text.
+`recoded` matches those by their meaning.
 """
 
 import datetime
@@ -19,12 +20,21 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Ints
+from mmstats.display.numbers import count_of
 from mmstats.errors import DataError
 
 _NUMBER = r"\s*[-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\s*"
 _BLANKS = {"", "-", "--", ".", "?", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "missing"}
 # Up to this many numerals, such as "1", "2", "3+", are more likely to be codes than measurements.
 _FEW_NUMERALS = 10
+# The forms of text that spell a value of another type, each with the function that reads it.
+_READERS: dict[str, Any] = {
+    r"[-+]?\d{1,100}": int,
+    r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?": lambda text: _number(Decimal(text)),
+    r"true|false": lambda text: text.lower() == "true",
+    r"\d{4}-\d\d-\d\d([ T]\d.*)?": pd.Timestamp,
+    r"-?\d+ days?\b.*": pd.Timedelta,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +48,8 @@ class Seen:
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """Row i has the label ``values[codes[i]]``, or none if its code is -1."""
+    """Row i has the label ``values[codes[i]]``, or none if its code is -1. The values are ``declared`` if
+    they are the categories of a Categorical, which may be ``ordered``."""
 
     codes: Ints
     values: pd.Index
@@ -78,29 +89,24 @@ class Labels:
 
     def positions(self, known: Sequence[Any]) -> Ints:
         """Each row's position in ``known``, or -1."""
-        lookup = {comparable(value): position for position, value in enumerate(known)}
-        found = [lookup.get(comparable(value), -1) for value in self.values.tolist()]
-        return np.array([*found, -1], dtype=np.intp)[self.codes]
+        lookup = {_comparable(value): position for position, value in enumerate(known)}
+        of_values = [lookup.get(_comparable(value), -1) for value in self.values.tolist()]
+        return np.array([*of_values, -1], dtype=np.intp)[self.codes]
 
     def describe(self, rows: Bools) -> str:
         """Words such as "the value 'Nrth' (3 rows)" for the labels of the marked rows."""
         codes, counts = np.unique(self.codes[rows], return_counts=True)
         shown = [
-            f"{plain(self.values[code])!r} ({count_rows(count)})"
+            f"{plain(self.values[code])!r} ({count_of(count, 'row')})"
             for code, count in zip(codes[:3], counts[:3], strict=True)
         ]
         more = f" and {len(codes) - 3:,} more" if len(codes) > 3 else ""
-        return f"the value{'s' * (len(codes) > 1)} {', '.join(shown)}{more}"
+        return f"the {'values' if len(codes) > 1 else 'value'} {', '.join(shown)}{more}"
 
 
 def is_ordered_dictionary(dtype: Any) -> bool:
     """Whether this is Arrow's form of an ordered Categorical, which is how a polars Enum arrives."""
     return isinstance(dtype, pd.ArrowDtype) and getattr(dtype.pyarrow_dtype, "ordered", False)
-
-
-def count_rows(count: int) -> str:
-    """Words such as "1 row"."""
-    return f"{count:,} row{'s' * int(count != 1)}"
 
 
 def plain(value: Any) -> Any:
@@ -114,10 +120,10 @@ def plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def comparable(value: Any) -> Any:
-    """A day is the same label whether it comes as a date or as a midnight."""
+def _comparable(value: Any) -> Any:
+    """The form in which labels are compared: a date becomes its midnight, so that the two are one label."""
     if type(value) is tuple:
-        return tuple(map(comparable, value))
+        return tuple(map(_comparable, value))
     return datetime.datetime(value.year, value.month, value.day) if type(value) is datetime.date else value
 
 
@@ -159,7 +165,7 @@ def _compare_mixed(one: Any, other: Any) -> int:
 
 
 def refuse_rounded(values: pd.Index, subject: str, bits: int = 53) -> None:
-    """Raise if the labels are floats of so many ``bits``, and too large to tell integers apart."""
+    """Raise if the labels are floats too large for their ``bits`` of precision to tell integers apart."""
     if values.dtype.kind == "f" and pd.Series(abs(values)).between(2**bits, 2.0**64).any():
         raise DataError(
             f"{subject} holds floats above 2**{bits}, so different identifiers may have become one. Read it "
@@ -168,7 +174,7 @@ def refuse_rounded(values: pd.Index, subject: str, bits: int = 53) -> None:
 
 
 def refuse_spoilt_numbers(seen: Seen, name: str, otherwise: str = "") -> None:
-    """Raise if the labels look like measurements that were read as text."""
+    """Raise if the labels look like measurements that were read as text. ``otherwise`` ends the advice."""
     if seen.categories is not None or seen.values.dtype.kind == "b":
         return
     first = seen.values[:50].tolist()
@@ -180,23 +186,14 @@ def refuse_spoilt_numbers(seen: Seen, name: str, otherwise: str = "") -> None:
     only_blanks = 0 < len(words) <= len(_BLANKS) and {word.strip().lower() for word in words} <= _BLANKS
     mostly_numerals = numerals > max(_FEW_NUMERALS, 3 * len(words))
     if only_blanks or mostly_numerals or any(isinstance(value, float) for value in first):
-        found = (
+        what = (
             f"text, such as {', '.join(map(repr, words[:3]))}, among numbers"
             if len(words)
             else "numbers as text"
         )
         raise DataError(
-            f"Column {name!r} holds {found}. Convert it with pd.to_numeric(..., errors='coerce'){otherwise}."
+            f"Column {name!r} holds {what}. Convert it with pd.to_numeric(..., errors='coerce'){otherwise}."
         )
-
-
-_READERS: dict[str, Any] = {
-    r"[-+]?\d{1,100}": int,
-    r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?": lambda text: _number(Decimal(text)),
-    r"true|false": lambda text: text.lower() == "true",
-    r"\d{4}-\d\d-\d\d([ T]\d.*)?": pd.Timestamp,
-    r"-?\d+ days?\b.*": pd.Timedelta,
-}
 
 
 def recoded(labels: Labels, known: Sequence[Any], subject: str, strict: bool = False) -> Labels:
@@ -204,26 +201,26 @@ def recoded(labels: Labels, known: Sequence[Any], subject: str, strict: bool = F
 
     If ``strict``, labels of which none could be any of those known are refused.
     """
-    values, exact = labels.values.tolist(), set(map(comparable, known))
-    others = [at for at, value in enumerate(values) if comparable(value) not in exact]
-    if others or not isinstance(known[0], float):
+    values, exact = labels.values.tolist(), set(map(_comparable, known))
+    unmatched = [at for at, value in enumerate(values) if _comparable(value) not in exact]
+    if unmatched or not isinstance(known[0], float):
         refuse_rounded(labels.values, subject, 24 if labels.values.dtype == np.float32 else 53)
-    if not others:
+    if not unmatched:
         return labels
     by_meaning = defaultdict(list)
     for label in known:
         for meaning in _meanings(label):
             by_meaning[meaning].append(label)
-    for at in others:
+    for at in unmatched:
         value = plain(values[at])
         alike = (label for meaning in _meanings(value) for label in by_meaning.get(meaning, ()))
-        found = list(dict.fromkeys(label for label in alike if _may_be_converted(value, label)))
-        if found[1:]:
+        matches = list(dict.fromkeys(label for label in alike if _may_be_converted(value, label)))
+        if len(matches) > 1:
             raise DataError(
-                f"{subject} has {value!r}, which could be the fit's {found[0]!r} or {found[1]!r}. "
+                f"{subject} has {value!r}, which could be the fit's {matches[0]!r} or {matches[1]!r}. "
                 "Give it the type that it had at the fit."
             )
-        values[at] = found[0] if found else value
+        values[at] = matches[0] if matches else value
     result = Labels(labels.codes, pd.Index(values, dtype=object, tupleize_cols=False), labels.declared)
     if strict and (present := result.seen().values.tolist()):
         kinds = {_kind(meaning) for meaning in by_meaning}
@@ -236,13 +233,13 @@ def recoded(labels: Labels, known: Sequence[Any], subject: str, strict: bool = F
 
 
 def _number(value: Any) -> Any:
-    # A float32 is the same label as the float that it was rounded from.
+    """An int if it is whole. Any other is rounded to float32, to match a label that was stored as one."""
     with np.errstate(over="ignore"):
         return int(value) if np.isfinite(float(value)) and value == int(value) else float(np.float32(value))
 
 
 def _meanings(label: Any) -> list[Any]:
-    """What a label is whatever its type: a value, its text, or both."""
+    """The keys by which a label is matched across types: the value that it spells, its text, or both."""
     if isinstance(label, str):
         for pattern, read in _READERS.items():
             if re.fullmatch(pattern, label.strip(), re.IGNORECASE):
@@ -254,17 +251,18 @@ def _meanings(label: Any) -> list[Any]:
     if isinstance(label, bytes):
         return [label.decode(errors="replace")]
     as_text = uuid.UUID | pd.Period | pd.Interval | datetime.time | tuple
-    return [str(label) if isinstance(label, as_text) else comparable(label)]
+    return [str(label) if isinstance(label, as_text) else _comparable(label)]
 
 
 def _may_be_converted(one: Any, other: Any) -> bool:
     """Whether two labels with one meaning are one label. Two of one type, such as "07" and "7", are not."""
-    if isinstance(_meanings(one)[0], float) and (pair := (float(one), float(other)))[0] != pair[1]:
-        return float(np.float32(pair[0])) in pair
+    if isinstance(_meanings(one)[0], float) and float(one) != float(other):
+        return float(np.float32(float(one))) in (float(one), float(other))
     return type(one) is not type(other)
 
 
 def _kind(meaning: Any) -> Any:
+    """A meaning's broad type. Labels of different kinds can never match."""
     if isinstance(meaning, datetime.datetime):
         return datetime.datetime, meaning.tzinfo is None
     return next((kind for kind in (Number, datetime.timedelta) if isinstance(meaning, kind)), type(meaning))

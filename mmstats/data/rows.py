@@ -1,6 +1,7 @@
 """Some rows of a frame, read as numbers or labels whatever their dtypes.
 
-Dates on the clock that the fit used, so that one instant has one hour and one day.
+New rows are read by the `ColumnType` that each column had at the fit. So dates are put into the fit's time
+zone, in which one instant always has the same hour and day.
 """
 
 import datetime
@@ -18,52 +19,15 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.data.labels import Labels, count_rows, is_ordered_dictionary, plain, recoded
+from mmstats.data.labels import Labels, is_ordered_dictionary, plain, recoded
+from mmstats.display.numbers import count_of
 from mmstats.errors import MAX_MAGNITUDE, DataError
 from mmstats.formula.names import no_such_column
 from mmstats.formula.vocabulary import EXACT_FLOATS, Integers
 from mmstats.runtime.resources import threaded_map
 
 # The zone of dates that have none.
-NAIVE = "naive"
-
-
-def zone_of(column: pd.Series) -> str | None:
-    """The name of the time zone of a column of dates. Durations have none, nor do some rare zones."""
-    first = next(iter(column.dropna()), None)
-    if first is None or column.dtype.kind == "m" or isinstance(first, datetime.timedelta):
-        return None
-    if (zone := getattr(first, "tzinfo", None)) is None:
-        return NAIVE
-    # dateutil's zones are named by their files.
-    name = re.sub(r"tzfile\('(?:.*zoneinfo/)?(.*)'\)", r"\1", str(zone))
-    if not is_zone(name) and zone.utcoffset(None) is not None:
-        name = str(datetime.timezone(zone.utcoffset(None)))
-    return name if is_zone(name) else None
-
-
-def is_zone(name: str) -> bool:
-    """Whether it is `NAIVE`, an offset such as "UTC+01:00", or a name such as "Europe/Paris"."""
-    with suppress(zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-        return bool(re.fullmatch(rf"{NAIVE}|UTC([+-]\d\d:\d\d)?", name) or zoneinfo.ZoneInfo(name))
-    return False
-
-
-def as_times(values: pd.Index, zone: str | None, name: str) -> pd.Index:
-    """Dates in this zone, or durations. They have one unit, in case an expression makes a number of them."""
-    if values.dtype.kind == "m":
-        return values.as_unit("us")
-    aware = zone not in (None, NAIVE)
-    if zone is not None and len(values) and aware != (pd.Timestamp(values[0]).tz is not None):
-        had, has = (f"the time zone {zone}", "none") if aware else ("no time zone", "one")
-        raise DataError(
-            f"Column {name!r} had {had} at the fit, but has {has} now. Say what its clock times mean, as "
-            f"with data[{name!r}].dt.tz_localize({zone if aware else None!r})."
-        )
-    times = pd.to_datetime(values, utc=aware).as_unit("us")
-    return times.tz_convert(zone) if aware else times
-
-
+_NAIVE = "naive"
 # What pandas infers for objects that are dates or durations.
 TIME_TYPES = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
 _DTYPE_KINDS = {"i": "integer", "u": "integer", "f": "number", "b": "bool", "M": "time", "m": "time"}
@@ -81,7 +45,7 @@ _WIDENING = ("empty", "bool", "integer", "number", "time", "label")
 class ColumnType:
     """How a column was read at the fit, and so how it is read from new data.
 
-    A column of dates has a time ``zone``, which may be `NAIVE`. Without one, dates are read as they come.
+    A column of dates has a time ``zone``, which may be `_NAIVE`. Without one, dates are read as they come.
     """
 
     kind: str
@@ -119,6 +83,43 @@ def merge_types(parts: Sequence[ColumnType]) -> ColumnType:
     return ColumnType(kind, categories or None, any(part.ordered for part in parts), zone)
 
 
+def zone_of(column: pd.Series) -> str | None:
+    """The name of the time zone of a column of dates. None for durations, and for a zone that has no name."""
+    first = next(iter(column.dropna()), None)
+    if first is None or column.dtype.kind == "m" or isinstance(first, datetime.timedelta):
+        return None
+    if (zone := getattr(first, "tzinfo", None)) is None:
+        return _NAIVE
+    # dateutil's zones are named by their files.
+    name = re.sub(r"tzfile\('(?:.*zoneinfo/)?(.*)'\)", r"\1", str(zone))
+    if not is_zone(name) and zone.utcoffset(None) is not None:
+        name = str(datetime.timezone(zone.utcoffset(None)))
+    return name if is_zone(name) else None
+
+
+def is_zone(name: str) -> bool:
+    """Whether it is `_NAIVE`, an offset such as "UTC+01:00", or a name such as "Europe/Paris"."""
+    with suppress(zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        return bool(re.fullmatch(rf"{_NAIVE}|UTC([+-]\d\d:\d\d)?", name) or zoneinfo.ZoneInfo(name))
+    return False
+
+
+def _as_times(values: pd.Index, zone: str | None, name: str) -> pd.Index:
+    """Dates in this zone, or durations. All are in microseconds, so that an expression that makes a number of
+    them gets the same number from any data."""
+    if values.dtype.kind == "m":
+        return values.as_unit("us")
+    aware = zone not in (None, _NAIVE)
+    if zone is not None and len(values) and aware != (pd.Timestamp(values[0]).tz is not None):
+        had, has = (f"the time zone {zone}", "none") if aware else ("no time zone", "one")
+        raise DataError(
+            f"Column {name!r} had {had} at the fit, but has {has} now. Say what its clock times mean, as "
+            f"with data[{name!r}].dt.tz_localize({zone if aware else None!r})."
+        )
+    times = pd.to_datetime(values, utc=aware).as_unit("us")
+    return times.tz_convert(zone) if aware else times
+
+
 def to_numbers(column: pd.Series, name: str) -> Floats:
     """A column as float64 with NaN for missing values. It may be a view, so do not write to it."""
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iufb":
@@ -130,10 +131,10 @@ def to_numbers(column: pd.Series, name: str) -> Floats:
     numeric = np.array([isinstance(value, Real | Decimal | np.bool_) for value in values] + [True])
     if not numeric[labels.codes].all():
         words = pd.to_numeric(labels.values.astype(str), errors="coerce").isna()
-        worst = np.append(words, False)[labels.codes]
-        found = labels.describe(worst if worst.any() else ~numeric[labels.codes])
+        is_word = np.append(words, False)[labels.codes]
+        culprits = labels.describe(is_word if is_word.any() else ~numeric[labels.codes])
         raise DataError(
-            f"{name!r} must hold numbers, but has {found}. Correct it, or convert the column with "
+            f"{name!r} must hold numbers, but has {culprits}. Correct it, or convert the column with "
             "pd.to_numeric(..., errors='coerce')."
         )
     numbers = [float(value) if usable else np.nan for value, usable in zip(values, numeric, strict=False)]
@@ -157,8 +158,9 @@ def all_finite(values: Floats) -> bool:
 class FrameRows:
     """The rows of ``frame`` at the positions ``chosen``, or all of them.
 
-    ``columns`` starts with the arrays that were passed beside the frame, under names such as "<offset>".
-    It and the other caches cover the whole frame, so the rows that ``take`` gives share them.
+    ``columns`` starts with the arrays that were passed beside the frame, under names such as "<offset>". It
+    and the caches ``_labels`` and ``_finite`` cover the whole frame, so the rows that `take` gives share
+    them. ``_places`` is the inverse of ``chosen``: each row of the frame's position among these rows.
     """
 
     frame: pd.DataFrame
@@ -184,8 +186,8 @@ class FrameRows:
         )
 
     def reordered(self, order: Ints) -> "FrameRows":
-        """The same for many columns. If it is nearly all the frame, each row once, then to write each value
-        to its place is several times as quick as to fetch it."""
+        """Like `take`, but quicker if many columns will be read. When most of the frame is chosen, each row
+        once, to write each value to its place is several times as quick as to fetch it."""
         rows = self.take(order)
         if len(rows) < 0.5 * len(self.frame):
             return rows
@@ -256,7 +258,7 @@ class FrameRows:
                 )
             known = pd.Index(labels.values.tolist(), tupleize_cols=False)
             if column_type.kind == "time":
-                known = as_times(known, column_type.zone, name)
+                known = _as_times(known, column_type.zone, name)
             return pd.Series(known.array.take(labels.codes, allow_fill=True), name=name)
         labels = recoded(labels, column_type.categories, f"Column {name!r}")
         values = labels.values.tolist()
@@ -267,6 +269,7 @@ class FrameRows:
         )
 
     def _integers(self, name: str) -> pd.Series:
+        """A column that held integers at the fit, as `Integers` if it still does, and else as floats."""
         column = self.column(name) if self.chosen is None else self.column(name).iloc[self.chosen]
         if isinstance(column.dtype, np.dtype) and column.dtype.kind == "i":
             return Integers(column.to_numpy(np.int64, copy=True), name=name, copy=False)
@@ -294,8 +297,9 @@ class FrameRows:
         return np.isnan(values if self.chosen is None else values[self.chosen])
 
     def scan(self, threads: int) -> None:
-        """Find at once which numeric columns have no gap or infinity."""
-        names = [name for name, own in self.types.items() if own.numeric]
+        """Note, on several threads, which numeric columns have no gap or infinity, so that later checks skip
+        them."""
+        names = [name for name, column_type in self.types.items() if column_type.numeric]
         finite = threaded_map(lambda name: all_finite(to_numbers(self.column(name), name)), names, threads)
         self._finite.update(compress(names, list(finite)))
 
@@ -310,7 +314,7 @@ class FrameRows:
     def refuse(self, bad: Bools, problem: str, remedy: str) -> None:
         """Raise if any row is marked, saying how many are and where the first is."""
         if bad.any():
-            found = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1))
-            first = self.frame.index[found[0] if self.chosen is None else self.chosen[found[0]]]
+            marked = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1))
+            first = self.frame.index[marked[0] if self.chosen is None else self.chosen[marked[0]]]
             place = f"{self.frame.index.name or 'index'} {plain(first)!r}"
-            raise DataError(f"{problem} in {count_rows(len(found))}, first at {place}. {remedy}")
+            raise DataError(f"{problem} in {count_of(len(marked), 'row')}, first at {place}. {remedy}")

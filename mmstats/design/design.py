@@ -8,14 +8,15 @@ import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.data.expressions import Inputs, RowCounts, UsedRows, defined_rows, read_role, read_vector, spread
+from mmstats.data.expressions import Inputs, RowCounts, UsedRows, defined_rows, read_vector, spread
 from mmstats.data.frames import ARRAY, Arguments, as_frame, is_array
 from mmstats.data.labels import Labels
 from mmstats.data.response import Response, summed_offset
 from mmstats.data.rows import ColumnType, FrameRows
+from mmstats.data.weights import read_role
 from mmstats.design.groupings import Grouping, KMeansGroups, Search, SearchedGroups, hashed_clusters
 from mmstats.design.layout import Layout
-from mmstats.design.sample import Encoded, Recipe, Sample, encode_levels, encode_matrix
+from mmstats.design.sample import Encoded, Needed, Recipe, Sample, encode_levels, encode_matrix
 from mmstats.engine.basis import Span
 from mmstats.errors import MAX_COLUMNS, DataError, OptionError
 from mmstats.families import Family
@@ -28,12 +29,12 @@ from mmstats.terms.factor import Factor
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Design:
-    """A formula with its levels, knots and groups. It holds no rows; ``learn`` makes one.
+    """A formula with its levels, knots and groups. It holds no rows, and `design.learning` makes it.
 
-    ``response_means`` are those of the rows used and of the rows dropped, if these are many and differ.
-    The ``coded`` factors are terms of the model that are held as codes, and have no columns. Until a
-    ``search`` has been made, ``candidates`` has each column's groups, or None if it can have none. One that
-    is ``refitted`` was frozen from a fit of the "same" or of "other" rows.
+    ``response_means`` are the mean responses of the rows used and of the rows dropped, if many were dropped
+    and the two differ. The ``coded`` factors are terms of the model that are held as codes, and have no
+    columns. Until a ``search`` has been made, ``candidates`` has each column's groups, or None if it can have
+    none. A design that is ``refitted`` was frozen from a fit of the "same" or of "other" rows.
     """
 
     formula: str
@@ -90,16 +91,20 @@ class Design:
         return self.layout.spans
 
     @property
+    def model_terms(self) -> dict[str, Term]:
+        """The terms of the model's formula by their codes, with the coded factors last."""
+        return {**self.layout.terms, **self.coded}
+
+    @property
     def factor_levels(self) -> Mapping[str, tuple[Any, ...]]:
         """The levels of each factor, by its name in the formula."""
-        factors = (*self.layout.terms.values(), *self.coded.values())
-        return {factor.name: factor.levels for factor in factors if factor.levels is not None}
+        return {term.name: term.levels for term in self.model_terms.values() if term.levels is not None}
 
     @property
     def variables(self) -> tuple[str, ...]:
-        """The data columns that the features read."""
-        factors = (*self.layout.terms.values(), *self.coded.values())
-        return tuple(dict.fromkeys(name for factor in factors for name in factor.expression.columns))
+        """The data columns that the model's terms read."""
+        terms = self.model_terms.values()
+        return tuple(dict.fromkeys(name for term in terms for name in term.expression.columns))
 
     @property
     def layouts(self) -> list[Layout]:
@@ -109,37 +114,40 @@ class Design:
 
     @property
     def terms(self) -> dict[str, Term]:
-        """By their codes: the terms of all the layouts, those held as codes, and any that makes the
-        groups."""
-        terms = {code: term for layout in self.layouts for code, term in layout.terms.items()} | dict(
-            self.coded
-        )
+        """Every term by its code: those of all the layouts, the coded factors, and a search's `rule`."""
+        terms = {code: term for layout in self.layouts for code, term in layout.terms.items()}
+        terms.update(self.coded)
         return terms | {"<groups>": self.rule} if self.rule else terms
 
     @cached_property
     def tallied(self) -> list[Term]:
-        """The terms whose cells the rows carry along: first those held as codes, and last any without
-        levels."""
+        """The terms whose cells the rows carry: first the coded factors, and last any without levels."""
         names = {span.name for span in self.spans}
         terms = [term for term in self.layout.terms.values() if term.needs_cells(term.name in names)]
         return [*self.coded.values(), *sorted(terms, key=lambda term: term.levels is None)]
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
-        """All that a prediction evaluates: the factors' expressions, then the offsets."""
-        return *(factor.expression for factor in self.terms.values()), *self.offsets
+        """All that a prediction evaluates: the terms' expressions, then the offsets."""
+        return *(term.expression for term in self.terms.values()), *self.offsets
 
     @property
     def functions(self) -> dict[str, Any]:
         """The caller's own functions, by their names in the formula."""
         expressions = (*self.outcome.parts, *self.expressions)
-        return {name: function for item in expressions for name, function in item.functions.items()}
+        return {
+            name: function for expression in expressions for name, function in expression.functions.items()
+        }
+
+    @property
+    def group_columns(self) -> tuple[str, ...]:
+        """The data columns that hold the groups. There are none if the groups are computed."""
+        return self.grouping.columns if self.grouping else ()
 
     @property
     def columns_read(self) -> list[str]:
         """The data columns of the formulas, of the weights and other roles, and of the groups, once each."""
-        groups = self.grouping.columns if self.grouping else ()
-        return list(dict.fromkeys((*self.types, *self.role_columns.values(), *groups)))
+        return list(dict.fromkeys((*self.types, *self.role_columns.values(), *self.group_columns)))
 
     @property
     def group_name(self) -> str | None:
@@ -173,18 +181,17 @@ class Design:
 
     def sample(self, frame: Any) -> Sample:
         """The rows that a fit uses of one partition, which may be empty. Cluster codes are hashes."""
-        groups = self.grouping.columns if self.grouping else ()
-        for role, name in (*self.role_columns.items(), *(("groups", name) for name in groups)):
+        for role, name in (*self.role_columns.items(), *(("groups", name) for name in self.group_columns)):
             if is_array(name, role):
                 raise OptionError(f"{role} was an array, so other rows cannot be sampled. Make it a column.")
         return self.sample_of(self.select(FrameRows(as_frame(frame), self.types)), hashed_clusters)
 
     def select(self, rows: FrameRows) -> UsedRows:
         """Apply the fit's mask to some rows."""
-        groups = self.grouping.columns if self.grouping else ()
-        return Inputs(self.types, self.outcome.parts, self.expressions, self.role_columns, groups).select(
-            rows
+        inputs = Inputs(
+            self.types, self.outcome.parts, self.expressions, self.role_columns, self.group_columns
         )
+        return inputs.select(rows)
 
     def sample_of(self, used: UsedRows, code_clusters: Callable[[Labels], Ints]) -> Sample:
         """The sample of rows that have passed the mask."""
@@ -194,17 +201,11 @@ class Design:
             remedy = "Nothing can happen without exposure: correct or remove those rows."
             used.unexposed.refuse(events, f"The exposure is zero but {self.response} is not", remedy)
         y, trials = self.outcome.read(rows)
-        var_weights = read_role(rows, roles, "var_weights")
-        if self.outcome.proportion:
-            trials, var_weights = var_weights, None
-        kept = rows.positions
         return Sample(
             frame=rows.frame,
-            kept=kept,
+            kept=rows.positions,
             y=y,
-            trials=trials,
-            freq_weights=read_role(rows, roles, "freq_weights"),
-            var_weights=var_weights,
+            **self._weights(rows, roles, trials),
             offset=summed_offset(rows, roles, self.offsets),
             exposure=read_role(rows, roles, "exposure"),
             exposure_power=self.family.exposure_power,
@@ -226,18 +227,15 @@ class Design:
         groups: Any = None,
         response: bool = False,
         with_groups: bool = True,
-        needed: Bools | None = None,
-        gating_needed: Bools | None = None,
-        only_needed: bool = False,
-        coded_needed: Sequence[bool] | None = None,
+        needed: Needed | None = None,
     ) -> Encoded:
         """Arrays with a row for every row of ``new``, in order.
 
-        ``offset``, ``exposure`` and ``groups`` replace the columns named at the fit. An unseen group is an
-        error, has the code -1 (``unseen="pooled"``), or makes its row incomplete (``"nan"``). So it is with
-        an unseen level, which if pooled has the average effect. ``response=True`` also reads the response and
-        whichever weights the rows have. Whatever serves none of the columns marked ``needed`` may be absent,
-        missing or unseen, and with ``only_needed`` is not even read.
+        ``offset``, ``exposure`` and ``groups`` replace the columns named at the fit, and with
+        ``with_groups=False`` no group is read. An unseen group or level is an error, or makes its row
+        incomplete (``unseen="nan"``). If it is ``"pooled"``, the group has the code -1 and the level has the
+        average effect. ``response=True`` also reads the response and whichever weights the rows have. Without
+        ``needed``, every term must have a value.
         """
         if not isinstance(unseen, str) or unseen not in ("error", "pooled", "nan"):
             raise OptionError(f"unseen must be 'error', 'pooled' or 'nan', not {unseen!r}.")
@@ -247,28 +245,19 @@ class Design:
         )
         arguments = Arguments(frame.columns, frame)
         rows = FrameRows(frame, self.types, arguments.arrays)
-        total, complete = self._offset(rows, arguments, {"offset": offset, "exposure": exposure})
-        x, complete, partial = encode_matrix(self.layout, rows, complete, unseen, needed, only_needed)
-        gating = codes = levels = None
-        if self.coded:
-            levels, complete = encode_levels(list(self.coded.values()), rows, complete, unseen, coded_needed)
-        if self.gating_layout is not None:
-            gating, complete, more = encode_matrix(
-                self.gating_layout, rows, complete, unseen, gating_needed, only_needed
-            )
-            partial = partial | more
+        total_offset = self._offset(rows, arguments, {"offset": offset, "exposure": exposure})
+        encoded = self._encode_terms(rows, total_offset, unseen, needed or Needed())
         if with_groups and self.grouping is not None:
-            codes = self._groups(self.grouping, rows, arguments, groups, complete, unseen)
-            complete = complete if unseen == "pooled" else complete & (codes >= 0)
+            codes = _group_codes(self.grouping, rows, arguments, groups, encoded.complete, unseen)
+            complete = encoded.complete if unseen == "pooled" else encoded.complete & (codes >= 0)
             codes = np.where(codes < len(self.grouping.values), codes, -1)
+            encoded = replace(encoded, groups=codes, complete=complete)
         elif with_groups and groups is not None:
             raise OptionError("groups was passed, but the model was fitted without groups. Leave it out.")
-        for values in (x, total, gating):
+        for values in (encoded.x, encoded.offset, encoded.gating):
             if values is not None:
-                values[~complete] = 0.0
-        encoded = Encoded(
-            frame.index, x, complete, total, codes, gating, partial=partial & complete, codes=levels
-        )
+                values[~encoded.complete] = 0.0
+        encoded = replace(encoded, partial=encoded.partial & encoded.complete)
         return self._with_response(encoded, rows) if response else encoded
 
     def has_response(self, frame: pd.DataFrame) -> bool:
@@ -285,11 +274,11 @@ class Design:
             return None
         return read_role(FrameRows(frame, self.types, {}), self.roles, "var_weights")
 
-    def _offset(
-        self, rows: FrameRows, arguments: Arguments, given: Mapping[str, Any]
-    ) -> tuple[Floats, Bools]:
+    def _offset(self, rows: FrameRows, arguments: Arguments, passed: Mapping[str, Any]) -> Floats:
+        """The offsets plus the log of the exposure, NaN where any is missing. What was ``passed`` for a role
+        replaces the fit's column."""
         total = np.zeros(len(rows))
-        for role, value in given.items():
+        for role, value in passed.items():
             fitted = self.role_columns.get(role)
             if value is not None and fitted is None:
                 raise OptionError(
@@ -304,58 +293,68 @@ class Design:
         for expression in self.offsets:
             mask = defined_rows([expression], rows)
             total += spread(read_vector(expression, mask.remaining()), mask.keep, np.nan)
-        return total, ~np.isnan(total)
+        return total
 
-    @staticmethod
-    def _groups(
-        grouping: Grouping,
-        rows: FrameRows,
-        arguments: Arguments,
-        given: Any,
-        complete: Bools,
-        unseen: str,
-    ) -> Ints:
-        if isinstance(grouping, SearchedGroups) and given is not None:
-            raise OptionError(
-                "The segments were found by a search, and follow from the rows. Leave groups out."
+    def _encode_terms(self, rows: FrameRows, offset: Floats, unseen: str, needed: Needed) -> Encoded:
+        """The model's matrix, the coded factors' levels and the gating matrix, each read only in the rows
+        that are still complete."""
+        x, complete, partial = encode_matrix(
+            self.layout, rows, ~np.isnan(offset), unseen, needed.columns, needed.skip_others
+        )
+        gating = codes = None
+        if self.coded:
+            codes, complete = encode_levels(list(self.coded.values()), rows, complete, unseen, needed.coded)
+        if self.gating_layout is not None:
+            gating, complete, partial_gating = encode_matrix(
+                self.gating_layout, rows, complete, unseen, needed.gating, needed.skip_others
             )
-        if given is None and not grouping.columns:
-            return grouping.assign_new(rows, complete, unseen)
-        if given is None:
-            columns = tuple(_fitted_column(name, "groups", rows) for name in grouping.columns)
-        else:
-            columns, _ = arguments.groups(given)
-        if len(columns) != len(grouping.names):
-            raise OptionError(
-                f"groups must have {len(grouping.names)} columns, as at the fit, not {len(columns)}."
-            )
-        return grouping.codes(rows, columns, complete & (unseen == "error"), unseen == "pooled")
+            partial = partial | partial_gating
+        return Encoded(rows.frame.index, x, complete, offset, gating=gating, partial=partial, codes=codes)
+
+    def _weights(self, rows: FrameRows, roles: Mapping[str, str], trials: Floats | None) -> dict[str, Any]:
+        """The trials and the weights, by their fields' names. A proportion's var_weights are its trials."""
+        var_weights = read_role(rows, roles, "var_weights")
+        if self.outcome.proportion:
+            trials, var_weights = var_weights, None
+        freq_weights = read_role(rows, roles, "freq_weights")
+        return {"trials": trials, "freq_weights": freq_weights, "var_weights": var_weights}
 
     def _with_response(self, encoded: Encoded, rows: FrameRows) -> Encoded:
         mask = defined_rows(self.outcome.parts, rows)
         y, trials = self.outcome.read(mask.remaining())
         trials = None if trials is None else spread(trials, mask.keep, np.nan)
         named = {role: name for role, name in self.role_columns.items() if name in rows.frame.columns}
-        var_weights = read_role(rows, named, "var_weights")
-        if self.outcome.proportion:
-            trials, var_weights = var_weights, None
-        return replace(
-            encoded,
-            y=spread(y, mask.keep, np.nan),
-            trials=trials,
-            freq_weights=read_role(rows, named, "freq_weights"),
-            var_weights=var_weights,
-        )
+        return replace(encoded, y=spread(y, mask.keep, np.nan), **self._weights(rows, named, trials))
 
 
-def _cells(factors: Sequence[Term], rows: FrameRows) -> Ints | None:
-    cells: Any = np.empty((len(rows), len(factors)), np.int32)
-    for place, factor in enumerate(factors):
-        cells[:, place] = factor.cells(rows)
-        if factor.levels:
+def _cells(terms: Sequence[Term], rows: FrameRows) -> Ints | None:
+    """The cell of each row in each term (rows × terms), or None if there is no term."""
+    cells: Any = np.empty((len(rows), len(terms)), np.int32)
+    for place, term in enumerate(terms):
+        cells[:, place] = term.cells(rows)
+        if term.levels:
             remedy = "The fit that chose the bins saw no such row: drop them, or fit afresh."
-            rows.refuse(cells[:, place] == factor.n_cells, f"{factor.name} has no value", remedy)
-    return cells if factors else None
+            rows.refuse(cells[:, place] == term.n_cells, f"{term.name} has no value", remedy)
+    return cells if terms else None
+
+
+def _group_codes(
+    grouping: Grouping, rows: FrameRows, arguments: Arguments, passed: Any, complete: Bools, unseen: str
+) -> Ints:
+    """The group of each new row, from what was ``passed`` as ``groups=`` or else as at the fit."""
+    if isinstance(grouping, SearchedGroups) and passed is not None:
+        raise OptionError("The segments were found by a search, and follow from the rows. Leave groups out.")
+    if passed is None and not grouping.columns:
+        return grouping.assign_new(rows, complete, unseen)
+    if passed is None:
+        columns = tuple(_fitted_column(name, "groups", rows) for name in grouping.columns)
+    else:
+        columns, _ = arguments.groups(passed)
+    if len(columns) != len(grouping.names):
+        raise OptionError(
+            f"groups must have {len(grouping.names)} columns, as at the fit, not {len(columns)}."
+        )
+    return grouping.codes(rows, columns, complete & (unseen == "error"), unseen == "pooled")
 
 
 def _fitted_column(name: str, role: str, rows: FrameRows) -> str:

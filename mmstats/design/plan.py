@@ -19,10 +19,12 @@ from mmstats.terms.curve import SmoothCall
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """``terms`` has those of the "model", and of the "gating" and the k-means "segments" if there are any.
+    """A call of `fit`, with its formulas parsed and its arguments turned into names of columns.
 
-    ``in_columns`` names the terms that must have columns however many levels they have, or is None for all.
-    A ``search`` tries the ``candidates``, which are among the features.
+    ``features`` has each parsed term by its code. ``terms`` lists the main effects and interactions, as
+    tuples of codes, of the "model", and of the "gating" and the k-means "segments" if there are any.
+    ``in_columns`` names the terms that must have columns however many levels they have, or is None for all. A
+    ``search`` tries the ``candidates``, which are codes of features.
     """
 
     formula: str
@@ -43,12 +45,13 @@ class Plan:
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
-        """The features, then the offsets."""
+        """The features' expressions, then the offsets."""
         return *(feature.expression for feature in self.features.values()), *self.offsets
 
     @property
     def optional(self) -> tuple[str, ...]:
-        """The candidates, unless the caller named them."""
+        """The candidates that may be skipped if they cannot make groups: all, unless the caller named
+        them."""
         return self.candidates if self.search and self.search.candidates is None else ()
 
     @property
@@ -57,17 +60,19 @@ class Plan:
         return bool(self.kmeans or self.search)
 
     def with_functions(self, functions: Mapping[str, Any]) -> "Plan":
-        """The plan with these for the caller's own functions. Without them it pickles, whatever they are."""
+        """The plan with the caller's own functions replaced by these, or by None. With none, it always
+        pickles."""
 
-        def swap(item: Expression) -> Expression:
-            return replace(item, functions={name: functions.get(name) for name in item.functions})
+        def swap(expression: Expression) -> Expression:
+            return replace(expression, functions={name: functions.get(name) for name in expression.functions})
 
         return replace(
             self,
             responses=tuple(map(swap, self.responses)),
             offsets=tuple(map(swap, self.offsets)),
             features={
-                code: replace(item, expression=swap(item.expression)) for code, item in self.features.items()
+                code: replace(parsed, expression=swap(parsed.expression))
+                for code, parsed in self.features.items()
             },
         )
 
@@ -104,23 +109,19 @@ def make_plan(
         )
     search = groups if isinstance(groups, Search) else None
     kmeans = groups if isinstance(groups, KMeans) else None
-    if kmeans and not (
-        random_state is None or (isinstance(random_state, Integral) and int(random_state) >= 0)
-    ):
+    is_seed = random_state is None or (isinstance(random_state, Integral) and int(random_state) >= 0)
+    if kmeans and not is_seed:
         raise OptionError(f"random_state must be a whole number, zero or more, not {random_state!r}.")
     group_columns, group_names = ((), ()) if groups is None or kmeans or search else arguments.groups(groups)
 
-    taken = {
-        *named.values(),
-        *group_columns,
-        *(name for item in responses + offsets for name in item.columns),
-    }
+    taken = {*named.values(), *group_columns}
+    taken.update(name for expression in responses + offsets for name in expression.columns)
     dot = [name for name in scope.columns if name not in taken]
     sides = {"model": expand(parsed, scope.columns, dot)}
     if gating is not None:
         sides["gating"] = _gating(gating, scope, dot)
     if kmeans and kmeans.features:
-        sides["segments"] = _of_columns(kmeans.features)
+        sides["segments"] = _side_of_columns(kmeans.features)
     features, candidates = _features(list(sides.values()), scope, parsed), {}
     if search:
         # A column that was subtracted, as one that leaks the response is, must not come back as a segment.
@@ -148,13 +149,16 @@ def make_plan(
     )
 
 
-def _of_columns(names: Sequence[str]) -> Side:
+def _side_of_columns(names: Sequence[str]) -> Side:
+    """The right of a formula that has an intercept and each of these columns."""
     check_columns(len(names), "The list of columns")
     sources = {source.code: source for source in map(Source.of_column, names)}
     return Side(((), *((code,) for code in sources)), sources)
 
 
 def _candidates(names: Sequence[str], scope: Scope, taken: Collection[str]) -> dict[str, Feature]:
+    """Each candidate of a search as s() of its column, so that its survey has a histogram and keeps its
+    gaps."""
     check_columns(len(names), "The list of candidates")
     features = {}
     for name in names:
@@ -168,7 +172,7 @@ def _candidates(names: Sequence[str], scope: Scope, taken: Collection[str]) -> d
 
 def _gating(gating: Any, scope: Scope, dot: Sequence[str]) -> Side:
     if isinstance(gating, list | tuple) and all(isinstance(name, str) for name in gating):
-        return _of_columns(gating)
+        return _side_of_columns(gating)
     if not isinstance(gating, str):
         raise OptionError(
             f"gating must be a formula such as '~ x1 + x2' or a list of columns, not {gating!r}."
@@ -182,7 +186,8 @@ def _gating(gating: Any, scope: Scope, dot: Sequence[str]) -> Side:
 
 
 def _features(sides: Sequence[Side], scope: Scope, parsed: Formula) -> dict[str, Feature]:
-    """Subtracted expressions are compiled too, so that a slip in ``. - idd`` is noticed."""
+    """The parsed terms that the sides use, by code. Subtracted ones are compiled too, so that a slip such as
+    ``. - idd`` is noticed."""
     sources = {code: source for side in reversed(sides) for code, source in side.sources.items()}
     compiled = {code: scope.feature(source) for code, source in sources.items()}
     used = {code: compiled[code] for side in sides for term in side.terms for code in term}

@@ -1,11 +1,9 @@
-"""The rows that a fit uses.
-
-New rows as arrays: one row out for each row in.
-"""
+"""Rows as arrays. A `Sample` holds the rows that a fit uses, and an `Encoded` any rows that are to be
+predicted, with one row out for each row in."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,10 +20,11 @@ from mmstats.terms.factor import Factor
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """What it takes to build a matrix of the rows used, again and again, without keeping one.
+    """What it takes to build the design matrix of the rows used, again and again, without keeping it.
 
-    ``ready`` has the factors' codes, and whatever the caller's own functions gave: they may not pickle, and
-    may give something else later. All other numbers are read from the frame each time.
+    ``ready`` has the factors' level codes, and the values of terms that call the caller's own functions,
+    which may not pickle and may give something else later. All other numbers are read from the frame each
+    time.
     """
 
     layout: Layout
@@ -36,15 +35,15 @@ class Recipe:
     def prepare(cls, layout: Layout, rows: FrameRows) -> "Recipe":
         """Read what is worth keeping from the rows used."""
         ready: dict[str, Any] = {}
-        factors = dict(layout.terms)
-        for code, factor in layout.terms.items():
-            if factor.levels is not None:
-                ready[code] = factor.read(rows).astype(np.int16)
-            elif factor.expression.functions:
-                ready[code] = factor.read(rows)
-            if factor.expression.functions:
-                factors[code] = replace(factor, expression=replace(factor.expression, functions={}))
-        return cls(replace(layout, terms=factors), rows.types, ready)
+        terms = dict(layout.terms)
+        for code, term in layout.terms.items():
+            if term.levels is not None:
+                ready[code] = term.read(rows).astype(np.int16)
+            elif term.expression.functions:
+                ready[code] = term.read(rows)
+            if term.expression.functions:
+                terms[code] = replace(term, expression=replace(term.expression, functions={}))
+        return cls(replace(layout, terms=terms), rows.types, ready)
 
     def build(self, frame: pd.DataFrame, kept: Ints, order: Ints | None, threads: int = 1) -> Floats:
         """The matrix of the rows ``kept``, or of those at the positions ``order`` among them."""
@@ -62,15 +61,19 @@ class Recipe:
         return self.layout.assemble(len(rows), fetch, threads)
 
 
+def design_matrix(layout: Layout, rows: FrameRows) -> Floats:
+    """The matrix of rows that have passed a fit's mask."""
+    return Recipe.prepare(layout, rows).build(rows.frame, rows.positions, None)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Sample:
     """The rows at the positions ``kept`` of ``frame``, which is the caller's whole data.
 
     Every array has a value for each row used. A binomial ``y`` is a proportion, of ``trials`` if that is
-    given. ``offset`` does not include the exposure. ``arrays`` are the arguments that were not
-    columns. ``unread`` has the columns of a
-    polars frame that the fit did not convert, which ``frame`` has by name alone. ``cells`` (rows × factors)
-    is for the design's `tallied` factors, of which the first ``n_coded`` have no columns.
+    given. ``offset`` does not include the exposure. ``arrays`` and ``unread`` are those of the `InputTable`.
+    ``cells`` (rows × terms) has the cells of the design's `tallied` terms, of which the first ``n_coded`` are
+    the coded factors, and then those of a search's candidates.
     """
 
     frame: pd.DataFrame
@@ -115,7 +118,7 @@ class Sample:
         return self.features.build(self.frame, self.kept, order, threads)
 
     def gating_matrix(self, order: Ints | None = None) -> Floats | None:
-        """The same for the gating formula, or None if there is none."""
+        """A new matrix of the gating formula, or None if there is none."""
         return None if self.gating is None else self.gating.build(self.frame, self.kept, order)
 
 
@@ -142,78 +145,6 @@ class Encoded:
     codes: Ints | None = None
 
 
-def encode_matrix(
-    layout: Layout,
-    rows: FrameRows,
-    among: Bools,
-    unseen: str,
-    needed: Bools | None = None,
-    only: bool = False,
-) -> tuple[Floats, Bools, Bools]:
-    """The matrix, which of the rows ``among`` have its ``needed`` columns, and which lack any other.
-
-    With ``only``, no other is read.
-    """
-    optional = set() if needed is None else layout.terms.keys() - layout.terms_of(needed)
-    expressions = [factor.expression for code, factor in layout.terms.items() if code not in optional]
-    mask = defined_rows(expressions, rows, among)
-    defined = mask.remaining()
-    good, whole = np.ones((2, len(defined)), dtype=bool)
-
-    def fetch(code: str) -> Any:
-        factor = layout.terms[code]
-        if code in optional:
-            marks = whole
-            values, known = _absent(factor, defined) if only else _attempt(factor, defined, unseen)
-        else:
-            marks, (values, known) = good, _read(factor, defined, unseen)
-        if known is not None:
-            marks &= known
-        return values
-
-    x = layout.assemble(len(defined), fetch)
-    return spread(x, mask.keep, 0.0), spread(good, mask.keep, False), spread(~whole, mask.keep, False)
-
-
-def encode_levels(
-    factors: Sequence[Factor], rows: FrameRows, among: Bools, unseen: str, needed: Sequence[bool] | None
-) -> tuple[Ints, Bools]:
-    """The codes (rows × factors), and which of the rows ``among`` have those that are ``needed``. The others
-    are not read, and get the code of a new level."""
-    codes = np.tile([len(factor.levels or ()) for factor in factors], (len(rows), 1))
-    for place in np.flatnonzero([True] * len(factors) if needed is None else needed).tolist():
-        mask = defined_rows([factors[place].expression], rows, among)
-        codes[:, place] = spread(factors[place].read(mask.remaining(), unseen), mask.keep, -1)
-    return codes, among & (codes >= 0).all(axis=1)
-
-
-def _read(factor: Term, rows: FrameRows, unseen: str) -> tuple[Any, Any]:
-    """A factor's codes or numbers, and which rows have them. None means all."""
-    if factor.levels is not None:
-        codes = factor.read(rows, unseen)
-        return np.maximum(codes, 0), codes >= 0
-    values = factor.read(rows)
-    if factor.expression.column is None and not all_finite(values):
-        return np.nan_to_num(values), ~np.isnan(values).any(axis=1)
-    return values, None
-
-
-def _absent(factor: Term, rows: FrameRows) -> tuple[Any, Bools]:
-    """Stand-ins for a factor that no row has."""
-    shape = (len(rows), factor.width) if factor.levels is None else len(rows)
-    return np.broadcast_to(0.0 if factor.levels is None else 0, shape), np.zeros(len(rows), dtype=bool)
-
-
-def _attempt(factor: Term, rows: FrameRows, unseen: str) -> tuple[Any, Bools | None]:
-    """As `_read`, for a factor whose columns may be absent or hold anything."""
-    try:
-        mask = defined_rows([factor.expression], rows)
-        values, known = _read(factor, mask.remaining(), "pooled" if unseen == "pooled" else "nan")
-    except (DataError, FormulaError):
-        return _absent(factor, rows)
-    return spread(values, mask.keep, 0), mask.keep if known is None else spread(known, mask.keep, False)
-
-
 def total_offset(sample: Sample) -> Floats | None:
     """The offset plus the log of the exposure."""
     if sample.exposure is None:
@@ -225,12 +156,10 @@ def encode_sample(sample: Sample, rows: Ints | None = None) -> Encoded:
     """The rows used, or those at some positions among them, in the form that new rows take."""
     chosen = slice(None) if rows is None else rows
     x, offset = sample.matrix(rows), total_offset(sample)
-    given = {name: getattr(sample, name) for name in ("groups", "y", "trials", "freq_weights")}
-    vectors: dict[str, Any] = {
-        name: value[chosen]
-        for name, value in (given | {"var_weights": sample.precision}).items()
-        if value is not None
-    }
+
+    def taken(values: Any) -> Any:
+        return None if values is None else values[chosen]
+
     return Encoded(
         index=sample.index[chosen],
         x=x,
@@ -238,5 +167,95 @@ def encode_sample(sample: Sample, rows: Ints | None = None) -> Encoded:
         offset=np.zeros(len(x)) if offset is None else offset[chosen],
         gating=sample.gating_matrix(rows),
         codes=sample.cells[chosen, : sample.n_coded] if sample.cells is not None and sample.n_coded else None,
-        **vectors,
+        groups=taken(sample.groups),
+        y=taken(sample.y),
+        trials=taken(sample.trials),
+        freq_weights=taken(sample.freq_weights),
+        var_weights=taken(sample.precision),
     )
+
+
+class Needed(NamedTuple):
+    """What a model cannot do without: masks of the design's ``columns``, of the ``gating`` columns and of the
+    ``coded`` factors. None stands for all. A term that serves none of them may be absent, missing or unseen
+    in new rows, and with ``skip_others`` is not even read."""
+
+    columns: Bools | None = None
+    gating: Bools | None = None
+    coded: Bools | None = None
+    skip_others: bool = False
+
+
+def encode_matrix(
+    layout: Layout,
+    rows: FrameRows,
+    among: Bools,
+    unseen: str,
+    needed: Bools | None = None,
+    skip_others: bool = False,
+) -> tuple[Floats, Bools, Bools]:
+    """The design matrix of new rows, and two masks: the rows ``among`` those marked that have a value in all
+    the ``needed`` columns, and the rows that lack one in some other column. With ``skip_others``, the terms
+    of those other columns are not read."""
+    optional = set() if needed is None else layout.terms.keys() - layout.terms_of(needed)
+    expressions = [term.expression for code, term in layout.terms.items() if code not in optional]
+    mask = defined_rows(expressions, rows, among)
+    defined = mask.remaining()
+    has_needed, has_others = np.ones((2, len(defined)), dtype=bool)
+
+    def fetch(code: str) -> Any:
+        term = layout.terms[code]
+        if code not in optional:
+            values, known = _read(term, defined, unseen)
+        elif skip_others:
+            values, known = _stand_ins(term, defined)
+        else:
+            values, known = _read_if_possible(term, defined, unseen)
+        if known is not None:
+            marks = has_others if code in optional else has_needed
+            marks &= known
+        return values
+
+    x = layout.assemble(len(defined), fetch)
+    complete, partial = spread(has_needed, mask.keep, False), spread(~has_others, mask.keep, False)
+    return spread(x, mask.keep, 0.0), complete, partial
+
+
+def encode_levels(
+    factors: Sequence[Factor], rows: FrameRows, among: Bools, unseen: str, needed: Bools | None
+) -> tuple[Ints, Bools]:
+    """The level codes of the coded factors (rows × factors), and which of the rows ``among`` have all that
+    are ``needed``. A factor that is not needed is not read, and gets the code of a new level."""
+    codes = np.tile([len(factor.levels) for factor in factors], (len(rows), 1))
+    for place, factor in enumerate(factors):
+        if needed is None or needed[place]:
+            mask = defined_rows([factor.expression], rows, among)
+            codes[:, place] = spread(factor.read(mask.remaining(), unseen), mask.keep, -1)
+    return codes, among & (codes >= 0).all(axis=1)
+
+
+def _read(term: Term, rows: FrameRows, unseen: str) -> tuple[Any, Any]:
+    """A term's level codes or numbers, and which rows have them. None means all."""
+    if term.levels is not None:
+        codes = term.read(rows, unseen)
+        return np.maximum(codes, 0), codes >= 0
+    values = term.read(rows)
+    if term.expression.column is None and not all_finite(values):
+        return np.nan_to_num(values), ~np.isnan(values).any(axis=1)
+    return values, None
+
+
+def _stand_ins(term: Term, rows: FrameRows) -> tuple[Any, Bools]:
+    """Zeros in place of a term's values, and a mask that says that no row has them."""
+    shape = (len(rows), term.width) if term.levels is None else len(rows)
+    return np.broadcast_to(0.0 if term.levels is None else 0, shape), np.zeros(len(rows), dtype=bool)
+
+
+def _read_if_possible(term: Term, rows: FrameRows, unseen: str) -> tuple[Any, Bools | None]:
+    """Read a term whose data columns may be absent or hold anything. Rows that fail get zeros."""
+    try:
+        mask = defined_rows([term.expression], rows)
+        values, known = _read(term, mask.remaining(), "pooled" if unseen == "pooled" else "nan")
+    except (DataError, FormulaError):
+        return _stand_ins(term, rows)
+    return spread(values, mask.keep, 0), mask.keep if known is None else spread(known, mask.keep, False)

@@ -1,4 +1,5 @@
-"""Build an expression's tree, deciding once what each name means: a column, the caller's own, or ours."""
+"""Compile the text of an expression into our tree, deciding once what each name in it means: a column, the
+caller's own variable or function, or one of ours."""
 
 import ast
 import builtins
@@ -42,7 +43,7 @@ from mmstats.formula.tree import (
 )
 from mmstats.formula.vocabulary import BUILTINS, COMPARISONS, FUNCTIONS, MODULES, PYTHON, VALUES
 
-_PLAIN = (
+_CONSTANT_TYPES = (
     *(Number, str, bytes, type(None), list, tuple, set, frozenset, dict, range, np.ndarray, np.generic),
     *(pd.Series, pd.Index, pd.Interval, pd.Period, datetime.date, datetime.timedelta),
 )
@@ -55,6 +56,7 @@ _SYMBOLS: dict[type, str] = {
     **{ast.List: "list", ast.Tuple: "tuple", ast.Set: "set", ast.Subscript: "index", ast.IfExp: "if"},
 }
 _FACTOR_ARGUMENTS = {"C": ("data", "contrast", "levels"), "factor": ("data", "levels")}
+# What to write instead of a function that is unknown, or is allowed only in one place.
 _INSTEAD = {
     "ns": "cr(x, df=4, constraints='center')",
     "rcs": "cr(x, df=4, constraints='center')",
@@ -69,10 +71,11 @@ _INSTEAD = {
 
 @dataclass(frozen=True, eq=False)
 class Feature:
-    """An expression on the right of a formula, with what C(), s() or bins() says about it.
+    """A term as it was parsed, before it has learned anything from the rows.
 
-    It is ``base`` to the power ``power``, which tells that x is marginal to I(x**2). Advice quotes it as
-    it was ``typed``.
+    ``categorical``, ``contrast`` and ``levels`` come from C(), and ``call`` from a function such as s(). The
+    expression is ``base`` to the power ``power``, which tells that x is marginal to I(x**2). Advice quotes it
+    as it was ``typed``.
     """
 
     expression: Expression
@@ -92,7 +95,8 @@ def no_such_column(name: str, columns: Collection[str]) -> str:
     if nearest:
         return f"The data have no column {name!r}. Did you mean {folded[nearest[0]]!r}?"
     shown = ", ".join(repr(column) for column in list(columns)[:8]) or "none"
-    return f"The data have no column {name!r}. Their columns are {shown}{', ...' * (len(columns) > 8)}."
+    more = ", ..." if len(columns) > 8 else ""
+    return f"The data have no column {name!r}. Their columns are {shown}{more}."
 
 
 @dataclass(frozen=True)
@@ -102,17 +106,12 @@ class Scope:
     columns: Collection[str]
     namespace: Mapping[str, Any]
 
-    @property
-    def shapers(self) -> list[str]:
-        """Those of s and bins that the caller has not defined."""
-        return [name for name in TERM_FUNCTIONS if not callable(self.namespace.get(name))]
-
     def expression(self, source: Source) -> Expression:
         """Compile a response or an offset."""
-        feature = self.feature(source)
-        if feature.call:
-            raise source.error(f"{feature.call.function}() is for features, not for a response or an offset.")
-        return feature.expression
+        parsed = self.feature(source)
+        if parsed.call:
+            raise source.error(f"{parsed.call.function}() is for features, not for a response or an offset.")
+        return parsed.expression
 
     def feature(self, source: Source) -> Feature:
         """Compile an expression, keeping apart the arguments of an outermost C(), s() or bins()."""
@@ -124,9 +123,9 @@ class Scope:
         try:
             python = ast.parse(source.code, mode="eval").body
             python = _Elementwise().visit(python) if MARKER in source.code else python
-            feature = self._feature(python, source)
-            column = feature.expression.column if feature.call else None
-            return replace(feature, typed=source.typed if column is None else spelt(column))
+            parsed = self._parse_term(python, source)
+            column = parsed.expression.column if parsed.call else None
+            return replace(parsed, typed=source.typed if column is None else spelt(column))
         except (SyntaxError, UnicodeError):
             message = (
                 "This is not a valid expression. Join terms with +, and put a column name that has spaces or "
@@ -140,27 +139,28 @@ class Scope:
         except (RecursionError, MemoryError):
             raise LimitError(f"{source.name[:30]}... is too deeply nested. Compute it as a column.") from None
 
-    def _feature(self, tree: ast.expr, source: Source) -> Feature:
+    def _parse_term(self, tree: ast.expr, source: Source) -> Feature:
         function = (_dotted(tree.func) if isinstance(tree, ast.Call) else None) or ""
-        names = _FACTOR_ARGUMENTS.get(function) or (
-            TERM_FUNCTIONS[function].arguments() if function in self.shapers else None
-        )
+        # The caller's own function named s or bins comes before ours.
+        is_shaped = function in TERM_FUNCTIONS and not callable(self.namespace.get(function))
+        names = TERM_FUNCTIONS[function].arguments() if is_shaped else _FACTOR_ARGUMENTS.get(function)
         if not isinstance(tree, ast.Call) or names is None:
-            expression = self._reading_rows(tree, source)
+            expression = self._data_expression(tree, source)
             return Feature(expression, *as_power(expression.tree))
-        given = dict(zip(names, tree.args, strict=False))
-        given |= {str(item.arg): item.value for item in tree.keywords}
-        if "data" not in given or len(given) != len(tree.args + tree.keywords) or set(given) - set(names):
+        nodes = dict(zip(names, tree.args, strict=False))
+        nodes |= {str(keyword.arg): keyword.value for keyword in tree.keywords}
+        if "data" not in nodes or len(nodes) != len(tree.args + tree.keywords) or set(nodes) - set(names):
             raise source.error(f"Write {function}({', '.join(names)}); all but the first may be left out.")
-        data, is_shaped = given.pop("data"), function in TERM_FUNCTIONS
-        as_factor = is_shaped and isinstance(data, ast.Call) and _dotted(data.func) in _FACTOR_ARGUMENTS
-        inner = self._feature(data, source) if as_factor else Feature(self._reading_rows(data, source), None)
-        options = {name: self._option(node, source) for name, node in given.items()}
+        data = nodes.pop("data")
+        if is_shaped and isinstance(data, ast.Call) and _dotted(data.func) in _FACTOR_ARGUMENTS:
+            inner = self._parse_term(data, source)
+        else:
+            inner = Feature(self._data_expression(data, source), None)
+        options = {name: self._option(node, source) for name, node in nodes.items()}
         if is_shaped:
+            passed = {name: value for name, value in options.items() if value is not None}
             try:
-                call = TERM_FUNCTIONS[function].read(
-                    {name: value for name, value in options.items() if value is not None}
-                )
+                call = TERM_FUNCTIONS[function].read(passed)
             except (ValueError, TypeError) as error:
                 raise source.error(str(error)) from None
             expression = replace(inner.expression, keeps_gaps=True)
@@ -169,17 +169,21 @@ class Scope:
         if levels is not None and (not np.iterable(levels) or pd.Index(list(levels)).has_duplicates):
             raise source.error("levels must be a list without repeats.")
         levels = None if levels is None else tuple(levels)
-        return Feature(inner.expression, source.code, 1, True, picklable(options.get("contrast")), levels)
+        contrast = picklable(options.get("contrast"))
+        return Feature(inner.expression, source.code, categorical=True, contrast=contrast, levels=levels)
 
-    def _reading_rows(self, tree: ast.expr, source: Source) -> Expression:
+    def _data_expression(self, tree: ast.expr, source: Source) -> Expression:
+        """Compile an expression that must read a column."""
         expression = _Resolver(self, source).compile(tree)
         if not expression.columns:
-            name = next(iter(expression.constants), source.name)
-            advice = " A variable outside the data cannot be a term: add it as a column."
-            raise source.error(no_such_column(name, self.columns) + advice * bool(expression.constants))
+            message = no_such_column(next(iter(expression.constants), source.name), self.columns)
+            if expression.constants:
+                message += " A variable outside the data cannot be a term: add it as a column."
+            raise source.error(message)
         return expression
 
     def _option(self, tree: ast.expr, source: Source) -> Any:
+        """The value of an argument such as levels= or cuts=, which must not read a column."""
         expression = _Resolver(self, source).compile(tree)
         if expression.columns:
             raise source.error("Levels, contrasts and cuts cannot be computed from the data. Write them out.")
@@ -198,20 +202,21 @@ def _dotted(node: ast.AST) -> str | None:
 
 
 class _Elementwise(ast.NodeTransformer):
-    """Makes & and | again of the marked ``and`` and ``or`` that gave them R's precedence."""
+    """Restores & and |. To give them R's precedence, the lexer wrote ``a & b`` as ``a and MARKER and b``."""
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         symbol = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
         joined: list[ast.expr] = []
-        for value in (values := map(self.visit, node.values)):
-            joined.append(
-                ast.BinOp(joined.pop(), symbol, next(values)) if _dotted(value) == MARKER else value
-            )
-        return ast.BoolOp(node.op, joined) if joined[1:] else joined[0]
+        values = map(self.visit, node.values)
+        for value in values:
+            is_marker = _dotted(value) == MARKER
+            joined.append(ast.BinOp(joined.pop(), symbol, next(values)) if is_marker else value)
+        return ast.BoolOp(node.op, joined) if len(joined) > 1 else joined[0]
 
 
 class _Resolver:
-    """Turns Python's syntax tree into ours."""
+    """Turns Python's syntax tree into ours, and collects the caller's constants and functions that it
+    names."""
 
     def __init__(self, scope: Scope, source: Source) -> None:
         self.scope, self.source = scope, source
@@ -232,7 +237,8 @@ class _Resolver:
         return Expression(self.source.name, tree, self.constants, functions)
 
     def argument(self, node: ast.expr, for_python: bool) -> Syntax:
-        """Python's functions and methods cannot take an unknown truth, so they get Python's comparisons."""
+        """Convert an argument. Our comparisons are unknown where a value is missing, which Python's functions
+        and methods cannot take, so ``for_python`` keeps Python's comparisons inside it."""
         outer, self.for_python = self.for_python, for_python
         tree = self.convert(node)
         self.for_python = outer
@@ -256,8 +262,9 @@ class _Resolver:
                     Operator("fill", (call,)) if may_fill(call, self.functions) else mark_gap_tolerant(call)
                 )
             case ast.Compare(left, comparisons, rights):
-                symbol = ",".join(_SYMBOLS[type(each)] for each in comparisons)
-                symbol = PYTHON * (self.for_python and symbol in COMPARISONS) + symbol
+                symbol = ",".join(_SYMBOLS[type(comparison)] for comparison in comparisons)
+                if self.for_python and symbol in COMPARISONS:
+                    symbol = PYTHON + symbol
                 return Operator(symbol, tuple(map(self.convert, [left, *rights])))
             case ast.Slice(start, stop, step):
                 return Operator("slice", tuple(map(self.convert, [start, stop, step])))
@@ -269,10 +276,12 @@ class _Resolver:
         if operator := _SYMBOLS.get(type(getattr(node, "op", node))):
             operands = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
             return mark_gap_tolerant(Operator(operator, tuple(map(self.convert, operands))))
-        hollow = _Hollower(self, node)
-        return Opaque(ast.unparse(hollow.generic_visit(node)), tuple(hollow.args))
+        extractor = _OuterExtractor(self, node)
+        return Opaque(ast.unparse(extractor.generic_visit(node)), tuple(extractor.args))
 
     def call(self, node: ast.Call) -> Syntax:
+        """Convert a call. One that must learn from the rows, as center(x) and x.mean() do, becomes
+        `Learned`."""
         name = _dotted(node.func)
         function = self.resolve(name, called=True) if name else self.convert(node.func)
         ours = isinstance(function, Builtin) and (function.name in FUNCTIONS or function.name in TRANSFORMS)
@@ -283,11 +292,13 @@ class _Resolver:
                 only_ddof = not args and all(key == "ddof" for key, _ in keywords)
                 if not (kind in STATISTICS and only_ddof and columns_in(owner)):
                     return Method(owner, kind, args, keywords)
-                # pandas divides by n - 1, where NumPy divides by n.
-                args, keywords = (owner,), keywords or (("ddof", Constant(1)),) * (kind in ("std", "var"))
+                args = (owner,)
+                if not keywords and kind in ("std", "var"):
+                    # pandas divides by n - 1, where NumPy divides by n.
+                    keywords = (("ddof", Constant(1)),)
             case Given(kind) if is_stateful(self.functions.get(kind)):
                 pass
-            case Given(kind) if self.summarises(kind, node) and columns_in(*args):
+            case Given(kind) if self.is_statistic(kind, node) and columns_in(*args):
                 kind = kind.rpartition(".")[2]
             case Builtin(kind) if kind in TRANSFORMS:
                 pass
@@ -316,7 +327,7 @@ class _Resolver:
         function = self.functions.get(name, BUILTINS.get(name))
         return isinstance(function, np.ufunc) and len(call.args) > function.nin
 
-    def summarises(self, name: str, call: ast.Call) -> bool:
+    def is_statistic(self, name: str, call: ast.Call) -> bool:
         """Whether this is a call such as np.mean(x) or max(x)."""
         ours = (np.mean, np.var, np.std, np.min, np.median, np.max, min, max)
         known = name.rpartition(".")[2] in STATISTICS and self.functions.get(name) in ours
@@ -342,14 +353,14 @@ class _Resolver:
         is_function = called and not rest
         if root in self.scope.columns and not is_function and not (root in MODULES and rest):
             node = self.column(root)
-        elif self.callers_own(root, is_function):
-            node, rest = self.given(root, self.scope.namespace[root], rest)
+        elif self.is_callers(root, is_function):
+            node, rest = self.follow(root, self.scope.namespace[root], rest)
         elif root in MODULES:
-            node, rest = self.given(root, MODULES[root], rest)
+            node, rest = self.follow(root, MODULES[root], rest)
         elif root in VALUES or (is_function and (root in FUNCTIONS or root in TRANSFORMS)):
             node = Builtin(root)
         elif root in CONTRASTS or (is_function and hasattr(builtins, root)):
-            node, rest = self.given(root, CONTRASTS.get(root) or getattr(builtins, root), rest)
+            node, rest = self.follow(root, CONTRASTS.get(root) or getattr(builtins, root), rest)
         elif is_function:
             instead = _INSTEAD | {name: f"it outermost, as in {name}(log(x))" for name in TERM_FUNCTIONS}
             advice = f"Write {instead[root]}." if root in instead else "Define it before the fit, or use np."
@@ -359,7 +370,8 @@ class _Resolver:
             raise self.source.error(no_such_column(name, self.scope.columns))
         return reduce(Attribute, rest, node)
 
-    def callers_own(self, name: str, called: bool) -> bool:
+    def is_callers(self, name: str, called: bool) -> bool:
+        """Whether the name means the caller's own variable or function."""
         if name not in self.scope.namespace or name in MODULES:
             return False
         value = self.scope.namespace[name]
@@ -367,16 +379,16 @@ class _Resolver:
         namesake = name in FUNCTIONS and any(value is getattr(module, name, None) for module in (math, np))
         return not called or (callable(value) and name != "I" and not (namesake and value is not np.round))
 
-    def given(self, name: str, value: Any, rest: list[str]) -> tuple[Syntax, list[str]]:
+    def follow(self, name: str, value: Any, rest: list[str]) -> tuple[Syntax, list[str]]:
         """Follow a dotted name as far as a constant or a function, so that no module has to be kept."""
-        while rest and not isinstance(value, _PLAIN):
+        while rest and not isinstance(value, _CONSTANT_TYPES):
             for short, module in MODULES.items():
                 if value is module and f"{short}.{rest[0]}" in BUILTINS:
                     return Builtin(f"{short}.{rest[0]}"), rest[1:]
             if not hasattr(value, rest[0]):
                 raise self.source.error(f"{name} has no attribute {rest[0]!r}.")
             name, value, rest = f"{name}.{rest[0]}", getattr(value, rest[0]), rest[1:]
-        if isinstance(value, _PLAIN):
+        if isinstance(value, _CONSTANT_TYPES):
             self.constants[name] = copy.deepcopy(value)
             return Given(name), rest
         if BUILTINS.get(known := f"np.{getattr(value, '__name__', '')}") is value:
@@ -388,8 +400,9 @@ class _Resolver:
         return Given(name), rest
 
 
-class _Hollower(ast.NodeTransformer):
-    """Takes out of a lambda, a comprehension or an f-string whatever does not need its own variables."""
+class _OuterExtractor(ast.NodeTransformer):
+    """Takes out of a lambda, a comprehension or an f-string each part that uses none of its local variables.
+    The parts are converted and listed in ``args``, and ``_arg(i)`` stands in their place."""
 
     def __init__(self, resolver: _Resolver, root: ast.expr) -> None:
         self.resolver = resolver
@@ -402,9 +415,9 @@ class _Hollower(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Name | ast.Attribute | ast.Call) and self.is_outer(node):
-            return self.taken(self.resolver.convert(node))
+            return self.placeholder(self.resolver.convert(node))
         if isinstance(node, ast.Call) and (name := _dotted(node.func)) and self.is_outer(node.func):
-            node.func = self.taken(self.resolver.resolve(name, called=True))
+            node.func = self.placeholder(self.resolver.resolve(name, called=True))
             node.args, node.keywords = list(map(self.visit, node.args)), list(map(self.visit, node.keywords))
             return node
         return self.generic_visit(node)
@@ -412,6 +425,6 @@ class _Hollower(ast.NodeTransformer):
     def is_outer(self, root: ast.expr) -> bool:
         return not any(isinstance(node, ast.Name) and node.id in self.local for node in ast.walk(root))
 
-    def taken(self, arg: Syntax) -> ast.expr:
+    def placeholder(self, arg: Syntax) -> ast.expr:
         self.args.append(arg)
         return ast.parse(f"_arg({len(self.args) - 1})", mode="eval").body

@@ -22,7 +22,7 @@ from mmstats.runtime.lazy import cached_property
 
 
 class Score(NamedTuple):
-    """A value for each set, and an influence for each row."""
+    """A measure's value in each set, and each row's influence on the value of its set."""
 
     value: Floats
     influence: Floats
@@ -30,7 +30,8 @@ class Score(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class HeldOutRows:
-    """Held-out rows, one for each time that a row was scored, sorted into ``size`` sets by ``sets``.
+    """Held-out rows, one for each time that a row was scored. ``sets`` puts each into one of ``size`` sets,
+    which are measured apart.
 
     ``rows`` is the frequency weight, ``count`` is that × trials, and ``weight`` is that × var_weights.
     """
@@ -46,12 +47,10 @@ class HeldOutRows:
     size: int
 
     def total(self, values: Floats) -> Floats:
-        """Sums by set."""
-        return (
-            values.sum(keepdims=True, dtype=float)
-            if self.size == 1
-            else np.bincount(self.sets, values, self.size).astype(float)
-        )
+        """The sum of the values in each set."""
+        if self.size == 1:
+            return values.sum(keepdims=True, dtype=float)
+        return np.bincount(self.sets, values, self.size).astype(float)
 
     def ratio(self, top: Floats, bottom: Floats) -> Score:
         """Σ top / Σ bottom."""
@@ -65,7 +64,7 @@ class HeldOutRows:
 
     @cached_property
     def cells(self) -> tuple[Ints, Ints]:
-        """A code for the rows of one set in one fold, and each such cell's set."""
+        """Each row's stratum, which is its pair of set and fold, and each stratum's set."""
         folds = int(self.fold.max()) + 1
         codes, keys = pd.factorize(self.sets * folds + self.fold)
         return codes, keys // folds
@@ -82,9 +81,9 @@ def measure(held: HeldOutRows, predictor: Floats, log_density: Floats | None = N
         if log_density is not None:
             scores["log_loss"] = held.ratio(-held.rows * log_density, held.count)
         if family.has_trials:
-            scores["auc"] = concordance(held, mean, w * y, w * (1 - y))
+            scores["auc"] = _concordance(held, mean, w * y, w * (1 - y))
             scores["gini"] = _gini(scores["auc"])
-            scores["ks"] = _largest_gap(held, mean, w * y, w * (1 - y))
+            scores["ks"] = _kolmogorov_smirnov(held, mean, w * y, w * (1 - y))
             scores["brier"] = held.average(y * (1 - mean) ** 2 + (1 - y) * mean**2)
         else:
             squared = held.average((y - mean) ** 2)
@@ -92,43 +91,43 @@ def measure(held: HeldOutRows, predictor: Floats, log_density: Floats | None = N
             scores["rmse"] = Score(root, squared.influence / (2 * root[held.sets]))
             scores["mae"] = held.average(np.abs(y - mean))
         if family.is_unbounded:
-            left = held.ratio(w * deviance, w * (y - held.average(y).value[held.sets]) ** 2)
-            scores["r2"] = Score(1 - left.value, -left.influence)
+            unexplained = held.ratio(w * deviance, w * (y - held.average(y).value[held.sets]) ** 2)
+            scores["r2"] = Score(1 - unexplained.value, -unexplained.influence)
         elif not family.has_trials:
             # Under a log link the offset is a log exposure, and it is the rates that are ranked.
             rates, exposure = (predictor, np.exp(held.offset)) if family.link.is_multiplicative else (mean, 1)
-            scores["gini"] = _gini(concordance(held, rates, w * y, w * exposure))
-        scores["calibration_slope"] = _slope(held, predictor)
+            scores["gini"] = _gini(_concordance(held, rates, w * y, w * exposure))
+        scores["calibration_slope"] = _calibration_slope(held, predictor)
         return scores | level_measure(held, mean)
 
 
 def level_measure(held: HeldOutRows, mean: Floats) -> dict[str, Score]:
-    """How far the outcomes lie above the predictions: as a ratio or, if they can be negative, a
-    difference."""
+    """Calibration in the large: observed over expected or, if the response can be negative, the mean
+    error."""
     with np.errstate(all="ignore"):
         if held.family.is_unbounded:
             return {"mean_error": held.average(held.y - mean)}
         return {"observed_expected": held.ratio(held.weight * held.y, held.weight * mean)}
 
 
-def concordance(held: HeldOutRows, rank: Floats, events: Floats, others: Floats) -> Score:
+def _concordance(held: HeldOutRows, rank: Floats, events: Floats, others: Floats) -> Score:
     """The chance that an event outranks one of the others, with ties halved: the AUC.
 
     Only rows of one fold are compared, and the folds are then averaged. Across folds, a fold with more events
     leaves fewer to learn from and so gets lower predictions, which pulls the AUC of noise below a half.
     """
-    cells, owner = held.cells
-    (events_under, events_tied), (others_under, others_tied) = _shares_below(cells, rank, events, others)
+    strata, set_of = held.cells
+    (events_under, events_tied), (others_under, others_tied) = _shares_below(strata, rank, events, others)
     beats, loses = others_under + others_tied / 2, 1 - events_under - events_tied / 2
-    events, others = _shares(cells, events), _shares(cells, others)
-    areas = np.bincount(cells, events * beats)
-    sizes = np.where(np.isnan(areas), 0, np.bincount(cells, held.weight))
-    sizes = sizes / np.bincount(owner, sizes, held.size)[owner]
-    value = np.bincount(owner, sizes * np.nan_to_num(areas), held.size).astype(float)
-    value[np.bincount(owner, minlength=held.size) == 0] = np.nan
+    events, others = _shares(strata, events), _shares(strata, others)
+    areas = np.bincount(strata, events * beats)
+    sizes = np.where(np.isnan(areas), 0, np.bincount(strata, held.weight))
+    sizes = sizes / np.bincount(set_of, sizes, held.size)[set_of]
+    value = np.bincount(set_of, sizes * np.nan_to_num(areas), held.size).astype(float)
+    value[np.bincount(set_of, minlength=held.size) == 0] = np.nan
     # This centre makes a fold's influences add up to its own distance from the average.
-    centre = (areas + value[owner])[cells] / 2
-    influence = sizes[cells] * (events * (beats - centre) + others * (loses - centre))
+    centre = (areas + value[set_of])[strata] / 2
+    influence = sizes[strata] * (events * (beats - centre) + others * (loses - centre))
     return Score(value, np.nan_to_num(influence))
 
 
@@ -137,26 +136,27 @@ def _gini(area: Score) -> Score:
 
 
 def _shares(codes: Ints, weights: Floats) -> Floats:
+    """Each row's share of the weight of the rows that have its code."""
     return weights / np.bincount(codes, weights)[codes]
 
 
 def _shares_below(codes: Ints, rank: Floats, *weights: Floats) -> Iterator[tuple[Floats, Floats]]:
-    """For each kind of weight: the share of each row's code that ranks below it, and that ties with it."""
+    """For each of the ``weights``: among the rows with its own code, the share that ranks below each row, and
+    the share that ties with it."""
     # Two sorts of the fastest kinds take a quarter of the time of lexsort.
     order = np.argsort(rank)
     order = order[np.argsort(codes.astype(np.min_scalar_type(codes.max()))[order], kind="stable")]
     sorted_codes, sorted_ranks = codes[order], rank[order]
-    starts = np.append(
-        True, (sorted_codes[1:] != sorted_codes[:-1]) | (sorted_ranks[1:] != sorted_ranks[:-1])
-    )
+    changes = (sorted_codes[1:] != sorted_codes[:-1]) | (sorted_ranks[1:] != sorted_ranks[:-1])
+    starts = np.append(True, changes)
     ties = np.empty(len(order), dtype=np.intp)
     ties[order] = np.cumsum(starts) - 1
-    tied = pd.DataFrame({at: np.bincount(ties, _shares(codes, each)) for at, each in enumerate(weights)})
+    tied = pd.DataFrame({at: np.bincount(ties, _shares(codes, weight)) for at, weight in enumerate(weights)})
     under = tied.groupby(sorted_codes[starts]).cumsum() - tied
     return ((under[at].to_numpy()[ties], tied[at].to_numpy()[ties]) for at in tied)
 
 
-def _largest_gap(held: HeldOutRows, rank: Floats, events: Floats, others: Floats) -> Score:
+def _kolmogorov_smirnov(held: HeldOutRows, rank: Floats, events: Floats, others: Floats) -> Score:
     """Kolmogorov and Smirnov's statistic: the most by which the ROC curve rises above the diagonal."""
     gaps = np.subtract(*(under + tied for under, tied in _shares_below(held.sets, rank, others, events)))
     most, cut = np.full(held.size, -np.inf), np.full(held.size, np.nan)
@@ -168,14 +168,14 @@ def _largest_gap(held: HeldOutRows, rank: Floats, events: Floats, others: Floats
     return Score(hits.value - alarms.value, hits.influence - alarms.influence)
 
 
-def _slope(held: HeldOutRows, predictor: Floats) -> Score:
+def _calibration_slope(held: HeldOutRows, predictor: Floats) -> Score:
     """The coefficient of the linear predictor in a GLM of the held-out responses. 1 is right, and less means
     that the predictions are too extreme."""
-    cells, owner = held.cells
-    by_cell = pd.Series(predictor).groupby(cells)
-    ranges = (by_cell.max() - by_cell.min()).to_numpy()
+    strata, set_of = held.cells
+    by_stratum = pd.Series(predictor).groupby(strata)
+    ranges = (by_stratum.max() - by_stratum.min()).to_numpy()
     # Predictions that differ only between folds have a slope that is an artefact of the folds.
-    varies = np.bincount(owner, ranges > 1e-9 * np.abs(predictor).max(), held.size) > 0
+    varies = np.bincount(set_of, ranges > 1e-9 * np.abs(predictor).max(), held.size) > 0
     nothing = Score(np.full(held.size, np.nan), np.zeros(len(predictor)))
     if not varies.any():
         return nothing

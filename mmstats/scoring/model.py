@@ -1,26 +1,22 @@
-"""The scoring model: all that a prediction needs, and nothing else.
-
-Predictions for a Dask frame, through its own methods, so that Dask need not be imported.
-
-Rows that a result can predict, beside the data that they came from.
-"""
+"""The scoring model, which holds all that a prediction needs and nothing else, and the rows that it
+scores."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.data.expressions import read_role
 from mmstats.data.frames import Arguments
 from mmstats.data.rows import FrameRows
+from mmstats.data.weights import LineWeights, line_weights, read_role
 from mmstats.design.design import Design
 from mmstats.design.groupings import KMeansGroups
-from mmstats.design.sample import Encoded, Sample
+from mmstats.design.sample import Encoded, Needed, Sample
 from mmstats.errors import DataError, OptionError
 from mmstats.families import Family
 from mmstats.models.mixture.parameters import normalise
@@ -29,13 +25,15 @@ from mmstats.runtime.lazy import cached_property
 
 @dataclass(frozen=True, eq=False)
 class ScoringModel:
-    """``coefs`` is models × columns. ``family`` differs from the design's only by an estimated shape.
+    """``coefs`` is models × columns. ``family`` is the design's, with any parameter that the fit estimated.
 
-    One model has nothing more. With groups, ``assignment`` gives each group's model, and ``pooled`` the
-    coefficients for any other group. ``shifts`` are added to the groups' intercepts, if they have their own.
+    With groups, ``assignment`` gives each group's model, and ``pooled`` the coefficients for any other group.
+    ``shifts`` are added to the groups' intercepts, if they have their own.
+
     A mixture averages its models' means. Their weights are the softmax of ``gate`` (models × a constant and
     the gating columns) or, for a known group, its row of ``membership``.
-    ``effects`` has those of each coded factor's levels, which all the models share.
+
+    ``effects`` has the random intercepts of each coded factor, which all the models share.
     """
 
     design: Design
@@ -59,12 +57,12 @@ class ScoringModel:
 
     @property
     def all_coefs(self) -> Floats:
-        """Each model's and then, with groups, those of any other group."""
+        """Each model's coefficients and then, with groups, a row for any group that the fit never saw."""
         return self.coefs if self.pooled is None else np.vstack([self.coefs, self.pooled])
 
     @property
     def group_coefs(self) -> Floats:
-        """Groups × columns, in a fit with groups."""
+        """The coefficients of each group (groups × columns), with its own intercept if it has one."""
         assert self.assignment is not None
         coefs = self.coefs[self.assignment]
         if self.shifts is not None:
@@ -76,7 +74,7 @@ class ScoringModel:
         return ScoringModel(self.design, self.family, coefs[None], effects=self.effects)
 
     def predict(self, new: Any, *, which: str = "mean", **given: Any) -> pd.Series:
-        """A prediction for each row of a frame. ``given`` is as for `Design.encode`."""
+        """A prediction for each row of a frame. The other keywords go to `Design.encode`."""
         return self.predict_encoded(self.encode(new, only_needed=True, **given), which)
 
     def predict_encoded(self, encoded: Encoded, which: str = "mean") -> pd.Series:
@@ -84,29 +82,26 @@ class ScoringModel:
         eta = self.eta(encoded)
         return pd.Series(eta if which == "linear" else self.family.mean(eta), encoded.index)
 
-    def encode(self, new: Any, **given: Any) -> Encoded:
-        """The rows of a frame as arrays. A term whose coefficients are all 0 is not needed."""
+    def encode(self, new: Any, only_needed: bool = False, **given: Any) -> Encoded:
+        """The rows of a frame as arrays. A term whose coefficients are all 0 may be absent or missing, and
+        with ``only_needed`` is not read. The other keywords go to `Design.encode`."""
         if given.get("groups") is not None and self.is_single:
             raise OptionError("groups was passed, but this is one model for all rows. Leave it out.")
-        needed, of_gate = self.needed()
         return self.design.encode(
-            new,
-            with_groups=not self.is_single,
-            needed=needed,
-            gating_needed=of_gate,
-            coded_needed=[bool(own.any()) for own in self.effects],
-            **given,
+            new, with_groups=not self.is_single, needed=self.needed(only_needed), **given
         )
 
-    def needed(self) -> tuple[Any, Any]:
-        """Which columns of the design, and of any gate, have a coefficient other than 0."""
-        return self.all_coefs.any(axis=0), None if self.gate is None else self.gate[:, 1:].any(axis=0)
+    def needed(self, skip_others: bool = False) -> Needed:
+        """The columns of the design and of any gate, and the coded factors, that have a nonzero effect."""
+        gating = None if self.gate is None else np.asarray(self.gate[:, 1:].any(axis=0))
+        coded = np.array([effects.any() for effects in self.effects], dtype=bool)
+        return Needed(np.asarray(self.all_coefs.any(axis=0)), gating, coded, skip_others)
 
     def inputs(self) -> set[str]:
         """The data columns without which it cannot predict."""
-        design, (needed, of_gate) = self.design, self.needed()
+        design, needed = self.design, self.needed()
         names = {name for role, name in design.role_columns.items() if role in ("offset", "exposure")}
-        marked = [(design.layout, needed), (design.gating_layout, of_gate)]
+        marked = [(design.layout, needed.columns), (design.gating_layout, needed.gating)]
         if design.grouping is not None and not self.is_single:
             names.update(design.grouping.columns)
             names.update(design.rule.expression.columns if design.rule else ())
@@ -118,12 +113,9 @@ class ScoringModel:
             if layout is not None
             for code in (layout.terms if marks is None else layout.terms_of(marks))
         ]
-        expressions += [
-            each.expression
-            for each, own in zip(design.coded.values(), self.effects, strict=True)
-            if own.any()
-        ]
-        return names.union(*(item.columns for item in (*expressions, *design.offsets)))
+        coded = zip(design.coded.values(), self.effects, strict=True)
+        expressions += [factor.expression for factor, effects in coded if effects.any()]
+        return names.union(*(expression.columns for expression in (*expressions, *design.offsets)))
 
     def eta(self, encoded: Encoded) -> Floats:
         """Each row's linear predictor with its offset; NaN if the row is incomplete."""
@@ -152,7 +144,9 @@ class ScoringModel:
         """What the coded factors add to each row's linear predictor. A new level adds nothing."""
         if encoded.codes is None:
             return 0.0
-        return sum(np.append(own, 0)[codes] for own, codes in zip(self.effects, encoded.codes.T, strict=True))
+        return sum(
+            np.append(effects, 0)[codes] for effects, codes in zip(self.effects, encoded.codes.T, strict=True)
+        )
 
     def model_of(self, encoded: Encoded) -> Ints:
         """Each row's model in a fit with groups. An unseen group gets the number after the last model's."""
@@ -164,7 +158,8 @@ class ScoringModel:
         return self.coefs @ encoded.x.T + _finite_offset(encoded)
 
     def chances(self, encoded: Encoded) -> Floats:
-        """Membership (models × rows) before the response is seen. A single model has all of it."""
+        """The probability that each row belongs to each model (models × rows), before its response is
+        seen."""
         if self.gate is None:
             return np.ones((1, len(encoded.x)))
         shares = normalise(self.gate @ gating_columns(encoded).T)[0]
@@ -191,39 +186,24 @@ def _finite_offset(encoded: Encoded) -> Floats:
 
 
 def predict_partitions(model: ScoringModel, frame: Any, given: Mapping[str, Any], **options: Any) -> Any:
-    """A lazy Series of predictions. ``given`` has the offset, exposure and groups."""
-    design = model.design
-    needed = {
-        *design.types,
-        *design.role_columns.values(),
-        *(design.grouping.columns if design.grouping else ()),
-    }
+    """A lazy Series of predictions for a Dask frame, made through its own methods so that Dask need not be
+    imported. ``given`` has the offset, exposure and groups."""
+    needed = set(model.design.columns_read)
     for argument, value in given.items():
         names = value if argument == "groups" and isinstance(value, list | tuple) else [value]
         if not all(name is None or isinstance(name, str | Real) for name in names):
             raise OptionError(f"With a Dask frame, {argument} must be the name of a column.")
         needed.update(map(str, names))
-    each: Callable[[pd.DataFrame], pd.Series] = partial(model.predict, **given, **options)
+    predict: Callable[[pd.DataFrame], pd.Series] = partial(model.predict, **given, **options)
     # A frame with no rows shows a missing column or a bad option now, and not at compute().
-    meta = each(frame._meta)
+    meta = predict(frame._meta)
     columns = dict.fromkeys(name for name in frame.columns if str(name) in needed)
-    return frame[list(columns)].map_partitions(each, meta=meta)
+    return frame[list(columns)].map_partitions(predict, meta=meta)
 
 
-class Weights(NamedTuple):
-    """Each line's frequency weight ``rows``; ``cases``, which is that × trials; and ``weight``, which is that
-    × var_weights. One that rests on a missing value is 0."""
-
-    rows: Floats
-    cases: Floats
-    weight: Floats
-
-
-def weights_of(lines: Encoded | Sample) -> Weights:
-    found = [np.ones(len(lines.index))]
-    for each in (lines.freq_weights, lines.trials, lines.var_weights):
-        found.append(found[-1] if each is None else found[-1] * np.nan_to_num(each))
-    return Weights(*found[1:])
+def weights_of(lines: Encoded | Sample) -> LineWeights:
+    """The rows, cases and weight that each line stands for."""
+    return line_weights(len(lines.index), lines.freq_weights, lines.trials, lines.var_weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,7 +220,7 @@ class ScoredRows:
 
     @classmethod
     def of(cls, model: ScoringModel, frame: pd.DataFrame, **given: Any) -> "ScoredRows":
-        """All the rows, with any response and weights that they have. ``given`` is as for `Design.encode`."""
+        """All the rows, with any response and weights that they have. The keywords go to `Design.encode`."""
         design = model.design
         encoded = model.encode(frame, response=design.has_response(frame), **given)
         if encoded.y is None:
@@ -252,19 +232,21 @@ class ScoredRows:
         return cls(frame, np.arange(len(frame)), encoded)
 
     def predictable(self) -> "ScoredRows":
-        if not (usable := self.encoded.complete & np.isfinite(self.encoded.offset)).any():
+        """Those of the rows that are complete and have some exposure."""
+        usable = self.encoded.complete & np.isfinite(self.encoded.offset)
+        if not usable.any():
             raise DataError("No row can be predicted: there are none, or each lacks a feature.")
         return self.where(usable)
 
     def within(self, marked: Bools) -> "ScoredRows":
-        """Those in the marked part of the whole frame, which becomes their whole."""
-        found = self.where(marked[self.kept])
-        return ScoredRows(self.whole[marked], (np.cumsum(marked) - 1)[found.kept], found.encoded)
+        """Those of the rows that lie in the marked part of ``whole``, which becomes their whole frame."""
+        inside = self.where(marked[self.kept])
+        return ScoredRows(self.whole[marked], (np.cumsum(marked) - 1)[inside.kept], inside.encoded)
 
     def where(self, marked: Bools) -> "ScoredRows":
         if marked.all():
             return self
-        values = {each.name: getattr(self.encoded, each.name) for each in fields(Encoded)}
+        values = {field.name: getattr(self.encoded, field.name) for field in fields(Encoded)}
         taken = {name: value[marked] for name, value in values.items() if np.ndim(value)}
         return ScoredRows(self.whole, self.kept[marked], replace(self.encoded, **taken))
 
@@ -272,8 +254,5 @@ class ScoredRows:
         """A column, or an array with a value for each of the caller's rows, at these rows."""
         arguments = Arguments(self.whole.columns, self.whole)
         name = arguments.column(argument, value)
-        return (
-            (arguments.arrays[name] if name in arguments.arrays else self.whole[name])
-            .iloc[self.kept]
-            .reset_index(drop=True)
-        )
+        column = arguments.arrays[name] if name in arguments.arrays else self.whole[name]
+        return column.iloc[self.kept].reset_index(drop=True)

@@ -1,15 +1,14 @@
-"""Coarse tables of some rows under a model: how it fits them, and how their features are spread. They hold no
-row.
+"""Coarse tables of some rows under a model: how well it fits them, and how their features are spread.
 
-A fit keeps those of its own rows, and `evaluate` sets those of new rows beside them.
-
-What a fit keeps of its own rows, for its rating table and for evaluating new ones.
+They hold no row. A fit keeps those of its own rows as its `Development`, from which the rating table takes
+its totals, and beside which `evaluate` sets the `Snapshot` of new rows.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,21 +25,27 @@ from mmstats.scoring.metrics import HeldOutRows, level_measure, measure
 from mmstats.scoring.model import ScoredRows, ScoringModel, weights_of
 from mmstats.terms.base import Term
 
+# The name of the spread of the linear predictor.
 SCORE = "(score)"
-BANDS = 10
+# The most bands into which a number is cut.
+_BANDS = 10
 # A figure of fewer rows than this is no guide, and would say much of each of them.
-FEWEST_ROWS = 20
+_FEWEST_ROWS = 20
 # Cuts are placed on at most so many values.
 _MOST_VALUES = 20_000
+# The measures that are kept for each segment.
 _BY_SEGMENT = ("gini", "r2", "calibration_slope", "observed_expected", "mean_error")
-_MISSING, _NEW = -2, -1
+# The code of a missing value. That of a level which the fit never saw is -1.
+_MISSING = -2
+# The snapshot of more rows than this is of a random sample of about so many.
+_MOST_ROWS = 200_000
 
 
 @dataclass(frozen=True, eq=False)
 class Spread:
-    """A feature's weight in each of the bands that ``cuts`` make, or else at each level, among the rows that
-    could be scored. Of all the rows, so many were ``missing``, and so many ``new`` to the fit. ``single``
-    counts the levels seen just once."""
+    """The distribution of a feature. ``counts`` is the weight of the scored rows in each of the bands that
+    ``cuts`` make, or else at each level. Of all the lines, so many were ``missing``, and so many had a level
+    ``new`` to the fit. ``single`` counts the levels seen just once."""
 
     name: str
     cuts: Floats | None
@@ -86,191 +91,28 @@ class Snapshot:
 
     @classmethod
     def of(cls, model: ScoringModel, rows: ScoredRows, like: "Snapshot | None" = None) -> "Snapshot":
-        """``rows`` are those that can be predicted of their whole frame. The bands are those of ``like``, or
-        new ones."""
+        """The snapshot of ``rows``, all of which can be predicted. Numbers are cut into the same bands as in
+        ``like``, if that is given."""
         if not len(rows.kept):
             return cls(float(len(rows.whole)), 0.0, 0.0, (), ())
         design, encoded = model.design, rows.encoded
         weight = weights_of(encoded).rows
-        cuts = None if like is None else {each.name: each.cuts for each in like.spreads}
-        score, count = model.predictor(encoded), int(np.clip(len(weight) // FEWEST_ROWS, 1, BANDS))
+        score, clusters, sizes = model.predictor(encoded), _clusters(design, rows), _sizes(model, rows)
         is_sampled = "sampling_weights" in design.roles or bool((weight % 1).any())
-        clusters, sizes = _clusters(design, rows), _sizes(model, rows)
         mass = weight * sizes
-
-        def tallied(name: str, x: Floats | None, codes: Ints | None, size: int = 0) -> Spread:
-            own: Any = None
-            if x is not None:
-                own = _cuts(x[rows.kept], mass, count) if cuts is None else cuts[name]
-                codes = np.where(np.isnan(x), _MISSING, cuts_reached(own, x))
-                size = len(own) + 1
-            assert codes is not None
-            lines = np.bincount(codes + 2, minlength=size + 2)
-            counts = np.bincount(codes[rows.kept] + 2, mass, size + 2)[2:].astype(float)
-            return Spread(
-                name,
-                own,
-                counts,
-                float(lines[0]),
-                float(lines[1]),
-                float(np.count_nonzero(lines[2:] == 1) * (x is None)),
-            )
-
-        whole = np.full(len(rows.whole), np.nan)
-        whole[rows.kept] = score
-        spreads = [tallied(SCORE, whole, None)]
-        spreads += [
-            tallied(*feature) for feature in _features(design, rows) if cuts is None or feature[0] in cuts
-        ]
-        # Kish's effective size. The trials or the exposure of one row share its features, so they are one
-        # unit.
+        spreads = _spreads(design, rows, score, mass, like)
+        # Kish's effective size. The trials or the exposure of one row share its features, so they count once.
         totals = mass if clusters is None else np.bincount(clusters, mass)
         squares = totals @ totals if is_sampled or clusters is not None else mass @ sizes
         effective = mass.sum() * (mass.sum() / squares)
-        performance = _performance(
-            model,
-            rows,
-            score,
-            cuts_reached(np.asarray(spreads[0].cuts), score),
-            len(spreads[0].counts),
-            clusters,
-            is_sampled,
-        )
-        return cls(float(len(rows.whole)), float(len(weight)), float(effective), tuple(spreads), performance)
-
-
-def _sizes(model: ScoringModel, rows: ScoredRows) -> Floats:
-    """Each line's trials and exposure, over their average. A line that lacks its trials is an average one."""
-    encoded, sizes = rows.encoded, np.ones(len(rows.kept))
-    if model.family.link.is_multiplicative:
-        sizes = np.exp(encoded.offset - encoded.offset.max())
-    if encoded.trials is not None and (encoded.trials > 0).any():
-        sizes = sizes * np.nan_to_num(encoded.trials, nan=float(np.nanmean(encoded.trials)))
-    return sizes / sizes.mean()
-
-
-def _cuts(x: Floats, weight: Floats, count: int) -> Floats:
-    picks = (
-        slice(None)
-        if len(x) <= _MOST_VALUES
-        else np.random.default_rng(0).integers(len(x), size=_MOST_VALUES)
-    )
-    found = Histogram.of(np.where(np.isinf(x[picks]), np.nan, x[picks]), weight[picks])
-    return np.array(found.cuts(count) if count > 1 and len(found.values) else [], dtype=float)
-
-
-def _clusters(design: Design, rows: ScoredRows) -> Ints | None:
-    name = design.role_columns.get("clusters")
-    return pd.factorize(rows.frame[name], use_na_sentinel=False)[0] if name in rows.whole.columns else None
-
-
-def _features(design: Design, rows: ScoredRows) -> Iterator[tuple[str, Floats | None, Ints | None, int]]:
-    """For each feature that the whole frame has: its name, and its numbers or its levels with their
-    number."""
-    frame, seen = FrameRows(rows.whole, design.types), set()
-    for factor in design.terms.values():
-        expression = factor.expression
-        numbers = [name for name in expression.columns if design.types[name].numeric]
-        by_level = factor.labels is not None and (expression.column is not None or not numbers)
-        for name in [expression.column or expression.name] if by_level else numbers:
-            if name not in seen:
-                seen.add(name)
-                # The model has been applied to these rows, so only the column of a dropped term can fail.
-                with suppress(DataError, FormulaError):
-                    yield (
-                        (name, None, _levels(factor, frame), len(factor.labels or ()))
-                        if by_level
-                        else (name, frame.numbers(name), None, 0)
-                    )
-    if (
-        (grouping := design.grouping)
-        and grouping.columns
-        and set(grouping.columns) <= set(rows.whole.columns)
-        and design.group_name not in seen
-    ):
-        codes = grouping.codes(frame, grouping.columns, np.zeros(len(frame), dtype=bool))
-        yield (
-            design.group_name or "",
-            None,
-            np.where(rows.whole[list(grouping.columns)].isna().any(axis=1), _MISSING, codes),
-            len(grouping.values),
-        )
-
-
-def _levels(factor: Term, rows: FrameRows) -> Ints:
-    mask = rows_with_value(factor.expression, rows)
-    return spread(factor.cells(mask.remaining(), "nan"), mask.keep, _MISSING)
-
-
-def _performance(
-    model: ScoringModel,
-    rows: ScoredRows,
-    score: Floats,
-    bands: Ints,
-    n_bands: int,
-    clusters: Ints | None,
-    is_sampled: bool,
-) -> tuple[Performance, ...]:
-    encoded, (repeats, count, weight) = rows.encoded, weights_of(rows.encoded)
-    if encoded.y is None or not (known := np.isfinite(encoded.y) & (weight > 0)).any():
-        return ()
-    y, offset, repeats, count, weight = (
-        each[known] for each in (encoded.y, encoded.offset, repeats, count, weight)
-    )
-    independent = np.ones(len(y)) if is_sampled else repeats
-    segments = (0 * bands, 1) if model.pooled is None else (model.model_of(encoded), len(model.coefs) + 1)
-    found: list[Performance] = []
-    for sets, size in ((0 * bands, 1), segments, (bands, n_bands)):
-        if len(found) == size == 1:
-            found.append(found[0])
-            continue
-        held = HeldOutRows(
-            model.family, y, weight, count, repeats, offset, 0 * sets[known], sets[known], size
-        )
-        found.append(
-            _of_sets(
-                held, score[known], None if clusters is None else clusters[known], independent, len(found) < 2
-            )
-        )
-    found[1] = replace(found[1], figures=tuple(each for each in found[1].figures if each.name in _BY_SEGMENT))
-    return tuple(found)
-
-
-def _of_sets(
-    held: HeldOutRows, score: Floats, clusters: Ints | None, independent: Floats, in_full: bool
-) -> Performance:
-    """Each line is so many ``independent`` rows, unless there are clusters."""
-    mean, rows = held.family.mean(score + held.offset), held.total(independent)
-    scores = measure(held, score) if in_full else level_measure(held, mean)
-    codes, owner, units = np.arange(len(score)), held.sets, rows
-    if clusters is not None:
-        codes, keys = pd.factorize(clusters * held.size + held.sets)
-        owner, independent = keys % held.size, np.ones(len(keys))
-        units = np.bincount(owner, minlength=held.size).astype(float)
-    shown = np.where(
-        held.total(held.count if held.family.has_trials else independent[codes]) >= FEWEST_ROWS, 1, np.nan
-    )
-    figures = []
-    for name, (values, influence) in scores.items():
-        with np.errstate(all="ignore"):
-            variance = (
-                np.bincount(owner, np.bincount(codes, influence) ** 2 / independent, held.size)
-                * units
-                / (units - 1)
-            )
-        figures.append(Figure(name, values * shown, np.sqrt(np.where(units > 1, variance, np.nan)) * shown))
-    weight, observed, expected = (held.total(held.weight * each) * shown for each in (1.0, held.y, mean))
-    return Performance(rows, units, weight, observed, expected, tuple(figures))
-
-
-# The snapshot of more rows than this is of a random sample of about so many.
-MOST_ROWS = 200_000
+        performance = _performance(model, rows, score, np.asarray(spreads[0].cuts), clusters, is_sampled)
+        return cls(float(len(rows.whole)), float(len(weight)), float(effective), spreads, performance)
 
 
 @dataclass(frozen=True, eq=False)
 class LevelTotals:
-    """Of each level or bin of the factor with this ``name``. Events and exposure are None where they do not
-    apply."""
+    """The totals at each level or bin of the factor with this ``name``. Events and exposure are None where
+    they do not apply."""
 
     name: str
     rows: Floats
@@ -291,15 +133,12 @@ class Development:
         return cls(Lazy(snapshot_of, scoring, sample), Lazy(level_totals, scoring.design, sample))
 
 
-def thinned(size: int, total: int, seed: int = 0) -> Bools:
-    """Which of some rows, of ``total`` in all, the snapshot is of."""
-    return np.random.default_rng(seed).random(size) * total < MOST_ROWS
-
-
 def level_totals(design: Design, sample: Sample) -> tuple[LevelTotals, ...]:
-    """With sampling weights, ``rows`` counts lines, and the others are weighted."""
+    """The totals of each term that has levels. With sampling weights, ``rows`` counts lines, and the other
+    totals are weighted."""
     rows, ones = FrameRows(sample.frame, design.types, chosen=sample.kept), np.ones(len(sample.y))
-    (_, count, weight), size = weights_of(sample), sample.exposure
+    _, count, weight = weights_of(sample)
+    size = sample.exposure
     if sample.offset is not None and design.family.link.is_multiplicative:
         size = np.exp(sample.offset) * (ones if size is None else size)
     values = (
@@ -307,29 +146,29 @@ def level_totals(design: Design, sample: Sample) -> tuple[LevelTotals, ...]:
         weight * sample.y if design.family.counts_events else None,
         None if size is None and sample.var_weights is None else weight * (ones if size is None else size),
     )
-    found = []
-    for code, factor in (*design.layout.terms.items(), *design.coded.items()):
-        if factor.levels:
-            codes = sample.features.ready[code] if code in sample.features.ready else factor.read(rows)
+    tables = []
+    for code, term in design.model_terms.items():
+        if term.levels:
+            codes = sample.features.ready[code] if code in sample.features.ready else term.read(rows)
             totals: list[Any] = [
-                None if each is None else np.bincount(codes, each, len(factor.levels)) for each in values
+                None if x is None else np.bincount(codes, x, len(term.levels)) for x in values
             ]
-            found.append(LevelTotals(factor.name, *totals))
-    return tuple(found)
+            tables.append(LevelTotals(term.name, *totals))
+    return tuple(tables)
 
 
 def joined_totals(parts: Sequence[tuple[LevelTotals, ...]]) -> tuple[LevelTotals, ...]:
-    """Those of several partitions together."""
+    """Add up the totals of several partitions."""
 
     def total(values: list[Any]) -> Any:
         return None if values[0] is None else np.sum(values, axis=0)
 
     return tuple(
         LevelTotals(
-            own[0].name,
-            *(total([getattr(each, name) for each in own]) for name in ("rows", "events", "exposure")),
+            tables[0].name,
+            *(total([getattr(table, name) for table in tables]) for name in ("rows", "events", "exposure")),
         )
-        for own in zip(*parts, strict=True)
+        for tables in zip(*parts, strict=True)
     )
 
 
@@ -337,8 +176,154 @@ def snapshot_of(scoring: ScoringModel, sample: Sample) -> Snapshot:
     """The snapshot of a fit's own rows. Array arguments become columns, as they are in any rows that a fit is
     repeated on."""
     chosen = thinned(len(sample.frame), len(sample.kept))
-    own = np.flatnonzero(chosen[sample.kept])
+    positions = np.flatnonzero(chosen[sample.kept])
     whole = sample.frame[[name for name in scoring.design.columns_read if name in sample.frame]]
     whole = whole.assign(**{name: values.array for name, values in sample.arrays.items()})[chosen]
-    rows = ScoredRows(whole, (np.cumsum(chosen) - 1)[sample.kept[own]], encode_sample(sample, own))
+    rows = ScoredRows(
+        whole, (np.cumsum(chosen) - 1)[sample.kept[positions]], encode_sample(sample, positions)
+    )
     return Snapshot.of(scoring, rows)
+
+
+def thinned(size: int, total: int, seed: int = 0) -> Bools:
+    """Draw which of ``size`` rows go into the snapshot of ``total`` rows in all."""
+    return np.random.default_rng(seed).random(size) * total < _MOST_ROWS
+
+
+def _sizes(model: ScoringModel, rows: ScoredRows) -> Floats:
+    """Each line's trials × exposure, divided by the average. Missing trials count as the average."""
+    encoded, sizes = rows.encoded, np.ones(len(rows.kept))
+    if model.family.link.is_multiplicative:
+        sizes = np.exp(encoded.offset - encoded.offset.max())
+    if encoded.trials is not None and (encoded.trials > 0).any():
+        sizes = sizes * np.nan_to_num(encoded.trials, nan=float(np.nanmean(encoded.trials)))
+    return sizes / sizes.mean()
+
+
+class _Feature(NamedTuple):
+    """A value for each row of the whole frame: numbers or, if there are ``n_levels``, the codes of levels."""
+
+    name: str
+    values: Any
+    n_levels: int | None = None
+
+
+def _spreads(
+    design: Design, rows: ScoredRows, score: Floats, mass: Floats, like: Snapshot | None
+) -> tuple[Spread, ...]:
+    """The spread of the score and then of each feature, in which each scored row counts by its ``mass``."""
+    known_cuts = None if like is None else {old.name: old.cuts for old in like.spreads}
+    n_bands = int(np.clip(len(mass) // _FEWEST_ROWS, 1, _BANDS))
+    scores = np.full(len(rows.whole), np.nan)
+    scores[rows.kept] = score
+
+    def tally(name: str, values: Any, n_levels: int | None = None) -> Spread:
+        cuts: Any = None
+        if n_levels is None:
+            cuts = _cuts(values[rows.kept], mass, n_bands) if known_cuts is None else known_cuts[name]
+            codes, size = np.where(np.isnan(values), _MISSING, cuts_reached(cuts, values)), len(cuts) + 1
+        else:
+            codes, size = values, n_levels
+        # Missing values and new levels take the first two places.
+        lines = np.bincount(codes + 2, minlength=size + 2)
+        counts = np.bincount(codes[rows.kept] + 2, mass, size + 2)[2:].astype(float)
+        single = 0 if n_levels is None else np.count_nonzero(lines[2:] == 1)
+        return Spread(name, cuts, counts, float(lines[0]), float(lines[1]), float(single))
+
+    features = (f for f in _features(design, rows) if known_cuts is None or f.name in known_cuts)
+    return tally(SCORE, scores), *starmap(tally, features)
+
+
+def _cuts(x: Floats, weight: Floats, n_bands: int) -> Floats:
+    """Round cut points that part the finite values into bands of about equal weight."""
+    if len(x) > _MOST_VALUES:
+        picks = np.random.default_rng(0).integers(len(x), size=_MOST_VALUES)
+        x, weight = x[picks], weight[picks]
+    histogram = Histogram.of(np.where(np.isinf(x), np.nan, x), weight)
+    return np.array(histogram.cuts(n_bands) if n_bands > 1 and len(histogram.values) else [], dtype=float)
+
+
+def _clusters(design: Design, rows: ScoredRows) -> Ints | None:
+    name = design.role_columns.get("clusters")
+    return pd.factorize(rows.frame[name], use_na_sentinel=False)[0] if name in rows.whole.columns else None
+
+
+def _features(design: Design, rows: ScoredRows) -> Iterator[_Feature]:
+    """Each numeric column and each factor that the terms read and the frame has, and then the groups."""
+    frame, seen = FrameRows(rows.whole, design.types), set()
+    for term in design.terms.values():
+        expression = term.expression
+        numbers = [name for name in expression.columns if design.types[name].numeric]
+        by_level = term.labels is not None and (expression.column is not None or not numbers)
+        for name in [expression.column or expression.name] if by_level else numbers:
+            if name not in seen:
+                seen.add(name)
+                # The model has been applied to these rows, so only the column of a dropped term can fail.
+                with suppress(DataError, FormulaError):
+                    yield _levels(name, term, frame) if by_level else _Feature(name, frame.numbers(name))
+    grouping, columns = design.grouping, list(design.group_columns)
+    if grouping and columns and set(columns) <= set(rows.whole.columns) and design.group_name not in seen:
+        codes = grouping.codes(frame, columns, np.zeros(len(frame), dtype=bool))
+        codes = np.where(rows.whole[columns].isna().any(axis=1), _MISSING, codes)
+        yield _Feature(design.group_name or "", codes, len(grouping.values))
+
+
+def _levels(name: str, factor: Term, rows: FrameRows) -> _Feature:
+    mask = rows_with_value(factor.expression, rows)
+    codes = spread(factor.cells(mask.remaining(), "nan"), mask.keep, _MISSING)
+    return _Feature(name, codes, len(factor.labels or ()))
+
+
+def _performance(
+    model: ScoringModel,
+    rows: ScoredRows,
+    score: Floats,
+    cuts: Floats,
+    clusters: Ints | None,
+    is_sampled: bool,
+) -> tuple[Performance, ...]:
+    """The performance in all the rows, by segment, and by the bands that ``cuts`` make of the score."""
+    encoded, weights = rows.encoded, weights_of(rows.encoded)
+    if encoded.y is None or not (known := np.isfinite(encoded.y) & (weights.weight > 0)).any():
+        return ()
+    y, offset, score, repeats, count, weight = (
+        values[known] for values in (encoded.y, encoded.offset, score, *weights)
+    )
+    clusters = None if clusters is None else clusters[known]
+    independent, zeros = np.ones(len(y)) if is_sampled else repeats, np.zeros(len(y), np.intp)
+
+    def by_set(sets: Ints, size: int, in_full: bool) -> Performance:
+        held = HeldOutRows(model.family, y, weight, count, repeats, offset, fold=zeros, sets=sets, size=size)
+        return _of_sets(held, score, clusters, independent, in_full)
+
+    overall = by_segment = by_set(zeros, 1, in_full=True)
+    if model.pooled is not None:
+        by_segment = by_set(model.model_of(encoded)[known], len(model.coefs) + 1, in_full=True)
+    figures = tuple(figure for figure in by_segment.figures if figure.name in _BY_SEGMENT)
+    by_band = by_set(cuts_reached(cuts, score), len(cuts) + 1, in_full=False)
+    return overall, replace(by_segment, figures=figures), by_band
+
+
+def _of_sets(
+    held: HeldOutRows, score: Floats, clusters: Ints | None, independent: Floats, in_full: bool
+) -> Performance:
+    """The performance in each set: all the measures if ``in_full``, and else only `level_measure`. For the
+    standard errors, each cluster is one observation or, without clusters, each line is so many
+    ``independent`` ones."""
+    mean, rows = held.family.mean(score + held.offset), held.total(independent)
+    scores = measure(held, score) if in_full else level_measure(held, mean)
+    codes, set_of, units = np.arange(len(score)), held.sets, rows
+    if clusters is not None:
+        codes, keys = pd.factorize(clusters * held.size + held.sets)
+        set_of, independent = keys % held.size, np.ones(len(keys))
+        units = np.bincount(set_of, minlength=held.size).astype(float)
+    sizes = held.total(held.count if held.family.has_trials else independent[codes])
+    shown = np.where(sizes >= _FEWEST_ROWS, 1, np.nan)
+    figures = []
+    for name, (values, influence) in scores.items():
+        with np.errstate(all="ignore"):
+            squares = np.bincount(set_of, np.bincount(codes, influence) ** 2 / independent, held.size)
+            variance = squares * units / (units - 1)
+        figures.append(Figure(name, values * shown, np.sqrt(np.where(units > 1, variance, np.nan)) * shown))
+    weight, observed, expected = (held.total(held.weight * x) * shown for x in (1.0, held.y, mean))
+    return Performance(rows, units, weight, observed, expected, tuple(figures))

@@ -6,5 +6,6 @@ from mmstats.terms.curve import Curve
 from mmstats.terms.factor import Factor
 from mmstats.terms.line import Line
 
-# A saved term is of the first kind that claims it.
+# A saved term is read as the first kind whose `is_saved_as` accepts it. `Factor` and `Line` between them
+# accept anything, so a new kind goes before them.
 TERM_KINDS: tuple[type[Term], ...] = (Curve, Bins, RecodedFactor, Factor, Line)

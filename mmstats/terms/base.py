@@ -26,8 +26,8 @@ from mmstats.formula.expression import Expression
 
 
 class Grid(NamedTuple):
-    """Where a main effect is shown: its ``values``, each one's share of the rows (NaN if that means nothing),
-    and the ``contrasts`` (values × the term's columns) that give its effect as a distance from the
+    """The ``values`` at which a main effect is shown, and each one's share of the rows (NaN if that means
+    nothing). ``contrasts`` (values × the term's columns) times the coefficients is the effect, less its
     average."""
 
     values: Sequence[Any]
@@ -36,6 +36,8 @@ class Grid(NamedTuple):
 
     @classmethod
     def centred(cls, values: Sequence[Any], coding: Floats, shares: Floats) -> "Grid":
+        """The grid whose contrasts are the ``coding`` (values × columns) less its mean under the
+        ``shares``."""
         return cls(values, shares, coding - shares @ coding)
 
 
@@ -47,7 +49,8 @@ class ColumnMoments(NamedTuple):
     is_indicator: Bools
 
     def shares(self, coding: Floats) -> Floats:
-        """The shares of the rows at the points of a ``coding`` (points × columns) that give these means."""
+        """The shares of the rows at the points of a ``coding`` (points × columns) that reproduce these
+        means."""
         equations = np.vstack([np.ones(len(coding)), coding.T])
         return np.maximum(np.linalg.lstsq(equations, np.append(1, self.mean))[0], 0)
 
@@ -110,7 +113,7 @@ class Term(ABC):
 
     @property
     def labels(self) -> tuple[Any, ...] | None:
-        """The values that it knows, if it reads labels. Unlike its levels, they are not merged."""
+        """The labels that it saw at the fit, or None if it reads numbers. Several may share one level."""
         return None
 
     # Its columns.
@@ -150,6 +153,7 @@ class Term(ABC):
 
     @property
     def n_cells(self) -> int:
+        """How many cells it has, which is 0 if it has none."""
         return 0
 
     def cells(self, rows: FrameRows, unseen: str = "error") -> Ints:
@@ -202,7 +206,8 @@ class Term(ABC):
     @abstractmethod
     def scorecard_cells(self, is_indicator: bool) -> list[str] | None:
         """The label of each of its rows in a scorecard, or None if it has too many values for one. They are
-        its points, and perhaps one more for what the fit never saw."""
+        its points, and perhaps one more for what the fit never saw. ``is_indicator`` says that it is one
+        column of 0s and 1s."""
 
     @abstractmethod
     def sql_pieces(self, value: SqlValue, coding: Floats | None) -> list[SqlPiece]:
@@ -224,8 +229,8 @@ class Term(ABC):
 class Observed(NamedTuple):
     """What the rows show of the expression inside a call such as s(x).
 
-    ``plain`` is the term that it would be by itself, whose levels may be ``ordered``. ``size`` is the number
-    of observations, and ``n_groups`` is 0 without groups.
+    ``plain`` is the line or factor that the expression would be without the call, whose levels may be
+    ``ordered``. ``size`` is the number of observations, and ``n_groups`` is 0 without groups.
     """
 
     plain: Term
@@ -238,14 +243,19 @@ class Observed(NamedTuple):
 
 @dataclass(frozen=True)
 class Shaping(TermCall, ABC):
-    """A call that gives an expression a shape. Its fields are the call's arguments."""
+    """A call in a formula, such as s(x), that gives an expression a shape. Its fields are the call's
+    arguments.
+
+    Rows in which the expression is missing are not dropped. So the term that it learns must set
+    ``keeps_gaps``, and give those rows columns too; `numbers_with_gaps` reads them.
+    """
 
     # Whether the histogram should hold the response's sums at each value.
     looks_at_response: ClassVar[bool] = False
 
     @abstractmethod
     def learn(self, observed: Observed) -> Term:
-        """The term, before the fit has had its say."""
+        """The term as the rows suggest it. The fit may yet change it, as when it merges fine bins."""
 
 
 def numbers_with_gaps(expression: Expression, rows: FrameRows) -> Floats:
@@ -255,4 +265,5 @@ def numbers_with_gaps(expression: Expression, rows: FrameRows) -> Floats:
 
 
 def is_rising(values: Sequence[float]) -> bool:
+    """Whether the values are finite and strictly increasing."""
     return bool(np.isfinite(values).all() and (np.diff(values) > 0).all())

@@ -21,15 +21,18 @@ from mmstats.formula.expression import Expression
 from mmstats.terms.base import Observed, Shaping, SqlValue, is_rising, numbers_with_gaps
 from mmstats.terms.factor import OTHER, Factor
 
-MAX_CUTS = 999
+_MAX_CUTS = 999
 _FINE_BINS = 32
+# The most levels that are listed in the label of a bin, and in the rule of a segment.
 _MOST_NAMED, _MOST_IN_RULE = 8, 30
 MISSING = "missing"
 
 
 @dataclass(frozen=True)
 class Binning:
-    """Its *cells* are the intervals that ``cuts`` make of a number, each closed on the left; then ``values``,
+    """How the values of a column fall into cells, and the cells into bins.
+
+    The *cells* are the intervals that ``cuts`` make of a number, each closed on the left; then ``values``,
     which are a number's special codes or a factor's levels; and then "missing", if some rows were.
 
     ``members`` has each cell's bin. The first ``free`` cells may share bins, and only with their neighbours
@@ -49,30 +52,30 @@ class Binning:
     def of_numbers(
         cls, histogram: Histogram, cuts: Sequence[float] | None = None, special: Sequence[Any] = ()
     ) -> Self:
-        """Every cell is a bin by itself. Without ``cuts`` they are fine, and the response is to choose the
-        bins."""
+        """A number's cells, each a bin by itself. Without ``cuts`` they are fine quantiles, which the
+        response is to merge."""
         is_special = np.isin(histogram.values, [code for code in special if not isinstance(code, str)])
-        plain = histogram.where(~is_special)
-        edges = tuple(plain.cuts(_FINE_BINS) if cuts is None else plain.parting(cuts))
+        ordinary = histogram.where(~is_special)
+        edges = tuple(ordinary.cuts(_FINE_BINS) if cuts is None else ordinary.separating_cuts(cuts))
         values = tuple(histogram.values[is_special].tolist())
         members = tuple(range(len(edges) + 1 + len(values) + bool(histogram.missing)))
         return cls(edges, values, members, len(edges) + 1, ordered=True, chosen=cuts is None, direction=0)
 
     @classmethod
     def of_levels(cls, observed: Observed, special: Sequence[Any] = (), chosen: bool = False) -> Self:
-        """Every level is a bin by itself, with the ``special`` ones last."""
+        """A factor's levels, each a bin by itself, with the ``special`` ones last."""
         levels = observed.plain.points
-        plain = [level for level in levels if level not in special]
-        values = (*plain, *(level for level in levels if level in special))
+        ordinary = [level for level in levels if level not in special]
+        values = (*ordinary, *(level for level in levels if level in special))
         members = tuple(range(len(values) + bool(observed.histogram.missing)))
-        return cls(None, values, members, len(plain), observed.ordered, chosen, direction=0)
+        return cls(None, values, members, len(ordinary), observed.ordered, chosen, direction=0)
 
     def merged(self, members: Ints, direction: int) -> Self:
         return replace(self, members=tuple(members.tolist()), direction=direction)
 
     @property
     def missing_cell(self) -> int:
-        """If no value was missing at the fit, this is one past the last cell."""
+        """The cell of a missing value. If no value was missing at the fit, this is one past the last cell."""
         return len(self.values) + (0 if self.cuts is None else len(self.cuts) + 1)
 
     def cells_of(self, x: Floats) -> Ints:
@@ -85,22 +88,23 @@ class Binning:
         return cells
 
     def bins_of(self, cells: Ints) -> Ints:
-        """One past the last cell leads to one past the last bin, and -1 to -1."""
+        """The bin of each cell. A pooled value, one past the last cell, is one past the last bin; -1 stays
+        -1."""
         return np.array([*self.members, max(self.members) + 1, -1])[cells]
 
     @property
     def labels(self) -> tuple[Any, ...]:
-        """Of the bins."""
-        cells: list[list[int]] = [[] for _ in range(max(self.members) + 1)]
+        """A distinct label for each bin."""
+        cells_by_bin: list[list[int]] = [[] for _ in range(max(self.members) + 1)]
         for cell, member in enumerate(self.members):
-            cells[member].append(cell)
-        labels = [self._label(own) for own in cells if own[0] != self.missing_cell]
+            cells_by_bin[member].append(cell)
+        labels = [self._label(cells) for cells in cells_by_bin if cells[0] != self.missing_cell]
         missing, texts = MISSING, list(map(str, labels))
         while missing in texts:
             missing = f"({missing})"
         if len(set(texts)) < len(texts):
             labels = [f"{number}: {text}" for number, text in enumerate(texts, 1)]
-        return (*labels, *[missing] * (len(labels) < len(cells)))
+        return (*labels, missing) if len(labels) < len(cells_by_bin) else tuple(labels)
 
     def condition(self, name: str, bins: Collection[int]) -> str:
         """Some bins of the column ``name`` as a rule.
@@ -112,23 +116,25 @@ class Binning:
             cell for cell, member in enumerate(self.members) if member in bins and cell != self.missing_cell
         ]
         if self.cuts is None:
-            values = [str(self.values[cell]) for cell in cells]
-            more = f" and {len(values) - _MOST_IN_RULE:,} more" * (len(values) > _MOST_IN_RULE)
-            parts = [
-                f"{name} {'in' if values[1:] else 'is'} {', '.join(values[:_MOST_IN_RULE])}{more}"
-            ] * bool(values)
+            listed = _listed([self.values[cell] for cell in cells], _MOST_IN_RULE)
+            parts = [f"{name} {'in' if len(cells) > 1 else 'is'} {listed}"] if cells else []
         else:
             runs = (list(run) for _, run in groupby(cells, lambda cell: cell - cells.index(cell)))
             forms = ("{name} is known", "{name} < {high}", "{name} >= {low}", "{low} <= {name} < {high}")
             parts = [self._interval(run, forms, name) for run in runs]
-        missing = len(self.members) > self.missing_cell and self.members[-1] in bins
-        return ", or ".join(parts + [f"{name} is missing"] * missing)
+        if len(self.members) > self.missing_cell and self.members[-1] in bins:
+            parts.append(f"{name} is missing")
+        return ", or ".join(parts)
 
     def _interval(self, cells: list[int], forms: Sequence[str], name: str = "") -> str:
-        """Some neighbouring intervals in words. The ``forms`` are for no end, an upper, a lower, and both."""
+        """A run of neighbouring cells in words. The four ``forms`` are for an interval with no end, only an
+        upper end, only a lower end, and both."""
         cuts = self.cuts or ()
         low, high = (f"{cuts[at]:.15g}" if 0 <= at < len(cuts) else "" for at in (cells[0] - 1, cells[-1]))
-        return forms[2 * bool(low) + bool(high)].format(low=low, high=high, name=name)
+        neither, upper, lower, both = forms
+        if not low:
+            return (upper if high else neither).format(high=high, name=name)
+        return (both if high else lower).format(low=low, high=high, name=name)
 
     def _label(self, cells: list[int]) -> Any:
         if self.cuts is None:
@@ -137,11 +143,15 @@ class Binning:
                 return str(names[0]) if self.chosen else names[0]
             if self.ordered and len(names) > 2:
                 return f"{names[0]} to {names[-1]}"
-            more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
-            return ", ".join(map(str, names[:_MOST_NAMED])) + more
+            return _listed(names, _MOST_NAMED)
         if cells[0] >= self.free:
             return f"= {self.values[cells[0] - self.free]:.15g}"
         return self._interval(cells, ("any value", "< {high}", ">= {low}", "[{low}, {high})"))
+
+
+def _listed(values: Sequence[Any], most: int) -> str:
+    more = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(map(str, values[:most])) + more
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +168,7 @@ class RecodedFactor(Factor):
         return self.binning.values if self.binning.cuts is None else None
 
     def read(self, rows: FrameRows, unseen: str = "error") -> Ints:
-        """A missing value that the fit never saw is pooled."""
+        """Each row's bin. A missing value is pooled if the fit never saw one."""
         return self.binning.bins_of(self.cells(rows, unseen))
 
     @property
@@ -209,7 +219,7 @@ class RecodedFactor(Factor):
                 if bins[cell] != bins[cell + 1]
             ]
             conditions.append((value.is_known(), bins[binning.free - 1]))
-        return [*conditions, (value.is_missing(), (*bins, len(self.levels))[binning.missing_cell])]
+        return [*conditions, (value.is_missing(), int(binning.bins_of(np.array(binning.missing_cell))))]
 
     @classmethod
     def is_saved_as(cls, saved: Mapping[str, Any]) -> bool:
@@ -272,8 +282,8 @@ class BinsCall(Shaping):
             values[name] = tuple(dict.fromkeys(np.ravel(np.array(values[name], dtype=object)).tolist()))
         if "cuts" in values:
             cuts = [cut for cut in values["cuts"] if cut not in (-np.inf, np.inf)]
-            if not (0 < len(cuts) <= MAX_CUTS and all(is_between(cut, -np.inf, np.inf) for cut in cuts)):
-                raise ValueError(f"cuts must be a list of 1 to {MAX_CUTS} numbers, as in cuts=[25, 40].")
+            if not (0 < len(cuts) <= _MAX_CUTS and all(is_between(cut, -np.inf, np.inf) for cut in cuts)):
+                raise ValueError(f"cuts must be a list of 1 to {_MAX_CUTS} numbers, as in cuts=[25, 40].")
             if isinstance(given["cuts"], int):
                 raise ValueError(
                     "cuts are the cut points, not their number. Write a list, as in cuts=[25, 40]."

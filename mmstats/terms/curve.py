@@ -15,7 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from mmstats.arrays import Bools, Floats, Ints
-from mmstats.data.histogram import Histogram, between
+from mmstats.data.histogram import Histogram, interpolation_weights
 from mmstats.data.rows import FrameRows
 from mmstats.engine.linalg import inverse_root
 from mmstats.errors import expect, is_whole
@@ -33,14 +33,16 @@ from mmstats.terms.base import (
     is_rising,
     numbers_with_gaps,
 )
-from mmstats.terms.bins import Binning, binned
+from mmstats.terms.bins import MISSING, Binning, binned
 
 # A value that holds this share of the rows has an effect of its own.
 _HEAVY = 0.1
+# Where most values are distinct, it must also hold so many rows.
 _FEWEST_HEAVY = 8
+# The default number of knots.
 _FEWEST_KNOTS, _MOST_KNOTS, _ROWS_A_KNOT = 3, 16, 10
 # The most knots that can be asked for.
-MAX_KNOTS = 100
+_MAX_KNOTS = 100
 # A spike needs so many rows, and a curve has at most so many.
 _FEWEST_ROWS, _MOST_SPIKES = 8, 24
 # The k-th spike of m values must gain 2 ln(m/k) in χ² (Foster and Stine), and this over k, so that chance
@@ -53,11 +55,11 @@ _FIRST_SHARE, _LATER_SHARE = 5e-3, 1e-4
 
 @dataclass(frozen=True)
 class CurveBasis:
-    """Its *points* are the ``knots``; then ``spikes``, which are values off the curve; and then, if some rows
-    lacked a value, "missing". Each has its ``shares`` of the rows. ``heavy`` has the positions of the knots
-    that hold many.
+    """The columns of a curve, which are hat functions at the knots and indicators of the other points.
 
-    A column's coefficient is the height at one point, above that at the middle knot.
+    The *points* are the ``knots``; then the ``spikes``; and then, if some rows lacked a value, "missing".
+    ``shares`` has each point's share of the rows, and ``heavy`` the positions of the knots that hold many. A
+    column's coefficient is the height at one point, above that at the median knot.
     """
 
     knots: tuple[float, ...]
@@ -68,33 +70,33 @@ class CurveBasis:
     @classmethod
     def of(
         cls,
-        found: Histogram,
+        histogram: Histogram,
         rows: int,
-        count: int | None,
+        n_knots: int | None,
         find_spikes: Callable[[Floats], Bools] | None = None,
     ) -> Self:
-        """For a feature with these values in so many rows. ``count`` is the number of knots asked for. Given
-        the knots, ``find_spikes`` marks values."""
-        count = count or int(
-            np.clip(min(rows / _ROWS_A_KNOT, 6 + rows ** (1 / 3)), _FEWEST_KNOTS, _MOST_KNOTS)
-        )
-        total = found.weights.sum() + found.missing
-        # In a few rows, a tenth may be one of them.
-        repeated = (len(found.values) < rows / 2) | (found.weights * rows >= _FEWEST_HEAVY * total)
-        is_heavy = (found.weights > _HEAVY * total) & repeated
-        knots = _knots(found, count, is_heavy)
-        off = find_spikes(knots) & ~is_heavy if find_spikes else is_heavy & False
-        on = found.where(~off)
-        knots = _knots(on, count, is_heavy[~off]) if off.any() else knots
-        (below, part), size = between(knots, on.values), len(knots) + 1
-        shares = np.bincount(below, on.weights * (1 - part), size) + np.bincount(
-            below + 1, on.weights * part, size
-        )
-        shares = (
-            np.concatenate([shares[:-1], found.weights[off], [found.missing] * bool(found.missing)]) / total
-        )
-        heavy = np.searchsorted(knots, found.values[is_heavy])
-        return cls(*(tuple(each.tolist()) for each in (knots, shares, heavy, found.values[off])))
+        """The basis for a number with this histogram in so many rows. ``n_knots`` is None for the default.
+        Given the knots, ``find_spikes`` marks those of the histogram's values that are spikes."""
+        values, weights = histogram.values, histogram.weights
+        default = np.clip(min(rows / _ROWS_A_KNOT, 6 + rows ** (1 / 3)), _FEWEST_KNOTS, _MOST_KNOTS)
+        n_knots = n_knots or int(default)
+        total = weights.sum() + histogram.missing
+        # In a small sample, a single row may have a tenth of the weight.
+        repeated = (len(values) < rows / 2) | (weights * rows >= _FEWEST_HEAVY * total)
+        is_heavy = (weights > _HEAVY * total) & repeated
+        knots = _knots(histogram, n_knots, is_heavy)
+        is_spike = find_spikes(knots) & ~is_heavy if find_spikes else np.zeros_like(is_heavy)
+        on_curve = histogram.where(~is_spike)
+        if is_spike.any():
+            knots = _knots(on_curve, n_knots, is_heavy[~is_spike])
+        # A value between two knots shares its weight between them.
+        below, part = interpolation_weights(knots, on_curve.values)
+        to_lower = np.bincount(below, on_curve.weights * (1 - part), len(knots) + 1)
+        to_upper = np.bincount(below + 1, on_curve.weights * part, len(knots) + 1)
+        missing = [histogram.missing] if histogram.missing else []
+        shares = np.concatenate([(to_lower + to_upper)[:-1], weights[is_spike], missing]) / total
+        heavy = np.searchsorted(knots, values[is_heavy])
+        return cls(*(tuple(array.tolist()) for array in (knots, shares, heavy, values[is_spike])))
 
     @property
     def has_missing(self) -> bool:
@@ -103,44 +105,47 @@ class CurveBasis:
     @property
     def off_curve(self) -> list[str]:
         """The labels of the points after the knots."""
-        return [*(f"= {value:.15g}" for value in self.spikes), *["missing"] * self.has_missing]
+        labels = [f"= {value:.15g}" for value in self.spikes]
+        return [*labels, MISSING] if self.has_missing else labels
 
     @property
     def width(self) -> int:
-        return len(self._shown)
+        return len(self._column_points)
 
     @property
     def labels(self) -> list[str]:
-        """Of the columns."""
+        """The label of each column."""
         points = [*_short_numbers(self.knots), *self.off_curve, "none"]
-        return [points[place] for place in self._shown]
+        return [points[place] for place in self._column_points]
 
     @property
     def coding(self) -> Floats:
-        """The columns' values at each point."""
-        return np.eye(len(self.shares), len(self.shares) + 1)[:, self._shown]
+        """The columns' values at each point (points × columns)."""
+        return np.eye(len(self.shares), len(self.shares) + 1)[:, self._column_points]
 
     @cached_property
     def _reference(self) -> int:
+        """The position of the median knot, which has no column."""
         running = np.cumsum(self.shares[: len(self.knots)])
         return int(np.argmax(running >= (0.5 - 1e-9) * running[-1]))
 
     @property
-    def _shown(self) -> list[int]:
+    def _column_points(self) -> list[int]:
         """The point of each column. A constant still makes one, of zeros, so that its term is reported."""
         return [place for place in range(max(len(self.shares), 2)) if place != self._reference]
 
     def columns(self, x: Floats) -> Floats:
-        """Rows × width. If no value was missing at the fit, one that is missing now gets the average."""
+        """The columns at these values (rows × width). If no value was missing at the fit, one that is missing
+        now gets the average."""
         gaps, size = np.isnan(x), len(x)
-        below, part = between(np.array(self.knots), np.where(gaps, self.knots[0], x))
+        below, part = interpolation_weights(np.array(self.knots), np.where(gaps, self.knots[0], x))
         if self.spikes:
             nearest = np.searchsorted(self.spikes[:-1], x)
             at = np.flatnonzero(np.take(self.spikes, nearest) == x)
             below[at], part[at] = len(self.knots) + nearest[at], 0
         # The reference, and the place after the last point, write to a spare column.
         starts = np.full(len(self.shares) + 1, self.width * size)
-        starts[self._shown] = np.arange(self.width) * size
+        starts[self._column_points] = np.arange(self.width) * size
         flat, rows = np.zeros((self.width + 1) * size), np.arange(size)
         flat[starts[below] + rows], flat[starts[below + 1] + rows] = 1 - part, part
         matrix = flat.reshape(self.width + 1, size)[:-1].T
@@ -148,39 +153,42 @@ class CurveBasis:
         return matrix
 
     def jumps_at(self, x: Floats) -> Bools:
-        """Which values are spikes, or at or next to a heavy value that is under a tenth of a standard
-        deviation from its neighbour."""
-        knots, found = np.array(self.knots), np.isin(x, self.spikes)
+        """Mark the values at which the curve has no useful slope: the spikes, and the two pieces beside a
+        heavy knot that is under a tenth of a standard deviation from a neighbour."""
+        knots, jumps = np.array(self.knots), np.isin(x, self.spikes)
         sd = np.sqrt(np.cov(knots, aweights=self.shares[: len(knots)], ddof=0))
         for at in self.heavy:
             around = knots[max(at - 1, 0) : at + 2]
             if (np.diff(around) < 0.1 * sd).any():
-                found |= (x >= around[0]) & (x <= around[-1])
-        return found
+                jumps |= (x >= around[0]) & (x <= around[-1])
+        return jumps
 
     def cells_of(self, x: Floats) -> Ints:
-        """The nearest knot to each value, or the place after the last if it is missing."""
+        """The nearest knot to each value. A missing value gets the last cell."""
         knots = np.array(self.knots)
-        return np.where(
-            np.isnan(x),
-            len(knots) - 1 + self.has_missing,
-            np.searchsorted(knots[:-1] + np.diff(knots) / 2, x),
-        )
+        nearest = np.searchsorted(knots[:-1] + np.diff(knots) / 2, x)
+        return np.where(np.isnan(x), len(knots) if self.has_missing else len(knots) - 1, nearest)
 
     def prior_roots(self) -> list[Floats]:
         """The parts that the evidence weighs one by one, each as columns × directions of equal prior
         variance: a line, the missing value, the heavy values, the bends, and the spikes."""
-        size, valued, points = len(self.knots), len(self.shares) - self.has_missing, np.eye(len(self.shares))
+        n_knots, n_valued, points = (
+            len(self.knots),
+            len(self.shares) - self.has_missing,
+            np.eye(len(self.shares)),
+        )
         if len(points) < 2:
             return []
-        knots, shares = np.array(self.knots), np.array(self.shares[:valued])
-        onto = np.column_stack([np.interp([*knots, *self.spikes], knots, unit) for unit in np.eye(size)])
-        line, bends = (
-            points[:, :valued] @ (heights - np.average(heights, axis=0, weights=shares))
-            for heights in (onto @ knots[:, None], onto @ _bends(knots))
+        knots, shares = np.array(self.knots), np.array(self.shares[:n_valued])
+        interpolation = np.column_stack(
+            [np.interp([*knots, *self.spikes], knots, unit) for unit in np.eye(n_knots)]
         )
-        parts = [line, points[:, valued:], points[:, list(self.heavy)], bends, points[:, size:valued]]
-        return [part[self._shown] - part[self._reference] for part in parts if part.size]
+        line, bends = (
+            points[:, :n_valued] @ (heights - np.average(heights, axis=0, weights=shares))
+            for heights in (interpolation @ knots[:, None], interpolation @ _bends(knots))
+        )
+        parts = [line, points[:, n_valued:], points[:, list(self.heavy)], bends, points[:, n_knots:n_valued]]
+        return [part[self._column_points] - part[self._reference] for part in parts if part.size]
 
 
 @dataclass(frozen=True, eq=False)
@@ -290,8 +298,8 @@ class SmoothCall(Shaping):
     knots: int | None = None
 
     def __post_init__(self) -> None:
-        if self.knots is not None and not (is_whole(self.knots) and 2 <= self.knots <= MAX_KNOTS):
-            raise ValueError(f"knots must be a whole number from 2 to {MAX_KNOTS}, not {self.knots!r}.")
+        if self.knots is not None and not (is_whole(self.knots) and 2 <= self.knots <= _MAX_KNOTS):
+            raise ValueError(f"knots must be a whole number from 2 to {_MAX_KNOTS}, not {self.knots!r}.")
 
     def learn(self, observed: Observed) -> Term:
         expression, histogram = observed.plain.expression, observed.histogram
@@ -300,19 +308,22 @@ class SmoothCall(Shaping):
         # With no more values than groups, it may be a feature of the groups, whose intercepts would pass for
         # spikes.
         may_spike = histogram.response is not None and len(histogram.values) > observed.n_groups
-        finder = partial(find_spikes, histogram, observed.family) if observed.family and may_spike else None
+        finder = partial(_find_spikes, histogram, observed.family) if observed.family and may_spike else None
         return Curve.of(expression, CurveBasis.of(histogram, int(observed.size), self.knots, finder))
 
 
-def _knots(found: Histogram, count: int, is_heavy: Bools) -> Floats:
-    """Knots on either side keep a heavy value's effect from spreading."""
+def _knots(histogram: Histogram, count: int, is_heavy: Bools) -> Floats:
+    """Knots at quantiles, and at each heavy value and its neighbours, which keep its effect from
+    spreading."""
     heavy = np.flatnonzero(is_heavy)
-    return np.union1d(found.knots(count), found.values.take([heavy - 1, heavy, heavy + 1], mode="clip"))
+    return np.union1d(
+        histogram.knots(count), histogram.values.take([heavy - 1, heavy, heavy + 1], mode="clip")
+    )
 
 
 def _bends(knots: Floats) -> Floats:
-    """The root of a prior on the curvature. Its scale is half the knots' values and half their ranks, so that
-    neither a long tail nor a crowded middle is held too stiff."""
+    """The root (knots × knots − 2) of a prior on the curvature. Distances are measured half in the knots'
+    values and half in their ranks, so that neither a long tail nor a crowded middle is held too stiff."""
     size = len(knots)
     if size < 3:
         return np.zeros((size, 0))
@@ -322,7 +333,7 @@ def _bends(knots: Floats) -> Floats:
 
 
 def _short_numbers(values: tuple[float, ...]) -> list[str]:
-    """With the fewest digits, from six, that tell them apart."""
+    """The numbers as text, with the fewest significant digits, from six up, that tell them apart."""
     for digits in range(6, 18):
         texts = [
             np.format_float_positional(v, digits, fractional=False, trim="-")
@@ -335,14 +346,19 @@ def _short_numbers(values: tuple[float, ...]) -> list[str]:
     return texts
 
 
-def find_spikes(found: Histogram, family: Family, knots: Floats) -> Bools:
-    """Which values: the furthest from the least-squares curve through the others, then the next, while that
-    is beyond chance."""
-    assert found.response is not None
-    spikes, (rows, weight, total, squares) = np.zeros(len(found.values), dtype=bool), found.response
-    if len(spikes) <= len(knots) or not len(tried := np.flatnonzero(rows >= _FEWEST_ROWS)):
+def _find_spikes(histogram: Histogram, family: Family, knots: Floats) -> Bools:
+    """Mark the histogram's values that are spikes, by forward selection.
+
+    Each step takes the value whose mean response lies furthest from the least-squares curve through the
+    others, and removes it from that curve. The search stops when the gain in χ² is within chance, or too
+    small to matter.
+    """
+    assert histogram.response is not None
+    rows, weight, total, squares = histogram.response
+    spikes, tried = np.zeros(len(histogram.values), dtype=bool), np.flatnonzero(rows >= _FEWEST_ROWS)
+    if len(spikes) <= len(knots) or not len(tried):
         return spikes
-    below, part = between(knots, found.values)
+    below, part = interpolation_weights(knots, histogram.values)
     pattern = np.add.outer(below, [0, 1]).ravel(), np.arange(0, 2 * len(below) + 1, 2)
     columns = sparse.csr_array(
         (np.column_stack([1 - part, part]).ravel(), *pattern), (len(below), len(knots) + 1)
@@ -357,24 +373,21 @@ def find_spikes(found: Histogram, family: Family, knots: Floats) -> Bools:
         # The range of the response: at the values tried, and of the rest between each two knots.
         rare = rows < _FEWEST_ROWS
         means = np.append(mean, np.bincount(below, total * rare) / np.bincount(below, weight * rare))
-        span = np.nanmin(means), np.nanmax(means)
+        limits = np.nanmin(means), np.nanmax(means)
         dispersion = (squares.sum() - overall * total.sum()) / family.variance(overall) / rows.sum()
-        own_variance = np.maximum(squares[tried] / w - mean**2, 0) / rows[tried]
+        variance_of_mean = np.maximum(squares[tried] / w - mean**2, 0) / rows[tried]
         for k in range(1, _MOST_SPIKES + 1):
             reach = x @ inverse_root(gram).pseudo_inverse
+            # One less the leverage, by which a residual is divided to leave its value out.
             left = 1 - w * np.vecdot(reach, x)
             # The curve through the others, kept clear of the ends of the response's range.
-            curve = 0.98 * np.clip(mean - (mean - reach @ target) / left, *span) + 0.02 * overall
+            curve = 0.98 * np.clip(mean - (mean - reach @ target) / left, *limits) + 0.02 * overall
             deviance = w * family.deviance(family.predictor(curve), mean) / dispersion
-            # By their own variance, a few rows do not differ for one outlier among them.
-            gains = (
-                np.nan_to_num(left * np.minimum(deviance, (mean - curve) ** 2 / own_variance))
-                * ~spikes[tried]
-            )
-            share = _FIRST_SHARE if k == 1 else _LATER_SHARE
-            if not gains[best := gains.argmax()] > max(
-                2 * np.log(len(tried) / k) + _MARGIN / k, share * rows.sum()
-            ):
+            # The gain is capped by the χ² from the value's own variance, so that one outlier is no spike.
+            gains = np.nan_to_num(left * np.minimum(deviance, (mean - curve) ** 2 / variance_of_mean))
+            gains *= ~spikes[tried]
+            best, share = gains.argmax(), _FIRST_SHARE if k == 1 else _LATER_SHARE
+            if not gains[best] > max(2 * np.log(len(tried) / k) + _MARGIN / k, share * rows.sum()):
                 break
             spikes[tried[best]] = True
             gram = gram - w[best] * np.outer(x[best], x[best])

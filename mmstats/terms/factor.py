@@ -23,8 +23,8 @@ OTHER = "any other"
 
 @dataclass(frozen=True, eq=False)
 class Factor(Term):
-    """Its levels are its points and its cells. A contrast turns them into columns, unless they are so many
-    that the design holds them as codes, with a random intercept for each."""
+    """A term whose levels are also its points and its cells. A contrast turns them into columns, unless they
+    are so many that the design holds them as codes, with a random intercept for each."""
 
     levels: tuple[Any, ...]
 
@@ -82,7 +82,7 @@ class Factor(Term):
         labels: dict[int, list[Any]] = {}
         for label, level in zip(self.labels or (), self.cell_levels.tolist(), strict=False):
             labels.setdefault(level, []).append(label)
-        conditions = [(value.is_among(own), level) for level, own in labels.items()]
+        conditions = [(value.is_among(members), level) for level, members in labels.items()]
         if value.pools_unseen:
             conditions.append((value.is_known(), len(self.levels)))
         return conditions
@@ -97,7 +97,7 @@ class Factor(Term):
         return saved["levels"] is not None
 
     def _positions(self, known: Sequence[Any], rows: FrameRows, unseen: str) -> Ints:
-        """Each row's position among the ``known`` labels. One that is pooled comes after the last cell."""
+        """Each row's position among the ``known`` labels, or -1. A pooled unseen label gets `n_cells`."""
         labels = read_labels(self.expression, rows)
         if self.expression.column is not None:
             labels = recoded(labels, known, subject(self.expression))

@@ -19,7 +19,8 @@ _STEPS = np.array([-2.0, 0, 2])
 
 @dataclass(frozen=True, eq=False)
 class Line(Term):
-    """Its columns are the expression's own. Its points are 0, and then one unit of each column."""
+    """A term whose columns are the expression's values. Its points are 0, and then one unit of each
+    column."""
 
     @classmethod
     def of(cls, expression: Expression, width: int) -> "Line":

@@ -1,5 +1,8 @@
-"""An expression's tree in SQL. R's missing values behave as NULL does; Python's comparisons take them for
-false."""
+"""Translate an expression's tree into SQL.
+
+A missing value becomes NULL, which spreads as R's NA does. Python's comparisons take a missing value for
+false instead (and ``!=`` for true), so they are translated to be never NULL.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,13 +34,16 @@ from mmstats.formula.vocabulary import COMPARISONS, PYTHON
 from mmstats.scoring.sql import nodes as sql
 from mmstats.scoring.sql.nodes import NUMERIC, Sql, UnsupportedError, greatest, least, rounded
 
+_COLUMN_KINDS = {"integer": "number", "number": "number", "bool": "truth"}
+# The methods where and mask get a dot, since their arguments differ from those of np.where.
 _METHOD_SYMBOLS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_METHOD_SYMBOLS |= {"where": ".where", "mask": ".mask"}
 _LOGIC = {"&": sql.every, "|": sql.either, "invert": sql.negated, "not": sql.negated}
 
 
 class Value(NamedTuple):
-    """``kind`` is "number", "truth", "text", or "constant" for a value of Python's. One that pd.cut made is
-    the position of its label among ``names``."""
+    """A part of an expression in SQL. Its ``kind`` is "number", "truth" or "text", or "constant" if ``node``
+    is still a Python value. A result of pd.cut is the position of its label among ``names``."""
 
     node: Any
     kind: str
@@ -47,16 +53,12 @@ class Value(NamedTuple):
     def as_number(self) -> Sql:
         if self.kind == "truth":
             return sql.case([(self.node, 1), (sql.negated(self.node), 0)])
-        if (
-            self.kind == "text"
-            or self.names
-            or (self.kind == "constant" and not isinstance(self.node, Real | np.bool_))
-        ):
+        is_label = self.kind == "constant" and not isinstance(self.node, Real | np.bool_)
+        if self.kind == "text" or self.names or is_label:
             raise UnsupportedError("labels as numbers")
-        is_column = isinstance(self.node, exp.Column)
-        return (
-            exp.Cast(this=self.node, to=exp.DataType.build("double")) if is_column else sql.number(self.node)
-        )
+        if isinstance(self.node, exp.Column):
+            return exp.Cast(this=self.node, to=exp.DataType.build("double"))
+        return sql.number(self.node)
 
     @property
     def as_truth(self) -> Sql:
@@ -68,57 +70,50 @@ class Value(NamedTuple):
 
     @property
     def plain(self) -> Sql:
-        """As text or as a number."""
-        return (
-            (sql.label(self.node) if self.kind == "constant" else self.node)
-            if self.is_text or self.names
-            else self.as_number
-        )
+        """The node as text if it is text, and else as a number."""
+        if not (self.is_text or self.names):
+            return self.as_number
+        return sql.label(self.node) if self.kind == "constant" else self.node
 
     def among(self, labels: Sequence[Any]) -> Sql:
         """Whether it is one of these."""
         if self.names:
-            return sql.among(self.node, [list(map(str, self.names)).index(str(each)) for each in labels])
-        if all(isinstance(each, bool | np.bool_) for each in labels):
+            return sql.among(self.node, [list(map(str, self.names)).index(str(label)) for label in labels])
+        if all(isinstance(label, bool | np.bool_) for label in labels):
             truth = self.node if self.kind == "text" else self.as_truth
-            return sql.either(*(truth if each else sql.negated(truth) for each in labels))
+            return sql.either(*(truth if label else sql.negated(truth) for label in labels))
         return sql.among(self.as_number if self.kind == "truth" else self.node, labels)
 
 
 @dataclass(frozen=True)
 class Translator:
-    """``infinite`` gathers the conditions under which a step outside any choice is infinite, which a
-    prediction refuses."""
+    """Translates one expression. ``infinite`` gathers the conditions under which a logarithm or a quotient in
+    it is infinite, which `predict` refuses, but which SQL would take for a missing value."""
 
     expression: Expression
     types: Mapping[str, ColumnType]
     infinite: list[Sql] = field(default_factory=list)
 
     def whole(self, node: Syntax | None = None) -> Value:
-        """The tree, or a part that stands for it. It is NULL wherever a required column is."""
-        found = self.value(node or self.expression.tree)
-        required = [
+        """The whole expression, or the ``node`` in its place, made NULL wherever a required column is."""
+        value = self.value(node or self.expression.tree)
+        present = [
             sql.negated(sql.is_null(sql.column(name))) for name in dict.fromkeys(self.expression.required)
         ]
         # Only a choice can give a value where a column has none.
-        if not required or not any(isinstance(each, exp.Case | exp.Connector) for each in found.node.walk()):
-            return found
-        return Value(
-            sql.where(sql.every(*required), found.plain), "text" if found.is_text else "number", found.names
-        )
+        if not present or not any(isinstance(part, exp.Case | exp.Connector) for part in value.node.walk()):
+            return value
+        kind = "text" if value.is_text else "number"
+        return Value(sql.where(sql.every(*present), value.plain), kind, value.names)
 
     def value(self, node: Syntax) -> Value:
         if not any(isinstance(part, ColumnRef) for part in walk(node)):
             return Value(self.expression.evaluate(lambda _: None, node), "constant")
         match node:
             case ColumnRef(name):
-                found = self.types[name]
-                if found.kind == "time":
+                if (kind := self.types[name].kind) == "time":
                     raise UnsupportedError("dates")
-                return Value(
-                    sql.column(name),
-                    "number" if found.numeric else "truth" if found.kind == "bool" else "text",
-                )
+                return Value(sql.column(name), _COLUMN_KINDS.get(kind, "text"))
             case Learned(kind, [first, *args]) if kind in (*STATISTICS, "center", "standardize", "scale"):
                 return self._learned(node, first, args)
             case Operator(symbol, args):
@@ -126,12 +121,7 @@ class Translator:
             case Call(Builtin(name), args, keywords):
                 return self._apply(name.rpartition(".")[2], args, keywords, "." in name)
             case Method(owner, name, args, keywords):
-                return self._apply(
-                    _METHOD_SYMBOLS.get(name, f".{name}" if name in ("where", "mask") else name),
-                    (owner, *args),
-                    keywords,
-                    True,
-                )
+                return self._apply(_METHOD_SYMBOLS.get(name, name), (owner, *args), keywords, is_python=True)
             case Call(Given(name)) | Attribute(_, name) | Learned(name) | Opaque(name):
                 raise UnsupportedError(name)
         raise UnsupportedError("this call")
@@ -141,27 +131,33 @@ class Translator:
     ) -> tuple[list[Any], dict[str, Any]]:
         """Arguments that must not depend on the row."""
         values, named = list(map(self.value, args)), {name: self.value(arg) for name, arg in keywords}
-        if any(each.kind != "constant" for each in (*values, *named.values())):
+        if any(value.kind != "constant" for value in (*values, *named.values())):
             raise UnsupportedError("a column where a constant is needed")
-        return [each.node for each in values], {name: each.node for name, each in named.items()}
+        return [value.node for value in values], {name: value.node for name, value in named.items()}
 
     def _learned(self, node: Learned, first: Syntax, args: Sequence[Syntax]) -> Value:
-        given, named = self.constants(args, node.keywords)
+        positional, named = self.constants(args, node.keywords)
         state, apply = self.expression.states[node.index], self.expression.transform(node).apply
         if node.kind in STATISTICS:
-            return Value(apply(state, None, *given, **named), "constant")
+            return Value(apply(state, None, *positional, **named), "constant")
         # The others are straight lines, here through the mean, where no digits are lost.
         inner, centre = self.value(first).as_number, float(state["mean"])
         reach = max(abs(centre), 1.0)
-        at, beyond = (float(apply(state, np.float64(x), *given, **named)) for x in (centre, centre + reach))
+        at, beyond = (
+            float(apply(state, np.float64(x), *positional, **named)) for x in (centre, centre + reach)
+        )
         return Value(sql.add(sql.times(sql.minus(inner, centre), (beyond - at) / reach), at), "number")
 
     def _apply(self, name: str, args: Sequence[Syntax], keywords: Any, is_python: bool) -> Value:
+        """An operator, function or method by its name. ``is_python`` says that it follows Python and not
+        R."""
         if name in ("cut", "isin", "round", "around", "astype"):
-            given, named = self.constants(args[1:], keywords)
-            return _with_constants(name, self.value(args[0]), given, named, is_python)
+            positional, named = self.constants(args[1:], keywords)
+            return _with_constants(name, self.value(args[0]), positional, named, is_python)
         is_choice = name in ("ifelse", "where", ".where", ".mask")
-        values = list(map((Translator(self.expression, self.types) if is_choice else self).value, args))
+        # A branch that is not taken may be infinite, so a choice's conditions are not gathered.
+        translator = Translator(self.expression, self.types) if is_choice else self
+        values = list(map(translator.value, args))
         if name == "clip":
             named = {key: self.value(arg) for key, arg in keywords}
             return _clip(*values, **named)
@@ -171,7 +167,7 @@ class Translator:
         if name in ("I", "fill"):
             return values[0]
         if name in NUMERIC:
-            numbers = [each.as_number for each in values]
+            numbers = [value.as_number for value in values]
             if name.startswith("log"):
                 self.infinite.append(sql.compare(numbers[0], "==", -1 if name == "log1p" else 0))
             elif name == "/":
@@ -179,106 +175,98 @@ class Translator:
                     sql.every(sql.compare(numbers[1], "==", 0), sql.compare(numbers[0], "!=", 0))
                 )
             return Value(NUMERIC[name](*numbers), "number")
-        return (
-            _choice(name, values)
-            if is_choice or name == "fillna"
-            else Value(_condition(name, values, is_python), "truth")
-        )
+        if is_choice or name == "fillna":
+            return _choice(name, values)
+        return Value(_condition(name, values, is_python), "truth")
 
 
 def _condition(name: str, values: list[Value], is_python: bool) -> Sql:
     if name in _LOGIC:
-        return _LOGIC[name](*(each.as_truth for each in values))
+        return _LOGIC[name](*(value.as_truth for value in values))
     if name in ("isna", "isnull", "isnan", "notna", "notnull"):
         gap = sql.is_null(values[0].node)
         return gap if name.startswith("is") else sql.negated(gap)
     if name == "between":
-        found = sql.every(
-            *(
-                sql.compare(values[0].as_number, symbol, end.as_number)
-                for symbol, end in zip((">=", "<="), values[1:], strict=True)
-            )
+        ends = zip((">=", "<="), values[1:], strict=True)
+        condition = sql.every(
+            *(sql.compare(values[0].as_number, symbol, end.as_number) for symbol, end in ends)
         )
-    elif name in COMPARISONS and (name in ("==", "!=") or not any(each.is_text for each in values)):
+    elif name in COMPARISONS and (name in ("==", "!=") or not any(value.is_text for value in values)):
         first, second = (
-            sorted(values, key=lambda each: each.kind == "constant") if name in ("==", "!=") else values
+            sorted(values, key=lambda value: value.kind == "constant") if name in ("==", "!=") else values
         )
         if first.kind == "text" and second.kind == "constant":
-            found = first.among([second.node]) if name == "==" else sql.negated(first.among([second.node]))
+            condition = (
+                first.among([second.node]) if name == "==" else sql.negated(first.among([second.node]))
+            )
         else:
-            found = sql.compare(first.plain, name, second.plain)
+            condition = sql.compare(first.plain, name, second.plain)
     else:
         raise UnsupportedError(f"{name} of text" if name in COMPARISONS else name)
-    return _never_null(found, name == "!=") if is_python else found
+    return _never_null(condition, name == "!=") if is_python else condition
 
 
 def _never_null(condition: Sql, if_missing: bool) -> Sql:
-    return sql.compare(
-        sql.case([(sql.negated(condition) if if_missing else condition, not if_missing)], if_missing), "==", 1
-    )
+    """The condition, with ``if_missing`` where it would be NULL."""
+    flag = sql.case([(sql.negated(condition), 0)], 1) if if_missing else sql.case([(condition, 1)], 0)
+    return sql.compare(flag, "==", 1)
 
 
 def _choice(name: str, values: list[Value]) -> Value:
+    """ifelse, np.where, or the methods where, mask and fillna."""
     if name == "fillna":
-        sides, found = values, sql.call(exp.Coalesce, *(each.plain for each in values))
+        sides, chosen = values, sql.call(exp.Coalesce, *(side.plain for side in values))
     else:
         if name.startswith("."):
-            own, test, other = [*values, Value(np.nan, "constant")][:3]
-            values = [test, own, other] if name == ".where" else [test, other, own]
+            receiver, test, other = [*values, Value(np.nan, "constant")][:3]
+            values = [test, receiver, other] if name == ".where" else [test, other, receiver]
         condition, sides = values[0].as_truth, values[1:]
-        yes, no = (each.plain for each in sides)
-        found = (
-            sql.case([(condition, yes), (sql.negated(condition), no)])
-            if name == "ifelse"
-            else sql.case([(condition, yes)], no)
-        )
-    if len({each.is_text for each in sides}) > 1:
+        yes, no = (side.plain for side in sides)
+        if name == "ifelse":
+            chosen = sql.case([(condition, yes), (sql.negated(condition), no)])
+        else:
+            chosen = sql.case([(condition, yes)], no)
+    if len({side.is_text for side in sides}) > 1:
         raise UnsupportedError("a choice between text and a number")
-    return Value(found, "text" if sides[0].is_text else "number")
+    return Value(chosen, "text" if sides[0].is_text else "number")
 
 
 def _clip(x: Value, lower: Value | None = None, upper: Value | None = None, **numpy: Value) -> Value:
-    found = x.as_number
+    clipped = x.as_number
     for bound, keep in (
         (lower or numpy.get("a_min") or numpy.get("min"), greatest),
         (upper or numpy.get("a_max") or numpy.get("max"), least),
     ):
-        found = found if bound is None or bound.node is None else keep(found, bound.as_number)
-    return Value(found, "number")
+        clipped = clipped if bound is None or bound.node is None else keep(clipped, bound.as_number)
+    return Value(clipped, "number")
 
 
-def _with_constants(name: str, x: Value, given: list[Any], named: dict[str, Any], is_python: bool) -> Value:
-    first: Any = next(iter([*given, *named.values()]), 0)
+def _with_constants(
+    name: str, x: Value, positional: list[Any], named: dict[str, Any], is_python: bool
+) -> Value:
+    """isin, astype, cut or round, whose arguments after the first are constants."""
+    first: Any = next(iter([*positional, *named.values()]), 0)
     if name == "isin":
         return Value(_never_null(x.among(list(first)), False), "truth")
     if name == "astype":
         if first not in (float, "float", np.float64) and not (x.kind == "truth" and first in (int, "int")):
             raise UnsupportedError(f"astype({getattr(first, '__name__', first)})")
         return Value(x.as_number, "number")
-    if name != "cut":
-        return Value(rounded(x.as_number, int(first), not is_python and first > 0), "number")
-    options = dict(zip(("bins", "right", "labels"), given, strict=False)) | named
-    edges, closed, value = list(map(float, options["bins"])), options.get("right", True), x.as_number
-    ends = [
-        (
-            low,
-            ">=" if not closed or (options.get("include_lowest") and not at) else ">",
-            high,
-            "<=" if closed else "<",
-        )
-        for at, (low, high) in enumerate(pairwise(edges))
-    ]
-    within = (
-        sql.every(
-            *(
-                sql.compare(value, symbol, end)
-                for end, symbol in ((low, above), (high, below))
-                if np.isfinite(end)
-            )
-        )
-        for low, above, high, below in ends
-    )
-    found = sql.case((condition, exp.Literal.number(at)) for at, condition in enumerate(within))
+    if name == "cut":
+        return _cut(x, dict(zip(("bins", "right", "labels"), positional, strict=False)) | named)
+    return Value(rounded(x.as_number, int(first), not is_python and first > 0), "number")
+
+
+def _cut(x: Value, options: dict[str, Any]) -> Value:
+    """pd.cut, as the position of each row's interval."""
+    edges, closed_right, value = list(map(float, options["bins"])), options.get("right", True), x.as_number
+    branches = []
+    for at, (low, high) in enumerate(pairwise(edges)):
+        closed_left = not closed_right or (options.get("include_lowest") and at == 0)
+        ends = ((">=" if closed_left else ">", low), ("<=" if closed_right else "<", high))
+        within = sql.every(*(sql.compare(value, symbol, end) for symbol, end in ends if np.isfinite(end)))
+        branches.append((within, exp.Literal.number(at)))
+    position = sql.case(branches)
     if options.get("labels") is False:
-        return Value(found, "number")
-    return Value(found, "number", tuple(pd.cut(pd.Series([], dtype=float), **options).cat.categories))
+        return Value(position, "number")
+    return Value(position, "number", tuple(pd.cut(pd.Series([], dtype=float), **options).cat.categories))

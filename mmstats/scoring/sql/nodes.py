@@ -1,8 +1,7 @@
-"""The few pieces of SQL that a prediction is made of, as sqlglot's nodes. Names and labels become nodes,
-never text.
+"""The pieces of SQL that a prediction is made of, as sqlglot's nodes: operators, functions and inverse links.
 
-Arithmetic, functions and links in SQL. Where NumPy gives NaN or an infinity they give NULL, and never an
-error.
+Names and labels become nodes, never text, so they need no escaping. Where NumPy gives NaN or an infinity, the
+functions give NULL and not an error.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -16,9 +15,14 @@ from sqlglot import exp
 from mmstats.errors import UnavailableError
 
 Sql = Any
+# The name of the table within the query.
 ALIAS = "t"
 # SQLite refuses an expression that is nested a thousand deep, as a long chain is.
 _LONGEST_CHAIN = 40
+# PostgreSQL fails where exp() would overflow or underflow.
+_MOST_EXP = 700.0
+# Beyond this, the normal distribution's tail is under 1e-16.
+_MOST_Z = 8.3
 
 
 class UnsupportedError(UnavailableError):
@@ -26,12 +30,13 @@ class UnsupportedError(UnavailableError):
 
 
 def column(name: str) -> Sql:
-    """Qualified, since SQLite would take an unknown quoted name for text."""
+    """A column, with the table's alias, since SQLite would take an unknown quoted name for text."""
     return exp.column(name, ALIAS, quoted=True)
 
 
 def number(value: Any) -> Sql:
-    """A node as it is, or a float. Without an exponent, some databases would take it for a decimal."""
+    """A node as it is, or a float as a literal. That always has an exponent, without which some databases
+    would take it for a decimal."""
     if isinstance(value, exp.Expression):
         return value
     if np.isnan(value):
@@ -39,8 +44,8 @@ def number(value: Any) -> Sql:
     if np.isinf(value):
         raise UnsupportedError("an infinite number")
     text = repr(abs(float(value)))
-    found = exp.Literal.number(text if "e" in text else f"{text}e0")
-    return exp.Paren(this=exp.Neg(this=found)) if value < 0 else found
+    literal = exp.Literal.number(text if "e" in text else f"{text}e0")
+    return exp.Paren(this=exp.Neg(this=literal)) if value < 0 else literal
 
 
 def label(value: Any) -> Sql:
@@ -53,56 +58,54 @@ def label(value: Any) -> Sql:
     raise UnsupportedError(f"the label {value!r}, which is neither text nor a number")
 
 
-def binary(kind: Any, left: Any, right: Any) -> Sql:
-    """With the brackets that its operands need."""
+def _binary(kind: Any, left: Any, right: Any) -> Sql:
+    """A binary operation, with the brackets that its operands need."""
     left, right = (
-        exp.Paren(this=each) if isinstance(each, exp.Binary | exp.Not | exp.Predicate) else each
-        for each in map(number, (left, right))
+        exp.Paren(this=operand) if isinstance(operand, exp.Binary | exp.Not | exp.Predicate) else operand
+        for operand in map(number, (left, right))
     )
     return kind(this=left, expression=right, **({"typed": True} if kind is exp.Div else {}))
 
 
-def chain(kind: Any, parts: Sequence[Sql]) -> Sql:
+def _chain(kind: Any, parts: Sequence[Sql]) -> Sql:
     """The parts joined by one associative operator."""
     if len(parts) > _LONGEST_CHAIN:
-        return chain(
-            kind,
-            [
-                exp.Paren(this=chain(kind, parts[at : at + _LONGEST_CHAIN]))
-                for at in range(0, len(parts), _LONGEST_CHAIN)
-            ],
-        )
-    bare = (exp.Paren(this=each) if isinstance(each, exp.Connector) else each for each in map(number, parts))
+        runs = (parts[at : at + _LONGEST_CHAIN] for at in range(0, len(parts), _LONGEST_CHAIN))
+        return _chain(kind, [exp.Paren(this=_chain(kind, run)) for run in runs])
+    bare = (
+        exp.Paren(this=operand) if isinstance(operand, exp.Connector) else operand
+        for operand in map(number, parts)
+    )
     return reduce(lambda left, right: kind(this=left, expression=right), bare)
 
 
 def add(*parts: Any) -> Sql:
-    return chain(exp.Add, parts or [0.0])
+    return _chain(exp.Add, parts or [0.0])
 
 
 def minus(left: Any, right: Any) -> Sql:
-    return binary(exp.Sub, left, right)
+    return _binary(exp.Sub, left, right)
 
 
 def times(left: Any, right: Any) -> Sql:
-    return binary(exp.Mul, left, right)
+    return _binary(exp.Mul, left, right)
 
 
 def over(left: Any, right: Any) -> Sql:
-    return binary(exp.Div, left, right)
+    return _binary(exp.Div, left, right)
 
 
 def compare(left: Any, symbol: str, right: Any) -> Sql:
     kinds = {"<": exp.LT, "<=": exp.LTE, ">": exp.GT, ">=": exp.GTE, "==": exp.EQ, "!=": exp.NEQ}
-    return binary(kinds[symbol], left, right)
+    return _binary(kinds[symbol], left, right)
 
 
 def every(*conditions: Sql) -> Sql:
-    return chain(exp.And, conditions)
+    return _chain(exp.And, conditions)
 
 
 def either(*conditions: Sql) -> Sql:
-    return chain(exp.Or, conditions)
+    return _chain(exp.Or, conditions)
 
 
 def negated(condition: Sql) -> Sql:
@@ -110,16 +113,14 @@ def negated(condition: Sql) -> Sql:
 
 
 def is_null(value: Sql) -> Sql:
-    return binary(exp.Is, value, exp.Null())
+    return _binary(exp.Is, value, exp.Null())
 
 
 def among(value: Sql, labels: Sequence[Any]) -> Sql:
     value = exp.Paren(this=value) if isinstance(value, exp.Binary) else value
-    return (
-        exp.In(this=value, expressions=list(map(label, labels)))
-        if labels[1:]
-        else compare(value, "==", label(labels[0]))
-    )
+    if len(labels) > 1:
+        return exp.In(this=value, expressions=list(map(label, labels)))
+    return compare(value, "==", label(labels[0]))
 
 
 def case(branches: Iterable[tuple[Sql, Any]], otherwise: Any = None) -> Sql:
@@ -129,71 +130,65 @@ def case(branches: Iterable[tuple[Sql, Any]], otherwise: Any = None) -> Sql:
     return exp.Case(ifs=ifs, default=default) if ifs else default or exp.Null()
 
 
+def switch(value: Sql, branches: Iterable[tuple[Sql, Any]]) -> Sql:
+    """The result of the first branch whose key equals the value, or NULL."""
+    return exp.Case(this=value, ifs=[exp.If(this=key, true=number(result)) for key, result in branches])
+
+
 def where(condition: Sql, value: Any) -> Sql:
-    """Also what keeps a database from failing on a row outside a function's domain."""
+    """The value where the condition holds, and else NULL. It also keeps a database from failing on a row
+    outside a function's domain."""
     return case([(condition, value)])
 
 
 def call(kind: Any, *values: Any) -> Sql:
     """A function that sqlglot knows, or one by the name that it has in all dialects."""
     first, *rest = map(number, values)
-    return (
-        exp.Anonymous(this=kind, expressions=[first, *rest])
-        if isinstance(kind, str)
-        else kind(this=first, **({"expressions": rest} if rest else {}))
-    )
+    if isinstance(kind, str):
+        return exp.Anonymous(this=kind, expressions=[first, *rest])
+    return kind(this=first, expressions=rest) if rest else kind(this=first)
 
 
-def clamped(value: Sql, low: float, high: float) -> Sql:
-    """For a value that is known not to be NULL, on which dialects differ."""
+def _clamped(value: Sql, low: float, high: float) -> Sql:
+    """The value held between two limits. It must not be NULL, which dialects treat differently here."""
     above = exp.Greatest(this=value, expressions=[number(low)], ignore_nulls=True)
     return exp.Least(this=above, expressions=[number(high)], ignore_nulls=True)
 
 
 def polynomial(u: Sql, coefs: Sequence[Any]) -> Sql:
-    """By Horner's rule. The constant comes first, and one that is None is left out."""
-    found = number(coefs[-1])
+    """A polynomial in ``u`` by Horner's rule. The constant comes first, and a coefficient of None is left
+    out."""
+    total = number(coefs[-1])
     for coef in coefs[-2::-1]:
-        found = times(found, u) if coef is None else add(times(found, u), coef)
-    return found
+        total = times(total, u) if coef is None else add(times(total, u), coef)
+    return total
 
 
-# PostgreSQL fails where exp() would overflow or underflow.
-_MOST_EXP = 700.0
-# Beyond this, the normal distribution's tail is under 1e-16.
-_MOST_Z = 8.3
-
-
-def divide(x: Sql, y: Sql) -> Sql:
+def _divide(x: Sql, y: Sql) -> Sql:
     return over(x, exp.Nullif(this=y, expression=exp.Literal.number(0)))
 
 
-def floor(x: Sql) -> Sql:
+def _floor(x: Sql) -> Sql:
     return call(exp.Floor, x)
 
 
-def power(x: Sql, y: Sql) -> Sql:
-    found = exp.Pow(this=x, expression=y)
+def _power(x: Sql, y: Sql) -> Sql:
+    raised = exp.Pow(this=x, expression=y)
     if isinstance(y, exp.Literal) and float(y.this) % 1 == 0:
-        return found
-    return where(
-        either(
-            compare(x, ">", 0),
-            every(compare(x, "==", 0), compare(y, ">=", 0)),
-            every(compare(x, "<", 0), compare(y, "==", floor(y))),
-        ),
-        found,
-    )
+        return raised
+    at_zero = every(compare(x, "==", 0), compare(y, ">=", 0))
+    below_zero = every(compare(x, "<", 0), compare(y, "==", _floor(y)))
+    return where(either(compare(x, ">", 0), at_zero, below_zero), raised)
 
 
-def log(x: Sql, base: Sql = None) -> Sql:
+def _log(x: Sql, base: Sql = None) -> Sql:
     if isinstance(base, exp.Literal) and float(base.this) == 10:
         return where(compare(x, ">", 0), call("LOG10", x))
-    found = where(compare(x, ">", 0), call(exp.Ln, x))
-    return found if base is None else divide(found, log(base))
+    natural = where(compare(x, ">", 0), call(exp.Ln, x))
+    return natural if base is None else _divide(natural, _log(base))
 
 
-def exponential(x: Sql) -> Sql:
+def _exponential(x: Sql) -> Sql:
     return case([(compare(x, "<", -_MOST_EXP), 0), (compare(x, "<=", _MOST_EXP), call(exp.Exp, x))])
 
 
@@ -205,61 +200,59 @@ def greatest(*values: Sql) -> Sql:
     return reduce(lambda x, y: case([(compare(x, ">=", y), x), (compare(x, "<", y), y)]), values)
 
 
-def sign(x: Sql) -> Sql:
+def _sign(x: Sql) -> Sql:
     return case([(compare(x, ">", 0), 1), (compare(x, "<", 0), -1), (compare(x, "==", 0), 0)])
 
 
 def rounded(x: Sql, digits: int, as_r: bool) -> Sql:
-    """To the even neighbour at a tie, as NumPy and R round and SQL does not. R measures the distances before
-    scaling."""
+    """Round to so many digits, and at a tie to the even neighbour, as NumPy and R do and SQL does not. R
+    measures the distances to the neighbours before scaling, and NumPy after."""
     scale, size = 10.0 ** abs(digits), call(exp.Abs, x)
     out, back = (times, over) if digits >= 0 else (over, times)
-    down, up = floor(scaled := out(size, scale)), call(exp.Ceil, scaled)
-    below, above = (
-        (minus(size, back(down, scale)), minus(back(up, scale), size))
-        if as_r
-        else (minus(scaled, down), minus(up, scaled))
-    )
-    is_even = compare(down, "==", times(floor(over(down, 2)), 2))
-    nearer = case(
-        [(either(compare(below, "<", above), every(compare(below, "==", above), is_even)), down)], up
-    )
-    return times(sign(x), back(nearer, scale))
+    scaled = out(size, scale)
+    down, up = _floor(scaled), call(exp.Ceil, scaled)
+    if as_r:
+        below, above = minus(size, back(down, scale)), minus(back(up, scale), size)
+    else:
+        below, above = minus(scaled, down), minus(up, scaled)
+    is_even = compare(down, "==", times(_floor(over(down, 2)), 2))
+    goes_down = either(compare(below, "<", above), every(compare(below, "==", above), is_even))
+    return times(_sign(x), back(case([(goes_down, down)], up), scale))
 
 
-# Of numbers, by the name of an operator, of R's function, or of NumPy's without its "np.".
+# The functions of numbers, by the name of an operator, of R's function, or of NumPy's without its "np.".
 NUMERIC: dict[str, Callable[..., Sql]] = {
     **dict.fromkeys(("plus", "as_numeric", "float64"), lambda x: x),
     **dict.fromkeys(("+", "add"), add),
     **dict.fromkeys(("-", "subtract", "sub"), minus),
     **dict.fromkeys(("*", "multiply", "mul"), times),
-    **dict.fromkeys(("/", "divide", "div"), divide),
-    **dict.fromkeys(("**", "power", "pow"), power),
-    **dict.fromkeys(("%", "mod"), lambda x, y: minus(x, times(y, floor(divide(x, y))))),
+    **dict.fromkeys(("/", "divide", "div"), _divide),
+    **dict.fromkeys(("**", "power", "pow"), _power),
+    **dict.fromkeys(("%", "mod"), lambda x, y: minus(x, times(y, _floor(_divide(x, y))))),
     **dict.fromkeys(("negate", "negative"), lambda x: minus(0, x)),
     **dict.fromkeys(("abs", "absolute"), lambda x: call(exp.Abs, x)),
     **dict.fromkeys(("ceiling", "ceil"), lambda x: call(exp.Ceil, x)),
     **dict.fromkeys(("pmin", "minimum"), least),
     **dict.fromkeys(("pmax", "maximum"), greatest),
     **{name: lambda x, name=name: call(name.upper(), x) for name in ("sin", "cos", "tan")},
-    "//": lambda x, y: floor(divide(x, y)),
-    "floor": floor,
-    "sign": sign,
+    "//": lambda x, y: _floor(_divide(x, y)),
+    "floor": _floor,
+    "sign": _sign,
     "square": lambda x: times(x, x),
     "sqrt": lambda x: where(compare(x, ">=", 0), call(exp.Sqrt, x)),
-    "log": log,
-    "log2": lambda x: over(log(x), np.log(2)),
-    "log10": lambda x: log(x, exp.Literal.number(10)),
-    "log1p": lambda x: log(add(1, x)),
-    "exp": exponential,
-    "expm1": lambda x: minus(exponential(x), 1),
-    "tanh": lambda x: times(sign(x), minus(over(2, add(1, exponential(times(-2, call(exp.Abs, x))))), 1)),
+    "log": _log,
+    "log2": lambda x: over(_log(x), np.log(2)),
+    "log10": lambda x: _log(x, exp.Literal.number(10)),
+    "log1p": lambda x: _log(add(1, x)),
+    "exp": _exponential,
+    "expm1": lambda x: minus(_exponential(x), 1),
+    "tanh": lambda x: times(_sign(x), minus(over(2, add(1, _exponential(times(-2, call(exp.Abs, x))))), 1)),
     "arctan": lambda x: call("ATAN", x),
 }
 
 
 def _exp(eta: Sql, most: float = _MOST_EXP) -> Sql:
-    return call(exp.Exp, clamped(eta, -_MOST_EXP, most))
+    return call(exp.Exp, _clamped(eta, -_MOST_EXP, most))
 
 
 def _logistic(eta: Sql) -> Sql:
@@ -278,13 +271,12 @@ def _probit_coefs() -> list[float]:
 
 
 def _probit(eta: Sql) -> Sql:
-    z, (first, *rest) = clamped(eta, -_MOST_Z, _MOST_Z), _probit_coefs()
+    z = _clamped(eta, -_MOST_Z, _MOST_Z)
+    first, *rest = _probit_coefs()
+    # The k-th Chebyshev polynomial of 2t² − 1 is cos(2k arccos t).
     angle = call("ACOS", over(z, _MOST_Z))
-    return _logistic(
-        times(
-            z, add(first, *(times(coef, call("COS", times(2 * k, angle))) for k, coef in enumerate(rest, 1)))
-        )
-    )
+    series = add(first, *(times(coef, call("COS", times(2 * k, angle))) for k, coef in enumerate(rest, 1)))
+    return _logistic(times(z, series))
 
 
 _MEANS: dict[str, Callable[[Sql], Sql]] = {
@@ -295,7 +287,7 @@ _MEANS: dict[str, Callable[[Sql], Sql]] = {
     "loglog": lambda eta: call(exp.Exp, minus(0, _exp(minus(0, eta), 6))),
     "cauchy": lambda eta: add(0.5, over(call("ATAN", eta), np.pi)),
     "sqrt": NUMERIC["square"],
-    "inverse": lambda eta: divide(exp.Literal.number(1), eta),
+    "inverse": lambda eta: _divide(exp.Literal.number(1), eta),
     "inverse_squared": lambda eta: where(compare(eta, ">", 0), over(1, call(exp.Sqrt, eta))),
 }
 
@@ -306,10 +298,8 @@ def mean(link: str, eta: Sql) -> Sql:
 
 
 def softmax(scores: list[Sql]) -> list[Sql]:
-    return [
-        where(
-            negated(is_null(own)),
-            over(1, add(1, *(_exp(minus(other, own), 300) for other in scores if other is not own))),
-        )
-        for own in scores
-    ]
+    shares = []
+    for score in scores:
+        odds = (_exp(minus(other, score), 300) for other in scores if other is not score)
+        shares.append(where(negated(is_null(score)), over(1, add(1, *odds))))
+    return shares

@@ -1,7 +1,7 @@
-"""Each factor of a design as cases, in each of which its columns are polynomials. Levels, bins, curves and
-splines all are.
+"""The SELECT that gives a table's columns and a model's predictions.
 
-The SELECT that gives a table's columns and its predictions.
+Each term is written as a CASE, in each branch of which its columns are polynomials in one value. That covers
+levels, bins, curves and splines alike. An interaction nests the CASEs of its terms.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,10 +31,46 @@ from mmstats.scoring.sql.nodes import NUMERIC, Sql, UnsupportedError, mean, soft
 from mmstats.terms.base import SqlPiece, Term
 from mmstats.terms.factor import Factor
 
+# Other names for sqlglot's dialects.
+_SPELLINGS = {"postgresql": "postgres", "mssql": "tsql", "sqlserver": "tsql"}
+# This stands for the logarithm of no exposure: every link takes it to a mean of 0.
+_LOG_OF_ZERO = -1e6
+
+
+def to_sql(model: ScoringModel, table: str | Sequence[str], dialect: str, name: str, unseen: str) -> str:
+    """The query that `Result.to_sql` returns, with the prediction in a column of this ``name``."""
+    require_choice("unseen", unseen, ("nan", "error", "pooled"))
+    parts = table.split(".") if isinstance(table, str) else list(table)
+    if not (0 < len(parts) <= 3 and all(isinstance(part, str) and part for part in (*parts, name))):
+        raise OptionError(
+            "table must be a name such as 'loans' or 'risk.loans', or a list of its parts, and column a "
+            f"name; not {table!r} and {name!r}."
+        )
+    try:
+        target = Dialect.get_or_raise(_SPELLINGS.get(str(dialect).lower(), str(dialect).lower()))
+    except ValueError as error:
+        raise OptionError(
+            f"{error} Some are 'postgres', 'sqlite', 'duckdb', 'snowflake', 'bigquery', 'redshift' and "
+            "'spark'."
+        ) from None
+    if name in model.design.columns_read:
+        raise OptionError(f"The table already has a column {name!r}. Choose another name for the prediction.")
+    query = _Query(model, _Writer(model.design.types, unseen == "pooled"))
+    value = query.prediction()
+    if query.writer.refused:
+        value = sql.case([(sql.either(*query.writer.refused), exp.Null())], value)
+    names: dict[str, Any] = dict(zip(("table", "db", "catalog"), reversed(parts), strict=False))
+    source = exp.table_(**names, quoted=True, alias=exp.to_identifier(sql.ALIAS, quoted=True))
+    columns = exp.Column(this=exp.Star(), table=exp.to_identifier(sql.ALIAS, quoted=True))
+    select = exp.Select(
+        expressions=[columns, exp.Alias(this=value, alias=exp.to_identifier(name, quoted=True))]
+    )
+    return select.from_(source, copy=False).sql(target)
+
 
 @contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Refuse a step that has no SQL by the name of its expression."""
+def _naming(name: str) -> Iterator[None]:
+    """Turn a step that has no SQL into an error that names its expression."""
     try:
         yield
     except UnsupportedError as error:
@@ -45,9 +81,9 @@ def naming(name: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Writer:
-    """With ``pooled``, a new level has the average effect. ``refused`` gathers the conditions under which a
-    prediction refuses a row that NULL alone would let pass."""
+class _Writer:
+    """Writes expressions and terms. With ``pooled``, a new level has the average effect. ``refused`` gathers
+    the conditions under which `predict` refuses a row that NULL alone would let pass."""
 
     types: Mapping[str, ColumnType]
     pooled: bool
@@ -55,7 +91,7 @@ class Writer:
 
     def value(self, expression: Expression) -> Value:
         translator = Translator(expression, self.types)
-        with naming(expression.name):
+        with _naming(expression.name):
             value = translator.whole()
         if expression.keeps_gaps:
             self.refused.extend(translator.infinite)
@@ -64,30 +100,28 @@ class Writer:
     def levels(self, factor: Factor) -> list[tuple[Sql, int]]:
         """Conditions, to be tried in order, each with its level. The position after the last stands for their
         average."""
-        with naming(factor.name):
+        with _naming(factor.name):
             return factor.sql_levels(_TermValue(self, factor.expression))
 
     def _pieces(self, term: Term, contrast: LevelCoding | None) -> list[SqlPiece]:
-        with naming(term.name):
+        with _naming(term.name):
             return term.sql_pieces(_TermValue(self, term.expression), contrast.matrix() if contrast else None)
 
     def linear(self, layout: Layout, coefs: Floats, needed: Any) -> list[Sql]:
         """The parts of x·coefs: one for each product that has a ``needed`` column."""
-        found, start = [], 0
-        for product in layout.products:
-            widths = layout.widths(product)
-            span = slice(start, start := start + int(np.prod(widths)))
-            if needed[span].any():
+        parts = []
+        for product, columns in layout.placed_products():
+            if needed[columns].any():
                 pieces = [self._pieces(layout.terms[code], contrast) for code, contrast in product.items()]
-                found.append(_contracted(pieces, coefs[span].reshape(widths, order="F")))
-        return found
+                parts.append(_contracted(pieces, coefs[columns].reshape(layout.widths(product), order="F")))
+        return parts
 
 
 @dataclass(frozen=True)
 class _TermValue:
     """The `SqlValue` through which a term writes its columns."""
 
-    writer: Writer
+    writer: _Writer
     expression: Expression
 
     @cached_property
@@ -151,131 +185,79 @@ class _TermValue:
 def _piece(
     condition: Sql, basis: Callable[[Floats], Floats], x: Sql, start: float, width: float, degree: int
 ) -> SqlPiece:
-    """A basis that is a polynomial of this degree from ``start`` on, found from its values at Chebyshev's
-    points."""
+    """The piece for a basis that is a polynomial of this degree from ``start`` on. Its coefficients are found
+    from the basis's values at Chebyshev's points within ``width`` of the start."""
     u = (np.polynomial.chebyshev.chebpts1(degree + 1) + 1) / 2
-    return SqlPiece(
-        condition,
-        np.linalg.solve(np.vander(u, increasing=True), np.asarray(basis(start + width * u))).astype(float),
-        sql.over(sql.minus(x, start), width),
-    )
+    powers = np.linalg.solve(np.vander(u, increasing=True), np.asarray(basis(start + width * u)))
+    return SqlPiece(condition, powers.astype(float), sql.over(sql.minus(x, start), width))
 
 
-def _contracted(factors: Sequence[list[SqlPiece]], coefs: Floats) -> Sql:
-    """A product of factors' columns with its coefficients, which have an axis for each. No zero is left out
-    that would let a missing value pass."""
-    if not factors:
+def _contracted(terms: Sequence[list[SqlPiece]], coefs: Floats) -> Sql:
+    """The sum over a product's columns of column × coefficient. ``coefs`` has an axis for each term. The
+    highest power is written even if its coefficient is 0, so that a missing value still gives NULL."""
+    if not terms:
         return sql.number(coefs)
     branches = []
-    for condition, powers, u in factors[0]:
+    for condition, powers, u in terms[0]:
+        degree = len(powers) - 1
         parts = [
-            _contracted(factors[1:], np.tensordot(row, coefs, 1))
-            if row.any() or at == len(powers) - 1
-            else None
+            _contracted(terms[1:], np.tensordot(row, coefs, 1)) if row.any() or at == degree else None
             for at, row in enumerate(powers)
         ]
         branches.append((condition, sql.polynomial(u, parts)))
     return sql.case(branches) if branches[-1][0] is not None else sql.case(branches[:-1], branches[-1][1])
 
 
-_SPELLINGS = {"postgresql": "postgres", "mssql": "tsql", "sqlserver": "tsql"}
-# This stands for the logarithm of no exposure: every link takes it to a mean of 0.
-_LOG_OF_ZERO = -1e6
-
-
-def to_sql(model: ScoringModel, table: str | Sequence[str], dialect: str, name: str, unseen: str) -> str:
-    """`Result.to_sql`."""
-    require_choice("unseen", unseen, ("nan", "error", "pooled"))
-    parts = table.split(".") if isinstance(table, str) else list(table)
-    if not (0 < len(parts) <= 3 and all(isinstance(each, str) and each for each in (*parts, name))):
-        raise OptionError(
-            "table must be a name such as 'loans' or 'risk.loans', or a list of its parts, and column a "
-            f"name; not {table!r} and {name!r}."
-        )
-    try:
-        target = Dialect.get_or_raise(_SPELLINGS.get(str(dialect).lower(), str(dialect).lower()))
-    except ValueError as error:
-        raise OptionError(
-            f"{error} Some are 'postgres', 'sqlite', 'duckdb', 'snowflake', 'bigquery', 'redshift' and "
-            "'spark'."
-        ) from None
-    if name in model.design.columns_read:
-        raise OptionError(f"The table already has a column {name!r}. Choose another name for the prediction.")
-    query = _Query(model, Writer(model.design.types, unseen == "pooled"))
-    value = query.prediction()
-    if query.writer.refused:
-        value = sql.case([(sql.either(*query.writer.refused), exp.Null())], value)
-    names: dict[str, Any] = dict(zip(("table", "db", "catalog"), reversed(parts), strict=False))
-    source = exp.table_(**names, quoted=True, alias=exp.to_identifier(sql.ALIAS, quoted=True))
-    columns = exp.Column(this=exp.Star(), table=exp.to_identifier(sql.ALIAS, quoted=True))
-    select = exp.Select(
-        expressions=[columns, exp.Alias(this=value, alias=exp.to_identifier(name, quoted=True))]
-    )
-    return select.from_(source, copy=False).sql(target)
-
-
 @dataclass(frozen=True)
 class _Query:
     model: ScoringModel
-    writer: Writer
+    writer: _Writer
 
     def prediction(self) -> Sql:
         model, layout, link = self.model, self.model.design.layout, self.model.family.link.name
-        needed, of_gate = model.needed()
-        coefs = model.all_coefs
-        # A product is written once if all the models share it.
+        coefs, needed = model.all_coefs, model.needed()
+        # A span is written once if all the models share it.
         differs = (coefs != coefs[0]).any(axis=0)
-        varies = np.repeat(
-            np.logical_or.reduceat(differs, [term.start for term in layout.spans]),
-            [term.width for term in layout.spans],
-        )
-        shared = self.writer.linear(layout, coefs[0], needed & ~varies) + self._levels() + self._offsets()
-        own = [self.writer.linear(layout, each, needed & varies) for each in coefs]
+        span_differs = np.logical_or.reduceat(differs, [span.start for span in layout.spans])
+        varies = np.repeat(span_differs, [span.width for span in layout.spans])
+        shared = self.writer.linear(layout, coefs[0], needed.columns & ~varies)
+        shared += self._random_intercepts() + self._offsets()
+        by_model = [self.writer.linear(layout, row, needed.columns & varies) for row in coefs]
         if model.gate is not None:
-            means = [mean(link, sql.add(*parts, *shared)) for parts in own]
-            return sql.add(*map(sql.times, self._chances(model.gate, of_gate), means))
+            means = [mean(link, sql.add(*parts, *shared)) for parts in by_model]
+            return sql.add(*map(sql.times, self._chances(model.gate, needed.gating), means))
         if model.assignment is not None:
             members = [np.flatnonzero(model.assignment == m).tolist() for m in range(len(model.coefs))]
-            shared.append(self._by_group(members, [sql.add(*parts) for parts in own]))
+            shared.append(self._by_group(members, [sql.add(*parts) for parts in by_model]))
         if model.shifts is not None:
             shared.append(self._by_group([[g] for g in range(len(model.shifts))], [*model.shifts, 0.0]))
         return mean(link, sql.add(*shared))
 
-    def _levels(self) -> list[Sql]:
-        pairs = zip(
-            self.model.design.coded.values(), (np.append(each, 0) for each in self.model.effects), strict=True
-        )
-        return [
-            sql.case((condition, own[level]) for condition, level in self.writer.levels(factor))
-            for factor, own in pairs
-            if own.any()
-        ]
+    def _random_intercepts(self) -> list[Sql]:
+        parts = []
+        for factor, effects in zip(self.model.design.coded.values(), self.model.effects, strict=True):
+            if effects.any():
+                with_new, levels = np.append(effects, 0), self.writer.levels(factor)
+                parts.append(sql.case((condition, with_new[level]) for condition, level in levels))
+        return parts
 
     def _offsets(self) -> list[Sql]:
-        design = self.model.design
-        found = [self.writer.value(each).as_number for each in design.offsets]
-        for role in ("offset", "exposure"):
-            if role in design.role_columns:
-                x = Value(_named(design.role_columns[role], role), "number").as_number
-                found.append(
-                    x
-                    if role == "offset"
-                    else sql.case(
-                        [
-                            (sql.compare(x, ">", 0), sql.call(exp.Ln, x)),
-                            (sql.compare(x, "==", 0), _LOG_OF_ZERO),
-                        ]
-                    )
-                )
-        return found
+        roles = self.model.design.role_columns
+        parts = [self.writer.value(offset).as_number for offset in self.model.design.offsets]
+        if "offset" in roles:
+            parts.append(Value(_role_column(roles["offset"], "offset"), "number").as_number)
+        if "exposure" in roles:
+            x = Value(_role_column(roles["exposure"], "exposure"), "number").as_number
+            positive, zero = sql.compare(x, ">", 0), sql.compare(x, "==", 0)
+            parts.append(sql.case([(positive, sql.call(exp.Ln, x)), (zero, _LOG_OF_ZERO)]))
+        return parts
 
     def _chances(self, gate: Floats, needed: Any) -> list[Sql]:
+        """The probability that a row belongs to each model of a mixture."""
         layout, membership = self.model.design.gating_layout, self.model.membership
+        slopes = [self.writer.linear(layout, row[1:], needed) if layout else [] for row in gate]
         shares = softmax(
-            [
-                sql.add(row[0], *(self.writer.linear(layout, row[1:], needed) if layout else ()))
-                for row in gate
-            ]
+            [sql.add(constant, *parts) for constant, parts in zip(gate[:, 0], slopes, strict=True)]
         )
         if membership is None:
             return shares
@@ -288,11 +270,12 @@ class _Query:
         ]
 
     def _by_group(self, members: Sequence[list[int]], values: Sequence[Any]) -> Sql:
-        """The value of each set of groups. The last of the ``values`` is for any other group."""
+        """The value for a row's group. ``members`` lists the groups that have each of the ``values``, the
+        last of which is for any other group."""
         grouping, other = self.model.design.grouping, values[-1] if self.writer.pooled else None
         assert grouping is not None
         if isinstance(grouping, SearchedGroups):
-            place = {group: at for at, own in enumerate(members) for group in own}
+            place = {group: at for at, groups in enumerate(members) for group in groups}
             levels = self.writer.levels(grouping.rule) if grouping.rule else []
             if not levels:
                 return sql.number(values[0])
@@ -300,19 +283,18 @@ class _Query:
             number = sql.case(
                 (condition, exp.Literal.number(place.get(level, len(members)))) for condition, level in levels
             )
-            return _switch(number, dict(enumerate(values)))
+            return sql.switch(number, ((exp.Literal.number(at), value) for at, value in enumerate(values)))
         if isinstance(grouping, KMeansGroups):
             nearest = self._nearest(grouping)
-            return sql.case(
-                ((sql.among(nearest, own), value) for own, value in zip(members, values, strict=False)), other
-            )
-        with naming("The groups' column"):
-            return sql.case(
-                ((_holds(grouping, own), value) for own, value in zip(members, values, strict=False)), other
-            )
+            conditions = [sql.among(nearest, groups) for groups in members]
+        else:
+            with _naming("The groups' column"):
+                conditions = [_is_in_groups(grouping, groups) for groups in members]
+        return sql.case(zip(conditions, values, strict=False), other)
 
     def _nearest(self, grouping: KMeansGroups) -> Sql:
-        """The number of the k-means segment. A squared distance is linear, but for a part that all share."""
+        """The number of the nearest k-means centre. Without ‖x‖², which all share, the squared distances are
+        linear in x."""
         segments, layout = grouping.segments, grouping.layout
         coefs = np.zeros((len(segments.centres), len(layout.columns)))
         writer = replace(self.writer, pooled=False)
@@ -323,34 +305,24 @@ class _Query:
             for constant, row in zip(constants, coefs, strict=True)
         ]
         least = exp.Least(this=distances[0], expressions=distances[1:] or distances, ignore_nulls=True)
-        return exp.Case(
-            this=least,
-            ifs=[exp.If(this=each, true=exp.Literal.number(at)) for at, each in enumerate(distances)],
+        return sql.switch(
+            least, ((distance, exp.Literal.number(at)) for at, distance in enumerate(distances))
         )
 
 
-def _switch(number: Sql, values: dict[int, Any]) -> Sql:
-    return exp.Case(
-        this=number,
-        ifs=[exp.If(this=exp.Literal.number(at), true=sql.number(value)) for at, value in values.items()],
-    )
-
-
-def _holds(grouping: Grouping, groups: list[int]) -> Sql:
+def _is_in_groups(grouping: Grouping, groups: list[int]) -> Sql:
     """Whether a row is in one of these known groups."""
-    columns = [Value(_named(name, "groups"), "text") for name in grouping.columns]
+    columns = [Value(_role_column(name, "groups"), "text") for name in grouping.columns]
     values = [grouping.values[g] for g in groups]
     if len(columns) == 1:
         return columns[0].among(values)
-    return sql.either(
-        *(
-            sql.every(*(column.among([part]) for column, part in zip(columns, value, strict=True)))
-            for value in values
-        )
+    matches = (
+        [column.among([part]) for column, part in zip(columns, value, strict=True)] for value in values
     )
+    return sql.either(*(sql.every(*conditions) for conditions in matches))
 
 
-def _named(name: str, role: str) -> Sql:
+def _role_column(name: str, role: str) -> Sql:
     if is_array(name, role):
         raise UnavailableError(
             f"The fit had {role} as an array, which SQL cannot read. Make it a column, and fit again."
