@@ -1,8 +1,12 @@
-"""From the arguments of `fit` to a finished fit, and from a finished fit back to changed arguments, as R's
-update() does."""
+"""Calls of `fit` and of `update`.
+
+`fit_call` turns the arguments of `fit` into a finished fit. `update_fit` recovers those arguments from a
+finished fit, changes some of them as R's update() does, and makes the call again.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +15,7 @@ import pandas as pd
 from mmstats.data.frames import is_array, is_dask_frame
 from mmstats.design.design import Design
 from mmstats.design.learning import read_table
-from mmstats.errors import FormulaError, OptionError, UnavailableError
+from mmstats.errors import FormulaError, MMStatsError, OptionError, UnavailableError
 from mmstats.fitting.problem import term_key
 from mmstats.fitting.specification import FinishedFit, Specification, needs_rows
 from mmstats.fitting.stages import fit_table
@@ -59,7 +63,9 @@ def update_fit(
     if formula is not None:
         columns = dict.fromkeys(map(str, data.columns if hasattr(data, "columns") else data))
         formula = _changed_formula(design, formula, columns)
-        keywords |= _following_formula(record, formula, Scope(columns, changes.get("namespace") or namespace))
+        keywords |= _keywords_for_formula(
+            record, formula, Scope(columns, changes.get("namespace") or namespace)
+        )
     if keywords.get("cov_type") == "cluster":
         del keywords["cov_type"]
     if changes.get("groups", True) is None:
@@ -73,18 +79,21 @@ def update_fit(
 
 
 def _changed_formula(design: Design, change: str, columns: Collection[str]) -> str:
-    left = {name for each in (*design.outcome.parts, *design.offsets) for name in each.columns}
-    dot = [name for name in columns if name in design.types and name not in left]
-    return updated(design.formula, change, columns, dot)
+    not_features = {name for part in (*design.outcome.parts, *design.offsets) for name in part.columns}
+    dot = [name for name in columns if name in design.types and name not in not_features]
+    return _expand_dots(design.formula, change, columns, dot)
 
 
-def _following_formula(record: Record, formula: str, scope: Scope) -> dict[str, Any]:
+def _keywords_for_formula(record: Record, formula: str, scope: Scope) -> dict[str, Any]:
     """The keywords that go with a new formula: the options that name terms, and a family that was guessed."""
     old, new = parse(record.design.formula, scope.columns), parse(formula, scope.columns)
     side = expand(new, scope.columns, [])
     names = [":".join(side.sources[code].name for code in term) for term in side.terms]
-    features = [scope.feature(side.sources[term[0]]) for term in side.terms if term]
-    shaped = [feature.expression.column for feature in features if feature.call]
+    shaped = []
+    # The fit itself reports a faulty formula, and starts with its response.
+    with suppress(MMStatsError):
+        features = [scope.feature(side.sources[term[0]]) for term in side.terms if term]
+        shaped = [feature.expression.column for feature in features if feature.call]
     keywords = options_of_terms(record, names, shaped)
     if record.design.family_guessed and new.response_name != old.response_name:
         keywords["family"] = None
@@ -94,8 +103,11 @@ def _following_formula(record: Record, formula: str, scope: Scope) -> dict[str, 
 def options_of_terms(
     record: Record, names: Collection[str], shaped: Collection[str | None]
 ) -> dict[str, Any]:
-    """The options that name terms, with only what they say of the terms that have these ``names``. ``signs``
-    may also name a coefficient, or one of the data columns that are ``shaped`` into a curve or bins."""
+    """``keep``, ``precision``, ``signs`` and ``vary``, cut down to the terms that have these ``names``.
+
+    ``signs`` may also name a coefficient, or one of the data columns that are ``shaped`` into a curve or
+    bins.
+    """
     design, options = record.design, record.options
     present = set(map(term_key, [*names, "Intercept"]))
     signed = present | set(map(term_key, filter(None, shaped)))
@@ -121,13 +133,14 @@ def role_argument(role: str, column: str, arrays: Mapping[str, pd.Series]) -> An
 
 
 def _groups(old: FinishedFit, arrays: Mapping[str, pd.Series]) -> Any:
+    """The ``groups`` argument that the old fit was given."""
     if (grouping := old.record.design.grouping) is None:
         return None
     if grouping.columns:
-        found = [role_argument("groups", column, arrays) for column in grouping.columns]
+        arguments = [role_argument("groups", column, arrays) for column in grouping.columns]
         return [
-            each if isinstance(each, str) else each.rename(name)
-            for each, name in zip(found, grouping.names, strict=True)
+            argument if isinstance(argument, str) else argument.rename(name)
+            for argument, name in zip(arguments, grouping.names, strict=True)
         ]
     if old.training is None or old.training.specification is None:
         raise OptionError("This result does not keep how its segments were looked for. Pass groups= too.")
@@ -135,10 +148,11 @@ def _groups(old: FinishedFit, arrays: Mapping[str, pd.Series]) -> Any:
     return plan.search or plan.kmeans
 
 
-def updated(old: str, change: str, columns: Collection[str], dot: Sequence[str]) -> str:
-    """``change``, with each "." standing for that side of ``old``, in which it stood for the columns ``dot``.
+def _expand_dots(old: str, change: str, columns: Collection[str], dot: Sequence[str]) -> str:
+    """The formula ``change``, with each "." replaced by that side of ``old``. A "." in ``old`` itself stood
+    for the columns ``dot``.
 
-    >>> updated("y ~ a * b + offset(t)", "log(.) ~ . - a:b + c", ["y", "a", "b", "c", "t"], [])
+    >>> _expand_dots("y ~ a * b + offset(t)", "log(.) ~ . - a:b + c", ["y", "a", "b", "c", "t"], [])
     'log(y) ~ a + b + c + offset(t)'
     """
     if not isinstance(change, str):
@@ -146,31 +160,34 @@ def updated(old: str, change: str, columns: Collection[str], dot: Sequence[str])
     *left, right = split(read_words(change, columns), "~")
     if len(left) != 1 or not right:
         raise FormulaError(f"Write the change with one ~, as in '~ . + x - z', not {change[:60]!r}.")
-    (response, _), before = split(read_words(old, columns), "~"), parse(old, columns)
-    was, outcome = expand(before, columns, dot), _text(old, response)
-    terms = _typed(was)
+    old_formula = parse(old, columns)
+    old_side = expand(old_formula, columns, dot)
+    old_terms, had_intercept = _typed(old_side), () in old_side.terms
+    response = _text(old, split(read_words(old, columns), "~")[0])
+    if left[0]:
+        response = _text(change, left[0], [word for word in left[0] if is_symbol(word, ".")], response)
+
     dots = [
         part[0]
         for part in pieces(right, change)
         if isinstance(part, list) and len(part) == 1 and is_symbol(part[0], ".")
     ]
-    lead = "0 + " * bool(dots and () not in was.terms)
-    text = _text(change, right, dots, f"({' + '.join(terms)})" if terms else "1" if () in was.terms else "0")
-    new = (
-        _text(change, left[0], [word for word in left[0] if is_symbol(word, ".")], outcome)
-        if left[0]
-        else outcome
-    )
-    after = parse(f"{new} ~ {lead}{text}", columns)
-    side = expand(after, columns, dot)
+    intercept = "1" if had_intercept else "0"
+    text = _text(change, right, dots, f"({' + '.join(old_terms)})" if old_terms else intercept)
+    if dots and not had_intercept:
+        text = f"0 + {text}"
+    new_formula = parse(f"{response} ~ {text}", columns)
+    side = expand(new_formula, columns, dot)
     for code in side.sources:
         # A subtracted name is not in the new formula, so the fit could not notice a slip in it.
-        if side.added[code] <= 0 and code.isidentifier() and code not in was.sources:
+        if side.added[code] <= 0 and code.isidentifier() and code not in old_side.sources:
             raise FormulaError(no_such_column(code, columns))
-    parts = ["0"] * (() not in side.terms) + _typed(side)
-    _refuse_missed_shapes(pieces(right, change), terms, parts)
-    parts += dict.fromkeys(f"offset({each.typed})" for each in (*before.offsets * bool(dots), *after.offsets))
-    return f"{new} ~ {' + '.join(parts or '1')}"
+
+    parts = _typed(side) if () in side.terms else ["0", *_typed(side)]
+    _refuse_missed_shapes(pieces(right, change), old_terms, parts)
+    offsets = (*old_formula.offsets, *new_formula.offsets) if dots else new_formula.offsets
+    parts += dict.fromkeys(f"offset({offset.typed})" for offset in offsets)
+    return f"{response} ~ {' + '.join(parts or ['1'])}"
 
 
 def _typed(side: Side) -> list[str]:

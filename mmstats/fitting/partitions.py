@@ -15,7 +15,7 @@ from mmstats.design.plan import make_plan
 from mmstats.engine.dask_rows import DaskRows, PartitionBlocks, PartitionFrame, Store
 from mmstats.errors import LimitError
 from mmstats.fitting.specification import FinishedFit
-from mmstats.fitting.stages import bins_of_rows, check_limits, fit_rows, sample_blocks
+from mmstats.fitting.stages import bins_of_rows, check_limits, count_groups, fit_rows, sample_blocks
 from mmstats.inference.equality import MAX_PERMUTATION_ROWS
 from mmstats.options import Options
 from mmstats.runtime.lazy import Lazy, settle
@@ -31,12 +31,12 @@ from mmstats.scoring.snapshot import (
 
 @contextmanager
 def encode_partitions(
-    formula: str, frame: Any, options: Options, **given: Any
+    formula: str, frame: Any, options: Options, **arguments: Any
 ) -> Iterator[tuple[Design, DaskRows]]:
-    """The design of a Dask frame, and its rows until the context ends. ``given`` is as for `make_plan`."""
+    """The design of a Dask frame, and its rows until the context ends. ``arguments`` go to `make_plan`."""
     with closing(Store(frame, options.control.threads)) as store:
         design = learn_partitions(
-            make_plan(formula, Arguments(dict.fromkeys(store.columns), None), **given),
+            make_plan(formula, Arguments(dict.fromkeys(store.columns), None), **arguments),
             store,
             lambda draft, shapings: bins_of_rows(options, _rows(store, draft), draft, shapings),
         )
@@ -49,38 +49,34 @@ def encode_partitions(
         yield design, _rows(store, design)
 
 
-def fit_partitions(formula: str, frame: Any, options: Options, **given: Any) -> FinishedFit:
+def fit_partitions(formula: str, frame: Any, options: Options, **arguments: Any) -> FinishedFit:
     """The finished fit keeps no rows, so all of its record is worked out here."""
-    with encode_partitions(formula, frame, options, **given) as (design, rows):
+    with encode_partitions(formula, frame, options, **arguments) as (design, rows):
         # One sample serves for the fit's start and for the development figures.
         parts = rows.later(partial(rows.store.map, partial(_for_development, design)))
         rows.sample = sample = Lazy(lambda: pd.concat([frame for frame, _ in parts()], ignore_index=True))
         record = fit_rows(design, rows, options, None).record
         snapshot = snapshot_of(record.scoring, record.design.sample(sample()))
-        development = Development(
-            Lazy.of(snapshot), Lazy.of(joined_totals([totals for _, totals in parts()]))
-        )
+        levels = joined_totals([totals for _, totals in parts()])
+        development = Development(Lazy.of(snapshot), Lazy.of(levels))
         return FinishedFit(settle(replace(record, development=development)))
 
 
 def _for_development(design: Design, frame: pd.DataFrame) -> tuple[pd.DataFrame, tuple[LevelTotals, ...]]:
-    return frame[thinned(len(frame), design.counts.used, len(frame))], level_totals(
-        design, design.sample(frame)
-    )
+    """One partition's share of the sample, and its totals by level."""
+    chosen = thinned(len(frame), design.counts.used, len(frame))
+    return frame[chosen], level_totals(design, design.sample(frame))
 
 
 def _rows(store: Store, design: Design) -> DaskRows:
-    n_groups = 1 if design.group_labels is None else len(design.group_labels)
-    return DaskRows(
-        store, (partial(_encode, design),), _row_bytes(design), n_groups, "clusters" in design.roles
-    )
+    steps = (partial(_encode, design),)
+    return DaskRows(store, steps, _row_bytes(design), count_groups(design), "clusters" in design.roles)
 
 
 def _row_bytes(design: Design) -> int:
-    """The columns, the response, the position, the cells, and about one vector for each role."""
-    return 8 * (len(design.columns) + len(design.gating_columns or ()) + len(design.roles) + 2) + 4 * (
-        len(design.tallied) + len(design.candidates)
-    )
+    """The memory of a row: its columns, response, position and cells, and about a number for each role."""
+    numbers = len(design.columns) + len(design.gating_columns or ()) + len(design.roles) + 2
+    return 8 * numbers + 4 * (len(design.tallied) + len(design.candidates))
 
 
 def _encode(design: Design, partition: PartitionFrame) -> PartitionBlocks:

@@ -10,7 +10,6 @@ import numpy as np
 from mmstats.data.weights import as_sample, find_fractions, without_trials
 from mmstats.design.design import Design
 from mmstats.engine.basis import Chain, PriorRoots
-from mmstats.engine.coded import CodedFactors
 from mmstats.engine.problem import Problem, prepare
 from mmstats.engine.rows import Rows
 from mmstats.errors import DataError, OptionError
@@ -28,21 +27,21 @@ from mmstats.terms.line import Line
 
 def build_problem(design: Design, rows: Rows, options: Options) -> tuple[Problem, Prior]:
     """Move the rows into working coordinates, and say what is known of each term beforehand."""
-    family, rows, sampled = resolve_weights(design, rows, options)
+    family, rows, sampled = _resolve_weights(design, rows, options)
     if design.search and options.components is not None:
         raise OptionError("A mixture cannot search for segments. Leave out components, or name the groups.")
     if options.select == "variational" and not family.is_logistic:
         raise OptionError(
             f"select='variational' is for logistic models, not {family.name} ones. Use 'laplace'."
         )
-    given = dict.fromkeys(options.keep, 0.0) | dict(options.precision)
-    if "Intercept" in given:
+    asked = dict.fromkeys(options.keep, 0.0) | dict(options.precision)
+    if "Intercept" in asked:
         raise OptionError("The intercept is never penalised or dropped. Leave it out of keep and precision.")
     fixed = {
-        _find_term(design, name): value for name, value in given.items() if not _is_one_bin(design, name)
+        _find_span(design, name): value for name, value in asked.items() if not _is_one_bin(design, name)
     }
     find_sets = None if options.threshold is None else partial(screened_sets, options.threshold)
-    signed = find_chains(design, options)
+    signed = _find_chains(design, options)
     problem = prepare(
         rows,
         family,
@@ -51,7 +50,7 @@ def build_problem(design: Design, rows: Rows, options: Options) -> tuple[Problem
         find_sets,
         {*fixed, *(varying_terms(design, options) or ()), *(chain.term for chain in signed)},
         sampled,
-        prior_roots(design, bool(options.select)),
+        _prior_roots(design, bool(options.select)),
     )
     if options.vary is not None and not problem.basis.has_constant:
         raise OptionError("vary leaves each group's intercept free, but the formula has none. Put it back.")
@@ -63,8 +62,8 @@ def build_problem(design: Design, rows: Rows, options: Options) -> tuple[Problem
         problem,
         trusts_variance=options.trusts_variance,
         chains=tuple(chains),
-        has_bins=any(factor.is_binned for factor in design.layout.terms.values()),
-        has_curves=any(factor.is_smooth for factor in design.layout.terms.values()),
+        has_bins=any(term.is_binned for term in design.layout.terms.values()),
+        has_curves=any(term.is_smooth for term in design.layout.terms.values()),
     )
     if problem.chains and options.components is not None:
         raise OptionError("A mixture cannot keep bins monotone. Leave out monotone=.")
@@ -77,11 +76,12 @@ def build_problem(design: Design, rows: Rows, options: Options) -> tuple[Problem
     precision = np.array(
         [fixed.get(sources[0], np.nan) if options.select else 0 for sources in problem.basis.sources], float
     )
-    precision[: problem.basis.has_constant] = 0
+    if problem.basis.has_constant:
+        precision[0] = 0
     return problem, Prior(precision, str(options.select or "laplace"), options.min_log_bayes_factor)
 
 
-def resolve_weights(design: Design, rows: Rows, options: Options) -> tuple[Family, Rows, bool]:
+def _resolve_weights(design: Design, rows: Rows, options: Options) -> tuple[Family, Rows, bool]:
     """The family and the rows, and whether those have sampling weights.
 
     Weights that cannot be numbers of rows or trials are sampling weights, and a Poisson response that cannot
@@ -93,10 +93,10 @@ def resolve_weights(design: Design, rows: Rows, options: Options) -> tuple[Famil
         raise OptionError("A mixture cannot allow for sampling_weights. Leave out one of the two.")
     is_poisson = family.name == "poisson"
     if not options.trusts_variance and (is_poisson or {"freq_weights", "var_weights"} & set(roles)):
-        found = find_fractions(rows)
-        from_precision = found.precision and design.response_levels is not None
-        sampled = sampled or found.rows or from_precision
-        if is_poisson and found.events and found.response:
+        fractional = find_fractions(rows)
+        from_precision = fractional.precision and design.response_levels is not None
+        sampled = sampled or fractional.rows or from_precision
+        if is_poisson and fractional.events and fractional.response:
             family = make_family("quasipoisson", family.link.name)
     if sampled:
         rows = as_sample(rows, family, from_precision)
@@ -125,110 +125,8 @@ def multilevel_plan(design: Design, options: Options, sampled: bool = False) -> 
         max_models=options.max_models,
         straight=_straight_columns(design),
         shaped=tuple(design.layout.shaped_spans),
-        monotone=tuple(chain.term for chain in find_chains(design, options)),
+        monotone=tuple(chain.term for chain in _find_chains(design, options)),
     )
-
-
-def _straight_columns(design: Design) -> tuple[int, ...]:
-    """The column of each term that is one number of one variable, which has no other term by itself."""
-    alone = Counter(term.variables for term in design.spans)
-    return tuple(
-        design.spans[t].start
-        for t, (factor, _) in design.layout.main_effects.items()
-        if isinstance(factor, Line)
-        and factor.width == 1 == len(factor.expression.columns) == alone[design.spans[t].variables]
-    )
-
-
-def varying_terms(design: Design, options: Options) -> frozenset[int] | None:
-    if options.vary is None:
-        return None
-    return frozenset(
-        _find_term(design, name)
-        for name in options.vary
-        if name != "Intercept" and not _is_one_bin(design, name)
-    )
-
-
-def _find_term(design: Design, name: object) -> int:
-    names = [term.name for term in design.spans]
-    *spelt, wanted = map(term_key, (*names, name))
-    if wanted not in spelt:
-        close = difflib.get_close_matches(str(name), names, 1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(names[:10])}."
-        raise OptionError(f"The formula has no term {name!r}. {hint}")
-    return spelt.index(wanted)
-
-
-def term_key(name: object) -> frozenset[str]:
-    """Neither spaces nor the order of an interaction's factors tell two names apart."""
-    return frozenset(_squeezed(name).split(":"))
-
-
-def prior_roots(design: Design, selecting: bool) -> PriorRoots:
-    """For each main effect whose prior has parts. Without selection no prior matters, but groups still
-    rescale a curve's line."""
-    return {
-        t: roots
-        for t, (term, coding) in design.layout.main_effects.items()
-        if (selecting or term.is_smooth) and (roots := term.prior_roots(coding)) is not None
-    }
-
-
-def coded_factors(design: Design) -> CodedFactors:
-    """The factors that have no columns, as the blocks' leading cells."""
-    return CodedFactors(tuple(factor.n_cells for factor in design.coded.values()))
-
-
-def sign_of(factor: Term, options: Options) -> int:
-    """The way in which signs= has a curve or bins go, or 0."""
-    return next((int(sign) for name, sign in options.signs.items() if _names_shape(name, factor)), 0)
-
-
-def find_chains(design: Design, options: Options) -> list[Chain]:
-    """What signs= and monotone= ask for."""
-    chains, columns = [], list(map(_squeezed, design.columns))
-    for t, (factor, coding) in design.layout.main_effects.items():
-        size, direction = factor.n_ordered, sign_of(factor, options) or factor.direction
-        if direction and size > 1:
-            places = np.where(coding.any(axis=1), design.spans[t].start + coding.argmax(axis=1), -1)
-            chains.append(Chain(t, tuple(places[:size].tolist()), direction))
-    owners = [t for t, term in enumerate(design.spans) for _ in range(term.width)]
-    for name, sign in options.signs.items():
-        if _squeezed(name) in columns and name != "Intercept":
-            column = columns.index(_squeezed(name))
-        elif any(_names_shape(name, factor) for factor in design.layout.terms.values()):
-            continue
-        elif (term := design.spans[_find_term(design, name)]).width == 1 and name != "Intercept":
-            column = term.start
-        else:
-            raise OptionError(
-                f"signs cannot take {name!r}. Name one column of a feature, such as "
-                f"{design.columns[term.stop - 1]!r}."
-            )
-        chains.append(Chain(owners[column], (-1, column), int(sign)))
-    return chains
-
-
-def _names_shape(name: str, factor: Term) -> bool:
-    """Whether this is the name of a curve or of bins that have an order, or of their column."""
-    return factor.n_ordered > 0 and (
-        name == factor.expression.column or _squeezed(name) == _squeezed(factor.name)
-    )
-
-
-def _is_one_bin(design: Design, name: str) -> bool:
-    """Such a term has no column, so nothing can be asked of it."""
-    factors = design.layout.terms.values()
-    return any(
-        _squeezed(each.name) == _squeezed(name)
-        for each in factors
-        if isinstance(each, RecodedFactor) and len(each.levels) == 1
-    )
-
-
-def _squeezed(name: object) -> str:
-    return "".join(str(name).split())
 
 
 def mixture_plan(design: Design, options: Options) -> MixturePlan:
@@ -241,3 +139,98 @@ def mixture_plan(design: Design, options: Options) -> MixturePlan:
         grouped=design.group_labels is not None,
         seed=options.random_state,
     )
+
+
+def _straight_columns(design: Design) -> tuple[int, ...]:
+    """The column of each straight line in one variable that has no other main effect."""
+    n_spans = Counter(span.variables for span in design.spans)
+    return tuple(
+        design.spans[t].start
+        for t, (term, _) in design.layout.main_effects.items()
+        if isinstance(term, Line)
+        and term.width == 1 == len(term.expression.columns) == n_spans[design.spans[t].variables]
+    )
+
+
+def varying_terms(design: Design, options: Options) -> frozenset[int] | None:
+    """The positions of the spans that vary= names, the intercept aside. None if any span may vary."""
+    if options.vary is None:
+        return None
+    return frozenset(
+        _find_span(design, name)
+        for name in options.vary
+        if name != "Intercept" and not _is_one_bin(design, name)
+    )
+
+
+def _find_span(design: Design, name: object) -> int:
+    names = [span.name for span in design.spans]
+    keys, wanted = list(map(term_key, names)), term_key(name)
+    if wanted not in keys:
+        close = difflib.get_close_matches(str(name), names, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(names[:10])}."
+        raise OptionError(f"The formula has no term {name!r}. {hint}")
+    return keys.index(wanted)
+
+
+def term_key(name: object) -> frozenset[str]:
+    """A key that is equal for names that differ only in spaces, or in the order of an interaction's terms."""
+    return frozenset(_unspaced(name).split(":"))
+
+
+def _prior_roots(design: Design, selecting: bool) -> PriorRoots:
+    """The roots of the parts of each main effect's prior covariance, where it has parts. Without selection
+    only curves need them, since groups still rescale a curve's straight line."""
+    return {
+        t: roots
+        for t, (term, coding) in design.layout.main_effects.items()
+        if (selecting or term.is_smooth) and (roots := term.prior_roots(coding)) is not None
+    }
+
+
+def sign_of(term: Term, options: Options) -> int:
+    """1 if signs= makes a curve or bins rise, -1 if it makes them fall, and otherwise 0."""
+    return next((int(sign) for name, sign in options.signs.items() if _names_shape(name, term)), 0)
+
+
+def _find_chains(design: Design, options: Options) -> list[Chain]:
+    """The order constraints on the coefficients that signs= and monotone= ask for."""
+    chains, columns = [], list(map(_unspaced, design.columns))
+    for t, (term, coding) in design.layout.main_effects.items():
+        size, direction = term.n_ordered, sign_of(term, options) or term.direction
+        if direction and size > 1:
+            places = np.where(coding.any(axis=1), design.spans[t].start + coding.argmax(axis=1), -1)
+            chains.append(Chain(t, tuple(places[:size].tolist()), direction))
+    owners = [t for t, span in enumerate(design.spans) for _ in range(span.width)]
+    for name, sign in options.signs.items():
+        if _unspaced(name) in columns and name != "Intercept":
+            column = columns.index(_unspaced(name))
+        elif any(_names_shape(name, term) for term in design.layout.terms.values()):
+            continue
+        elif (span := design.spans[_find_span(design, name)]).width == 1 and name != "Intercept":
+            column = span.start
+        else:
+            raise OptionError(
+                f"signs cannot take {name!r}. Name one column of a feature, such as "
+                f"{design.columns[span.stop - 1]!r}."
+            )
+        chains.append(Chain(owners[column], (-1, column), int(sign)))
+    return chains
+
+
+def _names_shape(name: str, term: Term) -> bool:
+    """Whether this is the name of a curve or of bins that have an order, or of their column."""
+    return term.n_ordered > 0 and (name == term.expression.column or _unspaced(name) == _unspaced(term.name))
+
+
+def _is_one_bin(design: Design, name: str) -> bool:
+    """Whether this names bins that all merged into one. They have no column, so options pass them over."""
+    return any(
+        _unspaced(term.name) == _unspaced(name)
+        for term in design.layout.terms.values()
+        if isinstance(term, RecodedFactor) and len(term.levels) == 1
+    )
+
+
+def _unspaced(name: object) -> str:
+    return "".join(str(name).split())

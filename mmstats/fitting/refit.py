@@ -5,7 +5,7 @@ terms whose coefficients differ between them.
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -37,104 +37,6 @@ from mmstats.terms.factor import Factor
 FEWEST_AGREEMENTS = 12
 
 
-def frozen_design(
-    design: Design, kept: Collection[str], models: Ints, sets: Ints, varying: Collection[str]
-) -> Design:
-    """One model of the terms ``kept``. If the groups have several ``models``, each has its intercept; and
-    each of their slope ``sets`` has its own coefficients of the ``varying`` terms."""
-    chosen = {t for t, term in enumerate(design.spans) if term.name in kept or term.name == "Intercept"}
-    layout = design.layout.subset(sorted(chosen.union(*(design.spans[t].parents for t in chosen))))
-    types = dict(design.types)
-    if design.grouping is not None and models.any():
-        segment = _segments(design.grouping, models, "segment")
-        slopes = segment if len(set(sets)) == len(set(models)) else _segments(design.grouping, sets, "slopes")
-        own = [t for t, term in enumerate(layout.spans) if term.name in varying and term.name != "Intercept"]
-        for term, factor in [(0, segment)] * ("Intercept" in layout.columns) + [(t, slopes) for t in own]:
-            layout = _crossed(layout, term, factor)
-        types.setdefault(segment.expression.columns[0], ColumnType("label"))
-    coded = {code: factor for code, factor in design.coded.items() if factor.name in kept}
-    names = [term.name for term in layout.spans if term.name != "Intercept"] + [
-        each.name for each in coded.values()
-    ]
-    names = (
-        ["0"] * ("Intercept" not in layout.columns)
-        + names
-        + [f"offset({each.name})" for each in design.offsets]
-    )
-    found = replace(
-        design,
-        formula=f"{design.response} ~ {' + '.join(names or '1')}",
-        layout=layout,
-        coded=coded,
-        grouping=None,
-        response_means=None,
-    )
-    read = {name for each in (*design.outcome.parts, *found.expressions) for name in each.columns}
-    return replace(found, types={name: kind for name, kind in types.items() if name in read})
-
-
-def _segments(grouping: Grouping, members: Ints, title: str) -> Factor:
-    if isinstance(grouping, SearchedGroups) and (rule := grouping.rule):
-        expression, binning = rule.expression, rule.binning.merged(members[list(rule.binning.members)], 0)
-    elif len(grouping.columns) == 1 and not is_array(grouping.columns[0], "groups"):
-        expression = Scope(grouping.columns, {}).expression(Source.of_column(grouping.columns[0]))
-        binning = Binning(
-            None,
-            grouping.values,
-            tuple(members.tolist()),
-            len(members),
-            grouping.ordered,
-            chosen=False,
-            direction=0,
-        )
-    else:
-        raise UnavailableError(
-            "refit() makes the segments a factor, so they must be one column of the data. Add such a "
-            "column, and pass it as groups=."
-        )
-    if members.max() >= MAX_DUMMIES:
-        raise UnavailableError(
-            f"refit() takes at most {MAX_DUMMIES:,} intercepts, not {members.max() + 1:,}. Merge the groups."
-        )
-    expression = replace(expression, name=f"{title}({grouping.names[0]})")
-    if binning.cuts is None and len(binning.members) == binning.missing_cell:
-        return binned(expression, binning)
-    # Levels or intervals may have joined the missing values, which the labels of bins cannot say.
-    rules = (binning.condition(grouping.names[0], {each}) for each in range(members.max() + 1))
-    return binned(expression, binning, tuple(rules))
-
-
-def _crossed(layout: Layout, t: int, factor: Factor) -> Layout:
-    """With one more term: how term ``t`` differs at each later level of the factor from that at its first."""
-    term, name, levels = layout.spans[t], factor.name, factor.points
-    stem = "" if term.name == "Intercept" else f"{term.name}:"
-    columns = list(layout.columns)
-    start = term.start
-    products = [{**product, name: LevelCoding(len(levels), 0)} for product in layout.term_products[t]]
-    for product in layout.term_products[t]:
-        own = layout.columns[start : (start := start + math.prod(layout.widths(product)))]
-        columns += [
-            f"{column}:" * bool(stem) + f"{name}[T.{level}]" for level in levels[1:] for column in own
-        ]
-    check_columns(len(columns), "The refit")
-    parents = (
-        _marginal(layout, [term.name, *(layout.spans[p].name for p in term.parents)], name) if stem else ()
-    )
-    variables = tuple(dict.fromkeys(term.variables + factor.expression.columns))
-    added = Span(stem + name, len(layout.columns), len(columns), parents, variables, False)
-    return Layout(
-        tuple(columns),
-        (*layout.spans, added),
-        {**layout.terms, name: factor},
-        (*layout.products, *products),
-    )
-
-
-def _marginal(layout: Layout, names: Sequence[str], factor: str) -> tuple[int, ...]:
-    wanted = {*names, factor, *(f"{name}:{factor}" for name in names)}
-    return tuple(t for t, term in enumerate(layout.spans) if term.name in wanted)
-
-
 def refit(old: FinishedFit, data: Any) -> FinishedFit:
     """Refit to ``data`` or, if that is None, to the fit's own rows."""
     record = old.record
@@ -146,9 +48,10 @@ def refit(old: FinishedFit, data: Any) -> FinishedFit:
         )
     if is_dask_frame(data):
         raise OptionError("refit() takes rows in memory. Pass a sample, as data.sample(frac=0.1).compute().")
-    design = _frozen(record)
+    design = _frozen_design(record)
     arrays: Mapping[str, pd.Series] = {}
     if data is not None:
+        # This refuses weights or an offset that the fit had as an array.
         for role, column in design.role_columns.items():
             role_argument(role, column, arrays)
         frame = as_frame(data, design.columns_read, copy=True)
@@ -163,34 +66,108 @@ def refit(old: FinishedFit, data: Any) -> FinishedFit:
     design = replace(design, counts=used.counts, refitted="same" if is_same else "other")
     _refuse_new_levels(design, used.rows)
     sample = replace(design.sample_of(used, numbered_clusters), arrays=arrays)
-    options = _plain(record, design)
+    options = _plain_options(record, design)
     return fit_rows(design, memory_rows(design, sample, options.control), options, sample)
 
 
-def _frozen(record: Record) -> Design:
+def _frozen_design(record: Record) -> Design:
+    """The design of one model that has the terms that were kept, or that differ between the models."""
     scoring, design = record.scoring, record.design
     differs = (scoring.coefs != scoring.coefs[0]).any(axis=0)
-    varying = {term.name for term in design.spans if differs[term.start : term.stop].any()}
-    kept = [name for name, relevance in record.term_relevance().items() if relevance.kept]
-    models = sets = np.zeros(1, dtype=np.intp)
-    if isinstance(record, MultilevelRecord):
+    varying = {span.name for span in design.spans if differs[span.start : span.stop].any()}
+    kept = varying | {name for name, relevance in record.term_relevance().items() if relevance.kept}
+    chosen = {t for t, span in enumerate(design.spans) if span.name in kept or span.name == "Intercept"}
+    layout = design.layout.subset(sorted(chosen.union(*(design.spans[t].parents for t in chosen))))
+    has_intercept, types = "Intercept" in layout.columns, dict(design.types)
+
+    if isinstance(record, MultilevelRecord) and design.grouping is not None:
+        # Each model has its intercept, and each slope set its coefficients of the varying terms.
         sets = record.sets[record.assignment]
-        models = record.assignment if scoring.shifts is None else np.arange(len(sets))
-    return frozen_design(design, {*kept, *varying}, models, sets, varying)
+        models = np.arange(len(sets)) if record.has_own_intercepts else record.assignment
+        if models.any():
+            segment = slopes = _segments(design.grouping, models, "segment")
+            if len(set(sets)) != len(set(models)):
+                slopes = _segments(design.grouping, sets, "slopes")
+            crossed = [t for t, span in enumerate(layout.spans) if span.name in varying - {"Intercept"}]
+            if has_intercept:
+                layout = _crossed(layout, 0, segment)
+            for t in crossed:
+                layout = _crossed(layout, t, slopes)
+            types.setdefault(segment.expression.columns[0], ColumnType("label"))
+
+    coded = {code: factor for code, factor in design.coded.items() if factor.name in kept}
+    names = [] if has_intercept else ["0"]
+    names += [span.name for span in layout.spans if span.name != "Intercept"]
+    names += [factor.name for factor in coded.values()]
+    names += [f"offset({offset.name})" for offset in design.offsets]
+    formula = f"{design.response} ~ {' + '.join(names or ['1'])}"
+    frozen = replace(design, formula=formula, layout=layout, coded=coded, grouping=None, response_means=None)
+    read = {name for part in (*design.outcome.parts, *frozen.expressions) for name in part.columns}
+    return replace(frozen, types={name: kind for name, kind in types.items() if name in read})
+
+
+def _segments(grouping: Grouping, members: Ints, title: str) -> Factor:
+    """A factor of the groups' column, in which group g has the level ``members[g]``."""
+    if isinstance(grouping, SearchedGroups) and (rule := grouping.rule):
+        expression, binning = rule.expression, rule.binning.merged(members[list(rule.binning.members)], 0)
+    elif len(grouping.columns) == 1 and not is_array(grouping.columns[0], "groups"):
+        expression = Scope(grouping.columns, {}).expression(Source.of_column(grouping.columns[0]))
+        levels = tuple(members.tolist())
+        binning = Binning(
+            None, grouping.values, levels, len(members), grouping.ordered, chosen=False, direction=0
+        )
+    else:
+        raise UnavailableError(
+            "refit() makes the segments a factor, so they must be one column of the data. Add such a "
+            "column, and pass it as groups=."
+        )
+    if members.max() >= MAX_DUMMIES:
+        raise UnavailableError(
+            f"refit() takes at most {MAX_DUMMIES:,} intercepts, not {members.max() + 1:,}. Merge the groups."
+        )
+    expression = replace(expression, name=f"{title}({grouping.names[0]})")
+    if binning.cuts is None and len(binning.members) == binning.missing_cell:
+        return binned(expression, binning)
+    # Levels or intervals may have joined the missing values, which the labels of bins cannot say.
+    rules = (binning.condition(grouping.names[0], {level}) for level in range(members.max() + 1))
+    return binned(expression, binning, tuple(rules))
+
+
+def _crossed(layout: Layout, t: int, factor: Factor) -> Layout:
+    """The layout with one more span: span ``t`` times the factor, whose first level is the reference."""
+    span, name, levels = layout.spans[t], factor.name, factor.points
+    is_intercept = span.name == "Intercept"
+    columns, products, start = list(layout.columns), list(layout.products), span.start
+    for product in layout.term_products[t]:
+        stop = start + math.prod(layout.widths(product))
+        prefixes = [""] if is_intercept else [f"{column}:" for column in layout.columns[start:stop]]
+        columns += [f"{prefix}{name}[T.{level}]" for level in levels[1:] for prefix in prefixes]
+        products.append({**product, name: LevelCoding(len(levels), 0)})
+        start = stop
+    check_columns(len(columns), "The refit")
+    title, parents = name, tuple[int, ...]()
+    if not is_intercept:
+        within = [span.name, *(layout.spans[parent].name for parent in span.parents)]
+        marginal = {*within, name, *(f"{other}:{name}" for other in within)}
+        title = f"{span.name}:{name}"
+        parents = tuple(place for place, other in enumerate(layout.spans) if other.name in marginal)
+    variables = tuple(dict.fromkeys(span.variables + factor.expression.columns))
+    added = Span(title, len(layout.columns), len(columns), parents, variables, numeric=False)
+    return Layout(tuple(columns), (*layout.spans, added), {**layout.terms, name: factor}, tuple(products))
 
 
 def _refuse_new_levels(design: Design, rows: FrameRows) -> None:
     remedy = "A refit keeps the levels as they were: drop those rows, or call update(data=...) to fit afresh."
-    for factor in design.terms.values():
-        if factor.labels is not None and (new := factor.cells(rows, "nan") < 0).any():
-            levels = read_labels(factor.expression, rows.where(new)).describe(new[new])
-            raise DataError(f"{subject(factor.expression)} has {levels}, which the fit never saw. {remedy}")
+    for term in design.terms.values():
+        if term.labels is not None and (new := term.cells(rows, "nan") < 0).any():
+            levels = read_labels(term.expression, rows.where(new)).describe(new[new])
+            raise DataError(f"{subject(term.expression)} has {levels}, which the fit never saw. {remedy}")
 
 
-def _plain(record: Record, design: Design) -> Options:
-    """No shrinkage, with the same covariance and signs."""
-    options, terms = record.options, tuple(term.name for term in design.spans if term.name != "Intercept")
-    shaped = [factor.expression.column for factor in design.layout.terms.values() if factor.is_shaped]
+def _plain_options(record: Record, design: Design) -> Options:
+    """The options of the refit: no shrinkage, but the same covariance and signs."""
+    options, terms = record.options, tuple(span.name for span in design.spans if span.name != "Intercept")
+    shaped = [term.expression.column for term in design.layout.terms.values() if term.is_shaped]
     select = "laplace" if options.select else False
     return Options(
         select=select,
@@ -210,11 +187,11 @@ def _seem_shared(fit: FinishedFit, frame: pd.DataFrame) -> bool:
         return len(frame) == fit.record.design.counts.total
     old = fit.sample.frame
     names = [name for name in fit.record.design.columns_read if name in frame and name in old]
-    mine, theirs = (pd.util.hash_pandas_object(each[names], index=False) for each in (old, frame))
+    mine, theirs = (pd.util.hash_pandas_object(rows[names], index=False) for rows in (old, frame))
     if (repeated := mine.duplicated().mean()) < 0.01:
         return bool(theirs.isin(mine).mean() > 0.01 + 3 * repeated)
     if np.array_equal(np.sort(mine), np.sort(theirs)):
         return True
-    mine, theirs = (each[~each.index.duplicated()] for each in (mine, theirs))
+    mine, theirs = (hashes[~hashes.index.duplicated()] for hashes in (mine, theirs))
     both = mine.index.intersection(theirs.index)
     return len(both) >= FEWEST_AGREEMENTS and bool((mine[both] == theirs[both]).all())

@@ -1,5 +1,10 @@
-"""A fit whose groups are searched for: one model, a test of each candidate, and then the winner as known
-groups."""
+"""A fit whose groups are searched for.
+
+1. The shapes of the one model of all the rows are frozen, so that segments may only rescale them.
+2. Each candidate column is cut into groups, and tested for slopes that differ between them.
+3. The best candidates that pass are fitted as known groups, until one has several slope sets. If none has,
+   all the rows are one segment.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -34,17 +39,18 @@ from mmstats.options import LIMITS, Options
 from mmstats.records.building import multilevel_record
 from mmstats.records.record import SingleRecord
 from mmstats.records.several import MultilevelRecord
-from mmstats.records.terms import frozen_shapes
+from mmstats.records.terms import as_coded, frozen_shapes
 from mmstats.runtime.progress import progress_bar
 from mmstats.selection.ard import Prior
 from mmstats.terms.bins import RecodedFactor
 
+# At most this many candidates are fitted as known groups.
 _MOST_FITTED = 3
 
 
-class _Offer(NamedTuple):
-    """A candidate's groups as a ``factor``, whose cells are at this ``place`` in a block.
-    ``shapes`` are the shaped terms of its column."""
+class _Segmentation(NamedTuple):
+    """A candidate's groups as a ``factor``, whose cells are at this ``place`` in a block. ``shapes`` are the
+    spans of any curve or bins of the same column."""
 
     factor: RecodedFactor
     place: int
@@ -56,100 +62,104 @@ class _Offer(NamedTuple):
         return self.factor.cell_levels
 
     def build_problem(self, problem: Problem) -> Problem:
-        """A column's own shape that differs along that column is another curve, and no segment: it is
-        shared."""
+        """The problem with these groups. They share any shape of the candidate's own column: one that
+        differed along that column would be another curve, and no segment."""
         basis = problem.basis
         terms = (
-            replace(term, shared=True) if own[0] in self.shapes else term
-            for term, own in zip(basis.terms, basis.sources, strict=True)
+            replace(term, shared=True) if sources[0] in self.shapes else term
+            for term, sources in zip(basis.terms, basis.sources, strict=True)
         )
-        return by_candidate(
-            replace(problem, basis=replace(basis, terms=tuple(terms))), self.place, self.groups
-        )
+        problem = replace(problem, basis=replace(basis, terms=tuple(terms)))
+        return by_candidate(problem, self.place, self.groups)
 
 
 def search_segments(
     record: SingleRecord, first: SingleFit, prior: Prior, sample: Sample | None
 ) -> tuple[MultilevelRecord, MultilevelFit, Sample | None]:
-    """``record`` and ``first`` are the one model of all the rows, whose shapes all the segments share. The
-    sample comes back with each row's segment."""
+    """The record and the fit of the best segments, and the sample with each row's segment. ``record`` and
+    ``first`` are those of the one model of all the rows."""
     design, options = record.design, record.options
     names = {shape.name for shape in record.shapes}
-    shaped = [t for t, term in enumerate(design.spans) if term.name in names and term.width > 1]
+    shaped = [t for t, span in enumerate(design.spans) if span.name in names and span.width > 1]
     frozen = partial(freeze, first.problem, prior, first.model, shaped, options.vary is not None)
-    problem, held, coefs = frozen()
-    candidates, offers = _try_all(design, options, problem, coefs)
+    problem, frozen_prior, coefs = frozen()
+    candidates, segmentations = _try_all(design, options, problem, coefs)
     tried = max(count_tried(candidates), 1)
     limits = {name: getattr(options, name) or getattr(design.search, name) for name in LIMITS}
 
-    def segmented(problem: Problem, prior: Prior, offer: _Offer | None) -> tuple[Design, MultilevelFit]:
-        final = replace(
-            design, grouping=SearchedGroups.of(offer.factor if offer else None), search=None, candidates={}
-        )
+    def fit_by(
+        problem: Problem, prior: Prior, segments: _Segmentation | None
+    ) -> tuple[Design, MultilevelFit]:
+        grouping = SearchedGroups.of(segments.factor if segments else None)
+        final = replace(design, grouping=grouping, search=None, candidates={})
         plan = multilevel_plan(final, options, problem.is_sampled)
         plan = replace(plan, shaped=(), searched=tried, **limits)
-        grouped = offer.build_problem(problem) if offer else problem
+        grouped = segments.build_problem(problem) if segments else problem
         return final, fit_multilevel(grouped, prior, plan, CodedFactors(()))
 
     # The limits, or too faint a pattern, can leave a candidate's groups with one set of slopes after all.
     for place, candidate in enumerate(candidates[:_MOST_FITTED]):
         if not candidate.test.rejects(options.alpha):
             continue
-        offer: _Offer | None = offers[candidate.name]
-        final, found = segmented(problem, held, offer)
-        slopes = found.roots.slopes
+        segments: _Segmentation | None = segmentations[candidate.name]
+        final, fit = fit_by(problem, frozen_prior, segments)
+        slopes = fit.roots.slopes
         candidates[place] = replace(candidate, test=slopes)
-        if found.structure.sets.any() and slopes.rejects(options.alpha):
+        if fit.structure.sets.any() and slopes.rejects(options.alpha):
             candidates.insert(0, candidates.pop(place))
             break
     else:
-        offer = None
-        final, found = segmented(*frozen(-np.inf)[:2], None)
+        segments = None
+        # Without segments no curve gives way to its straight line, however weak its evidence.
+        problem, frozen_prior, _ = frozen(least=-np.inf)
+        final, fit = fit_by(problem, frozen_prior, None)
     if sample is not None:
-        cells, groups = sample.cells, np.zeros(len(sample.y), np.intp)
-        sample = replace(
-            sample, groups=offer.groups[cells[:, offer.place]] if offer and cells is not None else groups
-        )
+        groups = np.zeros(len(sample.y), np.intp)
+        if segments and sample.cells is not None:
+            groups = segments.groups[sample.cells[:, segments.place]]
+        sample = replace(sample, groups=groups)
     # The limits that were asked for are shown with the call.
     asked = {name: limit for name, limit in limits.items() if limit != getattr(Search, name)}
-    whole = multilevel_record(final, replace(options, **asked), found, record)
+    whole = multilevel_record(final, replace(options, **asked), fit, record)
     shapes = frozen_shapes(record, first.problem, first.model, shaped)
-    return replace(whole, search=tuple(candidates), shapes=shapes), found, sample
+    return replace(whole, search=tuple(candidates), shapes=shapes), fit, sample
 
 
 def _try_all(
     design: Design, options: Options, problem: Problem, coefs: Floats
-) -> tuple[list[Candidate], dict[str, _Offer]]:
+) -> tuple[list[Candidate], dict[str, _Segmentation]]:
     """The candidates, the best first, and the groups of each that has some."""
-    vary, null = varying_terms(design, options) or None, "chi2" if options.null == "chi2" else "robust"
+    vary = varying_terms(design, options) or None
+    null = "chi2" if options.null == "chi2" else "robust"
     shapes = {
-        t: factor.expression.columns
-        for t, (factor, _) in design.layout.main_effects.items()
-        if factor.is_shaped
+        t: term.expression.columns for t, (term, _) in design.layout.main_effects.items() if term.is_shaped
     }
     if len(working_columns(problem.basis, vary)) <= problem.basis.has_constant and not design.tallied:
         raise OptionError("Search looks for segments whose slopes differ, so the formula needs a feature.")
-    found, offers = {name: Candidate(name, 0) for name in design.candidates}, dict[str, _Offer]()
+    candidates, segmentations = (
+        {name: Candidate(name, 0) for name in design.candidates},
+        dict[str, _Segmentation](),
+    )
     if not (usable := {name: factor for name, factor in design.candidates.items() if factor}):
-        return ranked(found.values(), options.alpha), offers
-    factors = CodedFactors(tuple(factor.n_cells for factor in (*design.tallied, *usable.values())))
+        return ranked(candidates.values(), options.alpha), segmentations
+    factors = as_coded([*design.tallied, *usable.values()])
     survey, starts = survey_cells(problem, factors, coefs), dict[str, Floats]()
 
-    def tried(name: str) -> Candidate:
-        outcome, gain = try_candidate(offers[name].build_problem(problem), starts[name], vary, null)
+    def try_one(name: str) -> Candidate:
+        test, gain = try_candidate(segmentations[name].build_problem(problem), starts[name], vary, null)
         bar.update()
-        return replace(found[name], test=outcome, gain=gain)
+        return replace(candidates[name], test=test, gain=gain)
 
     with progress_bar(options.control, "Searching", len(usable), "column") as bar:
         for place, (name, factor) in enumerate(usable.items(), len(design.tallied)):
             cells, binning = survey[factors.spans[place]], factor.binning
             merged = factor.merged(candidate_groups(cells[:, 0], binning.free, binning.ordered))
-            offers[name] = offer = _Offer(
-                merged, place, tuple(t for t, columns in shapes.items() if columns == (name,))
-            )
-            found[name] = Candidate(name, size := int(offer.groups.max()) + 1)
+            of_column = tuple(t for t, columns in shapes.items() if columns == (name,))
+            segmentations[name] = segments = _Segmentation(merged, place, of_column)
+            size = int(segments.groups.max()) + 1
+            candidates[name] = Candidate(name, size)
             if size > 1 and size * problem.basis.width**2 <= MAX_GROUP_CELLS:
-                starts[name] = with_own_intercepts(problem, coefs, cells, offer.groups)
-        for each in problem.rows.jointly(*(partial(tried, name) for name in starts)):
-            found[each.name] = each
-    return ranked(found.values(), options.alpha), offers
+                starts[name] = with_own_intercepts(problem, coefs, cells, segments.groups)
+        for candidate in problem.rows.jointly(*(partial(try_one, name) for name in starts)):
+            candidates[candidate.name] = candidate
+    return ranked(candidates.values(), options.alpha), segmentations

@@ -1,7 +1,7 @@
 """The specification of a fit, and what a fit leaves behind.
 
-`fit` reads its arguments into a `Specification`, which every later fit starts from: `update` turns it back
-into arguments, and cross-validation and the stability analysis run it, or a simpler one, on other rows.
+`fit` reads its arguments into a `Specification`. Cross-validation and the stability analysis run it, or a
+simpler one, on other rows, and `update` reads from it how any segments were looked for.
 """
 
 from dataclasses import dataclass, replace
@@ -41,6 +41,9 @@ class Specification:
 
     def pooled(self) -> "Specification":
         """The same formula and options for one model of all the rows."""
+        features = {
+            code: each for code, each in self.plan.features.items() if code not in self.plan.candidates
+        }
         plan = replace(
             self.plan,
             terms={"model": self.plan.terms["model"]},
@@ -49,9 +52,7 @@ class Specification:
             kmeans=None,
             search=None,
             candidates=(),
-            features={
-                code: each for code, each in self.plan.features.items() if code not in self.plan.candidates
-            },
+            features=features,
         )
         return replace(self, plan=plan).changed(
             vary=None, intercepts="merged", min_rows=0, min_events=0, max_models=None
@@ -67,8 +68,8 @@ class Specification:
         return replace(self, plan=replace(self.plan.with_functions(design.functions), family=design.family))
 
     def with_levels_of(self, design: Design) -> "Specification":
-        """With each plain factor held to a design's levels, so that a fit of some rows has the same
-        columns."""
+        """The specification with each plain factor held to a design's levels, so that a fit of only some rows
+        has the same columns."""
         features = dict(self.plan.features)
         for code, term in design.terms.items():
             if term.levels and code in features and not (term.expression.steps or features[code].call):
@@ -78,8 +79,11 @@ class Specification:
 
 @dataclass(frozen=True, eq=False)
 class Training(Generic[F]):
-    """The ``fit`` in working coordinates with its rows, the ``sample`` as the user gave it if that is in this
-    process, and the ``specification``. A refit has none, since its design was frozen."""
+    """What a result holds beside its record while it has the rows.
+
+    ``fit`` is in working coordinates, with its blocks of rows. ``sample`` has the rows as the user gave them,
+    if they are in this process. A refit has no ``specification``, since its design was frozen.
+    """
 
     fit: F
     sample: Sample | None

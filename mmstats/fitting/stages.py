@@ -25,7 +25,7 @@ from mmstats.engine.linalg import sorting
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MemoryRows, Rows
 from mmstats.errors import DataError
-from mmstats.fitting.problem import build_problem, coded_factors, mixture_plan, multilevel_plan, sign_of
+from mmstats.fitting.problem import build_problem, mixture_plan, multilevel_plan, sign_of
 from mmstats.fitting.search import search_segments
 from mmstats.fitting.specification import FinishedFit, Specification, Training
 from mmstats.models.mixture.fit import MixtureFit, check_mixture_limits, fit_mixture
@@ -35,6 +35,7 @@ from mmstats.models.single import SingleFit, estimate_alpha_given_levels, fit_co
 from mmstats.options import Control, Options
 from mmstats.records.building import mixture_record, multilevel_record, single_record
 from mmstats.records.record import Record, SingleRecord
+from mmstats.records.terms import as_coded
 from mmstats.runtime.progress import progress_bar
 from mmstats.runtime.resources import ONE_THREAD, keeping_threads, thread_count, threaded_map, threads_for
 from mmstats.scoring.snapshot import Development
@@ -46,68 +47,8 @@ from mmstats.terms.bins import Bins, BinsCall, RecodedFactor
 # spins while the other works.
 _FEWEST_COLUMNS_FOR_BLAS_THREADS = 1000
 
-
-def sample_blocks(sample: Sample, threads: int = 1) -> list[Block]:
-    """The rows used, sorted by group and cluster, and cut into blocks."""
-    # The passes that add up by cluster are quicker on sorted rows.
-    keys = [key for key in (sample.groups, sample.clusters) if key is not None]
-    order = sorting(*keys) if keys else None
-    names = ("y", "groups", "freq_weights", "trials", "clusters", "cells")
-    vectors = {name: getattr(sample, name) for name in names} | {
-        "offset": total_offset(sample),
-        "var_weights": sample.precision,
-    }
-    given: dict[str, Any] = {name: value for name, value in vectors.items() if value is not None}
-    if order is not None:
-        given = dict(
-            zip(
-                given,
-                threaded_map(partial(np.take, indices=order, axis=0), [*given.values()], threads),
-                strict=True,
-            )
-        )
-    return make_blocks(
-        sample.matrix(order, threads), gating=sample.gating_matrix(order), position=order, **given
-    )
-
-
-def check_limits(design: Design, options: Options) -> None:
-    """Refuse a fit that is too large before its matrix is built."""
-    width = len(design.columns)
-    if options.components is not None:
-        each = width + design.family.has_dispersion + len(design.gating_columns or ["Intercept"])
-        check_mixture_limits(each, mixture_plan(design, options))
-    elif design.group_labels is not None:
-        check_group_limits(len(design.group_labels), width, multilevel_plan(design, options))
-
-
-def memory_rows(design: Design, sample: Sample, control: Control) -> MemoryRows:
-    """Blocks for data that are in this process."""
-    n_groups = 1 if design.group_labels is None else len(design.group_labels)
-    return MemoryRows(
-        sample_blocks(sample, threads_for(len(sample.y), control)), n_groups, thread_count(control)
-    )
-
-
-def blas_threads(design: Design) -> AbstractContextManager:
-    """A pass that shares its blocks among our threads keeps BLAS to one in any case."""
-    return ONE_THREAD if len(design.columns) < _FEWEST_COLUMNS_FOR_BLAS_THREADS else nullcontext()
-
-
-@contextmanager
-def refusing_breakdown(design: Design) -> Iterator[None]:
-    """Steps that expect an overflow allow for it. After any other, no number could be trusted."""
-    try:
-        with np.errstate(over="raise", invalid="raise", divide="raise"):
-            yield
-    except (FloatingPointError, np.linalg.LinAlgError) as error:
-        family = design.family
-        remedy = (
-            "Look for extreme values in the response, features, weights and offset, and keep the intercept."
-        )
-        if family.is_restricted:
-            remedy = f"The {family.link} link can put a mean out of range: use the family's default link."
-        raise DataError(f"This {family.name} fit broke down numerically ({error}). {remedy}") from error
+# The directions that bins may take under each value of monotone=. 0 leaves them free.
+_DIRECTIONS = {None: (0,), "up": (1,), "down": (-1,), "auto": (1, -1)}
 
 
 def fit_table(specification: Specification, table: InputTable) -> FinishedFit:
@@ -120,7 +61,12 @@ def fit_table(specification: Specification, table: InputTable) -> FinishedFit:
 
 
 def learn_design(specification: Specification, table: InputTable) -> tuple[Design, Sample]:
-    return learn_table(specification.plan, table, partial(_bins_of_sample, specification.options))
+    options = specification.options
+
+    def bins(sample: Sample, draft: Design, calls: Mapping[str, BinsCall]) -> dict[str, RecodedFactor]:
+        return bins_of_rows(options, memory_rows(draft, sample, options.control), draft, calls)
+
+    return learn_table(specification.plan, table, bins)
 
 
 def fit_rows(
@@ -131,7 +77,7 @@ def fit_rows(
     specification: Specification | None = None,
 ) -> FinishedFit:
     """Fit rows that are already encoded, wherever they are held."""
-    with blas_threads(design), keeping_threads(thread_count(options.control)), refusing_breakdown(design):
+    with blas_threads(design), keeping_threads(thread_count(options.control)), _refusing_breakdown(design):
         problem, prior = build_problem(design, rows, options)
         fit = estimate(design, options, problem, prior)
         record = make_record(design, options, fit)
@@ -150,7 +96,7 @@ def estimate(
 ) -> SingleFit | MultilevelFit | MixtureFit:
     if options.components is not None:
         return fit_mixture(problem, prior, mixture_plan(design, options))
-    factors = coded_factors(design)
+    factors = as_coded(design.coded.values())
     if design.group_labels is not None:
         return fit_multilevel(problem, prior, multilevel_plan(design, options, problem.is_sampled), factors)
     cov_type = options.covariance(problem.is_sampled)
@@ -170,30 +116,82 @@ def make_record(design: Design, options: Options, fit: SingleFit | MultilevelFit
     return single_record(design, options, fit)
 
 
-_DIRECTIONS = {None: (0,), "up": (1,), "down": (-1,), "auto": (1, -1)}
-
-
-def _bins_of_sample(
-    options: Options, sample: Sample, draft: Design, calls: Mapping[str, BinsCall]
-) -> dict[str, RecodedFactor]:
-    """`bins_of_rows` for rows in this process."""
-    return bins_of_rows(options, memory_rows(draft, sample, options.control), draft, calls)
-
-
 def bins_of_rows(
     options: Options, rows: Rows, draft: Design, calls: Mapping[str, BinsCall]
 ) -> dict[str, RecodedFactor]:
-    """The draft's leading coded factors, with their bins. Each group has its own intercept meanwhile."""
-    rules, factors = [], coded_factors(draft)
+    """Let the response merge the fine bins of each bins() term, which the ``draft`` holds as coded factors.
+    Each group has its own intercept meanwhile."""
+    rules, factors = [], as_coded(draft.coded.values())
     fine = {code: term for code, term in draft.coded.items() if isinstance(term, Bins)}
     for code, term in fine.items():
         call, binning, sign = calls[code], term.binning, sign_of(term, options)
         directions = (sign,) if sign else _DIRECTIONS[call.monotone if binning.ordered else None]
         rules.append(BinRule(binning.free, binning.ordered, call.min_share, directions, binning.chosen))
     plain = replace(options, combine=False, keep=(), precision={}, signs={}, vary=None)
-    with blas_threads(draft), refusing_breakdown(draft):
+    with blas_threads(draft), _refusing_breakdown(draft):
         problem = build_problem(draft, rows, plain)[0]
-        found = choose_bins(
-            problem, factors.with_groups(rows.n_groups) if rows.n_groups > 1 else factors, rules
+        if rows.n_groups > 1:
+            factors = factors.with_groups(rows.n_groups)
+        choices = choose_bins(problem, factors, rules)
+    return {code: term.merged(*chosen) for (code, term), chosen in zip(fine.items(), choices, strict=True)}
+
+
+def sample_blocks(sample: Sample, threads: int = 1) -> list[Block]:
+    """The rows used, sorted by group and cluster, and cut into blocks."""
+    # The passes that add up by cluster are quicker on sorted rows.
+    keys = [key for key in (sample.groups, sample.clusters) if key is not None]
+    order = sorting(*keys) if keys else None
+    names = ("y", "groups", "freq_weights", "trials", "clusters", "cells")
+    vectors: dict[str, Any] = {name: getattr(sample, name) for name in names}
+    vectors |= {"offset": total_offset(sample), "var_weights": sample.precision}
+    vectors = {name: vector for name, vector in vectors.items() if vector is not None}
+    if order is not None:
+        in_order = threaded_map(partial(np.take, indices=order, axis=0), list(vectors.values()), threads)
+        vectors = dict(zip(vectors, in_order, strict=True))
+    return make_blocks(
+        sample.matrix(order, threads), gating=sample.gating_matrix(order), position=order, **vectors
+    )
+
+
+def check_limits(design: Design, options: Options) -> None:
+    """Refuse a fit that is too large before its matrix is built."""
+    width = len(design.columns)
+    if options.components is not None:
+        per_component = width + design.family.has_dispersion + len(design.gating_columns or ["Intercept"])
+        check_mixture_limits(per_component, mixture_plan(design, options))
+    elif design.group_labels is not None:
+        check_group_limits(len(design.group_labels), width, multilevel_plan(design, options))
+
+
+def count_groups(design: Design) -> int:
+    """A fit without groups has one."""
+    return 1 if design.group_labels is None else len(design.group_labels)
+
+
+def memory_rows(design: Design, sample: Sample, control: Control) -> MemoryRows:
+    """Blocks for data that are in this process."""
+    blocks = sample_blocks(sample, threads_for(len(sample.y), control))
+    return MemoryRows(blocks, count_groups(design), thread_count(control))
+
+
+def blas_threads(design: Design) -> AbstractContextManager:
+    """Hold BLAS to one thread, unless the design is very wide. A pass that shares its blocks among our own
+    threads does so in any case."""
+    return ONE_THREAD if len(design.columns) < _FEWEST_COLUMNS_FOR_BLAS_THREADS else nullcontext()
+
+
+@contextmanager
+def _refusing_breakdown(design: Design) -> Iterator[None]:
+    """Turn an overflow or a failed factorisation into a DataError, since no number could be trusted after it.
+    The steps that expect an overflow allow for it themselves."""
+    try:
+        with np.errstate(over="raise", invalid="raise", divide="raise"):
+            yield
+    except (FloatingPointError, np.linalg.LinAlgError) as error:
+        family = design.family
+        remedy = (
+            "Look for extreme values in the response, features, weights and offset, and keep the intercept."
         )
-    return {code: term.merged(*chosen) for (code, term), chosen in zip(fine.items(), found, strict=True)}
+        if family.is_restricted:
+            remedy = f"The {family.link} link can put a mean out of range: use the family's default link."
+        raise DataError(f"This {family.name} fit broke down numerically ({error}). {remedy}") from error

@@ -16,7 +16,6 @@ from scipy import linalg
 from mmstats.arrays import Floats, Ints
 from mmstats.design.design import Design
 from mmstats.engine.diagnostics import Diagnostics, lone_directions
-from mmstats.engine.problem import Problem
 from mmstats.engine.rows import MappedRows, Rows
 from mmstats.inference.estimate import Directions, Estimate, Profile, covariances, user_directions
 from mmstats.inference.groupwise import PRIOR_DF, GroupScatter
@@ -60,30 +59,23 @@ def single_record(design: Design, options: Options, fit: SingleFit) -> SingleRec
 
 
 def _single_model(translation: Translation, fit: SingleFit) -> ModelRecord:
+    null = Lazy(_null_diagnostics, fit)
     if fit.estimate is None:
-        return translation.model(fit.model, None, None, null=Lazy(_null_diagnostics, fit))
-    estimate = Lazy(_own_estimate, translation, fit)
+        return translation.model(fit.model, None, None, null=null)
+    estimate, unpruned = Lazy(_own_estimate, translation, fit), Lazy(_unpruned_model, translation, fit, None)
+    unpruned_fit = None
     if not fit.is_deferred:
+        unpruned_fit = fit.estimate()
         estimate = Lazy.of(estimate())
-    return translation.model(
-        fit.model,
-        None if fit.is_deferred else fit.estimate(),
-        None,
-        estimate=estimate,
-        null=Lazy(_null_diagnostics, fit),
-        unpruned=Lazy(_unpruned_model, translation, fit, None),
-    )
+    return translation.model(fit.model, unpruned_fit, None, estimate=estimate, null=null, unpruned=unpruned)
 
 
 def _own_estimate(translation: Translation, fit: SingleFit) -> Estimate:
     """The unpruned fit of one model's rows alone, with its profiles and its lone directions."""
     assert fit.estimate is not None
     (estimate,) = translation.estimates([fit.estimate()])
-    return replace(
-        estimate,
-        profiles=Lazy(fit.profiles),
-        lone=Lazy(_lone_of_model, translation, fit.lone, fit.unit),
-    )
+    lone = Lazy(_lone_of_model, translation, fit.lone, fit.unit)
+    return replace(estimate, profiles=Lazy(fit.profiles), lone=lone)
 
 
 def _null_diagnostics(fit: SingleFit) -> Diagnostics:
@@ -120,7 +112,7 @@ def plain_estimate(design: Design, fit: SingleFit) -> Estimate:
 def multilevel_record(
     design: Design, options: Options, fit: MultilevelFit, first: SingleRecord | None = None
 ) -> MultilevelRecord:
-    """After a search, ``first`` is the one model of all the rows, whose shapes and level effects were
+    """After a search, ``first`` is the one model of all the rows, whose shapes and random intercepts were
     frozen."""
     problem, structure, merged, tests = fit.problem, fit.structure, fit.merged, fit.tests
     translation = Translation(design, problem)
@@ -128,28 +120,28 @@ def multilevel_record(
     not_estimable = np.logical_or.reduceat(fit.not_estimable, [span.start for span in design.spans], axis=1)
     not_estimable[problem.totals.count <= len(tests.own)] = False
     # Shrinking leaves a trace of residual, so it is the groups' own fits that show perfection.
-    plain = tests.scatter(trusting=True)
+    scatter = tests.scatter(trusting=True)
     perfect = (
-        plain.kind == "equal"
-        and plain.df.sum() > 0
-        and translation.is_perfect(plain.fits.squares[plain.df > 0].sum())
+        scatter.kind == "equal"
+        and scatter.df.sum() > 0
+        and translation.is_perfect(scatter.fits.squares[scatter.df > 0].sum())
     )
     log_evidence = merged.diagnostics.log_evidence + (fit.levels.occam if fit.levels else 0)
 
     lone = Lazy(fit.baselines.lone).then(attrgetter("of_all"))
     user_lone, common = lone.then(translation.directions), fit.posteriors.common
     profiles = Lazy(find_profiles, common.problem, common.problem.rows.together, common.estimate)
-    *posteriors, unseen = _posteriors(translation, fit, plain, options.shrink)
-    several = _of_several(
+    *posteriors, unseen = _posteriors(translation, fit, scatter, options.shrink)
+    shared = _shared_fields(
         translation, options, fit.models, fit.estimates, spreads(structure.pooling), options.shrink
     )
     if options.shrink:
         information = np.einsum("gjj->", tests.sums.information) / len(fit.models) / problem.basis.width
-        several["precision"] = float(information / structure.pooling.posterior.dispersion)
-    sets, pairs = _slope_sets(problem, fit), Lazy(compare_pairs, fit, bool(options.merge))
+        shared["precision"] = float(information / structure.pooling.posterior.dispersion)
+    sets, pairs = _slope_sets(fit), Lazy(compare_pairs, fit, bool(options.merge))
     evidence = ShapeEvidence.of_random_intercepts(fit.shapes) if fit.shapes else None
     record = MultilevelRecord(
-        **several,
+        **shared,
         scoring=ScoringModel(
             design,
             problem.family,
@@ -179,7 +171,7 @@ def multilevel_record(
         not_estimable=tuple(tuple(np.flatnonzero(groups).tolist()) for groups in not_estimable.T),
         separated=tuple(np.flatnonzero(fit.separated).tolist()),
         sets=sets,
-        roots=tuple(fit.roots),
+        intercept_and_slope_tests=tuple(fit.roots),
         terms=Lazy(_heterogeneity_tests, fit, len(design.spans)),
         common=replace(translation.estimates([common.estimate])[0], profiles=profiles, lone=user_lone),
         ordered=design.grouping is not None and design.grouping.ordered and options.merge == "tree",
@@ -188,33 +180,31 @@ def multilevel_record(
     )
     if first:
         return replace(record, term_tests=first.term_tests)
-    arguments = record, common.problem, record.common, common.estimate.coefs, fit.levels
-    return replace(record, term_tests=Lazy(whole_term_tests, *arguments))
+    whole = Lazy(whole_term_tests, record, common.problem, record.common, common.estimate.coefs, fit.levels)
+    return replace(record, term_tests=whole)
 
 
 def _merged_models(
     translation: Translation, fit: MultilevelFit, common_profiles: Lazy[tuple[Profile, ...]]
 ) -> tuple[ModelRecord, ...]:
-    records = []
-    for m, (estimate, groups) in enumerate(
-        zip(translation.estimates(fit.estimates), fit.structure.parts, strict=True)
-    ):
+    records, estimates = [], translation.estimates(fit.estimates)
+    for m, groups in enumerate(fit.structure.parts):
         working, single = fit.estimates[m], Lazy(fit.single, m)
-        alone = single.then(partial(_own_estimate, translation))
         if working.is_pooled:
+            alone = single.then(partial(_own_estimate, translation))
             profiles = Lazy(_profiles_in_common, fit, working, common_profiles)
         else:
-            profiles = single.then(SingleFit.profiles)
+            alone, profiles = NOTHING, single.then(SingleFit.profiles)
         lone = Lazy(_lone_of_model, translation, fit.baselines.lone, m)
         records.append(
             translation.model(
                 fit.models[m],
                 working,
                 groups,
-                estimate=Lazy.of(replace(estimate, profiles=profiles, lone=lone)),
+                estimate=Lazy.of(replace(estimates[m], profiles=profiles, lone=lone)),
                 null=single.then(_null_diagnostics),
                 unpruned=single.then(partial(_unpruned_model, translation, groups=groups)),
-                alone=alone if working.is_pooled else NOTHING,
+                alone=alone,
             )
         )
     return tuple(records)
@@ -228,24 +218,56 @@ def _profiles_in_common(
     return tuple(profile for profile in common_profiles() if not moved[profile.column])
 
 
-def _heterogeneity_tests(fit: MultilevelFit, n_terms: int) -> tuple[HypothesisTest, ...]:
-    """For each of the formula's terms, the test that it is the same in all the groups."""
+def _heterogeneity_tests(fit: MultilevelFit, n_spans: int) -> tuple[HypothesisTest, ...]:
+    """For each span, the test that it is the same in all the groups."""
     basis, tests = fit.problem.basis, fit.structure.terms or term_tests(fit.tests, fit.roots)
     if basis.has_constant:
         tests = dict.fromkeys(basis.sources[0], fit.roots.intercepts) | tests
-    return tuple(tests.get(t, UNTESTED) for t in range(n_terms))
+    return tuple(tests.get(t, UNTESTED) for t in range(n_spans))
+
+
+def _slope_sets(fit: MultilevelFit) -> Ints:
+    """Each model's slope set. The sets are numbered by size, the largest first."""
+    problem = fit.problem
+    slopes = np.array([model.coefs[int(problem.basis.has_constant) :] for model in fit.models])
+    sets = np.unique(slopes, axis=0, return_inverse=True)[1].ravel()
+    sizes = np.bincount(sets[fit.structure.assignment], problem.totals.count)
+    return np.argsort(np.lexsort((np.unique(sets, return_index=True)[1], -sizes)))[sets]
+
+
+def _posteriors(
+    translation: Translation, fit: MultilevelFit, scatter: GroupScatter, of_groups: bool
+) -> list[Estimate]:
+    """The posterior of each group's coefficients if ``of_groups``, and last that of a group that the fit
+    never saw. Their dispersions, which are those of new values, come from ``scatter``."""
+    basis, posteriors = translation.problem.basis, fit.posteriors
+    means, covs = (part[None] for part in posteriors.of_new_group())
+    dispersions, dfs = [scatter.pooled], [max(len(scatter.df) - 1.0, 1.0)]
+    if of_groups:
+        means, covs = map(np.concatenate, zip(posteriors.of_groups(), (means, covs), strict=True))
+        shrunken = scatter.pooled + (scatter.dispersion - scatter.pooled) * (
+            1 - PRIOR_DF / (scatter.df + PRIOR_DF)
+        )
+        dispersions, dfs = [*shrunken.tolist(), *dispersions], [*posteriors.df.tolist(), *dfs]
+    known = np.nan_to_num(dispersions, nan=posteriors.pooling.posterior.dispersion).tolist()
+    return [
+        Estimate(coefs, cov, dispersion=dispersion, df=df)
+        for coefs, cov, dispersion, df in zip(
+            basis.user_coefs(means), covariances(basis.to_user, covs), known, dfs, strict=True
+        )
+    ]
 
 
 def mixture_record(design: Design, options: Options, fit: MixtureFit) -> MixtureRecord:
-    problem, parts = fit.problem, fit.components
+    problem, components = fit.problem, fit.components
     translation, basis = Translation(design, problem), problem.basis
-    fits, unpruned = [part.model for part in parts], [part.estimate for part in parts]
-    shares = np.array([part.proportion for part in parts])
+    fits, unpruned = [part.model for part in components], [part.estimate for part in components]
+    shares = np.array([part.proportion for part in components])
     squares = shares @ (fit.mixture.coefs - np.average(fit.mixture.coefs, axis=0, weights=shares)) ** 2
     spread = np.array([squares[term.start : term.stop].mean() for term in basis.terms])
     # Any component may hold a lone row, so each has those of all the rows.
     lone, models = Lazy(_lone_of_all, problem.rows), []
-    for part, estimate in zip(parts, translation.estimates(unpruned), strict=True):
+    for part, estimate in zip(components, translation.estimates(unpruned), strict=True):
         model = translation.model(
             part.model,
             part.estimate,
@@ -259,7 +281,7 @@ def mixture_record(design: Design, options: Options, fit: MixtureFit) -> Mixture
     gate = fit.mixture.gate @ fit.gating.to_user.T
     membership = None if fit.of_groups is None else fit.of_groups.T
     return MixtureRecord(
-        **_of_several(translation, options, fits, unpruned, spread, one_prior=False),
+        **_shared_fields(translation, options, fits, unpruned, spread, one_prior=False),
         scoring=ScoringModel(
             design, problem.family, translation.coefs(fit.mixture.coefs), gate=gate, membership=membership
         ),
@@ -270,7 +292,7 @@ def mixture_record(design: Design, options: Options, fit: MixtureFit) -> Mixture
         pairs=Lazy.of(tuple(fit.pairs)),
         proportions=shares,
         gate_rank=fit.gating.width,
-        joint=replace(_joint(translation, fit), lone=Lazy(_lone_of_mixture, fit, lone)),
+        joint=replace(_joint_estimate(translation, fit), lone=Lazy(_lone_of_mixture, fit, lone)),
         identification=fit.identification,
         starts=tuple(fit.starts),
         merges=tuple(fit.merges),
@@ -293,7 +315,19 @@ def _lone_of_mixture(fit: MixtureFit, of_columns: Lazy[Floats]) -> Directions | 
     return user_directions(to_user, np.kron(components, linalg.block_diag(of_columns(), of_gate)))
 
 
-def _of_several(
+def _joint_estimate(translation: Translation, fit: MixtureFit) -> Estimate:
+    """The unpruned estimate of every component's coefficients and gate. The dispersions are left out, since
+    the mixture's mean does not depend on them."""
+    mixture, gating = fit.unpruned, fit.gating
+    to_user = linalg.block_diag(
+        translation.problem.basis.to_user, np.zeros((0, mixture.log_dispersion.shape[1])), gating.to_user
+    )
+    (cov,) = covariances(np.kron(np.eye(mixture.size), to_user), fit.cov[None])
+    coefs = np.hstack([translation.coefs(mixture.coefs), mixture.gate @ gating.to_user.T])
+    return Estimate(coefs.ravel(), cov)
+
+
+def _shared_fields(
     translation: Translation,
     options: Options,
     fits: Sequence[ModelFit],
@@ -301,9 +335,12 @@ def _of_several(
     spread: Floats,
     one_prior: bool,
 ) -> dict[str, Any]:
-    """``spread`` is the variance of one coefficient of each working term. Unless the models have
-    ``one_prior``, a term shows its lowest precision, and the evidence that all of them would lose."""
-    basis, factors = translation.problem.basis, [fit.log_bayes_factors for fit in fits]
+    """The fields of `SeveralRecord` that groups and mixtures fill in the same way.
+
+    ``spread`` is the variance, between the models, of one coefficient of each working term. A term shows its
+    lowest precision in any model. Unless the models have ``one_prior``, their log Bayes factors are added up.
+    """
+    basis, gains = translation.problem.basis, [fit.log_bayes_factors for fit in fits]
     covs = np.array([fit.cov for fit in unpruned])
     covs = covs[~np.isnan(covs).any(axis=(1, 2))]
     return {
@@ -312,7 +349,7 @@ def _of_several(
         "joint_relevance": translation.relevance(
             np.max([fit.variances for fit in fits], axis=0),
             np.sum([fit.edf for fit in fits], axis=0),
-            factors[0] if one_prior else np.sum(factors, axis=0),
+            gains[0] if one_prior else np.sum(gains, axis=0),
         ),
         "spread": np.sqrt(translation.share_out(spread * [term.width for term in basis.terms])),
         "length": max(float(np.linalg.norm(fit.coefs)) for fit in fits),
@@ -320,44 +357,3 @@ def _of_several(
             np.einsum("gjj->", np.linalg.pinv(covs, hermitian=True)) / max(len(covs), 1) / basis.width
         ),
     }
-
-
-def _slope_sets(problem: Problem, fit: MultilevelFit) -> Ints:
-    """Each model's, the largest first."""
-    slopes = np.array([model.coefs[int(problem.basis.has_constant) :] for model in fit.models])
-    sets = np.unique(slopes, axis=0, return_inverse=True)[1].ravel()
-    sizes = np.bincount(sets[fit.structure.assignment], problem.totals.count)
-    return np.argsort(np.lexsort((np.unique(sets, return_index=True)[1], -sizes)))[sets]
-
-
-def _posteriors(
-    translation: Translation, fit: MultilevelFit, plain: GroupScatter, of_groups: bool
-) -> list[Estimate]:
-    """Each group's if ``of_groups``, and last that of a group that the fit never saw. ``plain`` has the
-    dispersions of new values."""
-    basis, posteriors = translation.problem.basis, fit.posteriors
-    means, covs = (part[None] for part in posteriors.of_new_group())
-    dispersions, dfs = [plain.pooled], [max(len(plain.df) - 1.0, 1.0)]
-    if of_groups:
-        means, covs = map(np.concatenate, zip(posteriors.of_groups(), (means, covs), strict=True))
-        own = plain.pooled + (plain.dispersion - plain.pooled) * (1 - PRIOR_DF / (plain.df + PRIOR_DF))
-        dispersions, dfs = [*own.tolist(), *dispersions], [*posteriors.df.tolist(), *dfs]
-    known = np.nan_to_num(dispersions, nan=posteriors.pooling.posterior.dispersion).tolist()
-    return [
-        Estimate(coefs, cov, dispersion=dispersion, df=df)
-        for coefs, cov, dispersion, df in zip(
-            basis.user_coefs(means), covariances(basis.to_user, covs), known, dfs, strict=True
-        )
-    ]
-
-
-def _joint(translation: Translation, fit: MixtureFit) -> Estimate:
-    """The estimate of all that the mixture's mean depends on, which is not the dispersions."""
-    mixture, gating = fit.unpruned, fit.gating
-    one = linalg.block_diag(
-        translation.problem.basis.to_user, np.zeros((0, mixture.log_dispersion.shape[1])), gating.to_user
-    )
-    (cov,) = covariances(np.kron(np.eye(mixture.size), one), fit.cov[None])
-    return Estimate(
-        np.hstack([translation.coefs(mixture.coefs), mixture.gate @ gating.to_user.T]).ravel(), cov
-    )

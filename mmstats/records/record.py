@@ -1,6 +1,6 @@
 """What a fit found, in the user's units. Results show these records, and files hold them.
 
-An array has an entry for each of the formula's terms, columns or groups, as its record says. A part that
+An array has an entry for each of the design's spans, columns or groups, as its record says. A part that
 takes further passes over the rows is a `Lazy`, and is worked out when a summary or a file first wants it.
 """
 
@@ -34,11 +34,11 @@ from mmstats.similarity import model_count_bounds
 
 @dataclass(frozen=True, eq=False)
 class ColumnRecord:
-    """The design's columns, whose span has the dimension ``rank``.
+    """The moments and the collinearity of the design's columns, of which ``rank`` are independent.
 
-    ``aliases`` has, for the ``aliased`` columns, the changes of the coefficients that change no prediction.
-    ``lone`` has the columns whose moments would give a lone row away. With more columns than rows, the
-    variance inflation factors and the condition number are None.
+    ``sets`` are the sets of highly correlated columns. ``aliases`` has, for the ``aliased`` columns, the
+    changes of the coefficients that change no prediction. ``lone`` has the columns whose moments would give a
+    lone row away. With more columns than rows, ``vif`` and ``condition_number`` are None.
     """
 
     mean: Floats
@@ -62,8 +62,11 @@ class ColumnRecord:
 
 @dataclass(frozen=True, eq=False)
 class GroupTotals:
-    """By group, or of all rows as one. ``mean`` is the response's, under the weights that add up to
-    ``weight``."""
+    """Totals of each group's rows. Without groups, each array has one entry.
+
+    ``mean`` is the mean response, under the weights that add up to ``weight``. ``events`` and ``exposure``
+    are NaN where they do not apply. ``sampled`` says that the rows have sampling weights.
+    """
 
     lines: Floats
     rows: Floats
@@ -80,18 +83,17 @@ class GroupTotals:
         return (self.lines == 1) & ((self.count == self.rows) | self.sampled)
 
     def typical(self, sums: Floats) -> Floats:
-        """Sums by group, with those of a group of one row made up from the other groups' average row."""
+        """These sums by group, but a group of one row gets those of the other groups' average row."""
         single, typical = self.is_one_row, sums.copy()
         others = ~single | single.all()
-        typical[single] = np.multiply.outer(
-            self.count[single], sums[others].sum(axis=0) / self.count[others].sum()
-        )
+        average_row = sums[others].sum(axis=0) / self.count[others].sum()
+        typical[single] = np.multiply.outer(self.count[single], average_row)
         return typical
 
 
 @dataclass(frozen=True, eq=False)
 class Relevance:
-    """By term. ``status`` is "kept", "dropped" or "aliased".
+    """What the evidence made of each span. ``status`` is "kept", "dropped" or "aliased".
 
     ``enough`` says, of each collinear set, that it was combined and that the evidence dropped its remainder.
     ``alike`` says that most terms share one precision, as when they are too many to choose among.
@@ -110,6 +112,8 @@ class Relevance:
 
 
 class TermRelevance(NamedTuple):
+    """One row of a result's ``relevance`` table."""
+
     precision: float
     edf: float
     log_bayes_factor: float
@@ -153,7 +157,7 @@ class ModelRecord:
         return float(self.relevance.edf.sum())
 
     def with_estimates(self, change: Callable[[Estimate], Estimate]) -> "ModelRecord":
-        """The model with each estimate that it has changed."""
+        """The model with ``change`` applied to ``estimate`` and to ``alone``, where it has them."""
         estimate, alone = self.estimate(), self.alone()
         return replace(
             self, estimate=Lazy.of(estimate and change(estimate)), alone=Lazy.of(alone and change(alone))
@@ -162,13 +166,13 @@ class ModelRecord:
 
 @dataclass(frozen=True, eq=False)
 class ShapeRecord:
-    """A curve, bins or a factor with many levels, by its ``name``, over all the rows.
+    """What all the rows say of one curve, one set of bins or one factor with many levels.
 
-    ``edf``, ``log_bayes_factor`` and ``precision`` are given where the columns' relevance does not hold them.
-    ``rows`` has an entry for each level or bin, and so have ``cases``, ``response`` and ``at_risk`` for bins,
-    as in `Tally`. A coded factor's effects have standard ``errors``, the last being a new level's. A curve's
-    band comes from the root of a ``prior`` covariance of its coefficients. If a fit took the shape as it was,
-    ``frozen`` is the root of the covariance that this leaves out.
+    ``edf``, ``log_bayes_factor`` and ``precision`` are given where `Relevance` does not hold them. ``rows``
+    has an entry for each level or bin. Bins also have their count (``cases``), their total ``response`` and
+    their exposure (``at_risk``). A coded factor's effects have standard ``errors``, the last being a new
+    level's. A curve's band comes from ``prior``, a root of its coefficients' prior covariance. If a search
+    held the shape fixed, ``frozen`` is a root of the covariance that the estimates therefore leave out.
     """
 
     name: str
@@ -218,28 +222,27 @@ class Record:
 
     @property
     def term_names(self) -> pd.Index:
-        return pd.Index([term.name for term in self.design.spans], name="term")
+        return pd.Index([span.name for span in self.design.spans], name="term")
 
     @property
     def relevance(self) -> Relevance:
-        """That of all the models together."""
+        """The relevance of each span in all the models together."""
         return self.models[0].relevance
 
     @property
     def diagnostics(self) -> Diagnostics:
-        """Those of all the rows."""
+        """The diagnostics of the whole fit."""
         return self.models[0].diagnostics
 
     @property
     def estimates(self) -> list[Estimate]:
-        """Each model's. There is none with more columns than rows."""
+        """Each model's estimate. The list is empty if there are more columns than rows."""
         return [estimate for model in self.models if (estimate := model.estimate())]
 
     def term_relevance(self) -> dict[str, TermRelevance]:
-        """By the name of each term. Those without columns, which are coded or have a single bin, come
-        last."""
-        found = map(TermRelevance, *(getattr(self.relevance, name) for name in TermRelevance._fields))
-        rows = dict(zip((term.name for term in self.design.spans), found, strict=True))
+        """Each term's relevance, by name. Coded factors and single bins have no columns, and come last."""
+        by_span = map(TermRelevance, *(getattr(self.relevance, name) for name in TermRelevance._fields))
+        rows = dict(zip((span.name for span in self.design.spans), by_span, strict=True))
         for shape in self.shapes:
             precision, edf, gain, kept, status = rows.get(shape.name, (np.inf, 0.0, 0.0, False, "dropped"))
             if shape.precision is not None and shape.precision < np.inf:
@@ -274,25 +277,24 @@ class Record:
         return sum(shape.edf or 0.0 for shape in self.shapes if shape.errors is not None)
 
     def wald(self, estimate: Estimate) -> Wald:
-        """The tests of an estimate of these columns. The response chose those of any term with bins, spikes
-        or a frozen shape. Such a shape's own error is added."""
+        """Wald's tests of an estimate of this design's coefficients.
+
+        The error of any frozen shape is added to the covariance. Unless this is a refit, the columns of bins,
+        spikes and frozen shapes are marked as chosen by the response.
+        """
         layout = self.design.layout
         frozen = {shape.name: shape.frozen for shape in self.shapes if shape.frozen is not None}
         if frozen and estimate.cov is not None:
-            roots = (frozen.get(term.name, np.zeros((term.width, 0))) for term in layout.spans)
+            roots = (frozen.get(span.name, np.zeros((span.width, 0))) for span in layout.spans)
             estimate = replace(estimate, cov=estimate.cov.plus(linalg.block_diag(*roots)))
-        chosen = {code for code, factor in layout.terms.items() if factor.is_chosen or factor.name in frozen}
-        return Wald(
-            estimate,
-            self.columns.aliased,
-            layout.columns,
-            layout.columns_of(() if self.design.refitted else chosen),
-        )
+        chosen = {code for code, term in layout.terms.items() if term.is_chosen or term.name in frozen}
+        chosen_columns = layout.columns_of(() if self.design.refitted else chosen)
+        return Wald(estimate, self.columns.aliased, layout.columns, chosen_columns)
 
     def held_variance(self, encoded: Encoded) -> Floats | float:
-        """What coded levels and frozen shapes, which the estimates take as they are, add to each row's
-        variance."""
-        spans = {term.name: slice(term.start, term.stop) for term in self.design.spans}
+        """The variance that random intercepts and frozen shapes add to each row's linear predictor. The
+        estimates hold both fixed, so their covariance lacks it."""
+        spans = {span.name: slice(span.start, span.stop) for span in self.design.spans}
         total = np.zeros(len(encoded.x))
         for place, shape in enumerate(self.shapes):
             if shape.errors is not None and encoded.codes is not None:
@@ -333,8 +335,8 @@ class Record:
         )
 
     def per_column(self, values: Any) -> np.ndarray:
-        """One value a term, repeated for each of its columns."""
-        return np.repeat(np.asarray(values), [term.width for term in self.design.spans])
+        """One value a span, repeated for each of its columns."""
+        return np.repeat(np.asarray(values), [span.width for span in self.design.spans])
 
     def single(self, model: int, groups: Groups | None = None) -> "SingleRecord":
         """One of the models by itself."""
@@ -352,7 +354,7 @@ class Record:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SingleRecord(Record):
-    """One model. ``groups`` are those that it was fitted on, if it is one of several."""
+    """One model. If it belongs to a fit with groups, ``groups`` are those that it serves."""
 
     kind = "model"
 
@@ -365,11 +367,11 @@ class SingleRecord(Record):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SeveralRecord(Record):
-    """Several models. ``spread`` is the standard deviation, between them, of each term's part of η.
+    """Several models. ``spread`` is the standard deviation, between them, of each span's part of η.
 
-    ``length`` is that of the longest model's standardised coefficients, and ``precision`` the average of a
-    coefficient's. ``pairs`` has the tests of all pairs of models, or None if they are too many to keep.
-
+    ``length`` is the largest norm of a model's standardised coefficients, and ``precision`` the average
+    precision of one of those. ``pairs`` has the tests of all pairs of models, or None if they are too many to
+    keep.
     """
 
     joint_relevance: Relevance
@@ -392,10 +394,11 @@ class SeveralRecord(Record):
 
         They are for models of one length, so merged models, which were told apart, may be more.
         """
-        level, found = self.options.alpha if alpha is None else alpha, (1, 1)
+        level = self.options.alpha if alpha is None else alpha
+        lower, upper = 1, 1
         if self.length > 0 and self.precision > 0:
-            found = model_count_bounds(
+            lower, upper = model_count_bounds(
                 self.columns.rank, norm=self.length, variance=1 / self.precision, alpha=level
             )
         least = len(self.models) if self.options.merge and level >= self.options.alpha else 1
-        return max(found[0], least), max(found[1], least)
+        return max(lower, least), max(upper, least)

@@ -1,12 +1,4 @@
-"""The record of a fit with groups.
-
-Do a mixture's components differ in their slopes?
-
-Components that differ only in intercept or dispersion cannot be told from one model with skewed or
-heavy-tailed errors. Such errors do not part the slopes, so Wald's test of those is close to its level.
-
-The record of a mixture.
-"""
+"""The records of fits with several models: known groups, and mixtures."""
 
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -34,18 +26,30 @@ from mmstats.scoring.model import ScoringModel
 from mmstats.similarity import chi2_logsf, holm
 
 
+class InterceptAndSlopeTests(tuple[HypothesisTest, ...]):
+    """The tests that all groups have one intercept, and one set of slopes. Empty for a file of format 1."""
+
+    @property
+    def intercepts(self) -> HypothesisTest:
+        return self[0]
+
+    @property
+    def slopes(self) -> HypothesisTest:
+        return self[1]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MultilevelRecord(SeveralRecord):
     """Known groups. ``overall`` tests them all at once, and ``shown`` has the pairs that the summary shows.
 
     ``posteriors`` give each group's prediction intervals, unless its model's estimate does and they are
-    empty. ``unseen`` serves any other group. ``not_estimable`` has, for each term, the groups of fair size
-    that cannot estimate it alone, and ``separated`` the groups whose features predict their outcomes
-    perfectly.
+    empty. ``unseen`` serves any other group. ``not_estimable`` has, for each span, the groups with more
+    rows than coefficients that cannot estimate it alone. ``separated`` has the groups whose features predict
+    their outcomes perfectly.
 
-    ``sets`` has each model's slope set. ``roots`` are the tests of the intercepts and of the slopes, and
-    ``terms`` those of each term. ``common`` estimates the average effects. Files of
-    format 1 have none of these three. ``merging_cost`` is as in `Models`. Curves of the columns
+    ``sets`` has each model's slope set. ``terms`` tests whether each span differs between the groups, and
+    ``common`` estimates the average effects; files of format 1 have neither. ``merging_cost`` is the share of
+    the deviance that an intercept for each group could be expected to save on new rows. Curves of the columns
     ``missed_curves`` would explain the groups' differences. ``search`` has the candidates that were tried,
     the best first.
     """
@@ -64,13 +68,17 @@ class MultilevelRecord(SeveralRecord):
     separated: tuple[int, ...]
     sets: Ints
     shown: Lazy[tuple[Comparison, ...]] = EMPTY
-    roots: tuple[HypothesisTest, ...] = ()
+    intercept_and_slope_tests: tuple[HypothesisTest, ...] = ()
     terms: Lazy[tuple[HypothesisTest, ...]] = EMPTY
     common: Estimate | None = None
     ordered: bool = False
     merging_cost: float = 0.0
     missed_curves: tuple[int, ...] = ()
     search: tuple[Candidate, ...] = ()
+
+    @property
+    def roots(self) -> InterceptAndSlopeTests:
+        return InterceptAndSlopeTests(self.intercept_and_slope_tests)
 
     @property
     def slopes_first(self) -> bool:
@@ -91,7 +99,7 @@ class MultilevelRecord(SeveralRecord):
 
     @property
     def set_labels(self) -> list[str]:
-        """That of each model's slope set."""
+        """The label of each model's slope set."""
         return [f"S{number + 1}" for number in self.sets.tolist()]
 
     @property
@@ -115,48 +123,44 @@ class MultilevelRecord(SeveralRecord):
 
     @property
     def typical_information(self) -> GroupInformation:
-        """One row says nothing of what its group's next rows would show, and must not be saved."""
-        found, typical = self.information, self.totals.typical
+        """``information``, with that of an average row for each group of one row. The row's own says nothing
+        of what the group's next rows would show, and must not be saved."""
+        actual, typical = self.information, self.totals.typical
         return replace(
-            found,
-            own=typical(found.own),
-            among_all=typical(found.among_all),
-            in_model=typical(found.in_model),
+            actual,
+            own=typical(actual.own),
+            among_all=typical(actual.among_all),
+            in_model=typical(actual.in_model),
         )
 
     @property
     def power(self) -> PowerStudy:
-        totals, columns = self.totals, self.columns
-        mean = np.where(
-            totals.is_one_row, np.array([model.mean for model in self.models])[self.assignment], totals.mean
-        )
+        totals = self.totals
+        model_means = np.array([model.mean for model in self.models])
         return PowerStudy(
             family=self.family,
             alpha=self.options.alpha,
             merge=self.options.merge,
             slopes_first=self.slopes_first,
-            has_constant=columns.has_constant,
+            has_constant=self.columns.has_constant,
             information=self.typical_information,
             assignment=self.assignment,
             sets=self.sets[self.assignment],
             differ=self.deciding_test.rejects(self.options.alpha),
             count=totals.count,
             weight=totals.typical(totals.weight),
-            mean=mean,
+            mean=np.where(totals.is_one_row, model_means[self.assignment], totals.mean),
         )
 
     def band(self, encoded: Encoded) -> Band:
         """Each row's band, from its group's estimate."""
         band = np.empty((4, len(encoded.x)))
         for group, rows in pd.Series(encoded.groups).groupby(encoded.groups).indices.items():
-            x, own = encoded.x[rows], self.models[self.assignment[group]].estimate()
-            estimate = (
-                self.unseen
-                if group < 0 or own is None
-                else self.posteriors[group]
-                if self.posteriors
-                else own
-            )
+            x, estimate = encoded.x[rows], self.models[self.assignment[group]].estimate()
+            if group < 0 or estimate is None:
+                estimate = self.unseen
+            elif self.posteriors:
+                estimate = self.posteriors[group]
             band[:, rows] = estimate.band(x)
             if self.posteriors and estimate.withheld:
                 # Where saving withheld what the group's own rows say, it is like a group that was never seen.
@@ -164,41 +168,13 @@ class MultilevelRecord(SeveralRecord):
         return Band(*band)
 
 
-def equal_log_p(joint: Estimate, size: int, members: list[int], rows: Floats) -> float:
-    """ln p of "these of the ``size`` components agree on these combinations of their coefficients"."""
-    if joint.cov is None or len(members) < 2 or not len(rows):
-        return np.nan
-    rows = np.pad(rows, [(0, 0), (0, len(joint.coefs) // size - rows.shape[1])])
-    contrasts = np.kron(linalg.helmert(len(members)) @ np.eye(size)[members], rows)
-    contrasts = contrasts[joint.is_estimable(contrasts)]
-    cov = joint.cov.between(contrasts)
-    sd = np.sqrt(np.maximum(np.diag(cov), 1e-300))
-    root = inverse_root(cov / np.outer(sd, sd), 1e-10)
-    return chi2_logsf(float(((contrasts @ joint.coefs / sd @ root.inverse) ** 2).sum()), float(root.rank))
-
-
-def slope_sets(joint: Estimate, size: int, slopes: Floats, alpha: float) -> Ints:
-    """Each component's set. If they differ as a whole, the two sets that are most alike merge until all
-    differ. Components that cannot be tested stay apart."""
-    parts = [[k] for k in range(size)]
-    if not len(slopes) or equal_log_p(joint, size, list(range(size)), slopes) > np.log(alpha):
-        return np.zeros(size, dtype=np.intp)
-    while len(parts) > 2:
-        pairs = list(combinations(parts, 2))
-        log_p = np.nan_to_num([equal_log_p(joint, size, a + b, slopes) for a, b in pairs], nan=-np.inf)
-        if log_p.max() <= np.log(alpha):
-            break
-        first, second = pairs[int(log_p.argmax())]
-        first += second
-        parts.remove(second)
-    return units_of([tuple(part) for part in parts], size)
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MixtureRecord(SeveralRecord):
-    """A mixture. ``joint`` is the unpruned estimate of all coefficients and gates, a model after a model.
+    """A mixture. ``joint`` is the unpruned estimate of M1's coefficients and gate, then M2's, and so on.
 
-    ``emptied`` counts the components that ran out of rows, as against those in ``merges``.
+    ``gate_rank`` is the number of free coefficients in one component's gate. ``tests`` are those of the
+    number of components. ``emptied`` counts the components that ran out of rows, as against those in
+    ``merges``.
     """
 
     kind = "mixture"
@@ -224,25 +200,29 @@ class MixtureRecord(SeveralRecord):
 
     @cached_property
     def n_slope_sets(self) -> int:
-        """As with groups, the slopes get half of α. Where a factor stands for the intercept, its slopes are
-        the differences of its levels."""
+        """How many sets of slopes the components are shown to have. As with groups, the test gets half of α.
+
+        Components that differ only in intercept or dispersion cannot be told from one model with skewed or
+        heavy-tailed errors. Such errors do not part the slopes, so Wald's test of those is near its level.
+        """
         slopes = np.eye(len(self.design.columns))
-        factor = next((term for term in self.design.spans if not term.numeric), None)
+        factor = next((span for span in self.design.spans if not span.numeric), None)
         if self.columns.has_constant and factor and "Intercept" not in self.design.columns:
+            # The factor stands for the intercept, so its slopes are the differences of its levels.
             slopes[factor.start : factor.stop, factor.start] -= 1
         slopes = slopes[self.columns.sd > 0]
-        return int(slope_sets(self.joint, len(self.models), slopes, self.options.alpha / 2).max()) + 1
+        return int(_slope_sets(self.joint, len(self.models), slopes, self.options.alpha / 2).max()) + 1
 
     @property
     def varying_terms(self) -> Bools:
-        """The terms that are shown to differ between the models; the intercept, at the average row."""
+        """Which spans are shown to differ between the models. The intercept is tested at the average row."""
         size, columns = len(self.models), np.eye(len(self.design.columns))
-        rows = [
-            self.columns.mean[None] if term.name == "Intercept" else columns[term.start : term.stop]
-            for term in self.design.spans
+        contrasts = [
+            self.columns.mean[None] if span.name == "Intercept" else columns[span.start : span.stop]
+            for span in self.design.spans
         ]
-        log_p = holm([equal_log_p(self.joint, size, list(range(size)), own) for own in rows])
-        allowed = [term.name == "Intercept" or self.n_slope_sets > 1 for term in self.design.spans]
+        log_p = holm([_equal_log_p(self.joint, size, list(range(size)), rows) for rows in contrasts])
+        allowed = [span.name == "Intercept" or self.n_slope_sets > 1 for span in self.design.spans]
         return (log_p <= np.log(self.options.alpha)) & allowed
 
     def gate_errors(self, model: int) -> Floats:
@@ -257,3 +237,34 @@ class MixtureRecord(SeveralRecord):
     def deciding_test(self) -> SizeTest | None:
         """The test of this number of components against one fewer; None if there is one."""
         return next((test for test in self.tests if test.size == len(self.models)), None)
+
+
+def _equal_log_p(joint: Estimate, size: int, members: list[int], rows: Floats) -> float:
+    """The log p-value of Wald's test that the ``members``, of ``size`` components, agree on some combinations
+    (``rows`` × columns) of their coefficients. NaN if there is nothing to test."""
+    if joint.cov is None or len(members) < 2 or not len(rows):
+        return np.nan
+    rows = np.pad(rows, [(0, 0), (0, len(joint.coefs) // size - rows.shape[1])])
+    contrasts = np.kron(linalg.helmert(len(members)) @ np.eye(size)[members], rows)
+    contrasts = contrasts[joint.is_estimable(contrasts)]
+    cov = joint.cov.between(contrasts)
+    sd = np.sqrt(np.maximum(np.diag(cov), 1e-300))
+    root = inverse_root(cov / np.outer(sd, sd), 1e-10)
+    return chi2_logsf(float(((contrasts @ joint.coefs / sd @ root.inverse) ** 2).sum()), float(root.rank))
+
+
+def _slope_sets(joint: Estimate, size: int, slopes: Floats, alpha: float) -> Ints:
+    """Each component's slope set. If the slopes differ at all, the two sets that are most alike merge until
+    every pair differs. Components that cannot be tested stay apart."""
+    parts = [[k] for k in range(size)]
+    if not len(slopes) or _equal_log_p(joint, size, list(range(size)), slopes) > np.log(alpha):
+        return np.zeros(size, dtype=np.intp)
+    while len(parts) > 2:
+        pairs = list(combinations(parts, 2))
+        log_p = np.nan_to_num([_equal_log_p(joint, size, a + b, slopes) for a, b in pairs], nan=-np.inf)
+        if log_p.max() <= np.log(alpha):
+            break
+        first, second = pairs[int(log_p.argmax())]
+        first += second
+        parts.remove(second)
+    return units_of([tuple(part) for part in parts], size)

@@ -2,7 +2,7 @@
 combinations. Each has one test of no effect at all, and the first three have totals and errors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -31,62 +31,67 @@ from mmstats.terms.factor import Factor
 def whole_term_tests(
     record: Record, problem: Problem, estimate: Estimate, coefs: Floats, levels: RandomInterceptFit | None
 ) -> tuple[TermTest, ...]:
-    """``estimate`` is the unpruned fit of ``problem``, with the working ``coefs``. No test reads anything
-    that the response has chosen for its term."""
+    """The test of no effect for each curve, set of bins, factor with many levels and combination.
+
+    ``estimate`` is the unpruned fit of ``problem``, and ``coefs`` are its working coefficients. No test reads
+    anything that the response has chosen for its term. Several tests of one term are joined by Holm's rule.
+    """
     design, wald, cov = record.design, record.wald(estimate), problem.moments.cov
-    found = {(name,): [log_p] for name, log_p in _CellTests(record, problem, coefs, levels).run().items()}
+    log_ps = {(name,): [log_p] for name, log_p in _CellTests(record, problem, coefs, levels).run().items()}
 
     def add(columns: Ints, *contrasts: Floats) -> None:
         names = tuple(dict.fromkeys(record.per_column(record.term_names)[columns].tolist()))
-        found.setdefault(names, []).extend(wald.log_p_of(columns, each) for each in contrasts)
+        log_ps.setdefault(names, []).extend(wald.log_p_of(columns, rows) for rows in contrasts)
 
     # Many cells or columns would dilute a line or a combination, where an effect is likeliest.
-    for t, (factor, coding) in design.layout.main_effects.items():
-        if factor.is_smooth and (parts := factor.prior_roots(coding)):
+    for t, (term, coding) in design.layout.main_effects.items():
+        if term.is_smooth and (parts := term.prior_roots(coding)):
             columns = np.arange(design.spans[t].start, design.spans[t].stop)
             add(columns, parts[0].T @ cov[columns[:, None], columns])
-    for each in (each for each in record.columns.sets if each.combined):
-        columns = np.array(each.columns)
-        combination = each.weights / record.columns.sd[columns] @ cov[columns[:, None], columns]
-        add(columns, np.eye(len(columns)), combination[None])
+    for collinear in record.columns.sets:
+        if collinear.combined:
+            columns = np.array(collinear.columns)
+            combination = collinear.weights / record.columns.sd[columns] @ cov[columns[:, None], columns]
+            add(columns, np.eye(len(columns)), combination[None])
     return tuple(
         TermTest(names, HypothesisTest(log_p=float(np.fmin.reduce(holm(log_p)))))
-        for names, log_p in found.items()
+        for names, log_p in log_ps.items()
     )
 
 
 @dataclass(frozen=True, eq=False)
 class _CellTests:
+    """For each term whose rows carry a cell, the test that its cells do not differ, given the other terms."""
+
     record: Record
     problem: Problem
     coefs: Floats
     levels: RandomInterceptFit | None
 
     def run(self) -> dict[str, float]:
-        design, found = self.record.design, {}
+        """Each term's log p-value, by name."""
+        design, log_p = self.record.design, {}
         if not design.tallied:
             return {}
-        factors = CodedFactors(tuple(factor.n_cells for factor in design.tallied))
-        sizes = np.array(tally(self.problem.rows, factors.sizes))
-        for place, (factor, span) in enumerate(zip(design.tallied, factors.spans, strict=True)):
-            ordered = factor.n_ordered > 0
-            given, null, others = self._without(place, factor)
-            groups = lumped(self.problem, Tally(*sizes[:, span]), ordered)
-            found[factor.name] = compare_cells(given, place, groups, null, others).log_p
-        return found
+        factors = as_coded(design.tallied)
+        totals = np.array(tally(self.problem.rows, factors.sizes))
+        for place, (term, cells) in enumerate(zip(design.tallied, factors.spans, strict=True)):
+            problem, null, others = self._without(place, term)
+            groups = lumped(self.problem, Tally(*totals[:, cells]), term.n_ordered > 0)
+            log_p[term.name] = compare_cells(problem, place, groups, null, others).log_p
+        return log_p
 
-    def _without(self, place: int, factor: Term) -> tuple[Problem, Floats, Bools]:
-        """One step to the fit without a factor: its problem, its coefficients, and the columns to fit
-        again."""
+    def _without(self, place: int, term: Term) -> tuple[Problem, Floats, Bools]:
+        """The fit without a term, by one Newton step: its problem, its working coefficients, and the columns
+        that are still free."""
         design, problem, basis, levels = self.record.design, self.problem, self.problem.basis, self.levels
         if levels and place < len(design.coded):
             null, effects = levels.unpruned(without=place)
             return levels.offset_problem(effects), null, ~levels.problem.basis.shared_columns
-        codes = {code for code, each in design.layout.terms.items() if each is factor}
+        codes = {code for code, other in design.layout.terms.items() if other is term}
         others = np.ones(basis.width, dtype=bool)
-        for source in set(
-            self.record.per_column(range(len(design.spans)))[list(design.layout.columns_of(codes))]
-        ):
+        owners = self.record.per_column(range(len(design.spans)))
+        for source in set(owners[list(design.layout.columns_of(codes))]):
             others[basis.columns_of(source)] = False
         null, information = np.zeros(basis.width), self._information
         null[others] = solve(information[np.ix_(others, others)], (information @ self.coefs)[others])
@@ -141,79 +146,88 @@ def shape_records(
     evidence: ShapeEvidence | None = None,
     shared: bool = False,
 ) -> tuple[ShapeRecord, ...]:
-    """The coded factors' come first. Where groups have ``shared`` the shapes, their relevance is
-    ``evidence``'s."""
-    found = _tallied(design, problem)
+    """A record for each coded factor, and then for each other shaped term.
+
+    If groups have ``shared`` the shapes, their degrees of freedom and Bayes factors come from ``evidence``.
+    """
+    shapes = _with_totals(design, problem)
     for place, coded in enumerate(design.coded.values()):
         assert levels is not None
-        found[coded.name] = _with_levels(found[coded.name], levels, place)
+        shapes[coded.name] = _with_levels(shapes[coded.name], levels, place)
     information = evidence.information if evidence and problem.has_curves else None
     cov = None if information is None else inverse_root(information).pseudo_inverse
-    for t, (factor, _) in design.layout.main_effects.items():
-        if not factor.is_shaped:
+    for t, (term, _) in design.layout.main_effects.items():
+        if not term.is_shaped:
             continue
-        term = design.spans[t]
-        shape = found.get(term.name, ShapeRecord(term.name))
-        if evidence and cov is not None and factor.is_smooth:
-            shape = replace(shape, prior=_raised_prior(evidence, cov, t, slice(term.start, term.stop)))
+        span = design.spans[t]
+        shape = shapes.get(span.name, ShapeRecord(span.name))
+        if evidence and cov is not None and term.is_smooth:
+            shape = replace(shape, prior=_raised_prior(evidence, cov, t, slice(span.start, span.stop)))
         if evidence and shared and (parts := evidence.basis.terms_of(t)):
             shape = replace(
                 shape,
                 edf=float(evidence.edf[parts].sum()),
                 log_bayes_factor=float(evidence.log_bayes_factors[parts].sum()),
             )
-        found[term.name] = shape
-    return tuple(found.values())
+        shapes[span.name] = shape
+    return tuple(shapes.values())
 
 
 def frozen_shapes(
     record: SingleRecord, problem: Problem, fit: ModelFit, shaped: Sequence[int]
 ) -> tuple[ShapeRecord, ...]:
-    """One model's shapes, for a fit that takes its terms ``shaped`` as they are."""
-    found, relevance = {shape.name: shape for shape in record.shapes}, record.relevance
+    """One model's shapes, each with its posterior covariance, for a search that holds the spans ``shaped``
+    fixed."""
+    shapes, relevance = {shape.name: shape for shape in record.shapes}, record.relevance
     if not shaped or fit.information is None:
         return record.shapes
-    whole = problem.basis.to_user @ inverse_root(fit.information).inverse
+    cov_root = problem.basis.to_user @ inverse_root(fit.information).inverse
     for t in shaped:
-        term = record.design.spans[t]
-        shape, root = found[term.name], whole[term.start : term.stop]
+        span = record.design.spans[t]
+        shape, root = shapes[span.name], cov_root[span.start : span.stop]
         if shape.prior is not None:
             gain = shape.prior.T @ inverse_root(shape.prior @ shape.prior.T + root @ root.T).inverse
             values, axes = np.linalg.eigh(np.eye(len(gain)) - gain @ gain.T)
             root = shape.prior @ axes * np.sqrt(np.maximum(values, 0))
-        found[term.name] = replace(
+        shapes[span.name] = replace(
             shape,
             edf=float(relevance.edf[t]),
             log_bayes_factor=float(relevance.log_bayes_factor[t]),
             prior=None,
-            frozen=triangular(np.pad(root, [(0, 0), (0, len(root))])),
+            frozen=_square_root(root),
         )
-    return tuple(found.values())
+    return tuple(shapes.values())
 
 
 def level_effects(levels: RandomInterceptFit | None) -> tuple[Floats, ...]:
-    """Those of each coded factor."""
+    """The random intercepts of each coded factor."""
     return tuple(levels.effects[span] for span in levels.factors.spans) if levels else ()
 
 
-def _tallied(design: Design, problem: Problem) -> dict[str, ShapeRecord]:
-    if not (tallied := [factor for factor in design.tallied if isinstance(factor, Factor)]):
+def as_coded(terms: Iterable[Term]) -> CodedFactors:
+    """These terms as the numeric code sees them: by their numbers of cells."""
+    return CodedFactors(tuple(term.n_cells for term in terms))
+
+
+def _with_totals(design: Design, problem: Problem) -> dict[str, ShapeRecord]:
+    """A record with the totals of each level or bin, for each factor whose rows carry a cell."""
+    if not (tallied := [term for term in design.tallied if isinstance(term, Factor)]):
         return {}
-    factors, found = CodedFactors(tuple(factor.n_cells for factor in tallied)), {}
+    factors, shapes = as_coded(tallied), {}
     totals = np.column_stack(
         tally(problem.rows if problem.bare_rows is None else problem.bare_rows, factors.sizes)
     )
-    for factor, span in zip(tallied, factors.spans, strict=True):
+    for factor, cells in zip(tallied, factors.spans, strict=True):
         members = factor.cell_levels
-        cases, response, at_risk, rows = add_by(members, totals[span], members.max() + 1).T
+        cases, response, at_risk, rows = add_by(members, totals[cells], members.max() + 1).T
         shape = ShapeRecord(factor.name, rows=rows if problem.is_sampled else cases)
         if factor.is_binned:
             at_risk = (
                 at_risk * np.exp(-problem.basis.base) if problem.family.link.is_multiplicative else cases
             )
             shape = replace(shape, cases=cases, response=response, at_risk=at_risk)
-        found[shape.name] = shape
-    return found
+        shapes[shape.name] = shape
+    return shapes
 
 
 def _with_levels(shape: ShapeRecord, levels: RandomInterceptFit, place: int) -> ShapeRecord:
@@ -228,15 +242,23 @@ def _with_levels(shape: ShapeRecord, levels: RandomInterceptFit, place: int) -> 
 
 
 def _raised_prior(evidence: ShapeEvidence, cov: Floats, source: int, span: slice) -> Floats | None:
-    """Each part's variance is raised by its standard error: an estimate of zero does not prove a curve
-    straight."""
-    basis, parts, own = evidence.basis, evidence.basis.terms_of(source), evidence.basis.columns_of(source)
-    sizes, cov = [basis.terms[t].width for t in parts], cov[own[:, None], own]
+    """A root of the prior covariance of a curve's coefficients, in the user's units.
+
+    Each part's variance is raised by its standard error: an estimate of zero does not prove a curve straight.
+    """
+    basis = evidence.basis
+    parts, columns = basis.terms_of(source), basis.columns_of(source)
+    sizes, cov = [basis.terms[t].width for t in parts], cov[columns[:, None], columns]
     if not (parts and np.isfinite(evidence.variances[parts]).all() and np.isfinite(cov).all()):
         return None
     owner, variances = np.repeat(np.arange(len(parts)), sizes), np.repeat(evidence.variances[parts], sizes)
     projector = inverse_root(cov + np.diag(variances)).pseudo_inverse
     scale = np.abs(projector).max() + 1e-100
     curvature = np.bincount(owner, ((projector / scale) ** 2 * (owner[:, None] == owner)).sum(axis=1)) / 2
-    root = basis.to_user[span][:, own] * np.sqrt(variances + 1 / scale / np.sqrt(curvature + 1e-30)[owner])
+    errors = 1 / scale / np.sqrt(curvature + 1e-30)[owner]
+    return _square_root(basis.to_user[span][:, columns] * np.sqrt(variances + errors))
+
+
+def _square_root(root: Floats) -> Floats:
+    """The square, lower triangular root of root·rootᵀ."""
     return triangular(np.pad(root, [(0, 0), (0, len(root))]))

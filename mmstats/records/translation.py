@@ -22,7 +22,7 @@ from mmstats.runtime.lazy import NOTHING, Lazy, cached_property
 from mmstats.selection.collinear import variance_inflation
 from mmstats.selection.signs import snap_ties
 
-# Of so many terms, the chance that most get the very same variance is nil, unless it was one for all.
+# Among this many terms, most get the very same variance only if one variance was estimated for them all.
 _FEWEST_ALIKE = 6
 
 
@@ -34,25 +34,26 @@ class Translation:
     problem: Problem
 
     @cached_property
-    def membership(self) -> Bools:
-        """Which of the user's terms (rows) each working term (column) stands for."""
+    def _membership(self) -> Bools:
+        """Which of the design's spans (rows) each working term (column) stands for."""
         matrix = np.zeros((len(self.design.spans), len(self.problem.basis.terms)), dtype=bool)
         for working, sources in enumerate(self.problem.basis.sources):
             matrix[list(sources), working] = True
         return matrix
 
     def coefs(self, working: Iterable[Floats]) -> Floats:
-        """Models × columns. One product for each model keeps the values that they share exactly equal."""
+        """Working coefficients in the user's units (models × columns). Each model has a product of its own,
+        which keeps the values that models share exactly equal."""
         return np.array([self.problem.basis.user_coefs(coefs) for coefs in working])
 
     def predicting(self, working: Iterable[Floats]) -> Floats:
-        """The same for coefficients that obey the problem's chains, which they then do to the last digit."""
+        """The coefficients that predict, in the user's units. Rounding breaks no sign or monotone order."""
         sizes = np.sqrt(np.diag(self.problem.moments.cov))
         return np.array([snap_ties(coefs, self.problem.chains, sizes) for coefs in self.coefs(working)])
 
     def share_out(self, values: Floats) -> Floats:
-        """One amount a working term, divided equally among the user's terms behind it."""
-        return self.membership @ (values / self.membership.sum(axis=0))
+        """One amount a working term, divided equally among the spans that it stands for."""
+        return self._membership @ (values / self._membership.sum(axis=0))
 
     def columns(self, lone: Lazy[Floats]) -> ColumnRecord:
         """``lone`` has the working directions that lone rows determine."""
@@ -82,33 +83,25 @@ class Translation:
         )
 
     def totals(self) -> GroupTotals:
-        totals = self.problem.totals
-        events = totals.response if self.problem.family.has_zeros else np.full(len(totals.count), np.nan)
-        design, family = self.design, self.problem.family
-        logged = (
-            family.counts_events
-            and family.link.is_multiplicative
-            and (design.offsets or "offset" in design.roles)
-        )
-        exposure = (
-            totals.at_risk if logged or "exposure" in design.roles else np.full(len(totals.count), np.nan)
-        )
-        mean = totals.weighted_response / totals.weight
+        totals, family, roles = self.problem.totals, self.problem.family, self.design.roles
+        has_offset = self.design.offsets or "offset" in roles
+        has_log_exposure = has_offset and family.counts_events and family.link.is_multiplicative
+        unknown = np.full(len(totals.count), np.nan)
         return GroupTotals(
-            totals.lines,
-            totals.rows,
-            totals.count,
-            events,
-            totals.weight,
-            mean,
-            exposure,
-            self.problem.is_sampled,
+            lines=totals.lines,
+            rows=totals.rows,
+            count=totals.count,
+            events=totals.response if family.has_zeros else unknown,
+            weight=totals.weight,
+            mean=totals.weighted_response / totals.weight,
+            exposure=totals.at_risk if has_log_exposure or "exposure" in roles else unknown,
+            sampled=self.problem.is_sampled,
         )
 
     def relevance(self, variances: Floats, edf: Floats, log_bayes_factors: Floats) -> Relevance:
-        """From arrays by working term. A combined term shows the precision and evidence of its stronger
-        part."""
-        basis, matrix = self.problem.basis, self.membership
+        """Each span's relevance, from arrays with an entry for each working term. A combined term shows the
+        precision and evidence of its stronger part."""
+        basis, matrix = self.problem.basis, self._membership
         # Without an intercept a factor also stands for the constant, which says nothing of its relevance.
         rank = np.where(
             variances > 0, np.where(np.isnan(log_bayes_factors), -1e300, log_bayes_factors), -1e301
@@ -136,17 +129,18 @@ class Translation:
             precision=np.divide(1, variances[main], out=np.full(len(main), np.inf), where=kept),
             edf=self.share_out(edf),
             log_bayes_factor=np.where(present, gains, 0),
-            enough=tuple(found.combined and found.columns[0] not in differing for found in basis.sets),
+            enough=tuple(each.combined and each.columns[0] not in differing for each in basis.sets),
             alike=bool(alike),
         )
 
     def is_perfect(self, deviance: float, groups: Groups | None = None) -> bool:
         """Whether rounding could have made a deviance of this size."""
         family, totals = self.problem.family, self.problem.totals
+        weight, scatter = self._weight_and_scatter
         if not family.is_unbounded:
-            return bool(family.has_dispersion and deviance <= 1e-13 * self._whole[0])
+            return bool(family.has_dispersion and deviance <= 1e-13 * weight)
         size = totals.weighted_square[slice(None) if groups is None else list(groups)].sum()
-        return bool(deviance <= 1e-20 * self._whole[1] + 1e-28 * size)
+        return bool(deviance <= 1e-20 * scatter + 1e-28 * size)
 
     def estimates(self, fits: Sequence[UnprunedFit]) -> list[Estimate]:
         basis = self.problem.basis
@@ -166,24 +160,21 @@ class Translation:
         return user_directions(self.problem.basis.to_user, working)
 
     def model(
-        self, fit: ModelFit, made: UnprunedFit | None, groups: Groups | None, **parts: Any
+        self, fit: ModelFit, unpruned_fit: UnprunedFit | None, groups: Groups | None, **parts: Any
     ) -> ModelRecord:
-        """The record of a model of these groups, or of all. ``made`` is its estimate, unless that is
-        deferred, and ``parts`` are the record's lazy fields."""
+        """The record of a model of these groups, or of all. ``unpruned_fit`` is None if it has not been made,
+        and ``parts`` are the record's lazy fields."""
         totals = self._model_totals if groups is None else self._model_totals[:, groups]
         lines, rows, count, events, response, weight = totals.sum(axis=1).tolist()
-        is_unpruned = bool(made and not made.is_pooled and np.array_equal(fit.coefs, made.coefs))
+        is_unpruned = bool(
+            unpruned_fit and not unpruned_fit.is_pooled and np.array_equal(fit.coefs, unpruned_fit.coefs)
+        )
         if is_unpruned:
             parts["unpruned"] = NOTHING
+        relevance, diagnostics = self._assess(fit, groups)
+        mean = response / weight
         return ModelRecord(
-            lines,
-            rows,
-            count,
-            events,
-            response / weight,
-            *self._assess(fit, groups),
-            is_unpruned=is_unpruned,
-            **parts,
+            lines, rows, count, events, mean, relevance, diagnostics, is_unpruned=is_unpruned, **parts
         )
 
     def unpruned_model(self, groups: Groups | None, fit: ModelFit) -> UnprunedModel:
@@ -196,30 +187,22 @@ class Translation:
 
     @cached_property
     def _model_totals(self) -> Floats:
-        totals = self.problem.totals
-        return np.array(
-            [
-                totals.lines,
-                totals.rows,
-                totals.count,
-                totals.response,
-                totals.weighted_response,
-                totals.weight,
-            ]
-        )
+        """The totals that a model's record adds up (6 × groups)."""
+        names = ("lines", "rows", "count", "response", "weighted_response", "weight")
+        return np.array([getattr(self.problem.totals, name) for name in names])
 
     def _touched_columns(self, directions: Floats) -> tuple[int, ...]:
         return tuple(np.flatnonzero(touched(self.directions(directions), len(self.design.columns))).tolist())
 
     @cached_property
-    def _whole(self) -> tuple[float, float]:
+    def _weight_and_scatter(self) -> tuple[float, float]:
         """The total weight, and the response's sum of squares about its mean."""
         totals = self.problem.totals
         weight = totals.weight.sum()
         return weight, max(totals.weighted_square.sum() - totals.weighted_response.sum() ** 2 / weight, 0)
 
     def _separating(self, direction: Floats | None) -> tuple[int, ...] | None:
-        """The columns that move most along the direction; none if it only moves the intercept."""
+        """The columns that move most along a separating direction; none if it only moves the intercept."""
         if direction is None:
             return None
         moved = np.abs(self.problem.basis.to_user @ direction) * np.sqrt(np.diag(self.problem.moments.cov))
@@ -228,6 +211,8 @@ class Translation:
         return tuple(np.flatnonzero(moved > 0.1 * moved.max()).tolist())
 
     def _aliases(self) -> Directions | None:
+        """The changes of the coefficients that change no prediction: each aliased column, less its regression
+        on the others."""
         basis, moments, aliased = self.problem.basis, self.problem.moments, list(self.problem.basis.aliased)
         if not aliased or self.problem.is_wide:
             return None
@@ -236,9 +221,8 @@ class Translation:
         if basis.has_constant:
             working[:, 0] = moments.mean[aliased]
         sizes = np.sqrt(np.diag(moments.cov) + moments.mean**2)
-        return echelon(
-            np.eye(len(cov))[:, aliased] - basis.to_user @ working.T, np.where(sizes > 0, sizes, 1)
-        )[0]
+        directions = np.eye(len(cov))[:, aliased] - basis.to_user @ working.T
+        return echelon(directions, np.where(sizes > 0, sizes, 1))[0]
 
 
 def measure_collinearity(cov: Floats) -> tuple[Floats, float]:

@@ -15,8 +15,11 @@ U = TypeVar("U")
 
 
 class cached_property(functools.cached_property[T]):
-    """Python 3.11 holds one lock for all instances while it computes a value. Calls that share a pass wait
-    for one another, so one that waited within a property would block the others for good."""
+    """`functools.cached_property` without its lock.
+
+    Python 3.11 holds one lock for all instances while it computes a value. Calls that share a pass wait for
+    one another, so one that waited within a property would block the others for good.
+    """
 
     def __init__(self, func: Callable[[Any], T]) -> None:
         super().__init__(func)
@@ -60,7 +63,7 @@ class Lazy(Generic[T]):
         return (_known, (self._value,)) if self._call is None else (Lazy, self._call)
 
     def then(self, function: Callable[[T], U]) -> "Lazy[U]":
-        """A function of the value, which waits just as long."""
+        """``function`` of the value, as a `Lazy`. Neither is worked out until that is called."""
         return Lazy(_compose, function, self)
 
 
@@ -77,8 +80,8 @@ def settle(record: T) -> T:
         for item in record:
             settle(item)
     elif is_dataclass(record) and not isinstance(record, type):
-        for each in fields(record):
-            settle(getattr(record, each.name))
+        for field in fields(record):
+            settle(getattr(record, field.name))
     return record
 
 
@@ -87,5 +90,5 @@ def _compose(outer: Callable[[T], U], inner: Callable[[], T]) -> U:
 
 
 def _known(value: T) -> Lazy[T]:
-    """A pickle names a function once, where it would spell out a class method for every value."""
+    """`Lazy.of` for pickles, which name a function once but spell out a class method for every value."""
     return Lazy.of(value)

@@ -1,7 +1,7 @@
-"""Covariances that take little room although a factor has many levels.
+"""Make a record small before it is saved: fewer digits of its development, and compact covariances.
 
-Given the other coefficients, those of one factor's levels are independent but for a few common directions. So
-their covariance is a diagonal plus a matrix of low rank.
+Given the other coefficients, those of a factor's many levels are independent but for a few common directions.
+So their covariance is a diagonal plus a matrix of low rank.
 """
 
 from dataclasses import replace
@@ -15,6 +15,7 @@ from mmstats.inference.estimate import Covariance, Estimate, triangular
 from mmstats.records.record import Record
 from mmstats.records.several import MultilevelRecord
 from mmstats.runtime.lazy import Lazy
+from mmstats.saving.privacy import rounded
 from mmstats.scoring.snapshot import Development
 
 R = TypeVar("R", bound=Record)
@@ -27,7 +28,7 @@ _NEGLIGIBLE = 1e-10
 def compacted(record: R) -> R:
     """The record with each of its covariances in the smaller of its two forms."""
     record = replace(record, development=record.development and _shortened(record.development))
-    widest = max(record.design.spans, key=lambda term: term.width)
+    widest = max(record.design.spans, key=lambda span: span.width)
     if widest.width < _FEWEST_COLUMNS:
         return record
 
@@ -44,6 +45,7 @@ def compacted(record: R) -> R:
 
 
 def _compact(cov: Covariance, span: slice) -> Covariance:
+    """The covariance with a diagonal part for the columns ``span``, if that at least halves their rank."""
     varies, inside = cov.root.any(axis=1), np.zeros(len(cov.root), dtype=bool)
     inside[span] = True
     others, levels = np.flatnonzero(varies & ~inside), np.flatnonzero(varies & inside)
@@ -51,40 +53,37 @@ def _compact(cov: Covariance, span: slice) -> Covariance:
         return cov
     order = np.append(others, levels)
     lower = triangular(cov.root[order])
-    given = lower[len(others) :, len(others) :]
-    sd = np.linalg.norm(given, axis=1) + 1e-300
-    corr = given / sd[:, None] @ (given / sd[:, None]).T
-    own = np.diag(corr) - _common_variances(corr)
-    values, axes = np.linalg.eigh(corr - np.diag(own))
+    conditional = lower[len(others) :, len(others) :]
+    sd = np.linalg.norm(conditional, axis=1) + 1e-300
+    corr = conditional / sd[:, None] @ (conditional / sd[:, None]).T
+    unique = np.diag(corr) - _common_variances(corr)
+    values, axes = np.linalg.eigh(corr - np.diag(unique))
     common = np.abs(values) > _NEGLIGIBLE
     if common.sum() > len(levels) / 2:
         return cov
     root, diagonal = np.zeros((len(cov.root), len(others) + common.sum())), np.zeros(len(cov.root))
     root[order, : len(others)] = lower[:, : len(others)]
     root[levels, len(others) :] = sd[:, None] * axes[:, common] * np.sqrt(np.abs(values[common]))
-    diagonal[levels] = own * sd**2
+    diagonal[levels] = unique * sd**2
     return Covariance(root, np.append(np.ones(len(others)), np.sign(values[common])), diagonal)
 
 
 def _common_variances(corr: Floats) -> Floats:
     """The diagonal of a matrix of low rank that equals this one elsewhere: for disjoint sets I and J that
     lack j, it is C[j, J]·C[I, J]⁺·C[I, j]."""
-    found = np.empty(len(corr))
+    variances = np.empty(len(corr))
     for start in range(3):
-        own, first, second = (slice((start + shift) % 3, None, 3) for shift in range(3))
+        third, first, second = (slice((start + shift) % 3, None, 3) for shift in range(3))
         inverse = linalg.pinv(corr[first, second], atol=_NEGLIGIBLE / 100, rtol=0)
-        found[own] = np.vecdot(corr[own, second] @ inverse, corr[own, first])
-    return found
+        variances[third] = np.vecdot(corr[third, second] @ inverse, corr[third, first])
+    return variances
 
 
 def _shortened(development: Development) -> Development:
-    """Its figures have sampling errors, so they need few digits."""
+    """The development with its measures of performance to six digits, since they have sampling errors."""
 
     def short(record: Any, *names: str) -> Any:
-        return replace(
-            record,
-            **{name: np.array([float(f"{value:.6g}") for value in getattr(record, name)]) for name in names},
-        )
+        return replace(record, **{name: rounded(getattr(record, name), 6) for name in names})
 
     if (snapshot := development.snapshot()) is None:
         return development

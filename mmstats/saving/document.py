@@ -1,8 +1,8 @@
 """A record as a JSON file, and back. docs/format.md describes the format.
 
-The file's "model" section: the scoring model, with its coefficients by name.
-
-The checks that the parts of a loaded record fit each other, so that nothing fails obscurely later.
+The "model" section is the scoring model, with its coefficients by name, and the "inference" section is the
+rest of the record. Reading checks the checksum, migrates an older format, and then checks that the record's
+parts fit each other, so that nothing fails obscurely later.
 """
 
 import hashlib
@@ -34,142 +34,94 @@ from mmstats.saving.serialiser import read_array, read_number, read_record, writ
 from mmstats.scoring.model import ScoringModel
 from mmstats.scoring.snapshot import Development
 
-
-def check_record(record: Record) -> None:
-    """Raise ValueError unless each array has its shape, and each position its range."""
-    columns, width, n_groups = record.columns, len(record.design.columns), len(record.totals.count)
-    grouping, scoring = record.design.grouping, record.scoring
-    expect(n_groups == (1 if grouping is None else len(grouping.values)), "totals for each group")
-    _shaped(
-        record.totals, (n_groups,), *(field.name for field in fields(GroupTotals) if field.name != "sampled")
-    )
-    _shaped(columns, (width,), "mean", "sd", "is_indicator", "vif")
-    _within(
-        [*columns.aliased, *columns.lone(), *(j for found in columns.sets for j in found.columns)],
-        width,
-        "columns",
-    )
-    expect(columns.aliases is None or columns.aliases.shape[0] == width, "aliases of the design's columns")
-    expect(len(record.models) == len(scoring.coefs) and 0 < columns.rank <= width, "a record for each model")
-    relevances = [each.relevance for model in record.models for each in (model, model.unpruned()) if each]
-    for relevance in (record.relevance, *relevances):
-        _shaped(relevance, (len(record.design.spans),), "kept", "precision", "edf", "log_bayes_factor")
-        expect(len(relevance.enough) == len(columns.sets), "a verdict on each collinear set")
-    for model in record.models:
-        for estimate in filter(None, (model.estimate(), model.alone())):
-            _check_estimate(estimate, width)
-    _check_shapes(record)
-    if record.development:
-        _check_development(record, record.development)
-    if isinstance(record, SingleRecord):
-        expect(scoring.is_single, "one model")
-        _within(record.groups or (), n_groups, "groups")
-    if isinstance(record, SeveralRecord):
-        expect(len(record.estimates) == len(record.models), "an estimate for each model")
-        _shaped(record, (len(record.design.spans),), "spread")
-    if isinstance(record, MultilevelRecord):
-        _check_multilevel(record, n_groups, width)
-    if isinstance(record, MixtureRecord):
-        if scoring.gate is None:
-            raise ValueError("expected a gate")
-        _shaped(record, (len(record.models),), "proportions")
-        _check_estimate(record.joint, scoring.coefs.size + scoring.gate.size)
+_FORMAT = "mmstats-model"
+VERSION = 3
 
 
-def _check_estimate(estimate: Estimate, width: int) -> None:
-    _shaped(estimate, (width,), "coefs")
-    _shaped(estimate, (width,), "column_df")
-    _within(estimate.separating or (), width, "columns")
-    for profile in estimate.profiles():
-        _within([profile.column], width, "columns")
-        _shaped(profile, (max(profile.roots.size, 1),), "roots", "values")
-    expect(
-        all(found is None or found.shape[0] == width for found in (estimate.null, estimate.lone())),
-        "directions",
-    )
-    if (cov := estimate.cov) is not None:
-        _shaped(cov, (width, cov.root.shape[-1]), "root")
-        _shaped(cov, cov.root.shape[1:], "signs")
-        _shaped(cov, (width,), "diagonal")
+def write_model(kind: str, record: Record, path: FilePath) -> None:
+    """Write a complete record, less what would give rows away, with the format's version and a checksum."""
+    if exposed := exposed_rows(record):
+        warnings.warn(exposed, MMStatsWarning, stacklevel=3)
+    inference = write_record(compacted(withhold(record)))
+    del inference["scoring"]
+    document = {
+        "format": _FORMAT,
+        "version": VERSION,
+        "written_by": f"mmstats {__version__}",
+        "kind": kind,
+        "model": _write_scoring(record.scoring),
+        "inference": inference,
+    }
+    text = _json_text(document | {"sha256": checksum(document)})
+    with replacing(path, "model file") as file:
+        file.write(f"{text}\n".encode("ascii"))
 
 
-def _check_development(record: Record, development: Development) -> None:
-    sizes = {each.name: len(each.levels or ()) for each in record.design.terms.values()}
-    for totals in development.levels():
-        _shaped(totals, (sizes[totals.name],), "rows", "events", "exposure")
-    if (snapshot := development.snapshot()) is None:
-        return
-    expect(
-        snapshot.spreads and snapshot.spreads[0].cuts is not None and len(snapshot.performance) in (0, 3),
-        "the score's bands",
-    )
-    for spread in snapshot.spreads:
-        _shaped(spread, (spread.counts.size if spread.cuts is None else spread.cuts.size + 1,), "counts")
-    for performance in snapshot.performance:
-        _shaped(
-            performance, shape := (performance.rows.size,), "rows", "units", "weight", "observed", "expected"
+def read_model(
+    path: FilePath, kinds: Mapping[str, type[Record]], functions: Mapping[str, Any] | None
+) -> tuple[str, Any]:
+    """The kind of the saved model, which must be one of these, and its record."""
+    if not isinstance(functions, Mapping | None):
+        raise OptionError(
+            "functions must be a dict from each function's name in the formula to the function."
         )
-        for figure in performance.figures:
-            _shaped(figure, shape, "values", "errors")
+    with accessing(path, "model file", "read") as source:
+        content = source.read_bytes()
+    subject = f"The model file {os.fspath(path)!r}"
+    try:
+        document = json.loads(content)
+        _check_envelope(document, subject)
+        if (kind := document["kind"]) not in kinds:
+            raise ModelFileError(
+                f"{subject} is of the kind {kind!r:.40}, not {' or '.join(map(repr, kinds))}. "
+                "Use mmstats.load, in the release that wrote it or a later one."
+            )
+        sections = migrate_format1(document) if document["version"] == 1 else document
+        inference = sections["inference"]
+        if document["version"] <= 2:
+            inference = migrate_format2(inference, kind)
+        scoring = _read_scoring(sections["model"], functions or {})
+        record = read_record({**inference, "scoring": scoring}, kinds[kind])
+        _check_record(record)
+        return kind, record
+    except ModelFileError:
+        raise
+    except Exception as error:
+        # Whatever goes wrong with parts that do not fit together, the cause is the file.
+        raise ModelFileError(
+            f"{subject} is damaged or incomplete ({type(error).__name__}: {error!s:.200}). "
+            "Save the model again."
+        ) from error
 
 
-def _check_shapes(record: Record) -> None:
-    design = record.design
-    factors = {factor.name: factor for factor in (*design.layout.terms.values(), *design.coded.values())}
-    widths = {term.name: term.width for term in design.spans}
-    for shape in record.shapes:
-        factor = factors[shape.name]
-        _shaped(shape, (len(factor.levels or ()),), "rows", "cases", "response", "at_risk")
-        _shaped(shape, (factor.n_cells + 1,), "errors")
-        _shaped(shape, (factor.width, factor.width), "prior")
-        _shaped(shape, (widths.get(shape.name, 0),) * 2, "frozen")
-    coded = [shape.name for shape in record.shapes if shape.errors is not None]
-    expect(coded == [factor.name for factor in design.coded.values()], "errors of each coded factor")
-    expect(
-        all(set(test.terms) <= {*factors, *record.term_names} for test in record.term_tests()),
-        "tests of known terms",
-    )
+def checksum(document: Mapping[str, Any]) -> str:
+    """A digest of the values, so that indenting the file or sorting its keys does no harm."""
+    values = {name: value for name, value in document.items() if name != "sha256"}
+    return hashlib.sha256(_json_text(values, sort_keys=True).encode()).hexdigest()
 
 
-def _check_multilevel(record: MultilevelRecord, n_groups: int, width: int) -> None:
-    expect(
-        record.scoring.assignment is not None and len(record.posteriors) in (0, n_groups),
-        "a model for each group",
-    )
-    for estimate in filter(None, (*record.posteriors, record.unseen, record.common)):
-        _check_estimate(estimate, width)
-    _shaped(record.information, (n_groups, 2), "own", "among_all", "in_model", "dispersions", "df")
-    _shaped(record, (len(record.models),), "sets")
-    expect(set(record.sets.tolist()) == set(range(record.n_slope_sets)), "a slope set for each model")
-    expect(len(record.roots) in (0, 2) and len(record.terms()) in (0, len(record.design.spans)), "each test")
-    expect(len(record.not_estimable) == len(record.design.spans), "groups for each term")
-    _within(
-        chain(record.separated, *record.not_estimable, *(p for step in record.steps for p in step.parts)),
-        n_groups,
-        "groups",
-    )
-    _within(record.missed_curves, width, "columns")
-    pairs = (*record.shown(), *(record.pairs() or ()))
-    _within((model for pair in pairs for model in (pair.first, pair.second)), len(record.models), "models")
-    if (tree := record.tree) is not None:
-        _shaped(tree, (n_groups - 1,), "heights")
-        joined = tree.children.reshape(n_groups - 1, 2)
-        earlier = joined.max(axis=1, initial=0) < np.arange(n_groups, tree.root + 1)
-        expect(earlier.all() and sorted(joined.flat) == list(range(tree.root)), "a tree")
+def _json_text(document: Any, sort_keys: bool = False) -> str:
+    return json.dumps(document, allow_nan=False, separators=(",", ":"), sort_keys=sort_keys)
 
 
-def _shaped(record: object, shape: tuple[int, ...], *names: str) -> None:
-    for name in names:
-        value = getattr(record, name)
-        value = value() if isinstance(value, Lazy) else value
-        expect(value is None or value.shape == shape, f"{name} of the shape {shape}")
+def _check_envelope(document: Any, subject: str) -> None:
+    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+        raise ModelFileError(f"{subject} is not a saved mmstats model. Write one with result.save(path).")
+    version = document["version"]
+    expect(type(version) is int and version >= 1, "a format version")
+    if version > VERSION:
+        raise ModelFileError(
+            f"{subject} has the newer format version {version}, and mmstats {__version__} reads up to "
+            f"version {VERSION}. Upgrade mmstats."
+        )
+    if document["sha256"] != checksum(document):
+        raise ModelFileError(
+            f"{subject} was altered or damaged after it was saved: its checksum is wrong. "
+            "Save the model again."
+        )
 
 
-def _within(positions: Iterable[int], size: int, what: str) -> None:
-    expect(all(0 <= position < size for position in positions), f"known {what}")
-
-
-def write_scoring(model: ScoringModel) -> dict[str, Any]:
+def _write_scoring(model: ScoringModel) -> dict[str, Any]:
     family, labels, columns = model.family, model.labels, model.design.columns
     saved: dict[str, Any] = {
         "family": {
@@ -190,7 +142,7 @@ def write_scoring(model: ScoringModel) -> dict[str, Any]:
         }
     if model.effects:
         coded = zip(model.design.coded.values(), model.effects, strict=True)
-        saved["level_effects"] = {factor.name: own.tolist() for factor, own in coded}
+        saved["level_effects"] = {factor.name: effects.tolist() for factor, effects in coded}
     if model.shifts is not None:
         saved["intercept_shifts"] = model.shifts.tolist()
     if model.gate is not None:
@@ -200,27 +152,27 @@ def write_scoring(model: ScoringModel) -> dict[str, Any]:
             label: _named(names, row[1:]) | {"Intercept": row[0]}
             for label, row in zip(labels, model.gate, strict=True)
         }
-    return saved if model.membership is None else saved | {"membership": model.membership.tolist()}
+    if model.membership is not None:
+        saved["membership"] = model.membership.tolist()
+    return saved
 
 
-def read_scoring(saved: Mapping[str, Any], functions: Mapping[str, Any]) -> ScoringModel:
+def _read_scoring(saved: Mapping[str, Any], functions: Mapping[str, Any]) -> ScoringModel:
     named = saved["family"]
-    family = make_family(
-        named["name"], named["link"], None if named["shape"] is None else read_number(named["shape"])
-    )
-    design = read_design(
-        saved["encoding"], replace(family, parameter=None) if named["shape_estimated"] else family, functions
-    )
+    parameter = None if named["shape"] is None else read_number(named["shape"])
+    family = make_family(named["name"], named["link"], parameter)
+    as_asked = replace(family, parameter=None) if named["shape_estimated"] else family
+    design = read_design(saved["encoding"], as_asked, functions)
     labels = {f"M{m + 1}": m for m in range(len(saved["coefficients"]))}
     expect(labels, "a model")
     model = ScoringModel(
         design,
         family,
         np.array([_in_order(design.columns, saved["coefficients"][label]) for label in labels]),
-        effects=tuple(read_array(saved["level_effects"][each.name]) for each in design.coded.values()),
+        effects=tuple(read_array(saved["level_effects"][factor.name]) for factor in design.coded.values()),
     )
-    for factor, own in zip(design.coded.values(), model.effects, strict=True):
-        expect(own.shape == (factor.n_cells,) and np.isfinite(own).all(), "an effect for each level")
+    for factor, effects in zip(design.coded.values(), model.effects, strict=True):
+        expect(effects.shape == (factor.n_cells,) and np.isfinite(effects).all(), "an effect for each level")
     n_groups = None if design.grouping is None else len(design.grouping.values)
     if "assignment" in saved:
         assignment = np.array([labels[label] for label in saved["assignment"]], np.intp)
@@ -254,88 +206,125 @@ def _in_order(names: Sequence[str], saved: Mapping[str, Any]) -> Floats:
     return values
 
 
-FORMAT = "mmstats-model"
-VERSION = 3
+def _check_record(record: Record) -> None:
+    """Raise ValueError unless each array has its shape, and each position its range."""
+    columns, width, n_groups = record.columns, len(record.design.columns), len(record.totals.count)
+    grouping, scoring = record.design.grouping, record.scoring
+    expect(n_groups == (1 if grouping is None else len(grouping.values)), "totals for each group")
+    totals = [field.name for field in fields(GroupTotals) if field.name != "sampled"]
+    _check_arrays(record.totals, (n_groups,), *totals)
+    _check_arrays(columns, (width,), "mean", "sd", "is_indicator", "vif")
+    in_sets = (column for collinear in columns.sets for column in collinear.columns)
+    _check_positions([*columns.aliased, *columns.lone(), *in_sets], width, "columns")
+    expect(columns.aliases is None or columns.aliases.shape[0] == width, "aliases of the design's columns")
+    expect(len(record.models) == len(scoring.coefs) and 0 < columns.rank <= width, "a record for each model")
+    relevances = [each.relevance for model in record.models for each in (model, model.unpruned()) if each]
+    for relevance in (record.relevance, *relevances):
+        _check_arrays(relevance, (len(record.design.spans),), "kept", "precision", "edf", "log_bayes_factor")
+        expect(len(relevance.enough) == len(columns.sets), "a verdict on each collinear set")
+    for model in record.models:
+        for estimate in filter(None, (model.estimate(), model.alone())):
+            _check_estimate(estimate, width)
+    _check_shaped_terms(record)
+    if record.development:
+        _check_development(record, record.development)
+    if isinstance(record, SingleRecord):
+        expect(scoring.is_single, "one model")
+        _check_positions(record.groups or (), n_groups, "groups")
+    if isinstance(record, SeveralRecord):
+        expect(len(record.estimates) == len(record.models), "an estimate for each model")
+        _check_arrays(record, (len(record.design.spans),), "spread")
+    if isinstance(record, MultilevelRecord):
+        _check_multilevel(record, n_groups, width)
+    if isinstance(record, MixtureRecord):
+        if scoring.gate is None:
+            raise ValueError("expected a gate")
+        _check_arrays(record, (len(record.models),), "proportions")
+        _check_estimate(record.joint, scoring.coefs.size + scoring.gate.size)
 
 
-def write_model(kind: str, record: Record, path: FilePath) -> None:
-    """Write a complete record, less what would give rows away, with the format's version and a checksum."""
-    if exposed := exposed_rows(record):
-        warnings.warn(exposed, MMStatsWarning, stacklevel=3)
-    inference = write_record(compacted(withhold(record)))
-    del inference["scoring"]
-    document = {
-        "format": FORMAT,
-        "version": VERSION,
-        "written_by": f"mmstats {__version__}",
-        "kind": kind,
-        "model": write_scoring(record.scoring),
-        "inference": inference,
-    }
-    text = _compact(document | {"sha256": checksum(document)})
-    with replacing(path, "model file") as file:
-        file.write(f"{text}\n".encode("ascii"))
+def _check_estimate(estimate: Estimate, width: int) -> None:
+    _check_arrays(estimate, (width,), "coefs", "column_df")
+    _check_positions(estimate.separating or (), width, "columns")
+    for profile in estimate.profiles():
+        _check_positions([profile.column], width, "columns")
+        _check_arrays(profile, (max(profile.roots.size, 1),), "roots", "values")
+    for directions in (estimate.null, estimate.lone()):
+        expect(directions is None or directions.shape[0] == width, "directions")
+    if (cov := estimate.cov) is not None:
+        _check_arrays(cov, (width, cov.root.shape[-1]), "root")
+        _check_arrays(cov, cov.root.shape[1:], "signs")
+        _check_arrays(cov, (width,), "diagonal")
 
 
-def read_model(
-    path: FilePath, kinds: Mapping[str, type[Record]], functions: Mapping[str, Any] | None
-) -> tuple[str, Any]:
-    """The kind of the saved model, which must be one of these, and its record."""
-    if not isinstance(functions, Mapping | None):
-        raise OptionError(
-            "functions must be a dict from each function's name in the formula to the function."
+def _check_development(record: Record, development: Development) -> None:
+    sizes = {term.name: len(term.levels or ()) for term in record.design.terms.values()}
+    for totals in development.levels():
+        _check_arrays(totals, (sizes[totals.name],), "rows", "events", "exposure")
+    if (snapshot := development.snapshot()) is None:
+        return
+    expect(
+        snapshot.spreads and snapshot.spreads[0].cuts is not None and len(snapshot.performance) in (0, 3),
+        "the score's bands",
+    )
+    for spread in snapshot.spreads:
+        _check_arrays(
+            spread, (spread.counts.size if spread.cuts is None else spread.cuts.size + 1,), "counts"
         )
-    with accessing(path, "model file", "read") as source:
-        content = source.read_bytes()
-    subject = f"The model file {os.fspath(path)!r}"
-    try:
-        document = json.loads(content)
-        _check_envelope(document, subject)
-        if (kind := document["kind"]) not in kinds:
-            raise ModelFileError(
-                f"{subject} is of the kind {kind!r:.40}, not {' or '.join(map(repr, kinds))}. "
-                "Use mmstats.load, in the release that wrote it or a later one."
-            )
-        sections = migrate_format1(document) if document["version"] == 1 else document
-        inference = sections["inference"]
-        if document["version"] <= 2:
-            inference = migrate_format2(inference, kind)
-        scoring = read_scoring(sections["model"], functions or {})
-        record = read_record({**inference, "scoring": scoring}, kinds[kind])
-        check_record(record)
-        return kind, record
-    except ModelFileError:
-        raise
-    except Exception as error:
-        # Whatever goes wrong with parts that do not fit together, the cause is the file.
-        raise ModelFileError(
-            f"{subject} is damaged or incomplete ({type(error).__name__}: {error!s:.200}). "
-            "Save the model again."
-        ) from error
+    for performance in snapshot.performance:
+        shape = (performance.rows.size,)
+        _check_arrays(performance, shape, "rows", "units", "weight", "observed", "expected")
+        for figure in performance.figures:
+            _check_arrays(figure, shape, "values", "errors")
 
 
-def checksum(document: Mapping[str, Any]) -> str:
-    """A digest of the values, so that indenting the file or sorting its keys does no harm."""
-    values = {name: value for name, value in document.items() if name != "sha256"}
-    return hashlib.sha256(_compact(values, sort_keys=True).encode()).hexdigest()
+def _check_shaped_terms(record: Record) -> None:
+    design = record.design
+    terms = {term.name: term for term in (*design.layout.terms.values(), *design.coded.values())}
+    widths = {span.name: span.width for span in design.spans}
+    for shape in record.shapes:
+        term = terms[shape.name]
+        _check_arrays(shape, (len(term.levels or ()),), "rows", "cases", "response", "at_risk")
+        _check_arrays(shape, (term.n_cells + 1,), "errors")
+        _check_arrays(shape, (term.width, term.width), "prior")
+        _check_arrays(shape, (widths.get(shape.name, 0),) * 2, "frozen")
+    coded = [shape.name for shape in record.shapes if shape.errors is not None]
+    expect(coded == [factor.name for factor in design.coded.values()], "errors of each coded factor")
+    tested = {name for test in record.term_tests() for name in test.terms}
+    expect(tested <= {*terms, *record.term_names}, "tests of known terms")
 
 
-def _compact(document: Any, sort_keys: bool = False) -> str:
-    return json.dumps(document, allow_nan=False, separators=(",", ":"), sort_keys=sort_keys)
+def _check_multilevel(record: MultilevelRecord, n_groups: int, width: int) -> None:
+    is_assigned = record.scoring.assignment is not None
+    expect(is_assigned and len(record.posteriors) in (0, n_groups), "a model for each group")
+    for estimate in filter(None, (*record.posteriors, record.unseen, record.common)):
+        _check_estimate(estimate, width)
+    _check_arrays(record.information, (n_groups, 2), "own", "among_all", "in_model", "dispersions", "df")
+    _check_arrays(record, (len(record.models),), "sets")
+    expect(set(record.sets.tolist()) == set(range(record.n_slope_sets)), "a slope set for each model")
+    expect(len(record.roots) in (0, 2) and len(record.terms()) in (0, len(record.design.spans)), "each test")
+    expect(len(record.not_estimable) == len(record.design.spans), "groups for each term")
+    parts = (part for step in record.steps for part in step.parts)
+    _check_positions(chain(record.separated, *record.not_estimable, *parts), n_groups, "groups")
+    _check_positions(record.missed_curves, width, "columns")
+    pairs = (*record.shown(), *(record.pairs() or ()))
+    _check_positions(
+        (model for pair in pairs for model in (pair.first, pair.second)), len(record.models), "models"
+    )
+    if (tree := record.tree) is not None:
+        _check_arrays(tree, (n_groups - 1,), "heights")
+        joined = tree.children.reshape(n_groups - 1, 2)
+        earlier = joined.max(axis=1, initial=0) < np.arange(n_groups, tree.root + 1)
+        expect(earlier.all() and sorted(joined.flat) == list(range(tree.root)), "a tree")
 
 
-def _check_envelope(document: Any, subject: str) -> None:
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ModelFileError(f"{subject} is not a saved mmstats model. Write one with result.save(path).")
-    version = document["version"]
-    expect(type(version) is int and version >= 1, "a format version")
-    if version > VERSION:
-        raise ModelFileError(
-            f"{subject} has the newer format version {version}, and mmstats {__version__} reads up to "
-            f"version {VERSION}. Upgrade mmstats."
-        )
-    if document["sha256"] != checksum(document):
-        raise ModelFileError(
-            f"{subject} was altered or damaged after it was saved: its checksum is wrong. "
-            "Save the model again."
-        )
+def _check_arrays(record: object, shape: tuple[int, ...], *names: str) -> None:
+    """Each of these fields must be None, or an array of this shape."""
+    for name in names:
+        value = getattr(record, name)
+        value = value() if isinstance(value, Lazy) else value
+        expect(value is None or value.shape == shape, f"{name} of the shape {shape}")
+
+
+def _check_positions(positions: Iterable[int], size: int, what: str) -> None:
+    expect(all(0 <= position < size for position in positions), f"known {what}")

@@ -1,11 +1,8 @@
 """Each kind of format-1 file as format 2. It works on the files' own values, and uses no record of today's.
 
-Format 1 was a dump of the records of release 0.1.0. Of those that it could mention again as ``{"=": n}``,
-only the outcomes of tests are needed twice.
-
-What the models of a format-1 fit had in common, and their parts in the user's units.
-
-Format 1 held coefficients in working coordinates: in the user's units they are ``origin + to_user @ coefs``.
+Format 1 was a dump of the records of release 0.1.0. It held coefficients in working coordinates: in the
+user's units they are ``origin + to_user @ coefs``. A record that it had written once could be mentioned again
+as ``{"=": n}``. Outside the design, only the outcomes of tests need to be looked up in that way.
 """
 
 from collections.abc import Iterable, Mapping
@@ -21,19 +18,39 @@ from mmstats.saving.format1_encoding import decode, migrate_design
 Saved = Mapping[str, Any]
 Fields = dict[str, Any]
 _ROUNDING = 1e-7
+_WITH_DISPERSION = ("gaussian", "gamma", "tweedie", "inverse_gaussian")
+_WITH_ZEROS = ("binomial", "poisson", "negative_binomial", "tweedie")
+
+
+def migrate_format1(document: Saved) -> Fields:
+    """The "model" and "inference" sections. Arrays are left as NumPy's."""
+    record, kind = document["record"], document["kind"]
+    old = _Context(record["context"])
+    if kind in ("model", "component"):
+        model, inference = old.scoring([_namespace(record["fit"]).coefs]), {"groups": record["groups"]}
+        inference["models"] = [old.model(record["fit"], record["estimate"], record["groups"], record)]
+        # A component's totals were its share of all the groups' together.
+        old.share_totals(record["context"]["design"]["grouping"])
+    else:
+        model, inference = (_multilevel if kind == "multilevel" else _mixture)(old, record)
+    options = record["context"]["options"] | {"precision": dict(record["context"]["options"]["precision"])}
+    return {
+        "model": model,
+        "inference": inference | {"options": options, "columns": old.columns(), "totals": old.group_totals()},
+    }
 
 
 def _namespace(saved: Saved) -> SimpleNamespace:
-    """A record that holds no other."""
+    """A saved record that holds no other record, with its values decoded."""
     return SimpleNamespace(**{name: decode(value) for name, value in saved.items()})
 
 
-def saved_directions(matrix: np.ndarray) -> Fields | None:
+def _saved_directions(matrix: np.ndarray) -> Fields | None:
     listed = [[(int(j), column[j]) for j in np.flatnonzero(column)] for column in matrix.T if column.any()]
     return {"columns": len(matrix), "directions": listed[: len(matrix)]} if listed else None
 
 
-def saved_covariance(to_user: np.ndarray, cov: np.ndarray) -> Fields | None:
+def _saved_covariance(to_user: np.ndarray, cov: np.ndarray) -> Fields | None:
     if not np.isfinite(cov).all():
         return None
     sd = np.sqrt(np.maximum(np.diag(cov), 1e-300))
@@ -42,7 +59,7 @@ def saved_covariance(to_user: np.ndarray, cov: np.ndarray) -> Fields | None:
     return {"root": linalg.qr(root.T, mode="r")[0].T}
 
 
-class Context:
+class _Context:
     """What all the models of a fit had in common, and the translation of each."""
 
     def __init__(self, saved: Saved) -> None:
@@ -56,11 +73,8 @@ class Context:
         self.to_user, self.sd = self.basis.to_user, np.sqrt(np.diag(self.moments.cov))
         self.family, self.width = saved["family"]["name"], self.to_user.shape[1]
         # Each of the user's terms, beside each working term that stands for it.
-        self.sources = (
-            np.array([(s, t) for t, sources in enumerate(self.basis.sources) for s in sources], int)
-            .reshape(-1, 2)
-            .T
-        )
+        pairs = [(source, t) for t, sources in enumerate(self.basis.sources) for source in sources]
+        self.sources = np.array(pairs, int).reshape(-1, 2).T
         self.lone = self._lone_directions()
 
     def scoring(self, coefs: Iterable[np.ndarray]) -> Fields:
@@ -72,11 +86,11 @@ class Context:
             "coefficients": {f"M{number}": self.named(row) for number, row in enumerate(coefs, 1)},
         }
 
-    def user(self, coefs: np.ndarray) -> np.ndarray:
+    def user_coefs(self, coefs: np.ndarray) -> np.ndarray:
         return self.basis.origin + coefs @ self.to_user.T
 
     def named(self, coefs: np.ndarray) -> Fields:
-        return dict(zip(self.names, self.user(coefs), strict=True))
+        return dict(zip(self.names, self.user_coefs(coefs), strict=True))
 
     def share_out(self, values: np.ndarray) -> np.ndarray:
         term, working = self.sources
@@ -85,16 +99,19 @@ class Context:
     def columns(self) -> Fields:
         basis, mean, cov = self.basis, self.moments.mean, self.moments.cov
         varies = self.sd > 0
-        found = {"rank": self.width, "has_constant": basis.has_constant, "aliased": basis.aliased}
-        found |= {
+        columns = {
+            "rank": self.width,
+            "has_constant": basis.has_constant,
+            "aliased": basis.aliased,
             "mean": mean,
             "sd": self.sd,
             "indicator": varies & np.isclose(self.sd**2, mean * (1 - mean), atol=0),
+            "sets": self.sets,
+            "lone": np.flatnonzero(self.lone.any(axis=1)).tolist(),
         }
-        found |= {"sets": self.sets, "lone": np.flatnonzero(self.lone.any(axis=1)).tolist()}
         if np.isnan(cov).any():
             # Large fits kept only the variances. Their aliased columns are still not estimable.
-            return found | {"aliases": saved_directions(np.eye(len(mean))[:, basis.aliased])}
+            return columns | {"aliases": _saved_directions(np.eye(len(mean))[:, basis.aliased])}
         values, axes = np.linalg.eigh(
             cov[np.ix_(varies, varies)] / np.outer(self.sd[varies], self.sd[varies])
         )
@@ -102,19 +119,17 @@ class Context:
         vif[varies] = axes**2 @ (1 / np.maximum(values, 1e-16))
         low, high = values[[0, -1]] if varies.any() else (1, 1)
         second = cov if basis.has_constant else cov + np.outer(mean, mean)
-        working = (
-            second[basis.aliased]
-            @ basis.matrix
-            @ np.linalg.pinv(basis.matrix.T @ second @ basis.matrix, hermitian=True)
-        )
+        inverse = np.linalg.pinv(basis.matrix.T @ second @ basis.matrix, hermitian=True)
+        working = second[basis.aliased] @ basis.matrix @ inverse
         working[:, : basis.has_constant] = mean[basis.aliased, None]
-        return found | {
+        return columns | {
             "vif": np.where(vif > 1e12, np.inf, vif),
             "condition_number": np.sqrt(high / low) if low > 1e-13 * high else np.inf,
-            "aliases": saved_directions(np.eye(len(mean))[:, basis.aliased] - self.to_user @ working.T),
+            "aliases": _saved_directions(np.eye(len(mean))[:, basis.aliased] - self.to_user @ working.T),
         }
 
     def share_totals(self, grouping: Saved | None) -> None:
+        """Divide totals that are of all the groups together equally among them."""
         n_groups = 1 if grouping is None else len(grouping["values"])
         if len(self.totals.count) != n_groups:
             self.totals = SimpleNamespace(
@@ -123,14 +138,11 @@ class Context:
 
     def group_totals(self) -> Fields:
         totals, unknown = self.totals, np.full(len(self.totals.count), np.nan)
+        has_exposure = "exposure" in dict(self.saved["design"]["role_columns"])
         return {name: getattr(totals, name) for name in ("lines", "rows", "count", "weight")} | {
-            "events": totals.response
-            if self.family in ("binomial", "poisson", "negative_binomial", "tweedie")
-            else unknown,
+            "events": totals.response if self.family in _WITH_ZEROS else unknown,
             "mean": totals.weighted_response / totals.weight,
-            "exposure": totals.exposure
-            if "exposure" in dict(self.saved["design"]["role_columns"])
-            else unknown,
+            "exposure": totals.exposure if has_exposure else unknown,
         }
 
     def relevance(self, variances: np.ndarray, edf: np.ndarray, factors: np.ndarray) -> Fields:
@@ -140,7 +152,7 @@ class Context:
         main[term[order]] = working[order]
         kept, learned = (main >= 0) & (variances[main] > 0), variances[np.isfinite(variances)]
         remainders = (
-            t for t, found in enumerate(self.working) if found["name"] == "<remainder>" and variances[t] > 0
+            t for t, part in enumerate(self.working) if part["name"] == "<remainder>" and variances[t] > 0
         )
         differing = {self.terms[self.basis.sources[t][0]]["start"] for t in remainders}
         return {
@@ -148,7 +160,7 @@ class Context:
             "precision": np.divide(1, variances[main], out=np.full(len(main), np.inf), where=kept),
             "edf": self.share_out(edf),
             "log_bayes_factor": np.where(main >= 0, factors[main], 0),
-            "enough": [found["combined"] and found["columns"][0] not in differing for found in self.sets],
+            "enough": [each["combined"] and each["columns"][0] not in differing for each in self.sets],
             "alike": bool(
                 len(learned) > 5 and learned.min() > 0 and np.mean(learned == np.median(learned)) > 0.5
             ),
@@ -157,10 +169,7 @@ class Context:
     def is_perfect(self, deviance: float, groups: Any = slice(None)) -> bool:
         totals = self.totals
         if self.family != "gaussian":
-            return bool(
-                self.family in ("gamma", "tweedie", "inverse_gaussian")
-                and deviance <= 1e-13 * totals.weight.sum()
-            )
+            return bool(self.family in _WITH_DISPERSION and deviance <= 1e-13 * totals.weight.sum())
         scatter = totals.weighted_square.sum() - totals.weighted_response.sum() ** 2 / totals.weight.sum()
         return bool(deviance <= 1e-20 * max(scatter, 0) + 1e-28 * totals.weighted_square[groups].sum())
 
@@ -168,9 +177,9 @@ class Context:
         self, saved: Saved, estimate: Saved | None, groups: list[int] | None, more: Saved, share: float = 1
     ) -> Fields:
         """``more`` has the unpruned fit and the null model. A component has its ``share`` of the rows."""
-        own = slice(None) if groups is None else groups
+        members = slice(None) if groups is None else groups
         total = SimpleNamespace(
-            **{name: values[own].sum() * share for name, values in vars(self.totals).items()}
+            **{name: values[members].sum() * share for name, values in vars(self.totals).items()}
         )
 
         def measures(fit: SimpleNamespace) -> Fields:
@@ -178,17 +187,15 @@ class Context:
             relevance = self.relevance(fit.variances, fit.edf, fit.log_bayes_factors)
             return {name: getattr(fit, name) for name in names} | {
                 "relevance": relevance,
-                "perfect": self.is_perfect(fit.deviance, own),
+                "perfect": self.is_perfect(fit.deviance, members),
             }
 
         fit, unpruned, null = _namespace(saved), estimate and _namespace(estimate), decode(more.get("null"))
         return {
-            **{
-                "lines": np.round(total.lines),
-                "rows": total.rows,
-                "count": total.count,
-                "events": total.response,
-            },
+            "lines": np.round(total.lines),
+            "rows": total.rows,
+            "count": total.count,
+            "events": total.response,
             "mean": total.weighted_response / total.weight,
             "measures": measures(fit),
             "estimate": unpruned and self._estimate(unpruned, total.lines),
@@ -204,6 +211,7 @@ class Context:
         spread: np.ndarray,
         one_prior: bool,
     ) -> Fields:
+        """The fields that groups and mixtures have in common."""
         factors = [fit.log_bayes_factors for fit in fits]
         precisions = [
             np.linalg.pinv(one.cov, hermitian=True).trace()
@@ -227,11 +235,9 @@ class Context:
         """The lone directions of so many lines, as far as they can be told without the rows."""
         if lines <= self.width:
             return {"columns": len(self.names), "directions": [[(j, 1.0)] for j in range(len(self.names))]}
-        return (
-            saved_directions(self.lone if null is None else np.hstack([self.lone, null]))
-            if self.lone.size
-            else None
-        )
+        if not self.lone.size:
+            return None
+        return _saved_directions(self.lone if null is None else np.hstack([self.lone, null]))
 
     def _estimate(self, old: SimpleNamespace, lines: float) -> Fields:
         null = self.to_user @ old.null
@@ -241,26 +247,23 @@ class Context:
             (moved > 0.1 * moved.max()) & (moved.max() > 1e-3 * np.abs(old.escape).max())
         )
         return {
-            **{
-                "coefs": self.user(old.coefs),
-                "cov": saved_covariance(self.to_user, old.cov),
-                "dispersion": old.dispersion,
-            },
-            **{
-                "df": np.inf if old.df_tests is None else old.df_tests,
-                "cov_type": "HC3" if old.cov_type == "overdispersed" else old.cov_type,
-                "converged": old.converged,
-            },
-            "not_estimable": saved_directions(null),
+            "coefs": self.user_coefs(old.coefs),
+            "cov": _saved_covariance(self.to_user, old.cov),
+            "dispersion": old.dispersion,
+            "df": np.inf if old.df_tests is None else old.df_tests,
+            "cov_type": "HC3" if old.cov_type == "overdispersed" else old.cov_type,
+            "converged": old.converged,
+            "not_estimable": _saved_directions(null),
             "separating": separating.tolist() if old.separated else None,
             "lone": self.lone_among(lines, null),
         }
 
     def _lone_directions(self) -> np.ndarray:
-        """Those of a column that is zero in all lines but one, and of a reference level that has one line."""
+        """The lone directions that the moments show: of a column that is zero in all lines but one, and of a
+        reference level that has one line."""
         mean, lines, unit = self.moments.mean, self.totals.lines.sum(), np.arange(len(self.names))
         single = (self.sd > 0) & np.isclose(self.sd**2, mean**2 * (lines - 1), rtol=1e-6, atol=0)
-        found = [1.0 * (unit == j) for j in np.flatnonzero(single)]
+        directions = [1.0 * (unit == j) for j in np.flatnonzero(single)]
         for term in self.terms:
             inside = (unit >= term["start"]) & (unit < term["stop"])
             if (
@@ -268,29 +271,11 @@ class Context:
                 and not term["numeric"]
                 and np.isclose((1 - mean[inside].sum()) * lines, 1)
             ):
-                found.append(1.0 * (unit == 0) - inside)
-        return np.array(found).reshape(-1, len(unit)).T
+                directions.append(1.0 * (unit == 0) - inside)
+        return np.array(directions).reshape(-1, len(unit)).T
 
 
-def migrate_format1(document: Saved) -> Fields:
-    """The "model" and "inference" sections. Arrays are left as NumPy's."""
-    record, kind = document["record"], document["kind"]
-    old = Context(record["context"])
-    if kind in ("model", "component"):
-        model, inference = old.scoring([_namespace(record["fit"]).coefs]), {"groups": record["groups"]}
-        inference["models"] = [old.model(record["fit"], record["estimate"], record["groups"], record)]
-        # A component's totals were its share of all the groups' together.
-        old.share_totals(record["context"]["design"]["grouping"])
-    else:
-        model, inference = (_multilevel if kind == "multilevel" else _mixture)(old, record)
-    options = record["context"]["options"] | {"precision": dict(record["context"]["options"]["precision"])}
-    return {
-        "model": model,
-        "inference": inference | {"options": options, "columns": old.columns(), "totals": old.group_totals()},
-    }
-
-
-def _multilevel(old: Context, record: Saved) -> tuple[Fields, Fields]:
+def _multilevel(old: _Context, record: Saved) -> tuple[Fields, Fields]:
     fit, options, outcomes = record["fit"], old.saved["options"], list[Fields]()
 
     def outcome(saved: Saved) -> Fields:
@@ -306,23 +291,17 @@ def _multilevel(old: Context, record: Saved) -> tuple[Fields, Fields]:
     partition, count, assignment = fit["partition"], old.totals.count, decode(fit["assignment"])
     fits, estimates = list(map(_namespace, fit["models"])), list(map(_namespace, fit["estimates"]))
     intervals, first = _namespace(fit["intervals"]), int(old.basis.has_constant)
-    df = (
-        max(count.sum() - old.width * len(fits), 1)
-        if old.family in ("gaussian", "gamma", "tweedie", "inverse_gaussian")
-        else np.inf
-    )
+    df = max(count.sum() - old.width * len(fits), 1) if old.family in _WITH_DISPERSION else np.inf
 
     def posterior(g: int) -> Fields:
-        found = {
-            "coefs": old.user(intervals.means[g]),
-            "cov": saved_covariance(old.to_user, intervals.covs[g]),
+        """Group g's estimate or, for -1, that of a group that the fit never saw."""
+        return {
+            "coefs": old.user_coefs(intervals.means[g]),
+            "cov": _saved_covariance(old.to_user, intervals.covs[g]),
+            "dispersion": intervals.dispersions[g],
+            "df": df if g >= 0 else max(len(count) - 1, 1),
+            "lone": old.lone_among(old.totals.lines[g]) if g >= 0 else None,
         }
-        own = (
-            {"df": df, "lone": old.lone_among(old.totals.lines[g])}
-            if g >= 0
-            else {"df": max(len(count) - 1, 1)}
-        )
-        return found | own | {"dispersion": intervals.dispersions[g]}
 
     blind = np.logical_or.reduceat(decode(fit["blind"]), [term["start"] for term in old.terms], axis=1)
     squares = np.nansum(
@@ -347,7 +326,7 @@ def _multilevel(old: Context, record: Saved) -> tuple[Fields, Fields]:
         "pairs": record["pairs"] and list(map(tested, record["pairs"])),
         "tree": partition["tree"] and vars(_namespace(partition["tree"])),
         "exact": partition["exact"],
-        "posteriors": list(map(posterior, range(len(count) * of_groups))),
+        "posteriors": list(map(posterior, range(len(count)))) if of_groups else [],
         "unseen": posterior(-1),
         "information": _information(old, fit),
         "slope_sets": np.argsort(np.argsort(leaders))[sets.ravel()],
@@ -358,8 +337,8 @@ def _multilevel(old: Context, record: Saved) -> tuple[Fields, Fields]:
     return old.scoring(one.coefs for one in fits) | groups, inference
 
 
-def _information(old: Context, fit: Saved) -> Fields:
-    """What `power` needs."""
+def _information(old: _Context, fit: Saved) -> Fields:
+    """Each group's information, dispersion and degrees of freedom, from which `power` is worked out."""
     options, count, assignment = old.saved["options"], old.totals.count, decode(fit["assignment"])
     estimates, intervals = list(map(_namespace, fit["estimates"])), _namespace(fit["intervals"])
     first = int(old.basis.has_constant)
@@ -373,19 +352,14 @@ def _information(old: Context, fit: Saved) -> Fields:
     if options["cov_type"] in ("HC0", "cluster"):
         # Under a sandwich, a group has the variance that its model's estimate shows.
         own = np.column_stack([np.bincount(assignment, part) for part in decode(fit["information"]["own"]).T])
-        dispersions = np.divide(own, precision, out=np.full_like(own, np.nan), where=precision > 0)[
-            assignment
-        ]
-        df_resid = (
-            np.array([one.df for one in estimates])[assignment]
-            * count
-            / np.bincount(assignment, count)[assignment]
-        )
+        of_models = np.divide(own, precision, out=np.full_like(own, np.nan), where=precision > 0)
+        dispersions, df = of_models[assignment], np.array([one.df for one in estimates])[assignment]
+        df_resid = df * count / np.bincount(assignment, count)[assignment]
     added = {"dispersions": dispersions, "df": np.column_stack([df_resid] * 2), "slopes": old.width - first}
     return vars(_namespace(fit["information"])) | added
 
 
-def _mixture(old: Context, record: Saved) -> tuple[Fields, Fields]:
+def _mixture(old: _Context, record: Saved) -> tuple[Fields, Fields]:
     fit, parts = record["fit"], record["fit"]["components"]
     mixture, unpruned, gating = (_namespace(fit[name]) for name in ("mixture", "unpruned", "gating"))
     fits, estimates = ([_namespace(part[name]) for part in parts] for name in ("model", "estimate"))
@@ -400,31 +374,32 @@ def _mixture(old: Context, record: Saved) -> tuple[Fields, Fields]:
         statistic = gap @ np.linalg.pinv(cov, 1e-13, True) @ gap if np.isfinite(cov).all() else np.nan
         outcome = {"statistic": statistic, "df": len(gap), "log_p": test["log_p"]}
         pairs.append({"first": i, "second": j, "test": outcome, "log_p_adjusted": test["log_p_adjusted"]})
-    one = linalg.block_diag(old.to_user, np.zeros((0, unpruned.log_dispersion.shape[1])), gate)
-    each = np.eye(len(parts))
+    to_user = linalg.block_diag(old.to_user, np.zeros((0, unpruned.log_dispersion.shape[1])), gate)
+    identity = np.eye(len(parts))
+    lone = np.vstack([old.lone, np.zeros((len(gate), old.lone.shape[1]))])
+    copied = ("llf", "log_evidence", "converged", "emptied", "met_collapse", "trace")
     inference = old.several(fits, estimates, spread, False) | {
-        **{
-            name: decode(fit[name])
-            for name in ("llf", "log_evidence", "converged", "emptied", "met_collapse", "trace")
-        },
+        **{name: decode(fit[name]) for name in copied},
         **{name: [vars(_namespace(item)) for item in fit[name]] for name in ("starts", "merges")},
-        **{"perfect": known.pop("perfect"), "identification": known, "tests": tests, "pairs": pairs},
-        **{"proportions": shares, "gate_rank": gate.shape[1]},
+        "perfect": known.pop("perfect"),
+        "identification": known,
+        "tests": tests,
+        "pairs": pairs,
+        "proportions": shares,
+        "gate_rank": gate.shape[1],
         "models": [
             old.model(part["model"], part["estimate"], None, part, part["rows"] / old.totals.rows.sum())
             for part in parts
         ],
         "joint": {
-            "coefs": np.hstack([old.user(unpruned.coefs), unpruned.gate @ gate.T]).ravel(),
-            "cov": saved_covariance(np.kron(each, one), decode(fit["cov"])),
-            "lone": saved_directions(
-                np.kron(each, np.vstack([old.lone, np.zeros((len(gate), old.lone.shape[1]))]))
-            ),
+            "coefs": np.hstack([old.user_coefs(unpruned.coefs), unpruned.gate @ gate.T]).ravel(),
+            "cov": _saved_covariance(np.kron(identity, to_user), decode(fit["cov"])),
+            "lone": _saved_directions(np.kron(identity, lone)),
         },
     }
     names = (old.saved["design"]["gating_layout"] or {"columns": []})["columns"]
     gates = [dict(zip(names, row[1:], strict=True)) | {"Intercept": row[0]} for row in mixture.gate @ gate.T]
     model = old.scoring(mixture.coefs) | {"gate": {f"M{number}": row for number, row in enumerate(gates, 1)}}
-    return model if fit["of_groups"] is None else model | {
-        "membership": decode(fit["of_groups"]).T
-    }, inference
+    if fit["of_groups"] is not None:
+        model["membership"] = decode(fit["of_groups"]).T
+    return model, inference

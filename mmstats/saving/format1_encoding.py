@@ -20,20 +20,13 @@ _DTYPES = {"f": "<f8", "i": "<i8", "b": "?"}
 _MOST_COMPRESSION = 300
 # Resolving the names of an expression, of at most 5,000 characters, made it a few times longer.
 _LONGEST_CODE = 100_000
+# Our operator for each class of node in Python's syntax tree.
 _SYMBOLS = {
     **{"Add": "+", "Sub": "-", "Mult": "*", "Div": "/", "Pow": "**", "FloorDiv": "//", "Mod": "%"},
     **{"MatMult": "@", "BitAnd": "&", "BitOr": "|", "LShift": "<<", "RShift": ">>", "And": "and", "Or": "or"},
-    **{
-        "Lt": "<",
-        "LtE": "<=",
-        "Gt": ">",
-        "GtE": ">=",
-        "Eq": "==",
-        "NotEq": "!=",
-        "In": "in",
-        "NotIn": "not in",
-    },
-    **{"Is": "is", "IsNot": "is not", "USub": "negate", "UAdd": "plus", "Invert": "invert", "Not": "not"},
+    **{"Lt": "<", "LtE": "<=", "Gt": ">", "GtE": ">=", "Eq": "==", "NotEq": "!="},
+    **{"In": "in", "NotIn": "not in", "Is": "is", "IsNot": "is not"},
+    **{"USub": "negate", "UAdd": "plus", "Invert": "invert", "Not": "not"},
     **{"List": "list", "Tuple": "tuple", "Set": "set", "Subscript": "index", "IfExp": "if"},
 }
 _NAMES = {
@@ -75,7 +68,7 @@ def _array(kind: str, shape: list[Any], items: Any) -> np.ndarray:
 
 
 def migrate_design(saved: dict[str, Any]) -> dict[str, Any]:
-    """Format 1's ``record.context.design`` as ``encoding.schema.read_design`` takes it."""
+    """Format 1's ``record.context.design`` as `encoding.read_design` takes it."""
     outcome, grouping, counts = saved["outcome"], saved["grouping"], saved["counts"]
     # Only factors were ever shared. {"=": n} counts them in this order of layouts, and n is their new number.
     factors: list[Any] = []
@@ -93,8 +86,8 @@ def migrate_design(saved: dict[str, Any]) -> dict[str, Any]:
         "rows_used": counts["used"],
         "rows_dropped": counts["dropped"],
         "columns": [
-            {"name": name, **found} | ({"kind": "number"} if found["kind"] == "integer" else {})
-            for name, found in saved["types"]
+            {"name": name, **column} | ({"kind": "number"} if column["kind"] == "integer" else {})
+            for name, column in saved["types"]
         ],
         "roles": {str(role): name for role, name in saved["role_columns"]},
         "response": {
@@ -161,14 +154,7 @@ def _value(saved: Any) -> Any:
     """A value is written as it was, except that no array is compressed."""
     match saved:
         case {"array": [kind, shape, order, str(packed)]}:
-            return {
-                "array": [
-                    kind,
-                    shape,
-                    order,
-                    _listed(_array(kind, shape, packed)),
-                ]
-            }
+            return {"array": [kind, shape, order, _listed(_array(kind, shape, packed))]}
         case dict():
             return {name: _value(parts) for name, parts in saved.items()}
         case list():
@@ -176,8 +162,9 @@ def _value(saved: Any) -> Any:
     return saved
 
 
-def _state(step: dict[str, Any], own: bool) -> dict[str, Any]:
-    if own:
+def _state(step: dict[str, Any], is_callers: bool) -> dict[str, Any]:
+    """What a transform learned: one of ours, or one that the caller wrote."""
+    if is_callers:
         return {str(name): _value(value) for name, value in step["state"]}
     return {
         str(name): _listed(decode(value)) if isinstance(value, dict) and "array" in value else value
@@ -187,7 +174,7 @@ def _state(step: dict[str, Any], own: bool) -> dict[str, Any]:
 
 
 def _expression(saved: dict[str, Any]) -> dict[str, Any]:
-    """``bs(age / k)`` was the Python code ``_step(0, Q('age') / _given('k'))``."""
+    """An expression's code as a tree. ``bs(age / k)`` was ``_step(0, Q('age') / _given('k'))``."""
     functions, steps = {str(name): None for name, _ in saved["functions"]}, dict(enumerate(saved["steps"]))
 
     def arguments(args: list[ast.expr], keywords: list[ast.keyword]) -> dict[str, Any]:
@@ -212,7 +199,7 @@ def _expression(saved: dict[str, Any]) -> dict[str, Any]:
             case ast.Call(ast.Name("_step"), [ast.Constant(int(at)), *args], keywords):
                 # Popping keeps a file from using one large state many times.
                 step = steps.pop(at)
-                state = _state(step, own=step["kind"] in functions)
+                state = _state(step, is_callers=step["kind"] in functions)
                 kind = "standardize" if step["kind"] == "scale" and "scale" not in functions else step["kind"]
                 return {"learned": kind, "state": state, **arguments(args, keywords)}
             case ast.Call(ast.Name("as_numeric"), args, keywords):

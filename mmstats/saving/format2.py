@@ -15,11 +15,11 @@ def migrate_format2(inference: Fields, kind: str) -> Fields:
     """The "inference" section of a file of this kind."""
     saved: Fields = inference | {"models": list(map(_model, inference["models"]))}
     for name in ("term_tests", "tests"):
-        _each(saved, name, partial(_nest, "test", ("statistic", "log_p", "log_p_adjusted")))
+        _change_items(saved, name, partial(_nest, "test", ("statistic", "log_p", "log_p_adjusted")))
     for name in ("pairs", "shown", "steps", "search", "roots", "terms"):
-        _each(saved, name, _with_adjusted)
+        _change_items(saved, name, _with_adjusted)
     for name in ("roots", "terms"):
-        _each(saved, name, itemgetter("test"))
+        _change_items(saved, name, itemgetter("test"))
     if kind == "multilevel":
         # Unless the groups had their own intercepts, the totals were left to be added up over the models.
         saved |= saved.pop("own", None) or {
@@ -61,6 +61,7 @@ def _nest(key: str, names: Sequence[str], saved: Fields) -> Fields:
     return {name: value for name, value in saved.items() if name not in names} | {key: inner}
 
 
-def _each(saved: Fields, name: str, change: Callable[[Fields], Fields]) -> None:
+def _change_items(saved: Fields, name: str, change: Callable[[Fields], Fields]) -> None:
+    """Change every item of the list that has this name, if there is one."""
     if saved.get(name):
         saved[name] = list(map(change, saved[name]))

@@ -17,6 +17,7 @@ from mmstats.inference.estimate import Covariance, Estimate, echelon, triangular
 from mmstats.records.record import ColumnRecord, GroupTotals, Record, ShapeRecord
 from mmstats.records.several import MixtureRecord, MultilevelRecord
 from mmstats.runtime.lazy import EMPTY, NOTHING, Lazy
+from mmstats.scoring.snapshot import LevelTotals
 
 R = TypeVar("R", bound=Record)
 # A column's moments are exact sums over all rows, and less those in the covariance would leave the lone rows.
@@ -36,18 +37,15 @@ def withhold(record: R) -> R:
         changes["columns"] = _coarse(record.columns)
     changes["totals"] = _anonymous_totals(record)
     if development := record.development:
-        levels = (
-            each if each.exposure is None else replace(each, exposure=each.exposure * _hidden(each.rows))
-            for each in development.levels()
-        )
-        changes["development"] = replace(development, levels=Lazy.of(tuple(levels)))
+        levels = tuple(map(_anonymous_levels, development.levels()))
+        changes["development"] = replace(development, levels=Lazy.of(levels))
     changes["shapes"] = tuple(_anonymous_bins(record, shape) for shape in record.shapes)
     if isinstance(record, MultilevelRecord):
         changes["posteriors"] = tuple(
-            _without_lone(own, record.unseen.coefs, sizes) for own in record.posteriors
+            _without_lone(posterior, record.unseen.coefs, sizes) for posterior in record.posteriors
         )
-        changes["common"] = record.common and _without_lone(record.common, record.scoring.coefs[0], sizes)
-        changes["unseen"] = _without_lone(record.unseen, record.scoring.coefs[0], sizes)
+        changes["common"] = record.common and _without_lone(record.common, scoring.coefs[0], sizes)
+        changes["unseen"] = _without_lone(record.unseen, scoring.coefs[0], sizes)
         changes["information"] = record.typical_information
     if isinstance(record, MixtureRecord) and scoring.gate is not None:
         table = np.hstack([scoring.coefs, scoring.gate])
@@ -91,13 +89,14 @@ def _without_lone(estimate: Estimate, instead: Floats, scale: Floats) -> Estimat
         root = np.zeros((len(root), lower.shape[1]))
         root[free] = lower
         cov = Covariance(root)
-    profiles = tuple(each for each in estimate.profiles() if each.column not in null.indices)
+    profiles = tuple(profile for profile in estimate.profiles() if profile.column not in null.indices)
     return replace(
         estimate, coefs=coefs, cov=cov, null=null, lone=NOTHING, withheld=True, profiles=Lazy.of(profiles)
     )
 
 
 def _coarse(columns: ColumnRecord) -> ColumnRecord:
+    """The columns with their moments rounded, and with none for those that would show a lone row."""
     hidden, aliases = np.isin(np.arange(len(columns.sd)), columns.lone()), columns.aliases
     if aliases is not None:
         # A lone row's slope within its level is an alias of that level, by a factor that is the row's value.
@@ -106,7 +105,7 @@ def _coarse(columns: ColumnRecord) -> ColumnRecord:
         hidden |= tied & np.isin(np.arange(len(hidden)), columns.aliased)
         matrix = np.hstack([matrix * ~hidden[:, None], np.eye(len(hidden))[:, tied & hidden]])
         aliases = echelon(matrix[:, matrix.any(axis=0)], columns.sizes)[0]
-    sd, vif, condition_number = _rounded(columns.sd), columns.vif(), columns.condition_number()
+    sd, vif, condition_number = rounded(columns.sd, _DIGITS), columns.vif(), columns.condition_number()
     step = np.where(sd > 0, sd / 10, np.inf)
     mean = np.where(sd > 0, np.round(columns.mean / step) * sd / 10, columns.mean)
     return replace(
@@ -114,43 +113,52 @@ def _coarse(columns: ColumnRecord) -> ColumnRecord:
         mean=np.where(hidden, 0, mean),
         sd=np.where(hidden, 0, sd),
         aliases=aliases,
-        vif=Lazy.of(None if vif is None else _rounded(vif)),
+        vif=Lazy.of(None if vif is None else rounded(vif, _DIGITS)),
         condition_number=Lazy.of(condition_number and float(f"{condition_number:.{_DIGITS}g}")),
         lone=EMPTY,
     )
 
 
-def _rounded(values: Floats) -> Floats:
-    return np.array([float(f"{value:.{_DIGITS}g}") for value in values])
+def rounded(values: Floats, digits: int) -> Floats:
+    """The values to so many significant digits."""
+    return np.array([float(f"{value:.{digits}g}") for value in values])
 
 
 def _anonymous_totals(record: Record) -> GroupTotals:
-    """The summary counts each group's events, so those stay."""
+    """The totals without the response, weight and exposure of any group of one row. The summary counts each
+    group's events, so a count stays, and an amount becomes its sign."""
     totals, single = record.totals, record.totals.is_one_row
+    events = totals.events
+    if not record.family.counts_events:
+        events = np.where(single, np.sign(events), events)
     return replace(
         totals,
-        events=totals.events
-        if record.family.counts_events
-        else np.where(single, np.sign(totals.events), totals.events),
+        events=events,
         weight=totals.typical(totals.weight),
         mean=np.where(single, np.nan, totals.mean),
         exposure=np.where(single, np.nan, totals.exposure),
     )
 
 
-def _hidden(rows: Floats) -> Floats:
-    """NaN for each level of one row, and for the next smallest, or the total would give it away; and else
-    1."""
-    return np.where((rows <= np.sort(rows)[:2].max()) & (rows == 1).any(), np.nan, 1)
+def _hidden(totals: Floats, rows: Floats) -> Floats:
+    """Totals by level, with NaN for each level of one row. If there is only one, the next smallest gets NaN
+    too, or the grand total would give it away."""
+    return np.where((rows <= np.sort(rows)[:2].max()) & (rows == 1).any(), np.nan, totals)
+
+
+def _anonymous_levels(levels: LevelTotals) -> LevelTotals:
+    if levels.exposure is None:
+        return levels
+    return replace(levels, exposure=_hidden(levels.exposure, levels.rows))
 
 
 def _anonymous_bins(record: Record, shape: ShapeRecord) -> ShapeRecord:
-    """A bin of one row, as a special code's may be, is as a group of one."""
+    """The shape without the response and exposure of any bin of one row, such as a special code may have."""
     if shape.rows is None or shape.response is None or shape.at_risk is None:
         return shape
-    hidden, has_exposure = _hidden(shape.rows), not np.isnan(record.totals.exposure).all()
+    has_exposure = not np.isnan(record.totals.exposure).all()
     return replace(
         shape,
-        response=shape.response * (1 if record.family.counts_events else hidden),
-        at_risk=shape.at_risk * (hidden if has_exposure else 1),
+        response=shape.response if record.family.counts_events else _hidden(shape.response, shape.rows),
+        at_risk=_hidden(shape.at_risk, shape.rows) if has_exposure else shape.at_risk,
     )

@@ -11,7 +11,8 @@ follows the type annotations, and refuses an unknown key and a value of the wron
 >>> read_record(saved, HypothesisTest).log_p
 -inf
 
-Labels and constants as strict JSON, read back in time and memory in proportion to their text.
+Labels and constants may have any type, so `write_value` tags those that JSON lacks, as in
+``{"date": "2024-05-01"}``. Reading one takes time and memory in proportion to its text.
 """
 
 import datetime
@@ -47,7 +48,7 @@ from mmstats.scoring.model import ScoringModel
 from mmstats.terms.bins import Binning
 from mmstats.terms.curve import Curve
 
-# Of a decimal's digits and exponent, and of a date's text. Any float fits, written out as a decimal.
+# The limit on a decimal's digits and exponent, and on a date's text. Any float fits, as a decimal.
 _LONGEST = 2_000
 # A range takes no room in the file, but x.isin() lists it.
 _LONGEST_RANGE = 10_000_000
@@ -57,149 +58,8 @@ _MOST_WITH_ONE_HASH = 64
 _MOST_PADDING = 100
 _ARRAY_ITEMS: dict[str, type] = {"f": float, "i": int, "b": bool, "U": str, "O": object}
 
-
-def check_labels(labels: Iterable[Any]) -> None:
-    """Refuse values that cannot be keys, or that would be slow to look up."""
-    by_hash: dict[int, set[Any]] = defaultdict(set)
-    pending = list(labels)
-    while pending:
-        label = pending.pop()
-        expect(not isinstance(label, range), "a label, not a range")
-        (alike := by_hash[hash(label)]).add(label)
-        expect(len(alike) <= _MOST_WITH_ONE_HASH, "labels with different hashes")
-        pending += label if isinstance(label, tuple) else ()
-
-
-def _timestamp(value: datetime.datetime) -> list[Any]:
-    stamp = pd.Timestamp(value)
-    zone = getattr(stamp.tz, "key", None) or getattr(stamp.tz, "zone", None)
-    return [stamp.isoformat(), stamp.unit, zone]
-
-
-def _from_timestamp(text: str, unit: str, zone: str | None) -> pd.Timestamp:
-    stamp = pd.Timestamp(datetime.datetime.fromisoformat(text) if unit != "ns" else text).as_unit(unit)
-    return stamp if zone is None else stamp.tz_convert(zoneinfo.ZoneInfo(zone).key)
-
-
-def _from_decimal(text: str) -> Decimal:
-    expect(abs((value := Decimal(text)).adjusted()) <= _LONGEST, f"an exponent within {_LONGEST:,}")
-    return value
-
-
-def _from_range(*ends: int) -> range:
-    expect(len(range(*ends)) <= _LONGEST_RANGE, f"a range of at most {_LONGEST_RANGE:,} numbers")
-    return range(*ends)
-
-
-def _from_set(*items: Any) -> set[Any]:
-    check_labels(items)
-    return set(items)
-
-
-def _from_dict(*pairs: list[Any]) -> dict[Any, Any]:
-    check_labels(key for key, _ in pairs)
-    return dict(pairs)
-
-
-def _from_index(*items: Any) -> pd.Index:
-    check_labels(items)
-    # A MultiIndex would pad every tuple to the longest.
-    even = len({len(item) for item in items if isinstance(item, tuple)}) == 1
-    return pd.Index(list(items), tupleize_cols=even)
-
-
-def _from_series(values: list[Any], index: list[Any]) -> pd.Series:
-    expect(isinstance(values, list) and isinstance(index, list), "a series' values and index")
-    return pd.Series(values, _from_index(*index))
-
-
-def _array(value: np.ndarray) -> list[Any]:
-    """The order in memory is kept, because it decides how products are rounded."""
-    order: Any = "C" if value.flags.c_contiguous or value.strides[0] >= value.strides[-1] else "F"
-    kind = value.dtype.kind.replace("u", "i")
-    return [kind if kind in _ARRAY_ITEMS else "O", list(value.shape), order, list(value.ravel(order))]
-
-
-def _from_array(kind: str, shape: list[int], order: Any, items: list[Any]) -> np.ndarray:
-    item_type = _ARRAY_ITEMS[kind]
-    allowed = (int, float) if kind == "f" else item_type
-    expect(isinstance(items, list) and all(isinstance(item, allowed) for item in items), "an array's items")
-    expect(
-        isinstance(shape, list) and all(0 <= size <= len(items) + MAX_COLUMNS for size in shape), "a shape"
-    )
-    lengths = [len(item) + 1 for item in items] if kind == "U" else []
-    if lengths and max(lengths) * len(lengths) > _MOST_PADDING * sum(lengths):
-        item_type = object
-    flat = np.fromiter(items, object) if item_type is object else np.array(items, item_type)
-    return flat.reshape(shape, order=order)
-
-
-# Each type's name, class, text or list of parts, and its maker from those. A subclass precedes its parent.
-_Types = dict[str, tuple[Any, Callable[[Any], Any], Callable[..., Any]]]
-_AS_TEXT: _Types = {
-    "float": (float, repr, float),
-    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
-    "duration": (datetime.timedelta, lambda value: str(pd.Timedelta(value)), pd.Timedelta),
-    "decimal": (Decimal, str, _from_decimal),
-    "bytes": (bytes, bytes.hex, bytes.fromhex),
-    "uuid": (uuid.UUID, str, uuid.UUID),
-}
-_AS_LIST: _Types = {
-    "tuple": (tuple, list, lambda *items: items),
-    "dict": (dict, lambda value: [list(item) for item in value.items()], _from_dict),
-    "set": (set | frozenset, lambda value: sorted(value, key=repr), _from_set),
-    "range": (range, lambda value: [value.start, value.stop, value.step], _from_range),
-    "array": (np.ndarray, _array, _from_array),
-    "series": (pd.Series, lambda value: [value.tolist(), value.index.tolist()], _from_series),
-    "index": (pd.Index, lambda value: value.tolist(), _from_index),
-    "timestamp": (datetime.datetime, _timestamp, _from_timestamp),
-    "period": (
-        pd.Period,
-        lambda p: [p.ordinal, p.freqstr],
-        lambda at, freq: pd.Period(ordinal=at, freq=freq),
-    ),
-    "interval": (pd.Interval, lambda value: [value.left, value.right, value.closed], pd.Interval),
-}
-_TYPES = _AS_LIST | _AS_TEXT
-
-
-def write_value(value: Any) -> Any:
-    """A label or a constant in JSON's terms."""
-    if isinstance(value, np.generic):
-        value = float(value) if isinstance(value, np.floating) else plain(value)
-    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    if isinstance(value, list):
-        return [write_value(item) for item in value]
-    for name, (kind, parts, _) in _TYPES.items():
-        if isinstance(value, kind):
-            return {name: write_value(parts(value))}
-    raise ModelFileError(
-        f"The value {value!r:.60} is a {type(value).__name__}, which cannot be saved. "
-        "Use numbers, text or dates."
-    )
-
-
-def read_value(saved: Any) -> Any:
-    """The value that `write_value` was given."""
-    if isinstance(saved, list):
-        return [read_value(item) for item in saved]
-    if not isinstance(saved, dict):
-        return saved
-    ((name, parts),) = saved.items()
-    expect(isinstance(parts, str if name in _AS_TEXT else list), f"the parts of a {name}")
-    parts = [parts] if name in _AS_TEXT else read_value(parts)
-    if name in ("timestamp", "period", "duration", "decimal"):
-        short = (
-            len(part) <= _LONGEST if isinstance(part, str) else isinstance(part, int | None) for part in parts
-        )
-        expect(all(short), f"a short {name}")
-    return _TYPES[name][2](*parts)
-
-
 T = TypeVar("T")
-# Levels, or the labels of groups: values of any type, which `saving.values` writes.
+# Levels, or the labels of groups: values of any type, which `write_value` writes.
 LabelTuple = tuple[Any, ...]
 
 _NOT_FINITE = ("nan", "inf", "-inf")
@@ -210,7 +70,7 @@ KEYS: dict[type, dict[str, str]] = {
     Candidate: {"n_groups": "groups"},
     ColumnRecord: {"is_indicator": "indicator"},
     Estimate: {"null": "not_estimable", "is_firth": "firth", "is_pooled": "pooled"},
-    MultilevelRecord: {"sets": "slope_sets"},
+    MultilevelRecord: {"sets": "slope_sets", "intercept_and_slope_tests": "roots"},
     SeveralRecord: {"joint_relevance": "relevance", "joint_diagnostics": "diagnostics"},
 }
 
@@ -227,7 +87,7 @@ def read_record(saved: Any, kind: type[T]) -> T:
 def saved_keys(kind: type) -> dict[str, str]:
     """The key of each field of a dataclass."""
     renamed = {name: key for base in kind.__mro__ for name, key in KEYS.get(base, {}).items()}
-    return {each.name: renamed.get(each.name, each.name) for each in fields(kind)}
+    return {field.name: renamed.get(field.name, field.name) for field in fields(kind)}
 
 
 @cache
@@ -244,12 +104,12 @@ def _converter() -> cattrs.Converter:
     for scalar in (int, bool, str):
         converter.register_unstructure_hook(scalar, scalar)
         converter.register_structure_hook(scalar, partial(_read_with, partial(_exactly, scalar)))
-    converter.register_unstructure_hook(float, write_number)
+    converter.register_unstructure_hook(float, _write_number)
     converter.register_structure_hook(float, partial(_read_with, read_number))
     values: list[tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = [
-        (Floats, write_array, read_array),
-        (Ints, write_array, partial(read_array, dtype=np.intp)),
-        (Bools, write_array, partial(read_array, dtype=bool)),
+        (Floats, _write_array, read_array),
+        (Ints, _write_array, partial(read_array, dtype=np.intp)),
+        (Bools, _write_array, partial(read_array, dtype=bool)),
         (Directions, _write_directions, _read_directions),
         (LabelTuple, _write_labels, _read_labels),
         (Options, Options.changed, Options.restored),
@@ -270,9 +130,9 @@ def _record_writer(kind: type, converter: cattrs.Converter) -> Callable[[Any], d
     write: Callable[[Any], dict[str, Any]] = gen.make_dict_unstructure_fn(kind, converter, **_overrides(kind))
     keys = saved_keys(kind)
     defaults = {
-        keys[each.name]: converter.unstructure(each.default, each.type)
-        for each in fields(kind)
-        if each.default is not MISSING
+        keys[field.name]: converter.unstructure(field.default, field.type)
+        for field in fields(kind)
+        if field.default is not MISSING
     }
     return lambda record: {
         key: value for key, value in write(record).items() if value != defaults.get(key, MISSING)
@@ -333,7 +193,7 @@ def _exactly(kind: type, saved: Any) -> Any:
     return saved
 
 
-def write_number(value: float) -> float | str:
+def _write_number(value: float) -> float | str:
     return float(value) if math.isfinite(value) else str(float(value))
 
 
@@ -342,12 +202,11 @@ def read_number(saved: Any) -> float:
     return float(saved)
 
 
-def write_array(values: np.ndarray) -> list[Any]:
+def _write_array(values: np.ndarray) -> list[Any]:
     """Nested lists, with text for the numbers that JSON lacks."""
-    cells = values.astype(object)
-    odd = ~np.isfinite(values)
-    cells[odd] = [write_number(value) for value in values[odd]]
-    return cells.tolist()
+    entries, not_finite = values.astype(object), ~np.isfinite(values)
+    entries[not_finite] = [_write_number(value) for value in values[not_finite]]
+    return entries.tolist()
 
 
 def read_array(saved: Any, dtype: type = float) -> np.ndarray:
@@ -372,3 +231,144 @@ def _read_directions(saved: Mapping[str, Any]) -> Directions:
     )
     parts = read_array(list(values)), read_array(list(columns), np.intp), np.cumsum([0, *map(len, listed)])
     return Directions(parts, shape=(width, len(listed)))
+
+
+def check_labels(labels: Iterable[Any]) -> None:
+    """Refuse values that cannot be keys, or that would be slow to look up."""
+    by_hash: dict[int, set[Any]] = defaultdict(set)
+    pending = list(labels)
+    while pending:
+        label = pending.pop()
+        expect(not isinstance(label, range), "a label, not a range")
+        (alike := by_hash[hash(label)]).add(label)
+        expect(len(alike) <= _MOST_WITH_ONE_HASH, "labels with different hashes")
+        pending += label if isinstance(label, tuple) else ()
+
+
+def _timestamp_parts(value: datetime.datetime) -> list[Any]:
+    stamp = pd.Timestamp(value)
+    zone = getattr(stamp.tz, "key", None) or getattr(stamp.tz, "zone", None)
+    return [stamp.isoformat(), stamp.unit, zone]
+
+
+def _from_timestamp(text: str, unit: str, zone: str | None) -> pd.Timestamp:
+    stamp = pd.Timestamp(datetime.datetime.fromisoformat(text) if unit != "ns" else text).as_unit(unit)
+    return stamp if zone is None else stamp.tz_convert(zoneinfo.ZoneInfo(zone).key)
+
+
+def _from_decimal(text: str) -> Decimal:
+    expect(abs((value := Decimal(text)).adjusted()) <= _LONGEST, f"an exponent within {_LONGEST:,}")
+    return value
+
+
+def _from_range(*ends: int) -> range:
+    expect(len(range(*ends)) <= _LONGEST_RANGE, f"a range of at most {_LONGEST_RANGE:,} numbers")
+    return range(*ends)
+
+
+def _from_set(*items: Any) -> set[Any]:
+    check_labels(items)
+    return set(items)
+
+
+def _from_dict(*pairs: list[Any]) -> dict[Any, Any]:
+    check_labels(key for key, _ in pairs)
+    return dict(pairs)
+
+
+def _from_index(*items: Any) -> pd.Index:
+    check_labels(items)
+    # A MultiIndex would pad every tuple to the longest.
+    even = len({len(item) for item in items if isinstance(item, tuple)}) == 1
+    return pd.Index(list(items), tupleize_cols=even)
+
+
+def _from_series(values: list[Any], index: list[Any]) -> pd.Series:
+    expect(isinstance(values, list) and isinstance(index, list), "a series' values and index")
+    return pd.Series(values, _from_index(*index))
+
+
+def _array_parts(value: np.ndarray) -> list[Any]:
+    """The order in memory is kept, because it decides how products are rounded."""
+    order: Any = "C" if value.flags.c_contiguous or value.strides[0] >= value.strides[-1] else "F"
+    kind = value.dtype.kind.replace("u", "i")
+    return [kind if kind in _ARRAY_ITEMS else "O", list(value.shape), order, list(value.ravel(order))]
+
+
+def _from_array(kind: str, shape: list[int], order: Any, items: list[Any]) -> np.ndarray:
+    item_type = _ARRAY_ITEMS[kind]
+    allowed = (int, float) if kind == "f" else item_type
+    expect(isinstance(items, list) and all(isinstance(item, allowed) for item in items), "an array's items")
+    expect(
+        isinstance(shape, list) and all(0 <= size <= len(items) + MAX_COLUMNS for size in shape), "a shape"
+    )
+    lengths = [len(item) + 1 for item in items] if kind == "U" else []
+    if lengths and max(lengths) * len(lengths) > _MOST_PADDING * sum(lengths):
+        item_type = object
+    flat = np.fromiter(items, object) if item_type is object else np.array(items, item_type)
+    return flat.reshape(shape, order=order)
+
+
+# By each type's tag: its class, the function that takes a value apart into text or a list, and the one that
+# puts it together again. A subclass precedes its parent.
+_Types = dict[str, tuple[Any, Callable[[Any], Any], Callable[..., Any]]]
+_AS_TEXT: _Types = {
+    "float": (float, repr, float),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "duration": (datetime.timedelta, lambda value: str(pd.Timedelta(value)), pd.Timedelta),
+    "decimal": (Decimal, str, _from_decimal),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "uuid": (uuid.UUID, str, uuid.UUID),
+}
+_AS_LIST: _Types = {
+    "tuple": (tuple, list, lambda *items: items),
+    "dict": (dict, lambda value: [list(item) for item in value.items()], _from_dict),
+    "set": (set | frozenset, lambda value: sorted(value, key=repr), _from_set),
+    "range": (range, lambda value: [value.start, value.stop, value.step], _from_range),
+    "array": (np.ndarray, _array_parts, _from_array),
+    "series": (pd.Series, lambda value: [value.tolist(), value.index.tolist()], _from_series),
+    "index": (pd.Index, lambda value: value.tolist(), _from_index),
+    "timestamp": (datetime.datetime, _timestamp_parts, _from_timestamp),
+    "period": (
+        pd.Period,
+        lambda p: [p.ordinal, p.freqstr],
+        lambda at, freq: pd.Period(ordinal=at, freq=freq),
+    ),
+    "interval": (pd.Interval, lambda value: [value.left, value.right, value.closed], pd.Interval),
+}
+_TYPES = _AS_LIST | _AS_TEXT
+
+
+def write_value(value: Any) -> Any:
+    """A label or a constant in JSON's terms."""
+    if isinstance(value, np.generic):
+        value = float(value) if isinstance(value, np.floating) else plain(value)
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, list):
+        return [write_value(item) for item in value]
+    for name, (kind, parts, _) in _TYPES.items():
+        if isinstance(value, kind):
+            return {name: write_value(parts(value))}
+    raise ModelFileError(
+        f"The value {value!r:.60} is a {type(value).__name__}, which cannot be saved. "
+        "Use numbers, text or dates."
+    )
+
+
+def read_value(saved: Any) -> Any:
+    """The value that `write_value` was given."""
+    if isinstance(saved, list):
+        return [read_value(item) for item in saved]
+    if not isinstance(saved, dict):
+        return saved
+    ((name, parts),) = saved.items()
+    expect(isinstance(parts, str if name in _AS_TEXT else list), f"the parts of a {name}")
+    parts = [parts] if name in _AS_TEXT else read_value(parts)
+    if name in ("timestamp", "period", "duration", "decimal"):
+        short = (
+            len(part) <= _LONGEST if isinstance(part, str) else isinstance(part, int | None) for part in parts
+        )
+        expect(all(short), f"a short {name}")
+    return _TYPES[name][2](*parts)

@@ -186,3 +186,8 @@ def test_a_slip_in_a_subtracted_name_is_noticed():
     with pytest.raises(mmstats.MMStatsError, match=r"no column 'agee'\. Did you mean 'age'"):
         result.update("~ . - agee")
     assert result.update("~ . - age", DATA[["z", "x"]]).design.formula == "z ~ x"
+
+
+def test_an_update_names_a_missing_response_before_a_missing_feature():
+    with pytest.raises(mmstats.MMStatsError, match="no column 'z'"):
+        fit("z ~ x + age", DATA).update("~ . + t", data=DATA[["x", "t"]])

@@ -95,6 +95,22 @@ def test_every_format_version_still_opens(version, name):
     assert f"{result.summary()}\n" == (folder / f"{name}.summary.txt").read_text(encoding="utf-8")
 
 
+@every_name
+def test_a_migrated_model_has_the_likelihood_and_evidence_of_its_file(name):
+    file = FOLDER / "v2" / f"{name}.model.json"
+    saved, result = json.loads(file.read_text())["inference"], mmstats.load(file)
+    pairs = [(result, saved if "llf" in saved else saved["models"][0]["measures"])]
+    models = result.models.values() if hasattr(result, "models") else [result]
+    for model, saved_model in zip(models, saved["models"], strict=True):
+        pairs.append((model, saved_model["measures"]))
+        if saved_model.get("unpruned"):
+            pairs.append((model.unpruned, saved_model["unpruned"]))
+    for loaded, shown in pairs:
+        np.testing.assert_equal(
+            (loaded.llf, loaded.log_evidence), (float(shown["llf"]), float(shown["log_evidence"]))
+        )
+
+
 def test_the_schema_changes_only_with_the_format_version():
     stored = (FOLDER / f"v{VERSION}" / "schema.txt").read_text().splitlines()
     assert saved_models.schema() == stored, "Follow 'Changing the format' in docs/format.md."
