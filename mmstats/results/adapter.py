@@ -35,22 +35,6 @@ from mmstats.scoring.model import require_given
 from mmstats.summaries.parts import COVARIANCES
 from mmstats.tables.prediction import Prediction
 
-
-def either(**spellings: Any) -> Any:
-    """The value of an argument that has two names."""
-    first, second = spellings.values()
-    if first is not None and second is not None:
-        raise OptionError(f"{' and '.join(spellings)} are the same argument. Pass only one.")
-    return second if first is None else first
-
-
-def refuse(advice: str, /, **given: Any) -> None:
-    """Refuse those of these arguments that were given."""
-    for name, value in given.items():
-        if value is not None:
-            raise UnavailableError(f"statsmodels' {name}= is not supported. {advice}")
-
-
 _LINKS = {
     link_name(kind()): kind
     for kind in (
@@ -58,10 +42,14 @@ _LINKS = {
         *(links.Log, links.Identity, links.Sqrt, links.InversePower, links.InverseSquared),
     )
 }
+_CHOOSE_COVARIANCE = "Choose the covariance with fit(..., cov_type=...)."
+# Stands in for the infinite degrees of freedom of a known dispersion, which SciPy's F lacks.
+_ENDLESS_DF = 1e10
+_USE_A_FRAME = "Leave it out, and work on the frame that tidy() or predict() gives."
 
 
 def statsmodels_family(family: Family) -> families.Family:
-    """A new object. Never share one: a binomial remembers the trials of its last model."""
+    """A new statsmodels family. Never share one: a binomial remembers the trials of its last model."""
     kind = getattr(families, family.title.removeprefix("quasi").title().replace(" ", ""))
     parameter = [] if family.parameter_name is None else [family.parameter or 1.0]
     made = kind(_LINKS[family.link.name](), *parameter, check_link=False)
@@ -70,18 +58,8 @@ def statsmodels_family(family: Family) -> families.Family:
     return made
 
 
-_TEST_INSTEAD = "Choose the covariance with fit(..., cov_type=...)."
-# Stands in for the infinite degrees of freedom of a known dispersion, which SciPy's F lacks.
-_ENDLESS_DF = 1e10
-
-
-def _one_or_each(df: Floats) -> Floats | float:
-    """statsmodels has one number, which stays so where the constraints agree."""
-    return float(df[0]) if (df == df[0]).all() else df
-
-
 class _Influence(GLMInfluence):
-    """statsmodels' own changes of the coefficients would ignore the prior."""
+    """Influence measures with our ``change`` of the coefficients. statsmodels' own would ignore the prior."""
 
     def __init__(
         self, results: GLMResults, residual: Floats, hat: Floats, change: Floats, edf: float
@@ -92,9 +70,6 @@ class _Influence(GLMInfluence):
     @property
     def d_params(self) -> Floats:
         return self._change
-
-
-_INSTEAD = "Leave it out, and work on the frame that tidy() or predict() gives."
 
 
 @dataclass(frozen=True)
@@ -203,7 +178,7 @@ class ModelResult(SingleResult, GLMResults):
 
         Names come from the formula, so statsmodels' ``yname`` and ``xname`` are refused.
         """
-        refuse(_INSTEAD, **unsupported)
+        _refuse(_USE_A_FRAME, **unsupported)
         summary = super().summary(alpha, exponentiate=exponentiate)
         return summary if title is None else replace(summary, title=str(title))
 
@@ -238,24 +213,30 @@ class ModelResult(SingleResult, GLMResults):
         **given: Any,
     ) -> Prediction:
         """Like `predict`, with intervals: call ``summary_frame()`` or ``conf_int()`` on what comes back."""
-        refuse(
-            _INSTEAD, average=given.pop("average", None) or None, agg_weights=given.pop("agg_weights", None)
+        _refuse(
+            _USE_A_FRAME,
+            average=given.pop("average", None) or None,
+            agg_weights=given.pop("agg_weights", None),
         )
         require_given("get_prediction", given)
         require_choice("which", which, ("mean", "linear", None))
-        found = super().get_prediction(_rows(new, exog, transform), unseen, **given)
+        prediction = super().get_prediction(_rows(new, exog, transform), unseen, **given)
         if row_labels is not None:
-            if not hasattr(row_labels, "__len__") or len(row_labels) != len(found.index):
-                raise OptionError(f"row_labels must hold a label for each of the {len(found.index):,} rows.")
-            found = replace(found, index=pd.Index(list(row_labels)))
-        return replace(found.linpred if which == "linear" else found, generic_names=which is not None)
+            if not hasattr(row_labels, "__len__") or len(row_labels) != len(prediction.index):
+                raise OptionError(
+                    f"row_labels must hold a label for each of the {len(prediction.index):,} rows."
+                )
+            prediction = replace(prediction, index=pd.Index(list(row_labels)))
+        if which == "linear":
+            prediction = prediction.linpred
+        return replace(prediction, generic_names=which is not None)
 
     def save(self, path: Any = None, remove_data: bool = False, *, fname: Any = None) -> None:
         """Write the model to a JSON file, without its rows. `mmstats.load` reads it.
 
         As in statsmodels, ``remove_data=True`` also makes this result let go of its rows.
         """
-        super().save(either(path=path, fname=fname))
+        super().save(_either(path=path, fname=fname))
         if remove_data:
             self.remove_data()
 
@@ -295,7 +276,7 @@ class ModelResult(SingleResult, GLMResults):
 
     def t_test(self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None) -> ContrastResults:
         """Test linear constraints one by one, such as ``"x1 = 0, x2 = x3"``."""
-        refuse(_TEST_INSTEAD, cov_p=cov_p)
+        _refuse(_CHOOSE_COVARIANCE, cov_p=cov_p)
         wald, (matrix, values) = self.inference, read_constraints(r_matrix, self.design.columns)
         effect, sd = matrix @ wald.estimate.coefs, np.sqrt(np.diag(wald.cov_of(matrix)))
         statistic = (effect - values) / np.where(sd > 0, sd, np.nan)
@@ -317,7 +298,7 @@ class ModelResult(SingleResult, GLMResults):
         scalar: bool = True,
     ) -> ContrastResults:
         """Test linear constraints together."""
-        refuse(_TEST_INSTEAD, cov_p=cov_p, invcov=invcov, df_constraints=df_constraints)
+        _refuse(_CHOOSE_COVARIANCE, cov_p=cov_p, invcov=invcov, df_constraints=df_constraints)
         constraints = read_constraints(r_matrix, self.design.columns)
         if use_f or (self.use_t and use_f is None):
             statistic, df, df_denom = self.inference.f_test(*constraints)
@@ -336,10 +317,11 @@ class ModelResult(SingleResult, GLMResults):
     ) -> WaldTestResults:
         """A test for each term. One that the rows cannot determine gets NaN."""
         identity = np.eye(len(self.inference.names))
-        own = [(term.name, identity[term.start : term.stop]) for term in self.design.spans]
-        tests = [(name, matrix) for name, matrix in own if len(matrix) > skip_single]
+        spans = [(span.name, identity[span.start : span.stop]) for span in self.design.spans]
+        tests = [(name, matrix) for name, matrix in spans if len(matrix) > 1 or not skip_single]
         for part in combine_terms or ():
-            tests.append((part, np.vstack([identity[:0], *(matrix for name, matrix in own if part in name)])))
+            matrices = [matrix for name, matrix in spans if part in name]
+            tests.append((part, np.vstack([identity[:0], *matrices])))
         rows = {}
         for name, matrix in [*tests, *(extra_constraints or ())]:
             try:
@@ -410,30 +392,30 @@ class ModelResult(SingleResult, GLMResults):
     @property
     def null(self) -> Floats:
         """The fitted values of the model without features."""
-        offset = self._encoded.offset
-        return self.record.family.mean(self._training("This method").fit.null().intercept + offset)
+        training = self._training("This method" if self.record.model.null() else "The null model")
+        return self.record.family.mean(training.fit.null().intercept + self._encoded.offset)
 
     @property
     def resid_response(self) -> pd.Series:
         """In the response's own units: a proportion's is a proportion, and two columns' is in successes."""
         is_counts = len(self.design.outcome.parts) == 2
-        return self._series(self._plain.resid_response if is_counts else self.model.endog - self.mu)
+        return self._series(self._statsmodels.resid_response if is_counts else self.model.endog - self.mu)
 
     @property
     def resid_pearson(self) -> pd.Series:
-        return self._series(self._plain.resid_pearson)
+        return self._series(self._statsmodels.resid_pearson)
 
     @property
     def resid_deviance(self) -> pd.Series:
-        return self._series(self._plain.resid_deviance)
+        return self._series(self._statsmodels.resid_deviance)
 
     @property
     def resid_anscombe_scaled(self) -> pd.Series:
-        return self._series(self._plain.resid_anscombe_scaled)
+        return self._series(self._statsmodels.resid_anscombe_scaled)
 
     @property
     def resid_anscombe_unscaled(self) -> pd.Series:
-        return self._series(self._plain.resid_anscombe_unscaled)
+        return self._series(self._statsmodels.resid_anscombe_unscaled)
 
     @property
     def resid_working(self) -> pd.Series:
@@ -442,7 +424,7 @@ class ModelResult(SingleResult, GLMResults):
 
     def llf_scaled(self, scale: float | None = None) -> float:
         """The log-likelihood at another dispersion."""
-        return self.llf if scale is None else self._plain.llf_scaled(scale)
+        return self.llf if scale is None else self._statsmodels.llf_scaled(scale)
 
     def get_hat_matrix_diag(self, observed: bool = True) -> Floats:
         """Each row's leverage. The prior is allowed for, so they add up to the effective degrees of
@@ -456,21 +438,21 @@ class ModelResult(SingleResult, GLMResults):
         score = (
             self._weight * self.record.family.row_terms(self.record.scoring.eta(rows), self.model.endog).score
         )
-        residual = self._plain.resid_pearson * np.sqrt(self.model.freq_weights / self.scale)
+        residual = self._statsmodels.resid_pearson * np.sqrt(self.model.freq_weights / self.scale)
         change = gain * (score / np.maximum(1 - hat, 1e-12))[:, None]
-        return _Influence(self._plain, residual, hat, change, self.df_model + 1)
+        return _Influence(self._statsmodels, residual, hat, change, self.df_model + 1)
 
     def get_margeff(self, *args: Any, **kwargs: Any) -> Any:
         """Marginal effects of the unpruned fit's columns, with statsmodels' arguments."""
         uses = Counter(
             name
-            for term in self.design.spans
-            for name in term.variables
-            for _ in range(term.width if term.numeric else 1)
+            for span in self.design.spans
+            for name in span.variables
+            for _ in range(span.width if span.numeric else 1)
         )
-        if shared := [name for name, count in uses.items() if count > 1] + [
-            term.name for term in self.design.spans if len(term.variables) > 1
-        ]:
+        shared = [name for name, count in uses.items() if count > 1]
+        shared += [span.name for span in self.design.spans if len(span.variables) > 1]
+        if shared:
             raise UnavailableError(
                 f"statsmodels' margins would move one column of {shared[0]} and hold the others. Use "
                 "margins()."
@@ -479,25 +461,25 @@ class ModelResult(SingleResult, GLMResults):
             raise UnavailableError(
                 "statsmodels' margins ignore an offset or exposure, and a coded factor. Use margins()."
             )
-        return self._textbook("Margins").get_margeff(*args, **kwargs)
+        return self._unpruned_statsmodels("Margins").get_margeff(*args, **kwargs)
 
     def score_test(self, *args: Any, **kwargs: Any) -> Any:
         """statsmodels' score test, at the unpruned fit."""
         if self.unpruned.cov_type != "nonrobust":
             raise UnavailableError("The score test would ignore the robust covariance. Use wald_test.")
-        return self._textbook("The score test").score_test(*args, **kwargs)
+        return self._unpruned_statsmodels("The score test").score_test(*args, **kwargs)
 
     def plot_added_variable(self, *args: Any, **kwargs: Any) -> Any:
         """statsmodels' plot, for the unpruned fit."""
-        return self._textbook("This plot").plot_added_variable(*args, **kwargs)
+        return self._unpruned_statsmodels("This plot").plot_added_variable(*args, **kwargs)
 
     def plot_partial_residuals(self, *args: Any, **kwargs: Any) -> Any:
         """statsmodels' plot, for the unpruned fit."""
-        return self._textbook("This plot").plot_partial_residuals(*args, **kwargs)
+        return self._unpruned_statsmodels("This plot").plot_partial_residuals(*args, **kwargs)
 
     def plot_ceres_residuals(self, *args: Any, **kwargs: Any) -> Any:
         """statsmodels' plot, for the unpruned fit."""
-        return self._textbook("This plot").plot_ceres_residuals(*args, **kwargs)
+        return self._unpruned_statsmodels("This plot").plot_ceres_residuals(*args, **kwargs)
 
     def get_distribution(
         self,
@@ -512,7 +494,7 @@ class ModelResult(SingleResult, GLMResults):
         """The frozen SciPy distribution of each row's response, at ``params``."""
         if not hasattr(self.family, "get_distribution"):
             raise UnavailableError(f"SciPy has no {self.record.family.title} distribution.")
-        mean = self.predict(either(new=new, exog=exog), offset=offset, exposure=exposure).to_numpy()
+        mean = self.predict(_either(new=new, exog=exog), offset=offset, exposure=exposure).to_numpy()
         trials = {"n_trials": n_trials} if self.record.family.has_trials else {}
         return self.family.get_distribution(mean, self.scale, var_weights=var_weights, **trials)
 
@@ -525,13 +507,15 @@ class ModelResult(SingleResult, GLMResults):
         return self.model.iweights * self.model.n_trials
 
     @cached_property
-    def _plain(self) -> GLMResults:
+    def _statsmodels(self) -> GLMResults:
+        """A plain GLMResults that has our coefficients and covariance."""
         width = len(self.params)
         cov = np.full((width, width), np.nan) if not self.record.estimates else self.cov_params().to_numpy()
         return GLMResults(self.model, self.params.to_numpy(), cov / self.scale, self.scale, use_t=self.use_t)
 
-    def _textbook(self, what: str) -> GLMResults:
-        """The unpruned fit as statsmodels would hold it, for its methods that need a plain case."""
+    def _unpruned_statsmodels(self, what: str) -> GLMResults:
+        """The unpruned fit as a plain GLMResults, for statsmodels' methods that hold only for an unweighted
+        maximum-likelihood fit."""
         if (self._weight != 1).any():
             raise UnavailableError(
                 f"{what} in statsmodels would mistreat weights or trials. Fit one row a case."
@@ -540,7 +524,7 @@ class ModelResult(SingleResult, GLMResults):
             raise UnavailableError(
                 f"{what} needs a maximum-likelihood estimate of every coefficient: see warnings."
             )
-        return self.unpruned._plain
+        return self.unpruned._statsmodels
 
     def _leverage(self, observed: bool) -> tuple[Floats, Floats]:
         """The hat values, and how each row's score moves the coefficients."""
@@ -566,7 +550,9 @@ class ModelResult(SingleResult, GLMResults):
             raise OptionError(
                 "A factor that is held as codes has no columns, so transform=False cannot give it."
             )
-        needed = {role for role in roles if role in design.roles} | ({"offset"} if design.offsets else set())
+        needed = {role for role in roles if role in design.roles}
+        if design.offsets:
+            needed.add("offset")
         if {role for role in (*roles, "groups") if given.get(role) is not None} != needed:
             wanted = " and ".join(f"{role}=" for role in sorted(needed)) or "no offset or exposure"
             raise OptionError(f"With transform=False, this model takes {wanted}, as it was fitted.")
@@ -595,5 +581,25 @@ class ModelResult(SingleResult, GLMResults):
 
 
 def _rows(new: Any, exog: Any, transform: bool) -> Any:
-    rows = either(new=new, exog=exog)
+    rows = _either(new=new, exog=exog)
     return rows if transform or rows is None else _Matrix(rows)
+
+
+def _either(**spellings: Any) -> Any:
+    """The value of an argument that has two names."""
+    first, second = spellings.values()
+    if first is not None and second is not None:
+        raise OptionError(f"{' and '.join(spellings)} are the same argument. Pass only one.")
+    return second if first is None else first
+
+
+def _refuse(advice: str, /, **arguments: Any) -> None:
+    """Refuse the first of these arguments of statsmodels' that is not None."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise UnavailableError(f"statsmodels' {name}= is not supported. {advice}")
+
+
+def _one_or_each(df: Floats) -> Floats | float:
+    """The constraints' degrees of freedom: one number, as in statsmodels, if they are all equal."""
+    return float(df[0]) if (df == df[0]).all() else df

@@ -174,7 +174,7 @@ class Result(Generic[R, F]):
 
     @abstractmethod
     def _effects(self, alpha: float) -> pd.DataFrame:
-        """The effects of all the terms."""
+        """The table of `effects` for all the terms."""
 
     @abstractmethod
     def _band(self, encoded: Encoded) -> Band:
@@ -277,11 +277,12 @@ class Result(Generic[R, F]):
         source, wanted = self._inferred("margins()"), margin_variables(self.design, variables)
         rows = self._scored_rows(data, "margins() without data=")
         subsets = margin_subsets(rows, by, source, self._each_inferred("margins()") if by else {})
-        own = None
+        fitted_frame = None
         with suppress(UnavailableError):
-            own = (rows if data is None else self._scored_rows(None, "margins()")).frame
+            fitted_frame = (rows if data is None else self._scored_rows(None, "margins()")).frame
         alpha = require_probability("alpha", alpha)
-        return Margins(self.record.scoring, rows.frame, own, rows.encoded, subsets, alpha).table(wanted, by)
+        margins = Margins(self.record.scoring, rows.frame, fitted_frame, rows.encoded, subsets, alpha)
+        return margins.table(wanted, by)
 
     def relativities(self, base: Any = "largest", alpha: float = 0.05) -> pd.DataFrame:
         """The rating table: a base rate, and a row for each level or bin with its ``rows``, ``exposure`` and
@@ -374,7 +375,7 @@ class Result(Generic[R, F]):
         return ScoredRows(sample.data(), kept, self._encode(None, **given))
 
     def _scored_rows(self, data: Any, what: str) -> ScoredRows:
-        """Those of them that can be predicted, with any new group or level pooled."""
+        """The rows used, or those of ``data``, that can be predicted. Any new group or level is pooled."""
         return self._all_rows(data, what, unseen="pooled").predictable()
 
     def _to_keep(self) -> R:
@@ -406,6 +407,7 @@ class Result(Generic[R, F]):
         return Prediction(self.record.family, encoded.index, eta, Band(centre, se, df, dispersion), weights)
 
     def _training(self, what: str) -> Training[F]:
+        """The training rows and their fit, or an error that says that ``what`` needs them."""
         if self.training is None:
             raise needs_rows(what)
         return self.training
@@ -432,7 +434,7 @@ class Result(Generic[R, F]):
 
 
 def result_of(fit: FinishedFit) -> Any:
-    """The result of the class that suits a finished fit."""
+    """A finished fit as a result of the right class."""
     return KINDS[fit.record.kind](fit.record, fit.training)
 
 

@@ -1,7 +1,4 @@
-"""The result of a fit with components.
-
-One component of a mixture, as a model of its own.
-"""
+"""The result of a fit with components, and each component as a model of its own."""
 
 from dataclasses import replace
 from typing import Any, ClassVar, NoReturn
@@ -19,12 +16,14 @@ from mmstats.display.summary import Summary
 from mmstats.errors import UnavailableError
 from mmstats.fitting.specification import Training
 from mmstats.inference.estimate import Band
+from mmstats.inference.outcomes import HypothesisTest
 from mmstats.models.mixture.fit import MixtureFit
 from mmstats.records.several import MixtureRecord
 from mmstats.results.adapter import ModelResult
 from mmstats.results.base import Result
 from mmstats.results.segment_plots import convergence_plot, responsibility_plot
 from mmstats.results.several import SeveralModels
+from mmstats.runtime.lazy import settle
 from mmstats.scoring.model import require_given
 from mmstats.summaries import troubles
 from mmstats.summaries.mixture import summarise_mixture
@@ -214,34 +213,27 @@ class MixtureResult(SeveralModels[MixtureRecord, MixtureFit]):
         if response is None:
             response = self.design.has_response(frame)
         encoded = self._encode(frame, unseen=unseen, response=response, **given)
-        members = None if encoded.groups is None else self._members(frame, encoded, given.get("groups"))
+        members = None if encoded.groups is None else self._group_codes(frame, encoded, given.get("groups"))
         return self._shares(encoded, members)
 
     def _summary(self) -> Summary:
         return summarise_mixture(self.record, self.tidy())
 
     def _model(self, m: int) -> ComponentResult:
-        return ComponentResult(self.record.single(m))
+        record = self.record.single(m)
+        if self.training:
+            # A component has no rows, so no lazy part of its record may hold them.
+            record = settle(replace(record, development=None))
+        return ComponentResult(record)
 
     def glance(self) -> pd.DataFrame:
         """One row. ``statistic`` and ``pvalue`` test "one model would do" against two."""
-        names = (
-            "n_models",
-            "nobs",
-            "llf",
-            "aic",
-            "bic",
-            "log_evidence",
-            "converged",
-            "edf",
-            "weakly_identified",
-        )
-        row = {name: getattr(self, name) for name in names} | {"statistic": np.nan, "pvalue": np.nan}
-        for first in self.record.tests[:1]:
-            row |= {"statistic": first.test.statistic, "pvalue": np.exp(first.test.log_p)}
-        return pd.DataFrame([row])
+        names = ("n_models", "nobs", "llf", "aic", "bic", "log_evidence", "converged", "edf")
+        row = {name: getattr(self, name) for name in (*names, "weakly_identified")}
+        test = self.record.tests[0].test if self.record.tests else HypothesisTest()
+        return pd.DataFrame([row | {"statistic": test.statistic, "pvalue": np.exp(test.log_p)}])
 
-    def _members(self, frame: pd.DataFrame, encoded: Encoded, groups: Any) -> Ints | None:
+    def _group_codes(self, frame: pd.DataFrame, encoded: Encoded, groups: Any) -> Ints | None:
         """A code for each row's group, new ones included. A row without a group is one by itself."""
         grouping, codes = self.design.grouping, encoded.groups
         assert grouping is not None
@@ -251,8 +243,8 @@ class MixtureResult(SeveralModels[MixtureRecord, MixtureFit]):
         by = list(grouping.columns) if groups is None else groups
         named = isinstance(by, str) or (isinstance(by, list) and all(name in frame.columns for name in by))
         keys = pd.DataFrame(frame[by] if named else np.asarray(by))
-        found = keys.groupby(list(keys.columns), sort=False).ngroup().to_numpy(dtype=float)
-        return np.where(np.isnan(found), len(found) + np.arange(len(found)), found).astype(np.intp)
+        numbers = keys.groupby(list(keys.columns), sort=False).ngroup().to_numpy(dtype=float)
+        return np.where(np.isnan(numbers), len(numbers) + np.arange(len(numbers)), numbers).astype(np.intp)
 
     def _band(self, encoded: Encoded) -> Band:
         return mean_band(self.record.unpruned, self.record.joint, encoded)
@@ -271,6 +263,7 @@ class MixtureResult(SeveralModels[MixtureRecord, MixtureFit]):
         )
 
     def _shares(self, encoded: Encoded, members: Ints | None = None) -> pd.DataFrame:
+        """Each row's probability of each model. Rows with one code in ``members`` are judged together."""
         shares = posterior_membership(self.record.scoring, self.record.dispersions, encoded, members)
         return pd.DataFrame(shares.T, encoded.index, self.labels)
 

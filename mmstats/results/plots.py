@@ -1,6 +1,6 @@
-"""The plots of any result's coefficients and terms.
+"""The plots that every result has: of its coefficients and terms, and of predictions against outcomes.
 
-Plots of a result's predictions against the outcomes, on its own rows or on new ones.
+Each function here works out the numbers from a result, and `display.plots` draws them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -56,7 +56,9 @@ def coefficient_plot(
     title = f"Unpruned coefficients with {100 - 100 * alpha:g}% intervals"
     if terms is None:
         plain = (scale > 0) & ~shaped_columns(record)
-        shown = columns[plain] if plain.any() else columns[scale > 0] if (scale > 0).any() else columns
+        if not plain.any():
+            plain = scale > 0
+        shown = columns[plain] if plain.any() else columns
         if len(shown) > MOST_TERMS:
             effect = table["estimate"].abs().groupby(table["term"]).max() * scale
             title += f": the {MOST_TERMS} largest of {len(shown):,}"
@@ -93,9 +95,9 @@ def effects_plot(
     if terms is None:
         sizes = table["effect"].abs().groupby(table["term"]).max()
         gains = relevance_table(record)["log_bayes_factor"].reindex(sizes.index).fillna(sizes)
-        table = table[
-            table["term"].isin((gains[sizes > 0] if sizes.any() else gains).nlargest(_MOST_PANELS).index)
-        ]
+        if sizes.any():
+            gains = gains[sizes > 0]
+        table = table[table["term"].isin(gains.nlargest(_MOST_PANELS).index)]
     if "model" not in table:
         table = table.assign(model="")
     elif isinstance(record, MultilevelRecord):
@@ -104,11 +106,11 @@ def effects_plot(
         if record.search:
             sets = record.sets[record.scoring.assignment]
             names = {
-                label: record.describe(np.flatnonzero(sets == own))
-                for label, own in zip(names, record.sets, strict=True)
+                label: record.describe(np.flatnonzero(sets == number))
+                for label, number in zip(names, record.sets, strict=True)
             }
         table = table[table["model"].isin(leaders[: len(COLOURS)])].replace({"model": names})
-    curves = {factor.name for factor in record.design.terms.values() if factor.levels is None}
+    curves = {term.name for term in record.design.terms.values() if term.levels is None}
     return effect_panels(table, curves, f"Effect on the {record.family.link} scale", ax)
 
 
@@ -173,7 +175,7 @@ def _series(result: Viewed[Record], data: Any) -> dict[str, performance.Scored]:
     return {"model": _rates(result, data)[0]}
 
 
-def _where(data: Any) -> str:
+def _which_rows(data: Any) -> str:
     return "on the training rows" if data is None else "on the rows given"
 
 
@@ -187,16 +189,18 @@ def require_binomial(family: Family) -> None:
 
 def calibration_plot(result: Viewed[Record], ax: Target, data: Any = None, bins: int = 10) -> Any:
     series = _series(result, data)
-    return performance.calibration(series, f"Calibration {_where(data)}", require_whole("bins", bins), ax)
+    return performance.calibration(
+        series, f"Calibration {_which_rows(data)}", require_whole("bins", bins), ax
+    )
 
 
 def roc_plot(result: Viewed[Record], ax: Target, data: Any = None) -> Any:
     require_binomial(result.record.family)
-    return performance.roc(_series(result, data), f"ROC curve {_where(data)}", ax)
+    return performance.roc(_series(result, data), f"ROC curve {_which_rows(data)}", ax)
 
 
 def lift_plot(result: Viewed[Record], ax: Target, data: Any = None) -> Any:
-    return performance.lift(_series(result, data), f"Lift {_where(data)}", ax)
+    return performance.lift(_series(result, data), f"Lift {_which_rows(data)}", ax)
 
 
 def residual_plot(result: Viewed[Record], ax: Target, data: Any = None) -> Any:
@@ -204,7 +208,7 @@ def residual_plot(result: Viewed[Record], ax: Target, data: Any = None) -> Any:
     repeats = weights_of(rows.encoded).rows
     variance = np.maximum(result.record.family.variance(predicted), 1e-300)
     pearson = (observed - predicted) * np.sqrt(weight / repeats / variance)
-    return performance.residuals(predicted, pearson, repeats, f"Residuals {_where(data)}", ax)
+    return performance.residuals(predicted, pearson, repeats, f"Residuals {_which_rows(data)}", ax)
 
 
 def actual_plot(result: Viewed[Record], ax: Target, by: Any = None, data: Any = None, bins: int = 10) -> Any:
@@ -217,14 +221,17 @@ def actual_plot(result: Viewed[Record], ax: Target, by: Any = None, data: Any = 
     scored, rows = _rates(result, data)
     values = rows.column(by, "by")
     codes, names, ordered = bands(values, scored.weight, require_whole("bins", bins))
-    title = f"Actual against expected {_where(data)}"
+    title = f"Actual against expected {_which_rows(data)}"
     return _banded(result, scored, {}, codes, names, (title, str(values.name or "")), ax, ordered)
 
 
 def decile_plot(result: Viewed[Record], ax: Target, data: Any = None, bins: int = 10) -> Any:
     scored = _rates(result, data)[0]
     codes = performance.equal_bins(scored, require_whole("bins", bins))
-    labels = f"Lift {_where(data)}", f"Bands of equal {_size_name(result.record).lower()}, by the prediction"
+    labels = (
+        f"Lift {_which_rows(data)}",
+        f"Bands of equal {_size_name(result.record).lower()}, by the prediction",
+    )
     return _banded(result, scored, {}, codes, range(1, codes.max() + 2), labels, ax)
 
 
@@ -235,36 +242,28 @@ def double_lift_plot(
     scored = per_exposure(plain, family, rows.encoded.offset)
     if other is None:
         theirs = np.average(scored.predicted, weights=scored.weight) * plain.predicted / scored.predicted
+    elif hasattr(other, "record"):
+        theirs = other.predict(rows.frame, unseen="pooled").to_numpy(float)
     else:
-        theirs = (
-            other.predict(rows.frame, unseen="pooled")
-            if hasattr(other, "record")
-            else rows.column(other, "other")
-        ).to_numpy(float)
+        theirs = rows.column(other, "other").to_numpy(float)
     if not ((theirs > 0) & (plain.predicted > 0)).all():
         raise UnavailableError(
             "A double lift sorts by the ratio of the predictions, so both must be positive in every row."
         )
     ratio = plain.predicted / theirs
     codes = performance.equal_bins(scored._replace(predicted=ratio), require_whole("bins", bins))
-    names = [format_number(each, 3) for each in pd.Series(ratio).groupby(codes).median()]
-    labels = f"Double lift {_where(data)}", "This model ÷ the other: the median of each band"
-    return _banded(
-        result,
-        scored,
-        {"one rate for all" if other is None else "other model": scored.predicted / ratio},
-        codes,
-        names,
-        labels,
-        ax,
-    )
+    names = [format_number(median, 3) for median in pd.Series(ratio).groupby(codes).median()]
+    labels = f"Double lift {_which_rows(data)}", "This model ÷ the other: the median of each band"
+    rival = {"one rate for all" if other is None else "other model": scored.predicted / ratio}
+    return _banded(result, scored, rival, codes, names, labels, ax)
 
 
 def _size_name(record: Record) -> str:
-    has_exposure = record.family.link.is_multiplicative and (
-        record.design.offsets or {"offset", "exposure"} & record.design.roles.keys()
-    )
-    return "Exposure" if has_exposure else "Weight" if "var_weights" in record.design.roles else "Rows"
+    """What the size of a band of rows is measured in."""
+    offsets, roles = record.design.offsets, record.design.roles
+    if record.family.link.is_multiplicative and (offsets or "offset" in roles or "exposure" in roles):
+        return "Exposure"
+    return "Weight" if "var_weights" in roles else "Rows"
 
 
 def _banded(
@@ -277,12 +276,11 @@ def _banded(
     ax: Target,
     ordered: bool = True,
 ) -> Any:
+    """Draw the mean outcome, the mean prediction and any ``more`` lines over bands of rows. ``codes`` has
+    each row's band, and ``labels`` the title and the label of the x axis."""
     sizes, record = np.bincount(codes, scored.weight).astype(float), result.record
     values = {"actual": scored.observed, "this model" if more else "expected": scored.predicted, **more}
     lines = {name: np.bincount(codes, scored.weight * each) / sizes for name, each in values.items()}
-    what = (
-        f"{record.design.response} per unit of exposure"
-        if (size := _size_name(record)) == "Exposure"
-        else f"Mean of {record.design.response}"
-    )
+    response, size = record.design.response, _size_name(record)
+    what = f"{response} per unit of exposure" if size == "Exposure" else f"Mean of {response}"
     return banded_lines(names, sizes, lines, (*labels, what, size), ax, ordered)

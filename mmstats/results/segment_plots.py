@@ -1,10 +1,7 @@
-"""The plots of the merging and of the tests.
+"""The plots that only results with several models have.
 
-Each group's own estimate of one term, as a meta-analysis shows it.
-
-The forest plot of one coefficient over the groups.
-
-The plots of a mixture's membership and search.
+For groups: the merge tree, the heat map of pairs, the null distribution of their test, and the forest plot of
+each group's own estimate. For a mixture: the responsibilities, and the convergence of its starts.
 """
 
 from dataclasses import replace
@@ -42,26 +39,31 @@ from mmstats.results.plots import Viewed
 from mmstats.runtime.lazy import cached_property
 from mmstats.tables.coefficients import common_inference, pvalue_columns
 
-
-class ComparedModels(Viewed[MultilevelRecord], Protocol):
-    training: Training[MultilevelFit] | None
-
-    @cached_property
-    def comparisons(self) -> pd.DataFrame: ...
-
-
-_HEAT = {
+# What a heat map can show, and its name in the title.
+_HEAT_MAP_VALUES = {
     "pvalue_adjusted": "adjusted p-values",
     "pvalue": "p-values, not adjusted",
     "s_score": "s-scores",
 }
 
 
+class _Multilevel(Viewed[MultilevelRecord], Protocol):
+    training: Training[MultilevelFit] | None
+
+    @cached_property
+    def comparisons(self) -> pd.DataFrame: ...
+
+
+class _Mixture(Viewed[MixtureRecord], Protocol):
+    @property
+    def responsibilities(self) -> pd.DataFrame: ...
+
+
 def tree_plot(result: Viewed[MultilevelRecord], ax: Target) -> Any:
     record = result.record
     if record.overall is None or not (record.tree or record.options.merge in ("pairwise", "clique")):
         raise UnavailableError("No groups could be merged, so there is no tree. Plot 'coefficients' instead.")
-    names = result.record.group_names(range(len(record.assignment)))
+    names = record.group_names(range(len(record.assignment)))
     if record.tree is None:
         title, nodes = "Merges, with the p-value of each", _merge_nodes(record)
     else:
@@ -72,7 +74,7 @@ def tree_plot(result: Viewed[MultilevelRecord], ax: Target) -> Any:
             else Node(tuple(pair))
             for at, pair in enumerate(record.tree.children.tolist(), len(names))
         ]
-        title = f"Merge tree, with adjusted p-values: bold ones are below {result.record.options.alpha:g}"
+        title = f"Merge tree, with adjusted p-values: bold ones are below {record.options.alpha:g}"
         if rejoined := sum(step.action == "merge" for step in record.steps):
             title += f"\n{count_of(rejoined, 'pair')} of branches then merged, and so share a label"
     return merge_tree(names, record.assignment.tolist(), record.scoring.labels, nodes, title, ax)
@@ -88,9 +90,9 @@ def _merge_nodes(record: MultilevelRecord) -> list[Node]:
 
 
 def heat_map_plot(
-    result: ComparedModels, ax: Target, value: str = "pvalue_adjusted", between: str = "models"
+    result: _Multilevel, ax: Target, value: str = "pvalue_adjusted", between: str = "models"
 ) -> Any:
-    require_choice("value", value, _HEAT)
+    require_choice("value", value, _HEAT_MAP_VALUES)
     require_choice("between", between, ("models", "groups"))
     names, blocks = result.record.scoring.labels, []
     if between == "groups":
@@ -98,7 +100,7 @@ def heat_map_plot(
         order, blocks = list(sum(parts, ())), list(map(len, parts))
         names = result.record.group_names(order)
     if len(names) < 2:
-        advice = " Pass between='groups'." * (between == "models")
+        advice = " Pass between='groups'." if between == "models" else ""
         raise UnavailableError(f"There is only one {between[:-1]}, so there are no pairs to show.{advice}")
     if len(names) > MOST_LABELS:
         raise LimitError(
@@ -113,7 +115,9 @@ def heat_map_plot(
     matrix = np.full((len(names), len(names)), np.nan)
     logs = -pairs["statistic"] / 2 if value == "s_score" else pairs[f"log_{value}"]
     matrix[first, second] = matrix[second, first] = logs
-    title = f"Pairs of {between}: {_HEAT[value]}" + "; a frame is a model" * bool(blocks)
+    title = f"Pairs of {between}: {_HEAT_MAP_VALUES[value]}"
+    if blocks:
+        title += "; a frame is a model"
     alpha = None if value == "s_score" else result.record.options.alpha
     return heat_map(matrix, names, title, alpha=alpha, blocks=blocks, ax=ax)
 
@@ -121,52 +125,56 @@ def heat_map_plot(
 def _group_pairs(training: Training[MultilevelFit] | None, order: list[int]) -> dict[str, np.ndarray]:
     if training is None:
         raise needs_rows("Testing all pairs of groups")
-    outcomes = training.fit.tests.whole.run([((i,), (j,)) for i, j in combinations(order, 2)])
-    return pvalue_columns(with_holm(outcomes))
+    tests = training.fit.tests.whole.run([((i,), (j,)) for i, j in combinations(order, 2)])
+    return pvalue_columns(with_holm(tests))
 
 
 def null_plot(result: Viewed[MultilevelRecord], ax: Target) -> Any:
-    record, outcome = result.record, result.record.deciding_test
-    if np.isnan(outcome.log_p):
+    record, test = result.record, result.record.deciding_test
+    if np.isnan(test.log_p):
         raise UnavailableError("There are too few groups or rows to test, so there is no null to plot.")
     subject = "One model"
     if record.slopes_first:
-        subject = "One intercept" if outcome is record.roots[0] else "One set of slopes"
-    title = f"{subject} for all groups: p = {format_probability(outcome.log_p)}"
-    if np.isnan(outcome.df_resid):
+        subject = "One intercept" if test is record.roots.intercepts else "One set of slopes"
+    title = f"{subject} for all groups: p = {format_probability(test.log_p)}"
+    if np.isnan(test.df_resid):
         title += f"\nThe p-value is from the {record.options.null} null, which this curve approximates"
-    df_resid = outcome.df_resid if np.isfinite(outcome.df_resid) else None
-    return null_density(outcome.statistic, outcome.df, df_resid, record.options.alpha, title, ax)
+    df_resid = test.df_resid if np.isfinite(test.df_resid) else None
+    return null_density(test.statistic, test.df, df_resid, record.options.alpha, title, ax)
 
 
-def fit_term_alone(
+def _fit_term_alone(
     problem: Problem, coefs: Floats, term: int, cov_type: str
 ) -> tuple[list[UnprunedFit], Floats, Floats]:
-    """Each group fits its intercept and one of the user's terms, with the other columns held at its
-    ``coefs``. Also the matrix that turns such a fit into the user's coefficients, and what each group's held
-    columns add to those."""
+    """Fit each group's intercept and one span, with the other working columns held at ``coefs`` (groups ×
+    columns).
+
+    Returns the fits, the matrix that puts one into the user's units, and what each group's held columns add
+    to the user's coefficients.
+    """
     basis = problem.basis
-    own = working_columns(basis, {term})
-    held = coefs * ~np.isin(np.arange(basis.width), own)
-    rows = MappedRows(ShiftedRows(problem.rows, held), partial(Block.select, columns=own))
-    narrow = replace(basis, matrix=basis.matrix[:, own], to_user=basis.to_user[:, own])
+    free = working_columns(basis, {term})
+    held = coefs * ~np.isin(np.arange(basis.width), free)
+    rows = MappedRows(ShiftedRows(problem.rows, held), partial(Block.select, columns=free))
+    narrow = replace(basis, matrix=basis.matrix[:, free], to_user=basis.to_user[:, free])
     # The other terms were estimated from all the groups, so their errors count for little.
     problem = replace(problem, rows=rows, basis=narrow, offset_cov=None, offset_edf=0.0, has_curves=False)
     return fit_unpruned(problem, rows.apart, cov_type=cov_type)[0], narrow.to_user, basis.user_coefs(held)
 
 
-def forest_plot(result: Any, ax: Target, term: str | None = None, alpha: float = 0.05) -> Any:
-    record: MultilevelRecord = result.record
+def forest_plot(result: _Multilevel, ax: Target, term: str | None = None, alpha: float = 0.05) -> Any:
+    """Each group's own estimate of one coefficient, and the common effect, as a meta-analysis shows them."""
+    record = result.record
     if (training := result.training) is None:
         raise needs_rows("A forest plot")
     if (size := len(record.assignment)) > MOST_LABELS:
         raise LimitError(
             f"A forest plot takes at most {MOST_LABELS} groups, not {size:,}. Plot 'coefficients'."
         )
-    column, totals, family = _column(record, term), record.totals, record.family
+    column, totals, family = _forest_column(record, term), record.totals, record.family
     t = int(record.per_column(range(len(record.term_names)))[column])
     coefs = np.array([model.coefs for model in training.fit.models])[record.assignment]
-    fits, to_user, held = fit_term_alone(training.problem, coefs, t, training.fit.cov_type)
+    fits, to_user, held = _fit_term_alone(training.problem, coefs, t, training.fit.cov_type)
     row, rows = to_user[column], list[tuple[Any, ...]]()
     for fit, rest, name, events, count in zip(
         fits, held[:, column], record.group_names(range(size)), totals.events, totals.count, strict=True
@@ -188,50 +196,35 @@ def forest_plot(result: Any, ax: Target, term: str | None = None, alpha: float =
     ]
     log_p, ratio = record.terms()[t].log_p, family.ratio_names.get(family.link)
     title = f"{record.design.columns[column]} in each group alone"
-    title += (
-        ""
-        if np.isnan(log_p)
-        else f"\nHeterogeneity of {record.term_names[t]}: p = {format_probability(log_p)}"
-    )
-    labels = (
-        title,
-        f"{ratio or 'Coefficient'} ({100 - 100 * alpha:g}% CI)",
-        "Events / rows" if counted else "Rows",
-    )
-    return forest(table, labels, bool(ratio), ax)
+    if not np.isnan(log_p):
+        title += f"\nHeterogeneity of {record.term_names[t]}: p = {format_probability(log_p)}"
+    xlabel = f"{ratio or 'Coefficient'} ({100 - 100 * alpha:g}% CI)"
+    return forest(table, (title, xlabel, "Events / rows" if counted else "Rows"), bool(ratio), ax)
 
 
-def _column(record: MultilevelRecord, name: str | None) -> int:
-    """By default, the first of the term that is likeliest to vary."""
+def _forest_column(record: MultilevelRecord, name: str | None) -> int:
+    """The column that ``name`` stands for or, by default, the first of the term likeliest to vary."""
     design = record.design
     owners = record.per_column(record.term_names).tolist()
-    shaped = set(
-        design.layout.columns_of(
-            {code for code, each in design.layout.terms.items() if each.is_shaped and each.n_cells > 2}
-        )
-    )
+    codes = {code for code, term in design.layout.terms.items() if term.is_shaped and term.n_cells > 2}
+    shaped = set(design.layout.columns_of(codes))
     slopes = [j for j, owner in enumerate(owners) if owner != "Intercept" and j not in shaped]
     if name is None:
         if not slopes:
             raise UnavailableError("A forest plot shows a plain coefficient, and the formula has none.")
         log_p = record.per_column([np.nan_to_num(test.log_p, nan=1) for test in record.terms()])
-        found = [min(slopes, key=log_p.__getitem__)]
+        matches = [min(slopes, key=log_p.__getitem__)]
     else:
-        found = [j for j in slopes if design.columns[j] == name] or [j for j in slopes if owners[j] == name]
-    if len(found) != 1:
+        matches = [j for j in slopes if design.columns[j] == name] or [j for j in slopes if owners[j] == name]
+    if len(matches) != 1:
         raise OptionError(
             "A forest plot shows one coefficient. Pass term= as one of "
-            f"{list_names(design.columns[j] for j in found or slopes)}."
+            f"{list_names(design.columns[j] for j in matches or slopes)}."
         )
-    return found[0]
+    return matches[0]
 
 
-class SharedOut(Viewed[MixtureRecord], Protocol):
-    @property
-    def responsibilities(self) -> pd.DataFrame: ...
-
-
-def responsibility_plot(result: SharedOut, ax: Target) -> Any:
+def responsibility_plot(result: _Mixture, ax: Target) -> Any:
     record, shares = result.record, result.record.scoring.membership
     if shares is None:
         return responsibilities(result.responsibilities.to_numpy(), record.scoring.labels, None, ax)
@@ -239,12 +232,13 @@ def responsibility_plot(result: SharedOut, ax: Target) -> Any:
 
 
 def convergence_plot(result: Viewed[MixtureRecord], ax: Target) -> Any:
-    starts = [start for start in result.record.starts if len(start.trace) and np.isfinite(start.trace).all()]
+    record = result.record
+    starts = [start for start in record.starts if len(start.trace) and np.isfinite(start.trace).all()]
     if not starts:
-        if not len(result.record.trace):
+        if not len(record.trace):
             raise UnavailableError("This mixture took no steps, so there is no convergence to plot.")
-        return convergence([result.record.trace], "Convergence of the fit", ax)
-    size = min({start.components for start in starts}, key=lambda size: abs(size - len(result.record.models)))
+        return convergence([record.trace], "Convergence of the fit", ax)
+    size = min({start.components for start in starts}, key=lambda size: abs(size - len(record.models)))
     traces = [np.asarray(start.trace) for start in starts if start.components == size]
     return convergence(
         traces, f"Convergence of {count_of(len(traces), 'start')} with {size:,} components", ax

@@ -1,7 +1,4 @@
-"""What the results with several models share.
-
-The result of a fit with groups.
-"""
+"""What the results with several models share, and the result of a fit with groups."""
 
 import math
 from abc import abstractmethod
@@ -48,6 +45,8 @@ from mmstats.tables.matching import chosen_columns, layout_coding
 
 R = TypeVar("R", bound=SeveralRecord)
 F = TypeVar("F", bound=MultilevelFit | MixtureFit)
+# Of pairs of models times terms, in one table.
+_MAX_TERM_TESTS = 50_000
 
 
 class SeveralModels(Result[R, F]):
@@ -100,16 +99,18 @@ class SeveralModels(Result[R, F]):
         return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)
 
     def _each_inferred(self, what: str) -> dict[str, Inferred]:
-        return {label: model._each_inferred(what)["M1"] for label, model in self.models.items()}
+        # The rating table reads the totals of all the rows, which a component's own record lacks.
+        development = self.record.development
+        return {
+            label: Inferred(replace(model.record, development=development), model.inference, None)
+            for label, model in self.models.items()
+        }
 
     @abstractmethod
     def _model(self, m: int) -> ModelResult: ...
 
     @abstractmethod
     def _summary(self) -> Summary: ...
-
-
-MAX_TERM_TESTS = 50_000
 
 
 class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelFit]):
@@ -243,16 +244,15 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelFit]):
             return self.comparisons.copy()
         coding = layout_coding(self.design.layout)
         chosen = chosen_columns([coding], terms)
-        return self._compare_columns({"": [j for j, key in enumerate(coding.keys) if key in chosen]}).drop(
-            columns="term"
-        )
+        columns = [j for j, key in enumerate(coding.keys) if key in chosen]
+        return self._compare_columns({"": columns}).drop(columns="term")
 
     @cached_property
     def differences(self) -> pd.DataFrame:
         """A row for each pair of models and each term. ``pvalue_adjusted`` allows for the whole table, and
         for the merging."""
         return self._compare_columns(
-            {term.name: list(range(term.start, term.stop)) for term in self.design.spans}
+            {span.name: list(range(span.start, span.stop)) for span in self.design.spans}
         )
 
     def power(self, difference: float | None = None, power: float = 0.8) -> pd.DataFrame:
@@ -269,11 +269,12 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelFit]):
             raise OptionError(
                 f"power={power} is reached with no difference at all. Ask for more than {alpha}."
             )
+        names = ["level", "slopes"]
         if difference is not None:
             require_positive("difference", difference)
+            names += ["power", "rows_needed"]
         listed, values = self.record.power.detectable(power, difference)
         table = self.assignment.to_frame().assign(rows=self.record.totals.count)
-        names = ["level", "slopes"] + ["power", "rows_needed"] * (difference is not None)
         return table.assign(**dict(zip(names, values.T, strict=False)))[listed]
 
     @property
@@ -319,34 +320,29 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelFit]):
             name: getattr(self, name) for name in ("nobs", "llf", "deviance", "log_evidence", "converged")
         }
         row["edf"] = self.record.edf + self.record.level_edf
-        return pd.DataFrame(
-            [
-                row
-                | self.overall[["statistic", "df", "df_resid", "pvalue"]].to_dict()
-                | {"n_slope_sets": self.n_slope_sets}
-            ]
-        )
+        row |= self.overall[["statistic", "df", "df_resid", "pvalue"]].to_dict()
+        return pd.DataFrame([row | {"n_slope_sets": self.n_slope_sets}])
 
     @cached_property
     def _pairs(self) -> Comparisons:
         if (pairs := self.record.pairs()) is not None:
             return Comparisons.of(pairs)
-        rows = self._training(f"Testing all pairs of {self.n_models} models")
-        return compare_pairs(rows.fit, bool(self.options.merge))
+        training = self._training(f"Testing all pairs of {self.n_models} models")
+        return compare_pairs(training.fit, bool(self.options.merge))
 
     def _compare_columns(self, terms: dict[str, list[int]]) -> pd.DataFrame:
         """A row for each pair of models and each of these named lists of columns."""
-        n_pairs, names, found = math.comb(self.n_models, 2), self.design.columns, []
-        if n_pairs * len(terms) > MAX_TERM_TESTS:
+        n_pairs, names, pairs = math.comb(self.n_models, 2), self.design.columns, []
+        if n_pairs * len(terms) > _MAX_TERM_TESTS:
             raise LimitError(
                 f"{self.n_models:,} models make {n_pairs * len(terms):,} tests of terms, and the limit is "
-                f"{MAX_TERM_TESTS:,}. See heterogeneity, or pass the models that matter to mmstats.compare."
+                f"{_MAX_TERM_TESTS:,}. See heterogeneity, or pass the models that matter to mmstats.compare."
             )
         if n_pairs:
-            rows = self._training("Testing terms")
+            training = self._training("Testing terms")
             intercept = names.index("Intercept") if "Intercept" in names else None
-            found = compare_columns(rows.fit, list(terms.values()), intercept, bool(self.options.merge))
-        table = comparison_table(found, self.labels, of_groups=True)
+            pairs = compare_columns(training.fit, list(terms.values()), intercept, bool(self.options.merge))
+        table = comparison_table(pairs, self.labels, of_groups=True)
         table.insert(2, "term", list(terms) * n_pairs)
         return table
 

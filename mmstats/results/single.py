@@ -21,7 +21,8 @@ from mmstats.inference.wald import Wald, intervals, log_pvalues
 from mmstats.models.single import SingleFit
 from mmstats.records.record import SingleRecord
 from mmstats.results.base import Result
-from mmstats.runtime.lazy import NOTHING, Lazy, cached_property
+from mmstats.runtime.lazy import NOTHING, Lazy, cached_property, settle
+from mmstats.scoring.snapshot import Development
 from mmstats.summaries import troubles
 from mmstats.summaries.journal import with_ratios
 from mmstats.summaries.single import summarise_model
@@ -38,13 +39,15 @@ class SingleResult(Result[SingleRecord, SingleFit]):
         model = record.model
         self.params = pd.Series(record.scoring.coefs[0], _as_index(record.design.columns).copy(), copy=True)
         self.scale, self.nobs = model.diagnostics.dispersion, int(model.lines)
-        self.df_model = round(model.edf + record.level_edf * (record.groups is None), 9) - 1
+        # Random intercepts belong to the whole fit, and not to one of its models.
+        edf = model.edf + record.level_edf if record.groups is None else model.edf
+        self.df_model = round(edf, 9) - 1
         self.df_resid = model.rows - self.df_model - 1
 
     def __repr__(self) -> str:
         return f"<ModelResult {self.design.formula!r}: {self.record.family.name}, {self.nobs:,} rows>"
 
-    @property
+    @cached_property
     def cov_type(self) -> str:
         estimate = self.record.model.estimate()
         return estimate.cov_type if estimate else self.options.cov_type or "nonrobust"
@@ -79,12 +82,11 @@ class SingleResult(Result[SingleRecord, SingleFit]):
             unpruned=NOTHING,
             alone=NOTHING,
         )
-        record = replace(
-            record,
-            scoring=record.scoring.with_one(estimate.coefs),
-            models=(model,),
-            development=record.development and replace(record.development, snapshot=NOTHING),
-        )
+        scoring = record.scoring.with_one(estimate.coefs)
+        # The record's development figures are those of the shrunken coefficients. New ones need the rows.
+        sample = self.training.sample if self.training else None
+        development = None if sample is None else Development.of(scoring, sample)
+        record = replace(record, scoring=scoring, models=(model,), development=development)
         return type(self)(record, self.training and replace(self.training, fit=self.training.fit.unpruned()))
 
     @property
@@ -137,8 +139,14 @@ class SingleResult(Result[SingleRecord, SingleFit]):
 
     @property
     def _null(self) -> Diagnostics:
-        """Those of the model without features, which a mixture's component lacks."""
+        """The diagnostics of the model without features. A mixture's component has none."""
         return self.record.model.null() or self._training("The null model").fit.null().diagnostics
+
+    def _to_keep(self) -> SingleRecord:
+        if self.training and self.record.groups is not None:
+            # The development figures are of all the groups' rows, and stay with the whole fit.
+            return settle(replace(self.record, development=None))
+        return super()._to_keep()
 
     def _own_rows(self) -> Ints | None:
         if self.record.groups is None:
@@ -173,11 +181,10 @@ def tidy_models(models: Sequence[SingleResult], alpha: float, exponentiate: bool
     tested = np.array([bool(record.estimates) for record in records])
     values = np.full((len(names), len(models) * len(columns)), np.nan)
     if tests := [model.inference for model in compress(models, tested)]:
-        own = (
-            np.concatenate([getattr(test, name) for test in tests]) for name in ("params", "bse", "tvalues")
-        )
         values[:, np.repeat(tested, len(columns))] = [
-            *own,
+            np.concatenate([test.params for test in tests]),
+            np.concatenate([test.bse for test in tests]),
+            np.concatenate([test.tvalues for test in tests]),
             np.exp(log_pvalues(tests)),
             *intervals(tests, alpha).T,
         ]

@@ -93,3 +93,9 @@ def test_intervals_for_new_values_need_their_weights(data, options):
     if options:
         with pytest.raises(OptionError, match=r"tidy\(alpha\)"):
             result.summary(alpha=0.1)
+
+
+def test_cov_type_can_be_set_as_in_statsmodels():
+    result = mmstats.fit("y ~ x", {"x": [1, 2, 3, 4, 5, 6], "y": [1.0, 2.5, 2.8, 4.4, 4.9, 6.3]})
+    result.cov_type = "HC0"
+    assert result.cov_type == "HC0"
