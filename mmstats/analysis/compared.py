@@ -24,8 +24,8 @@ from mmstats.inference.contrasts import (
     OwnSandwich,
     Sandwich,
     cluster_grams,
+    has_few_clusters,
     unknown_directions,
-    worth_listing,
 )
 from mmstats.inference.estimate import Estimate, dense
 from mmstats.records.building import plain_estimate
@@ -34,7 +34,13 @@ from mmstats.results.adapter import ModelResult
 from mmstats.results.base import Result
 from mmstats.runtime.lazy import cached_property
 from mmstats.similarity import Gaussian
-from mmstats.tables.matching import Coding, formulaic_coding, layout_coding, patsy_coding, plain_coding
+from mmstats.tables.matching import (
+    MatchableDesign,
+    matchable_from_formulaic,
+    matchable_from_layout,
+    matchable_from_names,
+    matchable_from_patsy,
+)
 
 _LINEAR = (OLS, WLS, GLS)
 _DISCRETE_LINKS = {
@@ -55,13 +61,13 @@ _ROUNDING = 1e-9
 class Fitted:
     """A fit or a Gaussian, in the form in which it is compared. A field that is None is unknown.
 
-    ``coding`` says what each coefficient means. A Gaussian that is not ``named`` is matched by position.
+    ``matchable`` says what each coefficient means. A Gaussian that is not ``named`` is matched by position.
     ``centre`` is the average row of the design matrix, and ``variance`` the residual variance of a linear
     model with the usual covariance.
     """
 
     compared: ComparedEstimate
-    coding: Coding
+    matchable: MatchableDesign
     named: bool = True
     link: str | None = None
     response: str | None = None
@@ -118,7 +124,7 @@ def _read_gaussian(gaussian: Gaussian) -> Fitted:
         1 / np.sqrt(np.where(known & (variances > 0), variances, 1)),
     )
     return Fitted(
-        compared, plain_coding(gaussian.names or range(len(known))), named=gaussian.names is not None
+        compared, matchable_from_names(gaussian.names or range(len(known))), named=gaussian.names is not None
     )
 
 
@@ -138,7 +144,7 @@ def _read_record(record: SingleRecord, estimate: Estimate) -> Fitted:
     df = np.inf if sandwich or not estimate.df else estimate.df
     return Fitted(
         ComparedEstimate(estimate.coefs, cov, unknown, columns.sizes, df, sandwich),
-        layout_coding(design.layout),
+        matchable_from_layout(design.layout),
         link=record.family.link.name,
         response=design.response,
         event=event and _BOOLEAN_EVENTS.get(event, event),
@@ -214,13 +220,13 @@ def _link(result: Any, label: str) -> str:
     return _DISCRETE_LINKS[type(model)]
 
 
-def _coding(model: Any, width: int) -> Coding:
+def _coding(model: Any, width: int) -> MatchableDesign:
     spec = getattr(model.data, "model_spec", None) or getattr(model.data.orig_exog, "design_info", None)
     if getattr(spec, "term_codings", None):
-        return patsy_coding(spec, getattr(model.data, "frame", None))
+        return matchable_from_patsy(spec, getattr(model.data, "frame", None))
     if getattr(spec, "structure", None):
-        return formulaic_coding(spec)
-    return plain_coding(model.exog_names[:width])
+        return matchable_from_formulaic(spec)
+    return matchable_from_names(model.exog_names[:width])
 
 
 def _response_and_event(model: Any, link: str) -> tuple[str | None, str | None]:
@@ -284,7 +290,7 @@ def _statsmodels_sandwich(result: Any, rows: float, rank: int) -> Sandwich | Non
             correction = rows / max(rows - rank, 1) if kind == "hc1" else None
     else:
         return Sandwich(rows / (1 + (settings.get("maxlags") or 0)), rank)
-    if model.exog is None or not worth_listing(units, model.exog.shape[1]):
+    if model.exog is None or not has_few_clusters(units, model.exog.shape[1]):
         return Sandwich(units, rank, correction)
     grams = cluster_grams(model.exog * np.sqrt(_information_weights(result))[:, None], codes)[1]
     return Sandwich.of(grams, np.ones(len(grams)), correction)

@@ -29,9 +29,9 @@ from mmstats.results.adapter import ModelResult
 from mmstats.results.base import Result
 from mmstats.results.mixture import ComponentResult
 from mmstats.similarity import Gaussian
-from mmstats.tables.anova import CHOSEN, anova_table, test_of, without_columns
+from mmstats.tables.anova import CHOSEN_BY_RESPONSE, anova_table, columnless_term_tests, contrast_test
 from mmstats.tables.coefficients import comparison_table
-from mmstats.tables.matching import chosen_columns, clash, spelling
+from mmstats.tables.matching import column_keys_of_terms, mismatch_reason, spelling
 
 Terms = str | Iterable[str] | None
 
@@ -92,7 +92,7 @@ def compare(
     models, labels = _labelled(results, names)
     fits = [read_fit(model, str(label), equal_variance) for model, label in zip(models, labels, strict=True)]
     _check_coded(models, terms)
-    chosen = None if terms is None else chosen_columns([fit.coding for fit in fits], terms)
+    chosen = None if terms is None else column_keys_of_terms([fit.matchable for fit in fits], terms)
     pairs = list(combinations(range(len(fits)), 2))
     tests = [
         _test(fits[i], fits[j], chosen, f"{labels[i]} and {labels[j]}", equal_variance) for i, j in pairs
@@ -175,7 +175,7 @@ def _labelled(results: Sequence[Any], names: Sequence[Any] | None) -> tuple[list
 def _match_two(results: Sequence[Any], terms: Terms) -> _Matched:
     _check_coded(results, terms)
     first, second = read_fit(results[0], "The first model"), read_fit(results[1], "The second model")
-    chosen = None if terms is None else chosen_columns([first.coding, second.coding], terms)
+    chosen = None if terms is None else column_keys_of_terms([first.matchable, second.matchable], terms)
     return _match(first, second, chosen, "The two models")
 
 
@@ -184,12 +184,12 @@ def _match(first: Fitted, second: Fitted, chosen: set[str] | None, both: str) ->
     them. Messages call the two fits ``both``."""
     _refuse_other_outcomes(first, second, both)
     if not (first.named and second.named):
-        if len(first.coding.columns) != len(second.coding.columns):
+        if len(first.matchable.columns) != len(second.matchable.columns):
             raise DataError(f"{both} differ in their numbers of coefficients. Give each Gaussian names.")
-        coding = (first if first.named else second).coding
-        first, second = replace(first, coding=coding), replace(second, coding=coding)
-    others = set(second.coding.keys)
-    keys = [key for key in first.coding.keys if key in others]
+        coding = (first if first.named else second).matchable
+        first, second = replace(first, matchable=coding), replace(second, coding=coding)
+    others = set(second.matchable.keys)
+    keys = [key for key in first.matchable.keys if key in others]
     tested = np.array([chosen is None or key in chosen for key in keys], dtype=bool)
     if not tested.any():
         among = "" if chosen is None else " among those terms"
@@ -197,7 +197,8 @@ def _match(first: Fitted, second: Fitted, chosen: set[str] | None, both: str) ->
             f"{both} share no coefficient{among}. Coefficients are matched by name: check the names."
         )
     into_first, into_second = (
-        np.eye(len(fit.coding.keys))[[fit.coding.keys.index(key) for key in keys]] for fit in (first, second)
+        np.eye(len(fit.matchable.keys))[[fit.matchable.keys.index(key) for key in keys]]
+        for fit in (first, second)
     )
     pair = Pair(first.compared, second.compared, into_first, into_second)
     contrasts = np.eye(len(keys))
@@ -208,7 +209,7 @@ def _match(first: Fitted, second: Fitted, chosen: set[str] | None, both: str) ->
             contrasts[at] = pair.intercept(row)
             tested[at] = abs(contrasts[at, at]) > 1e-6
     for key in np.array(keys)[contrasts[tested].any(axis=0)].tolist():
-        if reason := clash(first.coding, second.coding, key):
+        if reason := mismatch_reason(first.matchable, second.matchable, key):
             raise DataError(
                 f"{both} cannot be compared on {key}: {reason}. Or use terms= to test only what it leaves "
                 "alone."
@@ -365,19 +366,21 @@ def _nested_test(small: Result, large: Result, scale: tuple[float, float]) -> Ne
     source, before = large._inferred("anova"), small._inferred("anova")
     _require_same_rows(small, large)
     contrasts = _added_contrasts(small, large)
-    added = without_columns(source)
+    added = columnless_term_tests(source)
     if lost := small.design.coded.keys() - large.design.coded.keys():
         raise OptionError(
             f"only the first has {small.design.coded[min(lost)].expression.name}. Put the smaller fit first."
         )
-    steps = [NestedTest("whole term", added[name]) for name in added.keys() - without_columns(before).keys()]
+    steps = [
+        NestedTest("whole term", added[name]) for name in added.keys() - columnless_term_tests(before).keys()
+    ]
     if groups_test := _test_of_groups(small, large):
         steps.append(groups_test)
     if len(contrasts):
-        steps.append(test_of(source, contrasts, contrasts[:0], scale))
+        steps.append(contrast_test(source, contrasts, contrasts[:0], scale))
     if not steps:
         raise OptionError("they have the same columns, so there is nothing to test.")
-    if len(steps) > 1 or steps[0].kind == CHOSEN:
+    if len(steps) > 1 or steps[0].kind == CHOSEN_BY_RESPONSE:
         raise OptionError(
             "the groups, a factor of many levels, and a term whose bins or spikes the response chose "
             "must each be added whole, in a step of its own."
@@ -450,7 +453,7 @@ def _test_of_groups(small: Result, large: Result) -> NestedTest | None:
     elif set(first.options.vary or ()) == set(second.options.vary or ()):
         test = None
     elif first.options.vary == ("Intercept",):
-        test = second.roots[1]
+        test = second.tests.slopes
     else:
         raise OptionError(
             "vary= must be the same in both, or 'Intercept' in the first. See the larger fit's heterogeneity."

@@ -59,7 +59,7 @@ def column_uses(formula: str, columns: Collection[str], dot: Sequence[str]) -> d
         side = expand(parsed, columns, [name for name in dot if "response" not in uses.get(name, ())])
         kept = {code for term in side.terms for code in term}
         for code, source in side.sources.items():
-            feature = scope.feature(source)
+            feature = scope.parse_term(source)
             use = "factor" if feature.categorical and feature.expression.column else "feature"
             if side.added[code] <= 0:
                 use = "dot" if code in kept else "subtracted"

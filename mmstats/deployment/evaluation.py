@@ -267,8 +267,7 @@ def evaluate(record: Record, new: Any, by: Any, alpha: float, given: Mapping[str
         raise OptionError(
             "evaluate() takes rows in memory. Pass a sample, as new.sample(frac=0.1).compute()."
         )
-    old = record.require_development("evaluate()", with_snapshot=True).snapshot()
-    assert old is not None
+    old = record.require_development("evaluate()").snapshot()
     rows = ScoredRows.of(record.scoring, as_frame(new), unseen="pooled", **given).predictable()
     periods = {}
     if by is not None:

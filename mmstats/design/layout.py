@@ -24,7 +24,7 @@ from mmstats.errors import MAX_DUMMIES, DataError, LimitError, check_columns
 from mmstats.formula.contrasts import LevelCoding, Product, StandIn, code_terms
 from mmstats.formula.expansion import TermCodes
 from mmstats.formula.expression import Expression
-from mmstats.formula.names import Feature
+from mmstats.formula.names import ParsedTerm
 from mmstats.runtime.lazy import cached_property
 from mmstats.runtime.resources import empty_matrix, threaded_map
 from mmstats.terms.base import Term
@@ -85,7 +85,7 @@ class Layout:
         )
 
     @cached_property
-    def term_products(self) -> list[list[Product]]:
+    def span_products(self) -> list[list[Product]]:
         """The products of each span."""
         by_span: list[list[Product]] = [[] for _ in self.spans]
         stops = [span.stop for span in self.spans]
@@ -97,7 +97,7 @@ class Layout:
     def codes_of(self, position: int) -> tuple[str, ...]:
         """The codes of the terms in the span at this position."""
         return tuple(
-            dict.fromkeys(code for product in reversed(self.term_products[position]) for code in product)
+            dict.fromkeys(code for product in reversed(self.span_products[position]) for code in product)
         )
 
     def subset(self, chosen: Sequence[int]) -> "Layout":
@@ -109,7 +109,7 @@ class Layout:
             parents = tuple(places[t] for t in span.parents if t in places)
             spans.append(replace(span, start=len(columns), stop=len(columns) + span.width, parents=parents))
             columns += self.columns[span.start : span.stop]
-        products = tuple(product for t in chosen for product in self.term_products[t])
+        products = tuple(product for t in chosen for product in self.span_products[t])
         terms = {code: self.terms[code] for product in products for code in product}
         return Layout(tuple(columns), tuple(spans), terms, products)
 
@@ -118,7 +118,7 @@ class Layout:
         count = max(map(len, points.values()), default=1)
         return self.assemble(count, lambda code: self.terms[code].at_points(points[code]))
 
-    def main_effect(self, name: str) -> tuple[int, Floats] | None:
+    def factor_contrast(self, name: str) -> tuple[int, Floats] | None:
         """The first column and the contrast (levels × columns) of a factor that has columns to itself.
 
         Unlike `main_effects`, this includes the columns of b alone that patsy puts into the span of y ~ a:b.
@@ -199,7 +199,7 @@ def _fill(column: Floats, product: Product, values: Mapping[str, Any], picks: Se
 
 
 def lay_out(
-    term_codes: Sequence[TermCodes], features: Mapping[str, Feature], terms: Mapping[str, Term]
+    term_codes: Sequence[TermCodes], features: Mapping[str, ParsedTerm], terms: Mapping[str, Term]
 ) -> Layout:
     """The layout of these main effects and interactions, coded as patsy would code them."""
     _check_width(term_codes, terms)
@@ -257,7 +257,7 @@ def _check_width(term_codes: Sequence[TermCodes], terms: Mapping[str, Term]) -> 
 
 
 def _make_spans(
-    slices: Mapping[TermCodes, slice], features: Mapping[str, Feature], terms: Mapping[str, Term]
+    slices: Mapping[TermCodes, slice], features: Mapping[str, ParsedTerm], terms: Mapping[str, Term]
 ) -> tuple[Span, ...]:
     """The spans with their parents. A parent has some of a span's bases, each to no higher a power: x is a
     parent of I(x**2) and of x:z."""

@@ -55,7 +55,7 @@ from mmstats.families import Family, resolve_family
 from mmstats.formula.expansion import TermCodes
 from mmstats.formula.expression import Expression
 from mmstats.formula.lexer import spelt
-from mmstats.formula.names import Feature
+from mmstats.formula.names import ParsedTerm
 from mmstats.formula.tree import Builtin, walk
 from mmstats.options import Control
 from mmstats.runtime.lazy import Lazy
@@ -248,7 +248,7 @@ class _Survey(NamedTuple):
     """The ``features`` and the ``offsets`` with their stateful transforms learned, and then, with an entry
     for each partition, the three results of `_Surveyor.run`."""
 
-    features: Mapping[str, Feature]
+    features: Mapping[str, ParsedTerm]
     offsets: tuple[Expression, ...]
     sizes: Sequence[float]
     groups: Sequence[Any]
@@ -390,7 +390,7 @@ class _Surveyor:
     """The pass that surveys the terms and the groups. Only the ``spiky`` terms may look at the response. The
     survey of an ``optional`` term that cannot be read is None."""
 
-    features: Mapping[str, Feature]
+    features: Mapping[str, ParsedTerm]
     offsets: Sequence[Expression]
     groups: Sequence[str]
     roles: Mapping[str, str]

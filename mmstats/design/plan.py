@@ -13,7 +13,7 @@ from mmstats.families import Family, resolve_family
 from mmstats.formula.expansion import Formula, Side, TermCodes, expand, parse
 from mmstats.formula.expression import Expression
 from mmstats.formula.lexer import Source
-from mmstats.formula.names import Feature, Scope
+from mmstats.formula.names import ParsedTerm, Scope
 from mmstats.terms.curve import SmoothCall
 
 
@@ -32,7 +32,7 @@ class Plan:
     response_name: str
     responses: tuple[Expression, ...]
     offsets: tuple[Expression, ...]
-    features: Mapping[str, Feature]
+    features: Mapping[str, ParsedTerm]
     terms: Mapping[str, tuple[TermCodes, ...]]
     roles: Mapping[str, str]
     group_columns: tuple[str, ...]
@@ -156,13 +156,13 @@ def _side_of_columns(names: Sequence[str]) -> Side:
     return Side(((), *((code,) for code in sources)), sources)
 
 
-def _candidates(names: Sequence[str], scope: Scope, taken: Collection[str]) -> dict[str, Feature]:
+def _candidates(names: Sequence[str], scope: Scope, taken: Collection[str]) -> dict[str, ParsedTerm]:
     """Each candidate of a search as s() of its column, so that its survey has a histogram and keeps its
     gaps."""
     check_columns(len(names), "The list of candidates")
     features = {}
     for name in names:
-        feature = scope.feature(Source.of_column(name))
+        feature = scope.parse_term(Source.of_column(name))
         if name in taken:
             raise OptionError(f"{name!r} is the response, a weight or the like, so it cannot be a candidate.")
         expression = replace(feature.expression, keeps_gaps=True)
@@ -185,11 +185,11 @@ def _gating(gating: Any, scope: Scope, dot: Sequence[str]) -> Side:
     return expand(parsed, scope.columns, dot)
 
 
-def _features(sides: Sequence[Side], scope: Scope, parsed: Formula) -> dict[str, Feature]:
+def _features(sides: Sequence[Side], scope: Scope, parsed: Formula) -> dict[str, ParsedTerm]:
     """The parsed terms that the sides use, by code. Subtracted ones are compiled too, so that a slip such as
     ``. - idd`` is noticed."""
     sources = {code: source for side in reversed(sides) for code, source in side.sources.items()}
-    compiled = {code: scope.feature(source) for code, source in sources.items()}
+    compiled = {code: scope.parse_term(source) for code, source in sources.items()}
     used = {code: compiled[code] for side in sides for term in side.terms for code in term}
     for response in parsed.responses:
         if response.code in used:

@@ -112,7 +112,7 @@ class Problem:
         row_information = family.row_terms(np.array([basis.base]), np.ones(1)).weight
         return totals.weight.sum() * row_information * squares[None]
 
-    def reach(self, steps: Floats) -> float:
+    def largest_move(self, steps: Floats) -> float:
         """The most that any one of the user's columns, or the constant, moves a row's η in any of these
         steps."""
         basis = self.basis
@@ -129,7 +129,7 @@ class Problem:
         """The rows of each unit, counting frequency weights and trials."""
         return by_unit(self.totals.count, units)
 
-    def settled_change(self, count: float) -> float:
+    def negligible_step(self, count: float) -> float:
         """The step of the evidence's search, squared and in standard errors, that is negligible in so many
         rows."""
         return float(rough_tolerance(self.control.tolerance, count)) * max(count / 1000, 1)

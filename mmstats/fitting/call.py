@@ -92,7 +92,7 @@ def _keywords_for_formula(record: Record, formula: str, scope: Scope) -> dict[st
     shaped = []
     # The fit itself reports a faulty formula, and starts with its response.
     with suppress(MMStatsError):
-        features = [scope.feature(side.sources[term[0]]) for term in side.terms if term]
+        features = [scope.parse_term(side.sources[term[0]]) for term in side.terms if term]
         shaped = [feature.expression.column for feature in features if feature.call]
     keywords = options_of_terms(record, names, shaped)
     if record.design.family_guessed and new.response_name != old.response_name:

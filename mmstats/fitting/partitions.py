@@ -22,8 +22,8 @@ from mmstats.runtime.lazy import Lazy, settle
 from mmstats.scoring.snapshot import (
     Development,
     LevelTotals,
-    joined_totals,
     level_totals,
+    merge_level_totals,
     snapshot_of,
     thinned,
 )
@@ -57,7 +57,7 @@ def fit_partitions(formula: str, frame: Any, options: Options, **arguments: Any)
         rows.sample = sample = Lazy(lambda: pd.concat([frame for frame, _ in parts()], ignore_index=True))
         record = fit_rows(design, rows, options, None).record
         snapshot = snapshot_of(record.scoring, record.design.sample(sample()))
-        levels = joined_totals([totals for _, totals in parts()])
+        levels = merge_level_totals([totals for _, totals in parts()])
         development = Development(Lazy.of(snapshot), Lazy.of(levels))
         return FinishedFit(settle(replace(record, development=development)))
 

@@ -138,7 +138,7 @@ def _crossed(layout: Layout, t: int, factor: Factor) -> Layout:
     span, name, levels = layout.spans[t], factor.name, factor.points
     is_intercept = span.name == "Intercept"
     columns, products, start = list(layout.columns), list(layout.products), span.start
-    for product in layout.term_products[t]:
+    for product in layout.span_products[t]:
         stop = start + math.prod(layout.widths(product))
         prefixes = [""] if is_intercept else [f"{column}:" for column in layout.columns[start:stop]]
         columns += [f"{prefix}{name}[T.{level}]" for level in levels[1:] for prefix in prefixes]

@@ -24,16 +24,16 @@ from mmstats.models.multilevel.fit import MultilevelFit, fit_multilevel
 from mmstats.models.multilevel.questions import working_columns
 from mmstats.models.multilevel.search import (
     Candidate,
-    by_candidate,
     candidate_groups,
     count_tried,
-    ranked,
+    rank_candidates,
+    regroup_by_candidate,
     survey_cells,
     try_candidate,
     with_own_intercepts,
 )
-from mmstats.models.multilevel.shared_shapes import freeze
-from mmstats.models.multilevel.structure import MAX_GROUP_CELLS
+from mmstats.models.multilevel.shared_shapes import freeze_shapes
+from mmstats.models.multilevel.structure import MAX_GROUP_ENTRIES
 from mmstats.models.single import SingleFit
 from mmstats.options import LIMITS, Options
 from mmstats.records.building import multilevel_record
@@ -70,7 +70,7 @@ class _Segmentation(NamedTuple):
             for term, sources in zip(basis.terms, basis.sources, strict=True)
         )
         problem = replace(problem, basis=replace(basis, terms=tuple(terms)))
-        return by_candidate(problem, self.place, self.groups)
+        return regroup_by_candidate(problem, self.place, self.groups)
 
 
 def search_segments(
@@ -81,7 +81,7 @@ def search_segments(
     design, options = record.design, record.options
     names = {shape.name for shape in record.shapes}
     shaped = [t for t, span in enumerate(design.spans) if span.name in names and span.width > 1]
-    frozen = partial(freeze, first.problem, prior, first.model, shaped, options.vary is not None)
+    frozen = partial(freeze_shapes, first.problem, prior, first.model, shaped, options.vary is not None)
     problem, frozen_prior, coefs = frozen()
     candidates, segmentations = _try_all(design, options, problem, coefs)
     tried = max(count_tried(candidates), 1)
@@ -141,7 +141,7 @@ def _try_all(
         dict[str, _Segmentation](),
     )
     if not (usable := {name: factor for name, factor in design.candidates.items() if factor}):
-        return ranked(candidates.values(), options.alpha), segmentations
+        return rank_candidates(candidates.values(), options.alpha), segmentations
     factors = as_coded([*design.tallied, *usable.values()])
     survey, starts = survey_cells(problem, factors, coefs), dict[str, Floats]()
 
@@ -158,8 +158,8 @@ def _try_all(
             segmentations[name] = segments = _Segmentation(merged, place, of_column)
             size = int(segments.groups.max()) + 1
             candidates[name] = Candidate(name, size)
-            if size > 1 and size * problem.basis.width**2 <= MAX_GROUP_CELLS:
+            if size > 1 and size * problem.basis.width**2 <= MAX_GROUP_ENTRIES:
                 starts[name] = with_own_intercepts(problem, coefs, cells, segments.groups)
         for candidate in problem.rows.jointly(*(partial(try_one, name) for name in starts)):
             candidates[candidate.name] = candidate
-    return ranked(candidates.values(), options.alpha), segmentations
+    return rank_candidates(candidates.values(), options.alpha), segmentations

@@ -70,7 +70,7 @@ _INSTEAD = {
 
 
 @dataclass(frozen=True, eq=False)
-class Feature:
+class ParsedTerm:
     """A term as it was parsed, before it has learned anything from the rows.
 
     ``categorical``, ``contrast`` and ``levels`` come from C(), and ``call`` from a function such as s(). The
@@ -108,18 +108,18 @@ class Scope:
 
     def expression(self, source: Source) -> Expression:
         """Compile a response or an offset."""
-        parsed = self.feature(source)
+        parsed = self.parse_term(source)
         if parsed.call:
             raise source.error(f"{parsed.call.function}() is for features, not for a response or an offset.")
         return parsed.expression
 
-    def feature(self, source: Source) -> Feature:
+    def parse_term(self, source: Source) -> ParsedTerm:
         """Compile an expression, keeping apart the arguments of an outermost C(), s() or bins()."""
         if source.column is not None:
             if source.column not in self.columns:
                 raise source.error(no_such_column(source.column, self.columns))
             tree = ColumnRef(source.column)
-            return Feature(Expression(source.name, tree), tree, typed=source.typed)
+            return ParsedTerm(Expression(source.name, tree), tree, typed=source.typed)
         try:
             python = ast.parse(source.code, mode="eval").body
             python = _Elementwise().visit(python) if MARKER in source.code else python
@@ -139,14 +139,14 @@ class Scope:
         except (RecursionError, MemoryError):
             raise LimitError(f"{source.name[:30]}... is too deeply nested. Compute it as a column.") from None
 
-    def _parse_term(self, tree: ast.expr, source: Source) -> Feature:
+    def _parse_term(self, tree: ast.expr, source: Source) -> ParsedTerm:
         function = (_dotted(tree.func) if isinstance(tree, ast.Call) else None) or ""
         # The caller's own function named s or bins comes before ours.
         is_shaped = function in TERM_FUNCTIONS and not callable(self.namespace.get(function))
         names = TERM_FUNCTIONS[function].arguments() if is_shaped else _FACTOR_ARGUMENTS.get(function)
         if not isinstance(tree, ast.Call) or names is None:
             expression = self._data_expression(tree, source)
-            return Feature(expression, *as_power(expression.tree))
+            return ParsedTerm(expression, *as_power(expression.tree))
         nodes = dict(zip(names, tree.args, strict=False))
         nodes |= {str(keyword.arg): keyword.value for keyword in tree.keywords}
         if "data" not in nodes or len(nodes) != len(tree.args + tree.keywords) or set(nodes) - set(names):
@@ -155,7 +155,7 @@ class Scope:
         if is_shaped and isinstance(data, ast.Call) and _dotted(data.func) in _FACTOR_ARGUMENTS:
             inner = self._parse_term(data, source)
         else:
-            inner = Feature(self._data_expression(data, source), None)
+            inner = ParsedTerm(self._data_expression(data, source), None)
         options = {name: self._option(node, source) for name, node in nodes.items()}
         if is_shaped:
             passed = {name: value for name, value in options.items() if value is not None}
@@ -170,7 +170,7 @@ class Scope:
             raise source.error("levels must be a list without repeats.")
         levels = None if levels is None else tuple(levels)
         contrast = picklable(options.get("contrast"))
-        return Feature(inner.expression, source.code, categorical=True, contrast=contrast, levels=levels)
+        return ParsedTerm(inner.expression, source.code, categorical=True, contrast=contrast, levels=levels)
 
     def _data_expression(self, tree: ast.expr, source: Source) -> Expression:
         """Compile an expression that must read a column."""

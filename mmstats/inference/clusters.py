@@ -92,7 +92,7 @@ class Meat(NamedTuple):
     joint_noise: Floats
 
 
-class Cells(NamedTuple):
+class ClusterSums(NamedTuple):
     """Sums by piece, sorted by unit and then by cluster. Each of ``values`` has a row for each piece, and the
     first holds the whitened scores."""
 
@@ -120,7 +120,7 @@ def enlargement(leverage: Floats) -> Floats:
     return (leverage < _LONE) / np.maximum(1 - leverage, 1 - _LONE)
 
 
-def cluster_meat(rows: Rows, family: Family, units: Ints, fit: WhitenedFit) -> tuple[Meat, Cells]:
+def cluster_meat(rows: Rows, family: Family, units: Ints, fit: WhitenedFit) -> tuple[Meat, ClusterSums]:
     """CR2's meat, and each piece's adjusted score. The scores and their squares cover the own axes alone. It
     takes one pass, and another unless all the pieces are light."""
     n_units, width = fit.coefs.shape
@@ -159,7 +159,7 @@ def _unit_slices(unit: Ints, n_units: int) -> list[slice]:
     return list(starmap(slice, pairwise(np.searchsorted(unit, np.arange(n_units + 1)).tolist())))
 
 
-def _block_pieces(family: Family, fit: WhitenedFit, block: Block) -> Cells:
+def _block_pieces(family: Family, fit: WhitenedFit, block: Block) -> ClusterSums:
     """For each piece: its whitened score, its share of each contrast's information, and its leverage on the
     own and on the shared axes."""
     assert block.clusters is not None
@@ -177,16 +177,16 @@ def _block_pieces(family: Family, fit: WhitenedFit, block: Block) -> Cells:
     return _add_by_piece(block.unit_of_row(), block.clusters, weighted)
 
 
-def _join_pieces(parts: list[Cells]) -> Cells:
+def _join_pieces(parts: list[ClusterSums]) -> ClusterSums:
     units, clusters, sums = zip(*parts, strict=True)
     unit, cluster = np.concatenate(units), np.concatenate(clusters)
     values = [np.concatenate(arrays) for arrays in zip(*sums, strict=True)]
     if _are_sorted(unit, cluster, np.greater):
-        return Cells(unit, cluster, values)
+        return ClusterSums(unit, cluster, values)
     return _add_by_piece(unit, cluster, [(np.ones(len(unit)), array) for array in values])
 
 
-def _add_by_piece(unit: Ints, cluster: Ints, weighted: Sequence[tuple[Floats, Floats]]) -> Cells:
+def _add_by_piece(unit: Ints, cluster: Ints, weighted: Sequence[tuple[Floats, Floats]]) -> ClusterSums:
     """Σ weights·values by piece, for each pair of weights and values (lines × any number, quickest in C
     order)."""
     is_sorted = _are_sorted(unit, cluster, np.greater_equal)
@@ -201,7 +201,7 @@ def _add_by_piece(unit: Ints, cluster: Ints, weighted: Sequence[tuple[Floats, Fl
     for weights, values in weighted:
         adder.data = np.ascontiguousarray(weights[order])
         sums.append(adder @ values)
-    return Cells(unit[starts], cluster[starts], sums)
+    return ClusterSums(unit[starts], cluster[starts], sums)
 
 
 def _are_sorted(unit: Ints, cluster: Ints, follows: np.ufunc) -> bool:
@@ -225,7 +225,7 @@ def _chosen_lines(find: _Finder, block: Block) -> tuple[Ints, Block]:
 
 
 def _information_times_scores(
-    rows: Rows, family: Family, units: Ints, fit: WhitenedFit, pieces: Cells, chosen: Bools
+    rows: Rows, family: Family, units: Ints, fit: WhitenedFit, pieces: ClusterSums, chosen: Bools
 ) -> Floats:
     """G times the score, for each chosen piece. It takes a pass, but never forms G."""
     scores, roots = pieces.values[0][chosen], fit.root[:, :, : fit.n_own]
@@ -251,7 +251,7 @@ def _block_products(
 
 
 def _gather_heavy(
-    rows: Rows, family: Family, units: Ints, fit: WhitenedFit, pieces: Cells, heavy: Bools
+    rows: Rows, family: Family, units: Ints, fit: WhitenedFit, pieces: ClusterSums, heavy: Bools
 ) -> _HeavyRows:
     places = np.flatnonzero(heavy)
     if not len(places):

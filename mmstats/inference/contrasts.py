@@ -84,7 +84,7 @@ class OwnSandwich:
         return 1.0, self.estimate.wishart_df(contrasts)
 
 
-def worth_listing(n_clusters: float, width: int) -> bool:
+def has_few_clusters(n_clusters: float, width: int) -> bool:
     """Whether a sandwich has so few clusters that each one's information should be looked at."""
     return n_clusters <= _MOST_CLUSTERS and n_clusters * width**2 <= _MOST_ENTRIES
 

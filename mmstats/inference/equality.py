@@ -364,7 +364,7 @@ def _at_fit(coefs: Floats, columns: Ints, block: Block) -> Block:
     return replace(block, offset=block.predictors(coefs[None])[0]).select(columns)
 
 
-def lumped(problem: Problem, sizes: Tally, ordered: bool) -> Ints:
+def lump_cells(problem: Problem, sizes: Tally, ordered: bool) -> Ints:
     """The group of each cell, for `compare_cells`. Small cells go together: with their neighbours if they are
     ``ordered``, and else with others of their size. The response has no say but through its total."""
     family, totals = problem.family, problem.totals

@@ -35,7 +35,7 @@ class Covariance:
         return np.maximum(total if self.diagonal is None else total + rows**2 @ self.diagonal, 0)
 
     @property
-    def own(self) -> Floats:
+    def coef_variances(self) -> Floats:
         """The variance of each coefficient."""
         total = self._squares(self.root)
         return np.maximum(total if self.diagonal is None else total + self.diagonal, 0)
@@ -138,14 +138,14 @@ class Estimate(Estimation):
 
     @property
     def estimable_columns(self) -> Bools:
-        return ~touched(self.null, len(self.coefs))
+        return ~touched_columns(self.null, len(self.coefs))
 
     @property
     def unmeasured(self) -> Bools:
         """The coefficients that too few clusters inform."""
         return np.zeros(len(self.coefs), dtype=bool) if self.column_df is None else self.column_df == 0
 
-    def degrees(self, rows: Floats) -> Floats:
+    def df_of(self, rows: Floats) -> Floats:
         """The degrees of freedom of each combination's variance.
 
         Those of the coefficients count by their shares of that variance. Where the coefficients' errors
@@ -153,7 +153,7 @@ class Estimate(Estimation):
         """
         if self.column_df is None or self.cov is None or self.df == np.inf:
             return np.full(len(rows), self.df)
-        variances = self.cov.own
+        variances = self.cov.coef_variances
         used = (rows != 0) & ((variances > 0) | self.unmeasured)
         low = np.where(used, self.column_df, self.df).min(axis=1)
         high = np.maximum(np.where(used, self.column_df, 0).max(axis=1), low)
@@ -162,7 +162,7 @@ class Estimate(Estimation):
 
     def wishart_df(self, rows: Floats) -> float:
         """The degrees of freedom of the Wishart matrix that resembles these combinations' covariance."""
-        dfs, size = self.degrees(rows), len(rows)
+        dfs, size = self.df_of(rows), len(rows)
         if size == 1 or not dfs.all() or self.df == np.inf:
             return float(dfs.min())
         # No set of combinations is noisier than all of them together.
@@ -183,7 +183,7 @@ class Estimate(Estimation):
 
     def band(self, x: Floats) -> Band:
         """The linear predictor of these rows of the design, with what its interval needs."""
-        return Band(x @ self.coefs, self.errors(x), self.degrees(x), np.full(len(x), self.dispersion))
+        return Band(x @ self.coefs, self.errors(x), self.df_of(x), np.full(len(x), self.dispersion))
 
 
 def covariances(to_user: Floats, covs: Floats) -> list[Covariance | None]:
@@ -226,7 +226,7 @@ def echelon(directions: Floats, scale: Floats) -> tuple[Directions, Ints]:
     return Directions(reduced * scale[pivots] / scale[:, None]), pivots
 
 
-def touched(directions: Directions | None, width: int) -> Bools:
+def touched_columns(directions: Directions | None, width: int) -> Bools:
     """The columns that some direction changes."""
     if directions is None:
         return np.zeros(width, dtype=bool)

@@ -28,7 +28,7 @@ from mmstats.engine.linalg import add_by, any_root, inverse_root, sorting, trace
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import Sums
 from mmstats.families import Family
-from mmstats.inference.clusters import Cells, WhitenedFit, cluster_meat
+from mmstats.inference.clusters import ClusterSums, WhitenedFit, cluster_meat
 from mmstats.inference.covariance import row_leverage
 from mmstats.runtime.lazy import cached_property
 from mmstats.runtime.resources import thread_count, threaded_map
@@ -82,7 +82,7 @@ class OwnFits:
         return self.information @ inverse, inverse
 
     @cached_property
-    def frame(self) -> WhitenedFit:
+    def whitened(self) -> WhitenedFit:
         """The fits, as a step from where each group was expanded. Their whitened axes are the own ones, and
         then the shared ones less what a group's own coefficients can make up for."""
         sums, n_sets = self.sums, int(self.sets.max()) + 1
@@ -100,13 +100,13 @@ class OwnFits:
     @property
     def leverage(self) -> Floats:
         """The degrees of freedom that each group's rows give to the fits."""
-        return trace(self.frame.root.mT @ self.sums.information, self.frame.root)
+        return trace(self.whitened.root.mT @ self.sums.information, self.whitened.root)
 
     @property
-    def squares(self) -> Floats:
+    def pearson(self) -> Floats:
         """Each group's Pearson χ² at its fit, or 0 where that is only rounding."""
-        assert self.frame.step is not None
-        pearson = self.sums.pearson_at(self.sums.at + self.frame.step)
+        assert self.whitened.step is not None
+        pearson = self.sums.pearson_at(self.sums.at + self.whitened.step)
         return np.where(pearson > 1e-12 * self.sums.pearson, pearson, 0)
 
 
@@ -215,7 +215,7 @@ def family_scatter(problem: Problem, fits: OwnFits) -> GroupScatter:
         return GroupScatter.plain(fits, "known", fits.information, ones, ones * np.inf, 1.0, 1.0)
     totals, least = problem.totals, _least_dispersion(problem)
     df = _without_rounding(totals.rows - fits.leverage)
-    dispersion, pooled = _dispersions(fits.squares, df * totals.repeats / totals.rows, df, least)
+    dispersion, pooled = _dispersions(fits.pearson, df * totals.repeats / totals.rows, df, least)
     return GroupScatter.plain(fits, "equal", pooled * fits.information, dispersion, df, pooled, least)
 
 
@@ -354,7 +354,7 @@ def _row_residuals(problem: Problem, fits: OwnFits) -> _Residuals:
     df_resid = _without_rounding(rows - fits.leverage)
     power = 2 + df_resid / (df_resid + _PATTERN_DF)
     *grams, moments, influence, influence_squares = problem.rows.total(
-        partial(_row_sums, problem.family, fits.frame, fits.own, fits.terms, power), problem.rows.apart
+        partial(_row_sums, problem.family, fits.whitened, fits.own, fits.terms, power), problem.rows.apart
     )
     meat, expected, lone = (inverse.mT @ gram @ inverse for gram in grams)
     squares, information, cubes, fourths, variance_squares, gap, size, size_squares = moments.T + 1e-150
@@ -413,7 +413,7 @@ def _row_sums(family: Family, fit: WhitenedFit, own: Ints, terms: Ints, power: F
 
 def _cluster_residuals(problem: Problem, fits: OwnFits) -> _Residuals:
     """CR2's meat. The dispersion is its mean over the directions that have a residual."""
-    meat, pieces = cluster_meat(problem.rows, problem.family, problem.rows.apart, fits.frame)
+    meat, pieces = cluster_meat(problem.rows, problem.family, problem.rows.apart, fits.whitened)
     (root, inverse), own = fits.roots, slice(len(fits.own))
     lone, df = meat.lone[:, own, own], np.bincount(pieces.unit) - 1.0
     n_measured = _without_rounding(trace(inverse.mT, root) - trace(lone))
@@ -445,7 +445,7 @@ class Spanning:
     scores: list[Floats]
 
     @classmethod
-    def of(cls, pieces: Cells, roots: Floats, threads: int) -> "Spanning | None":
+    def of(cls, pieces: ClusterSums, roots: Floats, threads: int) -> "Spanning | None":
         """None if no cluster spans groups. ``roots[g]`` undoes the whitening of group g's scores."""
         codes, names = pd.factorize(pieces.cluster)
         if len(names) == len(codes):
@@ -509,7 +509,7 @@ def _renumbered(codes: Ints) -> tuple[Ints, int]:
     return places[codes], int(places[-1]) + 1
 
 
-def _score_products(pieces: Cells, codes: Ints, n_groups: int, chosen: Ints) -> Any:
+def _score_products(pieces: ClusterSums, codes: Ints, n_groups: int, chosen: Ints) -> Any:
     """The gram of some clusters' scores, with the groups side by side. ``chosen`` has all their pieces, and
     ``codes`` tell those clusters apart."""
     scores, codes = pieces.values[0].take(chosen, 0), codes[chosen]

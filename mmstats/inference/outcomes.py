@@ -69,7 +69,7 @@ class Comparisons:
             np.array([pair.tested for pair in pairs], object),
         )
 
-    def each(self) -> tuple[Comparison, ...]:
+    def records(self) -> tuple[Comparison, ...]:
         """A `Comparison` for each pair."""
         tests = map(HypothesisTest, *self.tests.tolist())
         return tuple(map(Comparison, self.first.tolist(), self.second.tolist(), tests, self.tested))

@@ -105,7 +105,7 @@ def fit_unpruned(
     if start is None:
         start, rough_information = sample_start(problem, units)
         if rough_information is not None:
-            start = refined(problem, units, start, rough_information, _tolerance(problem, units))
+            start = refine_start(problem, units, start, rough_information, _tolerance(problem, units))
     fit = _newton(problem, units, start, steps=1 if always_firth else None, information=fixed)
     coefs, converged, sums = fit.coefs.copy(), fit.converged.copy(), fit.sums
     inner, inner_sums, at_edge = _interior(problem, units, coefs, sums)
@@ -209,7 +209,7 @@ def sample_start(problem: Problem, units: Ints) -> tuple[Floats, Floats | None]:
     return fit.coefs, fit.sums.information / share[:, None, None]
 
 
-def refined(
+def refine_start(
     problem: Problem, units: Ints, coefs: Floats, information: Floats, tolerance: Floats | float
 ) -> Floats:
     """A better start for Newton's method, whose ``tolerance`` this is.

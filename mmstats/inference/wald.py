@@ -49,7 +49,7 @@ class Wald:
 
     @cached_property
     def bse(self) -> Floats:
-        variances = np.nan if self.estimate.cov is None else self.estimate.cov.own
+        variances = np.nan if self.estimate.cov is None else self.estimate.cov.coef_variances
         return np.sqrt(np.where(self.known, variances, np.nan))
 
     @property
@@ -84,7 +84,7 @@ class Wald:
         may come from a profile."""
         estimate = self.estimate
         centre, errors = rows @ estimate.coefs, estimate.errors(rows)
-        df = np.maximum(estimate.degrees(rows), 1e-9)
+        df = np.maximum(estimate.df_of(rows), 1e-9)
         errors = np.where(np.isfinite(errors), errors, np.nan)
         squares, margin = (centre / np.where(errors > 0, errors, np.nan)) ** 2, quantile(alpha, df) * errors
         ends = np.array([centre - margin, centre + margin])

@@ -26,7 +26,7 @@ from mmstats.inference.unpruned import UnprunedFit, fit_unpruned
 from mmstats.models.mixture.fit import MixtureFit
 from mmstats.models.multilevel.comparisons import MOST_MODELS_KEPT_IN_FULL, compare_pairs, pairs_to_show
 from mmstats.models.multilevel.fit import MultilevelFit
-from mmstats.models.multilevel.merged import spreads
+from mmstats.models.multilevel.merged import between_variances
 from mmstats.models.multilevel.questions import term_tests
 from mmstats.models.single import LoneDirections, ModelFit, SingleFit
 from mmstats.options import Options
@@ -124,7 +124,7 @@ def multilevel_record(
     perfect = (
         scatter.kind == "equal"
         and scatter.df.sum() > 0
-        and translation.is_perfect(scatter.fits.squares[scatter.df > 0].sum())
+        and translation.is_perfect(scatter.fits.pearson[scatter.df > 0].sum())
     )
     log_evidence = merged.diagnostics.log_evidence + (fit.levels.occam if fit.levels else 0)
 
@@ -133,7 +133,7 @@ def multilevel_record(
     profiles = Lazy(find_profiles, common.problem, common.problem.rows.together, common.estimate)
     *posteriors, unseen = _posteriors(translation, fit, scatter, options.shrink)
     shared = _shared_fields(
-        translation, options, fit.models, fit.estimates, spreads(structure.pooling), options.shrink
+        translation, options, fit.models, fit.estimates, between_variances(structure.pooling), options.shrink
     )
     if options.shrink:
         information = np.einsum("gjj->", tests.sums.information) / len(fit.models) / problem.basis.width
@@ -156,7 +156,7 @@ def multilevel_record(
         models=_merged_models(translation, fit, profiles),
         joint_diagnostics=replace(merged.diagnostics, log_evidence=log_evidence, perfect=bool(perfect)),
         edf=merged.edf,
-        pairs=pairs.then(Comparisons.each) if len(fit.models) <= MOST_MODELS_KEPT_IN_FULL else NOTHING,
+        pairs=pairs.then(Comparisons.records) if len(fit.models) <= MOST_MODELS_KEPT_IN_FULL else NOTHING,
         shown=Lazy(pairs_to_show, pairs, sets, bool(options.merge)),
         steps=tuple(fit.steps),
         tree=fit.tree,

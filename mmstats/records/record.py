@@ -262,8 +262,8 @@ class Record:
         if self.is_one_of_several:
             raise OptionError(f"{caller} takes the whole result, not one of its models.")
 
-    def require_development(self, caller: str, with_snapshot: bool = False) -> Development:
-        if self.development is None or (with_snapshot and self.development.snapshot() is None):
+    def require_development(self, caller: str) -> Development:
+        if self.development is None:
             raise UnavailableError(
                 f"{caller} needs tables of the fit's own rows, which this result lacks: it is one of "
                 "several models, an unpruned fit without the rows, or was saved by an earlier release. Use "
@@ -288,10 +288,10 @@ class Record:
             roots = (frozen.get(span.name, np.zeros((span.width, 0))) for span in layout.spans)
             estimate = replace(estimate, cov=estimate.cov.plus(linalg.block_diag(*roots)))
         chosen = {code for code, term in layout.terms.items() if term.is_chosen or term.name in frozen}
-        chosen_columns = layout.columns_of(() if self.design.refitted else chosen)
-        return Wald(estimate, self.columns.aliased, layout.columns, chosen_columns)
+        column_keys_of_terms = layout.columns_of(() if self.design.refitted else chosen)
+        return Wald(estimate, self.columns.aliased, layout.columns, column_keys_of_terms)
 
-    def held_variance(self, encoded: Encoded) -> Floats | float:
+    def variance_of_fixed_parts(self, encoded: Encoded) -> Floats | float:
         """The variance that random intercepts and frozen shapes add to each row's linear predictor. The
         estimates hold both fixed, so their covariance lacks it."""
         spans = {span.name: slice(span.start, span.stop) for span in self.design.spans}

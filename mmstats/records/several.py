@@ -15,8 +15,7 @@ from mmstats.inference.estimate import Band, Estimate
 from mmstats.inference.outcomes import UNTESTED, Comparison, HypothesisTest
 from mmstats.inference.ratio import Groups
 from mmstats.models.mixture.adequacy import Merge, SizeTest
-from mmstats.models.mixture.fit import Identification
-from mmstats.models.mixture.search import Start
+from mmstats.models.mixture.search import Identification, Start
 from mmstats.models.multilevel.merging import MergeStep, Tree
 from mmstats.models.multilevel.power import GroupInformation, PowerStudy
 from mmstats.models.multilevel.search import Candidate
@@ -77,13 +76,13 @@ class MultilevelRecord(SeveralRecord):
     search: tuple[Candidate, ...] = ()
 
     @property
-    def roots(self) -> InterceptAndSlopeTests:
+    def tests(self) -> InterceptAndSlopeTests:
         return InterceptAndSlopeTests(self.intercept_and_slope_tests)
 
     @property
     def slopes_first(self) -> bool:
         """Whether slope sets were found before the models."""
-        return bool(self.roots) and self.options.merge == "tree" and self.options.shrink
+        return bool(self.tests) and self.options.merge == "tree" and self.options.shrink
 
     @property
     def own_rank(self) -> int:
@@ -106,7 +105,7 @@ class MultilevelRecord(SeveralRecord):
     def deciding_test(self) -> HypothesisTest:
         """The test that says whether the groups differ."""
         if self.slopes_first:
-            return min(self.roots, key=lambda test: np.nan_to_num(test.log_p, nan=1))
+            return min(self.tests, key=lambda test: np.nan_to_num(test.log_p, nan=1))
         overall = self.overall or UNTESTED
         return overall.adjusted(overall.log_p)
 

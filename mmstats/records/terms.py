@@ -16,7 +16,7 @@ from mmstats.engine.linalg import add_by, inverse_root, solve
 from mmstats.engine.moments import Tally, tally
 from mmstats.engine.problem import Problem
 from mmstats.engine.sums import expand
-from mmstats.inference.equality import compare_cells, lumped
+from mmstats.inference.equality import compare_cells, lump_cells
 from mmstats.inference.estimate import Estimate, triangular
 from mmstats.inference.outcomes import HypothesisTest
 from mmstats.models.single import ModelFit, SingleFit
@@ -77,7 +77,7 @@ class _CellTests:
         totals = np.array(tally(self.problem.rows, factors.sizes))
         for place, (term, cells) in enumerate(zip(design.tallied, factors.spans, strict=True)):
             problem, null, others = self._without(place, term)
-            groups = lumped(self.problem, Tally(*totals[:, cells]), term.n_ordered > 0)
+            groups = lump_cells(self.problem, Tally(*totals[:, cells]), term.n_ordered > 0)
             log_p[term.name] = compare_cells(problem, place, groups, null, others).log_p
         return log_p
 

@@ -13,7 +13,14 @@ from mmstats.engine.basis import REMAINDER
 from mmstats.engine.diagnostics import Diagnostics
 from mmstats.engine.linalg import solve
 from mmstats.engine.problem import Problem
-from mmstats.inference.estimate import Directions, Estimate, covariances, echelon, touched, user_directions
+from mmstats.inference.estimate import (
+    Directions,
+    Estimate,
+    covariances,
+    echelon,
+    touched_columns,
+    user_directions,
+)
 from mmstats.inference.ratio import Groups
 from mmstats.inference.unpruned import UnprunedFit
 from mmstats.models.single import ModelFit
@@ -192,7 +199,9 @@ class Translation:
         return np.array([getattr(self.problem.totals, name) for name in names])
 
     def _touched_columns(self, directions: Floats) -> tuple[int, ...]:
-        return tuple(np.flatnonzero(touched(self.directions(directions), len(self.design.columns))).tolist())
+        return tuple(
+            np.flatnonzero(touched_columns(self.directions(directions), len(self.design.columns))).tolist()
+        )
 
     @cached_property
     def _weight_and_scatter(self) -> tuple[float, float]:

@@ -44,7 +44,7 @@ from mmstats.summaries.parts import (
     combination_blocks,
     combined_columns,
     evidence_verdict,
-    shaped_columns,
+    whole_term_columns,
 )
 from mmstats.summaries.verdict import multilevel_verdict, remarks
 from mmstats.tables.coefficients import relevance_table
@@ -123,7 +123,7 @@ def _advice_of_tests(record: MultilevelRecord | MixtureRecord) -> str:
     several = len(record.models) > 1 or record.scoring.shifts is not None
     if not several or not test.rejects(alpha):
         return "Do not segment: the tests do not support several models."
-    slopes_test = record.roots[1] if isinstance(record, MultilevelRecord) and record.roots else None
+    slopes_test = record.tests.slopes if isinstance(record, MultilevelRecord) and record.tests else None
     if record.n_slope_sets == 1 or (slopes_test is not None and not slopes_test.rejects(alpha)):
         return "Do not segment: the tests support own intercepts, but not own slopes."
     return f"The tests support {len(record.models):,} models. Validate them before you segment."
@@ -274,7 +274,7 @@ def _coefficient_table(model: ModelResult, combined: Bools) -> Table:
     alpha, ratio = model.options.alpha, model.record.family.ratio_names.get(model.record.family.link)
     table = model.tidy(alpha)
     log_p = model.inference.log_pvalues if model.record.model.estimate() else table["pvalue"].to_numpy()
-    listed = ~shaped_columns(model.record)
+    listed = ~whole_term_columns(model.record)
     table, log_p, combined = table[listed], log_p[listed], combined[listed]
     kept = table["status"] == "kept"
     columns = {

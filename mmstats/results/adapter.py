@@ -282,7 +282,7 @@ class ModelResult(SingleResult, GLMResults):
         statistic = (effect - values) / np.where(sd > 0, sd, np.nan)
         if self.use_t and use_t is not False:
             return ContrastResults(
-                effect=effect, t=statistic, sd=sd, df_denom=_one_or_each(wald.estimate.degrees(matrix))
+                effect=effect, t=statistic, sd=sd, df_denom=_one_or_each(wald.estimate.df_of(matrix))
             )
         return ContrastResults(
             effect=effect, statistic=statistic, sd=sd, df_denom=np.inf, distribution="norm"
@@ -341,7 +341,7 @@ class ModelResult(SingleResult, GLMResults):
         self, term_name: str, method: Any = "hs", alpha: float = 0.05, factor_labels: Any = None
     ) -> MultiCompResult:
         """Compare all pairs of a factor's levels, with an adjustment for their number."""
-        if (effect := self.design.layout.main_effect(term_name)) is None:
+        if (effect := self.design.layout.factor_contrast(term_name)) is None:
             raise OptionError(
                 f"{term_name!r} is not a factor with a term of its own in {self.design.formula!r}."
             )

@@ -46,9 +46,9 @@ from mmstats.runtime.files import FilePath, check_writable
 from mmstats.runtime.lazy import cached_property, settle
 from mmstats.saving.document import read_model, write_model
 from mmstats.scoring.model import ScoredRows, predict_partitions, require_given
-from mmstats.tables.anova import Inferred, term_tests
-from mmstats.tables.coefficients import Collinearity, combination_table, relevance_table
-from mmstats.tables.effects import bins_frame, chosen_effects
+from mmstats.tables.anova import InferenceSource, term_tests
+from mmstats.tables.coefficients import Collinearity, collinearity_of, combination_table, relevance_table
+from mmstats.tables.effects import bins_frame, effects_of_terms
 from mmstats.tables.margins import Margins, margin_subsets, margin_variables
 from mmstats.tables.prediction import Prediction
 from mmstats.tables.rating import rating_table
@@ -132,7 +132,7 @@ class Result(Generic[R, F]):
         ``effect`` is on the scale of the linear predictor, from the term's average. ``rows`` is the number of
         rows there, and ``conf_low`` and ``conf_high`` the band. With several models, each has its rows.
         """
-        return chosen_effects(self._effects(require_probability("alpha", alpha)), self.design, terms)
+        return effects_of_terms(self._effects(require_probability("alpha", alpha)), self.design, terms)
 
     @property
     def bins(self) -> pd.DataFrame:
@@ -147,7 +147,7 @@ class Result(Generic[R, F]):
         if vif is None:
             training = self._training(f"Measuring the collinearity of {len(columns.sd):,} columns")
             vif, condition_number = measure_collinearity(training.problem.moments.cov)
-        return Collinearity._of(self.record, vif, condition_number)
+        return collinearity_of(self.record, vif, condition_number)
 
     @abstractmethod
     def summary(self, alpha: float | None = None, *, exponentiate: bool = False) -> Summary:
@@ -164,12 +164,12 @@ class Result(Generic[R, F]):
         """One row that describes the whole fit."""
 
     @abstractmethod
-    def _inferred(self, what: str) -> Inferred:
+    def _inferred(self, what: str) -> InferenceSource:
         """The estimate that the tests of the whole fit are about. ``what`` names the caller, for any
         error."""
 
     @abstractmethod
-    def _each_inferred(self, what: str) -> Mapping[str, Inferred]:
+    def _each_inferred(self, what: str) -> Mapping[str, InferenceSource]:
         """The estimate of each model, by its label."""
 
     @abstractmethod
@@ -399,7 +399,7 @@ class Result(Generic[R, F]):
     def _prediction(self, encoded: Encoded, weights: Floats | None) -> Prediction:
         centre, se, df, dispersion = self._band(encoded)
         centre = centre + self.record.scoring.level_effects(encoded)
-        se = np.hypot(se, np.sqrt(self.record.held_variance(encoded)))
+        se = np.hypot(se, np.sqrt(self.record.variance_of_fixed_parts(encoded)))
         centre, se = np.where(encoded.complete, [centre + encoded.offset, se], np.nan)
         eta = self.record.scoring.eta(encoded)
         # The unpruned fit needs every term, so without a dropped one it sets no limits.

@@ -27,7 +27,7 @@ from mmstats.runtime.lazy import settle
 from mmstats.scoring.model import require_given
 from mmstats.summaries import troubles
 from mmstats.summaries.mixture import summarise_mixture
-from mmstats.tables.anova import Inferred
+from mmstats.tables.anova import InferenceSource
 from mmstats.tables.coefficients import (
     comparison_table,
     gate_table,
@@ -138,7 +138,7 @@ class MixtureResult(SeveralModels[MixtureRecord, MixtureFit]):
             self.record, statuses(self.record, self.record.varying_terms, self.record.scoring.coefs)
         )
 
-    def _inferred(self, what: str) -> Inferred:
+    def _inferred(self, what: str) -> InferenceSource:
         raise UnavailableError(
             f"{what} is for one model or known groups. A mixture has no effect that its components share: "
             "see tidy(), or ask one of its models."

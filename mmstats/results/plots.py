@@ -22,7 +22,7 @@ from mmstats.families import Family
 from mmstats.records.record import Record
 from mmstats.records.several import MultilevelRecord
 from mmstats.scoring.model import ScoredRows, weights_of
-from mmstats.summaries.parts import shaped_columns
+from mmstats.summaries.parts import whole_term_columns
 from mmstats.tables.coefficients import relevance_table
 
 MOST_TERMS = 40
@@ -55,7 +55,7 @@ def coefficient_plot(
     owner = record.per_column(record.term_names)
     title = f"Unpruned coefficients with {100 - 100 * alpha:g}% intervals"
     if terms is None:
-        plain = (scale > 0) & ~shaped_columns(record)
+        plain = (scale > 0) & ~whole_term_columns(record)
         if not plain.any():
             plain = scale > 0
         shown = columns[plain] if plain.any() else columns

@@ -135,7 +135,7 @@ def null_plot(result: Viewed[MultilevelRecord], ax: Target) -> Any:
         raise UnavailableError("There are too few groups or rows to test, so there is no null to plot.")
     subject = "One model"
     if record.slopes_first:
-        subject = "One intercept" if test is record.roots.intercepts else "One set of slopes"
+        subject = "One intercept" if test is record.tests.intercepts else "One set of slopes"
     title = f"{subject} for all groups: p = {format_probability(test.log_p)}"
     if np.isnan(test.df_resid):
         title += f"\nThe p-value is from the {record.options.null} null, which this curve approximates"

@@ -30,7 +30,7 @@ from mmstats.runtime.lazy import Lazy, cached_property
 from mmstats.summaries import troubles
 from mmstats.summaries.journal import with_ratios
 from mmstats.summaries.multilevel import summarise_multilevel
-from mmstats.tables.anova import Inferred
+from mmstats.tables.anova import InferenceSource
 from mmstats.tables.coefficients import (
     common_inference,
     common_table,
@@ -41,7 +41,7 @@ from mmstats.tables.coefficients import (
     terms_table,
     tests_table,
 )
-from mmstats.tables.matching import chosen_columns, layout_coding
+from mmstats.tables.matching import column_keys_of_terms, matchable_from_layout
 
 R = TypeVar("R", bound=SeveralRecord)
 F = TypeVar("F", bound=MultilevelFit | MixtureFit)
@@ -98,11 +98,11 @@ class SeveralModels(Result[R, F]):
         tables = {label: model._effects(alpha) for label, model in self.models.items()}
         return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)
 
-    def _each_inferred(self, what: str) -> dict[str, Inferred]:
+    def _each_inferred(self, what: str) -> dict[str, InferenceSource]:
         # The rating table reads the totals of all the rows, which a component's own record lacks.
         development = self.record.development
         return {
-            label: Inferred(replace(model.record, development=development), model.inference, None)
+            label: InferenceSource(replace(model.record, development=development), model.inference, None)
             for label, model in self.models.items()
         }
 
@@ -242,8 +242,8 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelFit]):
         """
         if terms is None:
             return self.comparisons.copy()
-        coding = layout_coding(self.design.layout)
-        chosen = chosen_columns([coding], terms)
+        coding = matchable_from_layout(self.design.layout)
+        chosen = column_keys_of_terms([coding], terms)
         columns = [j for j, key in enumerate(coding.keys) if key in chosen]
         return self._compare_columns({"": columns}).drop(columns="term")
 
@@ -302,7 +302,7 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelFit]):
         record = super()._to_keep()
         if "comparisons" in vars(self):
             # Whoever has looked at the tests of all pairs keeps them, however many they are.
-            return replace(record, pairs=Lazy.of(self._pairs.each()))
+            return replace(record, pairs=Lazy.of(self._pairs.records()))
         return record
 
     def _summary(self) -> Summary:
@@ -349,10 +349,10 @@ class MultilevelResult(SeveralModels[MultilevelRecord, MultilevelFit]):
     def _band(self, encoded: Encoded) -> Band:
         return self.record.band(encoded)
 
-    def _inferred(self, what: str) -> Inferred:
+    def _inferred(self, what: str) -> InferenceSource:
         common = self.training.fit.posteriors.common if self.training else None
         refit = Constrained(common.problem, common.problem.rows.together, common.estimate) if common else None
-        return Inferred(self.record, common_inference(self.record), refit)
+        return InferenceSource(self.record, common_inference(self.record), refit)
 
     def _row_labels(self, encoded: Encoded) -> dict[str, Any]:
         labels = np.array([*self.labels, "pooled"], dtype=object)[self.record.scoring.model_of(encoded)]

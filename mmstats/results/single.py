@@ -26,7 +26,7 @@ from mmstats.scoring.snapshot import Development
 from mmstats.summaries import troubles
 from mmstats.summaries.journal import with_ratios
 from mmstats.summaries.single import summarise_model
-from mmstats.tables.anova import Inferred
+from mmstats.tables.anova import InferenceSource
 from mmstats.tables.effects import effects_frame
 from mmstats.tables.rating import exponentiated
 
@@ -155,16 +155,16 @@ class SingleResult(Result[SingleRecord, SingleFit]):
         assert codes is not None
         return np.flatnonzero(np.isin(codes, self.record.groups))
 
-    def _inferred(self, what: str) -> Inferred:
+    def _inferred(self, what: str) -> InferenceSource:
         wald, refit = self.inference, None
         if self.training and not wald.estimate.is_pooled:
             fit = self.training.fit
             assert fit.estimate is not None
             refit = Constrained(fit.problem, fit.units, fit.estimate())
-        return Inferred(self.record, wald, refit)
+        return InferenceSource(self.record, wald, refit)
 
-    def _each_inferred(self, what: str) -> dict[str, Inferred]:
-        return {"M1": Inferred(self.record, self.inference, None)}
+    def _each_inferred(self, what: str) -> dict[str, InferenceSource]:
+        return {"M1": InferenceSource(self.record, self.inference, None)}
 
     def _effects(self, alpha: float) -> pd.DataFrame:
         return effects_frame(self.record, self.inference if self.record.estimates else None, alpha)

@@ -85,8 +85,7 @@ def _shortened(development: Development) -> Development:
     def short(record: Any, *names: str) -> Any:
         return replace(record, **{name: rounded(getattr(record, name), 6) for name in names})
 
-    if (snapshot := development.snapshot()) is None:
-        return development
+    snapshot = development.snapshot()
     performance = (
         replace(
             short(each, "weight", "observed", "expected"),

@@ -261,8 +261,7 @@ def _check_development(record: Record, development: Development) -> None:
     sizes = {term.name: len(term.levels or ()) for term in record.design.terms.values()}
     for totals in development.levels():
         _check_arrays(totals, (sizes[totals.name],), "rows", "events", "exposure")
-    if (snapshot := development.snapshot()) is None:
-        return
+    snapshot = development.snapshot()
     expect(
         snapshot.spreads and snapshot.spreads[0].cuts is not None and len(snapshot.performance) in (0, 3),
         "the score's bands",
@@ -302,7 +301,7 @@ def _check_multilevel(record: MultilevelRecord, n_groups: int, width: int) -> No
     _check_arrays(record.information, (n_groups, 2), "own", "among_all", "in_model", "dispersions", "df")
     _check_arrays(record, (len(record.models),), "sets")
     expect(set(record.sets.tolist()) == set(range(record.n_slope_sets)), "a slope set for each model")
-    expect(len(record.roots) in (0, 2) and len(record.terms()) in (0, len(record.design.spans)), "each test")
+    expect(len(record.tests) in (0, 2) and len(record.terms()) in (0, len(record.design.spans)), "each test")
     expect(len(record.not_estimable) == len(record.design.spans), "groups for each term")
     parts = (part for step in record.steps for part in step.parts)
     _check_positions(chain(record.separated, *record.not_estimable, *parts), n_groups, "groups")

@@ -63,7 +63,7 @@ class HeldOutRows:
         return self.ratio(self.weight * values, self.weight)
 
     @cached_property
-    def cells(self) -> tuple[Ints, Ints]:
+    def strata(self) -> tuple[Ints, Ints]:
         """Each row's stratum, which is its pair of set and fold, and each stratum's set."""
         folds = int(self.fold.max()) + 1
         codes, keys = pd.factorize(self.sets * folds + self.fold)
@@ -116,7 +116,7 @@ def _concordance(held: HeldOutRows, rank: Floats, events: Floats, others: Floats
     Only rows of one fold are compared, and the folds are then averaged. Across folds, a fold with more events
     leaves fewer to learn from and so gets lower predictions, which pulls the AUC of noise below a half.
     """
-    strata, set_of = held.cells
+    strata, set_of = held.strata
     (events_under, events_tied), (others_under, others_tied) = _shares_below(strata, rank, events, others)
     beats, loses = others_under + others_tied / 2, 1 - events_under - events_tied / 2
     events, others = _shares(strata, events), _shares(strata, others)
@@ -171,7 +171,7 @@ def _kolmogorov_smirnov(held: HeldOutRows, rank: Floats, events: Floats, others:
 def _calibration_slope(held: HeldOutRows, predictor: Floats) -> Score:
     """The coefficient of the linear predictor in a GLM of the held-out responses. 1 is right, and less means
     that the predictions are too extreme."""
-    strata, set_of = held.cells
+    strata, set_of = held.strata
     by_stratum = pd.Series(predictor).groupby(strata)
     ranges = (by_stratum.max() - by_stratum.min()).to_numpy()
     # Predictions that differ only between folds have a slope that is an artefact of the folds.

@@ -122,10 +122,9 @@ class LevelTotals:
 
 @dataclass(frozen=True, eq=False)
 class Development:
-    """What a fit keeps of its own rows. An unpruned fit has no ``snapshot``, which is of the shrunken
-    model."""
+    """What a fit keeps of its own rows."""
 
-    snapshot: Lazy[Snapshot | None]
+    snapshot: Lazy[Snapshot]
     levels: Lazy[tuple[LevelTotals, ...]]
 
     @classmethod
@@ -157,7 +156,7 @@ def level_totals(design: Design, sample: Sample) -> tuple[LevelTotals, ...]:
     return tuple(tables)
 
 
-def joined_totals(parts: Sequence[tuple[LevelTotals, ...]]) -> tuple[LevelTotals, ...]:
+def merge_level_totals(parts: Sequence[tuple[LevelTotals, ...]]) -> tuple[LevelTotals, ...]:
     """Add up the totals of several partitions."""
 
     def total(values: list[Any]) -> Any:

@@ -226,7 +226,7 @@ def iterate(
 ) -> ArdFit[P]:
     """Choose the variances, starting from these, and refresh the sums, until the coefficients settle."""
     count, sums, noise = float(problem.count(units).sum()), evidence.sums, evidence.noise
-    limit = problem.settled_change(count)
+    limit = problem.negligible_step(count)
     if problem.has_curves:
         limit = max(limit, _CURVES_TOLERANCE * problem.basis.width)
     if prior.method == "variational":
@@ -276,7 +276,7 @@ def _information_holds(problem: Problem, step: Floats, change: float) -> bool:
     family, tolerance = problem.family, problem.control.tolerance
     if problem.has_curves or family.has_fixed_information or family.link.has_units:
         return True
-    return change <= np.sqrt(tolerance) or problem.reach(step) <= tolerance ** (1 / 6)
+    return change <= np.sqrt(tolerance) or problem.largest_move(step) <= tolerance ** (1 / 6)
 
 
 def _look_ahead(problem: Problem, units: Ints, evidence: Evidence[P], point: P) -> Floats:

@@ -222,11 +222,11 @@ def fit_random_intercepts(problem: Problem, factors: CodedFactors, prior: Prior)
     """Estimate the level effects and their variances by the Laplace marginal likelihood.
 
     The columns' terms are selected beside them. It stops once the variances are settled and the next step,
-    squared and in standard errors, is below `Problem.settled_change`, scaled up for the levels' edf.
+    squared and in standard errors, is below `Problem.negligible_step`, scaled up for the levels' edf.
     """
     rows, width = problem.rows, problem.basis.width
     count = float(problem.totals.count.sum())
-    limit = problem.settled_change(count)
+    limit = problem.negligible_step(count)
     sums = first_coded_sums(problem, factors)
     noise = first_noise(problem, rows.together, sums.dense, prior)
     absorber, absorbed, term_variances = _Absorber(factors, sums), None, None

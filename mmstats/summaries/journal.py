@@ -15,7 +15,7 @@ from mmstats.display.summary import Summary
 from mmstats.errors import OptionError, require_probability
 from mmstats.records.record import Record
 from mmstats.summaries.parts import COVARIANCES, firth_note
-from mmstats.tables.anova import Inferred
+from mmstats.tables.anova import InferenceSource
 
 _ABBREVIATIONS = {"Odds ratio": "OR", "Rate ratio": "RR", "Risk ratio": "RR", "Hazard ratio": "HR"}
 
@@ -99,7 +99,7 @@ def table(
 
 
 def _journal_table(
-    sources: Mapping[str, Inferred], exponentiate: bool | None, alpha: float, labels: Mapping[str, str]
+    sources: Mapping[str, InferenceSource], exponentiate: bool | None, alpha: float, labels: Mapping[str, str]
 ) -> Table:
     """Two columns for each of the fits in ``sources``, and a row for each term and level that any has."""
     require_probability("alpha", alpha)
@@ -138,7 +138,7 @@ def _journal_table(
     return Table("", header, rows, "ll".ljust(len(header), "r"), [note], stub=2, name="ratios")
 
 
-def _cells(source: Inferred, ratios: bool, alpha: float) -> dict[tuple[str, str], tuple[str, str]]:
+def _cells(source: InferenceSource, ratios: bool, alpha: float) -> dict[tuple[str, str], tuple[str, str]]:
     """By term and level, one fit's estimate with its interval, and its p-value. A row without an estimate has
     the p-value of the whole term, if there is one."""
     lines = [line for line in _lines(source.record) if line.term != "Intercept" or not ratios]
@@ -205,7 +205,7 @@ def _count_rows(records: Sequence[Record]) -> list[list[str]]:
     return [row for row in rows.values() if any(row[1:])]
 
 
-def with_ratios(summary: Summary, source: Inferred, alpha: float | None) -> Summary:
+def with_ratios(summary: Summary, source: InferenceSource, alpha: float | None) -> Summary:
     """A summary with a table of odds or rate ratios after that of its coefficients."""
     family, blocks = source.record.family, list(summary.blocks)
     title = family.ratio_names.get(family.link, "Exponentiated coefficient") + "s"

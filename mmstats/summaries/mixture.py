@@ -24,9 +24,9 @@ from mmstats.summaries.parts import (
     combination_blocks,
     header,
     likelihood_fields,
-    shaped_columns,
     trouble_blocks,
     whole_term_blocks,
+    whole_term_columns,
 )
 from mmstats.tables.coefficients import gate_table
 
@@ -136,7 +136,7 @@ def _coefficients(record: MixtureRecord, tidy: pd.DataFrame) -> Table:
     if len(shown) < len(labels):
         notes.append(f"These are the largest {len(shown)} models; params has all {len(labels):,}.")
     titles = ["", *(title for label in shown for title in (label, ""))]
-    rows = list(compress(zip(*columns, strict=True), ~shaped_columns(record)))
+    rows = list(compress(zip(*columns, strict=True), ~whole_term_columns(record)))
     return Table("Coefficients", titles, rows, "l" + "rl" * len(shown), notes, name="coefficients")
 
 

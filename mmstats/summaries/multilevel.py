@@ -23,9 +23,9 @@ from mmstats.summaries.parts import (
     header,
     likelihood_fields,
     overdispersion_blocks,
-    shaped_columns,
     trouble_blocks,
     whole_term_blocks,
+    whole_term_columns,
 )
 from mmstats.summaries.verdict import multilevel_verdict, remarks
 from mmstats.tables.coefficients import ROOT_TESTS, common_inference, term_statuses
@@ -90,7 +90,7 @@ def _tests(record: MultilevelRecord, overall: HypothesisTest) -> Table:
     applies = (record.columns.has_constant, record.information.slopes)
     rows = [
         _test_row(name.capitalize(), test)
-        for name, test, applied in zip(ROOT_TESTS, record.roots, applies, strict=False)
+        for name, test, applied in zip(ROOT_TESTS, record.tests, applies, strict=False)
         if applied
     ]
     notes = [STAR_LEGEND]
@@ -111,7 +111,7 @@ def _null_note(record: MultilevelRecord) -> str:
     null, tail = record.options.null, "The p-value is the tail of Statistic/df under F(df, Resid. df)."
     if null == "permutation":
         return "The p-values come from shuffling rows between the groups."
-    if not record.roots:
+    if not record.tests:
         return f"The p-values come from the {null} null of the release that saved this model."
     if null == "chi2":
         return f"{tail} It trusts the family's variance."
@@ -213,7 +213,7 @@ def _coefficients(record: MultilevelRecord) -> list[Table]:
         )
     cells = np.array(list(columns.values()), dtype=object).T
     cells[combined_columns(record), -3:] = ""
-    unlisted, layout = shaped_columns(record), record.design.layout
+    unlisted, layout = whole_term_columns(record), record.design.layout
     rows = cells[~(unlisted | (by_set & (names == "Intercept")))].tolist()
     if spans := [layout.spans[t] for t in layout.shaped_spans if unlisted[layout.spans[t].start]]:
         sizes = average_sizes(record, coefs[:_MOST_MODELS_SHOWN])

@@ -189,7 +189,7 @@ def _clear_dispersion(model: ModelRecord) -> float | None:
     return pearson / df_resid if clear else None
 
 
-def shaped_columns(record: Record) -> Bools:
+def whole_term_columns(record: Record) -> Bools:
     """The columns of the terms that are read as a whole, whose coefficients a summary leaves out."""
     return record.per_column(record.term_names.isin(list(_whole_term_forms(record))))
 

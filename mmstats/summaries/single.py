@@ -26,9 +26,9 @@ from mmstats.summaries.parts import (
     firth_note,
     header,
     overdispersion_blocks,
-    shaped_columns,
     trouble_blocks,
     whole_term_blocks,
+    whole_term_columns,
 )
 
 _REFITTED = {
@@ -82,7 +82,7 @@ def _verdict(record: SingleRecord) -> str:
 
 def _coefficients(record: SingleRecord, inference: Wald | None, alpha: float | None) -> Table:
     names, params = list(record.design.columns), record.scoring.coefs[0]
-    status, listed = record.per_column(record.relevance.status), ~shaped_columns(record)
+    status, listed = record.per_column(record.relevance.status), ~whole_term_columns(record)
     estimates = [
         format_number(value) if state == "kept" else state
         for value, state in zip(params, status, strict=True)

@@ -34,7 +34,7 @@ def missed_curve_advice(record: Record) -> list[str]:
     terms = [by_column[column] for column in record.missed_curves]
     curves = " + ".join(f"s({spelt(term.expression.columns[0])})" for term in terms)
     old = list_names(term.name for term in terms)
-    what = "slopes" if record.roots[1].rejects(record.options.alpha) else "intercepts"
+    what = "slopes" if record.tests.slopes.rejects(record.options.alpha) else "intercepts"
     return [
         f"A curve that the formula misses explains why the groups' {what} differ: write {curves} in place "
         f"of {old} before you segment."
@@ -149,7 +149,7 @@ def _unparted_slopes(record: MultilevelRecord) -> list[str]:
     """Any evidence that the slopes differ, although all the groups share one set."""
     if not record.slopes_first or record.n_slope_sets > 1:
         return []
-    alpha, slopes = record.options.alpha, record.roots[1]
+    alpha, slopes = record.options.alpha, record.tests.slopes
     if slopes.rejects(alpha):
         return [
             f"The slopes do differ (p = {format_probability(slopes.log_p_adjusted)}), but not clearly enough "
@@ -167,7 +167,7 @@ def _unparted_slopes(record: MultilevelRecord) -> list[str]:
 def _merging_cost(record: MultilevelRecord) -> list[str]:
     if record.merging_cost <= _NOTABLE_COST or "Intercept" not in record.design.columns:
         return []
-    if not record.roots[0].rejects(record.options.alpha):
+    if not record.tests.intercepts.rejects(record.options.alpha):
         return []
     return [
         f"Merging the intercepts costs about {record.merging_cost:.1%} of the deviance. For prediction, pass "

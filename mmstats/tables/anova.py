@@ -2,7 +2,7 @@
 
 A plain GLM with its rows at hand gets R's likelihood-ratio or F test. A curve, bins or a large factor may get
 the summary's test of the whole term, which allows for the response having chosen its shape. The rest get
-Wald's test. `Inferred` is what these tests, the margins and the rating table read of a result.
+Wald's test. `InferenceSource` is what these tests, the margins and the rating table read of a result.
 """
 
 from collections.abc import Iterable, Sequence
@@ -24,11 +24,11 @@ from mmstats.runtime.lazy import cached_property
 # The columns that follow the shrunken estimate in a table, under the names that tidy() gives them.
 INFERENCE_COLUMNS = ("unpruned", "std_error", "pvalue", "conf_low", "conf_high")
 # What the "test" column says where a p-value would be false.
-CHOSEN = "none: the response chose these columns"
+CHOSEN_BY_RESPONSE = "none: the response chose these columns"
 
 
 @dataclass(frozen=True, eq=False)
-class Inferred:
+class InferenceSource:
     """A record with what its tests need. ``wald`` has the estimate that is tested: the unpruned one or, with
     groups, the common one. ``refit`` fits that again under constraints, and needs the rows."""
 
@@ -66,7 +66,7 @@ class Inferred:
         return dict(zip(INFERENCE_COLUMNS, table, strict=True))
 
 
-def term_tests(source: Inferred, marginal: bool) -> pd.DataFrame:
+def term_tests(source: InferenceSource, marginal: bool) -> pd.DataFrame:
     """A row a term, tested in the model without the interactions that contain it. Unless ``marginal``, a term
     that is part of an interaction is left out, as R's drop1 does."""
     layout, tests = source.record.design.layout, {}
@@ -75,19 +75,19 @@ def term_tests(source: Inferred, marginal: bool) -> pd.DataFrame:
         above = [other for other in range(len(codes)) if codes[t] < codes[other]]
         if codes[t] and (marginal or not above):
             contrasts = _coefficients_of(source.record, [t, *above])
-            tests[span.name] = test_of(source, contrasts, _coefficients_of(source.record, above))
-    tests |= {name: NestedTest("whole term", test) for name, test in without_columns(source).items()}
+            tests[span.name] = contrast_test(source, contrasts, _coefficients_of(source.record, above))
+    tests |= {name: NestedTest("whole term", test) for name, test in columnless_term_tests(source).items()}
     return anova_table(tests.values(), pd.Index(list(tests), name="term"))
 
 
-def without_columns(source: Inferred) -> dict[str, HypothesisTest]:
+def columnless_term_tests(source: InferenceSource) -> dict[str, HypothesisTest]:
     """By name, the test of each term that has no columns: a coded factor, or bins that merged into one."""
     names = source.record.term_names
     return {each.terms[0]: each.test for each in source.record.term_tests() if each.terms[0] not in names}
 
 
-def test_of(
-    source: Inferred, contrasts: Floats, given: Floats, scale: tuple[float, float] | None = None
+def contrast_test(
+    source: InferenceSource, contrasts: Floats, given: Floats, scale: tuple[float, float] | None = None
 ) -> NestedTest:
     """Test that the ``contrasts`` (any number × columns) are 0, in the model in which those ``given`` are.
 
@@ -104,7 +104,7 @@ def test_of(
     ):
         return test
     if is_chosen:
-        return NestedTest(CHOSEN)
+        return NestedTest(CHOSEN_BY_RESPONSE)
     kept = ~np.isin(np.arange(len(used)), wald.aliased)
     contrasts, given = (
         estimable_part(each, source.null, record.columns.sizes) * kept for each in (contrasts, given)
@@ -130,7 +130,7 @@ def anova_table(rows: Iterable[NestedTest], index: pd.Index) -> pd.DataFrame:
     return pd.DataFrame(values, index, columns).astype({"pvalue": float})
 
 
-def _whole_term_test(source: Inferred, contrasts: Floats) -> NestedTest | None:
+def _whole_term_test(source: InferenceSource, contrasts: Floats) -> NestedTest | None:
     """The summary's test of a curve, of bins or of a large factor, if the contrasts are just that term's."""
     record, used = source.record, np.flatnonzero(contrasts.any(axis=0))
     names = tuple(set(record.per_column(record.term_names)[used].tolist()))

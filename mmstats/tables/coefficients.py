@@ -19,7 +19,7 @@ from mmstats.records.record import Record, SeveralRecord, TermRelevance
 from mmstats.records.several import MixtureRecord, MultilevelRecord
 from mmstats.similarity import chi2_logsf
 
-# What each of the two tests in `MultilevelRecord.roots` compares between the groups.
+# What each of the two tests in `MultilevelRecord.tests` compares between the groups.
 ROOT_TESTS = ("intercepts", "slopes")
 
 
@@ -32,18 +32,18 @@ class Collinearity:
     condition_number: float
     aliased: list[str]
 
-    @classmethod
-    def _of(cls, record: Record, vif: Floats, condition_number: float | None) -> "Collinearity":
-        names = np.array(record.design.columns)
-        aliased = names[list(record.columns.aliased)].tolist()
-        return cls(pd.Series(vif, names, name="vif").dropna(), condition_number or np.nan, aliased)
-
     def __repr__(self) -> str:
         aliased = f"\nAliased: {', '.join(self.aliased)}" if self.aliased else ""
         return (
             f"Variance inflation:\n{self.vif.to_string()}\nCondition number: "
             f"{self.condition_number:.4g}{aliased}"
         )
+
+
+def collinearity_of(record: Record, vif: Floats, condition_number: float | None) -> Collinearity:
+    names = np.array(record.design.columns)
+    aliased = names[list(record.columns.aliased)].tolist()
+    return Collinearity(pd.Series(vif, names, name="vif").dropna(), condition_number or np.nan, aliased)
 
 
 def relevance_table(record: Record) -> pd.DataFrame:
@@ -107,7 +107,7 @@ def comparison_table(
 
 
 def tests_table(record: MultilevelRecord) -> pd.DataFrame:
-    return _test_frame(record.roots, pd.Index(ROOT_TESTS, name="test"))
+    return _test_frame(record.tests, pd.Index(ROOT_TESTS, name="test"))
 
 
 def search_table(record: MultilevelRecord) -> pd.DataFrame:

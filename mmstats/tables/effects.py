@@ -29,7 +29,7 @@ from mmstats.inference.wald import Wald, quantile
 from mmstats.records.record import Record, ShapeRecord
 from mmstats.runtime.lazy import cached_property
 from mmstats.scoring.snapshot import LevelTotals
-from mmstats.tables.anova import Inferred
+from mmstats.tables.anova import InferenceSource
 from mmstats.terms.base import ColumnMoments, Grid, Term
 
 _MAX_RATING_ROWS, _MAX_SCORECARD_ROWS = 20_000, 100_000
@@ -107,7 +107,7 @@ class EffectTable(ABC):
 
     @abstractmethod
     def relativities(
-        self, source: Inferred, bases: Mapping[str, int], alpha: float
+        self, source: InferenceSource, bases: Mapping[str, int], alpha: float
     ) -> dict[frozenset[str], dict[str, Any]]:
         """The columns of a rating table, on the scale of the linear predictor, by the codes of the terms that
         they are about. ``bases`` has the position of each term's base among its points."""
@@ -167,7 +167,7 @@ class _ColumnEffects(EffectTable):
         if root is None:
             rows = np.zeros((len(contrasts), len(wald.names)))
             rows[:, self.columns] = contrasts
-            reach = quantile(alpha, np.maximum(estimate.degrees(rows), 1)) * estimate.errors(rows)
+            reach = quantile(alpha, np.maximum(estimate.df_of(rows), 1)) * estimate.errors(rows)
             return rows @ estimate.coefs - reach, rows @ estimate.coefs + reach
         known = np.flatnonzero(wald.known[self.columns])
         columns = known + self.columns.start
@@ -233,7 +233,7 @@ class _ColumnEffects(EffectTable):
         return np.where(np.abs(parts[model, cells] - row_parts) > tolerance, -1, cells)
 
     def relativities(
-        self, source: Inferred, bases: Mapping[str, int], alpha: float
+        self, source: InferenceSource, bases: Mapping[str, int], alpha: float
     ) -> dict[frozenset[str], dict[str, Any]]:
         """An interaction's rows are what it adds to its main effects and lower interactions, so the rows of
         those are returned too."""
@@ -317,7 +317,7 @@ class _LevelEffects(EffectTable):
         return encoded.codes[:, self.position]
 
     def relativities(
-        self, source: Inferred, bases: Mapping[str, int], alpha: float
+        self, source: InferenceSource, bases: Mapping[str, int], alpha: float
     ) -> dict[frozenset[str], dict[str, Any]]:
         """Random intercepts have no unpruned estimate, and so no p-value."""
         (code,) = self.terms
@@ -387,7 +387,7 @@ def average_sizes(record: Record, coefs: Floats) -> dict[str, Floats]:
     return by_term
 
 
-def chosen_effects(table: pd.DataFrame, design: Design, terms: str | Sequence[str] | None) -> pd.DataFrame:
+def effects_of_terms(table: pd.DataFrame, design: Design, terms: str | Sequence[str] | None) -> pd.DataFrame:
     """The rows of an `effects_frame` that are of these terms. "x" also names s(x), if x is no term itself."""
     if terms is None:
         return table

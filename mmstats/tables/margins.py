@@ -25,7 +25,7 @@ from mmstats.inference.wald import quantile
 from mmstats.runtime.lazy import cached_property
 from mmstats.scoring.model import ScoredRows, ScoringModel, weights_of
 from mmstats.similarity import f_logsf
-from mmstats.tables.anova import INFERENCE_COLUMNS, Inferred
+from mmstats.tables.anova import INFERENCE_COLUMNS, InferenceSource
 from mmstats.terms.base import Term
 
 # The step of a derivative in standard deviations; and one that is wide enough to cross the jumps of a step
@@ -135,7 +135,7 @@ class Subset(NamedTuple):
 
     label: Any
     rows: Ints | slice
-    source: Inferred
+    source: InferenceSource
     coefs: Floats
 
 
@@ -259,7 +259,7 @@ class Margins:
         )
         return [effects[0], *_delta_method(subset.source, effects[1], gradient, extra, columns, self.alpha)]
 
-    def _given_group_intercepts(self, source: Inferred, gradient: Floats) -> tuple[Floats, float]:
+    def _given_group_intercepts(self, source: InferenceSource, gradient: Floats) -> tuple[Floats, float]:
         """The gradient with the average linear predictor held fixed, and the variance that this average adds.
 
         With groups, the common intercept's error includes their differences. That must not widen the
@@ -276,7 +276,7 @@ class Margins:
 
 
 def _delta_method(
-    source: Inferred, value: float, gradient: Floats, extra: float, columns: Ints, alpha: float
+    source: InferenceSource, value: float, gradient: Floats, extra: float, columns: Ints, alpha: float
 ) -> list[float]:
     """The `INFERENCE_COLUMNS` of an effect that moves these ``columns``, with some ``extra`` variance."""
     wald, sizes = source.wald, source.record.columns.sizes
@@ -286,7 +286,7 @@ def _delta_method(
     rows = (gradient * (wald.known | wald.estimate.unmeasured))[None]
     error = float(np.sqrt(wald.estimate.cov.variances(rows)[0] + extra)) if wald.estimate.cov else np.nan
     # The other coefficients only set the rows' means, so the effect's own decide its degrees of freedom.
-    df = float(wald.estimate.degrees(rows * np.isin(np.arange(len(sizes)), columns))[0])
+    df = float(wald.estimate.df_of(rows * np.isin(np.arange(len(sizes)), columns))[0])
     if not (known and error > 0 and df):
         return [value, *[np.nan] * 4]
     reach, is_chosen = float(quantile(alpha, df)) * error, np.isin(columns, wald.chosen).any()
@@ -295,7 +295,7 @@ def _delta_method(
 
 
 def margin_subsets(
-    rows: ScoredRows, by: str | None, whole: Inferred, models: Mapping[str, Inferred]
+    rows: ScoredRows, by: str | None, whole: InferenceSource, models: Mapping[str, InferenceSource]
 ) -> list[Subset]:
     """A subset for each value of ``by``, or one of all the rows. One whose rows all belong to the same model
     takes that model's estimate, and any other takes the ``whole`` fit's."""

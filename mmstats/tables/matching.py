@@ -84,7 +84,7 @@ class MatchableColumn:
 
 
 @dataclass(frozen=True)
-class Coding:
+class MatchableDesign:
     """The columns of a fit and, by their `spelling`, the terms that they are made of. ``constants`` has the
     values of the caller's own variables in each term, if the fit kept them."""
 
@@ -122,12 +122,14 @@ def spelling(name: str) -> str:
     return "Intercept" if name == "const" else ":".join(sorted(parts))
 
 
-def plain_coding(names: Iterable[object]) -> Coding:
+def matchable_from_names(names: Iterable[object]) -> MatchableDesign:
     """Restate a design of which only the columns' names are known."""
-    return Coding(tuple(MatchableColumn(str(name), re.sub(r"\[[^\]]*\]", "", str(name))) for name in names))
+    return MatchableDesign(
+        tuple(MatchableColumn(str(name), re.sub(r"\[[^\]]*\]", "", str(name))) for name in names)
+    )
 
 
-def layout_coding(layout: Layout) -> Coding:
+def matchable_from_layout(layout: Layout) -> MatchableDesign:
     """Restate one of our designs."""
     products = []
     for product in layout.products:
@@ -146,7 +148,7 @@ def layout_coding(layout: Layout) -> Coding:
     return replace(_restate(layout.columns, spans, products), constants=constants)
 
 
-def patsy_coding(info: Any, data: Any = None) -> Coding:
+def matchable_from_patsy(info: Any, data: Any = None) -> MatchableDesign:
     """Restate a ``patsy.DesignInfo``, which was learned from ``data`` if the fit kept them."""
     frame = data.iloc[:: len(data) // _TRIAL_ROWS + 1] if isinstance(data, pd.DataFrame) else data
     products = []
@@ -165,7 +167,7 @@ def patsy_coding(info: Any, data: Any = None) -> Coding:
     return _restate(info.column_names, spans, products)
 
 
-def formulaic_coding(spec: Any) -> Coding:
+def matchable_from_formulaic(spec: Any) -> MatchableDesign:
     """Restate a ``formulaic.ModelSpec``."""
     products = []
     for row in spec.structure:
@@ -187,7 +189,7 @@ def formulaic_coding(spec: Any) -> Coding:
 
 def _restate(
     names: Sequence[str], spans: Sequence[str], products: Iterable[tuple[int, Sequence[_Part]]]
-) -> Coding:
+) -> MatchableDesign:
     """The design whose columns have these ``names`` and lie in these ``spans``. Its ``products`` come in
     order, each with its number of columns and the terms that it multiplies."""
     columns: list[MatchableColumn] = []
@@ -209,10 +211,10 @@ def _restate(
         multiplied = frozenset(spelling(part.name) for part in parts)
         for j in range(start, start + width):
             columns.append(MatchableColumn(names[j], spans[j], multiplied, frozenset(coded)))
-    return Coding(tuple(columns), terms)
+    return MatchableDesign(tuple(columns), terms)
 
 
-def chosen_columns(designs: Sequence[Coding], terms: Any) -> set[str]:
+def column_keys_of_terms(designs: Sequence[MatchableDesign], terms: Any) -> set[str]:
     """The keys of the columns that ``terms`` names, by their own names or by their spans'."""
     wanted = list(terms) if isinstance(terms, Iterable) and not isinstance(terms, str) else [terms]
     if not wanted:
@@ -233,7 +235,7 @@ def chosen_columns(designs: Sequence[Coding], terms: Any) -> set[str]:
     return chosen
 
 
-def clash(first: Coding, second: Coding, key: str) -> str | None:
+def mismatch_reason(first: MatchableDesign, second: MatchableDesign, key: str) -> str | None:
     """Why a coefficient that both fits have means different things in them, if it does."""
     for mine, theirs in ((first, second), (second, first)):
         column = mine.columns[mine.keys.index(key)]
@@ -252,7 +254,9 @@ def clash(first: Coding, second: Coding, key: str) -> str | None:
     return None
 
 
-def _counterpart(name: str, mine: Coding, theirs: Coding) -> tuple[str, MatchableTerm | None]:
+def _counterpart(
+    name: str, mine: MatchableDesign, theirs: MatchableDesign
+) -> tuple[str, MatchableTerm | None]:
     """The term that the other fit has in place of this one, such as log(x) for x, with the variable that both
     read. If there is none, the term's own name and None."""
     variable = _variable(name)

@@ -10,7 +10,7 @@ from mmstats.display.numbers import list_names
 from mmstats.errors import OptionError, UnavailableError, require_probability
 from mmstats.records.record import Record
 from mmstats.scoring.snapshot import LevelTotals
-from mmstats.tables.anova import Inferred
+from mmstats.tables.anova import InferenceSource
 from mmstats.tables.effects import EffectTable, effect_tables
 from mmstats.terms.base import Term
 
@@ -20,7 +20,9 @@ _TOTALS = ("rows", "exposure", "events")
 _ON_LINK_SCALE = ("estimate", "unpruned", "conf_low", "conf_high")
 
 
-def rating_table(record: Record, models: Mapping[str, Inferred], base: Any, alpha: float) -> pd.DataFrame:
+def rating_table(
+    record: Record, models: Mapping[str, InferenceSource], base: Any, alpha: float
+) -> pd.DataFrame:
     """The relativities of each of a fit's ``models``, one after another."""
     record.require_development("relativities()")
     require_probability("alpha", alpha)
@@ -31,7 +33,7 @@ def rating_table(record: Record, models: Mapping[str, Inferred], base: Any, alph
     return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)
 
 
-def _relativities(source: Inferred, base: Any, alpha: float) -> pd.DataFrame:
+def _relativities(source: InferenceSource, base: Any, alpha: float) -> pd.DataFrame:
     """The rating table of one model."""
     record = source.record
     design, family, tables = record.design, record.family, effect_tables(record)
@@ -60,7 +62,7 @@ def _relativities(source: Inferred, base: Any, alpha: float) -> pd.DataFrame:
 
 
 def _base_rate(
-    source: Inferred, tables: Sequence[EffectTable], bases: Mapping[str, int], alpha: float
+    source: InferenceSource, tables: Sequence[EffectTable], bases: Mapping[str, int], alpha: float
 ) -> dict[str, Any]:
     """The first row, which has every term at its base. A test that a rate is 1 would mean nothing."""
     layout = source.record.design.layout

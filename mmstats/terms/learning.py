@@ -26,7 +26,7 @@ from mmstats.data.rows import TIME_TYPES, FrameRows
 from mmstats.errors import MAX_LEVELS, DataError, FormulaError, LimitError, MMStatsError, check_columns
 from mmstats.families import Family
 from mmstats.formula.lexer import spelt
-from mmstats.formula.names import Feature
+from mmstats.formula.names import ParsedTerm
 from mmstats.terms.base import Observed, Shaping, Term
 from mmstats.terms.bins import Binning, RecodedFactor, binned
 from mmstats.terms.curve import Curve, CurveBasis
@@ -47,7 +47,7 @@ class _ShapeSurvey(NamedTuple):
     histogram: Histogram
 
 
-def survey_term(parsed: Feature, rows: FrameRows, weights: Floats, response: Floats | None) -> Any:
+def survey_term(parsed: ParsedTerm, rows: FrameRows, weights: Floats, response: Floats | None) -> Any:
     """What one partition shows of an expression: its width or its labels, and inside a call such as s(x) its
     histogram too. ``response`` is from `response_sums`, or None if the term may not look at the response."""
     if parsed.call is None:
@@ -66,7 +66,7 @@ def survey_term(parsed: Feature, rows: FrameRows, weights: Floats, response: Flo
 
 
 def learn_term(
-    parsed: Feature,
+    parsed: ParsedTerm,
     parts: Sequence[Any],
     observations: float,
     family: Family | None = None,
@@ -82,7 +82,7 @@ def learn_term(
 
 
 def learn_candidate(
-    parsed: Feature, parts: Sequence[_ShapeSurvey | None], observations: float, optional: bool
+    parsed: ParsedTerm, parts: Sequence[_ShapeSurvey | None], observations: float, optional: bool
 ) -> RecodedFactor | None:
     """The groups into which a search may cut a column. An ``optional`` column gives None if it cannot be a
     factor, as an identifier or a date cannot, or if some partition could not read it."""
@@ -102,7 +102,7 @@ def learn_candidate(
     return binned(parsed.expression, Binning.of_numbers(observed.histogram, tuple(cuts)))
 
 
-def _observe(parsed: Feature, parts: Sequence[_ShapeSurvey], observations: float) -> Observed | None:
+def _observe(parsed: ParsedTerm, parts: Sequence[_ShapeSurvey], observations: float) -> Observed | None:
     """Join the partitions' surveys of the expression inside a call. None if no row has a value."""
     if not (surveys := [part.plain for part in parts if part.plain]):
         return None
@@ -112,7 +112,7 @@ def _observe(parsed: Feature, parts: Sequence[_ShapeSurvey], observations: float
     return Observed(term, Histogram.join([part.histogram for part in parts]), ordered, observations)
 
 
-def _survey_plain(parsed: Feature, rows: FrameRows) -> int | Seen:
+def _survey_plain(parsed: ParsedTerm, rows: FrameRows) -> int | Seen:
     """The width of a numeric expression, or the labels of a factor, in one partition."""
     expression = parsed.expression
     if expression.column is not None and rows.types[expression.column].numeric and not parsed.categorical:
@@ -133,7 +133,7 @@ def _survey_plain(parsed: Feature, rows: FrameRows) -> int | Seen:
     return seen
 
 
-def _learn_plain(parsed: Feature, parts: Sequence[int | Seen], observations: float) -> Term:
+def _learn_plain(parsed: ParsedTerm, parts: Sequence[int | Seen], observations: float) -> Term:
     """A line or a factor, from the surveys of the partitions."""
     expression = parsed.expression
     labelled = [part for part in parts if isinstance(part, Seen)]
@@ -163,7 +163,7 @@ def _is_identifier(seen: Seen, observations: float) -> bool:
     return len(seen.values) > min(MAX_LEVELS, max(_ID_LEVELS, 0.9 * observations))
 
 
-def _refuse_doubtful_labels(parsed: Feature, seen: Seen, observations: float) -> None:
+def _refuse_doubtful_labels(parsed: ParsedTerm, seen: Seen, observations: float) -> None:
     """Raise for dates, and for numbers that were read as text, which are seldom meant as a factor."""
     expression, typed = parsed.expression, parsed.typed
     as_levels = "" if _is_identifier(seen, observations) else f", or write C({typed}) for a level a value"

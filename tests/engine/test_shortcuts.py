@@ -18,7 +18,7 @@ from mmstats.engine.dask_rows import Scheduler
 from mmstats.engine.linalg import add_by, quick_root
 from mmstats.engine.sums import expand
 from mmstats.families.power import log_wright
-from mmstats.inference.clusters import Cells
+from mmstats.inference.clusters import ClusterSums
 from mmstats.inference.groupwise import Spanning
 
 SEEDS = st.integers(0, 2**32 - 1)
@@ -160,7 +160,7 @@ def test_condensed_clusters_have_the_sums_of_products_of_them_all(n_groups):
     table[np.arange(1500)[:, None], homes] = rng.normal(size=(1500, 2, 2)) + rng.normal(size=(1500, 1, 2))
     unit, cluster = np.nonzero(table.any(axis=2).T)
     roots = rng.normal(size=(n_groups, 2, 2))
-    found = Spanning.of(Cells(unit, cluster, [table[cluster, unit]]), roots, 2)
+    found = Spanning.of(ClusterSums(unit, cluster, [table[cluster, unit]]), roots, 2)
     condensed, whole = np.hstack(found.scores), np.matvec(roots, table).reshape(1500, -1)
     assert len(condensed) == 2 * n_groups
     np.testing.assert_allclose(condensed.T @ condensed, whole.T @ whole, atol=1e-8)

@@ -184,6 +184,6 @@ def test_a_long_tail_does_not_set_the_size_shown_for_a_curve():
 def test_the_two_tests_of_the_groups_can_be_read_by_name():
     credit = mmstats.datasets.load("german_credit")
     result = mmstats.fit("bad ~ duration_months + age", credit, groups="checking_status")
-    roots = result.record.roots
+    roots = result.record.tests
     assert (roots.intercepts, roots.slopes) == (roots[0], roots[1])
     assert roots.slopes.statistic == result.tests.loc["slopes", "statistic"]

@@ -91,7 +91,7 @@ def test_a_thousand_levels_need_no_square_matrix(right):
     with peak_memory(10**6):
         loaded = read(json.loads(text))
     np.testing.assert_array_equal(loaded.encode(data).x, sample.matrix())
-    start, contrast = loaded.layout.main_effect(right.removeprefix("0 + "))
+    start, contrast = loaded.layout.factor_contrast(right.removeprefix("0 + "))
     np.testing.assert_array_equal(contrast, sample.matrix()[:1000, start:])
 
 

@@ -87,7 +87,7 @@ class _Dependence:
     ) -> dict[str, Floats]:
         """Columns for a table, of a score or of its difference from another. A set without ``enough`` data
         gets its estimate alone."""
-        fold_codes, fold_owner = self.held.cells
+        fold_codes, fold_owner = self.held.strata
         with np.errstate(all="ignore"):
             floor: Any = 0
             if against is not None:

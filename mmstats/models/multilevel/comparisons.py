@@ -109,7 +109,7 @@ def pairs_to_show(pairs: Lazy[Comparisons], sets: Ints, merged: bool) -> tuple[C
         return ()
     leaders = set(np.unique(sets, return_index=True)[1].tolist())
     distinct = [
-        pair for pair in pairs().each() if pair.tested != "slopes" or {pair.first, pair.second} <= leaders
+        pair for pair in pairs().records() if pair.tested != "slopes" or {pair.first, pair.second} <= leaders
     ]
     if len(distinct) <= MOST_PAIRS_SHOWN:
         return tuple(sorted(distinct, key=lambda pair: pair.tested != "slopes"))

@@ -194,7 +194,7 @@ def _pool_groups(problem: Problem, prior: Prior, plan: MultilevelPlan) -> tuple[
         owner=rows.together,
         tolerance=rough_tolerance(problem.control.tolerance, count),
         max_iterations=9,
-        suffices=lambda step: shows_separation and problem.reach(step) < _SHORT_STEP,
+        suffices=lambda step: shows_separation and problem.largest_move(step) < _SHORT_STEP,
     )
     start, sums, separated = rough.coefs[0], rough.sums, False
     # Only if the pooled fit is slow to settle is separation worth looking for.
@@ -357,7 +357,7 @@ def _are_curved(bent: GroupTests, count: int) -> Bools:
     """Whether each feature's bends are significant at 5% while each group has its own lines."""
     # Single trials have no dispersion to measure, which spares a pass.
     scatter = bent.scatter(trusting=True) if has_plain_trials(bent.problem) else bent.scatter()
-    frame, pvalues = scatter.fits.frame, []
+    frame, pvalues = scatter.fits.whitened, []
     assert frame.step is not None
     coefs, root = (frame.coefs + frame.step)[0, -_BENDS * count :], frame.root[0, -_BENDS * count :]
     for bends, part in zip(np.split(coefs, count), np.split(root, count), strict=True):

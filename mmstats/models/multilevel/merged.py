@@ -125,7 +125,7 @@ def fit_each_unpruned(
     )
 
 
-def spreads(pooling: Pooling) -> Floats:
+def between_variances(pooling: Pooling) -> Floats:
     """Each working term's variance between groups, outliers included."""
     point = pooling.posterior
     return point.spread.mean(axis=0)[[term.start for term in pooling.evidence.terms]] * point.dispersion
@@ -206,7 +206,7 @@ def _projected_fits(problem: Problem, projection: Projection, coefs: Floats) -> 
     hats = projection.hats()
     leverage = hats @ inverse_root(add_by(assignment, evidence.sums.information, len(coefs))).pseudo_inverse
     statistics = reported_statistics(problem, assignment, coefs, shared=True)
-    variances = point.variances.shared * point.dispersion + spreads(pooling)
+    variances = point.variances.shared * point.dispersion + between_variances(pooling)
     factors = whole_log_bayes_factors(evidence, point)
     dispersion = float(point.dispersion) if problem.family.has_dispersion else 1.0
     return [

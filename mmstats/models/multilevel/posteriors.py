@@ -20,7 +20,7 @@ from mmstats.engine.linalg import inverse_root, trace
 from mmstats.engine.problem import Problem
 from mmstats.engine.rows import ShiftedRows
 from mmstats.inference.groupwise import PRIOR_DF, GroupScatter
-from mmstats.inference.unpruned import WEAK_PRECISION, UnprunedFit, fit_unpruned, refined
+from mmstats.inference.unpruned import WEAK_PRECISION, UnprunedFit, fit_unpruned, refine_start
 from mmstats.models.multilevel.pooling import PooledPosterior, Pooling, Projection
 from mmstats.runtime.lazy import cached_property
 from mmstats.selection.evidence import Variances
@@ -56,7 +56,9 @@ def fit_common(problem: Problem, pooling: Pooling, separated: bool, cov_type: st
             problem, rows=ShiftedRows(problem.rows, point.deviations), offset_edf=problem.offset_edf + edf
         )
     together, information = problem.rows.together, evidence.sums.information.sum(axis=0)
-    start = refined(problem, together, point.common.mean[None], information[None], problem.control.tolerance)
+    start = refine_start(
+        problem, together, point.common.mean[None], information[None], problem.control.tolerance
+    )
     conditional = fit_unpruned(problem, together, start, cov_type)[0][0]
     within = information + np.diag(np.repeat(1 / flat, evidence.sizes))
     lost = (evidence.sums.information * point.spread[:, None, :] @ point.damped).sum(axis=0)

@@ -46,7 +46,7 @@ def count_tried(candidates: Iterable[Candidate]) -> int:
     return sum(not np.isnan(candidate.test.log_p) for candidate in candidates)
 
 
-def ranked(candidates: Collection[Candidate], alpha: float) -> list[Candidate]:
+def rank_candidates(candidates: Collection[Candidate], alpha: float) -> list[Candidate]:
     """The candidates with Bonferroni's adjustment for their number. The significant ones come first, by their
     gain, and then the others by their p-values."""
     log_tried = np.log(max(count_tried(candidates), 1))
@@ -101,7 +101,7 @@ def candidate_groups(sizes: Floats, free: int, ordered: bool) -> Ints:
     return np.maximum(np.cumsum(np.bincount(places, sizes) > 0) - 1, 0)[places]
 
 
-def by_candidate(problem: Problem, factor: int, groups: Ints) -> Problem:
+def regroup_by_candidate(problem: Problem, factor: int, groups: Ints) -> Problem:
     """The problem regrouped by the blocks' coded factor number ``factor``. ``groups`` has each cell's
     group."""
     rows = RegroupedRows(problem.rows, factor, groups).materialised()

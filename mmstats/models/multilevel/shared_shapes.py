@@ -2,8 +2,8 @@
 
 The shape becomes one working column. For known groups, `share_shapes` takes it from one model in which each
 group has its own intercept. The term's other columns then predict nothing, but stay in the tests, which so
-allow for the shape's error. For a search, `freeze` takes it from the one model of all the rows, and drops the
-other columns.
+allow for the shape's error. For a search, `freeze_shapes` takes it from the one model of all the rows, and
+drops the other columns.
 """
 
 from collections.abc import Sequence
@@ -66,7 +66,7 @@ def share_shapes(
     return changed, replace(prior, precision=precision), fit
 
 
-def freeze(
+def freeze_shapes(
     problem: Problem,
     prior: Prior,
     model: ModelFit,

@@ -34,7 +34,7 @@ from mmstats.runtime.lazy import cached_property
 from mmstats.runtime.resources import thread_count
 
 # Each group has several matrices of columns × columns.
-MAX_GROUP_CELLS = 50_000_000
+MAX_GROUP_ENTRIES = 50_000_000
 # The pairwise and clique methods test every pair.
 _MAX_PAIRWISE_GROUPS = 500
 
@@ -122,10 +122,10 @@ class Structure:
 
 def check_group_limits(n_groups: int, width: int, plan: MultilevelPlan) -> None:
     """Refuse so many groups and columns that the fit would exhaust the memory, or never end."""
-    if n_groups * width**2 > MAX_GROUP_CELLS:
+    if n_groups * width**2 > MAX_GROUP_ENTRIES:
         raise LimitError(
             f"{n_groups:,} groups with {width:,} columns are too many: groups × columns² may be at most "
-            f"{MAX_GROUP_CELLS:,}. Use fewer terms or coarser groups."
+            f"{MAX_GROUP_ENTRIES:,}. Use fewer terms or coarser groups."
         )
     if plan.merge in ("pairwise", "clique") and n_groups > _MAX_PAIRWISE_GROUPS:
         raise LimitError(

@@ -133,7 +133,7 @@ def test_a_climb_leaves_the_pooled_saddle_point(simulate, problem):
     objective = Objective.weak(sample)
     pooled = climb(sample, objective, sample.pooled, 1e-12, 50)
     found = climb(sample, objective, pooled.mixture.halved(0), 1e-3, 100)
-    assert found.diagnostics.converged
+    assert found.converged
     assert found.point.value > pooled.point.value + 50
 
 
