@@ -187,7 +187,7 @@ def _match(first: Fitted, second: Fitted, chosen: set[str] | None, both: str) ->
         if len(first.matchable.columns) != len(second.matchable.columns):
             raise DataError(f"{both} differ in their numbers of coefficients. Give each Gaussian names.")
         coding = (first if first.named else second).matchable
-        first, second = replace(first, matchable=coding), replace(second, coding=coding)
+        first, second = replace(first, matchable=coding), replace(second, matchable=coding)
     others = set(second.matchable.keys)
     keys = [key for key in first.matchable.keys if key in others]
     tested = np.array([chosen is None or key in chosen for key in keys], dtype=bool)
