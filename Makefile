@@ -1,5 +1,7 @@
 PYTHON ?= python3
 ONE_THREAD = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+# pip compiles nothing here, so without bytecode each process that a test starts would compile pandas again.
+unexport PYTHONDONTWRITEBYTECODE
 # Each "name>=version" of setup.cfg, as "name==version".
 MINIMUMS = $(shell sed -nE 's/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg)
 
