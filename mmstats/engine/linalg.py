@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 from scipy.linalg import lapack
 
 from mmstats.arrays import Bools, Floats, Ints
@@ -134,9 +133,9 @@ def add_by(owner: Ints, values: Floats, size: int) -> Floats:
     """The sum of the rows of ``values`` for each owner in ``range(size)``."""
     if values.ndim == 1:
         return np.bincount(owner, values, size).astype(float, copy=False)
-    adder = sparse.csc_array((np.ones(len(owner)), owner, np.arange(len(owner) + 1)), (size, len(owner)))
-    flat = values.reshape(len(owner), math.prod(values.shape[1:]))
-    return (adder @ flat).reshape(size, *values.shape[1:])
+    width = math.prod(values.shape[1:])
+    entries = np.add.outer(owner.astype(np.intp) * width, np.arange(width))
+    return add_by(entries.ravel(), values.ravel(), size * width).reshape(size, *values.shape[1:])
 
 
 def sorting(*keys: Ints) -> Ints:
