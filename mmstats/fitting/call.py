@@ -4,7 +4,6 @@
 finished fit, changes some of them as R's update() does, and makes the call again.
 """
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -19,7 +18,7 @@ from mmstats.errors import FormulaError, MMStatsError, OptionError, UnavailableE
 from mmstats.fitting.problem import term_key
 from mmstats.fitting.specification import FinishedFit, Specification, needs_rows
 from mmstats.fitting.stages import fit_table
-from mmstats.formula.expansion import Side, expand, parse
+from mmstats.formula.expansion import TERM_FUNCTIONS, Side, expand, parse
 from mmstats.formula.lexer import Word, is_symbol, pieces, read_words, split
 from mmstats.formula.names import Scope, no_such_column
 from mmstats.options import LIMITS, read_keywords
@@ -63,8 +62,9 @@ def update_fit(
     if formula is not None:
         columns = dict.fromkeys(map(str, data.columns if hasattr(data, "columns") else data))
         formula = _changed_formula(design, formula, columns)
+        given = changes.get("namespace")
         keywords |= _keywords_for_formula(
-            record, formula, Scope(columns, changes.get("namespace") or namespace)
+            record, formula, Scope(columns, namespace if given is None else given)
         )
     if keywords.get("cov_type") == "cluster":
         del keywords["cov_type"]
@@ -86,16 +86,19 @@ def _changed_formula(design: Design, change: str, columns: Collection[str]) -> s
 
 def _keywords_for_formula(record: Record, formula: str, scope: Scope) -> dict[str, Any]:
     """The keywords that go with a new formula: the options that name terms, and a family that was guessed."""
-    old, new = parse(record.design.formula, scope.columns), parse(formula, scope.columns)
-    side = expand(new, scope.columns, [])
+    side = expand(parse(formula, scope.columns), scope.columns, [])
     names = [":".join(side.sources[code].name for code in term) for term in side.terms]
     shaped = []
     # The fit itself reports a faulty formula, and starts with its response.
     with suppress(MMStatsError):
-        features = [scope.parse_term(side.sources[term[0]]) for term in side.terms if term]
-        shaped = [feature.expression.column for feature in features if feature.call]
+        terms = [scope.parse_term(side.sources[codes[0]]) for codes in side.terms if codes]
+        # C() takes a number's order away, unless its levels are given.
+        shaped = [
+            term.expression.column for term in terms if term.call and (term.levels or not term.categorical)
+        ]
     keywords = options_of_terms(record, names, shaped)
-    if record.design.family_guessed and new.response_name != old.response_name:
+    is_same_response = formula.partition("~")[0].strip() == record.design.formula.partition("~")[0].strip()
+    if record.design.family_guessed and not is_same_response:
         keywords["family"] = None
     return keywords
 
@@ -202,8 +205,9 @@ def _refuse_missed_shapes(
     for sign, part in pairwise(typed):
         if isinstance(sign, Word) and is_symbol(sign, "-") and isinstance(part, list) and len(part) == 1:
             name = part[0].text
+            calls = tuple(f"{function}({name}{end}" for function in TERM_FUNCTIONS for end in ",)")
             for term in new:
-                if term in old and name not in old and re.match(rf"(s|bins)\({re.escape(name)}[,)]", term):
+                if term in old and name not in old and term.startswith(calls):
                     raise FormulaError(f"The formula has {name} as {term}. Write - {term}.")
 
 

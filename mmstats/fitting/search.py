@@ -20,9 +20,7 @@ from mmstats.engine.coded import CodedFactors
 from mmstats.engine.problem import Problem
 from mmstats.errors import OptionError
 from mmstats.fitting.problem import multilevel_plan, varying_terms
-from mmstats.models.multilevel.fit import MultilevelFit, fit_multilevel
-from mmstats.models.multilevel.questions import working_columns
-from mmstats.models.multilevel.search import (
+from mmstats.models.multilevel.candidates import (
     Candidate,
     candidate_groups,
     count_tried,
@@ -32,6 +30,8 @@ from mmstats.models.multilevel.search import (
     try_candidate,
     with_own_intercepts,
 )
+from mmstats.models.multilevel.fit import MultilevelFit, fit_multilevel
+from mmstats.models.multilevel.questions import working_columns
 from mmstats.models.multilevel.shared_shapes import freeze_shapes
 from mmstats.models.multilevel.structure import MAX_GROUP_ENTRIES
 from mmstats.models.single import SingleFit

@@ -15,10 +15,10 @@ from mmstats.inference.estimate import Band, Estimate
 from mmstats.inference.outcomes import UNTESTED, Comparison, HypothesisTest
 from mmstats.inference.ratio import Groups
 from mmstats.models.mixture.adequacy import Merge, SizeTest
-from mmstats.models.mixture.search import Identification, Start
+from mmstats.models.mixture.modes import Identification, Start
+from mmstats.models.multilevel.candidates import Candidate
 from mmstats.models.multilevel.merging import MergeStep, Tree
 from mmstats.models.multilevel.power import GroupInformation, PowerStudy
-from mmstats.models.multilevel.search import Candidate
 from mmstats.records.record import SeveralRecord
 from mmstats.runtime.lazy import EMPTY, Lazy, cached_property
 from mmstats.scoring.model import ScoringModel

@@ -39,7 +39,7 @@ from mmstats.data.labels import plain
 from mmstats.errors import MAX_COLUMNS, ModelFileError, expect
 from mmstats.formula.expression import Expression
 from mmstats.inference.estimate import Directions, Estimate
-from mmstats.models.multilevel.search import Candidate
+from mmstats.models.multilevel.candidates import Candidate
 from mmstats.options import Options
 from mmstats.records.record import ColumnRecord, SeveralRecord
 from mmstats.records.several import MultilevelRecord

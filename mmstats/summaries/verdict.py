@@ -6,8 +6,8 @@ from mmstats.display.numbers import count_of, format_number, format_probability,
 from mmstats.families import IDENTITY
 from mmstats.families.base import LOGIT
 from mmstats.formula.lexer import spelt
+from mmstats.models.multilevel.candidates import count_tried
 from mmstats.models.multilevel.power import USUAL_POWER
-from mmstats.models.multilevel.search import count_tried
 from mmstats.records.record import Record
 from mmstats.records.several import MultilevelRecord
 

@@ -108,7 +108,7 @@ class EffectTable(ABC):
     @abstractmethod
     def relativities(
         self, source: InferenceSource, bases: Mapping[str, int], alpha: float
-    ) -> dict[frozenset[str], dict[str, Any]]:
+    ) -> dict[tuple[str, ...], dict[str, Any]]:
         """The columns of a rating table, on the scale of the linear predictor, by the codes of the terms that
         they are about. ``bases`` has the position of each term's base among its points."""
 
@@ -234,7 +234,7 @@ class _ColumnEffects(EffectTable):
 
     def relativities(
         self, source: InferenceSource, bases: Mapping[str, int], alpha: float
-    ) -> dict[frozenset[str], dict[str, Any]]:
+    ) -> dict[tuple[str, ...], dict[str, Any]]:
         """An interaction's rows are what it adds to its main effects and lower interactions, so the rows of
         those are returned too."""
         if self.position is None:
@@ -260,7 +260,7 @@ class _ColumnEffects(EffectTable):
                 points |= {code: cells[:, codes.index(code)] for code in moved}
                 rows += (-1) ** (len(codes) - len(moved)) * layout.at_points(points)
             labels = [[term.points[at] for term, at in zip(terms, cell, strict=True)] for cell in cells]
-            tables[frozenset(codes)] = {
+            tables[codes] = {
                 "term": [":".join(term.name for term in terms)] * len(cells),
                 "level": [label[0] if len(label) == 1 else ":".join(map(str, label)) for label in labels],
                 "estimate": rows @ self.record.scoring.coefs[0],
@@ -318,7 +318,7 @@ class _LevelEffects(EffectTable):
 
     def relativities(
         self, source: InferenceSource, bases: Mapping[str, int], alpha: float
-    ) -> dict[frozenset[str], dict[str, Any]]:
+    ) -> dict[tuple[str, ...], dict[str, Any]]:
         """Random intercepts have no unpruned estimate, and so no p-value."""
         (code,) = self.terms
         unknown = np.full(len(self._effects), np.nan)
@@ -335,7 +335,7 @@ class _LevelEffects(EffectTable):
             "conf_low": effects - reach,
             "conf_high": effects + reach,
         }
-        return {frozenset(self.terms): columns}
+        return {(code,): columns}
 
     def base_effect(self, bases: Mapping[str, int]) -> float:
         (code,) = self.terms

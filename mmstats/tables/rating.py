@@ -44,12 +44,12 @@ def _relativities(source: InferenceSource, base: Any, alpha: float) -> pd.DataFr
         )
     totals = {name: levels for table in tables for name, levels in table.totals.items()}
     bases = _bases({**design.layout.terms, **design.coded}, totals, base)
-    parts: dict[frozenset[str], dict[str, Any]] = {frozenset(): _base_rate(source, tables, bases, alpha)}
+    by_codes: dict[tuple[str, ...], dict[str, Any]] = {(): _base_rate(source, tables, bases, alpha)}
     for table in tables:
-        parts |= table.relativities(source, bases, alpha)
-    columns = {
-        name: [value for part in parts.values() for value in part[name]] for name in parts[frozenset()]
-    }
+        by_codes |= table.relativities(source, bases, alpha)
+    # Interactions may bring both a:b and b:a, which are listed once.
+    parts = {frozenset(codes): part for codes, part in by_codes.items()}.values()
+    columns = {name: [value for part in parts for value in part[name]] for name in by_codes[()]}
     frame = pd.DataFrame(columns | {"level": pd.Series(columns["level"], dtype=object)})
     frame.insert(2, "is_base", frame["std_error"].eq(0) & frame["estimate"].eq(0))
     listed = [levels for name, levels in totals.items() if name in columns["term"]]

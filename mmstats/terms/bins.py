@@ -192,7 +192,8 @@ class RecodedFactor(Factor):
 
     @property
     def n_ordered(self) -> int:
-        return len(set(self.binning.members[: self.binning.free])) if self.binning.ordered else 0
+        """At least 1 if there is an order, even where every level is special."""
+        return max(len(set(self.binning.members[: self.binning.free])), 1) if self.binning.ordered else 0
 
     @property
     def direction(self) -> int:

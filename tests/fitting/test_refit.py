@@ -191,3 +191,20 @@ def test_a_slip_in_a_subtracted_name_is_noticed():
 def test_an_update_names_a_missing_response_before_a_missing_feature():
     with pytest.raises(mmstats.MMStatsError, match="no column 'z'"):
         fit("z ~ x + age", DATA).update("~ . + t", data=DATA[["x", "t"]])
+
+
+@pytest.mark.parametrize(
+    ("term", "signs"), [("bins(k)", {"k": 1}), ("s(Q('k'))", {"k": 1}), ("bins(C(k))", {})]
+)
+def test_a_sign_follows_its_column_into_a_shape_that_has_an_order(frame, term, signs):
+    assert fit("y ~ k + x", frame, signs={"k": 1}).update(f"~ x + {term}").options.signs == signs
+
+
+def test_a_response_that_is_typed_anew_has_its_family_guessed_anew(frame):
+    flags = fit("flag ~ x", frame)
+    assert flags.update("`flag` ~ .", data=frame.assign(flag=frame.y)).record.family.name == "gaussian"
+
+
+def test_an_update_takes_any_mapping_as_its_namespace(frame):
+    result = fit("y ~ x", frame).update("~ . + I(z * A)", namespace=pd.Series({"A": 1, "B": 2}))
+    assert len(result.params) == 3

@@ -104,3 +104,8 @@ def test_the_levels_of_an_interaction_of_bins_are_named():
 def test_a_feature_named_like_a_count_keeps_its_ratio():
     summary = mmstats.fit("y ~ Events", DATA.assign(Events=DATA.x)).summary(exponentiate=True)
     assert [row[0] for row in summary.named("ratios")[0].rows] == ["Events"]
+
+
+def test_an_interaction_that_occurs_in_both_orders_is_listed_once(frame):
+    table = mmstats.fit("k ~ a:x + x:a:flag + z:a:x", frame, family="poisson", select=False).relativities()
+    assert table["term"].isin(["a:x", "x:a"]).sum() == frame.a.nunique() - 1

@@ -199,3 +199,10 @@ def test_an_own_bin_without_rows_joins_its_neighbour():
 def test_a_column_without_values_is_left_out():
     result = mmstats.fit("y ~ bins(age) + bins(none)", DATA.assign(none=np.nan))
     assert result.relevance.status["bins(none)"] == "aliased" and result.predict({"age": [40]}).notna().all()
+
+
+def test_a_sign_may_name_ordered_bins_whose_levels_are_all_special(frame):
+    data = frame.assign(b=pd.Categorical(frame.b, ordered=True))
+    formula = "y ~ bins(b, special=['u', 'v']) + x"
+    signed, free = (mmstats.fit(formula, data, select=False, signs=signs) for signs in ({"b": 1}, None))
+    assert signed.params.equals(free.params)

@@ -39,8 +39,8 @@ from mmstats.models.mixture.climb import (
     value_at,
 )
 from mmstats.models.mixture.expectation import block_diagonal, log_chances, log_likelihood
+from mmstats.models.mixture.modes import ModeSearch, joined, split
 from mmstats.models.mixture.parameters import Mixture, MixtureProblem
-from mmstats.models.mixture.search import ModeSearch, joined, split
 from mmstats.models.multilevel.merging import largest_clique
 
 # The bootstrap copies the rows, and makes thousands of passes that cost rows × parameters² each.

@@ -30,14 +30,7 @@ from mmstats.models.mixture.expectation import (
     pieces,
     row_membership,
 )
-from mmstats.models.mixture.parameters import (
-    Gating,
-    Mixture,
-    MixtureProblem,
-    build_mixture_problem,
-    normalise,
-)
-from mmstats.models.mixture.search import (
+from mmstats.models.mixture.modes import (
     Identification,
     ModeSearch,
     Start,
@@ -45,6 +38,13 @@ from mmstats.models.mixture.search import (
     Variational,
     fit_variational,
     weighted_evidences,
+)
+from mmstats.models.mixture.parameters import (
+    Gating,
+    Mixture,
+    MixtureProblem,
+    build_mixture_problem,
+    normalise,
 )
 from mmstats.models.single import ModelFit
 from mmstats.runtime.progress import progress_bar
