@@ -1,7 +1,7 @@
 """From the numeric code's working coordinates to the user's terms, columns and units."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any
 
@@ -39,6 +39,8 @@ class Translation:
 
     design: Design
     problem: Problem
+    # Thousands of pooled models may share one prior, and differ only in their degrees of freedom.
+    _relevance_by_prior: dict[tuple[bytes, bytes], Relevance] = field(default_factory=dict, init=False)
 
     @cached_property
     def _membership(self) -> Bools:
@@ -189,7 +191,12 @@ class Translation:
 
     def _assess(self, fit: ModelFit, groups: Groups | None) -> tuple[Relevance, Diagnostics]:
         perfect = self.is_perfect(fit.diagnostics.deviance, groups)
-        relevance = self.relevance(fit.variances, fit.edf, fit.log_bayes_factors)
+        prior = fit.variances.tobytes(), fit.log_bayes_factors.tobytes()
+        if known := self._relevance_by_prior.get(prior):
+            relevance = replace(known, edf=self.share_out(fit.edf))
+        else:
+            relevance = self.relevance(fit.variances, fit.edf, fit.log_bayes_factors)
+            self._relevance_by_prior[prior] = relevance
         return relevance, replace(fit.diagnostics, perfect=True) if perfect else fit.diagnostics
 
     @cached_property
