@@ -54,7 +54,6 @@ from mmstats.errors import MAX_LOG_OFFSET_RANGE, DataError, OptionError
 from mmstats.families import Family, resolve_family
 from mmstats.formula.expansion import TermCodes
 from mmstats.formula.expression import Expression
-from mmstats.formula.lexer import spelt
 from mmstats.formula.names import ParsedTerm
 from mmstats.formula.tree import Builtin, walk
 from mmstats.options import Control
@@ -601,19 +600,3 @@ def _response_totals(outcome: Response, roles: Mapping[str, str], rows: FrameRow
     good = (weight > 0) & ~np.isnan(y)
     weight, y = weight[good], y[good] / exposure[good]
     return np.array([len(y), cases[good].sum(), weight.sum(), weight @ y, weight @ y**2])
-
-
-def how_to_keep(design: Design) -> str:
-    """Advice on keeping the rows dropped, with examples for the numeric and the label column most often
-    missing."""
-    worst = sorted(design.counts.dropped, key=design.counts.dropped.__getitem__, reverse=True)
-    names = [name for reason in worst if (name := reason.removeprefix("missing ")) in design.variables]
-    examples: dict[bool, str] = {}
-    for name in (name for name in names if design.types[name].kind != "time"):
-        x, numeric = spelt(name), design.types[name].numeric
-        filled = f"{x}.fillna({x}.median()) + {x}.isna()" if numeric else f"{x}.astype(str).fillna('missing')"
-        examples.setdefault(numeric, f"{filled} in place of {x}")
-    if not examples:
-        return f"To keep them, fill in or correct the data; the commonest reason is {worst[0]!r}."
-    more = ", and so on for each column with gaps" if len(names) > len(examples) else ""
-    return f"To keep them, write {', and '.join(examples.values())}{more}."

@@ -66,6 +66,7 @@ def _single_model(translation: Translation, fit: SingleFit) -> ModelRecord:
     unpruned_fit = None
     if not fit.is_deferred:
         unpruned_fit = fit.estimate()
+        # Translated now, so that an overflow is refused along with the rest of the fit.
         estimate = Lazy.of(estimate())
     return translation.model(fit.model, unpruned_fit, None, estimate=estimate, null=null, unpruned=unpruned)
 

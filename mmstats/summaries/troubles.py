@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mmstats.design.design import Design
-from mmstats.design.learning import how_to_keep
 from mmstats.display.numbers import count_of, format_number, list_names
+from mmstats.formula.lexer import spelt
 from mmstats.inference.estimate import Estimate
 from mmstats.models.mixture.climb import MOST_NEWTON_PARAMETERS
 from mmstats.records.record import Record, SeveralRecord, SingleRecord
@@ -307,3 +307,19 @@ def _remedy(estimates: Iterable[Estimate]) -> str:
     is_firth = any(estimate.is_firth for estimate in estimates)
     instead = "is Firth's" if is_firth else "has a weak prior, and its tests are rough"
     return f"so maximum likelihood has no finite answer. The unpruned fit {instead}."
+
+
+def how_to_keep(design: Design) -> str:
+    """Advice on keeping the rows dropped, with examples for the numeric and the label column most often
+    missing."""
+    worst = sorted(design.counts.dropped, key=design.counts.dropped.__getitem__, reverse=True)
+    names = [name for reason in worst if (name := reason.removeprefix("missing ")) in design.variables]
+    examples: dict[bool, str] = {}
+    for name in (name for name in names if design.types[name].kind != "time"):
+        x, numeric = spelt(name), design.types[name].numeric
+        filled = f"{x}.fillna({x}.median()) + {x}.isna()" if numeric else f"{x}.astype(str).fillna('missing')"
+        examples.setdefault(numeric, f"{filled} in place of {x}")
+    if not examples:
+        return f"To keep them, fill in or correct the data; the commonest reason is {worst[0]!r}."
+    more = ", and so on for each column with gaps" if len(names) > len(examples) else ""
+    return f"To keep them, write {', and '.join(examples.values())}{more}."

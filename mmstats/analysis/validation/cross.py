@@ -39,7 +39,7 @@ from mmstats.data.labels import Labels, recoded
 from mmstats.data.rows import FrameRows, kind_of, to_numbers
 from mmstats.deployment.evaluation import Evaluation
 from mmstats.design.design import Design
-from mmstats.design.learning import InputTable, how_to_keep, learn_table
+from mmstats.design.learning import InputTable, learn_table
 from mmstats.design.plan import Plan
 from mmstats.design.sample import Sample, total_offset
 from mmstats.display.numbers import count_of
@@ -52,6 +52,7 @@ from mmstats.results.base import Result
 from mmstats.runtime.parallel import parallel_map
 from mmstats.scoring.metrics import HeldOutRows
 from mmstats.scoring.model import weights_of
+from mmstats.summaries.troubles import how_to_keep
 from mmstats.summaries.verdict import missed_curve_advice
 
 
